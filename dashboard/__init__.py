@@ -1,0 +1,1 @@
+"""The Streamlit dashboard. It reads reports, and computes no metric."""

@@ -1,0 +1,9 @@
+"""The script that Streamlit runs. Its one argument is the workspace."""
+
+import sys
+from pathlib import Path
+
+from dashboard.overview import show
+from server.store.workspace import Workspace
+
+show(Workspace(Path(sys.argv[1]) if len(sys.argv) > 1 else None))

@@ -1,0 +1,85 @@
+"""The page: each hospital's accuracy as hospitals join.
+
+Names come from users' files, so they go only where Streamlit renders no Markdown.
+"""
+
+import streamlit as st
+
+from dashboard.charts import accuracy_curves
+from fedsim.errors import FedsimError
+from server.reports import Report, build_report
+from server.store.workspace import Workspace
+from server.terminal.console import command_line
+
+_METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
+_REFRESH_SECONDS = 5
+
+
+def show(workspace: Workspace) -> None:
+    st.set_page_config(page_title="fedsim", layout="wide")
+    st.title("Accuracy at each hospital")
+    st.caption("For research. Not for diagnosis.")
+    try:
+        runs = workspace.run_ids()[::-1]
+    except FedsimError as error:
+        st.error("The workspace cannot be opened.")
+        st.text(str(error))
+        return
+    if not runs:
+        st.info("There is no run in this workspace yet. Start one, then reload this page:")
+        st.code(command_line(workspace, "run"), language=None)
+        return
+    run_id = st.sidebar.selectbox("Run", runs)
+    live = build_report(workspace, run_id)["status"] == "running"
+
+    @st.fragment(run_every=_REFRESH_SECONDS if live else None)
+    def results() -> None:
+        report = build_report(workspace, run_id)
+        if live and report["status"] != "running":
+            st.rerun()
+        _status(report, workspace)
+        if report["stages"]:
+            _scores(report)
+
+    results()
+
+
+def _status(report: Report, workspace: Workspace) -> None:
+    st.text(f"{report['federation']}: method {report['method']}, seed {report['seed']}")
+    if report["synthetic"]:
+        st.warning("Synthetic data: these hospitals and their images are invented.")
+    done = f"{len(report['stages'])} of {len(report['order'])} hospitals have taught the model"
+    if report["status"] == "running":
+        st.info(
+            f"Running: {done}." if report["order"] else "Running: the images are being checked."
+        )
+    elif report["status"] != "finished":
+        st.error(f"This run {'failed' if report['error'] else 'was stopped'}. To resume it:")
+        st.code(command_line(workspace, "run", "--resume", report["run"]), language=None)
+        if report["error"]:
+            st.text(report["error"])
+
+
+def _scores(report: Report) -> None:
+    last = report["stages"][-1]
+    figures = _METRICS | {"majority_accuracy": "Always answering the largest class"}
+    for column, (key, title) in zip(st.columns(3), figures.items(), strict=True):
+        score = last["pooled"][key]
+        column.metric(title, "no test cases" if score is None else f"{score:.1%}")
+    st.caption(
+        f"Over {last['pooled']['n']} test cases at the hospitals that have joined. "
+        "Balanced accuracy is the mean sensitivity over the diagnoses."
+    )
+    metric = st.radio("Show", list(_METRICS), format_func=_METRICS.__getitem__, horizontal=True)
+    st.altair_chart(accuracy_curves(report, metric, _METRICS[metric]), width="stretch")
+    st.caption(
+        "Dashed: before the hospital joined. Grey area: what always answering the largest class "
+        "scores at the hospitals that have joined. A curve with few test cases is uncertain."
+    )
+    percent = st.column_config.NumberColumn(format="percent")
+    rows = [
+        {"Hospital": name, "Joined": report["sites"][name]["joined"], "Test cases": scores["n"]}
+        | {title: scores[key] for key, title in figures.items()}
+        for name, scores in last["sites"].items()
+    ]
+    st.dataframe(rows, hide_index=True, column_config=dict.fromkeys(figures.values(), percent))

@@ -1,0 +1,29 @@
+"""Hospitals teach one imaging model in turn, without sharing or keeping images.
+
+The public Python interface is `fedsim.simulate` and `fedsim.errors`. The rest is internal.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedsim.api import simulate
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "simulate"]
+
+# These libraries read their switches once, at import, and every package here imports this first.
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_UPDATE_CHECK="1",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "simulate":
+        return importlib.import_module("fedsim.api").simulate
+    raise AttributeError(f"module 'fedsim' has no attribute {name!r}")

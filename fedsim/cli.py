@@ -1,0 +1,71 @@
+"""The `fedsim` command. Each sub-command imports what it needs only when it is called."""
+
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option, echo
+
+import fedsim
+from server.run import run
+from server.terminal.exits import new_app, run_to_exit
+from server.terminal.options import JsonOption, WorkspaceOption
+
+app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
+app.command()(run)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: Context,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version or context.invoked_subcommand is None:
+        echo(f"fedsim {fedsim.__version__}" if version else context.get_help())
+        raise Exit
+
+
+@app.command()
+def runs(workspace: WorkspaceOption = None, as_json: JsonOption = False) -> None:
+    """List the runs in a workspace."""
+    from server.reports import list_runs
+    from server.store.workspace import Workspace
+    from server.terminal.tables import print_json, print_runs
+
+    store = Workspace(workspace)
+    if as_json:
+        print_json(list_runs(store))
+    else:
+        print_runs(list_runs(store), store)
+
+
+@app.command()
+def report(
+    run_id: Annotated[str | None, Argument(metavar="[RUN]", help="Default: the latest.")] = None,
+    workspace: WorkspaceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the results of a run."""
+    from server.reports import build_report
+    from server.store.workspace import Workspace
+    from server.terminal.tables import print_json, print_report
+
+    store = Workspace(workspace)
+    if as_json:
+        print_json(build_report(store, run_id))
+    else:
+        print_report(build_report(store, run_id), store)
+
+
+@app.command()
+def dashboard(
+    workspace: WorkspaceOption = None,
+    port: Annotated[int, Option(min=1, max=65535, metavar="N", help="On 127.0.0.1.")] = 8501,
+) -> None:
+    """Serve each hospital's accuracy curve to your browser."""
+    from dashboard.serve import serve
+    from server.store.workspace import Workspace
+
+    serve(Workspace(workspace), port)
+
+
+def main() -> None:
+    run_to_exit(app)

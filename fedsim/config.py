@@ -1,0 +1,97 @@
+"""The settings that every method has, and the presets.
+
+A method adds sections of its own by subclassing `Settings`, so a setting that the chosen method
+would not read is refused like any other unknown key.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Schedule = Literal["chronological", "listed", "reverse", "shuffled"]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class BackboneSettings(Section):
+    name: str = Field("facebook/dinov2-small", min_length=1)
+    top_blocks: int | None = Field(None, ge=1)
+
+
+class ImageSettings(Section):
+    size: int = Field(112, ge=8, le=2048)
+    fit: Literal["stretch", "crop", "pad"] = "stretch"
+
+
+class SplitSettings(Section):
+    seed: Seed | None = None
+    validation: float = Field(0.1, ge=0, lt=1)
+    test: float = Field(0.2, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _leave_some_for_training(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError("split.validation and split.test must add up to less than 1")
+        return self
+
+
+class TrainSettings(Section):
+    epochs: int = Field(6, ge=1)
+    epochs_per_round: int = Field(1, ge=1)
+    batch_size: int = Field(32, ge=1)
+    learning_rate: float = Field(2e-3, gt=0)
+    weight_decay: float = Field(0.01, ge=0)
+    clip_norm: float = Field(1.0, gt=0)
+    logit_scale: float = Field(16.0, gt=0)
+    balance_classes: bool = True
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.epochs // self.epochs_per_round)
+
+    def epochs_of(self, round_number: int) -> range:
+        """The epochs, counted from 0, of a round, counted from 1."""
+        first = (round_number - 1) * self.epochs_per_round
+        return range(first, min(first + self.epochs_per_round, self.epochs))
+
+
+class Settings(Section):
+    method: str = "routed"
+    task: Literal["classification"] = "classification"
+    schedule: Schedule = "chronological"
+    seed: Seed = 0
+    min_class_size: int = Field(3, ge=1)
+    backbone: BackboneSettings = BackboneSettings()
+    image: ImageSettings = ImageSettings()
+    split: SplitSettings = SplitSettings()
+    train: TrainSettings = TrainSettings()
+
+    @property
+    def split_seed(self) -> int:
+        return self.seed if self.split.seed is None else self.split.seed
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "backbone.name": "google/vit-base-patch16-224",
+        "backbone.top_blocks": 12,
+        "image.size": 224,
+        "train.epochs": 20,
+        "train.batch_size": 64,
+        "train.learning_rate": 0.03,
+        "train.balance_classes": False,
+        "adapter.min_rank": 4,
+        "adapter.max_rank": 128,
+        "adapter.sparsity": 1.0,
+        # The paper's factor r_max / sum(m) reaches 32, too much for its learning rate. With this
+        # constant it peaks at 16 / r_max, the fixed scale of the authors' code.
+        "adapter.scale": 1 / 256,
+        "fusion.alpha_init": 0.1,
+    },
+}

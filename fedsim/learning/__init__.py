@@ -1,0 +1,1 @@
+"""How a site learns, and how what it learnt is passed on."""

@@ -1,0 +1,123 @@
+"""DK-DDIL's rank-masked adapter (DAM), and the mixing of several in one pass.
+
+    h = W x + scale * (r_max / sum(m)) * A diag(m) B x
+
+on the Q, K, V and output projections of each block of the top. `scale` is our addition.
+Shapes: n images, l blocks, 4 projections, d width, r ranks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+from torch.nn.functional import linear
+
+from fedsim.config import Section
+from fedsim.model.backbone import BlockDelta
+from fedsim.protocol import BackboneShape
+from fedsim.tensors import Shapes, Tensors
+
+# The paper calls tau learnable, but its equation gives it no gradient.
+TAU = 0.5
+
+
+class AdapterSettings(Section):
+    min_rank: int = Field(4, ge=1)
+    max_rank: int = Field(16, ge=1, le=1024)
+    scale: float = Field(0.25, gt=0)
+    temperature: float = Field(1.0, gt=0)
+    sparsity: float = Field(0.1, ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_rank > self.max_rank:
+            raise ValueError("adapter.min_rank must not exceed adapter.max_rank")
+        return self
+
+
+def adapter_shapes(shape: BackboneShape, settings: AdapterSettings) -> Shapes:
+    blocks, d, r = shape.top_blocks, shape.width, settings.max_rank
+    return {"A": (blocks, 4, d, r), "B": (blocks, 4, r, d), "scores": (blocks, 4, r)}
+
+
+def new_adapter(
+    shape: BackboneShape, settings: AdapterSettings, generator: torch.Generator
+) -> Tensors:
+    """An adapter that changes nothing yet (A is 0), with every rank just switched on."""
+    shapes = adapter_shapes(shape, settings)
+    bound = shape.width**-0.5
+    return {
+        "A": torch.zeros(shapes["A"]),
+        "B": torch.empty(shapes["B"]).uniform_(-bound, bound, generator=generator),
+        "scores": torch.empty(shapes["scores"]).uniform_(0.001, 0.02, generator=generator),
+    }
+
+
+def rank_mask(scores: Tensor, settings: AdapterSettings) -> Tensor:
+    """m = [soft > tau] + soft - stopgrad(soft), with at least the `min_rank` best ranks on."""
+    soft = torch.sigmoid(scores / settings.temperature)
+    best = scores.topk(settings.min_rank, dim=-1).indices
+    hard = (soft > TAU).to(soft.dtype).scatter(-1, best, 1.0)
+    return hard + (soft - soft.detach())
+
+
+def sparsity_loss(scores: Tensor, settings: AdapterSettings) -> Tensor:
+    """L_reg = lambda_reg * mean(sigmoid(s))."""
+    return settings.sparsity * torch.sigmoid(scores).mean()
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """x -> up diag(gate) down x, with `down` [r, d], `up` [out, r] and perhaps `gate` [n, r]."""
+
+    down: Tensor
+    up: Tensor
+    gate: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        hidden = linear(x, self.down)
+        return linear(hidden if self.gate is None else hidden * self.gate[:, None], self.up)
+
+
+def adapter_deltas(adapter: Tensors, settings: AdapterSettings) -> list[BlockDelta]:
+    """One adapter's deltas, differentiable in A, B and the scores."""
+    return [BlockDelta(*block) for block in _factors(adapter, settings)]
+
+
+class AdapterBank:
+    """Finished adapters side by side, without their switched-off ranks."""
+
+    def __init__(self, adapters: Sequence[Tensors], settings: AdapterSettings) -> None:
+        by_block = zip(*(_factors(adapter, settings) for adapter in adapters), strict=True)
+        self._blocks = [
+            [_stack(by_site) for by_site in zip(*block, strict=True)] for block in by_block
+        ]
+
+    def mix(self, weights: Tensor) -> list[BlockDelta]:
+        """Deltas for h = W x + sum_d p_d * delta_d(x), given the weights p [n, sites]."""
+        return [
+            BlockDelta(*(LowRank(down, up, weights[:, owner]) for down, up, owner in block))
+            for block in self._blocks
+        ]
+
+
+def _factors(adapter: Tensors, settings: AdapterSettings) -> list[tuple[LowRank, LowRank]]:
+    """For each block, Q, K and V as one pair of factors (timm fuses them), and the output's."""
+    mask = rank_mask(adapter["scores"], settings)
+    gain = settings.scale * settings.max_rank / mask.sum(-1, keepdim=True) * mask
+    return [
+        (LowRank(down[:3].flatten(0, 1), torch.block_diag(*up[:3])), LowRank(down[3], up[3]))
+        for down, up in zip(adapter["B"], adapter["A"] * gain[:, :, None], strict=True)
+    ]
+
+
+def _stack(by_site: Sequence[LowRank]) -> tuple[Tensor, Tensor, Tensor]:
+    """The factors joined along the rank, and the site that owns each rank."""
+    down = torch.cat([factors.down for factors in by_site])
+    up = torch.cat([factors.up for factors in by_site], dim=1)
+    owner = torch.arange(len(by_site), device=up.device).repeat_interleave(len(by_site[0].down))
+    on = (up != 0).any(dim=0)
+    return down[on], up[:, on], owner[on]

@@ -1,0 +1,94 @@
+"""Find a backbone's files: in a local folder, or on the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import timm
+
+from fedsim.errors import InputError
+from fedsim.fingerprints import file_fingerprint, fingerprint
+
+_FOLDER_ADVICE = "a folder that holds config.json and model.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`config` is timm's or transformers' config.json; `processor` the latter's image settings."""
+
+    name: str
+    config: dict[str, Any]
+    processor: dict[str, Any]
+    weights: Path
+
+    def fingerprint(self) -> str:
+        return fingerprint(file_fingerprint(self.weights), self.config, self.processor)
+
+
+def find_checkpoint(name: str) -> Checkpoint:
+    """`name` is a folder, a timm model's name or a hub repository."""
+    source = Path(name) if Path(name).is_dir() else _repository(name)
+    config = _read_json(_fetch(source, "config.json"))
+    if "architecture" in config:
+        processor = {}
+    elif config.get("model_type") in ("vit", "dinov2"):
+        processor = _read_json(_fetch(source, "preprocessor_config.json"))
+    else:
+        raise not_a_vit(name)
+    return Checkpoint(name, config, processor, _fetch(source, "model.safetensors"))
+
+
+def not_a_vit(name: str) -> InputError:
+    return InputError(
+        f"The backbone '{name}' is not a plain ViT. Set backbone.name to one, "
+        "such as facebook/dinov2-small or vit_small_patch16_224."
+    )
+
+
+def _repository(name: str) -> str:
+    if name.count("/") == 1 and name[0].isalnum():
+        return name
+    if not timm.is_model(name):
+        raise InputError(
+            f"The backbone '{name}' is neither a folder nor a timm model. Set backbone.name to a "
+            f"timm ViT, a hub name such as facebook/dinov2-small, or {_FOLDER_ADVICE}."
+        )
+    try:
+        pretrained = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise InputError(f"The backbone '{name}' is unknown to timm: {error}") from error
+    if pretrained is None or not pretrained.hf_hub_id:
+        raise InputError(
+            f"timm has no pretrained weights for '{name}'. "
+            f"Set backbone.name to another ViT, or to {_FOLDER_ADVICE}."
+        )
+    return pretrained.hf_hub_id
+
+
+def _fetch(source: Path | str, file: str) -> Path:
+    if isinstance(source, Path):
+        if not (source / file).is_file():
+            raise InputError(
+                f"The weights folder {source} has no {file}. Copy it there from the model's page."
+            )
+        return source / file
+    try:
+        # Look on disk first: once the weights are here, a run makes no connection at all.
+        cached = huggingface_hub.try_to_load_from_cache(source, file)
+        return Path(
+            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, file)
+        )
+    except Exception as error:  # The hub client lets through the errors of several libraries.
+        raise InputError(
+            f"Cannot download {file} of the backbone '{source}' ({type(error).__name__}). Check "
+            f"the name and the connection, or set backbone.name to {_FOLDER_ADVICE}."
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object. Download it again.") from error

@@ -1,0 +1,105 @@
+"""Turn presets, TOML files and KEY=VALUE flags into validated settings."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedsim.config import PRESETS, Settings
+from fedsim.errors import InputError, suggest
+from fedsim.methods import method_type
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is TOML or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise InputError(f"--set needs KEY=VALUE, as in --set train.epochs=2, but got '{text}'.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, {"true": True, "false": False}.get(value.lower(), value)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+
+
+def anchor_backbone(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Flatten `values`, and make a weights folder absolute so that a run resumes from anywhere."""
+    flat = flatten(values)
+    name = flat.get("backbone.name")
+    if (
+        isinstance(name, str | Path)
+        and name
+        and (path := folder / Path(name).expanduser()).is_dir()
+    ):
+        flat["backbone.name"] = str(path.resolve())
+    return flat
+
+
+def preset_values(preset: str) -> dict[str, Any]:
+    if preset not in PRESETS:
+        raise InputError(f"Unknown preset '{preset}'. {suggest(preset, PRESETS)}")
+    return PRESETS[preset]
+
+
+def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Settings:
+    """The chosen method's settings: its defaults, then the preset, then `values`."""
+    given = flatten(values)
+    method = str(given.get("method", Settings().method))
+    schema = method_type(method).settings_type
+    known = flatten(schema().model_dump())
+    for key in given:
+        if key not in known:
+            siblings = [name for name in known if name.startswith(key.split(".")[0] + ".")]
+            raise InputError(
+                f"The method '{method}' has no setting '{key}'. {suggest(key, siblings or known)}"
+            )
+    nested: dict[str, Any] = {}
+    for key, value in (preset_values(preset) | given).items():
+        if key in known:
+            *sections, name = key.split(".")
+            table = nested
+            for part in sections:
+                table = table.setdefault(part, {})
+            table[name] = value
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        raise InputError(f"Bad setting: {explain(error)}.") from error
+
+
+def explain(error: ValidationError) -> str:
+    """pydantic's findings as one line."""
+    findings = []
+    for finding in error.errors():
+        name = ".".join(str(part) for part in finding["loc"])
+        if finding["type"] == "value_error":
+            findings.append(finding["msg"].removeprefix("Value error, "))
+        elif finding["type"] == "extra_forbidden":
+            findings.append(f"{name} is not a known key")
+        else:
+            rule = finding["msg"].replace("Input should", "it should")
+            findings.append(f"{name} is {finding['input']!r}, but {rule[0].lower()}{rule[1:]}")
+    return "; ".join(findings)

@@ -1,0 +1,58 @@
+"""Named tensors: the form in which models are sent and stored."""
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+# Far above any real statistic, and low enough that a square still fits in float32.
+_LARGEST_VALUE = 1e15
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def section(prefix: str, tensors: Tensors) -> Tensors:
+    """The inverse of `prefixed`: the tensors under `prefix`, without it."""
+    start = f"{prefix}."
+    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+
+
+def snapshot(tensors: Tensors) -> Tensors:
+    """Contiguous copies on the CPU that share memory with nothing."""
+    return {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
+
+
+def moved(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def to_bytes(tensors: Tensors) -> bytes:
+    return safetensors.torch.save(snapshot(tensors))
+
+
+def from_bytes(content: bytes) -> Tensors:
+    return safetensors.torch.load(content)
+
+
+def check_tensors(tensors: Tensors, shapes: Shapes) -> None:
+    """Raise ValueError unless `tensors` are finite float32 with exactly these names and shapes."""
+    if missing := sorted(shapes.keys() - tensors.keys()):
+        raise ValueError(f"it lacks the tensors {', '.join(missing)}")
+    if extra := tensors.keys() - shapes.keys():
+        raise ValueError(f"it holds {len(extra)} tensor(s) that were not asked for")
+    for name, shape in shapes.items():
+        tensor = tensors[name]
+        if tuple(tensor.shape) != shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)} in place of {shape}")
+        if tensor.dtype != torch.float32:
+            raise ValueError(f"{name} is {tensor.dtype} in place of torch.float32")
+        if not tensor.isfinite().all():
+            raise ValueError(f"{name} holds values that are not finite")
+        if (tensor.abs() > _LARGEST_VALUE).any():
+            raise ValueError(f"{name} holds absurdly large values")

@@ -1,0 +1,42 @@
+"""Errors about a site, as the server can word them: from a code and a count."""
+
+from collections.abc import Sequence
+
+from fedsim.errors import FedsimError, InputError, RunError
+from fedsim.protocol import Failure
+
+_SENTENCES = {
+    "bad_input": "found {count} in its input.",
+    "data_changed": "no longer has the data that this run began with. "
+    "Put the data back and resume, or start a new run.",
+    "state_lost": "keeps losing its training state. Check that its cache folder persists.",
+    "diverged": "computed values that are not finite. "
+    "Start a new run with a lower train.learning_rate or adapter.scale.",
+    "internal": "met an unexpected error.",
+}
+
+
+class StateLostError(RunError):
+    """The site cannot go on from the round before, so its stage must start again."""
+
+
+def failure_error(failures: Sequence[Failure]) -> FedsimError:
+    message = "\n".join(
+        f"Site '{failure.site}' {_SENTENCES[failure.code].format(count=_problems(failure.count))}"
+        for failure in failures
+    )
+    codes = {failure.code for failure in failures}
+    if codes <= {"bad_input", "data_changed"}:
+        return InputError(message)
+    return StateLostError(message) if codes == {"state_lost"} else RunError(message)
+
+
+def refusal(site: str, reason: object) -> RunError:
+    return RunError(
+        f"The reply of site '{site}' was refused: {reason}. Nothing of it was kept. "
+        "Check that site's installation, then resume."
+    )
+
+
+def _problems(count: int) -> str:
+    return "a problem" if count == 1 else f"{count} problems"

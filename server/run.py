@@ -1,0 +1,96 @@
+"""`python -m server.run`, the same as `fedsim run`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedsim.errors import InputError
+from server.terminal.exits import new_app, run_to_exit
+from server.terminal.options import JsonOption, WorkspaceOption
+
+
+def run(
+    run_id: Annotated[
+        str | None, Argument(metavar="[RUN]", help="With --resume: which run. Default: the latest.")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="A federation: one sub-folder for each site.")
+    ] = None,
+    demo: Annotated[
+        str | None, Option(metavar="NAME", help="Synthetic data. Without --data: lesions.")
+    ] = None,
+    schedule: Annotated[
+        str | None,
+        Option(metavar="NAME", help="chronological (default), listed, reverse or shuffled."),
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="routed (default) or dk-ddil.")
+    ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="classification.")] = None,
+    preset: Annotated[str | None, Option(metavar="NAME", help="default or paper.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A setting, such as train.epochs=2. Repeatable."),
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")] = None,
+    device: Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    workspace: WorkspaceOption = None,
+    cache: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Where sites keep features. Default: FEDSIM_CACHE, or yours."),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Let the sites teach one model in turn."""
+    from fedsim.overrides import parse_assignment
+    from server import launch
+    from server.reports import build_report
+    from server.store.workspace import Workspace
+    from server.terminal.console import command_line
+    from server.terminal.progress import ProgressDisplay
+    from server.terminal.tables import print_json, print_report
+
+    if run_id is not None and not resume:
+        raise InputError(
+            f"Unexpected argument '{run_id}'. Give a folder with --data, or a run with --resume."
+        )
+    options = launch.Options(
+        data=data,
+        demo=demo,
+        preset=preset,
+        config=config,
+        flags={"schedule": schedule, "method": method, "task": task, "seed": seed},
+        settings=dict(map(parse_assignment, assignments or [])),
+        device=device,
+        cache=cache,
+    )
+    store, display = Workspace(workspace), ProgressDisplay()
+    try:
+        with display:
+            if resume:
+                run_id = launch.resume(store, run_id, options, display)
+            else:
+                run_id = launch.start(store, options, display)
+    except BaseException as error:
+        if display.run_id in store.run_ids():
+            words = ["--resume", display.run_id, *(["--cache", str(cache)] if cache else [])]
+            hint = f"Finished steps are kept. To resume: {command_line(store, 'run', *words)}"
+            if isinstance(error, KeyboardInterrupt):
+                print(f"Interrupted. {hint}", file=sys.stderr)
+            error.add_note(hint)
+        raise
+    report = build_report(store, run_id)
+    if as_json:
+        print_json(report)
+    else:
+        print_report(report, store)
+
+
+if __name__ == "__main__":
+    app = new_app()
+    app.command()(run)
+    run_to_exit(app)

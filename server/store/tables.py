@@ -1,0 +1,104 @@
+"""The database's tables. A change here needs a migration in `migrations/versions`."""
+
+from datetime import datetime
+from typing import Any, ClassVar, Literal
+
+from sqlalchemy import JSON, BigInteger, DateTime, ForeignKey, MetaData, String, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column, relationship
+
+Status = Literal["running", "finished", "failed", "interrupted"]
+
+
+class Base(MappedAsDataclass, DeclarativeBase, kw_only=True):
+    # Named constraints are the only ones that a SQLite migration can alter.
+    metadata = MetaData(
+        naming_convention={"pk": "pk_%(table_name)s", "fk": "fk_%(table_name)s_%(column_0_name)s"}
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        Status: String(16),
+        datetime: DateTime(timezone=True),
+        dict[str, Any]: JSON(none_as_null=True),
+    }
+
+
+class OfRun(Base):
+    __abstract__ = True
+
+    run_id: Mapped[str] = mapped_column(
+        ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True, sort_order=-1
+    )
+
+
+class Site(OfRun):
+    """A site's description of itself, and the stage that the schedule gave it."""
+
+    __tablename__ = "sites"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    position: Mapped[int]
+    description: Mapped[dict[str, Any]]
+
+
+class Round(OfRun):
+    __tablename__ = "rounds"
+
+    stage: Mapped[int] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    site: Mapped[str] = mapped_column(primary_key=True)
+    figures: Mapped[dict[str, Any]]
+    seconds: Mapped[float]
+    reply_bytes: Mapped[int] = mapped_column(BigInteger)
+
+
+class Stage(OfRun):
+    """A stage that is trained and calibrated. It is evaluated once it has metrics."""
+
+    __tablename__ = "stages"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    site: Mapped[str]
+    training: Mapped[dict[str, Any]]
+    calibration: Mapped[dict[str, Any]]
+
+
+class Metric(OfRun):
+    """One site's test counts after one stage."""
+
+    __tablename__ = "metrics"
+
+    stage: Mapped[int] = mapped_column(primary_key=True)
+    site: Mapped[str] = mapped_column(primary_key=True)
+    counts: Mapped[dict[str, Any]]
+    reply_bytes: Mapped[int] = mapped_column(BigInteger)
+
+
+class Artefact(OfRun):
+    """The latest safetensors file under a name, in the run's folder."""
+
+    __tablename__ = "artefacts"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    file: Mapped[str]
+    sha256: Mapped[str]
+
+
+def _children(*order: Any) -> Any:
+    return relationship(order_by=order, viewonly=True, init=False, repr=False, lazy="raise")
+
+
+class Run(Base):
+    __tablename__ = "runs"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    created: Mapped[datetime]
+    version: Mapped[str]
+    status: Mapped[Status]
+    error: Mapped[str | None] = mapped_column(default=None)
+    settings: Mapped[dict[str, Any]]
+    federation: Mapped[dict[str, Any]]
+
+    sites: Mapped[list[Site]] = _children(Site.position)
+    rounds: Mapped[list[Round]] = _children(Round.stage, Round.number, Round.site)
+    stages: Mapped[list[Stage]] = _children(Stage.number)
+    metrics: Mapped[list[Metric]] = _children(Metric.stage, Metric.site)

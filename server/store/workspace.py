@@ -1,0 +1,135 @@
+"""A folder of runs: find them, start them, and make sure that one process at a time drives each."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from sqlalchemy import URL, Engine, delete, select
+from sqlalchemy.orm import Session, selectinload
+
+import fedsim
+from fedsim.errors import InputError, suggest
+from server.store.database import for_writing, open_database
+from server.store.tables import Run, Status
+
+DEFAULT_FOLDER = "fedsim-runs"
+
+
+def new_run_id() -> str:
+    """Unique beyond one workspace, because sites file their state under it."""
+    return f"{datetime.now(UTC):%Y%m%d}-{secrets.token_hex(4)}"
+
+
+class Workspace:
+    """Reading one that does not exist finds no runs and creates nothing."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        chosen = folder or os.environ.get("FEDSIM_WORKSPACE") or DEFAULT_FOLDER
+        self.folder = Path(chosen).expanduser().resolve()
+        self._url = os.environ.get("FEDSIM_DATABASE_URL")
+        self._file = self.folder / "fedsim.db"
+        if self.folder.is_file():
+            raise InputError(f"The workspace {self.folder} is a file. Give --workspace a folder.")
+
+    def run_ids(self) -> list[str]:
+        """Oldest first."""
+        if not (self._url or self._file.exists()):
+            return []
+        with self.reading() as session:
+            return list(session.scalars(select(Run.id).order_by(Run.created, Run.id)))
+
+    def find(self, run_id: str | None) -> str:
+        """`run_id` if there is such a run, or without one the latest."""
+        known = self.run_ids()
+        if not known:
+            raise InputError(
+                f"There is no run in {self.folder}. Start one with 'fedsim run', "
+                "or name another folder with --workspace."
+            )
+        if run_id is not None and run_id not in known:
+            hint = suggest(run_id, known[-10:])
+            raise InputError(f"There is no run '{run_id}' in {self.folder}. {hint}")
+        return run_id or known[-1]
+
+    def load(self, run_id: str) -> Run:
+        """The run with its sites, rounds, stages and metrics."""
+        children = (Run.sites, Run.rounds, Run.stages, Run.metrics)
+        with self.reading() as session:
+            return session.get_one(Run, run_id, options=[*map(selectinload, children)])
+
+    def status(self, run: Run) -> Status:
+        """A killed process cannot record its end, but it lets go of the run's lock."""
+        if run.status != "running":
+            return run.status
+        try:
+            with self._lock(run.id).acquire(timeout=0), self.reading() as session:
+                status = session.get_one(Run, run.id).status
+        except OSError:  # Taken (a Timeout), or on a disk that we may only read.
+            return "running"
+        return "interrupted" if status == "running" else status
+
+    @contextmanager
+    def claim(self, run_id: str) -> Iterator[None]:
+        """Be the one process that drives this run."""
+        try:
+            # Readers hold the lock for an instant, to see whether it is free.
+            held = self._lock(run_id).acquire(timeout=2)
+        except Timeout:
+            raise InputError(
+                f"Run {run_id} is going on in another process. Wait for it, or stop it first."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to the workspace {self.folder}: {error.strerror}. "
+                "Name another with --workspace."
+            ) from error
+        with held:
+            yield
+
+    def create(self, run_id: str, settings: dict[str, Any], federation: dict[str, Any]) -> None:
+        run = Run(
+            id=run_id,
+            created=datetime.now(UTC),
+            version=fedsim.__version__,
+            status="running",
+            settings=settings,
+            federation=federation,
+        )
+        with self.writing() as session:
+            session.add(run)
+
+    def set_status(self, run_id: str, status: Status, error: str | None = None) -> None:
+        with self.writing() as session:
+            if run := session.get(Run, run_id):
+                run.status, run.error = status, error
+
+    def delete(self, run_id: str) -> None:
+        with self.writing() as session:
+            session.execute(delete(Run).where(Run.id == run_id))
+        shutil.rmtree(self.run_folder(run_id), ignore_errors=True)
+
+    def run_folder(self, run_id: str) -> Path:
+        return self.folder / "runs" / run_id
+
+    def reading(self) -> Session:
+        return Session(self._engine)
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        """One transaction."""
+        with Session(for_writing(self._engine)) as session, session.begin():
+            yield session
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return open_database(self._url or URL.create("sqlite", database=str(self._file)))
+
+    def _lock(self, run_id: str) -> FileLock:
+        return FileLock(self.run_folder(run_id) / "lock")

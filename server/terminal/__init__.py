@@ -1,0 +1,1 @@
+"""What the commands print. Results go to stdout; progress and errors go to stderr."""

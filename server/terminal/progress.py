@@ -1,0 +1,74 @@
+"""A progress bar with the time left; or plain lines, where stderr is no terminal."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich import progress
+from rich.table import Column
+
+from server.progress import Listener
+from server.terminal.console import percent, plain_console
+
+
+class ProgressDisplay(Listener):
+    def __init__(self) -> None:
+        self.run_id: str | None = None
+        self._order: Sequence[str] = ()
+        self._console = plain_console(stderr=True)
+        self._bars = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(ratio=3, no_wrap=True)
+            ),
+            progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn("left"),
+            console=self._console,
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bars.add_task("Starting", total=None)
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+
+    def opened(self, run_id: str) -> None:
+        self.run_id = run_id
+        self.note(f"Run {run_id}")
+
+    def planned(self, order: Sequence[str], done: float, total: float) -> None:
+        self._order = order
+        self.note(f"Order: {', '.join(order)}")
+        self._bars.reset(self._task, total=total, completed=int(done))
+        self._bars.advance(self._task, 0)  # Starts the clock of the estimate.
+
+    def working(self, activity: str) -> None:
+        self._bars.update(self._task, description=activity)
+        if self._bars.disable:
+            left = self._bars.tasks[0].time_remaining
+            self.note(f"{activity} ({timedelta(seconds=left)} left)" if left else activity)
+
+    def advanced(self, work: float) -> None:
+        self._bars.advance(self._task, work)
+
+    def evaluated(self, stage: int, accuracy: float | None, balanced: float | None) -> None:
+        scores = (
+            f"accuracy {percent(accuracy)}%, balanced {percent(balanced)}%, on the sites so far"
+        )
+        self.note(
+            f"Stage {stage} of {len(self._order)}, {self._order[stage - 1]}: "
+            + ("done, no test case yet" if accuracy is None else scores)
+        )
+
+    def note(self, text: str) -> None:
+        self._console.print(text)

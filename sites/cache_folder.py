@@ -1,0 +1,21 @@
+"""Where a site keeps features and training state. It is patient data, so not in the workspace."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from fedsim.errors import InputError
+
+
+def cache_folder(given: Path | None = None) -> Path:
+    """`given`, else FEDSIM_CACHE, else the user's cache folder; made if need be, for them alone."""
+    chosen = given or os.environ.get("FEDSIM_CACHE") or platformdirs.user_cache_dir("fedsim")
+    folder = Path(chosen).expanduser().resolve()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the cache folder {folder}: {error.strerror}. Name another with --cache."
+        ) from error
+    return folder

@@ -1,0 +1,33 @@
+"""One labelled image at a site."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
+Split = Literal["train", "validation", "test"]
+
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    file: str
+    """From the site's folder, with forward slashes."""
+    label: str
+    patient_id: str = ""
+    acquired: date | None = None
+    split: Split | None = None
+
+    @property
+    def patient(self) -> str:
+        """Who must stay within one split. A case without an id is its own patient."""
+        return f"id:{self.patient_id}" if self.patient_id else f"file:{self.file}"

@@ -1,0 +1,1 @@
+"""Federations that fedsim makes for you."""

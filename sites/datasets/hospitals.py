@@ -1,0 +1,86 @@
+"""Seven invented hospitals, written as an ordinary federation of PNG files and label tables."""
+
+import csv
+from dataclasses import dataclass
+from datetime import date, timedelta
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedsim.fingerprints import derive_seed
+from sites.datasets.lesions import CLASSES, Scanner, draw, patients_lesion
+
+
+@dataclass(frozen=True)
+class Hospital:
+    name: str
+    joined: date
+    images: tuple[int, ...]
+    """For each of the classes, in their order. The last two appear only at later hospitals."""
+    scanner: Scanner
+
+
+HOSPITALS = (
+    Hospital("Larkmoor", date(2015, 3, 2), (60, 55, 35), Scanner((1, 1, 1), blur=1.1, noise=0.04)),
+    Hospital(
+        "Brindlewick",
+        date(2016, 9, 12),
+        (30, 40, 30),
+        Scanner((1.25, 0.95, 0.75), gamma=0.8, vignette=0.6),
+    ),
+    Hospital(
+        "Tollowmere",
+        date(2018, 1, 22),
+        (70, 100, 70, 60),
+        Scanner((0.8, 1, 1.2), gamma=1.3, noise=0.03, zoom=1.15),
+    ),
+    Hospital("Fennick Isle", date(2019, 6, 3), (12, 10, 8), Scanner((0.9, 1.1, 0.9), lines=0.04)),
+    Hospital(
+        "Oxenhollow",
+        date(2021, 4, 19),
+        (25, 45, 45, 35),
+        Scanner((1.1, 1.1, 1.05), gamma=1.5, noise=0.06, vignette=0.4, zoom=0.9),
+    ),
+    Hospital(
+        "Quillhaven",
+        date(2023, 2, 6),
+        (35, 50, 45, 35, 45),
+        Scanner((1.3, 0.9, 1.05), blur=0.8, noise=0.015),
+    ),
+    Hospital(
+        "Marrowgate",
+        date(2025, 5, 26),
+        (20, 35, 30, 20, 35),
+        Scanner((1.15, 1.1, 0.7), gamma=1.1, blur=0.3, lines=0.015, zoom=1.05),
+    ),
+)
+
+
+def write_hospitals(folder: Path, seed: int = 0) -> None:
+    """The same `seed` gives the same files."""
+    lines = ['name = "Seven synthetic hospitals"', "synthetic = true"]
+    for hospital in HOSPITALS:
+        rng = np.random.default_rng(derive_seed(seed, hospital.name))
+        _write_hospital(folder / hospital.name, hospital, rng)
+        lines += ["", f'[sites."{hospital.name}"]', f"joined = {hospital.joined}"]
+    (folder / "federation.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) -> None:
+    (folder / "images").mkdir(parents=True)
+    rows: list[list[str]] = []
+    patient = 0
+    for label, remaining in zip(CLASSES, hospital.images, strict=False):
+        while remaining:
+            patient += 1
+            lesion = patients_lesion(label, rng)
+            acquired = hospital.joined - timedelta(days=int(rng.integers(1, 365)))
+            views = min(int(rng.choice([1, 2, 3], p=[0.75, 0.17, 0.08])), remaining)
+            remaining -= views
+            for view in range(1, views + 1):
+                file = f"images/p{patient:03d}_{view}.png"
+                Image.fromarray(draw(lesion, hospital.scanner, rng)).save(folder / file)
+                rows.append([file, label, f"p{patient:03d}", str(acquired)])
+    with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as table:
+        csv.writer(table).writerows([["file", "label", "patient_id", "acquired"], *rows])

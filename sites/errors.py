@@ -1,0 +1,26 @@
+"""Why a site cannot answer. These messages may name files, so only a code and a count leave."""
+
+from collections.abc import Sequence
+
+from fedsim.errors import InputError, RunError
+
+_SHOWN = 10
+
+
+class DataError(InputError):
+    """One or more problems in a site's data."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        self.problems = list(problems)
+        lines = self.problems[:_SHOWN]
+        if len(problems) > _SHOWN:
+            lines.append(f"... and {len(problems) - _SHOWN} more problems.")
+        super().__init__("\n".join(lines))
+
+
+class DataChangedError(InputError):
+    """The site's data is no longer what the run began with."""
+
+
+class StateLostError(RunError):
+    """What the round before left on the site's disk is gone."""

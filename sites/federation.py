@@ -1,0 +1,146 @@
+"""A federation: a folder with one sub-folder a site, and perhaps a federation.toml."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.overrides import anchor_backbone, explain, read_toml
+from fedsim.protocol import Name
+from sites.dates import DATE_ADVICE, parse_date
+from sites.folders import is_clutter
+from sites.labels import tidy_label
+
+FILE_NAME = "federation.toml"
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+class Columns(_Table):
+    """What a site's table calls each column, where that is not the usual name."""
+
+    file: str | None = None
+    label: str | None = None
+    patient_id: str | None = None
+    mask: str | None = None
+    acquired: str | None = None
+    split: str | None = None
+
+
+class _SiteEntry(_Table):
+    path: Path | None = None
+    joined: date | None = None
+    hospital: Name | None = None
+    columns: Columns = Columns()
+
+    @field_validator("joined", mode="before")
+    @classmethod
+    def _any_precision(cls, value: object) -> date | None:
+        try:
+            return None if value is None else parse_date(str(value))
+        except ValueError:
+            raise ValueError(f"joined = {value} is not a date. {DATE_ADVICE[:-1]}") from None
+
+
+class _FederationFile(_Table):
+    name: Name | None = None
+    order: list[Name] | None = None
+    synthetic: bool = False
+    aliases: dict[str, Name] = {}
+    settings: dict[str, Any] = {}
+    sites: dict[Name, _SiteEntry] = {}
+
+
+class SiteSpec(_SiteEntry):
+    """All that a node is told about its own site. None of it comes from the server."""
+
+    name: Name
+    path: Path
+    aliases: dict[str, str] = {}
+    synthetic: bool = False
+
+
+@dataclass(frozen=True)
+class Federation:
+    name: str
+    sites: list[SiteSpec]
+    """As listed: by `order`, else by the [sites] tables, then by name."""
+    ordered: bool
+    """Whether `order` was given, which then counts as the chronology."""
+    synthetic: bool
+    settings: dict[str, Any]
+
+
+def read_federation(folder: Path) -> Federation:
+    folder = folder.expanduser().resolve()
+    if not folder.is_dir():
+        raise InputError(
+            f"{folder} is not a folder. Give the folder that holds one sub-folder for each site."
+        )
+    path = folder / FILE_NAME
+    try:
+        file = _FederationFile.model_validate(read_toml(path) if path.exists() else {})
+        sites = _in_order(_find_sites(folder, file), file.order, path)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}.") from error
+    return Federation(
+        name=file.name or folder.name,
+        sites=sites,
+        ordered=file.order is not None,
+        synthetic=file.synthetic,
+        settings=anchor_backbone(file.settings, folder),
+    )
+
+
+def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
+    if (folder / "labels.csv").exists() and not file.sites:
+        raise InputError(
+            f"{folder} holds a labels.csv, so it is one site. Give the folder above it, "
+            "which holds one sub-folder for each site."
+        )
+    entries = dict(file.sites)
+    paths = {
+        name: (folder / (entry.path or Path(name)).expanduser()).resolve()
+        for name, entry in entries.items()
+    }
+    for child in sorted(folder.iterdir()):
+        taken = any(path.is_relative_to(child.resolve()) for path in paths.values())
+        if child.is_dir() and not (is_clutter(child) or taken or child.name in paths):
+            entries[child.name], paths[child.name] = _SiteEntry(), child
+    if not paths:
+        raise InputError(f"{folder} has no sub-folder. Put each site's data in one of its own.")
+    aliases = {tidy_label(alias): tidy_label(label) for alias, label in file.aliases.items()}
+    common = {"aliases": aliases, "synthetic": file.synthetic}
+    for name, path in paths.items():
+        if not path.is_dir():
+            raise InputError(
+                f"{folder / FILE_NAME} names the site '{name}', but {path} is not a folder. "
+                "Correct the name or its path."
+            )
+    return [
+        SiteSpec.model_validate(dict(entry) | common | {"name": name, "path": paths[name]})
+        for name, entry in entries.items()
+    ]
+
+
+def _in_order(sites: list[SiteSpec], order: list[str] | None, path: Path) -> list[SiteSpec]:
+    if order is None:
+        return sites
+    by_name = {site.name: site for site in sites}
+    for name, times in Counter(order).items():
+        if name not in by_name:
+            raise InputError(f"{path}: order names '{name}', no site. {suggest(name, by_name)}")
+        if times > 1:
+            raise InputError(f"{path}: order names '{name}' {times} times. Name each site once.")
+    if missing := [name for name in by_name if name not in order]:
+        raise InputError(
+            f"{path}: order leaves out {first_few(missing)}. Add each site to it, "
+            "or move what is no site out of the folder."
+        )
+    return [by_name[name] for name in order]
