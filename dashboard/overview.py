@@ -9,7 +9,7 @@ from dashboard.charts import accuracy_curves
 from fedsim.errors import FedsimError
 from server.reports import Report, build_report
 from server.store.workspace import Workspace
-from server.terminal.console import command_line
+from server.terminal.wording import command_line
 
 _METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
 _REFRESH_SECONDS = 5

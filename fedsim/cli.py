@@ -26,9 +26,10 @@ def _root(
 @app.command()
 def runs(workspace: WorkspaceOption = None, as_json: JsonOption = False) -> None:
     """List the runs in a workspace."""
+    from fedsim.console import print_json
     from server.reports import list_runs
     from server.store.workspace import Workspace
-    from server.terminal.tables import print_json, print_runs
+    from server.terminal.tables import print_runs
 
     store = Workspace(workspace)
     if as_json:
@@ -44,9 +45,10 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Show the results of a run."""
+    from fedsim.console import print_json
     from server.reports import build_report
     from server.store.workspace import Workspace
-    from server.terminal.tables import print_json, print_report
+    from server.terminal.tables import print_report
 
     store = Workspace(workspace)
     if as_json:

@@ -114,8 +114,8 @@ class CalibrationSums(Header):
 
     @model_validator(mode="after")
     def _rectangular(self) -> Self:
-        rows = [*self.correct, *self.log_loss]
-        if len(self.correct) != len(self.log_loss) or any(len(r) != len(self.cases) for r in rows):
+        widths = {*map(len, self.correct), *map(len, self.log_loss)}
+        if len(self.correct) != len(self.log_loss) or widths != {len(self.cases)}:
             raise ValueError("its sums do not have one column for each class")
         if any(hits > n for row in self.correct for hits, n in zip(row, self.cases, strict=True)):
             raise ValueError("it counts more right answers than cases")

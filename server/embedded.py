@@ -11,6 +11,7 @@ from typing import Any
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError
+from fedsim.methods import method_type
 from server.progress import Listener
 from server.schedules import Roster
 from server.store.workspace import Workspace
@@ -72,7 +73,9 @@ class Embedded:
         config: dict[str, Any] = {"workspace": str(workspace.folder), "run": run_id}
         try:
             listener.working("Loading the backbone")
-            shared_backbone(settings.backbone, settings.image.size, self.device)
+            # Every site would refuse a bad backbone or setting alike. Say it once, and first.
+            backbone = shared_backbone(settings.backbone, settings.image.size, self.device)
+            method_type(settings.method)(settings, backbone.shape)
             run_locally(create_server(listener), create_client(errors.__setitem__), nodes, config)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):

@@ -46,13 +46,14 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Let the sites teach one model in turn."""
+    from fedsim.console import print_json
     from fedsim.overrides import parse_assignment
     from server import launch
     from server.reports import build_report
     from server.store.workspace import Workspace
-    from server.terminal.console import command_line
     from server.terminal.progress import ProgressDisplay
-    from server.terminal.tables import print_json, print_report
+    from server.terminal.tables import print_report
+    from server.terminal.wording import command_line
 
     if run_id is not None and not resume:
         raise InputError(

@@ -116,7 +116,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
                 raise ValueError(f"its {name} statistics cannot have come from any images")
 
     def candidates(self) -> list[Candidate]:
-        grid = {"temperature": (1.0, 0.5, 2.0, 4.0)}
+        grid: dict[str, tuple[float, ...]] = {"temperature": (1.0, 0.5, 2.0, 4.0)}
         if self.settings.head.enabled:
             grid |= {
                 "blend": (0.5, 0.1, 0.3, 0.7, 0.9),

@@ -67,7 +67,7 @@ def load_backbone(settings: BackboneSettings, image_size: int) -> Backbone:
 
 def _timm_vit(checkpoint: Checkpoint, image_size: int) -> VisionTransformer:
     name = checkpoint.config["architecture"]
-    if not timm.is_model_in_modules(name, ["vision_transformer", "deit"]):
+    if not timm.models.is_model_in_modules(name, ["vision_transformer", "deit"]):
         raise not_a_vit(checkpoint.name)
     options = checkpoint.config.get("model_args", {}) | {"img_size": image_size, "num_classes": 0}
     vit = timm.create_model(name, pretrained=False, **options)

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, ClassVar, Literal
 
-from sqlalchemy import JSON, BigInteger, DateTime, ForeignKey, MetaData, String, Text
+from sqlalchemy import JSON, BigInteger, DateTime, Double, ForeignKey, MetaData, String, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column, relationship
 
 Status = Literal["running", "finished", "failed", "interrupted"]
@@ -16,6 +16,7 @@ class Base(MappedAsDataclass, DeclarativeBase, kw_only=True):
     )
     type_annotation_map: ClassVar[dict[Any, Any]] = {
         str: Text,
+        float: Double,
         Status: String(16),
         datetime: DateTime(timezone=True),
         dict[str, Any]: JSON(none_as_null=True),
@@ -94,7 +95,7 @@ class Run(Base):
     created: Mapped[datetime]
     version: Mapped[str]
     status: Mapped[Status]
-    error: Mapped[str | None] = mapped_column(default=None)
+    error: Mapped[str | None] = mapped_column(init=False)
     settings: Mapped[dict[str, Any]]
     federation: Mapped[dict[str, Any]]
 

@@ -7,8 +7,9 @@ from typing import Self
 from rich import progress
 from rich.table import Column
 
+from fedsim.console import plain_console
 from server.progress import Listener
-from server.terminal.console import percent, plain_console
+from server.terminal.wording import percent
 
 
 class ProgressDisplay(Listener):

@@ -1,20 +1,14 @@
 """Reports and lists of runs as tables."""
 
-import json
 from collections.abc import Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from fedsim.console import new_table, plain_console, print_whole
 from server.reports import Report
 from server.store.workspace import Workspace
-from server.terminal.console import command_line, percent, plain_console
-
-
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+from server.terminal.wording import command_line, percent
 
 
 def print_report(report: Report, workspace: Workspace) -> None:
@@ -49,7 +43,7 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
     if not runs:
         console.print(f"No runs in {workspace.folder}. Start one: {command_line(workspace, 'run')}")
         return
-    table = _table(
+    table = new_table(
         ["Run", "Status", "Federation", "Method"],
         ["Seed", "Stages", "Accuracy", "Balanced", "Largest class"],
     )
@@ -60,7 +54,7 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
             f"{run['stages_done']}/{run['stages_planned']}",
             *(percent(run["summary"][key]) for key in scores),
         )
-    _print_whole(console, table)
+    print_whole(console, table)
 
 
 def _federation(report: Report) -> str:
@@ -71,7 +65,7 @@ def _print_stages(console: Console, report: Report) -> None:
     stages, order = report["stages"], report["order"]
     console.print("\nTest accuracy in % after each stage; in brackets, before the site joined")
     numbers = [str(number) for number in range(1, len(stages) + 1)]
-    table = _table(["Site"], ["Cases", *numbers, "Balanced"])
+    table = new_table(["Site"], ["Cases", *numbers, "Balanced"])
     for position, name in enumerate(order):
         cells = [Text(percent(stage["sites"][name]["accuracy"])) for stage in stages]
         for early in range(min(position, len(cells))):
@@ -94,11 +88,11 @@ def _print_stages(console: Console, report: Report) -> None:
             percent(last[f"{prefix}balanced_accuracy"]),
             style=None if prefix else "bold",
         )
-    _print_whole(console, table)
+    print_whole(console, table)
 
 
 def _print_summary(console: Console, summary: Report) -> None:
-    table = _table(["At the end, in %"], ["Accuracy", "Balanced"])
+    table = new_table(["At the end, in %"], ["Accuracy", "Balanced"])
     for title, prefix in (
         ("The model", "final_"),
         ("Always the largest class", "majority_"),
@@ -110,23 +104,8 @@ def _print_summary(console: Console, summary: Report) -> None:
             percent(summary[f"{prefix}balanced_accuracy"]),
         )
     console.print()
-    _print_whole(console, table)
+    print_whole(console, table)
     console.print(f"\nAverage accuracy over the stages: {percent(summary['average_accuracy'])}%")
     if summary["forgetting"] is not None:
         console.print(f"Forgetting: {percent(summary['forgetting'])} points")
     console.print(f"Images matched to their own site: {percent(summary['router_accuracy'])}%")
-
-
-def _table(words: Sequence[str], numbers: Sequence[str]) -> Table:
-    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for title in words:
-        table.add_column(title)
-    for title in numbers:
-        table.add_column(title, justify="right")
-    return table
-
-
-def _print_whole(console: Console, table: Table) -> None:
-    """At its natural width: Rich would fit it to the terminal by cutting digits off."""
-    table.width = console.measure(table, options=console.options.update_width(100_000)).maximum
-    console.print(table)

@@ -22,7 +22,7 @@ def upgrade() -> None:
         "rounds",
         {"stage": sa.Integer, "number": sa.Integer, "site": sa.Text},
         figures=sa.JSON,
-        seconds=sa.Float,
+        seconds=sa.Double,
         reply_bytes=sa.BigInteger,
     )
     _create_child(

@@ -1,4 +1,4 @@
-"""Consoles that print users' text as text, and the wording that commands share."""
+"""Wording that the commands and the dashboard share."""
 
 import os
 import shlex
@@ -7,14 +7,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from rich.console import Console
-
 from server.store.workspace import Workspace
-
-
-def plain_console(*, stderr: bool = False) -> Console:
-    """Site and class names may hold brackets and colons, so markup and emoji are off."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def percent(score: float | None) -> str:

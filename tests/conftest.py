@@ -1,0 +1,109 @@
+import json
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+import fedsim
+from fedsim import cli
+from fedsim.config import BackboneSettings
+from fedsim.model.loading import load_backbone
+from tests.helpers import SIDE, outcome, write_federation
+
+# The tiny ViT gains nothing from threads, and child processes must match this one bit for bit.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDSIM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEDSIM_WORKSPACE", str(tmp_path / "workspace"))
+    monkeypatch.delenv("FEDSIM_DATABASE_URL", raising=False)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return tmp_path / "workspace"
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """A three-block ViT with random weights, as a weights folder in timm's format."""
+    folder = tmp_path_factory.mktemp("tiny-vit")
+    arguments = {"img_size": SIDE, "patch_size": 4, "embed_dim": 24, "depth": 3, "num_heads": 2}
+    torch.manual_seed(0)
+    vit = timm.create_model("vit_tiny_patch16_224", **arguments)
+    for parameter in vit.blocks.parameters():
+        if parameter.ndim == 2:
+            torch.nn.init.normal_(parameter, std=0.15)
+    save_file(vit.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": arguments}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_weights):
+    """Settings for a run of a second or so."""
+    return {
+        "backbone.name": str(tiny_weights),
+        "backbone.top_blocks": 2,
+        "image.size": SIDE,
+        "train.epochs": 3,
+        "train.batch_size": 8,
+    }
+
+
+@pytest.fixture
+def backbone(tiny_weights):
+    return load_backbone(BackboneSettings(name=str(tiny_weights), top_blocks=2), SIDE)
+
+
+@pytest.fixture
+def federation(tmp_path):
+    return write_federation(tmp_path / "trio")
+
+
+@pytest.fixture
+def simulate(tiny):
+    def run(data, settings=None, **options):
+        return fedsim.simulate(data, settings=tiny | (settings or {}), device="cpu", **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, tiny):
+    """A finished run on `federation`, to be read and compared with."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    data, workspace = write_federation(folder / "trio"), folder / "workspace"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("FEDSIM_DATABASE_URL", raising=False)
+        report = fedsim.simulate(
+            data, settings=tiny, device="cpu", workspace=workspace, cache=folder / "cache"
+        )
+        return SimpleNamespace(
+            report=report, workspace=workspace, outcome=outcome(report, workspace)
+        )
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run `fedsim ...` in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedsim", *map(str, arguments)])
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run

@@ -1,0 +1,196 @@
+"""The contract that every method keeps, and each one's own way of predicting."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.functional import cosine_similarity
+from torch.testing import assert_close
+
+from fedsim.learning.cases import Cases
+from fedsim.learning.prototypes import Memory
+from fedsim.learning.statistics import measure
+from fedsim.learning.training import AdapterTrainer
+from fedsim.methods import METHODS, method_type
+from fedsim.methods.base import Contribution, Model, Turn, label_space
+from fedsim.model.adapter import AdapterBank, adapter_deltas
+from fedsim.model.backbone import Frozen
+from fedsim.model.discriminant import discriminant_logits, solve_discriminant
+from fedsim.overrides import resolve_settings
+from fedsim.tensors import check_tensors, from_bytes, section, snapshot, to_bytes
+from tests.helpers import SIDE
+
+SITES = {"first": ["a", "b"], "second": ["b", "c"]}
+every_method = pytest.mark.parametrize("name", METHODS)
+
+
+def make_cases(backbone, seed, labels):
+    labels = torch.tensor(labels, dtype=torch.long)
+    images = torch.rand(len(labels), 3, SIDE, SIDE, generator=torch.Generator().manual_seed(seed))
+    frozen = backbone.encode(images * 0.7 + 0.1 * (labels + seed).view(-1, 1, 1, 1))
+    return Cases(labels, lambda indices: Frozen(*(field[indices] for field in frozen)))
+
+
+def everything(cases):
+    return cases.load(list(range(len(cases))))
+
+
+def make_method(backbone, name="routed", **values):
+    base = {"method": name, "train.epochs": 3, "train.batch_size": 4, "train.learning_rate": 0.02}
+    return method_type(name)(resolve_settings(base | values), backbone.shape)
+
+
+def teach(backbone, method):
+    """Two stages, the second with a new class. Everything passes through bytes, as in a run."""
+    parts, sent, replies, data = [], [], [], []
+    for stage, (site, classes) in enumerate(SITES.items(), start=1):
+        cases, reply, state = make_cases(backbone, stage, [0] * 6 + [1] * 3), {}, {}
+        for number in range(1, method.settings.train.rounds + 1):
+            turn = Turn(site, stage, number, classes)
+            sent.append(from_bytes(to_bytes(method.send(turn, parts, reply))))
+            validation = make_cases(backbone, 9, [0, 1])
+            reply, _, state = method.train(turn, backbone, cases, validation, sent[-1], state)
+            reply, state = from_bytes(to_bytes(reply)), from_bytes(to_bytes(state))
+            check_tensors(reply, method.reply_shapes(turn))
+            method.check_reply(reply)
+            replies.append(reply)
+        parts.append(Contribution(site, classes, [6, 3], reply))
+        data.append(cases)
+    return SimpleNamespace(parts=parts, sent=sent, replies=replies, data=data)
+
+
+def predict(backbone, method, parts, grid, frozen):
+    tensors = from_bytes(to_bytes(method.assemble(parts, grid)))
+    return method.predictor(backbone, Model(list(SITES), label_space(parts), tensors))(frozen)
+
+
+@every_method
+def test_training_leaves_the_backbone_bit_identical(backbone, name):
+    before, images = snapshot(backbone.state_dict()), torch.rand(2, 3, SIDE, SIDE)
+    output = backbone.encode(images).final
+    taught = teach(backbone, make_method(backbone, name))
+    assert taught.parts[0].tensors["adapter.A"].abs().max() > 0
+    assert to_bytes(backbone.state_dict()) == to_bytes(before)
+    assert torch.equal(backbone.encode(images).final, output)
+
+
+@every_method
+def test_the_chosen_candidate_predicts_as_it_did_in_the_grid(backbone, name):
+    method = make_method(backbone, name)
+    taught, grid = teach(backbone, method), method.candidates()
+    frozen = everything(taught.data[0])
+    probabilities, weights = predict(backbone, method, taught.parts, grid, frozen)
+    assert probabilities.shape == (len(grid), 9, 3)
+    assert_close(probabilities.sum(-1), torch.ones(len(grid), 9))
+    assert_close(weights.sum(-1), torch.ones(9))
+    for index in (0, len(grid) // 2, len(grid) - 1):
+        alone = predict(backbone, method, taught.parts, [grid[index]], frozen)
+        assert_close(alone.probabilities[0], probabilities[index])
+
+
+@every_method
+def test_a_later_site_leaves_earlier_adapters_and_prototypes_alone(backbone, name):
+    method = make_method(backbone, name)
+    parts, grid = teach(backbone, method).parts, method.candidates()[:1]
+    before, after = (section("site.0", method.assemble(parts[:n], grid)) for n in (1, 2))
+    assert to_bytes(before) == to_bytes(after)
+    assert method.assemble(parts, grid)["site.1.labels"].tolist() == [1, 2]
+
+
+def test_the_server_fuses_between_rounds_and_sends_the_memory(backbone):
+    taught = teach(backbone, make_method(backbone))
+    first = taught.parts[0].tensors
+    assert torch.equal(taught.sent[1]["adapter.B"], taught.replies[0]["adapter.B"])
+    for sent, own, alpha in [
+        (3, taught.sent[0], 0.1),
+        (4, taught.replies[3], 0.3),
+        (5, taught.replies[4], 0.7),
+    ]:
+        expected = alpha * own["adapter.B"] + (1 - alpha) * first["adapter.B"]
+        assert_close(taught.sent[sent]["adapter.B"], expected)
+        assert torch.equal(taught.sent[sent]["adapter.A"], own["adapter.A"])
+    assert torch.equal(taught.sent[3]["memory.prototypes"], first["prototypes"])
+    assert taught.sent[3]["memory.labels"].tolist() == [-1, 0]
+
+
+def test_dk_ddil_answers_with_the_nearest_prototype_of_any_site(backbone):
+    method = make_method(backbone, "dk-ddil")
+    taught = teach(backbone, method)
+    frozen = everything(make_cases(backbone, 1, [0, 1, 2, 3]))
+    probabilities, weights = predict(backbone, method, taught.parts, [{"temperature": 1.0}], frozen)
+    for image in range(4):
+        found = []
+        for site, part in enumerate(taught.parts):
+            deltas = adapter_deltas(section("adapter", part.tensors), method.settings.adapter)
+            feature = backbone.top(frozen.tokens, deltas)[image]
+            for label, prototype in zip(part.classes, part.tensors["prototypes"], strict=True):
+                found.append((float(cosine_similarity(feature, prototype, dim=0)), site, label))
+        _, site, label = max(found)
+        assert (weights[image].argmax(), "abc"[probabilities[0, image].argmax()]) == (site, label)
+
+
+def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(backbone):
+    method = make_method(backbone, **{"router.block": 2, "router.shrinkage": 0.5})
+    taught = teach(backbone, method)
+    frozen = everything(make_cases(backbone, 1, [0, 1, 1, 2]))
+    row = {"temperature": 2.0, "blend": 0.3, "shrinkage": 0.6, "head_temperature": 50.0}
+    probabilities, weights = predict(backbone, method, taught.parts, [row], frozen)
+
+    pooled = Frozen(*map(torch.cat, zip(*map(everything, taught.data), strict=True)))
+    router = solve_discriminant(measure(pooled.style[:, 1], torch.arange(18) // 9, 2), 0.5)
+    close = {"atol": 1e-3, "rtol": 0}
+    assert_close(weights, discriminant_logits(router, frozen.style[:, 1]).softmax(1), **close)
+    labels = torch.cat([taught.data[0].labels, taught.data[1].labels + 1])
+    head = solve_discriminant(measure(pooled.final, labels, 3), 0.6)
+    expected = 0.3 * (discriminant_logits(head, frozen.final) / 50).softmax(1)
+    bank = AdapterBank(
+        [section("adapter", p.tensors) for p in taught.parts], method.settings.adapter
+    )
+    features = backbone.top(frozen.tokens, bank.mix(weights))
+    for site, part in enumerate(taught.parts):
+        cosines = cosine_similarity(features[:, None], part.tensors["prototypes"][None], dim=2)
+        expected[:, site : site + 2] += 0.7 * weights[:, site, None] * (8 * cosines).softmax(1)
+    assert_close(probabilities[0], expected, **close)
+
+
+def make_trainer(backbone, labels, **values):
+    method = make_method(backbone, **values)
+    sent = method.send(Turn("site", 1, 1, ["a", "b"]), [], {})
+    parts = section("adapter", sent), Memory(**section("memory", sent))
+    return AdapterTrainer(backbone, method.settings, make_cases(backbone, 0, labels), *parts, {})
+
+
+@pytest.mark.parametrize(("balance", "weight"), [(True, 2.0), (False, 1.0)])
+def test_the_objective_is_the_sum_of_its_terms(backbone, balance, weight):
+    trainer = make_trainer(backbone, [0, 0, 0, 1], **{"train.balance_classes": balance})
+    prototypes = trainer.prototypes_under(trainer.adapter)
+    terms = {k: v.item() for k, v in trainer.losses(prototypes[:1], torch.tensor([1]), 0.5).items()}
+    between = float(cosine_similarity(*prototypes, dim=0))
+    entropy = -math.log(math.exp(16 * between) / (math.exp(16) + math.exp(16 * between)))
+    assert terms["cross_entropy"] == pytest.approx(weight * entropy, rel=1e-4)
+    contrast = (1 - between) + 0.5 * (math.log(math.e + math.exp(between)) - between)
+    assert terms["loss"] == pytest.approx(weight * entropy + terms["sparsity"] + contrast, rel=1e-4)
+
+
+def test_the_best_checkpoint_is_chosen_on_validation_cases(backbone):
+    trainer = make_trainer(backbone, [0, 1] * 6)
+    # Training learns the opposite of these labels, so that validation gets worse as it goes.
+    validation = Cases(torch.tensor([1, 0] * 6), make_cases(backbone, 0, [0, 1] * 6).load)
+    history = []
+    for epoch in range(3):
+        trainer.train_epoch(epoch, torch.Generator().manual_seed(epoch))
+        loss = trainer.keep_if_best(validation)["validation_loss"]
+        history.append((loss, to_bytes(trainer.adapter)))
+    assert to_bytes(trainer.best) == min(history)[1] != history[-1][1]
+
+
+def test_rounds_lose_nothing_of_the_optimisers_state(backbone):
+    """Three rounds through the disk equal one round of three epochs, but for the shuffling."""
+    whole = {"train.batch_size": 9, "fusion.enabled": False, "train.learning_rate": 0.002}
+    apart = teach(backbone, make_method(backbone, **whole))
+    together = teach(backbone, make_method(backbone, **whole, **{"train.epochs_per_round": 3}))
+    for name in ("adapter.B", "adapter.scores", "prototypes"):
+        assert_close(
+            apart.parts[0].tensors[name], together.parts[0].tensors[name], atol=2e-4, rtol=0
+        )

@@ -1,0 +1,53 @@
+import re
+
+import pytest
+
+from fedsim.config import PRESETS
+from fedsim.errors import InputError
+from fedsim.methods import METHODS
+from fedsim.overrides import flatten, parse_assignment, resolve_settings
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("k=2", 2), ("k = 1e-3", 0.001), ("k=False", False), ("k=a/b=c", "a/b=c"), ('k="2"', "2")],
+)
+def test_assignments(text, value):
+    assert parse_assignment(text) == ("k", value)
+
+
+def test_the_paper_preset_has_the_papers_settings_and_yields_to_the_user():
+    settings = resolve_settings({"train": {"epochs": 2}}, "paper")
+    assert settings.backbone.name == "google/vit-base-patch16-224"
+    assert (settings.adapter.max_rank, settings.train.batch_size, settings.train.epochs) == (
+        128,
+        64,
+        2,
+    )
+    assert PRESETS["paper"].keys() <= flatten(settings.model_dump()).keys()
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"train.epoch": 2}, "Did you mean 'train.epochs'"),
+        ({"train": 2}, "train.batch_size"),
+        ({"train.epochs": 0}, "train.epochs is 0, but it should be greater"),
+        ({"train.epochs": True}, "train.epochs is True"),
+        ({"train.learning_rate": float("nan")}, "finite"),
+        ({"adapter.min_rank": 99}, "must not exceed adapter.max_rank"),
+        ({"split.test": 0.95}, "less than 1"),
+        ({"method": "dk-ddil", "head.enabled": False}, "'dk-ddil' has no setting 'head.enabled'"),
+    ],
+)
+def test_bad_settings_are_named(values, message):
+    with pytest.raises(InputError, match=message):
+        resolve_settings(values)
+
+
+def test_the_manual_lists_exactly_the_settings_there_are():
+    page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
+    real = {key for m in METHODS for key in flatten(resolve_settings({"method": m}).model_dump())}
+    assert listed == real

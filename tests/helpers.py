@@ -1,0 +1,93 @@
+"""Small federations, and ways to look at what a run made."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedsim.tensors import from_bytes
+from server.store.journal import Journal
+from server.store.workspace import Workspace
+
+ROOT = Path(__file__).parents[1]
+SIDE = 16
+COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+
+
+def shared(relative):
+    """Reference data that lies beside the checkout. Without it a test skips, except in CI."""
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"the reference data {relative} is not beside the checkout")
+    return path
+
+
+def write_table(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def write_site(folder, counts, acquired="2020", border=0, **columns):
+    """Noisy pictures whose colour is their class and whose top rows give the site away."""
+    rng = np.random.default_rng(list(folder.name.encode()))
+    (folder / "images").mkdir(parents=True)
+    rows = []
+    for label, count in counts.items():
+        for index in range(count):
+            pixels = rng.normal(COLOURS.get(label, 120), 30, (SIDE, SIDE, 3))
+            pixels[:4] = rng.normal(border, 5, (4, SIDE, 3))
+            file = f"images/{len(rows):03d}.png"
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / file)
+            patient = f"{label}{index}"
+            rows.append(
+                {
+                    "file": file,
+                    "label": label,
+                    "patient_id": patient,
+                    "acquired": acquired,
+                    **columns,
+                }
+            )
+    write_table(folder / "labels.csv", rows)
+    return rows
+
+
+def write_federation(folder):
+    """Three sites whose dates run against their names. Blue appears at the second."""
+    write_site(folder / "north", {"red": 12, "green": 10}, "2015", border=0)
+    write_site(folder / "east", {"green": 10, "blue": 10}, "2019-05", border=128)
+    write_site(folder / "central", {"red": 10, "green": 10, "blue": 10}, "2022-01-31", border=255)
+    return folder
+
+
+def artefact(workspace, run, name="model"):
+    return from_bytes(Journal(Workspace(workspace), run).read(name))
+
+
+def outcome(report, workspace):
+    """All that two equal runs must share, the model's every bit included."""
+    model = Journal(Workspace(workspace), report["run"]).read("model")
+    return {key: value for key, value in report.items() if key not in ("run", "created")}, model
+
+
+def set_flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def start_python(*arguments, **options):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        **options,
+    )

@@ -1,0 +1,77 @@
+from datetime import date
+
+import pytest
+
+from fedsim.errors import InputError
+from sites.federation import read_federation
+from sites.manifest import list_cases
+from tests.helpers import write_table
+
+
+def make(folder, toml="", *files):
+    for file in files or ("b/x/1.png", "a/x/1.png"):
+        (folder / "data" / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "data" / file).touch()
+    (folder / "data" / "federation.toml").write_text(toml, encoding="utf-8")
+    return read_federation(folder / "data")
+
+
+def test_sites_are_the_sub_folders_without_clutter(tmp_path):
+    federation = make(tmp_path, "", "b/x/1.png", "a/x/1.png", ".git/1", "__MACOSX/a/1", "notes.txt")
+    assert [site.name for site in federation.sites] == ["a", "b"]
+
+
+def test_a_site_entry_gives_path_date_columns_and_aliases(tmp_path):
+    write_table(tmp_path / "far" / "labels.csv", [{"Picture": "1.png", "dx": " MEL"}])
+    toml = """
+        aliases = {Mel = "Melanoma"}
+        [sites."St. Brindle"]
+        path = "../far"
+        joined = 2019
+        columns = {file = "Picture", label = "dx"}
+    """
+    site = make(tmp_path, toml).sites[0]
+    assert (site.name, site.joined) == ("St. Brindle", date(2019, 1, 1))
+    assert [(case.file, case.label) for case in list_cases(site)] == [("1.png", "melanoma")]
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("order = [", "not valid TOML"),
+        ("oder = []", "oder is not a known key"),
+        ('order = ["a"]', "leaves out b"),
+        ('order = ["a", "b", "a"]', "'a' 2 times"),
+        ('order = ["a", "b", "c"]', "names 'c'"),
+        ("[sites.c]", "is not a folder"),
+        ('sites.a.joined = "spring"', "is not a date"),
+    ],
+)
+def test_a_bad_federation_file_is_explained(tmp_path, toml, message):
+    with pytest.raises(InputError, match=message):
+        make(tmp_path, toml)
+
+
+def test_class_folders(tmp_path):
+    files = ("a/Benign/1.png", "a/benign /deep/2.JPG", "a/Cyst/._1.png", "a/Cyst/3.jpeg", "a/x.txt")
+    cases = list_cases(make(tmp_path, "", *files).sites[0])
+    assert sorted(case.label for case in cases) == ["benign", "benign", "cyst"]
+
+
+def test_class_folders_inside_split_folders(tmp_path):
+    cases = list_cases(make(tmp_path, "", "a/train/x/1.png", "a/Test/y/1.png").sites[0])
+    assert {(case.split, case.label) for case in cases} == {("train", "x"), ("test", "y")}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["a/1.png"], "neither a labels.csv nor class folders"),
+        (["a/1.png", "a/x/2.png"], "in no class folder"),
+        (["a/images/1.png"], "no labels"),
+        (["labels.csv", "images/1.png"], "it is one site"),
+    ],
+)
+def test_layouts_without_labels_are_explained(tmp_path, files, message):
+    with pytest.raises(InputError, match=message):
+        list_cases(make(tmp_path, "", *files).sites[0])

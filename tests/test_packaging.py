@@ -1,0 +1,46 @@
+import json
+import os
+
+import pytest
+
+from tests.helpers import ROOT, set_flags, start_python
+
+
+def succeed(*arguments, **options):
+    process = start_python(*arguments, **options)
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return out
+
+
+def install(source, target):
+    """Into a folder that stands before the checkout on the path."""
+    succeed(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        target,
+        source,
+    )
+    return os.environ | {"PYTHONPATH": str(target)}
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path, federation, tiny, unbroken):
+    succeed("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT)
+    environment = install(next(tmp_path.glob("dist/*.whl")), tmp_path / "site")
+    where = succeed("-c", "import dashboard; print(dashboard.__file__)", env=environment)
+    assert where.startswith(str(tmp_path))
+    flags = ["--data", federation, "--device", "cpu", "--json", *set_flags(tiny)]
+    report = json.loads(succeed("-m", "fedsim", "run", *flags, env=environment))
+    assert report["stages"] == unbroken.report["stages"]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+def test_it_installs_from_a_git_url(tmp_path):
+    environment = install(f"git+{ROOT.as_uri()}", tmp_path / "site")
+    assert succeed("-m", "fedsim", "runs", env=environment).startswith("No runs")
+    assert list(tmp_path.glob("site/*/fedsim*"))
