@@ -26,6 +26,9 @@ class Case:
     patient_id: str = ""
     acquired: date | None = None
     split: Split | None = None
+    parts: tuple[str, ...] = ()
+    """The files of a DICOM series picked out of a folder. `file` is then only its unique name."""
+    mask: str = ""
 
     @property
     def patient(self) -> str:

@@ -37,6 +37,8 @@ class _SiteEntry(_Table):
     path: Path | None = None
     joined: date | None = None
     hospital: Name | None = None
+    table: Path | None = None
+    series: str | None = None
     columns: Columns = Columns()
 
     @field_validator("joined", mode="before")

@@ -26,6 +26,9 @@ class Manifest(BaseModel):
     cases: list[Case]
     digests: dict[str, str]
     """The fingerprint of each file's content."""
+    is_volume: bool = False
+    left_out: dict[str, int] = {}
+    """How many rows or files were "unlabelled", "unmatched" or "unreadable", where any were."""
 
     def fingerprint(self) -> str:
         """Changes with any image, label or split, and tells nothing of file names or patients."""
