@@ -1,0 +1,114 @@
+"""Tell a file's format from its first bytes, and list the files that make up a scan."""
+
+import gzip
+import struct
+import zlib
+from pathlib import Path
+
+IMAGE_SUFFIXES = frozenset(
+    {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
+    | {".dcm", ".dicom", ".ima"}
+    | {".hdr", ".hdr.gz", ".nii", ".nii.gz"}
+)
+"""Names that promise an image. A .hdr stands for its pair, so .img is not among them."""
+
+GZIP = b"\x1f\x8b"
+_HEAD_BYTES = 540
+_SIGNATURES = {
+    "PNG": (b"\x89PNG\r\n\x1a\n",),
+    "JPEG": (b"\xff\xd8\xff",),
+    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+}
+_BMP_HEADER_SIZES = {12, 40, 52, 56, 64, 108, 124}
+_CLUTTER = {"__macosx", "desktop.ini", "thumbs.db"}
+
+
+def detect_format(path: Path) -> str | None:
+    """PNG, JPEG, TIFF, BMP, DICOM or NIfTI; None for a folder or any other or unreadable file.
+
+    Both halves of a .hdr/.img pair are NIfTI. DICOM includes objects that hold no image.
+    """
+    head = _head(path)
+    # First, because DICOM's preamble may itself be a valid TIFF header.
+    if head[128:132] == b"DICM":
+        return "DICOM"
+    # Bare voxels can look like any signature, so the header beside them decides.
+    if len(pair := _pair(path)) == 2 and _is_nifti(_head(pair[0])):
+        return "NIfTI"
+    for name, signatures in _SIGNATURES.items():
+        if head.startswith(signatures):
+            return name
+    if head.startswith(b"BM") and int.from_bytes(head[14:18], "little") in _BMP_HEADER_SIZES:
+        return "BMP"
+    if _is_nifti(head):
+        return "NIfTI"
+    return "DICOM" if _is_bare_dicom(head) else None
+
+
+def scan_files(path: Path) -> list[Path]:
+    """The sorted files that make up a scan: the file, a .hdr with its .img, or a folder's DICOM."""
+    if path.is_dir():
+        return [file for file in folder_files(path) if detect_format(file) == "DICOM"]
+    pair = _pair(path)
+    return pair if len(pair) == 2 and detect_format(path) == "NIfTI" else [path]
+
+
+def folder_files(folder: Path) -> list[Path]:
+    """The sorted files at any depth, without those that operating systems leave behind."""
+    return sorted(
+        file
+        for file in folder.rglob("*")
+        if file.is_file() and not any(map(_is_clutter, file.relative_to(folder).parts))
+    )
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def _head(path: Path) -> bytes:
+    """The first bytes; unpacked if they are gzip of NIfTI, the one format that is read packed."""
+    try:
+        if not path.is_file():
+            return b""
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if head.startswith(GZIP):
+            with gzip.open(path) as packed:
+                if _is_nifti(unpacked := packed.read(_HEAD_BYTES)):
+                    return unpacked
+    except (OSError, EOFError, zlib.error):
+        return b""
+    return head
+
+
+def _pair(path: Path) -> list[Path]:
+    """The halves that exist, header first, if the name is that of a .hdr/.img pair."""
+    name = path.name[:-3] if path.name.lower().endswith(".gz") else path.name
+    stem, suffix = name[:-4], name[-4:].lower()
+    if suffix not in (".hdr", ".img"):
+        return []
+    halves = []
+    for half in (".hdr", ".img"):
+        endings = (half, half + ".gz", half.upper(), half.upper() + ".GZ")
+        names = [path] if half == suffix else [path.with_name(stem + end) for end in endings]
+        halves += [file for file in names if file.is_file()][:1]
+    return halves
+
+
+def _is_nifti(head: bytes) -> bool:
+    """A header starts with its own size: 348 in NIfTI-1 and Analyze, 540 in NIfTI-2."""
+    sizes = {int.from_bytes(head[:4], "little"), int.from_bytes(head[:4], "big")}
+    return len(head) >= 348 and bool(sizes & {348, 540})
+
+
+def _is_bare_dicom(head: bytes) -> bool:
+    """Without a preamble, a file starts at a low element of the meta or the identifying group."""
+    if len(head) < 16:
+        return False
+    for order in "<>":
+        group, element, length = struct.unpack(f"{order}HHI", head[:8])
+        explicit = head[4:6] in (b"CS", b"DA", b"OB", b"SH", b"SQ", b"TM", b"UI", b"UL")
+        if group in (2, 8) and element <= 0x20 and (explicit or 0 < length <= 256):
+            return True
+    return False

@@ -1,0 +1,58 @@
+"""Keep the libraries quiet while a file is read, and turn their failures into one error."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+from fedsim.errors import InputError
+
+_reading = ContextVar("reading", default=False)
+
+
+class _MatchWhileReading(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _reading.get()
+
+
+class _AnyWarningWhileReading(Warning, metaclass=_MatchWhileReading):
+    """Stands for every warning in a thread that is reading, and for none elsewhere.
+
+    `warnings.catch_warnings` swaps state that all threads share, so readers cannot use it.
+    """
+
+
+for _name in ("nibabel.global", "pydicom", "pydicom.pixels.decoders.base", "pydicom.pixels.utils"):
+    logging.getLogger(_name).addFilter(lambda _: not _reading.get())
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Inside, no warning is shown and every failure is an `InputError` that names `path`."""
+    if not warnings.filters or warnings.filters[0][2] is not _AnyWarningWhileReading:
+        warnings.simplefilter("ignore", _AnyWarningWhileReading)
+    token = _reading.set(True)
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(
+            f"{path} does not exist. Restore the file, or correct its name."
+        ) from error
+    except PermissionError as error:
+        raise InputError(f"{path} may not be read. Give this user read permission.") from error
+    except MemoryError as error:
+        raise InputError(
+            f"{path} does not fit in memory. Free some memory, or leave it out."
+        ) from error
+    # Parsers meet damaged bytes with nearly every type of exception.
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+        raise InputError(
+            f"{path} is damaged or incomplete ({cause}). Replace it, or leave it out."
+        ) from error
+    finally:
+        _reading.reset(token)

@@ -1,0 +1,144 @@
+"""What a DICOM file says about its patient, study and series, read without its pixels."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedsim.errors import InputError, suggest
+from sites.imaging.dicom_files import (
+    as_text,
+    frame_attributes,
+    frame_count,
+    numbers,
+    open_header,
+    text,
+)
+from sites.imaging.formats import detect_format
+from sites.imaging.guard import reading
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+# These may have rows and columns, but hold a dose, a mask or a spectrum.
+_OTHER_GRIDS = ("RT Dose", "Segmentation", "Spectroscopy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DicomHeader:
+    """Text that the file lacks is empty."""
+
+    patient_id: str = ""
+    study_date: date | None = None
+    accession: str = ""
+    study_uid: str = ""
+    series_uid: str = ""
+    series_number: str = ""
+    series_description: str = ""
+    modality: str = ""
+    scanner: str = ""
+    """Manufacturer and model."""
+    frames: int = 1
+    is_slice: bool = False
+    """A single frame with a position and an orientation in the patient, so it can be stacked."""
+
+
+def read_header(path: Path) -> DicomHeader | None:
+    """None for anything but a DICOM image. A damaged DICOM file raises `InputError`."""
+    with reading(path):
+        if detect_format(path) != "DICOM":
+            return None
+        dataset = open_header(path)
+        return summarise(dataset) if is_image(dataset) else None
+
+
+def matches_series(header: DicomHeader, series: str) -> bool:
+    """Whether `series` is the UID, the number, or part of the description in any letter case.
+
+    Digits alone mean the number, or "2" would pick every T2 series.
+    """
+    wanted = series.strip()
+    if wanted == header.series_uid:
+        return bool(wanted)
+    if wanted.isdecimal():
+        return header.series_number.isdecimal() and int(header.series_number) == int(wanted)
+    return bool(wanted) and wanted.casefold() in header.series_description.casefold()
+
+
+def read_tag(path: Path, keyword_or_tag: str) -> str:
+    """A top-level attribute, named as `StationName` or `(0008,1010)`; empty if the file lacks it."""
+    with reading(path):
+        tag = _parse_tag(keyword_or_tag)
+        path.stat()
+        if detect_format(path) != "DICOM":
+            raise InputError(
+                f"{path} is not DICOM, so it has no {keyword_or_tag}. Use a column of the table."
+            )
+        dataset = open_header(path)
+        holder = getattr(dataset, "file_meta", dataset) if tag >> 16 == 2 else dataset
+        return as_text(holder[tag].value) if tag in holder else ""
+
+
+def object_name(dataset: "Dataset") -> str:
+    """The standard's name for the kind of object, such as 'CT Image Storage'; or empty."""
+    from pydicom.uid import UID
+
+    meta = getattr(dataset, "file_meta", dataset)
+    uid = UID(text(dataset, "SOPClassUID") or text(meta, "MediaStorageSOPClassUID"))
+    return "" if uid.name == uid else uid.name
+
+
+def is_image(dataset: "Dataset") -> bool:
+    """An image that is cut short still counts, so that it is refused and not passed over."""
+    name = object_name(dataset)
+    if any(kind in name for kind in _OTHER_GRIDS) or text(dataset, "Modality") in ("RTDOSE", "SEG"):
+        return False
+    return "Image Storage" in name or ("Rows" in dataset and "Columns" in dataset)
+
+
+def summarise(dataset: "Dataset") -> DicomHeader:
+    frames = frame_count(dataset)
+    position = frame_attributes(dataset, 0, "PlanePositionSequence")
+    orientation = frame_attributes(dataset, 0, "PlaneOrientationSequence")
+    maker = (text(dataset, "Manufacturer"), text(dataset, "ManufacturerModelName"))
+    return DicomHeader(
+        patient_id=text(dataset, "PatientID"),
+        study_date=_parse_date(text(dataset, "StudyDate")),
+        accession=text(dataset, "AccessionNumber"),
+        study_uid=text(dataset, "StudyInstanceUID"),
+        series_uid=text(dataset, "SeriesInstanceUID"),
+        series_number=text(dataset, "SeriesNumber"),
+        series_description=text(dataset, "SeriesDescription"),
+        modality=text(dataset, "Modality"),
+        scanner=" ".join(maker).strip(),
+        frames=frames,
+        is_slice=frames == 1
+        and len(numbers(position, "ImagePositionPatient")) == 3
+        and len(numbers(orientation, "ImageOrientationPatient")) == 6,
+    )
+
+
+def _parse_date(value: str) -> date | None:
+    try:
+        # Files older than DICOM 3 write 1997.04.24.
+        return date.fromisoformat(re.sub(r"\D", "", value)[:8])
+    except ValueError:
+        return None
+
+
+def _parse_tag(name: str) -> int:
+    from pydicom.datadict import keyword_dict
+
+    compact = re.sub(r"0x|[\s(),|:_]", "", name.lower())
+    if re.fullmatch(r"[0-9a-f]{8}", compact):
+        return int(compact, 16)
+    if name in keyword_dict and name:
+        return keyword_dict[name]
+    for keyword, tag in keyword_dict.items():
+        if keyword and keyword.lower() == compact:
+            return tag
+    hint = suggest(name, keyword_dict)
+    if not hint.startswith("Did you mean"):
+        hint = "Give a keyword such as StationName, or a tag such as (0008,1010)."
+    raise InputError(f"'{name}' is not a DICOM attribute. {hint}")
