@@ -1,0 +1,1 @@
+"""`fedsim import`: a download in its native layout becomes a federation that points at it."""

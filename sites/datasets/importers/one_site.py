@@ -1,0 +1,172 @@
+"""Any one site, cut into several by a column, a DICOM tag or dates."""
+
+import os
+from pathlib import Path
+
+from fedsim.errors import InputError, first_few
+from sites.case import Case
+from sites.datasets.importers import cuts
+from sites.datasets.importers.plan import Entry, Plan, convention
+from sites.datasets.importers.site_rows import SiteRow, rows_of
+from sites.errors import DataError
+from sites.federation import FILE_NAME, Columns, SiteSpec, read_federation
+from sites.files import TABLE_NAMES, is_clutter
+from sites.imaging.headers import read_header
+from sites.labels import tidy_label
+from sites.survey import survey
+from sites.tables.columns import Table, places_of
+
+_MOST_SITES = 200
+_LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM image"}
+
+
+def read(source: Path, column: str | None, tag: str | None, cut_dates: list[str]) -> Plan:
+    if sum(map(bool, (column, tag, cut_dates))) != 1:
+        raise InputError(
+            "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD and "
+            "--cut-date DATE."
+        )
+    spec = _spec(source)
+    plan = Plan(
+        spec.name,
+        "The order is a chronology: it follows the cut dates.",
+        hospital=spec.hospital or spec.name,
+        synthetic=spec.synthetic,
+        no_columns=[role for role, name in spec.columns if name == ""],
+    )
+    cases = _present_cases(spec, plan)
+    table, rows = rows_of(cases, spec)
+    if column:
+        value, cut = f"a value in the column {column}", cuts.by_column(column, spec, table, rows)
+    elif tag:
+        value, cut = f"the DICOM tag {tag}", cuts.by_tag(tag, spec)
+    else:
+        value, (periods, cut) = "a date", cuts.by_date(cut_dates, spec, rows)
+        plan.sites = {period: [] for period in periods}
+    spellings: dict[str, str] = {}
+    further = _further_columns(table)
+    for case in cases:
+        if name := cut(case):
+            site = spellings.setdefault(tidy_label(name), name)
+            plan.add(site, _entry(case, spec, rows.get(case.file), further))
+        else:
+            plan.left_out[f"without {value}"] += 1
+    _check_count(list(spellings.values()), spec, value)
+    if not cut_dates:
+        _order(plan, certain=all(len(row.days) < 2 for row in rows.values()))
+    if any(entry.series_uid for entries in plan.sites.values() for entry in entries):
+        plan.export = spec.path
+    if loose := sum(not entry.patient_id for entries in plan.sites.values() for entry in entries):
+        plan.notes.append(f"Cases without a patient id: {loose:,}. Each is split on its own.")
+    return plan
+
+
+def _spec(source: Path) -> SiteSpec:
+    """As its federation describes it, if it is in one."""
+    folder = _site_folder(source)
+    for holder in (folder, folder.parent):
+        if (holder / FILE_NAME).is_file():
+            sites = read_federation(holder).sites
+            for spec in sites:
+                if folder in (spec.path, holder / spec.name) or (
+                    holder == folder and not sites[1:]
+                ):
+                    return spec
+            if holder == folder:
+                names = first_few(spec.name for spec in sites)
+                raise InputError(f"{folder} is a federation. Give the folder of one site: {names}.")
+    return SiteSpec(name=folder.name or "site", path=folder)
+
+
+def _site_folder(source: Path) -> Path:
+    """Past the lone folders that unpacking wraps around a table."""
+    folder = source
+    for _ in range(2):
+        children = [child for child in folder.iterdir() if not is_clutter(child)]
+        if len(children) != 1 or not children[0].is_dir():
+            break
+        folder = children[0]
+        if any((folder / name).is_file() for name in (*TABLE_NAMES, FILE_NAME)):
+            return folder
+    return source
+
+
+def _present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
+    listing = survey(spec)
+    if listing.problems:
+        raise DataError(listing.problems)
+    for reason, count in listing.left_out.items():
+        plan.left_out[_LEFT_OUT.get(reason, reason)] += count
+    plan.notes += listing.notes
+    if listing.unreadable:
+        plan.notes.append(f"Damaged files: {len(listing.unreadable):,}. {listing.unreadable[0]}")
+    cases = []
+    for case in listing.cases:
+        # Unlike Path.exists, this takes a name that is too long for one that is not there.
+        if case.parts or os.path.lexists(spec.path / case.file):
+            cases.append(case)
+        else:
+            plan.not_found.append(case.file)
+    if not cases:
+        raise InputError(
+            f"Looked in {spec.path} for its images ({first_few(plan.not_found, 3)}), and found "
+            "none. Give the folder that holds both the table and the images."
+        )
+    return cases
+
+
+def _further_columns(table: Table | None) -> dict[str, int]:
+    """Those that fedsim does not read, unless they are named like one that it writes."""
+    if not table:
+        return {}
+    taken = {place for role in Columns.model_fields for place in places_of(role, table.header)}
+    taken |= set(table.columns.values())
+    return {name: place for place, name in enumerate(table.header) if name and place not in taken}
+
+
+def _entry(case: Case, spec: SiteSpec, row: SiteRow | None, further: dict[str, int]) -> Entry:
+    file, series_uid = spec.path / case.file, ""
+    if case.parts:
+        header = read_header(first := spec.path / case.parts[0])
+        series_uid = header.series_uid if header else ""
+        # Slices without a UID were grouped by their folder.
+        file = file if series_uid else first.parent
+    day = case.acquired.isoformat() if case.acquired else ""
+    return Entry(
+        file,
+        case.label,
+        case.patient_id,
+        mask=spec.path / case.mask if case.mask else None,
+        # An ambiguous date stays as it was typed, so that no guess passes for a fact.
+        acquired=row.date if row and len(row.days) > 1 else day,
+        split=case.split or "",
+        series_uid=series_uid,
+        extras={name: row.cells[place] for name, place in further.items()} if row else {},
+    )
+
+
+def _check_count(sites: list[str], spec: SiteSpec, value: str) -> None:
+    if not sites:
+        raise InputError(f"No case in {spec.path} has {value}. Cut the site by something else.")
+    if len(sites) == 1:
+        raise InputError(
+            f"The cut leaves {spec.path} as one site, '{sites[0]}'. Cut it where its cases differ."
+        )
+    if len(sites) > _MOST_SITES:
+        raise InputError(
+            f"The cut makes {len(sites):,} sites ({first_few(sites, 3)}), over the limit of "
+            f"{_MOST_SITES}. Cut by something that many cases share, such as the scanner."
+        )
+
+
+def _order(plan: Plan, *, certain: bool) -> None:
+    first = {
+        site: min((entry.acquired for entry in entries if entry.acquired), default="")
+        for site, entries in plan.sites.items()
+    }
+    plan.put_largest_first()
+    if certain and all(first.values()) and len(set(first.values())) == len(first):
+        plan.sites = dict(sorted(plan.sites.items(), key=lambda site: first[site[0]]))
+        plan.order_note = "The order is a chronology: it follows each site's earliest date."
+    else:
+        plan.order_note = convention("dates do not settle it, so the largest site comes first")

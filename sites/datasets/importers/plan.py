@@ -1,0 +1,72 @@
+"""What an importer found, before any of it is written."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of a site's labels.csv."""
+
+    file: Path
+    label: str
+    patient_id: str
+    """The patient, or else the lesion, stream or image. Public data sets never leave it blank:
+    the split would then follow the file's path, and differ between two copies of a download."""
+    mask: Path | None = None
+    acquired: str = ""
+    split: str = ""
+    series_uid: str = ""
+    """Stands in for `file` where a DICOM series may share its folder with others."""
+    extras: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    name: str
+    order_note: str
+    """Where the order of `sites` comes from, and whether it is a chronology."""
+    sites: dict[str, list[Entry]] = field(default_factory=dict)
+    """In order. Those that stay empty are not written."""
+    hospital: str | None = None
+    """Set where the sites draw on one list of patients."""
+    export: Path | None = None
+    """The folder in which series are looked up by their UID."""
+    no_columns: list[str] = field(default_factory=list)
+    """Columns that are switched off, so that no further column is taken for one of them."""
+    synthetic: bool = False
+    groups: str = "patients"
+    """What `patient_id` counts."""
+    paper: str = ""
+    paper_cases: dict[str, int] = field(default_factory=dict)
+    paper_total: int | None = None
+    left_out: Counter[str] = field(default_factory=Counter)
+    """Rows by the reason, worded to follow 'Left out 3 rows'."""
+    not_found: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _taken: set[Path] = field(default_factory=set)
+
+    def add(self, site: str, entry: Entry) -> None:
+        if entry.file in self._taken:
+            self.left_out["naming an image that is listed already"] += 1
+        else:
+            self._taken.add(entry.file)
+            self.sites.setdefault(site, []).append(entry)
+
+    def expect(self, paper: str, cases: dict[str, int]) -> None:
+        """Fix the sites' order, and their sizes, as a paper gives them."""
+        self.paper, self.paper_cases, self.paper_total = paper, cases, sum(cases.values())
+        self.sites = {site: [] for site in cases}
+
+    def put_largest_first(self) -> None:
+        self.sites = dict(sorted(self.sites.items(), key=lambda site: (-len(site[1]), site[0])))
+
+
+def convention(rule: str) -> str:
+    return f"The order is a convention, not a chronology: {rule}."
+
+
+ONE_SITE = convention("there is only one site")
+DK_DDIL = "DK-DDIL supplement, table 3"
+DCRM_VIT = "DCRM-ViT supplement, section 2"

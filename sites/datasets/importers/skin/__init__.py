@@ -1,0 +1,1 @@
+"""The seven sources of skin images that the DK-DDIL paper takes in turn."""
