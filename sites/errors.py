@@ -10,11 +10,14 @@ _SHOWN = 10
 class DataError(InputError):
     """One or more problems in a site's data."""
 
-    def __init__(self, problems: Sequence[str]) -> None:
+    def __init__(self, problems: Sequence[str], advice: str = "") -> None:
         self.problems = list(problems)
         lines = self.problems[:_SHOWN]
         if len(problems) > _SHOWN:
-            lines.append(f"... and {len(problems) - _SHOWN} more problems.")
+            lines.append(
+                f"... and {len(problems) - _SHOWN} more problems. `fedsim check` lists all."
+            )
+        lines += [advice] if advice else []
         super().__init__("\n".join(lines))
 
 

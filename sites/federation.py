@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.overrides import anchor_backbone, explain, read_toml
 from fedsim.protocol import Name
-from sites.dates import DATE_ADVICE, parse_date
-from sites.folders import is_clutter
+from sites.dates import DATE_ADVICE, DateOrder, parse_date
+from sites.files import TABLE_NAMES, is_clutter
 from sites.labels import tidy_label
 
 FILE_NAME = "federation.toml"
@@ -23,14 +23,18 @@ class _Table(BaseModel):
 
 
 class Columns(_Table):
-    """What a site's table calls each column, where that is not the usual name."""
+    """What a site's table calls each column, where that is not the usual name. "" for none."""
 
     file: str | None = None
-    label: str | None = None
+    label: str | list[str] | None = None
+    """A list names one column for each class."""
     patient_id: str | None = None
     mask: str | None = None
     acquired: str | None = None
     split: str | None = None
+    accession: str | None = None
+    study_uid: str | None = None
+    series_uid: str | None = None
 
 
 class _SiteEntry(_Table):
@@ -39,6 +43,7 @@ class _SiteEntry(_Table):
     hospital: Name | None = None
     table: Path | None = None
     series: str | None = None
+    date_order: DateOrder | None = None
     columns: Columns = Columns()
 
     @field_validator("joined", mode="before")
@@ -46,8 +51,13 @@ class _SiteEntry(_Table):
     def _any_precision(cls, value: object) -> date | None:
         try:
             return None if value is None else parse_date(str(value))
-        except ValueError:
-            raise ValueError(f"joined = {value} is not a date. {DATE_ADVICE[:-1]}") from None
+        except ValueError as error:
+            raise ValueError(f"joined = {error}. {DATE_ADVICE[:-1]}") from None
+
+    @field_validator("path", "table", mode="before")
+    @classmethod
+    def _any_slash(cls, value: object) -> object:
+        return value.replace("\\", "/") if isinstance(value, str) else value
 
 
 class _FederationFile(_Table):
@@ -101,9 +111,10 @@ def read_federation(folder: Path) -> Federation:
 
 
 def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
-    if (folder / "labels.csv").exists() and not file.sites:
+    tables = [name for name in TABLE_NAMES if (folder / name).exists()]
+    if tables and not file.sites:
         raise InputError(
-            f"{folder} holds a labels.csv, so it is one site. Give the folder above it, "
+            f"{folder} holds a {tables[0]}, so it is one site. Give the folder above it, "
             "which holds one sub-folder for each site."
         )
     entries = dict(file.sites)

@@ -1,52 +1,123 @@
 """Sites that are folders of images, named for their classes."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import replace
 
-from sites.case import SPLIT_NAMES, Case, Split
+from fedsim.errors import first_few
+from sites.case import SPLIT_NAMES, Case
 from sites.errors import DataError
-from sites.imaging.pictures import SUFFIXES
-from sites.labels import class_name
+from sites.federation import SiteSpec
+from sites.files import folder_of, masks_among, may_be_dicom, site_files, without_suffix
+from sites.imaging.formats import detect_format
+from sites.imaging.headers import matches_series
+from sites.labels import class_name, is_blank
+from sites.listing import Listing
+from sites.pacs import find_series, pick_series, tagged
 
-_NOT_DATA = {"__MACOSX", "__pycache__", "@eaDir", "fedsim-runs", "lost+found"}
+_NO_CLASS = {"images", "image", "imgs", "img", "imagestr", "imagests", "dicom", "data", "scans"}
+_UNREAD = (".gif", ".webp", ".heic", ".avif", ".jp2", ".nrrd", ".mha", ".mhd", ".avi", ".mp4")
 
 
-def is_clutter(path: Path) -> bool:
-    """Whether an operating system or a tool left `path` behind."""
-    return path.name.startswith(".") or path.name in _NOT_DATA
-
-
-def cases_in_folders(site: Path, aliases: Mapping[str, str]) -> list[Case]:
+def list_folders(spec: SiteSpec, listing: Listing) -> None:
     """Cases from CLASS/image.png, or from train/CLASS/image.png beside test/ and validation/."""
-    files = [path.relative_to(site) for path in _images(site)]
-    if not any(len(file.parts) > 1 for file in files):
+    files = _images(spec, listing)
+    if not any("/" in file for file in files):
         raise DataError(
             [
-                f"{site} has neither a labels.csv nor class folders with images. Add a table "
-                "with the columns file and label, or put each class's images in a sub-folder."
+                f"{spec.path} has neither a labels.csv nor class folders with images. Add a table "
+                "with the columns file and label, or put each class's images in a sub-folder. "
+                "If it is itself a class, give the folder that holds the sites."
             ]
         )
-    by_split = all(file.parts[0].lower() in SPLIT_NAMES for file in files)
-    cases, problems = [], []
+    by_split = all(file.split("/")[0].lower() in SPLIT_NAMES for file in files)
+    depth = 2 if by_split else 1
+    folders = defaultdict(list)
     for file in files:
-        split: Split | None = SPLIT_NAMES[file.parts[0].lower()] if by_split else None
-        folders = file.parts[1:-1] if by_split else file.parts[:-1]
-        if folders:
-            cases.append(Case(file.as_posix(), class_name(folders[0], aliases), split=split))
-        else:
-            problems.append(f"{site / file} is in no class folder. Move it into one.")
-    if {case.label for case in cases} in ({"images"}, {"images", "masks"}):
-        problems.append(f"{site} has images but no labels. Add a labels.csv with file and label.")
-    if problems:
-        raise DataError(problems)
-    return cases
-
-
-def _images(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if is_clutter(path):
+        folders[folder_of(file)].append(file)
+    for folder, members in folders.items():
+        names = members[0].split("/")[:-1]
+        if len(names) < depth:
+            listing.problems += [
+                f"{spec.path / file} is in no class folder. Move it into one." for file in members
+            ]
             continue
-        if path.is_dir():
-            yield from _images(path)
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
+        split = SPLIT_NAMES[names[0].lower()] if by_split else None
+        case = Case(folder, class_name(names[depth - 1], spec.aliases), split=split)
+        try:
+            cases = _cases(spec, case, members, listing, may_be_series=len(names) > depth)
+        except ValueError as error:
+            listing.problems.append(f"{spec.path / folder}: {error}")
+            continue
+        if is_blank(case.label):
+            listing.left_out["unlabelled"] += len(cases)
+        else:
+            listing.cases += cases
+    _doubt_classes(spec, listing)
+
+
+def _doubt_classes(spec: SiteSpec, listing: Listing) -> None:
+    """Not every folder's name is a class."""
+    labels = {case.label for case in listing.cases}
+    if labels and labels <= _NO_CLASS:
+        listing.problems.append(
+            f"{spec.path} has images but no labels. Add a labels.csv with file and label."
+        )
+    elif labels & {"train", "training"}:
+        listing.problems.append(
+            f"{spec.path} has split folders beside others: {first_few(sorted(labels))}. "
+            "Put every class folder inside train, validation or test, or none."
+        )
+    elif len(labels) == 1 and len(below := {folder_of(c.file) for c in listing.cases}) > 1:
+        listing.warnings.append(
+            f"All of {spec.path} is read as the one class '{labels.pop()}'. If the classes are "
+            f"{first_few(sorted(below), 3)}, give their parent as the site's path in "
+            "federation.toml."
+        )
+
+
+def _images(spec: SiteSpec, listing: Listing) -> list[str]:
+    files = list(site_files(spec.path))
+    if unread := [file for file in files if file.lower().endswith(_UNREAD)]:
+        listing.warnings.append(
+            f"{spec.path}: {first_few(unread)} are in formats that are not read, and are no "
+            "cases. Convert them to PNG, DICOM or NIfTI."
+        )
+    files = [
+        file
+        for file in files
+        if without_suffix(file) != file
+        or (".img" not in file[-7:].lower() and detect_format(spec.path / file))
+    ]
+    if masks := masks_among(files):
+        listing.notes.append(f"These are masks, not cases: {first_few(sorted(masks), 3)}.")
+    return [file for file in files if file not in masks]
+
+
+def _cases(
+    spec: SiteSpec, case: Case, files: list[str], listing: Listing, *, may_be_series: bool
+) -> list[Case]:
+    """The cases among the files of one folder, which is `case.file`."""
+    found = find_series(spec.path, files, listing)
+    if may_be_series and any(series.is_stack for series in found):
+        # Pictures beside the slices are previews.
+        if len(found) == 1 and not spec.series and not _has_folders(spec, case.file):
+            return [tagged(spec.path, case)]
+        return pick_series(found, case, spec)
+    if any(series.is_stack for series in found):
+        listing.notes.append(
+            f"Each DICOM slice in {case.file} is a 2D case. For volumes, give each series a folder."
+        )
+    cases = [replace(case, file=file) for file in files if not may_be_dicom(file)]
+    for series in found:
+        if not spec.series or matches_series(series.header, spec.series):
+            cases += [tagged(spec.path, replace(case, file=file)) for file in series.files]
+    # A picture or a NIfTI file may have lost its extension.
+    return cases + [
+        replace(case, file=file)
+        for file in files
+        if without_suffix(file) == file and detect_format(spec.path / file) != "DICOM"
+    ]
+
+
+def _has_folders(spec: SiteSpec, folder: str) -> bool:
+    return any(path.is_dir() for path in (spec.path / folder).iterdir())

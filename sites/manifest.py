@@ -1,25 +1,24 @@
 """A site's cases as a run first found them: checked, split and fingerprinted."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 from pydantic import BaseModel
 
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.fingerprints import file_fingerprint, fingerprint
+from fedsim.fingerprints import fingerprint
 from sites.case import Case, Split
+from sites.decoding import inspect_each, mixed_dimensions
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.folders import cases_in_folders
-from sites.imaging import read_scan
+from sites.reading import case_fingerprint, read_case
 from sites.splits import split_cases
-from sites.tables import cases_in_table
+from sites.survey import survey
 
-_READERS = 4
-_LONGEST_LABEL = 200
+SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
 
 
 class Manifest(BaseModel):
@@ -29,6 +28,8 @@ class Manifest(BaseModel):
     is_volume: bool = False
     left_out: dict[str, int] = {}
     """How many rows or files were "unlabelled", "unmatched" or "unreadable", where any were."""
+    earliest_at_most: date | None = None
+    """Where day and month cannot be told apart: the latest that `earliest` can truly be."""
 
     def fingerprint(self) -> str:
         """Changes with any image, label or split, and tells nothing of file names or patients."""
@@ -42,51 +43,50 @@ class Manifest(BaseModel):
 
 
 def list_cases(spec: SiteSpec) -> list[Case]:
-    """The site's cases in order of file name, so that the order of a table's rows never matters."""
-    table = spec.path / "labels.csv"
-    try:
-        if table.exists():
-            cases = cases_in_table(table, spec)
+    """The site's cases in order of file name. At a site with only masks, labels are blank."""
+    listing = survey(spec)
+    if problems := listing.problems + listing.unreadable:
+        raise DataError(problems)
+    return listing.cases
+
+
+def build_manifest(
+    spec: SiteSpec, settings: Settings, known: Callable[[str], bool | None]
+) -> Manifest:
+    """Decode every image now, so that none fails in mid-run.
+
+    `known` says of a digest whether it is a volume, or None if it has not been decoded before.
+    """
+    listing = survey(spec)
+    if listing.cases and not any(case.label for case in listing.cases):
+        problem = f"{spec.path} has masks but no labels, and classification needs them."
+        raise DataError([f"{problem} Fill in a label column, or leave the site out."])
+
+    def inspect(case: Case) -> tuple[str, bool]:
+        digest = case_fingerprint(spec.path, case)
+        if (volume := known(digest)) is None:
+            volume = read_case(spec.path, case, settings.image).is_volume
+        return digest, volume
+
+    digests, is_volume, unreadable = {}, {}, listing.unreadable
+    for case, result in inspect_each(listing.cases, inspect):
+        if isinstance(result, InputError):
+            unreadable.append(str(result))
         else:
-            cases = cases_in_folders(spec.path, spec.aliases)
-    except OSError as error:
-        problem = f"Cannot read {error.filename}: {error.strerror}. Check the path and permissions."
-        raise DataError([problem]) from error
-    return sorted(cases, key=lambda case: case.file)
-
-
-def build_manifest(spec: SiteSpec, settings: Settings, known: Callable[[str], bool]) -> Manifest:
-    """Decode every image now, bar those `known` by digest, so that none fails in mid-run."""
-    cases = list_cases(spec)
-    listed = Counter(case.file for case in cases)
-    problems = [
-        f"{spec.path / file} is listed {times} times. Keep one row for each image."
-        for file, times in listed.items()
-        if times > 1
-    ]
-    problems += [
-        f"The label {label[:40]!r} is too long or holds control characters. Rename the class."
-        for label in sorted({case.label for case in cases})
-        if len(label) > _LONGEST_LABEL or not label.isprintable()
-    ]
-    digests: dict[str, str] = {}
-
-    def inspect(file: str) -> str | None:
-        path = spec.path / file
-        try:
-            if path.is_file():
-                digests[file] = file_fingerprint(path)
-            if file not in digests or not known(digests[file]):
-                read_scan(path)
-        except InputError as error:
-            return str(error)
-        except OSError as error:
-            return f"Cannot read {path}: {error.strerror}. Check its permissions."
-        return None
-
-    with ThreadPoolExecutor(_READERS) as readers:
-        problems += filter(None, readers.map(inspect, listed))
+            digests[case.file], is_volume[case.file] = result
+    unreadable = list(dict.fromkeys(unreadable))  # A damaged slice also fails its series.
+    problems = listing.problems + mixed_dimensions(spec.path, is_volume)
+    if unreadable and not (settings.skip_bad_files and digests):
+        raise DataError(problems + unreadable, advice=SKIP_ADVICE if digests else "")
     if problems:
         raise DataError(problems)
-    cases = split_cases(cases, settings.split, settings.split_seed, spec.name, spec.hospital)
-    return Manifest(cases=cases, digests=digests)
+    for warning in (*listing.warnings, *(f"Skipped: {problem}" for problem in unreadable)):
+        logging.getLogger("sites").warning("%s", warning)
+    cases = [case for case in listing.cases if case.file in digests]
+    return Manifest(
+        cases=split_cases(cases, settings.split, settings.split_seed, spec.name, spec.hospital),
+        digests=digests,
+        is_volume=any(is_volume.values()),
+        left_out=dict(listing.left_out + Counter(unreadable=len(unreadable))),
+        earliest_at_most=listing.earliest_at_most,
+    )

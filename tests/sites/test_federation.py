@@ -45,6 +45,7 @@ def test_a_site_entry_gives_path_date_columns_and_aliases(tmp_path):
         ('order = ["a", "b", "c"]', "names 'c'"),
         ("[sites.c]", "is not a folder"),
         ('sites.a.joined = "spring"', "is not a date"),
+        ('sites.a.joined = "01/02/2024"', "is an ambiguous date"),
     ],
 )
 def test_a_bad_federation_file_is_explained(tmp_path, toml, message):
@@ -58,6 +59,14 @@ def test_class_folders(tmp_path):
     assert sorted(case.label for case in cases) == ["benign", "benign", "cyst"]
 
 
+def test_masks_and_clutter_are_never_images(tmp_path):
+    images = ["cyst/a (1).png", "cyst/b.png", "cyst/skin_lesion.png"]
+    others = ["cyst/a (1)_mask.png", "cyst/a (1)_mask_1.png", "cyst/b_tumor.png", "masks/b.png"]
+    others += ["cyst/Masks/b.png", "cyst/.DS_Store", "cyst/Thumbs.db", "cyst/README"]
+    cases = list_cases(make(tmp_path, "", *(f"a/{file}" for file in images + others)).sites[0])
+    assert [case.file for case in cases] == images
+
+
 def test_class_folders_inside_split_folders(tmp_path):
     cases = list_cases(make(tmp_path, "", "a/train/x/1.png", "a/Test/y/1.png").sites[0])
     assert {(case.split, case.label) for case in cases} == {("train", "x"), ("test", "y")}
@@ -69,6 +78,7 @@ def test_class_folders_inside_split_folders(tmp_path):
         (["a/1.png"], "neither a labels.csv nor class folders"),
         (["a/1.png", "a/x/2.png"], "in no class folder"),
         (["a/images/1.png"], "no labels"),
+        (["a/train/x/1.png", "a/extra/1.png"], "split folders beside others"),
         (["labels.csv", "images/1.png"], "it is one site"),
     ],
 )

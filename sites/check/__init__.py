@@ -1,0 +1,1 @@
+"""`fedsim check`: what a federation holds, and all that is wrong with it, before any training."""

@@ -1,0 +1,32 @@
+"""The `fedsim check` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedsim.errors import InputError
+
+
+def check(
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="A federation: one sub-folder for each site.")
+    ],
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what each site holds, and every problem, before any training."""
+    from rich.text import Text
+
+    from fedsim.console import plain_console, print_json
+    from sites.check.display import print_findings
+    from sites.check.federation import check_federation
+
+    with plain_console(stderr=True).status("") as status:
+        findings = check_federation(folder, lambda site: status.update(Text(f"Reading {site}")))
+    if as_json:
+        print_json(findings.as_json())
+    elif findings.sites:
+        print_findings(findings)
+    if errors := [problem.text for problem in findings.all_problems if problem.stops]:
+        more = f" (The first of {len(errors)} errors.)" if errors[1:] else ""
+        raise InputError(errors[0] + more)

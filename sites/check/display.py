@@ -1,0 +1,63 @@
+"""Print a check's findings for a person."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fedsim.console import new_table, plain_console, print_whole
+from fedsim.errors import first_few
+from sites.check.findings import Findings, Problem, SiteFindings
+from sites.manifest import SKIP_ADVICE
+
+_SHOWN = 20
+_CLASSES_SHOWN = 100
+_DIMENSIONS = {None: "", False: "2D ", True: "3D "}
+
+
+def print_findings(findings: Findings) -> None:
+    console = plain_console()
+    table = new_table(["Site", "Date", "Formats"], ["Cases", "Patients", "Classes"])
+    for site in findings.sites:
+        formats = _DIMENSIONS[site.is_volume] + ", ".join(sorted(site.formats))
+        day = f"{site.joined or '-'}{'?' if site.earliest_at_most else ''}"
+        counts = (len(site.cases), site.patients, len(site.classes))
+        table.add_row(site.spec.name, day, formats or "-", *map(str, counts))
+    if findings.sites:
+        print_whole(console, table)
+    for site in findings.sites:
+        console.print(f"\n{site.spec.name}", style="bold")
+        for line in _site_lines(site):
+            console.print(f"  {line}")
+    if findings.sites:
+        console.print()
+    for line in (*_problem_lines(findings.problems), _verdict(findings.all_problems)):
+        console.print(line)
+
+
+def _site_lines(site: SiteFindings) -> Iterator[str]:
+    if classes := [f"{label} {count}" for label, count in site.classes.items()]:
+        yield f"Classes: {first_few(classes, _CLASSES_SHOWN)}"
+    yield from _cut("Note", site.notes)
+    yield from _problem_lines(site.problems)
+
+
+def _problem_lines(problems: list[Problem]) -> Iterator[str]:
+    kinds = defaultdict(list)
+    for problem in sorted(problems, key=lambda problem: not problem.stops):
+        kinds["Error" if problem.stops else "Warning", problem.kind].append(problem.text)
+    for (word, _), texts in kinds.items():
+        yield from _cut(word, texts)
+
+
+def _cut(word: str, texts: list[str]) -> Iterator[str]:
+    yield from (f"{word}: {text}" for text in texts[:_SHOWN])
+    if len(texts) > _SHOWN:
+        yield f"... and {len(texts) - _SHOWN} more of this kind. --json lists them all."
+
+
+def _verdict(problems: list[Problem]) -> str:
+    errors = {problem for problem in problems if problem.stops}
+    counts = f"Errors: {len(errors)}. Warnings: {len(set(problems) - errors)}."
+    if not errors:
+        return f"{counts} A run can start."
+    advice = f" {SKIP_ADVICE}" if any(error.kind == "unreadable" for error in errors) else ""
+    return f"{counts} A run would stop.{advice}"

@@ -1,0 +1,66 @@
+"""The files in a site's folder, and which of them are masks or clutter."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from sites.imaging.formats import IMAGE_SUFFIXES
+
+TABLE_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
+
+_NOT_DATA = {"__macosx", "__pycache__", "@eadir", "fedsim-runs", "lost+found", "$recycle.bin"}
+_NOT_DATA |= {"thumbs.db", "desktop.ini", "dicomdir", "system volume information"}
+_SUFFIXES = sorted(IMAGE_SUFFIXES, key=len, reverse=True)
+_MASK = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?"
+_MASK_FOLDER = re.compile(rf"{_MASK}|labels(tr|ts)?|annotations?|.*[ _-](masks|segmentations)")
+_MASK_NAME = re.compile(rf"(.*[ _.-])?({_MASK})([ _-]?\d+)?|mask[ _-].*")
+# These words also occur in the names of images, so they mark a mask only beside its image.
+_COMPANION = re.compile(r"(.+)[ _-](labels?|lesion|tumou?r|other|roi|annotation)[ _-]?\d*")
+
+
+def is_clutter(path: Path) -> bool:
+    """Whether an operating system or a tool left `path` behind."""
+    return path.name.startswith((".", "~$")) or path.name.lower() in _NOT_DATA
+
+
+def site_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every file at any depth, from `folder` and with forward slashes. Links are followed."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for path in sorted(folder.iterdir()):
+        if is_clutter(path):
+            continue
+        if path.is_dir():
+            yield from (f"{path.name}/{file}" for file in site_files(path, (*above, real)))
+        else:
+            yield path.name
+
+
+def without_suffix(file: str) -> str:
+    """Only an image's suffix is cut, both parts of .nii.gz included: 'scan.01' stays whole."""
+    lower = file.lower()
+    return next((file[: -len(end)] for end in _SUFFIXES if lower.endswith(end)), file)
+
+
+def may_be_dicom(file: str) -> bool:
+    return without_suffix(file) == file or file.lower().endswith((".dcm", ".dicom", ".ima"))
+
+
+def looks_like_mask(file: str) -> bool:
+    *folders, stem = without_suffix(file).lower().split("/")
+    return bool(_MASK_NAME.fullmatch(stem)) or any(map(_MASK_FOLDER.fullmatch, folders))
+
+
+def masks_among(files: list[str]) -> set[str]:
+    stems = {file: without_suffix(file).lower() for file in files}
+    images = {stem.removesuffix("_image") for stem in stems.values()}
+    return {
+        file
+        for file, stem in stems.items()
+        if looks_like_mask(file) or ((match := _COMPANION.fullmatch(stem)) and match[1] in images)
+    }
+
+
+def folder_of(file: str) -> str:
+    return str(PurePosixPath(file).parent)

@@ -1,0 +1,22 @@
+"""What a site's table or folders say, before any image is decoded."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import date
+
+from sites.case import Case
+
+
+@dataclass
+class Listing:
+    cases: list[Case] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """These stop a run."""
+    unreadable: list[str] = field(default_factory=list)
+    """One message for each damaged file. These stop a run unless it skips bad files."""
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """How the site was read, where that is not plain."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    earliest_at_most: date | None = None
+    """Where day and month cannot be told apart: the latest that the first date can be."""

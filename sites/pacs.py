@@ -1,0 +1,112 @@
+"""Cases from DICOM tags: which files form a series, and whose and how old it is."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fedsim.errors import InputError, first_few
+from sites.case import Case
+from sites.federation import SiteSpec
+from sites.files import folder_of, may_be_dicom, site_files
+from sites.imaging.formats import detect_format
+from sites.imaging.headers import DicomHeader, matches_series, read_header
+from sites.listing import Listing
+
+# What anonymisers put in place of every patient's id and date.
+_NOBODY = {"anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed", "n/a"}
+_DUMMY_YEAR = 1901
+
+STUDY_AS_PATIENT = "DICOM study "
+"""Begins the stand-in for a patient id that is gone: the images of one study are one person's."""
+
+
+@dataclass
+class Series:
+    header: DicomHeader
+    """That of its first file. An export has too many to keep them all."""
+    files: list[str] = field(default_factory=list)
+    slices: int = 0
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether its files are one volume. Otherwise each is an image of its own."""
+        return self.slices > 1 and self.header.modality not in ("CR", "DX", "MG", "US")
+
+
+class Export:
+    """Every series below a site's folder, however the PACS arranged the files."""
+
+    def __init__(self, site: Path, listing: Listing) -> None:
+        self._by_key: dict[tuple[str, str], list[Series]] = defaultdict(list)
+        for series in find_series(site, site_files(site), listing):
+            for key in ("series_uid", "study_uid", "accession"):
+                self._by_key[key, getattr(series.header, key).casefold()].append(series)
+
+    def series_of(self, keys: Mapping[str, str]) -> list[Series]:
+        """By the first of `keys`. Raises ValueError if they belong to several patients."""
+        key, value = next(iter(keys.items()))
+        found = self._by_key.get((key, value.casefold()), [])
+        if len({series.header.patient_id for series in found}) > 1:
+            raise ValueError(f"'{value}' belongs to several patients. Give the study UID.")
+        return found
+
+
+def find_series(site: Path, files: Iterable[str], listing: Listing) -> list[Series]:
+    """Files that are no DICOM image are passed over. Damaged ones go into `listing`."""
+    found: dict[str, Series] = {}
+    for file in filter(may_be_dicom, files):
+        try:
+            header = read_header(site / file)
+        except InputError as error:
+            listing.unreadable.append(str(error))
+            continue
+        if header:
+            series = found.setdefault(header.series_uid or folder_of(file), Series(header))
+            series.files.append(file)
+            series.slices += header.is_slice
+        elif file.lower().endswith(".dcm") and detect_format(site / file) is None:
+            listing.unreadable.append(f"{site / file} is damaged, or is not DICOM. Replace it.")
+    return list(found.values())
+
+
+def pick_series(found: list[Series], case: Case, spec: SiteSpec) -> list[Case]:
+    """`case` for each image or volume that passes the site's filter. Raises ValueError."""
+    if spec.series:
+        found = [series for series in found if matches_series(series.header, spec.series)]
+    # A filter may admit several views of a study, but which volume is meant must be certain.
+    if len(found) > 1 and (not spec.series or any(series.is_stack for series in found)):
+        names = (f"{s.header.series_number} '{s.header.series_description}'" for s in found)
+        raise ValueError(
+            f"there are {len(found)} series to choose from: {first_few(names)}. Pick one by its "
+            f'number or description with series = "..." under [sites.{spec.name}] in '
+            "federation.toml, or give each row a series UID."
+        )
+    return [with_tags(each, series.header) for series in found for each in _cases(series, case)]
+
+
+def tagged(site: Path, case: Case) -> Case:
+    """`case` with what its file or folder says of patient and date, if that is DICOM."""
+    path = site / case.file
+    with suppress(InputError, OSError):  # Decoding reports it.
+        for file in (path / name for name in site_files(path)) if path.is_dir() else [path]:
+            if header := read_header(file):
+                return with_tags(case, header)
+    return case
+
+
+def with_tags(case: Case, header: DicomHeader) -> Case:
+    patient = "" if header.patient_id.lower() in _NOBODY else header.patient_id
+    day = header.study_date if header.study_date and header.study_date.year > _DUMMY_YEAR else None
+    study = STUDY_AS_PATIENT + header.study_uid if header.study_uid else ""
+    return replace(
+        case, patient_id=case.patient_id or patient or study, acquired=case.acquired or day
+    )
+
+
+def _cases(series: Series, case: Case) -> list[Case]:
+    if not series.is_stack:
+        return [replace(case, file=file) for file in series.files]
+    name = f"{folder_of(series.files[0])}/series {series.header.series_uid}".removeprefix("./")
+    return [replace(case, file=name, parts=tuple(series.files))]

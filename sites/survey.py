@@ -1,0 +1,38 @@
+"""List a site's cases from its table or its class folders, with all that is wrong on the way."""
+
+from sites.errors import DataError
+from sites.federation import SiteSpec
+from sites.folders import list_folders
+from sites.listing import Listing
+from sites.tables.cases import list_table
+from sites.tables.choice import choose_table
+from sites.tables.finder import FileFinder
+
+_LONGEST_LABEL = 200
+
+
+def survey(spec: SiteSpec) -> Listing:
+    """Cases are in order of file name, so that the order of a table's rows never matters."""
+    listing, finder = Listing(), FileFinder(spec.path)
+    try:
+        if table := choose_table(spec, finder, listing):
+            list_table(table, spec, finder, listing)
+        else:
+            list_folders(spec, listing)
+    except DataError as error:
+        listing.problems += error.problems
+    except OSError as error:
+        listing.problems.append(
+            f"Cannot read {error.filename}: {error.strerror}. Check the path and permissions."
+        )
+    listing.cases.sort(key=lambda case: case.file)
+    listing.problems += [
+        f"{spec.path}: the label {label[:40]!r} is too long or holds control characters. "
+        "Rename the class."
+        for label in sorted({case.label for case in listing.cases})
+        if len(label) > _LONGEST_LABEL or not label.isprintable()
+    ]
+    if not (listing.cases or listing.problems):
+        series = f" of the series '{spec.series}'" if spec.series else ""
+        listing.problems.append(f"{spec.path} has no labelled image{series}. Check its folders.")
+    return listing

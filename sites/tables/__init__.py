@@ -1,0 +1,1 @@
+"""Sites that list their cases in a CSV, TSV or XLSX table."""

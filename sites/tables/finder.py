@@ -1,0 +1,66 @@
+"""Find the file or series folder that a table's cell names."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from fedsim.errors import first_few
+from sites.files import looks_like_mask, site_files, without_suffix
+
+
+class FileFinder:
+    """A name may lack its extension or its leading folders, and be in any letter case."""
+
+    def __init__(self, site: Path) -> None:
+        self._site = site
+
+    def find(self, typed: str, *, mask: bool = False) -> str:
+        """From the site's folder; as typed if nothing fits. Raises ValueError if several do."""
+        name = PurePosixPath(typed.replace("\\", "/")).as_posix()
+        # Unlike Path.exists, this takes a name that is too long for one that is not there.
+        if os.path.lexists(self._site / name):
+            return name
+        if re.match(r"/|[A-Za-z]:/", name) or name.startswith(f"{self._site.name}/"):
+            return self._moved(name)
+        found = self.matches(name)
+        fitting = [file for file in found if looks_like_mask(file) == mask]
+        if not fitting and (mask or looks_like_mask(name)):
+            fitting = found
+        if len(fitting) > 1:
+            raise ValueError(
+                f"'{typed}' could be {first_few(fitting)}. Give its folder and its extension."
+            )
+        return fitting[0] if fitting else name
+
+    def matches(self, name: str) -> list[str]:
+        return self._index.get(_key(name), [])
+
+    def _moved(self, name: str) -> str:
+        """A path from another computer, or from above the site, holds the site's own name."""
+        _, found, rest = f"/{name}".rpartition(f"/{self._site.name}/")
+        return self.find(rest) if found else name
+
+    @cached_property
+    def _index(self) -> dict[str, list[str]]:
+        """Every file and folder, under each ending of its path. One walk serves all rows."""
+        index = defaultdict(list)
+        files = list(site_files(self._site))
+        stems = {
+            without_suffix(file).rpartition("/")[2] for file in files if not looks_like_mask(file)
+        }
+        folders = {str(folder) for file in files for folder in PurePosixPath(file).parents[:-1]}
+        # A folder that is named for an image holds that image, and is no series.
+        series = [folder for folder in sorted(folders) if folder.rpartition("/")[2] not in stems]
+        for file in (*files, *series):
+            for name in {_key(file), _key(without_suffix(file))}:
+                while name:
+                    index[name].append(file)
+                    name = name.partition("/")[2]
+        return dict(index)
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

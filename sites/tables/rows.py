@@ -1,0 +1,146 @@
+"""What each row of a table says. No file that it names is looked at here."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from fedsim.errors import first_few
+from sites.case import SPLIT_NAMES, Case
+from sites.dates import DATE_ADVICE, parse_dates
+from sites.errors import DataError
+from sites.federation import SiteSpec
+from sites.labels import class_name, is_blank, plain_number
+from sites.listing import Listing
+from sites.tables.columns import PACS_KEYS, Table, no_column
+from sites.tables.one_hot import class_columns, marked_class
+from sites.tables.sheets import Line
+
+_ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    case: Case
+    """With `file` and `mask` as they were typed."""
+    keys: dict[str, str]
+    """The accession number and UIDs that it gives, the most exact first."""
+    date: str
+
+
+def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
+    """The rows that are cases. What is wrong with the others goes into `listing`."""
+    classes = class_columns(table, spec)
+    if not (classes or {"label", "mask"} & table.columns.keys()):
+        raise no_column(table.path, "label", table.header, spec.name)
+    if not table.lines:
+        raise DataError([f"{table.path} lists no image. Add one row for each."])
+    _note_columns(table, classes, listing)
+    rows = []
+    for line in table.lines:
+        try:
+            rows.append(_row(table, line, classes, spec))
+        except ValueError as error:
+            listing.problems.append(f"{table.path}, line {line.number}: {error}")
+    rows = _with_dates(table, _without_unlabelled(table, rows, listing), spec, listing)
+    return _with_one_spelling_of_each_patient(rows)
+
+
+def _note_columns(table: Table, classes: list[int], listing: Listing) -> None:
+    taken = [
+        f"{role} from '{table.header[index]}'"
+        for role, index in table.columns.items()
+        if table.header[index].lower() != role
+    ]
+    if classes:
+        taken.append(f"label from the marks under {', '.join(table.header[i] for i in classes)}")
+    if taken:
+        listing.notes.append(f"{table.path.name} gives {'; '.join(taken)}.")
+
+
+def _row(table: Table, line: Line, classes: list[int], spec: SiteSpec) -> Row:
+    if any(line.cells[len(table.header) :]):
+        raise ValueError(
+            "it has more cells than the header. Put quotation marks around a value that holds "
+            "the delimiter, or give each column a name."
+        )
+    typed = {role: line.cells[i] for role, i in table.columns.items() if i < len(line.cells)}
+    label = marked_class(table, line, classes) if classes else typed.get("label", "")
+    label = class_name(label, spec.aliases)
+    cells = {role: plain_number(cell) for role, cell in typed.items() if not is_blank(cell)}
+    keys = {role: cells[role] for role in PACS_KEYS if role in cells and "file" not in cells}
+    if label and not (keys or "file" in cells):
+        name = next(role for role in ("file", *PACS_KEYS) if role in table.columns)
+        raise ValueError(f"the {name} is blank. Fill it in, or remove the row.")
+    for cell in (cells.get("patient_id", ""), *keys.values()):
+        if _ROUNDED.fullmatch(cell):
+            raise ValueError(
+                f"a spreadsheet has rounded an id to {cell}. Export it again, with ids as text."
+            )
+    split = cells.get("split", "").lower()
+    if split and split not in SPLIT_NAMES:
+        raise ValueError(f"'{split}' is no split. Write train, validation or test, or nothing.")
+    case = Case(
+        file=cells.get("file", ""),
+        label="" if is_blank(label) else label,
+        patient_id=cells.get("patient_id", ""),
+        split=SPLIT_NAMES.get(split),
+        mask=cells.get("mask", ""),
+    )
+    return Row(line.number, case, keys, cells.get("acquired", ""))
+
+
+def _without_unlabelled(table: Table, rows: list[Row], listing: Listing) -> list[Row]:
+    """A table with masks and no label at all is for segmentation, and keeps its rows."""
+    kept = [row for row in rows if row.case.label] or [
+        row for row in rows if row.case.mask and (row.case.file or row.keys)
+    ]
+    if not (kept or listing.problems):
+        raise DataError([f"{table.path} has no row with a label. Fill in each image's class."])
+    if dropped := sorted({row.line for row in rows} - {row.line for row in kept}):
+        listing.left_out["unlabelled"] += len(dropped)
+        listing.warnings.append(
+            f"{table.path}: unlabelled rows are left out, {len(dropped)} in all "
+            f"(line {first_few(map(str, dropped))}). Give them a label to use them."
+        )
+    return kept
+
+
+def _with_dates(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> list[Row]:
+    days = parse_dates((row.date for row in rows if row.date), spec.date_order)
+    listing.problems += [
+        f"{table.path}, line {row.line}: '{row.date}' is not a date"
+        f"{f' in the order {spec.date_order}' if spec.date_order else ''}. {DATE_ADVICE}"
+        for row in rows
+        if row.date and not days[row.date]
+    ]
+    days = {text: readings for text, readings in days.items() if readings}
+    first = min((readings[0] for readings in days.values()), default=None)
+    at_most = min((readings[-1] for readings in days.values()), default=None)
+    # Only the site's first date is ever used, so doubt about the others does no harm.
+    if first != at_most and not spec.joined:
+        row = next(row for row in rows if first in days.get(row.date, ()))
+        listing.earliest_at_most = at_most
+        listing.warnings.append(
+            f"{table.path}, line {row.line}: the date '{row.date}' is ambiguous, since day and "
+            f"month cannot be told apart, so the site began between {first} and {at_most}. Put "
+            f'date_order = "dmy" or "mdy" under [sites.{spec.name}] in federation.toml.'
+        )
+    return [
+        replace(row, case=replace(row.case, acquired=days[row.date][0]))
+        if row.date in days
+        else row
+        for row in rows
+    ]
+
+
+def _with_one_spelling_of_each_patient(rows: list[Row]) -> list[Row]:
+    """'p01' is 'P01'. The commonest spelling stays, since splits are drawn from it."""
+    counts = Counter(row.case.patient_id for row in rows)
+    usual = {name.casefold(): name for name in sorted(counts, key=lambda n: (counts[n], n))}
+    if len(usual) == len(counts):
+        return rows
+    return [
+        replace(row, case=replace(row.case, patient_id=usual[row.case.patient_id.casefold()]))
+        for row in rows
+    ]

@@ -1,0 +1,187 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import nibabel
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedsim.config import Settings
+from fedsim.errors import InputError
+from sites.check import command as module
+from sites.check.federation import check_federation
+from sites.federation import SiteSpec
+from sites.manifest import build_manifest
+from tests.helpers import start_python, write_site, write_table
+from tests.sites.test_pacs import write_series
+
+
+def write(folder, counts=None, acquired="2020"):
+    """A site whose patient ids are its own."""
+    rows = write_site(folder, counts or {"red": 6, "green": 6}, acquired)
+    rows = [row | {"patient_id": folder.name + row["patient_id"]} for row in rows]
+    write_table(folder / "labels.csv", rows)
+    return rows
+
+
+def write_volumes(folder, label="cyst"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(6):
+        volume = np.random.default_rng(index).random((4, 4, 4), dtype=np.float32)
+        nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / f"{index}.nii")
+    return [{"file": f"{index}.nii", "label": label} for index in range(6)]
+
+
+def check(folder):
+    return check_federation(folder).as_json()
+
+
+@pytest.fixture
+def printed(capsys):
+    def run(folder, as_json=False):
+        try:
+            module.check(folder, as_json)
+        except InputError as error:
+            return SimpleNamespace(
+                code=error.exit_code, out=capsys.readouterr().out, err=str(error)
+            )
+        return SimpleNamespace(code=0, out=capsys.readouterr().out)
+
+    return run
+
+
+def said(report, site):
+    return "\n".join(report["sites"][site]["problems"])
+
+
+def test_a_clean_federation(tmp_path, printed):
+    write(tmp_path / "data" / "[north]")
+    write(tmp_path / "data" / "south", {"red": 8}, "2021-05")
+    result = printed(tmp_path / "data", as_json=True)
+    site = json.loads(result.out)["sites"]["south"]
+    expected = {"cases": 8, "patients": 8, "classes": {"red": 8}, "problems": []}
+    assert result.code == 0
+    assert site == site | expected | {"formats": {"PNG": 8}, "date": "2021-05-01"}
+    assert "[north]" in printed(tmp_path / "data").out
+
+
+def test_every_problem_is_shown_at_once(tmp_path, printed):
+    north, south = tmp_path / "data" / "north", tmp_path / "data" / "south"
+    rows = write(north, {"naevus": 8, "cyst": 8})
+    others = write(south, {"nevus": 6, "cyst": 6}, acquired="")
+    (north / rows[0]["file"]).unlink()
+    (north / rows[1]["file"]).write_text("not a picture")
+    Image.open(north / rows[2]["file"]).save(north / rows[8]["file"], compress_level=0)
+    Image.open(north / rows[9]["file"]).save(south / others[7]["file"], compress_level=0)
+    rows = [row | {"split": ""} for row in rows]
+    rows[3] |= {"patient_id": "twice", "split": "train"}
+    rows[4] |= {"patient_id": "twice", "split": "test"}
+    rows[5] |= {"patient_id": others[0]["patient_id"]}
+    rows[6] |= {"patient_id": ""}
+    rows[7] |= {"split": "dev"}
+    write_table(north / "labels.csv", rows)
+    result = printed(tmp_path / "data", as_json=True)
+    report, text = json.loads(result.out), printed(tmp_path / "data").out
+    assert result.code == 2
+    for words in (
+        *("000.png does not exist", "001.png", "conflicting labels (cyst, naevus)"),
+        *("north/images/009.png, south/images/007.png", "'twice' is in test and train"),
+        *("at two sites", "1 of 15 cases", "'dev' is no split", "'naevus' and 'nevus'"),
+    ):
+        assert words in said(report, "north")
+        assert words in text
+    assert "has no date" in said(report, "south")
+    assert (report["sites"]["north"]["errors"], report["sites"]["south"]["errors"]) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "alike"),
+    [
+        ("basal cell", "basal_cell", True),
+        ("mel", "melanoma", True),
+        ("bcc", "basal cell carcinoma", True),
+        ("malignant", "malignent", True),
+        ("normal", "abnormal", False),
+        ("birads 4a", "birads 4b", False),
+        ("her2+", "her2-", False),
+    ],
+)
+def test_near_identical_class_names(tmp_path, one, other, alike):
+    write(tmp_path / "north", {one: 5})
+    write(tmp_path / "south", {other: 5})
+    assert ("nearly identical" in said(check(tmp_path), "north")) == alike
+
+
+@pytest.mark.parametrize(("other", "can_run"), [("2019", True), ("2024-01-15", False)])
+def test_an_ambiguous_date_stops_only_where_it_decides_the_order(tmp_path, other, can_run):
+    write(tmp_path / "north", acquired="01/02/2024")
+    write(tmp_path / "south", acquired=other)
+    report = check(tmp_path)
+    assert "'01/02/2024' is ambiguous" in said(report, "north")
+    assert report["can_run"] == can_run
+
+
+def test_small_sites_mixed_dimensions_and_bad_settings(tmp_path):
+    write(tmp_path / "small", {"red": 2})
+    write(tmp_path / "mixed")
+    write_volumes(tmp_path / "mixed" / "cyst")
+    (tmp_path / "mixed" / "labels.csv").unlink()
+    write_volumes(tmp_path / "solid" / "cyst")
+    (tmp_path / "federation.toml").write_text("[settings]\ntrain.epoch = 2")
+    report = check(tmp_path)
+    assert "too few training cases" in said(report, "small")
+    assert "mixes 2D images" in said(report, "mixed")
+    assert "2D sites (small) with 3D sites (solid)" in said(report, "solid")
+    assert "train.epochs" in report["problems"][0]
+
+
+def test_a_change_of_scanner(tmp_path):
+    for study in range(1, 7):
+        write_series(tmp_path / "north" / "x", study, slices=1, Manufacturer="AB"[study > 4])
+    report = check(tmp_path)
+    assert "A (4), B (2)" in said(report, "north")
+    assert (report["can_run"], report["sites"]["north"]["date"]) == (True, "2020-03-01")
+
+
+def test_masks_without_labels_pass_but_cannot_be_classified(tmp_path):
+    rows = write_volumes(tmp_path / "north", label="")
+    write_table(tmp_path / "north" / "labels.csv", [row | {"mask": "0.nii"} for row in rows])
+    report = check(tmp_path)
+    assert (report["can_run"], report["sites"]["north"]["cases"]) == (True, 6)
+    assert "no labels" in report["sites"]["north"]["notes"][0]
+    with pytest.raises(InputError, match="has masks but no labels"):
+        build_manifest(SiteSpec(name="north", path=tmp_path / "north"), Settings(), lambda _: None)
+
+
+def test_a_bad_file_stops_a_run_unless_it_is_skipped(tmp_path, caplog):
+    rows = write(tmp_path / "north")
+    (tmp_path / "north" / rows[0]["file"]).write_text("not a picture")
+    spec = SiteSpec(name="north", path=tmp_path / "north")
+    with pytest.raises(InputError, match="skip_bad_files=true"):
+        build_manifest(spec, Settings(), lambda _: None)
+    manifest = build_manifest(spec, Settings(skip_bad_files=True), lambda _: None)
+    assert (len(manifest.cases), manifest.left_out) == (11, {"unreadable": 1})
+    assert "000.png" in caplog.text
+    (tmp_path / "federation.toml").write_text("settings.skip_bad_files = true")
+    assert check(tmp_path)["can_run"]
+    shutil.rmtree(tmp_path / "north" / "images")
+    with pytest.raises(InputError, match="does not exist"):
+        build_manifest(spec, Settings(skip_bad_files=True), lambda _: None)
+
+
+def test_a_folder_that_is_no_federation_still_gets_its_json(tmp_path, printed):
+    result = printed(tmp_path / "nowhere", as_json=True)
+    assert (result.code, json.loads(result.out)["sites"]) == (2, {})
+    assert "is not a folder" in result.err
+
+
+def test_checking_does_not_load_torch(tmp_path):
+    write(tmp_path / "north")
+    code = (
+        "import sys, pathlib; from sites.check.command import check; "
+        "check(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
+    )
+    process = start_python("-c", code, tmp_path)
+    assert "A run can start" in process.communicate()[0]
+    assert process.returncode == 0

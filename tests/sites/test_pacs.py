@@ -1,0 +1,119 @@
+from datetime import date
+
+import numpy as np
+import pytest
+from pydicom import Dataset
+from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
+
+from fedsim.config import Settings
+from fedsim.errors import InputError
+from sites.federation import SiteSpec
+from sites.manifest import build_manifest, list_cases
+from sites.survey import survey
+
+
+def write_series(folder, study, number=1, description="Axial", slices=3, **tags):
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng([study, number])
+    for index in range(slices):
+        image = Dataset()
+        image.update(
+            {
+                "SOPClassUID": CTImageStorage,
+                "SOPInstanceUID": generate_uid(),
+                "Modality": "CT",
+                "PatientID": f"P{study}",
+                "StudyDate": f"2020030{study}",
+                "AccessionNumber": f"00{study}",
+                "StudyInstanceUID": f"1.2.{study}",
+                "SeriesInstanceUID": f"1.2.{study}.{number}",
+                "SeriesNumber": number,
+                "SeriesDescription": description,
+                "ImagePositionPatient": [0, 0, index],
+                "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
+                "PixelSpacing": [1, 1],
+                **tags,
+            }
+        )
+        image.set_pixel_data(rng.integers(0, 999, (4, 4), dtype=np.uint16), "MONOCHROME2", 16)
+        image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+        image.save_as(folder / f"IM{study}{number}{index}", enforce_file_format=True)
+
+
+def export(folder, table, **entry):
+    for study in (1, 2):
+        write_series(folder / "export", study)
+        write_series(folder / "export", study, 2, "Scout", slices=1)
+    (folder / "labels.csv").write_text(table)
+    return SiteSpec(name="north", path=folder, **entry)
+
+
+@pytest.mark.parametrize(
+    ("table", "series"),
+    [
+        ("Accession Number,label\n001,x\n002,y\n009,x", "axial"),
+        ("StudyInstanceUID,label\n1.2.1,x\n1.2.2,y\n1.2.9,x", "1"),
+        ("accession,Series UID,label\n001,1.2.1.1,x\n002,1.2.2.1,y\n001,1.2.1.9,x", None),
+    ],
+)
+def test_rows_find_their_series_with_its_patient_and_date(tmp_path, table, series):
+    manifest = build_manifest(export(tmp_path, table, series=series), Settings(), lambda _: None)
+    assert [(case.label, case.patient_id, case.parts) for case in manifest.cases] == [
+        ("x", "P1", ("export/IM110", "export/IM111", "export/IM112")),
+        ("y", "P2", ("export/IM210", "export/IM211", "export/IM212")),
+    ]
+    assert manifest.earliest() == date(2020, 3, 1)
+    assert (manifest.is_volume, manifest.left_out) == (True, {"unmatched": 1})
+
+
+@pytest.mark.parametrize(
+    ("table", "series", "message"),
+    [
+        ("accession,label\n001,x", None, "2 series to choose from: 1 'Axial', 2 'Scout'"),
+        ("accession,label\n001,x", "coronal", "no DICOM image of the series 'coronal'"),
+        ("accession,label\n001,x\n001,y", "axial", "conflicting labels"),
+    ],
+)
+def test_what_is_ambiguous_or_matches_nothing_is_refused(tmp_path, table, series, message):
+    with pytest.raises(InputError, match=message):
+        list_cases(export(tmp_path, table, series=series))
+
+
+def test_the_table_overrules_the_tags(tmp_path):
+    table = "accession,label,patient,date\n001,x,Q,2023\n002,y,,"
+    cases = list_cases(export(tmp_path, table, series="axial"))
+    assert [(c.patient_id, c.acquired) for c in cases] == [("Q", date(2023, 1, 1)), ("P2", None)]
+
+
+def test_the_filter_picks_from_a_folder_that_a_row_names(tmp_path):
+    write_series(tmp_path / "one", 3)
+    write_series(tmp_path / "one", 3, 2, "Thin", slices=2)
+    (case,) = list_cases(export(tmp_path, "file,label\none,x", series="thin"))
+    assert case.parts == ("one/IM320", "one/IM321")
+
+
+def test_in_class_folders_a_series_is_one_case_and_ultrasound_stills_are_not(tmp_path):
+    write_series(tmp_path / "cyst" / "first", 1)
+    write_series(tmp_path / "mass" / "second", 2, slices=2, Modality="US")
+    (tmp_path / "cyst" / "first" / "preview.jpg").touch()
+    cases = list_cases(SiteSpec(name="north", path=tmp_path))
+    assert [(case.file, case.label, case.patient_id, case.acquired.day) for case in cases] == [
+        ("cyst/first", "cyst", "P1", 1),
+        ("mass/second/IM210", "mass", "P2", 2),
+        ("mass/second/IM211", "mass", "P2", 2),
+    ]
+
+
+def test_what_an_anonymiser_left_is_no_patient_and_no_date(tmp_path):
+    for study in (1, 2):
+        write_series(tmp_path / "x", study, slices=1, PatientID="ANONYMOUS", StudyDate="19000101")
+    cases = list_cases(SiteSpec(name="north", path=tmp_path))
+    assert len({case.patient for case in cases}) == 2
+    assert [case.acquired for case in cases] == [None, None]
+
+
+def test_a_damaged_file_is_not_passed_over(tmp_path):
+    write_series(tmp_path / "x", 1, slices=1)
+    (tmp_path / "x" / "broken.dcm").write_text("not DICOM")
+    (problem,) = survey(SiteSpec(name="north", path=tmp_path)).unreadable
+    assert "broken.dcm" in problem
