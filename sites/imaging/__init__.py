@@ -3,16 +3,32 @@
 from os import PathLike
 from pathlib import Path
 
-from fedsim.errors import InputError
-from sites.imaging.pictures import read_picture
+from sites.imaging.guard import reading
 from sites.imaging.scan import Scan
+from sites.imaging.series import read_folder
+from sites.imaging.single import read_file
 
 __all__ = ["Scan", "read_scan"]
 
 
-def read_scan(path: str | PathLike[str]) -> Scan:
-    """Read a PNG or JPEG file, or raise `fedsim.errors.InputError` with the cause and the fix."""
+def read_scan(
+    path: str | PathLike[str],
+    *,
+    series: str | None = None,
+    volume: int | None = None,
+    use_window: bool = True,
+) -> Scan:
+    """Read a PNG, JPEG, TIFF, BMP, DICOM or NIfTI file, or the folder of a DICOM series.
+
+    `series` picks one series in a folder by its UID, its number or part of its description.
+    `volume` picks one volume of 4D data, from 0; data with only one ignores it.
+    `use_window=False` leaves out a DICOM window or VOI LUT, but not rescaling or inversion.
+
+    Every failure is a `fedsim.errors.InputError` with the file, the cause and the fix.
+    Several threads may read at once.
+    """
     path = Path(path)
-    if not path.is_file():
-        raise InputError(f"{path} does not exist. Restore the file, or correct its name.")
-    return read_picture(path)
+    with reading(path):
+        if path.is_dir():
+            return read_folder(path, series, volume, use_window)
+        return read_file(path, volume, use_window)

@@ -5,6 +5,8 @@ from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from sites.imaging.libraries import load
+
 if TYPE_CHECKING:
     from pydicom import Dataset
 
@@ -15,6 +17,7 @@ _FIRST_PIXEL_TAG = 0x7FE00008
 
 def open_header(path: Path) -> "Dataset":
     """The attributes that come before the pixels."""
+    load("pydicom")
     import pydicom
 
     with path.open("rb") as file:
@@ -29,6 +32,7 @@ def open_header(path: Path) -> "Dataset":
 
 def open_whole(path: Path) -> "Dataset":
     """Every attribute, with a transfer syntax even where the file states none."""
+    load("pydicom")
     import pydicom
     from pydicom import uid
 

@@ -12,7 +12,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 """Names that promise an image. A .hdr stands for its pair, so .img is not among them."""
 
-GZIP = b"\x1f\x8b"
+GZIP = b"\x1f\x8b\x08"
 _HEAD_BYTES = 540
 _SIGNATURES = {
     "PNG": (b"\x89PNG\r\n\x1a\n",),
@@ -75,8 +75,8 @@ def _head(path: Path) -> bytes:
             head = file.read(_HEAD_BYTES)
         if head.startswith(GZIP):
             with gzip.open(path) as packed:
-                if _is_nifti(unpacked := packed.read(_HEAD_BYTES)):
-                    return unpacked
+                unpacked = packed.read(_HEAD_BYTES)
+            return unpacked if _is_nifti(unpacked) else b""
     except (OSError, EOFError, zlib.error):
         return b""
     return head

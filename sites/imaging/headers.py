@@ -17,6 +17,7 @@ from sites.imaging.dicom_files import (
 )
 from sites.imaging.formats import detect_format
 from sites.imaging.guard import reading
+from sites.imaging.libraries import load
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -67,7 +68,7 @@ def matches_series(header: DicomHeader, series: str) -> bool:
 
 
 def read_tag(path: Path, keyword_or_tag: str) -> str:
-    """A top-level attribute, named as `StationName` or `(0008,1010)`; empty if the file lacks it."""
+    """A top-level attribute, named as `StationName` or `(0008,1010)`; empty if it is absent."""
     with reading(path):
         tag = _parse_tag(keyword_or_tag)
         path.stat()
@@ -128,6 +129,7 @@ def _parse_date(value: str) -> date | None:
 
 
 def _parse_tag(name: str) -> int:
+    load("pydicom")
     from pydicom.datadict import keyword_dict
 
     compact = re.sub(r"0x|[\s(),|:_]", "", name.lower())

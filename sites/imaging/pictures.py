@@ -3,27 +3,91 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from fedsim.errors import InputError
+from sites.imaging.formats import IMAGE_SUFFIXES
+from sites.imaging.limits import MAX_PIXELS, check_size
 from sites.imaging.scan import Scan
+from sites.imaging.volumes import zero_undefined
 
-SUFFIXES = {".jpeg", ".jpg", ".png"}
+SUFFIXES = IMAGE_SUFFIXES
+
+_WHITE_IS_ZERO = 0
+
+# Pillow knows 16-bit WhiteIsZero in little-endian order only.
+TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
-def read_picture(path: Path) -> Scan:
+def read_picture(path: Path, format: str) -> Scan:
     try:
-        with Image.open(path, formats=["JPEG", "PNG"]) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        with Image.open(path, formats=[format]) as stored:
+            pages = _pages(path, stored) if format == "TIFF" else [0]
+            stored.seek(pages[0])
+            channels = 1 if _is_grey(stored) else 3
+            check_size(path, stored.height, stored.width, len(pages), channels)
+            deep = _is_deep(stored)
+            frames = []
+            for page in pages:
+                stored.seek(page)
+                frames.append(_displayed(stored))
+    except Image.DecompressionBombError as error:
         raise InputError(
-            f"{path} is damaged, or is not a PNG or JPEG picture. Replace it, or leave it out."
+            f"{path} is too large: the limit is {MAX_PIXELS:,} pixels in a frame. "
+            "Crop or downsample it, or leave it out."
         ) from error
-    if image.mode.startswith("I"):
+    pixels = np.stack(frames) if len(frames) > 1 else frames[0][None]
+    notes = zero_undefined(pixels, "pixels") if deep else []
+    if len(frames) > 1:
+        notes.append(f"Its {len(frames)} pages were read as frames, not as a volume.")
+    return Scan(
+        pixels=pixels, display_range=None if deep else (0, 255), format=format, notes=tuple(notes)
+    )
+
+
+def _pages(path: Path, tiff: Image.Image) -> list[int]:
+    """The pages that are pictures in their own right, and not previews of another."""
+    pages, kinds = [], set()
+    page = 0
+    while True:
+        if not tiff.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
+            pages.append(page)
+            kinds.add((tiff.size, tiff.mode))
+        page += 1
+        check_size(path, tiff.height, tiff.width, page)
+        try:
+            tiff.seek(page)
+        except EOFError:
+            break
+    if len(kinds) > 1:
+        raise InputError(
+            f"{path} has {len(pages)} pages that differ in size or colour. "
+            "Save the wanted page as a file of its own."
+        )
+    return pages or [0]
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return _is_deep(image) or image.mode in ("1", "L", "LA")
+
+
+def _displayed(stored: Image.Image) -> NDArray[np.float32]:
+    """Rows x columns x channels."""
+    image = ImageOps.exif_transpose(stored)
+    if _is_deep(image):
         # Converting 16 bits to RGB would clip at 255.
-        return Scan(pixels=np.asarray(image, dtype=np.float32)[None, :, :, None])
-    grey = image.mode in ("1", "L", "LA")
+        pixels = np.array(image, dtype=np.float32)
+        tags = getattr(stored, "tag_v2", {})
+        # Pillow inverts only up to 8 bits.
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            pixels = (np.nanmax(pixels) if image.mode == "F" else 2**16 - 1) - pixels
+        return pixels[:, :, None]
+    grey = _is_grey(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    pixels = np.asarray(image.convert("L" if grey else "RGB"), dtype=np.float32)
-    return Scan(pixels=np.atleast_3d(pixels)[None], display_range=(0, 255))
+    return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB"), dtype=np.float32))
