@@ -1,5 +1,6 @@
 """The stored values of a DICOM file, whatever its compression."""
 
+import struct
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from pydicom.uid import UID
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)
 
 
 def frame_shape(path: Path, header: "Dataset") -> tuple[int, int, int]:
@@ -53,6 +55,8 @@ def decode(path: Path, dataset: "Dataset") -> NDArray[Any]:
             f"{path} is compressed as '{syntax.name}', for which there is no decoder. "
             "Export it uncompressed, or as JPEG, JPEG-LS, JPEG 2000 or RLE."
         ) from error
+    if syntax.is_encapsulated and plugin != "pydicom":
+        _check_stream_sizes(dataset)
     try:
         values, found = decoder.as_array(dataset, decoding_plugin=plugin)
     except RuntimeError as error:
@@ -62,6 +66,29 @@ def decode(path: Path, dataset: "Dataset") -> NDArray[Any]:
     if dataset.SamplesPerPixel != 1 and colours not in ("RGB", "YBR_ICT", "YBR_RCT"):
         raise InputError(f"{path} has its colours as {colours}. Export it as RGB.")
     return values.reshape(-1, dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
+
+
+def _check_stream_sizes(dataset: "Dataset") -> None:
+    """Decoders go by the size inside each stream, which has not been held to the limits."""
+    from pydicom.encaps import generate_frames
+
+    for stream in generate_frames(dataset.PixelData, number_of_frames=dataset.NumberOfFrames):
+        if _stream_size(stream) not in (None, (dataset.Rows, dataset.Columns)):
+            raise ValueError("a compressed frame is not the size that the header gives")
+
+
+def _stream_size(stream: bytes) -> tuple[int, ...] | None:
+    """Rows and columns of a JPEG, JPEG-LS or JPEG 2000 stream; None if they are not found."""
+    if stream.startswith(b"\xff\xd8"):
+        at = 2
+        while len(stream) > at + 9 and stream[at] == 0xFF:
+            if stream[at + 1] in _FRAME_MARKERS:
+                return struct.unpack_from(">HH", stream, at + 5)
+            at += 2 + int.from_bytes(stream[at + 2 : at + 4])
+    elif (at := stream.find(b"\xff\x4f\xff\x51")) >= 0:
+        right, bottom, left, top = struct.unpack_from(">4I", stream, at + 8)
+        return bottom - top, right - left
+    return None
 
 
 @cache

@@ -97,7 +97,8 @@ def _table(dataset: "Dataset", holder: "Dataset", name: str) -> tuple[NDArray[An
 
 def _to_white(table: NDArray[Any]) -> NDArray[Any]:
     """The entries give the depth, because descriptors often declare 16 bits for 12."""
-    return table * (WHITE / (2 ** max(8, int(table.max()).bit_length()) - 1))
+    full = (1 << max(8, int(table.max()).bit_length())) - 1
+    return np.asarray(table * (WHITE / full))
 
 
 def _look_up(values: NDArray[Any], table: NDArray[Any], first: int) -> NDArray[np.float32]:

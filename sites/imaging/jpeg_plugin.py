@@ -36,8 +36,6 @@ def decode_frame(frame: bytes, runner: "DecodeRunner") -> bytes:
 
 def _decode_with_pillow(frame: bytes, runner: "DecodeRunner") -> bytes:
     with Image.open(BytesIO(frame), formats=["JPEG"]) as image:
-        if image.size != (runner.columns, runner.rows):
-            raise ValueError("the JPEG frame is not the size that the header gives")
         if image.mode == "RGB":
             transform = image.info.get("adobe_transform")
             components = bytes(layer[0] for layer in getattr(image, "layer", ()))

@@ -1,5 +1,7 @@
 """Ordinary pictures, read with Pillow."""
 
+import ctypes
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -7,27 +9,29 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from fedsim.errors import InputError
-from sites.imaging.formats import IMAGE_SUFFIXES
 from sites.imaging.limits import MAX_PIXELS, check_size
 from sites.imaging.scan import Scan
 from sites.imaging.volumes import zero_undefined
-
-SUFFIXES = IMAGE_SUFFIXES
 
 _WHITE_IS_ZERO = 0
 
 # Pillow knows 16-bit WhiteIsZero in little-endian order only.
 TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+# libtiff prints each error as well as reporting it, and Pillow has no switch for that.
+with suppress(OSError, AttributeError):
+    ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)  # type: ignore[attr-defined]
 
 
 def read_picture(path: Path, format: str) -> Scan:
     try:
-        with Image.open(path, formats=[format]) as stored:
+        # Given a name, Pillow maps a plain TIFF into memory and scrambles it if it is turned.
+        with path.open("rb") as file, Image.open(file, formats=[format]) as stored:
             pages = _pages(path, stored) if format == "TIFF" else [0]
             stored.seek(pages[0])
             channels = 1 if _is_grey(stored) else 3
             check_size(path, stored.height, stored.width, len(pages), channels)
             deep = _is_deep(stored)
+            narrowed = not deep and any(";16" in str(tile.args) for tile in stored.tile)
             frames = []
             for page in pages:
                 stored.seek(page)
@@ -39,6 +43,8 @@ def read_picture(path: Path, format: str) -> Scan:
         ) from error
     pixels = np.stack(frames) if len(frames) > 1 else frames[0][None]
     notes = zero_undefined(pixels, "pixels") if deep else []
+    if narrowed and format != "BMP":
+        notes.append("Its 16 bits a channel were reduced to the highest 8.")
     if len(frames) > 1:
         notes.append(f"Its {len(frames)} pages were read as frames, not as a volume.")
     return Scan(
