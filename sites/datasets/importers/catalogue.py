@@ -1,6 +1,6 @@
 """The data sets that can be imported, by their public names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,10 @@ _IMPORTERS: dict[str, Importer] = {
     "mm-whs": mm_whs.read,
     "office-home": office_home.read,
 }
-_VARIANTS: dict[str, dict[str, Importer]] = {"cyst-x": cyst_x.VARIANTS, "fpus23": fpus23.VARIANTS}
+_VARIANTS: dict[str, Mapping[str, Importer]] = {
+    "cyst-x": cyst_x.VARIANTS,
+    "fpus23": fpus23.VARIANTS,
+}
 
 DATASETS = (*_IMPORTERS, "site")
 

@@ -54,8 +54,8 @@ def by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, SiteRow]) -> tu
         row = rows.get(case.file)
         if row and len({bisect_right(starts, day) for day in row.days}) > 1:
             raise InputError(
-                f"The date '{row.date}' of {case.file} could be on either side of a cut, since day "
-                f'and month cannot be told apart. Put date_order = "dmy" or "mdy" under '
+                f"The date '{row.typed_date}' of {case.file} could be on either side of a cut, "
+                'since day and month cannot be told apart. Put date_order = "dmy" or "mdy" under '
                 f"[sites.{spec.name}] in {spec.path.parent / FILE_NAME}."
             )
         return periods[bisect_right(starts, case.acquired)] if case.acquired else ""

@@ -68,6 +68,8 @@ def _volumes(
     def kind(file: Path) -> str:
         folders = [part.lower() for part in reversed(file.parts[-5:-1])]
         named = next((name[:2] for name in folders if re.match(r"t[12](_|$)", name)), None)
+        if not (named or in_mask_folder(file)):
+            return "unsorted"
         if named != sequence:
             return "other"
         if in_mask_folder(file):
@@ -83,4 +85,7 @@ def _volumes(
     if whole := index("whole"):
         plan.notes.append("These are whole scans. The paper used crops, which were not found.")
         return whole, index("mask")
+    if unsorted := index("unsorted"):
+        plan.notes.append(f"No folder names the sequence. The volumes are taken to be {sequence}.")
+        return unsorted, {}
     raise download.lacks(f".nii.gz volumes in a folder {sequence}_clean_ROI or {sequence}/images")

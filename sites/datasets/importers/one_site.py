@@ -138,7 +138,7 @@ def _entry(case: Case, spec: SiteSpec, row: SiteRow | None, further: dict[str, i
         case.patient_id,
         mask=spec.path / case.mask if case.mask else None,
         # An ambiguous date stays as it was typed, so that no guess passes for a fact.
-        acquired=row.date if row and len(row.days) > 1 else day,
+        acquired=row.typed_date if row and len(row.days) > 1 else day,
         split=case.split or "",
         series_uid=series_uid,
         extras={name: row.cells[place] for name, place in further.items()} if row else {},

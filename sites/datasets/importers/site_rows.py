@@ -18,8 +18,7 @@ from sites.tables.rows import read_rows
 @dataclass(frozen=True)
 class SiteRow:
     cells: list[str]
-    date: str
-    """As it was typed."""
+    typed_date: str
     days: list[date]
     """All that the date can mean."""
 
@@ -35,7 +34,7 @@ def rows_of(cases: list[Case], spec: SiteSpec) -> tuple[Table | None, dict[str, 
     cells = {line.number: line.cells + [""] * len(table.header) for line in table.lines}
     days = parse_dates((row.date for row in rows if row.date), spec.date_order)
     export = Export(spec.path, unheard) if any(row.keys for row in rows) else None
-    by_file = {}
+    by_file: dict[str, SiteRow] = {}
     for row in rows:
         if export and row.keys:
             files = [file for series in export.series_of(row.keys) for file in series.files]

@@ -42,6 +42,15 @@ def test_cyst_x_without_crops_takes_whole_scans_and_says_so(cyst_x_v2, imported)
     assert "whole scans" in result.out
 
 
+def test_cyst_x_takes_unsorted_volumes_but_never_the_other_sequence(source, imported):
+    write(source / "IPMN_labels_t1_total.csv", "Patient ID,risk assessment", "EMC9,1")
+    touch(source, ["t2/EMC9.nii.gz"])
+    with pytest.raises(InputError, match="t1_clean_ROI"):
+        imported("cyst-x")
+    touch(source, ["scans/EMC9.nii.gz"])
+    assert imported("cyst-x").rows["EMC"][0]["file"].endswith("scans/EMC9.nii.gz")
+
+
 def ph2_images(folder):
     for name in ("IMD901", "IMD902", "IMD903"):
         files = [f"_Dermoscopic_Image/{name}", f"_lesion/{name}_lesion", f"_roi/{name}_R1_Label4"]
