@@ -1,6 +1,8 @@
 """Final scores of one method on one federation, over seeds. It goes on where it stopped.
 
-python benchmarks/accuracy.py FEDERATION --workspace DIR [--seeds 0 1 2] [--shuffle-labels]
+python benchmarks/accuracy.py FEDERATION --workspace DIR [--seeds 0 1 2] [--set KEY=VALUE]...
+
+FEDERATION is a folder or the name of a demo.
 """
 
 import argparse
@@ -9,13 +11,18 @@ import json
 import random
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import fedsim
-from server.reports import Report, list_runs
+from fedsim.overrides import parse_assignment, resolve_settings
+from server.reports import Report
 from server.store.workspace import Workspace
+from sites.cache_folder import cache_folder
+from sites.datasets.demos import demo_folder
 from sites.federation import read_federation
 from sites.manifest import list_cases
 
+VALIDATION = ("balanced_accuracy", "log_loss")
 SCORES = (
     "final_accuracy",
     "final_balanced_accuracy",
@@ -46,31 +53,37 @@ def shuffle_labels(source: Path, target: Path) -> None:
     (target / "federation.toml").write_text(order, encoding="utf-8")
 
 
-def run_once(data: Path, workspace: Path, method: str, seed: int) -> Report:
-    wanted = (read_federation(data).name, method, seed)
-    for run in list_runs(Workspace(workspace)):
-        if (run["federation"], run["method"], run["seed"]) == wanted:
-            return fedsim.simulate(workspace=workspace, resume=run["run"])
-    return fedsim.simulate(data, workspace=workspace, method=method, seed=seed)
+def run_once(data: Path, workspace: Path, values: dict[str, Any]) -> Report:
+    """Resume the run that has this data and these settings, or else start it."""
+    store, federation = Workspace(workspace), read_federation(data)
+    settings = resolve_settings(federation.settings | values).model_dump(mode="json")
+    for run in map(store.load, store.run_ids()):
+        if (run.options["data"], run.settings) == (str(data.resolve()), settings):
+            return fedsim.simulate(workspace=workspace, resume=run.id)
+    return fedsim.simulate(data, workspace=workspace, settings=values)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--workspace", type=Path, required=True)
-    parser.add_argument("--method", default="routed")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--set", type=parse_assignment, action="append", default=[])
     parser.add_argument("--shuffle-labels", action="store_true")
     arguments = parser.parse_args()
     data = arguments.data
+    if not data.is_dir():
+        data = demo_folder(data.name, cache_folder())
     if arguments.shuffle_labels:
-        data = arguments.workspace / f"{data.resolve().name}-shuffled"
-        shuffle_labels(arguments.data, data)
-    print("seed", *SCORES, sep="\t")
+        source, data = data, arguments.workspace / f"{data.resolve().name}-shuffled"
+        shuffle_labels(source, data)
+    print("seed", *(f"validation_{key}" for key in VALIDATION), *SCORES, sep="\t")
     rows = []
     for seed in arguments.seeds:
-        summary = run_once(data, arguments.workspace, arguments.method, seed)["summary"]
-        rows.append([float("nan") if summary[key] is None else summary[key] for key in SCORES])
+        report = run_once(data, arguments.workspace, dict(arguments.set) | {"seed": seed})
+        scores = [report["stages"][-1]["validation"][key] for key in VALIDATION]
+        scores += [report["summary"][key] for key in SCORES]
+        rows.append([float("nan") if score is None else score for score in scores])
         print(seed, *(f"{score:.3f}" for score in rows[-1]), sep="\t", flush=True)
     print("mean", *(f"{fmean(column):.3f}" for column in zip(*rows, strict=True)), sep="\t")
 

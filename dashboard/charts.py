@@ -34,7 +34,7 @@ def accuracy_curves(report: Report, metric: str, title: str) -> alt.LayerChart:
     x = alt.X("stage:O", title="Hospital that has just taught the model")
     x = x.scale(domain=stages).axis(labelAngle=-30)
     y = alt.Y("score:Q", title=title).scale(domain=[0, 1]).axis(format="%")
-    colour = alt.Color("hospital:N", title="Tested at").scale(
+    colour = alt.Color("hospital:N", title="Tested at", legend=alt.Legend(symbolOpacity=1)).scale(
         domain=order, range=[_COLOURS[index % len(_COLOURS)] for index in range(len(order))]
     )
     shape = alt.Shape("hospital:N", title="Tested at").scale(

@@ -7,7 +7,7 @@ import streamlit as st
 
 from dashboard.charts import accuracy_curves
 from fedsim.errors import FedsimError
-from server.reports import Report, build_report
+from server.reports import Report, build_report, list_runs
 from server.store.workspace import Workspace
 from server.terminal.wording import command_line
 
@@ -20,7 +20,7 @@ def show(workspace: Workspace) -> None:
     st.title("Accuracy at each hospital")
     st.caption("For research. Not for diagnosis.")
     try:
-        runs = workspace.run_ids()[::-1]
+        runs = {run["run"]: run for run in reversed(list_runs(workspace))}
     except FedsimError as error:
         st.error("The workspace cannot be opened.")
         st.text(str(error))
@@ -29,8 +29,8 @@ def show(workspace: Workspace) -> None:
         st.info("There is no run in this workspace yet. Start one, then reload this page:")
         st.code(command_line(workspace, "run"), language=None)
         return
-    run_id = st.sidebar.selectbox("Run", runs)
-    live = build_report(workspace, run_id)["status"] == "running"
+    run_id = st.sidebar.selectbox("Run", list(runs), format_func=lambda run: _title(runs[run]))
+    live = runs[run_id]["status"] == "running"
 
     @st.fragment(run_every=_REFRESH_SECONDS if live else None)
     def results() -> None:
@@ -44,8 +44,14 @@ def show(workspace: Workspace) -> None:
     results()
 
 
+def _title(run: Report) -> str:
+    if run["federation"] is None:
+        return str(run["run"])
+    return "{federation}, {method}, seed {seed} ({run})".format_map(run)
+
+
 def _status(report: Report, workspace: Workspace) -> None:
-    st.text(f"{report['federation']}: method {report['method']}, seed {report['seed']}")
+    st.text(_title(report))
     if report["synthetic"]:
         st.warning("Synthetic data: these hospitals and their images are invented.")
     done = f"{len(report['stages'])} of {len(report['order'])} hospitals have taught the model"
@@ -76,10 +82,10 @@ def _scores(report: Report) -> None:
         "Dashed: before the hospital joined. Grey area: what always answering the largest class "
         "scores at the hospitals that have joined. A curve with few test cases is uncertain."
     )
-    percent = st.column_config.NumberColumn(format="percent")
+    percent = st.column_config.NumberColumn(format="%.1f%%")
     rows = [
         {"Hospital": name, "Joined": report["sites"][name]["joined"], "Test cases": scores["n"]}
-        | {title: scores[key] for key, title in figures.items()}
+        | {title: scores[key] and 100 * scores[key] for key, title in figures.items()}
         for name, scores in last["sites"].items()
     ]
     st.dataframe(rows, hide_index=True, column_config=dict.fromkeys(figures.values(), percent))

@@ -3,8 +3,9 @@
 The public Python interface is `fedsim.simulate` and `fedsim.errors`. The rest is internal.
 """
 
-import importlib
+import importlib.util
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,5 +26,14 @@ os.environ.update(
 
 def __getattr__(name: str) -> Any:
     if name == "simulate":
+        _refuse_shadows()
         return importlib.import_module("fedsim.api").simulate
     raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
+
+
+def _refuse_shadows() -> None:
+    """Flower users often have a server.py of their own, which Python finds before our package."""
+    for package in ("server", "sites"):
+        found = importlib.util.find_spec(package)
+        if found and found.origin and Path(found.origin).parents[1] != Path(__file__).parents[1]:
+            raise ImportError(f"{found.origin} hides fedsim's package '{package}'. Rename it.")

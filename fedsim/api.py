@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from server import launch
+from server.options import Options
 from server.progress import Listener
 from server.reports import build_report
 from server.store.workspace import Workspace
@@ -40,22 +41,23 @@ def simulate(
 
     Raises `fedsim.errors.InputError` for bad input and `fedsim.errors.RunError` if the run fails.
     """
-    options = launch.Options(
+    options = Options.gather(
         data=_path(data),
         demo=demo,
         preset=preset,
         config=_path(config),
         flags={"schedule": schedule, "method": method, "task": task, "seed": seed},
         settings=settings or {},
-        device=device,
         cache=_path(cache),
     )
     store = Workspace(_path(workspace))
     with ProgressDisplay() if progress else nullcontext(Listener()) as listener:
         if resume:
-            run_id = launch.resume(store, None if resume is True else resume, options, listener)
+            run_id = launch.resume(
+                store, None if resume is True else resume, options, device, listener
+            )
         else:
-            run_id = launch.start(store, options, listener)
+            run_id = launch.start(store, options, device, listener)
     return build_report(store, run_id)
 
 

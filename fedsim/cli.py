@@ -8,9 +8,13 @@ import fedsim
 from server.run import run
 from server.terminal.exits import new_app, run_to_exit
 from server.terminal.options import JsonOption, WorkspaceOption
+from sites.check.command import check
+from sites.datasets.importers.command import import_dataset
 
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
 app.command()(run)
+app.command()(check)
+app.command("import")(import_dataset)
 
 
 @app.callback(invoke_without_command=True)

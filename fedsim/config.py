@@ -10,6 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0, le=1e5)]
+_FROM_LIST = Field(strict=False)  # TOML and JSON have no tuples.
+_Side = Annotated[int, Field(ge=1, le=1024)]
+Voxels = Annotated[tuple[_Side, _Side, _Side], _FROM_LIST]
 
 
 class Section(BaseModel):
@@ -26,6 +30,32 @@ class BackboneSettings(Section):
 class ImageSettings(Section):
     size: int = Field(112, ge=8, le=2048)
     fit: Literal["stretch", "crop", "pad"] = "stretch"
+    frame: Literal["middle", "first", "last", "mean"] = "middle"
+    volume: int | None = Field(None, ge=0)
+    use_file_window: bool = True
+    window: Annotated[tuple[float, Positive], _FROM_LIST] | None = None
+    percentiles: Annotated[tuple[float, float], _FROM_LIST] = (0.5, 99.5)
+
+    @model_validator(mode="after")
+    def _rising(self) -> Self:
+        if not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
+            raise ValueError("image.percentiles must rise within 0 to 100, as in [0.5, 99.5]")
+        return self
+
+
+class VolumeSettings(Section):
+    """Each triple runs left to right, back to front and feet to head."""
+
+    size: Voxels = (84, 84, 32)
+    patch: Voxels = (14, 14, 8)
+    field: Annotated[tuple[Positive, Positive, Positive], _FROM_LIST] | None = None
+    embedding: Literal["inflated", "slices", "random"] = "inflated"
+
+    @model_validator(mode="after")
+    def _whole_patches(self) -> Self:
+        if any(voxels % step for voxels, step in zip(self.size, self.patch, strict=True)):
+            raise ValueError(f"volume.size must be a multiple of volume.patch, {list(self.patch)}")
+        return self
 
 
 class SplitSettings(Section):
@@ -66,8 +96,10 @@ class Settings(Section):
     schedule: Schedule = "chronological"
     seed: Seed = 0
     min_class_size: int = Field(3, ge=1)
+    skip_bad_files: bool = False
     backbone: BackboneSettings = BackboneSettings()
     image: ImageSettings = ImageSettings()
+    volume: VolumeSettings = VolumeSettings()
     split: SplitSettings = SplitSettings()
     train: TrainSettings = TrainSettings()
 
@@ -82,6 +114,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "backbone.name": "google/vit-base-patch16-224",
         "backbone.top_blocks": 12,
         "image.size": 224,
+        "volume.size": [112, 56, 32],
+        "volume.patch": [16, 8, 8],
         "train.epochs": 20,
         "train.batch_size": 64,
         "train.learning_rate": 0.03,

@@ -18,7 +18,7 @@ def print_json(value: object) -> None:
 
 def new_table(words: list[str], numbers: list[str]) -> Table:
     """Columns of words, then columns of numbers."""
-    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    table = Table(box=box.HORIZONTALS, show_edge=False, padding=0)
     for title in words:
         table.add_column(title)
     for title in numbers:

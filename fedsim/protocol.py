@@ -3,6 +3,7 @@
 No field can hold an image, a file name, a patient id or a row for one case.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from datetime import date
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -81,7 +82,11 @@ class Description(Header):
     site: Name
     joined: date | None
     synthetic: bool
+    is_volume: bool
+    left_out: dict[Name, Count] = Field(max_length=8)
+    """Rows that became no case, by reason."""
     patients: Count
+    without_patient_id: Count
     train: dict[Name, Count]
     validation: dict[Name, Count]
     test: dict[Name, Count]
@@ -89,8 +94,10 @@ class Description(Header):
     software: Software
 
     @property
-    def classes(self) -> list[str]:
-        return sorted({*self.train, *self.validation, *self.test})
+    def classes(self) -> dict[str, int]:
+        """The cases of each class, in all splits."""
+        total = Counter(self.train) + Counter(self.validation) + Counter(self.test)
+        return dict(sorted(total.items()))
 
 
 def taught(train: Mapping[str, int], min_class_size: int) -> list[str]:

@@ -27,12 +27,24 @@ def check_federation(sites: Descriptions, min_class_size: int) -> None:
                 f"There is another {words} at {first_few(odd)} than at the other sites. "
                 "Install the same everywhere."
             )
+    if volumes := [name for name, site in sites.items() if site.is_volume]:
+        flat = [name for name in sites if name not in volumes]
+        if flat:
+            raise InputError(
+                f"One model cannot learn from both 2D images (at {first_few(flat)}) and 3D volumes "
+                f"(at {first_few(volumes)}). Make a federation of each kind."
+            )
     if small := [n for n, site in sites.items() if not protocol.taught(site.train, min_class_size)]:
         counts = first_few(f"'{name}' ({sum(sites[name].train.values())})" for name in small)
         raise InputError(
             f"Too few training cases at {counts}: a site needs at least {min_class_size} in one "
             "class, or what it sends would describe single patients. Add cases, leave the site "
             "out, or accept that with --set min_class_size=1."
+        )
+    if len(labels := {label for site in sites.values() for label in site.classes}) < 2:
+        raise InputError(
+            f"Every case has the label '{labels.pop()}', so there is nothing to tell apart. "
+            "Check with 'fedsim check' that the labels are read as you meant."
         )
 
 

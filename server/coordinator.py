@@ -91,7 +91,7 @@ class _Stages:
             + sum(map(workload.calibration, calibrated))
             + sum(map(workload.evaluation, evaluated))
         )
-        self._listener.planned(self._names, done, workload.total())
+        self._listener.planned(self._order, done, workload.total())
         for stage, site in enumerate(self._order, start=1):
             self._train(stage, site, sum(row.stage == stage for row in record.rounds))
             classes = self._taught(site)

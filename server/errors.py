@@ -20,6 +20,10 @@ class StateLostError(RunError):
     """The site cannot go on from the round before, so its stage must start again."""
 
 
+class DivergedError(RunError):
+    """Training blew up, and would do so again on resuming."""
+
+
 def failure_error(failures: Sequence[Failure]) -> FedsimError:
     message = "\n".join(
         f"Site '{failure.site}' {_SENTENCES[failure.code].format(count=_problems(failure.count))}"
@@ -28,6 +32,8 @@ def failure_error(failures: Sequence[Failure]) -> FedsimError:
     codes = {failure.code for failure in failures}
     if codes <= {"bad_input", "data_changed"}:
         return InputError(message)
+    if "diverged" in codes:
+        return DivergedError(message)
     return StateLostError(message) if codes == {"state_lost"} else RunError(message)
 
 

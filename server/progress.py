@@ -15,7 +15,7 @@ class Listener:
     def opened(self, run_id: str) -> None:
         """The run is on record, and from now on can be resumed."""
 
-    def planned(self, order: Sequence[str], done: float, total: float) -> None:
+    def planned(self, order: Sequence[Description], done: float, total: float) -> None:
         """The schedule is known, and with it the work in all and that done before resuming."""
 
     def working(self, activity: str) -> None:

@@ -28,7 +28,7 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
     """The report of a run, by default the latest. An unfinished run has the stages it has done."""
     run = workspace.load(workspace.find(run_id))
     sites = {row.name: Description.model_validate(row.description) for row in run.sites}
-    order, floor = list(sites), run.settings["min_class_size"]
+    order, floor = list(sites), run.settings.get("min_class_size", 0)
     evaluations: dict[int, dict[str, Evaluation]] = defaultdict(dict)
     for row in run.metrics:
         evaluations[row.stage][row.site] = Evaluation.model_validate(row.counts)
@@ -49,16 +49,18 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
         "status": workspace.status(run),
         "error": run.error,
         "created": created.astimezone(UTC).isoformat(timespec="seconds"),
-        "federation": run.federation["name"],
-        "synthetic": run.federation["synthetic"] or any(s.synthetic for s in sites.values()),
-        "method": run.settings["method"],
-        "seed": run.settings["seed"],
+        "federation": run.federation.get("name"),
+        "synthetic": bool(run.federation.get("synthetic"))
+        or any(s.synthetic for s in sites.values()),
+        "method": run.settings.get("method"),
+        "seed": run.settings.get("seed"),
         "order": order,
         "classes": classes,
         "sites": {name: _site(site, floor) for name, site in sites.items()},
         "stages": stages,
         "summary": _summary(stages, order),
         "settings": run.settings,
+        "software": sites[order[0]].software.model_dump() if order else None,
     }
 
 
@@ -75,13 +77,16 @@ def list_runs(workspace: Workspace) -> list[Report]:
 
 def _site(site: Description, min_class_size: int) -> Report:
     splits = {"train": site.train, "validation": site.validation, "test": site.test}
-    classes = {c: sum(counts.get(c, 0) for counts in splits.values()) for c in site.classes}
+    classes = site.classes
     return {
         "joined": site.joined.isoformat() if site.joined else None,
         "cases": sum(classes.values()),
         "patients": site.patients,
+        "without_patient_id": site.without_patient_id,
         "classes": classes,
         "splits": {name: sum(counts.values()) for name, counts in splits.items()},
+        "fingerprint": site.data,
+        "left_out": site.left_out,
         "withheld": [c for c in classes if c not in taught(site.train, min_class_size)],
     }
 

@@ -19,7 +19,7 @@ def run(
         Path | None, Option(metavar="DIR", help="A federation: one sub-folder for each site.")
     ] = None,
     demo: Annotated[
-        str | None, Option(metavar="NAME", help="Synthetic data. Without --data: lesions.")
+        str | None, Option(metavar="NAME", help="Synthetic data: lesions (default) or cyst-3d.")
     ] = None,
     schedule: Annotated[
         str | None,
@@ -49,6 +49,8 @@ def run(
     from fedsim.console import print_json
     from fedsim.overrides import parse_assignment
     from server import launch
+    from server.errors import DivergedError
+    from server.options import Options
     from server.reports import build_report
     from server.store.workspace import Workspace
     from server.terminal.progress import ProgressDisplay
@@ -59,30 +61,28 @@ def run(
         raise InputError(
             f"Unexpected argument '{run_id}'. Give a folder with --data, or a run with --resume."
         )
-    options = launch.Options(
+    options = Options.gather(
         data=data,
         demo=demo,
         preset=preset,
         config=config,
         flags={"schedule": schedule, "method": method, "task": task, "seed": seed},
         settings=dict(map(parse_assignment, assignments or [])),
-        device=device,
         cache=cache,
     )
     store, display = Workspace(workspace), ProgressDisplay()
     try:
         with display:
             if resume:
-                run_id = launch.resume(store, run_id, options, display)
+                run_id = launch.resume(store, run_id, options, device, display)
             else:
-                run_id = launch.start(store, options, display)
+                run_id = launch.start(store, options, device, display)
     except BaseException as error:
-        if display.run_id in store.run_ids():
-            words = ["--resume", display.run_id, *(["--cache", str(cache)] if cache else [])]
-            hint = f"Finished steps are kept. To resume: {command_line(store, 'run', *words)}"
+        if display.run_id in store.run_ids() and not isinstance(error, DivergedError):
+            hint = f"To resume: {command_line(store, 'run', '--resume', str(display.run_id))}"
             if isinstance(error, KeyboardInterrupt):
                 print(f"Interrupted. {hint}", file=sys.stderr)
-            error.add_note(hint)
+            error.add_note(f"Finished steps are kept. {hint}")
         raise
     report = build_report(store, run_id)
     if as_json:

@@ -19,9 +19,6 @@ class Roster(BaseModel):
     ordered: bool
     """Whether the list was given as `order`, which overrules dates."""
     synthetic: bool
-    folder: str | None = None
-    demo: str | None = None
-    """With `folder`: where an embedded run finds its sites again when it resumes."""
 
 
 def order_sites(

@@ -13,8 +13,10 @@ DATE_ADVICE = "Write it as 2018, 2019-2022, 2019-05 or 2019-05-31."
 _TIME = re.compile(r"(?:t|,? )\d\d?:\d\d.*|(?<=^\d{8})[t ]?\d{6}(?:\.\d+)?z?$")
 _FILLER = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\bof\b")
 _MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*")
-_CERTAIN = ("%Y %m %d", "%Y %m", "%m %Y", "%Y %b %d", "%Y %b", "%b %Y", "%b %y")
-_CERTAIN += ("%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y")
+_CERTAIN = (
+    *("%Y %m %d", "%Y %m", "%m %Y", "%Y %b %d", "%Y %b", "%b %Y", "%b %y"),
+    *("%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y"),
+)
 _ORDERED: dict[DateOrder, tuple[str, ...]] = {
     "dmy": ("%d %m %Y", "%d %m %y"),
     "mdy": ("%m %d %Y", "%m %d %y"),

@@ -1,46 +1,54 @@
 """Frozen features, computed once and kept on the site's disk in half precision.
 
-An entry is found by the fingerprints of the weights, the preprocessing and the file's content.
+An entry is found by the fingerprints of the weights, the preprocessing and the case's content.
 Features are always read back from their entry, so a cold cache gives what a warm one does.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
 
-from fedsim.config import ImageSettings
+from fedsim.config import Settings
+from fedsim.errors import InputError
 from fedsim.files import write_atomically
-from fedsim.fingerprints import file_fingerprint, fingerprint
+from fedsim.fingerprints import fingerprint
 from fedsim.model.backbone import Backbone, Frozen
 from fedsim.tensors import Tensors, from_bytes, to_bytes
+from sites.case import Case
 from sites.errors import DataChangedError
-from sites.imaging import read_scan
 from sites.preprocessing import preprocess, preprocessing_fingerprint
-
-Source = tuple[Path, str]
-"""An image file, and the fingerprint of its content."""
+from sites.reading import case_fingerprint, read_case
 
 _BATCH = 16
 
 
+class Source(NamedTuple):
+    case: Case
+    digest: str
+    is_volume: bool
+
+
 class FeatureCache:
-    def __init__(self, folder: Path, backbone: Backbone, settings: ImageSettings) -> None:
-        self._backbone, self._settings = backbone, settings
+    def __init__(self, folder: Path, root: Path, backbone: Backbone, settings: Settings) -> None:
+        """Keeps in `folder` the features of cases whose files lie under `root`."""
+        self._root, self._backbone, self._settings = root, backbone, settings
         key = fingerprint(
             backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
         )
         self._folder = folder / key[:16]
 
-    def holds(self, digest: str) -> bool:
-        return self._entry(digest).is_file()
+    def known(self, digest: str) -> bool | None:
+        """Whether the case with this fingerprint is a volume; None if it is not here."""
+        return next((kind for kind in (False, True) if self._entry(digest, kind).is_file()), None)
 
     def fill(self, sources: Sequence[Source]) -> None:
         """Compute what is missing. Batches are the same however much was there, and so are sums."""
         for start in range(0, len(sources), _BATCH):
             batch = sources[start : start + _BATCH]
-            if not all(self.holds(digest) for _, digest in batch):
+            if any(self.known(source.digest) is None for source in batch):
                 self._compute(batch)
 
     def load(self, sources: Sequence[Source]) -> Frozen:
@@ -49,7 +57,7 @@ class FeatureCache:
         return Frozen(*(field.to(self._backbone.device).float() for field in fields))
 
     def _read(self, source: Source) -> Tensors:
-        entry = self._entry(source[1])
+        entry = self._entry(source.digest, source.is_volume)
         try:
             return from_bytes(entry.read_bytes())
         except (FileNotFoundError, SafetensorError):
@@ -57,18 +65,24 @@ class FeatureCache:
             return from_bytes(entry.read_bytes())
 
     def _compute(self, sources: Sequence[Source]) -> None:
-        images = torch.stack([self._image(*source) for source in sources])
-        frozen = self._backbone.encode(images.to(self._backbone.device))
-        for index, (_, digest) in enumerate(sources):
+        inputs = torch.stack([self._input(source) for source in sources])
+        frozen = self._backbone.encode(inputs.to(self._backbone.device))
+        for index, (_, digest, is_volume) in enumerate(sources):
             entry = {name: field[index].half() for name, field in frozen._asdict().items()}
             if not all(field.isfinite().all() for field in entry.values()):
                 raise FloatingPointError("the backbone's features are not finite")
-            write_atomically(self._entry(digest), to_bytes(entry), durable=False)
+            write_atomically(self._entry(digest, is_volume), to_bytes(entry), durable=False)
 
-    def _image(self, path: Path, digest: str) -> torch.Tensor:
-        if not path.is_file() or file_fingerprint(path) != digest:
-            raise DataChangedError(f"{path} has changed or gone since the run began.")
-        return preprocess(read_scan(path), self._settings)
+    def _input(self, source: Source) -> torch.Tensor:
+        try:
+            if case_fingerprint(self._root, source.case) != source.digest:
+                raise InputError(
+                    f"{self._root / source.case.file} has changed since the run began."
+                )
+            scan = read_case(self._root, source.case, self._settings.image)
+        except InputError as error:
+            raise DataChangedError(str(error)) from error
+        return preprocess(scan, self._settings)
 
-    def _entry(self, digest: str) -> Path:
-        return self._folder / digest[:2] / f"{digest}.safetensors"
+    def _entry(self, digest: str, is_volume: bool) -> Path:
+        return self._folder / digest[:2] / f"{digest}.{'3d' if is_volume else '2d'}.safetensors"

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.overrides import anchor_backbone, explain, read_toml
 from fedsim.protocol import Name
+from sites.case import SPLIT_NAMES
 from sites.dates import DATE_ADVICE, DateOrder, parse_date
 from sites.files import TABLE_NAMES, is_clutter
 from sites.labels import tidy_label
@@ -128,6 +129,11 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
             entries[child.name], paths[child.name] = _SiteEntry(), child
     if not paths:
         raise InputError(f"{folder} has no sub-folder. Put each site's data in one of its own.")
+    if not file.sites and all(name.lower() in SPLIT_NAMES for name in paths):
+        raise InputError(
+            f"{folder} holds the splits {first_few(paths)}, so it is one site. Give the folder "
+            "above it, which holds one sub-folder for each site."
+        )
     aliases = {tidy_label(alias): tidy_label(label) for alias, label in file.aliases.items()}
     common = {"aliases": aliases, "synthetic": file.synthetic}
     for name, path in paths.items():

@@ -11,6 +11,7 @@ TABLE_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
 _NOT_DATA = {"__macosx", "__pycache__", "@eadir", "fedsim-runs", "lost+found", "$recycle.bin"}
 _NOT_DATA |= {"thumbs.db", "desktop.ini", "dicomdir", "system volume information"}
+_OUR_FOLDERS = ("fedsim.db", "CACHEDIR.TAG")  # These mark a workspace and a cache.
 _SUFFIXES = sorted(IMAGE_SUFFIXES, key=len, reverse=True)
 _MASK = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?"
 _MASK_FOLDER = re.compile(rf"{_MASK}|labels(tr|ts)?|annotations?|.*[ _-](masks|segmentations)")
@@ -21,7 +22,9 @@ _COMPANION = re.compile(r"(.+)[ _-](labels?|lesion|tumou?r|other|roi|annotation)
 
 def is_clutter(path: Path) -> bool:
     """Whether an operating system or a tool left `path` behind."""
-    return path.name.startswith((".", "~$")) or path.name.lower() in _NOT_DATA
+    if path.name.startswith((".", "~$")) or path.name.lower() in _NOT_DATA:
+        return True
+    return any(os.path.lexists(path / name) for name in _OUR_FOLDERS)
 
 
 def site_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[str]:

@@ -8,11 +8,11 @@ from datetime import date
 from pydantic import BaseModel
 
 from fedsim.config import Settings
-from fedsim.errors import InputError
+from fedsim.errors import InputError, first_few
 from fedsim.fingerprints import fingerprint
 from sites.case import Case, Split
 from sites.decoding import inspect_each, mixed_dimensions
-from sites.errors import DataError
+from sites.errors import DataChangedError, DataError
 from sites.federation import SiteSpec
 from sites.reading import case_fingerprint, read_case
 from sites.splits import split_cases
@@ -84,9 +84,24 @@ def build_manifest(
         logging.getLogger("sites").warning("%s", warning)
     cases = [case for case in listing.cases if case.file in digests]
     return Manifest(
-        cases=split_cases(cases, settings.split, settings.split_seed, spec.name, spec.hospital),
+        cases=split_cases(
+            cases, settings.split, settings.split_seed, spec.name, spec.hospital, digests
+        ),
         digests=digests,
         is_volume=any(is_volume.values()),
         left_out=dict(listing.left_out + Counter(unreadable=len(unreadable))),
         earliest_at_most=listing.earliest_at_most,
     )
+
+
+def check_labels_unchanged(manifest: Manifest, spec: SiteSpec) -> None:
+    """Refuse to go on under labels that have since been corrected. Images may have gone."""
+    now = {case.file: case for case in survey(spec).cases}
+    if changed := [
+        old.file
+        for old in manifest.cases
+        if (new := now.get(old.file)) and (new.label, new.patient) != (old.label, old.patient)
+    ]:
+        raise DataChangedError(
+            f"{spec.path}: the label or patient of {first_few(changed)} has changed."
+        )

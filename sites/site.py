@@ -9,7 +9,7 @@ import torch
 
 import fedsim
 from fedsim import protocol
-from fedsim.config import BackboneSettings
+from fedsim.config import BackboneSettings, Settings, VolumeSettings
 from fedsim.fingerprints import fingerprint
 from fedsim.learning.calibration import calibration_sums
 from fedsim.learning.cases import Cases
@@ -22,38 +22,53 @@ from fedsim.overrides import resolve_settings
 from fedsim.tensors import Tensors
 from sites.case import Split
 from sites.errors import DataChangedError
-from sites.features import FeatureCache
+from sites.features import FeatureCache, Source
 from sites.federation import SiteSpec
-from sites.manifest import Manifest, build_manifest
+from sites.manifest import Manifest, build_manifest, check_labels_unchanged
 from sites.preprocessing import preprocessing_fingerprint
 from sites.state import RunState
 
 Reply = tuple[protocol.Header, Tensors]
 
 
-@lru_cache(maxsize=1)
-def shared_backbone(settings: BackboneSettings, image_size: int, device: str) -> Backbone:
+def shared_backbone(settings: Settings, device: str) -> Backbone:
     """The backbone is frozen, so the sites that live in one process can share it."""
+    return _backbone(settings.backbone, settings.image.size, settings.volume, device)
+
+
+def release_backbone() -> None:
+    _backbone.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _backbone(
+    settings: BackboneSettings, size: int, volume: VolumeSettings, device: str
+) -> Backbone:
     target = choose_device(device)
-    return load_backbone(settings, image_size).to(target)
+    return load_backbone(settings, size, volume).to(target)
 
 
 class Site:
     def __init__(self, spec: SiteSpec, cache: Path, device: str, request: protocol.Request) -> None:
         self._spec = spec
         self._settings = settings = resolve_settings(request.settings)
-        self._backbone = shared_backbone(settings.backbone, settings.image.size, device)
+        self._backbone = shared_backbone(settings, device)
         self._method = method_type(settings.method)(settings, self._backbone.shape)
-        self._features = FeatureCache(cache / "features", self._backbone, settings.image)
+        self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
         self._state = RunState(cache / "runs" / request.run / fingerprint(spec.name)[:16])
 
     def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
+        if stored := self._state.manifest():
+            check_labels_unchanged(stored, self._spec)
         manifest = self._manifest(request)
         description = protocol.Description(
             site=self._spec.name,
             joined=self._spec.joined or manifest.earliest(),
             synthetic=self._spec.synthetic,
+            is_volume=manifest.is_volume,
+            left_out=manifest.left_out,
             patients=len({case.patient for case in manifest.cases}),
+            without_patient_id=sum(not case.patient_id for case in manifest.cases),
             train=manifest.counts("train"),
             validation=manifest.counts("validation"),
             test=manifest.counts("test"),
@@ -61,7 +76,7 @@ class Site:
             software=protocol.Software(
                 version=fedsim.__version__,
                 weights=self._backbone.fingerprint,
-                preprocessing=preprocessing_fingerprint(self._settings.image),
+                preprocessing=preprocessing_fingerprint(self._settings),
                 shape=self._backbone.shape,
             ),
         )
@@ -120,7 +135,7 @@ class Site:
 
     def _manifest(self, request: protocol.Request) -> Manifest:
         stored = self._state.manifest()
-        manifest = stored or build_manifest(self._spec, self._settings, self._features.holds)
+        manifest = stored or build_manifest(self._spec, self._settings, self._features.known)
         if request.data.get(self._spec.name) not in (None, manifest.fingerprint()):
             raise DataChangedError(f"The data in {self._spec.path} has changed.")
         if not stored:
@@ -135,7 +150,7 @@ class Site:
     ) -> Cases:
         """The split's cases whose class is `among` these, labelled by its place in `classes`."""
         chosen = [case for case in manifest.cases if case.split == split and case.label in among]
-        sources = [(self._spec.path / c.file, manifest.digests[c.file]) for c in chosen]
+        sources = [Source(c, manifest.digests[c.file], manifest.is_volume) for c in chosen]
         self._features.fill(sources)
         labels = torch.tensor([classes.index(case.label) for case in chosen], dtype=torch.long)
         return Cases(labels, lambda indices: self._features.load([sources[i] for i in indices]))

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from fedsim.config import SplitSettings
 from fedsim.errors import first_few
@@ -16,9 +18,16 @@ Patients = dict[str, list[Case]]
 
 
 def split_cases(
-    cases: Sequence[Case], settings: SplitSettings, seed: int, site: str, hospital: str | None
+    cases: Sequence[Case],
+    settings: SplitSettings,
+    seed: int,
+    site: str,
+    hospital: str | None,
+    digests: Mapping[str, str] | None = None,
 ) -> list[Case]:
     """The cases in their order, each with a split. Splits that they came with are kept.
+
+    Patients who have files with equal `digests` stay together, so no copy of a test image trains.
 
     Sites of one `hospital` cannot see each other's patients, yet must agree on them. There a
     patient's split is drawn from the id alone, and so is stratified only on average.
@@ -28,9 +37,7 @@ def split_cases(
         "validation": settings.validation,
         "test": settings.test,
     }
-    patients: Patients = defaultdict(list)
-    for case in cases:
-        patients[case.patient].append(case)
+    patients = _patients(cases, digests or {})
 
     def draw(patient: str) -> float:
         return derive_seed(seed, "split", hospital or site, patient) / 2**60
@@ -48,7 +55,22 @@ def split_cases(
         share = settings.validation / (1 - settings.test)
         training = [name for name, split in given.items() if split == "train"]
         chosen |= divide(training, {"train": 1 - share, "validation": share})
-    return [replace(case, split=chosen[case.patient]) for case in cases]
+    splits = {case.patient: chosen[name] for name, own in patients.items() for case in own}
+    return [replace(case, split=splits[case.patient]) for case in cases]
+
+
+def _patients(cases: Sequence[Case], digests: Mapping[str, str]) -> Patients:
+    groups = DisjointSet(case.patient for case in cases)
+    given = {case.patient for case in cases if case.split}
+    owners: dict[str, str] = {}
+    for case in cases:
+        if case.file in digests and case.patient not in given:
+            groups.merge(case.patient, owners.setdefault(digests[case.file], case.patient))
+    names = {patient: min(group) for group in groups.subsets() for patient in group}
+    patients: Patients = defaultdict(list)
+    for case in cases:
+        patients[names[case.patient]].append(case)
+    return patients
 
 
 def _given_splits(patients: Patients) -> dict[str, Split]:

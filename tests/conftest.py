@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import fedsim
 from fedsim import cli
-from fedsim.config import BackboneSettings
+from fedsim.config import BackboneSettings, VolumeSettings
 from fedsim.model.loading import load_backbone
 from tests.helpers import SIDE, outcome, write_federation
 
@@ -63,7 +63,9 @@ def tiny(tiny_weights):
 
 @pytest.fixture
 def backbone(tiny_weights):
-    return load_backbone(BackboneSettings(name=str(tiny_weights), top_blocks=2), SIDE)
+    return load_backbone(
+        BackboneSettings(name=str(tiny_weights), top_blocks=2), SIDE, VolumeSettings()
+    )
 
 
 @pytest.fixture

@@ -44,3 +44,9 @@ def test_it_installs_from_a_git_url(tmp_path):
     environment = install(f"git+{ROOT.as_uri()}", tmp_path / "site")
     assert succeed("-m", "fedsim", "runs", env=environment).startswith("No runs")
     assert list(tmp_path.glob("site/*/fedsim*"))
+
+
+def test_a_users_own_server_module_is_named(tmp_path):
+    (tmp_path / "server.py").touch()
+    _, err = start_python("-c", "from fedsim import simulate").communicate()
+    assert "server.py hides fedsim's package 'server'" in err

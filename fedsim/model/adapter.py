@@ -79,7 +79,10 @@ class LowRank:
 
     def __call__(self, x: Tensor) -> Tensor:
         hidden = linear(x, self.down)
-        return linear(hidden if self.gate is None else hidden * self.gate[:, None], self.up)
+        if self.gate is not None:
+            # A case may be several sequences, which all take its gate.
+            hidden = hidden * self.gate.repeat_interleave(len(x) // len(self.gate), dim=0)[:, None]
+        return linear(hidden, self.up)
 
 
 def adapter_deltas(adapter: Tensors, settings: AdapterSettings) -> list[BlockDelta]:

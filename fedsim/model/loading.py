@@ -11,9 +11,9 @@ from timm.layers import Attention, resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import nn
 
-from fedsim.config import BackboneSettings
+from fedsim.config import BackboneSettings, VolumeSettings
 from fedsim.errors import InputError
-from fedsim.model.backbone import Backbone
+from fedsim.model.backbone import Backbone, Pretrained
 from fedsim.model.weights import Checkpoint, find_checkpoint, not_a_vit
 from fedsim.tensors import Tensors
 
@@ -36,7 +36,7 @@ _RENAMES = {
 _UNUSED = ("classifier.", "pooler.", "embeddings.mask_token", "head.", "head_dist.")
 
 
-def load_backbone(settings: BackboneSettings, image_size: int) -> Backbone:
+def load_backbone(settings: BackboneSettings, image_size: int, volume: VolumeSettings) -> Backbone:
     """The pretrained ViT for square images of `image_size` pixels. Every weight must be there."""
     checkpoint = find_checkpoint(settings.name)
     from_timm = "architecture" in checkpoint.config
@@ -48,7 +48,15 @@ def load_backbone(settings: BackboneSettings, image_size: int) -> Backbone:
         stored = load_file(checkpoint.weights)
         state = {k.removeprefix("vit.").removeprefix("dinov2."): v for k, v in stored.items()}
         state = {k: v.float() for k, v in state.items() if not k.startswith(_UNUSED)}
-        state = checkpoint_filter_fn(state, vit) if from_timm else _convert(state, vit)
+        state = state if from_timm else _convert(state)
+        prefix = 0 if vit.no_embed_class else vit.num_prefix_tokens
+        positions = state["pos_embed"][0, prefix:]
+        if from_timm:
+            state = checkpoint_filter_fn(state, vit)
+        else:
+            # Without antialiasing, as transformers resizes positions.
+            grid = list(vit.patch_embed.grid_size)
+            state["pos_embed"] = resample_abs_pos_embed(state["pos_embed"], grid, antialias=False)
         vit.load_state_dict(state, assign=True)
         if from_timm:
             colours = vit.pretrained_cfg | checkpoint.config.get("pretrained_cfg", {})
@@ -62,7 +70,9 @@ def load_backbone(settings: BackboneSettings, image_size: int) -> Backbone:
             f"({cause}). Download them again."
         ) from error
     top_blocks = settings.top_blocks or max(1, len(vit.blocks) // 3)
-    return Backbone(vit, top_blocks, mean, std, checkpoint.fingerprint())
+    return Backbone(
+        Pretrained(vit, mean, std, positions, checkpoint.fingerprint()), top_blocks, volume
+    )
 
 
 def _timm_vit(checkpoint: Checkpoint, image_size: int) -> VisionTransformer:
@@ -113,7 +123,7 @@ def _check_fit(vit: VisionTransformer, settings: BackboneSettings, image_size: i
         )
 
 
-def _convert(stored: Tensors, vit: VisionTransformer) -> Tensors:
+def _convert(stored: Tensors) -> Tensors:
     state = {}
     for key, tensor in stored.items():
         for theirs, ours in _RENAMES.items():
@@ -122,8 +132,4 @@ def _convert(stored: Tensors, vit: VisionTransformer) -> Tensors:
     for key in [key for key in state if ".query." in key]:
         parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         state[key.replace("query", "qkv")] = torch.cat(parts)
-    # Without antialiasing, as transformers resizes positions.
-    state["pos_embed"] = resample_abs_pos_embed(
-        state["pos_embed"], list(vit.patch_embed.grid_size), antialias=False
-    )
     return state

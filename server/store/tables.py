@@ -96,6 +96,8 @@ class Run(Base):
     version: Mapped[str]
     status: Mapped[Status]
     error: Mapped[str | None] = mapped_column(init=False)
+    options: Mapped[dict[str, Any]]
+    """What was asked for. The next two are empty until they have been worked out from it."""
     settings: Mapped[dict[str, Any]]
     federation: Mapped[dict[str, Any]]
 

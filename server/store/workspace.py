@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from sqlalchemy import URL, Engine, delete, select
+from sqlalchemy import URL, Engine, delete, select, update
 from sqlalchemy.orm import Session, selectinload
 
 import fedsim
@@ -79,6 +79,8 @@ class Workspace:
     def claim(self, run_id: str) -> Iterator[None]:
         """Be the one process that drives this run."""
         try:
+            # For its owner alone: the sites' sums are not anonymous.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Readers hold the lock for an instant, to see whether it is free.
             held = self._lock(run_id).acquire(timeout=2)
         except Timeout:
@@ -93,22 +95,22 @@ class Workspace:
         with held:
             yield
 
-    def create(self, run_id: str, settings: dict[str, Any], federation: dict[str, Any]) -> None:
+    def create(self, run_id: str, options: dict[str, Any]) -> None:
         run = Run(
             id=run_id,
             created=datetime.now(UTC),
             version=fedsim.__version__,
             status="running",
-            settings=settings,
-            federation=federation,
+            options=options,
+            settings={},
+            federation={},
         )
         with self.writing() as session:
             session.add(run)
 
-    def set_status(self, run_id: str, status: Status, error: str | None = None) -> None:
+    def update(self, run_id: str, **columns: object) -> None:
         with self.writing() as session:
-            if run := session.get(Run, run_id):
-                run.status, run.error = status, error
+            session.execute(update(Run).where(Run.id == run_id).values(columns))
 
     def delete(self, run_id: str) -> None:
         with self.writing() as session:

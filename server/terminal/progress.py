@@ -6,10 +6,19 @@ from typing import Self
 
 from rich import progress
 from rich.table import Column
+from rich.text import Text
 
 from fedsim.console import plain_console
+from fedsim.errors import first_few
+from fedsim.protocol import Description
 from server.progress import Listener
 from server.terminal.wording import percent
+
+
+class _TimeLeft(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        left = task.time_remaining
+        return Text("" if left is None else f"{timedelta(seconds=left)} left")
 
 
 class ProgressDisplay(Listener):
@@ -24,8 +33,7 @@ class ProgressDisplay(Listener):
             ),
             progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
             progress.TaskProgressColumn(),
-            progress.TimeRemainingColumn(compact=True),
-            progress.TextColumn("left"),
+            _TimeLeft(),
             console=self._console,
             expand=True,
             transient=True,
@@ -47,9 +55,12 @@ class ProgressDisplay(Listener):
         self.run_id = run_id
         self.note(f"Run {run_id}")
 
-    def planned(self, order: Sequence[str], done: float, total: float) -> None:
-        self._order = order
-        self.note(f"Order: {', '.join(order)}")
+    def planned(self, order: Sequence[Description], done: float, total: float) -> None:
+        self._order = [site.site for site in order]
+        for stage, site in enumerate(order, start=1):
+            cases = sum(site.classes.values())
+            classes = first_few((f"{label} {n}" for label, n in site.classes.items()), 12)
+            self.note(f"{stage} {site.site}: {cases} cases, {site.patients} patients; {classes}")
         self._bars.reset(self._task, total=total, completed=int(done))
         self._bars.advance(self._task, 0)  # Starts the clock of the estimate.
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from fedsim.console import new_table, plain_console, print_whole
+from fedsim.errors import first_few
 from server.reports import Report
 from server.store.workspace import Workspace
 from server.terminal.wording import command_line, percent
@@ -14,10 +16,9 @@ from server.terminal.wording import command_line, percent
 def print_report(report: Report, workspace: Workspace) -> None:
     console = plain_console()
     console.print(f"\n{_federation(report)}", style="bold")
-    console.print(
-        f"Run {report['run']}, {report['status']}: method {report['method']}, "
-        f"schedule {report['settings']['schedule']}, seed {report['seed']}"
-    )
+    console.print(f"Run {report['run']}, {report['status']}")
+    if settings := report["settings"]:
+        console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))
     if report["stages"]:
         _print_stages(console, report)
     if report["summary"]["final_accuracy"] is not None:
@@ -29,8 +30,16 @@ def print_report(report: Report, workspace: Workspace) -> None:
                 f"{name} withheld {', '.join(site['withheld'])} from training: fewer than "
                 f"{report['settings']['min_class_size']} training cases. Test cases still count."
             )
+        if site["left_out"]:
+            counts = ", ".join(f"{n} {reason}" for reason, n in site["left_out"].items())
+            console.print(f"{name} left out {counts}. 'fedsim check' names them.")
         if not site["splits"]["test"]:
             console.print(f"{name} has no test case, so it has no score.")
+    if unnamed := [name for name, site in report["sites"].items() if site["without_patient_id"]]:
+        console.print(
+            f"Cases without a patient id were split by image at {first_few(unnamed)}. "
+            "If a patient has several, the scores are inflated."
+        )
     if report["error"]:
         console.print(report["error"])
     if report["status"] in ("failed", "interrupted"):
@@ -43,37 +52,52 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
     if not runs:
         console.print(f"No runs in {workspace.folder}. Start one: {command_line(workspace, 'run')}")
         return
-    table = new_table(
-        ["Run", "Status", "Federation", "Method"],
-        ["Seed", "Stages", "Accuracy", "Balanced", "Largest class"],
-    )
-    for run in runs:
-        scores = ("final_accuracy", "final_balanced_accuracy", "majority_accuracy")
-        table.add_row(
-            *(run["run"], run["status"], _federation(run), run["method"], str(run["seed"])),
-            f"{run['stages_done']}/{run['stages_planned']}",
-            *(percent(run["summary"][key]) for key in scores),
+    for federation in dict.fromkeys(map(_federation, runs)):
+        table = new_table(
+            ["Run", "Status", "Method"], ["Seed", "Stages", "Accuracy", "Balanced", "Largest"]
         )
-    print_whole(console, table)
+        for run in (run for run in runs if _federation(run) == federation):
+            scores = ("final_accuracy", "final_balanced_accuracy", "majority_accuracy")
+            table.add_row(
+                *(run["run"], run["status"], run["method"]),
+                None if run["seed"] is None else str(run["seed"]),
+                f"{run['stages_done']}/{run['stages_planned']}",
+                *(percent(run["summary"][key]) for key in scores),
+            )
+        console.print(f"\n{federation}", style="bold")
+        print_whole(console, table)
 
 
 def _federation(report: Report) -> str:
-    return f"{report['federation']}{' (synthetic data)' if report['synthetic'] else ''}"
+    name = report["federation"] or "Not begun"
+    return f"{name} (synthetic data)" if report["synthetic"] else name
 
 
 def _print_stages(console: Console, report: Report) -> None:
-    stages, order = report["stages"], report["order"]
+    """In as many blocks of stages as the terminal's width needs."""
     console.print("\nTest accuracy in % after each stage; in brackets, before the site joined")
-    numbers = [str(number) for number in range(1, len(stages) + 1)]
-    table = new_table(["Site"], ["Cases", *numbers, "Balanced"])
-    for position, name in enumerate(order):
-        cells = [Text(percent(stage["sites"][name]["accuracy"])) for stage in stages]
-        for early in range(min(position, len(cells))):
-            cells[early] = Text(f"({cells[early]})", style="dim")
+    names = max(len("Site's largest"), *(len(name) + 3 for name in report["order"]))
+    fitting = max(3, (console.width - names - len(" Cases Balanced")) // len(" (99.9)"))
+    numbers = range(len(report["stages"]))
+    for first in numbers[::fitting]:
+        if first:
+            console.print()
+        print_whole(console, _stage_table(report, numbers[first : first + fitting]))
+
+
+def _stage_table(report: Report, block: range) -> Table:
+    """Its last column is the balanced accuracy after its last stage."""
+    stages = [report["stages"][index] for index in block]
+    table = new_table(["Site"], ["Cases", *(str(index + 1) for index in block), "Balanced"])
+    for position, name in enumerate(report["order"]):
+        scores = [percent(stage["sites"][name]["accuracy"]) for stage in stages]
+        cells = [
+            Text(f"({score})", style="dim") if index < position else Text(score)
+            for index, score in zip(block, scores, strict=True)
+        ]
         last = stages[-1]["sites"][name]
-        table.add_row(
-            f"{position + 1} {name}", str(last["n"]), *cells, percent(last["balanced_accuracy"])
-        )
+        balanced = percent(last["balanced_accuracy"])
+        table.add_row(f"{position + 1} {name}", str(last["n"]), *cells, balanced)
     table.add_section()
     last = stages[-1]["pooled"]
     for title, prefix in (
@@ -88,7 +112,7 @@ def _print_stages(console: Console, report: Report) -> None:
             percent(last[f"{prefix}balanced_accuracy"]),
             style=None if prefix else "bold",
         )
-    print_whole(console, table)
+    return table
 
 
 def _print_summary(console: Console, summary: Report) -> None:

@@ -1,6 +1,6 @@
-"""Seven invented hospitals, written as an ordinary federation of PNG files and label tables."""
+"""Seven invented hospitals, written as an ordinary federation of PNG and DICOM files."""
 
-import csv
+import itertools
 from dataclasses import dataclass
 from datetime import date, timedelta
 from pathlib import Path
@@ -9,6 +9,8 @@ import numpy as np
 from PIL import Image
 
 from fedsim.fingerprints import derive_seed
+from sites.datasets.capture import Photometric, write_capture
+from sites.datasets.layout import write_labels, write_synthetic_toml
 from sites.datasets.lesions import CLASSES, Scanner, draw, patients_lesion
 
 
@@ -19,10 +21,17 @@ class Hospital:
     images: tuple[int, ...]
     """For each of the classes, in their order. The last two appear only at later hospitals."""
     scanner: Scanner
+    dicom: Photometric | None = None
 
 
 HOSPITALS = (
-    Hospital("Larkmoor", date(2015, 3, 2), (60, 55, 35), Scanner((1, 1, 1), blur=1.1, noise=0.04)),
+    Hospital(
+        "Larkmoor",
+        date(2015, 3, 2),
+        (60, 55, 35),
+        Scanner((1, 1, 1), blur=1.1, noise=0.04),
+        "MONOCHROME2",
+    ),
     Hospital(
         "Brindlewick",
         date(2016, 9, 12),
@@ -41,12 +50,14 @@ HOSPITALS = (
         date(2021, 4, 19),
         (25, 45, 45, 35),
         Scanner((1.1, 1.1, 1.05), gamma=1.5, noise=0.06, vignette=0.4, zoom=0.9),
+        "MONOCHROME1",
     ),
     Hospital(
         "Quillhaven",
         date(2023, 2, 6),
         (35, 50, 45, 35, 45),
         Scanner((1.3, 0.9, 1.05), blur=0.8, noise=0.015),
+        "RGB",
     ),
     Hospital(
         "Marrowgate",
@@ -59,28 +70,30 @@ HOSPITALS = (
 
 def write_hospitals(folder: Path, seed: int = 0) -> None:
     """The same `seed` gives the same files."""
-    lines = ['name = "Seven synthetic hospitals"', "synthetic = true"]
     for hospital in HOSPITALS:
         rng = np.random.default_rng(derive_seed(seed, hospital.name))
         _write_hospital(folder / hospital.name, hospital, rng)
-        lines += ["", f'[sites."{hospital.name}"]', f"joined = {hospital.joined}"]
-    (folder / "federation.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    write_synthetic_toml(folder, "Seven hospitals", {h.name: h.joined for h in HOSPITALS})
 
 
 def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) -> None:
     (folder / "images").mkdir(parents=True)
-    rows: list[list[str]] = []
-    patient = 0
+    rows, patients = [], itertools.count(1)
     for label, remaining in zip(CLASSES, hospital.images, strict=False):
         while remaining:
-            patient += 1
+            patient = f"{hospital.name[0]}{next(patients):03d}"
             lesion = patients_lesion(label, rng)
             acquired = hospital.joined - timedelta(days=int(rng.integers(1, 365)))
             views = min(int(rng.choice([1, 2, 3], p=[0.75, 0.17, 0.08])), remaining)
             remaining -= views
             for view in range(1, views + 1):
-                file = f"images/p{patient:03d}_{view}.png"
-                Image.fromarray(draw(lesion, hospital.scanner, rng)).save(folder / file)
-                rows.append([file, label, f"p{patient:03d}", str(acquired)])
-    with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as table:
-        csv.writer(table).writerows([["file", "label", "patient_id", "acquired"], *rows])
+                file = f"images/{patient}_{view}.{'dcm' if hospital.dicom else 'png'}"
+                picture = draw(lesion, hospital.scanner, rng)
+                if hospital.dicom:
+                    write_capture(folder / file, picture, hospital.dicom, patient, acquired)
+                else:
+                    Image.fromarray(picture).save(folder / file)
+                rows.append(
+                    {"file": file, "label": label, "patient_id": patient, "acquired": acquired}
+                )
+    write_labels(folder, rows)

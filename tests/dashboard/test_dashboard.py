@@ -44,14 +44,16 @@ def test_an_empty_workspace_says_how_to_start(page, workspace):
 
 def test_a_dead_run_says_how_to_resume(page, unbroken, workspace):
     shutil.copytree(unbroken.workspace, workspace)
-    Workspace(workspace).set_status(unbroken.report["run"], "running")
+    Workspace(workspace).update(unbroken.report["run"], status="running")
     assert f"--resume {unbroken.report['run']}" in page(workspace).code[0].value
 
 
-def test_a_run_that_has_just_begun_is_marked_synthetic(page, unbroken, workspace):
+def test_a_run_that_has_just_begun_is_marked_synthetic(page, workspace):
     store = Workspace(workspace)
     with store.claim("new"):
-        store.create("new", unbroken.report["settings"], {"name": "demo", "synthetic": True})
+        store.create("new", {})
+        assert page(workspace).info[0].value.startswith("Running")
+        store.update("new", federation={"name": "demo", "synthetic": True})
         app = page(workspace)
     assert app.info[0].value.startswith("Running")
     assert app.warning[0].value.startswith("Synthetic")

@@ -9,12 +9,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from fedsim.config import BackboneSettings
+from fedsim.config import BackboneSettings, VolumeSettings
 from fedsim.errors import InputError
 from fedsim.model.backbone import BlockDelta
 from fedsim.model.device import choose_device
 from fedsim.model.loading import load_backbone
 from tests.helpers import SIDE
+
+
+def load(size, **settings):
+    return load_backbone(BackboneSettings(**settings), size, VolumeSettings())
 
 
 def images(size, n=2):
@@ -30,7 +34,7 @@ def images(size, n=2):
     ],
 )
 def test_converted_weights_give_the_outputs_of_transformers(name, size, options):
-    ours = load_backbone(BackboneSettings(name=name), size)
+    ours = load(size, name=name)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     mean, std = (torch.tensor(v).view(3, 1, 1) for v in (processor.image_mean, processor.image_std))
     with torch.no_grad():
@@ -39,7 +43,7 @@ def test_converted_weights_give_the_outputs_of_transformers(name, size, options)
     frozen, last = ours.encode(images(size)), theirs.last_hidden_state
     close = {"atol": 1e-3, "rtol": 1e-3}
     assert_close(frozen.final, torch.cat([last[:, 0], last[:, 1:].mean(1)], 1), **close)
-    assert_close(frozen.tokens, theirs.hidden_states[8], **close)
+    assert_close(frozen.tokens[:, 0], theirs.hidden_states[8], **close)
     patches = theirs.hidden_states[5][:, 1:]
     style = torch.cat([patches.mean(1), patches.std(1, correction=0)], 1)
     assert_close(frozen.style[:, 4], style, **close)
@@ -73,7 +77,7 @@ def test_a_timm_name_gives_the_outputs_of_timm(name, top_blocks, tmp_path, monke
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    ours = load_backbone(BackboneSettings(name=name, top_blocks=top_blocks), SIDE)
+    ours = load(SIDE, name=name, top_blocks=top_blocks)
 
     assert asked == {timm.get_pretrained_cfg(name).hf_hub_id}
     mean, std = (torch.tensor(vit.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
@@ -90,7 +94,7 @@ def test_weights_that_cannot_be_downloaded_are_an_error(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(InputError, match=r"Cannot download.*nobody/nothing.*folder"):
-        load_backbone(BackboneSettings(name="nobody/nothing"), 112)
+        load(112, name="nobody/nothing")
 
 
 def drop_one_weight(folder):
@@ -119,7 +123,7 @@ def test_a_spoilt_weights_folder_never_gives_a_random_backbone(
     folder = shutil.copytree(tiny_weights, tmp_path / "weights")
     spoil(folder)
     with pytest.raises(InputError, match=message):
-        load_backbone(BackboneSettings(name=str(folder)), SIDE)
+        load(SIDE, name=str(folder))
 
 
 @pytest.mark.parametrize(

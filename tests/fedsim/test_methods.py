@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn.functional import cosine_similarity
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 from fedsim.learning.cases import Cases
@@ -173,18 +174,6 @@ def test_the_objective_is_the_sum_of_its_terms(backbone, balance, weight):
     assert terms["loss"] == pytest.approx(weight * entropy + terms["sparsity"] + contrast, rel=1e-4)
 
 
-def test_the_best_checkpoint_is_chosen_on_validation_cases(backbone):
-    trainer = make_trainer(backbone, [0, 1] * 6)
-    # Training learns the opposite of these labels, so that validation gets worse as it goes.
-    validation = Cases(torch.tensor([1, 0] * 6), make_cases(backbone, 0, [0, 1] * 6).load)
-    history = []
-    for epoch in range(3):
-        trainer.train_epoch(epoch, torch.Generator().manual_seed(epoch))
-        loss = trainer.keep_if_best(validation)["validation_loss"]
-        history.append((loss, to_bytes(trainer.adapter)))
-    assert to_bytes(trainer.best) == min(history)[1] != history[-1][1]
-
-
 def test_rounds_lose_nothing_of_the_optimisers_state(backbone):
     """Three rounds through the disk equal one round of three epochs, but for the shuffling."""
     whole = {"train.batch_size": 9, "fusion.enabled": False, "train.learning_rate": 0.002}
@@ -194,3 +183,45 @@ def test_rounds_lose_nothing_of_the_optimisers_state(backbone):
         assert_close(
             apart.parts[0].tensors[name], together.parts[0].tensors[name], atol=2e-4, rtol=0
         )
+
+
+def test_each_step_has_its_rate_its_ramp_and_a_clipped_gradient(backbone, monkeypatch):
+    trainer = make_trainer(backbone, [0, 1] * 4, **{"train.epochs": 2, "train.clip_norm": 0.01})
+    ramps, rates, norms, losses = [], [], [], trainer.losses
+
+    def record_ramp(features, labels, progress):
+        ramps.append(progress)
+        return losses(features, labels, progress)
+
+    def record_step(optimiser, *_):
+        rates.append({group["lr"] for group in optimiser.param_groups}.pop())
+        gradients = [group["params"][0].grad.flatten() for group in optimiser.param_groups]
+        norms.append(float(torch.cat(gradients).norm()))
+
+    monkeypatch.setattr(trainer, "losses", record_ramp)
+    with register_optimizer_step_pre_hook(record_step):
+        for epoch in range(2):
+            trainer.train_epoch(epoch, torch.Generator().manual_seed(epoch))
+    assert ramps == [0, 0.25, 0.5, 0.75]
+    assert rates == pytest.approx([0.02, 0.01707107, 0.01, 0.00292893])
+    assert norms == pytest.approx([0.01] * 4, rel=1e-3)
+
+
+def test_the_best_checkpoint_on_validation_cases_is_sent_with_its_prototypes(backbone):
+    method, cases = make_method(backbone), make_cases(backbone, 0, [0, 1] * 6)
+    # Training learns the opposite of these labels, so that validation gets worse as it goes.
+    validation = Cases(1 - cases.labels, cases.load)
+    reply, state, history = {}, {}, []
+    for number in (1, 2, 3):
+        turn = Turn("site", 1, number, ["a", "b"])
+        sent = method.send(turn, [], reply)
+        reply, figures, state = method.train(turn, backbone, cases, validation, sent, state)
+        history.append((figures["validation_loss"], section("adapter", reply)))
+    best = min(history, key=lambda entry: entry[0])
+    assert best is not history[-1]
+    assert to_bytes(section("adapter", reply)) == to_bytes(best[1])
+    features = backbone.top(
+        everything(cases).tokens, adapter_deltas(best[1], method.settings.adapter)
+    )
+    unit = features / features.norm(dim=1, keepdim=True)
+    assert_close(reply["prototypes"], torch.stack([unit[0::2].mean(0), unit[1::2].mean(0)]))

@@ -4,10 +4,12 @@ import shutil
 import signal
 import sys
 
+import numpy as np
 import pytest
 
 import fedsim
 from fedsim.errors import InputError, RunError
+from server.embedded import Embedded
 from server.reports import build_report
 from server.store.journal import Journal
 from server.store.workspace import Workspace
@@ -111,7 +113,7 @@ def test_a_finished_stages_images_are_never_read_again(
         for case in content["cases"]:
             if case["acquired"] == "2015-01-01" and case["split"] == "train":
                 (federation / "north" / case["file"]).unlink()
-                next(tmp_path.rglob(f"{content['digests'][case['file']]}.safetensors")).unlink()
+                next(tmp_path.rglob(f"{content['digests'][case['file']]}.*")).unlink()
     assert len(list(federation.glob("north/images/*"))) < 10
     assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome
 
@@ -131,6 +133,14 @@ def test_changed_data_is_refused(stopped, federation, tmp_path, workspace):
     assert len(build_report(Workspace(workspace))["stages"]) == 1
 
 
+def test_a_corrected_label_is_not_ignored(stopped, federation):
+    table = federation / "east/labels.csv"
+    table.write_text(table.read_text().replace(",green,", ",blue,", 1))
+    with pytest.raises(InputError, match="'east' no longer has the data") as refusal:
+        fedsim.simulate(resume=True)
+    assert "images/000.png" in refusal.value.__notes__[0]
+
+
 @pytest.mark.parametrize(
     "change",
     [{"seed": 5}, {"settings": {"train.epochs": 9}}, {"preset": "paper"}, {"demo": "lesions"}],
@@ -144,7 +154,7 @@ def test_one_process_at_a_time_drives_a_run(stopped, workspace):
     store = Workspace(workspace)
     run = store.find(None)
     with store.claim(run):
-        store.set_status(run, "running")
+        store.update(run, status="running")
         assert build_report(store)["status"] == "running"
         with pytest.raises(InputError, match="another process"):
             fedsim.simulate(resume=run)
@@ -154,3 +164,18 @@ def test_a_damaged_artefact_is_named(stopped, workspace):
     next(workspace.rglob("stage-1-*")).write_bytes(b"rot")
     with pytest.raises(RunError, match=r"stage-1-.*damaged"):
         fedsim.simulate(resume=True)
+
+
+def test_a_run_stopped_before_its_sites_were_found(
+    simulate, federation, workspace, unbroken, command
+):
+    def stop(_options):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Embedded, "open", stop)
+        with pytest.raises(KeyboardInterrupt):
+            simulate(federation, seed=np.int64(0))
+    assert "--resume" in command("report").out
+    assert "interrupted" in command("runs").out
+    assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome

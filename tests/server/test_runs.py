@@ -133,6 +133,9 @@ def test_a_site_of_one_or_two_cases_is_refused_or_trains_by_consent(
 @pytest.mark.parametrize("method", ["routed", "dk-ddil"])
 def test_a_site_of_one_class_no_test_case_and_a_batch_plus_one(simulate, tmp_path, method):
     write_site(tmp_path / "data" / "only", {"red": 9}, split="train")
+    with pytest.raises(InputError, match="nothing to tell apart"):
+        simulate(tmp_path / "data", method=method)
+    write_site(tmp_path / "data" / "other", {"green": 3}, split="train")
     report = simulate(tmp_path / "data", {"split.validation": 0.0}, method=method)
     assert report["status"] == "finished"
     assert report["sites"]["only"]["splits"] == {"train": 9, "validation": 0, "test": 0}
@@ -157,3 +160,10 @@ def test_the_pretrained_backbone_learns_real_ultrasound(tmp_path):
     report = fedsim.simulate(tmp_path / "data", settings={"train.epochs": 1})
     assert report["order"] == ["busi_cairo", "breast_poland"]
     assert report["summary"]["final_balanced_accuracy"] >= 0.65  # Chance is 0.5.
+
+
+def test_the_model_is_the_candidate_that_validation_chose(unbroken):
+    chosen = unbroken.report["stages"][-1]["calibration"]
+    model = artefact(unbroken.workspace, unbroken.report["run"])
+    assert {name: float(model[f"grid.{name}"]) for name in chosen} == pytest.approx(chosen)
+    assert chosen["blend"] != 0.5  # The grid's first entry, which serves when nothing chooses.

@@ -20,7 +20,7 @@ from server.store.workspace import Workspace
 def store(workspace):
     store = Workspace(workspace)
     with store.claim("one"):
-        store.create("one", {}, {})
+        store.create("one", {})
     return store
 
 
@@ -75,7 +75,7 @@ def test_a_file_that_is_no_database_is_explained(store, workspace):
 
 def test_the_environment_can_name_another_database(workspace, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSIM_DATABASE_URL", f"sqlite:///{tmp_path / 'other.db'}")
-    Workspace(workspace).create("one", {}, {})
+    Workspace(workspace).create("one", {})
     assert Workspace(workspace).run_ids() == ["one"]
     assert not (workspace / "fedsim.db").exists()
 

@@ -85,3 +85,15 @@ def test_class_folders_inside_split_folders(tmp_path):
 def test_layouts_without_labels_are_explained(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         list_cases(make(tmp_path, "", *files).sites[0])
+
+
+def test_the_splits_of_one_site_are_not_taken_for_sites(tmp_path):
+    for split in ("Train", "test"):
+        (tmp_path / "site" / split).mkdir(parents=True)
+    with pytest.raises(InputError, match="so it is one site"):
+        read_federation(tmp_path / "site")
+
+
+def test_a_workspace_or_cache_among_the_sites_is_no_site(federation, simulate):
+    report = simulate(federation, workspace=federation / "results", cache=federation / "kept")
+    assert report["order"] == ["north", "east", "central"]

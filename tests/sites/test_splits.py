@@ -74,3 +74,11 @@ def test_a_patient_given_two_splits_is_refused():
 
 def test_a_share_of_zero_gets_no_case():
     assert {case.split for case in split(singles(a=50), validation=0.0)} == {"train", "test"}
+
+
+def test_copies_of_one_file_share_a_split():
+    cases = [Case(f"{index}.png", "ab"[index % 2]) for index in range(80)]
+    digests = {case.file: str(index % 40) for index, case in enumerate(cases)}
+    splits = [case.split for case in split_cases(cases, SplitSettings(), 0, "a", None, digests)]
+    assert splits[:40] == splits[40:]
+    assert splits.count("test") == 16

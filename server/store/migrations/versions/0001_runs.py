@@ -13,7 +13,7 @@ def upgrade() -> None:
     op.create_table(
         "runs",
         *_required(id=sa.Text, created=sa.DateTime(timezone=True), version=sa.Text),
-        *_required(status=sa.String(16), settings=sa.JSON, federation=sa.JSON),
+        *_required(status=sa.String(16), options=sa.JSON, settings=sa.JSON, federation=sa.JSON),
         sa.Column("error", sa.Text),
         sa.PrimaryKeyConstraint("id", name="pk_runs"),
     )

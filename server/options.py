@@ -1,0 +1,56 @@
+"""What the user asked a run to be."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from fedsim.errors import InputError
+from fedsim.overrides import anchor_backbone, read_toml
+
+
+class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
+    """Paths are absolute. None leaves the choice to the run itself, or to the default."""
+
+    data: Path | None = None
+    demo: str | None = None
+    preset: str | None = None
+    values: dict[str, Any] = {}
+    cache: Path | None = None
+
+    @classmethod
+    def gather(
+        cls,
+        *,
+        data: Path | None,
+        demo: str | None,
+        preset: str | None,
+        config: Path | None,
+        settings: Mapping[str, Any],
+        flags: Mapping[str, Any],
+        cache: Path | None,
+    ) -> Self:
+        """The settings file is overruled by single settings, and those by flags."""
+        if data is not None and demo is not None:
+            raise InputError("Give --data or --demo, not both.")
+        values = {}
+        if config is not None:
+            table = read_toml(config)
+            if isinstance(table.get("settings"), dict):  # As in federation.toml.
+                table |= table.pop("settings")
+            values = anchor_backbone(table, config.parent)
+        values |= anchor_backbone(settings, Path())
+        values |= {name: value for name, value in flags.items() if value is not None}
+        # NumPy's numbers and arrays, as a loop over seeds gives them, become Python's.
+        values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
+        return cls(
+            data=data and data.expanduser().resolve(),
+            demo=demo,
+            preset=preset,
+            values=values,
+            cache=cache and cache.expanduser().resolve(),
+        )
+
+    def record(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", fallback=repr)
