@@ -13,13 +13,14 @@ _SHAPES = ["circle", "square", "triangle-up", "diamond", "cross"]
 
 def curve_rows(report: Report, metric: str) -> list[dict[str, Any]]:
     """One row for each site and stage that has a score."""
+    labels = _stage_labels(report)
     return [
         {
-            "stage": f"{index + 1}. {stage['site']}",
+            "stage": labels[index],
             "hospital": name,
             "score": stage["sites"][name][metric],
             "cases": stage["sites"][name]["n"],
-            "since": index - position,
+            "since": index - position if stage["site"] else 0,
         }
         for position, name in enumerate(report["order"])
         for index, stage in enumerate(report["stages"])
@@ -29,8 +30,7 @@ def curve_rows(report: Report, metric: str) -> list[dict[str, Any]]:
 
 def accuracy_curves(report: Report, metric: str, title: str) -> alt.LayerChart:
     """Each site's score over the stages, dashed until it joins, above the pooled baseline."""
-    order = report["order"]
-    stages = [f"{number}. {site}" for number, site in enumerate(order, start=1)]
+    order, stages = report["order"], _stage_labels(report)
     x = alt.X("stage:O", title="Hospital that has just taught the model")
     x = x.scale(domain=stages).axis(labelAngle=-30)
     y = alt.Y("score:Q", title=title).scale(domain=[0, 1]).axis(format="%")
@@ -48,7 +48,7 @@ def accuracy_curves(report: Report, metric: str, title: str) -> alt.LayerChart:
         alt.Tooltip("cases:Q", title="Test cases"),
     ]
     baseline = [
-        {"stage": label, "score": stage["pooled"][f"majority_{metric}"]}
+        {"stage": label, "score": stage["pooled"].get(f"majority_{metric}")}
         for label, stage in zip(stages, report["stages"], strict=False)
     ]
     floor = alt.Chart({"values": baseline}).encode(x, y)
@@ -63,3 +63,9 @@ def accuracy_curves(report: Report, metric: str, title: str) -> alt.LayerChart:
         ),
     )
     return alt.LayerChart(layer=layers.layer, height=460)
+
+
+def _stage_labels(report: Report) -> list[str]:
+    if report["settings"]["schedule"] == "joint":
+        return ["All together"]
+    return [f"{number}. {site}" for number, site in enumerate(report["order"], start=1)]

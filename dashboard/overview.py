@@ -11,7 +11,20 @@ from server.reports import Report, build_report, list_runs
 from server.store.workspace import Workspace
 from server.terminal.wording import command_line
 
-_METRICS = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
+_METRICS = {
+    "classification": {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"},
+    "segmentation": {"dice": "Dice", "false_alarm_rate": "False alarms"},
+}
+_BASELINES = {
+    "classification": {"majority_accuracy": "Always answering the largest class"},
+    "segmentation": {},
+}
+_EXPLANATIONS = {
+    "classification": "Balanced accuracy is the mean sensitivity over the diagnoses. Grey area: "
+    "what always answering the largest class scores at the hospitals that have joined.",
+    "segmentation": "Dice is the overlap with the true outline, over the cases that have the "
+    "structure. A false alarm is an outline drawn in a case that lacks it.",
+}
 _REFRESH_SECONDS = 5
 
 
@@ -67,20 +80,17 @@ def _status(report: Report, workspace: Workspace) -> None:
 
 
 def _scores(report: Report) -> None:
-    last = report["stages"][-1]
-    figures = _METRICS | {"majority_accuracy": "Always answering the largest class"}
-    for column, (key, title) in zip(st.columns(3), figures.items(), strict=True):
+    last, task = report["stages"][-1], report["task"]
+    metrics, figures = _METRICS[task], _METRICS[task] | _BASELINES[task]
+    for column, (key, title) in zip(st.columns(3), figures.items(), strict=False):
         score = last["pooled"][key]
-        column.metric(title, "no test cases" if score is None else f"{score:.1%}")
+        column.metric(title, "no such cases" if score is None else f"{score:.1%}")
+    st.caption(f"Over {last['pooled']['n']} test cases at the hospitals that have joined.")
+    metric = st.radio("Show", list(metrics), format_func=metrics.__getitem__, horizontal=True)
+    st.altair_chart(accuracy_curves(report, metric, metrics[metric]), width="stretch")
     st.caption(
-        f"Over {last['pooled']['n']} test cases at the hospitals that have joined. "
-        "Balanced accuracy is the mean sensitivity over the diagnoses."
-    )
-    metric = st.radio("Show", list(_METRICS), format_func=_METRICS.__getitem__, horizontal=True)
-    st.altair_chart(accuracy_curves(report, metric, _METRICS[metric]), width="stretch")
-    st.caption(
-        "Dashed: before the hospital joined. Grey area: what always answering the largest class "
-        "scores at the hospitals that have joined. A curve with few test cases is uncertain."
+        f"{_EXPLANATIONS[task]} Dashed: before the hospital joined. "
+        "A curve with few test cases is uncertain."
     )
     percent = st.column_config.NumberColumn(format="%.1f%%")
     rows = [

@@ -1,4 +1,4 @@
-"""Start Streamlit in this process, on loopback, with its outside calls off."""
+"""Start Streamlit in this process, by default on loopback, with its outside calls off."""
 
 import socket
 from pathlib import Path
@@ -11,12 +11,12 @@ from server.store.workspace import Workspace
 _ADDRESS = "127.0.0.1"
 
 
-def serve(workspace: Workspace, port: int) -> None:
+def serve(workspace: Workspace, port: int, address: str = _ADDRESS) -> None:
     with socket.socket() as probe:
         if probe.connect_ex((_ADDRESS, port)) == 0:
             raise InputError(f"Port {port} is in use. Choose another with --port.")
     options = {
-        "server.address": _ADDRESS,
+        "server.address": address,
         "server.port": port,
         "server.headless": True,
         "server.fileWatcherType": "none",

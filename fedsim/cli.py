@@ -5,16 +5,20 @@ from typing import Annotated
 from typer import Argument, Context, Exit, Option, echo
 
 import fedsim
+from server.deploy.command import app as deploy
 from server.run import run
 from server.terminal.exits import new_app, run_to_exit
 from server.terminal.options import JsonOption, WorkspaceOption
 from sites.check.command import check
 from sites.datasets.importers.command import import_dataset
+from sites.node.command import app as site
 
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
 app.command()(run)
 app.command()(check)
 app.command("import")(import_dataset)
+app.add_typer(deploy, name="deploy")
+app.add_typer(site, name="site")
 
 
 @app.callback(invoke_without_command=True)
@@ -64,13 +68,16 @@ def report(
 @app.command()
 def dashboard(
     workspace: WorkspaceOption = None,
-    port: Annotated[int, Option(min=1, max=65535, metavar="N", help="On 127.0.0.1.")] = 8501,
+    port: Annotated[int, Option(min=1, max=65535, metavar="N", help="The port.")] = 8501,
+    address: Annotated[
+        str, Option(metavar="ADDR", help="Where to listen. There is no login, so keep it private.")
+    ] = "127.0.0.1",
 ) -> None:
     """Serve each hospital's accuracy curve to your browser."""
     from dashboard.serve import serve
     from server.store.workspace import Workspace
 
-    serve(Workspace(workspace), port)
+    serve(Workspace(workspace), port, address)
 
 
 def main() -> None:

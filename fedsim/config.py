@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Schedule = Literal["chronological", "listed", "reverse", "shuffled"]
+Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
+Task = Literal["classification", "segmentation"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, le=1e5)]
 _FROM_LIST = Field(strict=False)  # TOML and JSON have no tuples.
@@ -90,9 +91,22 @@ class TrainSettings(Section):
         return range(first, min(first + self.epochs_per_round, self.epochs))
 
 
+class AbsenceSettings(Section):
+    """For a site that does not answer, which only happens on a SuperLink."""
+
+    deadline: float = Field(900.0, gt=0)
+    policy: Literal["stop", "skip"] = "stop"
+
+
+class ZeroShotSettings(Section):
+    model: str | None = Field(None, min_length=1)
+    weights: str | None = Field(None, min_length=1)
+    ridge: float = Field(100.0, gt=0)
+
+
 class Settings(Section):
     method: str = "routed"
-    task: Literal["classification"] = "classification"
+    task: Task = "classification"
     schedule: Schedule = "chronological"
     seed: Seed = 0
     min_class_size: int = Field(3, ge=1)
@@ -102,11 +116,19 @@ class Settings(Section):
     volume: VolumeSettings = VolumeSettings()
     split: SplitSettings = SplitSettings()
     train: TrainSettings = TrainSettings()
+    absence: AbsenceSettings = AbsenceSettings()
+    zero_shot: ZeroShotSettings = ZeroShotSettings()
 
     @property
     def split_seed(self) -> int:
         return self.seed if self.split.seed is None else self.split.seed
 
+
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "classification": {},
+    # A decoder starts from nothing, and needs many more steps than a classifier.
+    "segmentation": {"train.epochs": 10, "train.batch_size": 8, "fusion.warm_start": True},
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},

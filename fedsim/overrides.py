@@ -7,9 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedsim.config import PRESETS, Settings
+from fedsim.config import PRESETS, TASK_DEFAULTS, Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
+
+PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
+"""Those that name weights either on a hub or on this machine's disk."""
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -46,15 +49,14 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def anchor_backbone(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Flatten `values`, and make a weights folder absolute so that a run resumes from anywhere."""
+    """Flatten `values`, and make paths to weights absolute so that a run resumes from anywhere."""
     flat = flatten(values)
-    name = flat.get("backbone.name")
-    if (
-        isinstance(name, str | Path)
-        and name
-        and (path := folder / Path(name).expanduser()).is_dir()
-    ):
-        flat["backbone.name"] = str(path.resolve())
+    for key in PATH_SETTINGS:
+        name = flat.get(key)
+        if isinstance(name, str | Path) and name:
+            path = folder / Path(name).expanduser()
+            if path.is_file() if key == "zero_shot.weights" else path.is_dir():
+                flat[key] = str(path.resolve())
     return flat
 
 
@@ -68,7 +70,11 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
     """The chosen method's settings: its defaults, then the preset, then `values`."""
     given = flatten(values)
     method = str(given.get("method", Settings().method))
-    schema = method_type(method).settings_type
+    task = str(given.get("task", Settings().task))
+    if task not in TASK_DEFAULTS:
+        raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")
+    chosen = method_type(method, task)
+    schema = chosen.settings_type
     known = flatten(schema().model_dump())
     for key in given:
         if key not in known:
@@ -77,7 +83,7 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
                 f"The method '{method}' has no setting '{key}'. {suggest(key, siblings or known)}"
             )
     nested: dict[str, Any] = {}
-    for key, value in (preset_values(preset) | given).items():
+    for key, value in (TASK_DEFAULTS[task] | preset_values(preset) | given).items():
         if key in known:
             *sections, name = key.split(".")
             table = nested
@@ -85,9 +91,19 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
                 table = table.setdefault(part, {})
             table[name] = value
     try:
-        return schema.model_validate(nested)
+        settings = schema.model_validate(nested)
     except ValidationError as error:
         raise InputError(f"Bad setting: {explain(error)}.") from error
+    if settings.schedule == "joint" and not chosen.joint:
+        raise InputError(
+            f"In the method '{method}' sites take turns, so it has no joint schedule. "
+            "Choose another schedule, or a method such as dcrm-vit or fedavg."
+        )
+    if settings.schedule != "joint" and not chosen.sequential:
+        raise InputError(
+            f"In the method '{method}' all sites train at once. Give --schedule joint."
+        )
+    return settings
 
 
 def explain(error: ValidationError) -> str:

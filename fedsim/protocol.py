@@ -15,6 +15,10 @@ RunId = Annotated[str, Field(pattern=r"^[0-9a-z-]{1,64}$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Ordinal = Annotated[int, Field(ge=1)]
+SplitName = Literal["train", "validation", "test"]
+
+SOLE_STRUCTURE = "foreground"
+"""What a site calls its structure, if its masks hold only one and nobody has named it."""
 
 
 class Header(BaseModel):
@@ -37,8 +41,26 @@ class Describe(Request):
     kind = "query.describe"
 
 
+class Scope(Header):
+    """The sites up to the end of a stage, the group of each, and the classes that they teach.
+
+    All are in order of first appearance, so that a later stage never moves an index.
+    """
+
+    sites: list[Name]
+    groups: list[Name]
+    classes: list[Name]
+
+
 class StageRequest(Request):
     stage: Ordinal
+    scope: Scope
+
+
+class Align(StageRequest):
+    """Asks for the sums behind the map into CLIP's space, before a site's first round."""
+
+    kind = "train.align"
 
 
 class Train(StageRequest):
@@ -46,18 +68,11 @@ class Train(StageRequest):
     round: Ordinal
 
 
-class ModelRequest(StageRequest):
-    """Comes with a model, which knows these sites and classes, in this order."""
-
-    sites: list[Name]
-    classes: list[Name]
-
-
-class Calibrate(ModelRequest):
+class Calibrate(StageRequest):
     kind = "evaluate.calibrate"
 
 
-class Evaluate(ModelRequest):
+class Evaluate(StageRequest):
     kind = "evaluate.test"
 
 
@@ -65,6 +80,15 @@ class BackboneShape(Header):
     width: Ordinal
     depth: Ordinal
     top_blocks: Ordinal
+    grid: tuple[Ordinal, ...] = Field(min_length=2, max_length=3)
+    """Patches along the rows and columns; for volumes, first along the slices."""
+    tokens: Ordinal
+    """In one sequence, the class token included."""
+
+
+class ClipShape(Header):
+    weights: Digest
+    width: Ordinal
 
 
 class Software(Header):
@@ -74,12 +98,17 @@ class Software(Header):
     weights: Digest
     preprocessing: Digest
     shape: BackboneShape
+    clip: ClipShape | None = None
 
 
 class Description(Header):
-    """A site's answer to `Describe`. `train`, `validation` and `test` count cases by class."""
+    """A site's answer to `Describe`. `train`, `validation` and `test` count cases by class.
+
+    In segmentation the classes are structures, and a case has any number of them.
+    """
 
     site: Name
+    group: Name | None
     joined: date | None
     synthetic: bool
     is_volume: bool
@@ -87,6 +116,11 @@ class Description(Header):
     """Rows that became no case, by reason."""
     patients: Count
     without_patient_id: Count
+    min_class_size: Ordinal
+    """The run's, or the site's own if that is higher."""
+    training_cases: Count
+    """Those that it will learn from."""
+    splits: dict[SplitName, Count] = Field(min_length=3)
     train: dict[Name, Count]
     validation: dict[Name, Count]
     test: dict[Name, Count]
@@ -98,6 +132,10 @@ class Description(Header):
         """The cases of each class, in all splits."""
         total = Counter(self.train) + Counter(self.validation) + Counter(self.test)
         return dict(sorted(total.items()))
+
+    @property
+    def taught(self) -> list[str]:
+        return taught(self.train, self.min_class_size)
 
 
 def taught(train: Mapping[str, int], min_class_size: int) -> list[str]:
@@ -112,7 +150,14 @@ class Trained(Header):
     figures: dict[Name, float] = Field(max_length=64)
 
 
-class CalibrationSums(Header):
+class Validated(Header):
+    """What a site's answer to `Calibrate` holds in every task."""
+
+    strangeness: list[Count] = Field([], max_length=1024)
+    """A histogram of how unfamiliar the cases look, where the method can tell."""
+
+
+class CalibrationSums(Validated):
     """Validation sums: `cases` for each of the model's classes, the others candidates x classes."""
 
     cases: list[Count]
@@ -129,16 +174,56 @@ class CalibrationSums(Header):
         return self
 
 
-class Evaluation(Header):
-    """Test counts: true class -> answer -> cases, and the cases routed to each site."""
+class Overlap(Header):
+    """One structure: the cases that have it with their summed Dice, and those that lack it."""
 
+    present: Count
+    dice: float = Field(ge=0)
+    absent: Count
+    false_alarms: Count
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.dice > self.present or self.false_alarms > self.absent:
+            raise ValueError("it scores more than its cases can give")
+        return self
+
+
+class MaskValidation(Validated):
+    structures: dict[Name, Overlap]
+
+
+class Tested(Header):
+    """What a site's answer to `Evaluate` holds in every task. What does not apply is empty."""
+
+    routed: dict[Name, Count] = {}
+    """Cases by the site with the highest weight."""
+    routed_groups: dict[Name, Count] = {}
+    unfamiliar: Count | None = None
+    clip_cosine: float | None = None
+    """The sum over cases."""
+
+
+class Evaluation(Tested):
     confusion: dict[Name, dict[Name, Count]]
-    routed: dict[Name, Count]
+    """True class -> answer -> cases."""
+
+
+class MaskEvaluation(Tested):
+    structures: dict[Name, Overlap]
 
 
 class Failure(Header):
     """Sent in place of any reply. The details stay in the site's own log."""
 
     site: Name
-    code: Literal["bad_input", "data_changed", "state_lost", "diverged", "internal"]
+    code: Literal[
+        "bad_input",
+        "data_changed",
+        "state_lost",
+        "diverged",
+        "bad_request",
+        "not_allowed",
+        "internal",
+    ]
     count: Count = 1

@@ -1,5 +1,8 @@
 """Named tensors: the form in which models are sent and stored."""
 
+from collections.abc import Sequence
+from itertools import count, takewhile
+
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -21,11 +24,25 @@ def section(prefix: str, tensors: Tensors) -> Tensors:
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
 
 
+def numbered(prefix: str, tensors: Tensors) -> list[Tensors]:
+    """The sections `prefix.0`, `prefix.1` and so on."""
+    return list(takewhile(bool, (section(f"{prefix}.{index}", tensors) for index in count())))
+
+
 def snapshot(tensors: Tensors) -> Tensors:
     """Contiguous copies on the CPU that share memory with nothing."""
     return {
         name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
     }
+
+
+def shapes_of(tensors: Tensors) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def uniform(shape: Sequence[int], fan_in: int, generator: torch.Generator) -> Tensor:
+    """A layer's first weights, as torch draws them."""
+    return torch.empty(*shape).uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
 
 
 def moved(tensors: Tensors, device: torch.device) -> Tensors:

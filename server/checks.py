@@ -1,24 +1,31 @@
-"""Hold what sites say against what they said before, and against each other."""
+"""Hold what sites say of themselves against what they said before, and against each other."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from fedsim import protocol
+from fedsim.config import Settings
 from fedsim.errors import InputError, first_few
-from fedsim.metrics.classification import support
+from fedsim.protocol import SOLE_STRUCTURE, Description
 
-Descriptions = Mapping[str, protocol.Description]
+Descriptions = Mapping[str, Description]
 
 _SOFTWARE = {
     "version": "version of fedsim",
     "weights": "set of backbone weights",
     "preprocessing": "preprocessing",
     "shape": "backbone",
+    "clip": "CLIP model",
 }
 
 
-def check_federation(sites: Descriptions, min_class_size: int) -> None:
-    """Refuse, before any training, sites that cannot learn together."""
+def check_software(sites: Descriptions) -> None:
+    """Refuse sites whose tensors would not mean the same."""
+    volumes = [name for name, site in sites.items() if site.is_volume]
+    if volumes and (flat := [name for name in sites if name not in volumes]):
+        raise InputError(
+            f"One model cannot learn from both 2D images (at {first_few(flat)}) and 3D volumes "
+            f"(at {first_few(volumes)}). Make a federation of each kind."
+        )
     for field, words in _SOFTWARE.items():
         values = {name: getattr(site.software, field) for name, site in sites.items()}
         usual = Counter(values.values()).most_common(1)[0][0]
@@ -27,54 +34,45 @@ def check_federation(sites: Descriptions, min_class_size: int) -> None:
                 f"There is another {words} at {first_few(odd)} than at the other sites. "
                 "Install the same everywhere."
             )
-    if volumes := [name for name, site in sites.items() if site.is_volume]:
-        flat = [name for name in sites if name not in volumes]
-        if flat:
-            raise InputError(
-                f"One model cannot learn from both 2D images (at {first_few(flat)}) and 3D volumes "
-                f"(at {first_few(volumes)}). Make a federation of each kind."
-            )
-    if small := [n for n, site in sites.items() if not protocol.taught(site.train, min_class_size)]:
-        counts = first_few(f"'{name}' ({sum(sites[name].train.values())})" for name in small)
+
+
+def check_federation(sites: Descriptions, settings: Settings) -> None:
+    """Refuse, before any training, sites that cannot learn together."""
+    if small := [site for site in sites.values() if not site.taught]:
+        counts = first_few(f"'{site.site}' ({site.splits['train']})" for site in small)
         raise InputError(
-            f"Too few training cases at {counts}: a site needs at least {min_class_size} in one "
-            "class, or what it sends would describe single patients. Add cases, leave the site "
-            "out, or accept that with --set min_class_size=1."
+            f"Too few training cases at {counts}: a site needs at least {small[0].min_class_size} "
+            "in one class, or what it sends would describe single patients. Add cases, leave the "
+            "site out, or accept that with --set min_class_size=1."
         )
-    if len(labels := {label for site in sites.values() for label in site.classes}) < 2:
+    labels = {label for site in sites.values() for label in site.classes}
+    if settings.task == "classification" and len(labels) < 2:
         raise InputError(
             f"Every case has the label '{labels.pop()}', so there is nothing to tell apart. "
             "Check with 'fedsim check' that the labels are read as you meant."
         )
+    if settings.task == "segmentation" and SOLE_STRUCTURE in labels and len(labels) > 1:
+        sole = [name for name, site in sites.items() if SOLE_STRUCTURE in site.classes]
+        raise InputError(
+            f"The masks at {first_few(sole)} hold one structure, and those elsewhere hold "
+            f"{first_few(sorted(labels - {SOLE_STRUCTURE}))}. Say which values are the same "
+            "structure, under [structures] in federation.toml, as in lesion = [1, 255]."
+        )
+    if settings.zero_shot.model and any(site.is_volume for site in sites.values()):
+        raise InputError("CLIP reads images, and these sites hold volumes. Unset zero_shot.model.")
 
 
 def check_unchanged(before: Descriptions, now: Descriptions) -> None:
     """Refuse to resume with other weights or preprocessing. Sites check their data themselves."""
-    for name, site in before.items():
-        for field in ("weights", "preprocessing", "shape"):
-            if getattr(site.software, field) != getattr(now[name].software, field):
-                raise InputError(
-                    f"Site '{name}' has another {_SOFTWARE[field]} than this run began with. "
-                    "Put the old one back, or start a new run."
-                )
-
-
-def check_sums(reply: protocol.CalibrationSums, expected: Sequence[int], candidates: int) -> None:
-    """Raise ValueError unless the sums cover the `expected` cases of each class."""
-    if len(reply.log_loss) != candidates:
-        raise ValueError(f"it scores {len(reply.log_loss)} candidates in place of {candidates}")
-    if reply.cases != list(expected):
-        raise ValueError("it does not count the validation cases that the site described")
-
-
-def check_evaluation(
-    reply: protocol.Evaluation, site: protocol.Description, request: protocol.Evaluate
-) -> None:
-    """Raise ValueError unless each test case has one answer that the model can give."""
-    if support(reply.confusion) != site.test or sum(reply.routed.values()) != sum(
-        site.test.values()
-    ):
-        raise ValueError("it does not count the test cases that the site described")
-    answers = {answer for row in reply.confusion.values() for answer in row}
-    if not (answers <= set(request.classes) and set(reply.routed) <= set(request.sites)):
-        raise ValueError("it names a class or a site that the model does not know")
+    for name in sorted(before.keys() & now.keys()):
+        old, new = before[name], now[name]
+        changes = [
+            _SOFTWARE[field]
+            for field in ("weights", "preprocessing", "shape", "clip")
+            if getattr(old.software, field) != getattr(new.software, field)
+        ]
+        if changes or old.taught != new.taught:
+            raise InputError(
+                f"Site '{name}' has another {[*changes, 'min_class_size'][0]} than this run began "
+                "with. Put the old one back, or start a new run."
+            )

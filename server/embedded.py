@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError, first_few
-from fedsim.methods import method_type
+from fedsim.methods import build_method
 from server.options import Options
 from server.progress import Listener
 from server.schedules import Roster
@@ -60,7 +60,7 @@ class Embedded:
         from server.app import create_app as create_server
         from server.local_grid import run_locally
         from sites.app import create_app as create_client
-        from sites.site import release_backbone, shared_backbone
+        from sites.site import release_backbone, shared_backbone, shared_clip
 
         errors: dict[str, Exception] = {}
         nodes: dict[str, Any] = {
@@ -70,7 +70,8 @@ class Embedded:
         config: dict[str, Any] = {"workspace": str(workspace.folder), "run": run_id}
         try:
             # Every site would refuse a bad backbone or setting alike. Say it once, and first.
-            method_type(settings.method)(settings, shared_backbone(settings, device).shape)
+            build_method(settings, shared_backbone(settings, device).shape)
+            shared_clip(settings, device)
             run_locally(create_server(listener), create_client(errors.__setitem__), nodes, config)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedsim.errors import FedsimError, InputError, RunError
+from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.protocol import Failure
 
 _SENTENCES = {
@@ -18,6 +18,17 @@ _SENTENCES = {
 
 class StateLostError(RunError):
     """The site cannot go on from the round before, so its stage must start again."""
+
+
+class AbsentError(RunError):
+    """Sites stayed away past the deadline."""
+
+    def __init__(self, sites: Sequence[str]) -> None:
+        self.sites = sorted(sites)
+        super().__init__(
+            f"No answer from {first_few(self.sites)} within absence.deadline. Start the node and "
+            "resume, or resume with --set absence.policy=skip to go on without it."
+        )
 
 
 class DivergedError(RunError):

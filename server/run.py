@@ -19,16 +19,20 @@ def run(
         Path | None, Option(metavar="DIR", help="A federation: one sub-folder for each site.")
     ] = None,
     demo: Annotated[
-        str | None, Option(metavar="NAME", help="Synthetic data: lesions (default) or cyst-3d.")
+        str | None,
+        Option(metavar="NAME", help="Synthetic: lesions (default), lesion-masks, cyst-3d."),
     ] = None,
     schedule: Annotated[
         str | None,
-        Option(metavar="NAME", help="chronological (default), listed, reverse or shuffled."),
+        Option(metavar="NAME", help="chronological (default), listed, reverse, shuffled, joint."),
     ] = None,
     method: Annotated[
-        str | None, Option(metavar="NAME", help="routed (default) or dk-ddil.")
+        str | None,
+        Option(metavar="NAME", help="routed (default), dk-ddil, dcrm-vit, or a baseline."),
     ] = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="classification.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="classification (default) or segmentation.")
+    ] = None,
     preset: Annotated[str | None, Option(metavar="NAME", help="default or paper.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
     assignments: Annotated[

@@ -25,7 +25,7 @@ def order_sites(
     schedule: Schedule, roster: Roster, joined: Mapping[str, date | None], seed: int
 ) -> list[str]:
     """Sites of one date go by name. `reverse` turns round the chronology, or else the list."""
-    if schedule == "listed":
+    if schedule in ("listed", "joint"):
         return roster.sites
     if schedule == "shuffled":
         return sorted(roster.sites, key=lambda site: derive_seed(seed, "schedule", site))

@@ -21,6 +21,7 @@ ErrorLog = Callable[[str, Exception], None]
 
 _HANDLERS: dict[type[protocol.Request], str] = {
     protocol.Describe: "describe",
+    protocol.Align: "align",
     protocol.Train: "train",
     protocol.Calibrate: "calibrate",
     protocol.Evaluate: "evaluate",

@@ -19,10 +19,12 @@ from fedsim.model.backbone import Backbone, Frozen
 from fedsim.tensors import Tensors, from_bytes, to_bytes
 from sites.case import Case
 from sites.errors import DataChangedError
+from sites.imaging import Scan
 from sites.preprocessing import preprocess, preprocessing_fingerprint
 from sites.reading import case_fingerprint, read_case
 
 _BATCH = 16
+_KEPT = ("tokens", "style", "final")
 
 
 class Source(NamedTuple):
@@ -53,8 +55,9 @@ class FeatureCache:
 
     def load(self, sources: Sequence[Source]) -> Frozen:
         entries = [self._read(source) for source in sources]
-        fields = (torch.stack([entry[name] for entry in entries]) for name in Frozen._fields)
-        return Frozen(*(field.to(self._backbone.device).float() for field in fields))
+        fields = (torch.stack([entry[name] for entry in entries]) for name in _KEPT)
+        tokens, style, final = (field.to(self._backbone.device).float() for field in fields)
+        return Frozen(tokens, style, final, pixels=final[:, :0])
 
     def _read(self, source: Source) -> Tensors:
         entry = self._entry(source.digest, source.is_volume)
@@ -65,24 +68,24 @@ class FeatureCache:
             return from_bytes(entry.read_bytes())
 
     def _compute(self, sources: Sequence[Source]) -> None:
-        inputs = torch.stack([self._input(source) for source in sources])
+        inputs = torch.stack([preprocess(self.scan(source), self._settings) for source in sources])
         frozen = self._backbone.encode(inputs.to(self._backbone.device))
         for index, (_, digest, is_volume) in enumerate(sources):
-            entry = {name: field[index].half() for name, field in frozen._asdict().items()}
+            entry = {name: getattr(frozen, name)[index].half() for name in _KEPT}
             if not all(field.isfinite().all() for field in entry.values()):
                 raise FloatingPointError("the backbone's features are not finite")
             write_atomically(self._entry(digest, is_volume), to_bytes(entry), durable=False)
 
-    def _input(self, source: Source) -> torch.Tensor:
+    def scan(self, source: Source) -> Scan:
+        """The case's image, if it is still the one that the run began with."""
         try:
             if case_fingerprint(self._root, source.case) != source.digest:
                 raise InputError(
                     f"{self._root / source.case.file} has changed since the run began."
                 )
-            scan = read_case(self._root, source.case, self._settings.image)
+            return read_case(self._root, source.case, self._settings.image)
         except InputError as error:
             raise DataChangedError(str(error)) from error
-        return preprocess(scan, self._settings)
 
     def _entry(self, digest: str, is_volume: bool) -> Path:
         return self._folder / digest[:2] / f"{digest}.{'3d' if is_volume else '2d'}.safetensors"

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.overrides import anchor_backbone, explain, read_toml
@@ -17,6 +17,14 @@ from sites.files import TABLE_NAMES, is_clutter
 from sites.labels import tidy_label
 
 FILE_NAME = "federation.toml"
+
+_Value = (
+    Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
+)
+Structures = dict[
+    Name, Annotated[list[_Value], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+]
+"""For each structure, the grey values or the colours that stand for it in masks."""
 
 
 class _Table(BaseModel):
@@ -42,6 +50,10 @@ class _SiteEntry(_Table):
     path: Path | None = None
     joined: date | None = None
     hospital: Name | None = None
+    group: Name | None = None
+    min_class_size: int = Field(1, ge=1)
+    """The site's own floor under the setting of that name."""
+    structures: Structures = {}
     table: Path | None = None
     series: str | None = None
     date_order: DateOrder | None = None
@@ -66,6 +78,7 @@ class _FederationFile(_Table):
     order: list[Name] | None = None
     synthetic: bool = False
     aliases: dict[str, Name] = {}
+    structures: Structures = {}
     settings: dict[str, Any] = {}
     sites: dict[Name, _SiteEntry] = {}
 
@@ -143,7 +156,11 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
                 "Correct the name or its path."
             )
     return [
-        SiteSpec.model_validate(dict(entry) | common | {"name": name, "path": paths[name]})
+        SiteSpec.model_validate(
+            dict(entry)
+            | common
+            | {"name": name, "path": paths[name], "structures": entry.structures or file.structures}
+        )
         for name, entry in entries.items()
     ]
 

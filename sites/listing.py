@@ -4,11 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import date
 
+from fedsim.config import Task
 from sites.case import Case
 
 
 @dataclass
 class Listing:
+    task: Task = "classification"
+    """Which rows are cases: those with a label, or those with a mask."""
     cases: list[Case] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """These stop a run."""

@@ -33,3 +33,7 @@ def case_fingerprint(root: Path, case: Case) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     return digests[0] if len(digests) == 1 else fingerprint(digests)
+
+
+def mask_fingerprint(root: Path, case: Case) -> str:
+    return case_fingerprint(root, Case(case.mask, case.label))

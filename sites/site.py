@@ -1,31 +1,33 @@
 """A site's answer to each request. Built anew for every message, from the request and the disk."""
 
-from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import fedsim
 from fedsim import protocol
-from fedsim.config import BackboneSettings, Settings, VolumeSettings
+from fedsim.config import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
+from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
-from fedsim.learning.calibration import calibration_sums
-from fedsim.learning.cases import Cases
-from fedsim.methods import method_type
-from fedsim.methods.base import Model, Turn
+from fedsim.learning.statistics import as_reply, measure, pool
+from fedsim.methods import build_method
+from fedsim.methods.base import Method, Model, Turn
 from fedsim.model.backbone import Backbone
+from fedsim.model.clip import Clip
 from fedsim.model.device import choose_device
 from fedsim.model.loading import load_backbone
 from fedsim.overrides import resolve_settings
 from fedsim.tensors import Tensors
-from sites.case import Split
+from sites.case import SPLITS, Case
+from sites.dataset import Dataset
 from sites.errors import DataChangedError
-from sites.features import FeatureCache, Source
+from sites.features import FeatureCache
 from sites.federation import SiteSpec
 from sites.manifest import Manifest, build_manifest, check_labels_unchanged
 from sites.preprocessing import preprocessing_fingerprint
+from sites.scoring import Scorer
 from sites.state import RunState
 
 Reply = tuple[protocol.Header, Tensors]
@@ -36,8 +38,13 @@ def shared_backbone(settings: Settings, device: str) -> Backbone:
     return _backbone(settings.backbone, settings.image.size, settings.volume, device)
 
 
+def shared_clip(settings: Settings, device: str) -> Clip | None:
+    return _clip(settings.zero_shot, device) if settings.zero_shot.model else None
+
+
 def release_backbone() -> None:
     _backbone.cache_clear()
+    _clip.cache_clear()
 
 
 @lru_cache(maxsize=1)
@@ -48,27 +55,36 @@ def _backbone(
     return load_backbone(settings, size, volume).to(target)
 
 
+@lru_cache(maxsize=1)
+def _clip(settings: ZeroShotSettings, device: str) -> Clip:
+    return Clip(settings, choose_device(device))
+
+
 class Site:
     def __init__(self, spec: SiteSpec, cache: Path, device: str, request: protocol.Request) -> None:
-        self._spec = spec
+        self._spec, self._cache, self._device, self._request = spec, cache, device, request
         self._settings = settings = resolve_settings(request.settings)
+        self._floor = max(settings.min_class_size, spec.min_class_size)
         self._backbone = shared_backbone(settings, device)
-        self._method = method_type(settings.method)(settings, self._backbone.shape)
         self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
         self._state = RunState(cache / "runs" / request.run / fingerprint(spec.name)[:16])
 
-    def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
+    def describe(self, _request: protocol.Describe, _tensors: Tensors) -> Reply:
         if stored := self._state.manifest():
-            check_labels_unchanged(stored, self._spec)
-        manifest = self._manifest(request)
+            check_labels_unchanged(stored, self._spec, self._settings)
+        manifest, clip = self._manifest, shared_clip(self._settings, self._device)
         description = protocol.Description(
             site=self._spec.name,
+            group=self._spec.group,
             joined=self._spec.joined or manifest.earliest(),
             synthetic=self._spec.synthetic,
             is_volume=manifest.is_volume,
             left_out=manifest.left_out,
             patients=len({case.patient for case in manifest.cases}),
             without_patient_id=sum(not case.patient_id for case in manifest.cases),
+            min_class_size=self._floor,
+            training_cases=len(manifest.select("train", self._taught)),
+            splits={split: len(manifest.select(split)) for split in SPLITS},
             train=manifest.counts("train"),
             validation=manifest.counts("validation"),
             test=manifest.counts("test"),
@@ -77,18 +93,39 @@ class Site:
                 version=fedsim.__version__,
                 weights=self._backbone.fingerprint,
                 preprocessing=preprocessing_fingerprint(self._settings),
-                shape=self._backbone.shape,
+                shape=self._method.shape,
+                clip=clip.shape if clip else None,
             ),
         )
         return description, {}
 
+    @torch.no_grad()
+    def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
+        clip, chosen = shared_clip(self._settings, self._device), self._training
+        if clip is None:
+            raise InputError("The server asked for CLIP's sums, but zero_shot.model is not set.")
+        cases, size, parts = self._data.cases(chosen, self._taught), 256, []
+        for start in range(0, len(chosen), size):
+            indices = list(range(len(chosen))[start : start + size])
+            theirs = self._data.clip_embeddings(chosen[start : start + size], clip)
+            both = torch.cat([cases.load(indices).final.cpu(), theirs], dim=1)
+            parts.append(measure(both, torch.zeros(len(both), dtype=torch.long), 1))
+        return protocol.Trained(cases=len(chosen), figures={}), as_reply(pool(parts))
+
     def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
-        manifest = self._manifest(request)
         state = self._state.before_round(request.stage, request.round)
-        classes = self._taught(manifest)
-        cases = self._cases(manifest, "train", classes, classes)
-        validation = self._cases(manifest, "validation", classes, classes)
-        turn = Turn(self._spec.name, request.stage, request.round, classes)
+        classes, counts = self._taught, self._manifest.counts("train")
+        cases = self._data.cases(self._training, classes)
+        validation = self._data.cases(self._manifest.select("validation", classes), classes)
+        turn = Turn(
+            site=self._spec.name,
+            stage=request.stage,
+            round=request.round,
+            classes=classes,
+            counts=[counts[label] for label in classes],
+            cases=len(cases),
+            scope=request.scope,
+        )
         result = self._method.train(turn, self._backbone, cases, validation, tensors, state)
         self._state.save_round(request.stage, request.round, result.state)
         return protocol.Trained(cases=len(cases), figures=result.figures), result.reply
@@ -97,60 +134,42 @@ class Site:
     def calibrate(self, request: protocol.Calibrate, tensors: Tensors) -> Reply:
         # Only sites whose stage is committed are asked, so no round of ours will be retried.
         self._state.forget_rounds()
-        manifest = self._manifest(request)
-        cases = self._cases(manifest, "validation", self._taught(manifest), request.classes)
-        predict = self._method.predictor(
-            self._backbone, Model(request.sites, request.classes, tensors)
-        )
-        batches = (
-            (predict(frozen).probabilities, labels)
-            for frozen, labels in cases.batches(self._settings.train.batch_size)
-        )
-        return calibration_sums(batches, len(self._method.candidates()), len(request.classes)), {}
+        scorer = self._scorer(Model(request.scope, tensors))
+        return scorer.validate(self._taught, len(self._method.candidates())), {}
 
     @torch.no_grad()
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
-        manifest = self._manifest(request)
-        classes = list(manifest.counts("test"))
-        cases = self._cases(manifest, "test", classes, classes)
-        predict = self._method.predictor(
-            self._backbone, Model(request.sites, request.classes, tensors)
-        )
-        confusion: dict[str, Counter[str]] = {label: Counter() for label in classes}
-        routed: Counter[str] = Counter()
-        for frozen, labels in cases.batches(self._settings.train.batch_size):
-            probabilities, weights = predict(frozen)
-            if not probabilities.isfinite().all():
-                raise FloatingPointError("the model's probabilities are not finite")
-            answers = probabilities[0].argmax(1).tolist()
-            for label, answer in zip(labels.tolist(), answers, strict=True):
-                confusion[classes[label]][request.classes[answer]] += 1
-            routed.update(request.sites[index] for index in weights.argmax(1).tolist())
-        # Sorted, since the order of first appearance would tell of single cases.
-        evaluation = protocol.Evaluation(
-            confusion={label: dict(sorted(row.items())) for label, row in confusion.items()},
-            routed=dict(sorted(routed.items())),
-        )
-        return evaluation, {}
+        scorer = self._scorer(Model(request.scope, tensors))
+        return scorer.test(shared_clip(self._settings, self._device)), {}
 
-    def _manifest(self, request: protocol.Request) -> Manifest:
+    def _scorer(self, model: Model) -> Scorer:
+        predict = self._method.predictor(self._backbone, model)
+        return Scorer(self._data, model, predict, self._settings.train.batch_size)
+
+    @cached_property
+    def _manifest(self) -> Manifest:
         stored = self._state.manifest()
         manifest = stored or build_manifest(self._spec, self._settings, self._features.known)
-        if request.data.get(self._spec.name) not in (None, manifest.fingerprint()):
+        if self._request.data.get(self._spec.name) not in (None, manifest.fingerprint()):
             raise DataChangedError(f"The data in {self._spec.path} has changed.")
         if not stored:
             self._state.save_manifest(manifest)
         return manifest
 
-    def _taught(self, manifest: Manifest) -> list[str]:
-        return protocol.taught(manifest.counts("train"), self._settings.min_class_size)
+    @cached_property
+    def _data(self) -> Dataset:
+        derived = self._cache / "features" / "derived"
+        return Dataset(self._spec.path, self._manifest, self._features, derived, self._settings)
 
-    def _cases(
-        self, manifest: Manifest, split: Split, among: Sequence[str], classes: Sequence[str]
-    ) -> Cases:
-        """The split's cases whose class is `among` these, labelled by its place in `classes`."""
-        chosen = [case for case in manifest.cases if case.split == split and case.label in among]
-        sources = [Source(c, manifest.digests[c.file], manifest.is_volume) for c in chosen]
-        self._features.fill(sources)
-        labels = torch.tensor([classes.index(case.label) for case in chosen], dtype=torch.long)
-        return Cases(labels, lambda indices: self._features.load([sources[i] for i in indices]))
+    @cached_property
+    def _method(self) -> Method[Any]:
+        shape = self._backbone.shape_for(is_volume=self._manifest.is_volume)
+        return build_method(self._settings, shape)
+
+    @cached_property
+    def _taught(self) -> list[str]:
+        return protocol.taught(self._manifest.counts("train"), self._floor)
+
+    @cached_property
+    def _training(self) -> list[Case]:
+        return self._manifest.select("train", self._taught)

@@ -1,5 +1,6 @@
 """List a site's cases from its table or its class folders, with all that is wrong on the way."""
 
+from fedsim.config import Task
 from sites.errors import DataError
 from sites.federation import SiteSpec
 from sites.folders import list_folders
@@ -11,12 +12,17 @@ from sites.tables.finder import FileFinder
 _LONGEST_LABEL = 200
 
 
-def survey(spec: SiteSpec) -> Listing:
+def survey(spec: SiteSpec, task: Task = "classification") -> Listing:
     """Cases are in order of file name, so that the order of a table's rows never matters."""
-    listing, finder = Listing(), FileFinder(spec.path)
+    listing, finder = Listing(task), FileFinder(spec.path)
     try:
         if table := choose_table(spec, finder, listing):
             list_table(table, spec, finder, listing)
+        elif task == "segmentation":
+            listing.problems.append(
+                f"{spec.path} has no table, and segmentation needs one. Add a labels.csv with the "
+                "columns file and mask."
+            )
         else:
             list_folders(spec, listing)
     except DataError as error:

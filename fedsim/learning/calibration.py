@@ -28,8 +28,6 @@ def calibration_sums(
     correct, log_loss = cases.new_zeros(2, candidates, classes)
     for probabilities, labels in batches:
         probabilities, labels = probabilities.cpu().double(), labels.cpu()
-        if not probabilities.isfinite().all():
-            raise FloatingPointError("the model's probabilities are not finite")
         members = one_hot(labels, classes).double()
         cases += members.sum(0)
         correct += (probabilities.argmax(-1) == labels).double() @ members
@@ -46,7 +44,7 @@ def choose(replies: Sequence[CalibrationSums]) -> Choice:
 
     Log loss is far steadier than accuracy on validation splits of a few dozen cases.
     """
-    cases = torch.tensor([reply.cases for reply in replies]).sum(0)
+    cases = torch.tensor([reply.cases for reply in replies] or [[0]]).sum(0)
     present = cases > 0
     if not present.any():
         return Choice(0, 0, None, None)

@@ -1,6 +1,6 @@
 """A site's cases as a method sees them: labels, and frozen features loaded batch by batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +12,10 @@ from fedsim.model.backbone import Frozen
 @dataclass(frozen=True)
 class Cases:
     labels: Tensor
-    """[n] class indices, on the CPU."""
+    """[n] class indices, on the CPU. In segmentation they are all 0."""
     load: Callable[[list[int]], Frozen]
+    masks: Callable[[list[int]], Tensor] | None = None
+    """In segmentation: at each pixel of the input 0, or 1 + the index of its structure."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -21,7 +23,7 @@ class Cases:
     def batches(
         self, size: int, shuffle: torch.Generator | None = None
     ) -> Iterator[tuple[Frozen, Tensor]]:
-        """Every case once, in batches of at most `size` that are as even as can be.
+        """Every case once, with its label or mask, in even batches of at most `size`.
 
         Even batches keep a lone last case from getting a whole optimiser step to itself.
         """
@@ -32,7 +34,31 @@ class Cases:
             order = torch.randperm(len(self), generator=shuffle)
         for indices in order.tensor_split(self.batch_count(size)):
             frozen = self.load(indices.tolist())
-            yield frozen, self.labels[indices].to(frozen.tokens.device)
+            targets = self.masks(indices.tolist()) if self.masks else self.labels[indices]
+            yield frozen, targets.to(frozen.tokens.device)
 
     def batch_count(self, size: int) -> int:
         return -(-len(self) // size)
+
+    def subset(self, indices: Tensor) -> "Cases":
+        masks = self.masks
+        return Cases(
+            self.labels[indices],
+            lambda chosen: self.load(indices[chosen].tolist()),
+            masks and (lambda chosen: masks(indices[chosen].tolist())),
+        )
+
+
+def joined(parts: Sequence[Cases]) -> Cases:
+    """Several sites' cases as one site's."""
+    places = [(part, index) for part in parts for index in range(len(part))]
+
+    def load(chosen: list[int]) -> Frozen:
+        loaded = [places[i][0].load([places[i][1]]) for i in chosen]
+        return Frozen(*map(torch.cat, zip(*loaded, strict=True)))
+
+    def masks(chosen: list[int]) -> Tensor:
+        pairs = (places[i] for i in chosen)
+        return torch.cat([part.masks([index]) for part, index in pairs if part.masks])
+
+    return Cases(torch.cat([part.labels for part in parts]), load, parts[0].masks and masks)

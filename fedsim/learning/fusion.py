@@ -23,6 +23,8 @@ class FusionSettings(Section):
     alpha_init: float = Field(0.1, ge=0, le=1)
     # The paper's B is the input side; the authors' code fuses the output side.
     factor: Literal["input", "output"] = "input"
+    warm_start: bool = False
+    """Ours: begin from all that the site before left, in place of the common draw."""
 
 
 def fusion_alpha(epoch: int, epochs: int, settings: FusionSettings) -> float:

@@ -34,3 +34,9 @@ class PrototypeMeter:
 def cosine(features: Tensor, prototypes: Tensor) -> Tensor:
     """[n, m] cosines between features [n, d] and prototypes [m, d]."""
     return normalize(features, dim=1) @ normalize(prototypes, dim=1).T
+
+
+def check_prototypes(prototypes: Tensor) -> None:
+    lengths = prototypes.norm(dim=1)
+    if lengths.min() == 0 or lengths.max() > 1.001:
+        raise ValueError("its prototypes are not means of unit vectors")

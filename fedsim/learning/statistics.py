@@ -1,11 +1,13 @@
 """Statistics that add up across batches and sites to exactly those of the pooled cases."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fedsim.tensors import Tensors, section
 
 
 class Moments(NamedTuple):
@@ -43,3 +45,25 @@ def _merge(a: Moments, b: Moments) -> Moments:
     gap = b.means - a.means
     between = (gap * a.counts[:, None] * share).T @ gap
     return Moments(counts, a.means + share * gap, a.scatter + b.scatter + between)
+
+
+def as_reply(moments: Moments) -> Tensors:
+    """What a site sends. The server knows the counts from its description."""
+    return {"means": moments.means.float(), "scatter": moments.scatter.float()}
+
+
+def from_reply(reply: Tensors, counts: Sequence[int]) -> Moments:
+    return Moments(
+        torch.tensor(counts).double(), reply["means"].double(), reply["scatter"].double()
+    )
+
+
+def check_moments(reply: Tensors, name: str) -> None:
+    """Raise ValueError unless the moments under `name`, if any, can be those of real features."""
+    if not (moments := section(name, reply)):
+        return
+    scatter = moments["scatter"].double()
+    rounding = 1e-5 * scatter.trace().abs() + 1e-12
+    _, failed = torch.linalg.cholesky_ex(scatter + rounding * torch.eye(len(scatter)))
+    if failed or (scatter - scatter.T).abs().max() > rounding or not moments["means"].any():
+        raise ValueError(f"its {name} statistics cannot have come from any images")

@@ -8,44 +8,75 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from fedsim.config import Settings
+from fedsim.fingerprints import derive_seed
 from fedsim.learning.cases import Cases
-from fedsim.model.backbone import Backbone, Frozen
-from fedsim.protocol import BackboneShape
+from fedsim.model.backbone import Backbone, BlockDelta, Frozen
+from fedsim.protocol import BackboneShape, Scope
 from fedsim.tensors import Shapes, Tensors
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 Candidate = dict[str, float]
+Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]
+
+# Trained weights stay near 1. Ones this large would overflow the top at every other site.
+_LARGEST_WEIGHT = 1e4
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One round of one site's stage, both counted from 1. Its labels index `classes`."""
+    """One site's part in one round of a stage, both counted from 1.
+
+    The site's labels index `classes`. `counts` are its training cases with each, out of `cases`.
+    """
 
     site: str
     stage: int
     round: int
     classes: list[str]
+    counts: list[int]
+    cases: int
+    scope: Scope
+
+    @property
+    def places(self) -> Tensor:
+        """Where the site's classes stand among the model's."""
+        return places_of(self.classes, self.scope.classes)
 
 
 @dataclass(frozen=True)
 class Contribution:
-    """What a site returned with its last round, and its training cases in each class."""
+    """A site that has taught, as in its `Turn`, and the tensors that its stage ended with."""
 
     site: str
+    group: str
     classes: list[str]
     counts: list[int]
+    cases: int
     tensors: Tensors
+
+
+@dataclass(frozen=True)
+class Returns:
+    """A round's replies, in order of site name. `average` is Flower's weighted mean."""
+
+    turns: list[Turn]
+    replies: list[Tensors]
+    average: Average
+
+    def mean(self, parts: Sequence[Tensors]) -> Tensors:
+        """Of one part of each reply, weighted by the sites' training cases."""
+        return self.average(parts, [turn.cases for turn in self.turns]) if parts[0] else {}
 
 
 @dataclass(frozen=True)
 class Model:
     """Tensors, with the sites and classes that their axes stand for."""
 
-    sites: list[str]
-    classes: list[str]
+    scope: Scope
     tensors: Tensors
 
 
@@ -59,28 +90,66 @@ class RoundResult(NamedTuple):
 
 class Prediction(NamedTuple):
     probabilities: Tensor
-    """[candidates, n, classes]."""
-    site_weights: Tensor
-    """[n, sites]."""
+    """[candidates, n, classes]; for masks [candidates, n, 1 + structures, *size]."""
+    site_weights: Tensor | None = None
+    """[n, sites], if the method routes."""
+    strangeness: Tensor | None = None
+    """[n]: how unlike every site each image is, if the method can tell."""
+    deltas: Sequence[BlockDelta] | None = None
+    """What steered the top, if anything did, for `Backbone.attention`."""
 
 
 Predictor = Callable[[Frozen], Prediction]
 
 
 def label_space(contributions: Sequence[Contribution]) -> list[str]:
-    """The classes in order of first appearance, so that a later site never moves an index."""
+    """The classes in order of first appearance, as in `Scope`."""
     return list(dict.fromkeys(label for part in contributions for label in part.classes))
 
 
+def places_of(classes: Sequence[str], among: Sequence[str]) -> Tensor:
+    return torch.tensor([among.index(label) for label in classes], dtype=torch.long)
+
+
+def grid_tensors(grid: Sequence[Candidate]) -> Tensors:
+    """`grid.NAME` [candidates] for each name in the candidates."""
+    return {f"grid.{name}": torch.tensor([row[name] for row in grid]) for name in grid[0]}
+
+
+def check_weights(weights: Tensors, name: str) -> None:
+    """Raise ValueError for trained tensors that are all zeros, or far too large."""
+    if not any(tensor.any() for tensor in weights.values()):
+        raise ValueError(f"its {name} is all zeros")
+    if any(tensor.abs().max() > _LARGEST_WEIGHT for tensor in weights.values()):
+        raise ValueError(f"its {name} has blown up")
+
+
 class Method(ABC, Generic[SettingsT]):
-    settings_type: ClassVar[type[Settings]]
+    settings_type: ClassVar[type[Settings]] = Settings
+    sequential: ClassVar[bool] = True
+    """Whether sites may take turns, one in each stage."""
+    joint: ClassVar[bool] = False
+    """Whether all sites may train in every round of one stage. That needs `merge`, and `send` and
+    `reply_shapes` must then give the same for every site."""
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape
 
-    @abstractmethod
+    @property
+    def rounds(self) -> int:
+        """In each stage."""
+        return self.settings.train.rounds
+
+    def is_last(self, turn: Turn) -> bool:
+        return turn.round == self.rounds
+
+    def generator(self, *stream: object) -> torch.Generator:
+        """Random numbers that depend on the run's seed and on `stream` alone."""
+        return torch.Generator().manual_seed(derive_seed(self.settings.seed, *stream))
+
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        """Server: the tensors for a round. `returned` is the last round's reply, at first empty."""
+        """Server: the tensors for a round. `returned` is what `merge` last gave, at first empty."""
+        return returned
 
     @abstractmethod
     def train(
@@ -98,17 +167,23 @@ class Method(ABC, Generic[SettingsT]):
     def reply_shapes(self, turn: Turn) -> Shapes:
         """Server: the tensors that a round's reply must hold."""
 
-    @abstractmethod
     def check_reply(self, reply: Tensors) -> None:
         """Server: raise ValueError if a finite, well-shaped reply still makes no sense."""
+        check_weights(reply, "reply")
 
-    @abstractmethod
+    def merge(
+        self, returns: Returns, earlier: Sequence[Contribution], returned: Tensors
+    ) -> Tensors:
+        """Server: what to keep of a round. After the last, it is the sites' contribution."""
+        return returns.replies[0]
+
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         """Server: JSON facts about a finished stage, for the report."""
+        return {}
 
-    @abstractmethod
     def candidates(self) -> list[Candidate]:
         """The fixed grid that calibration chooses from. The first serves if nothing can choose."""
+        return [{}]
 
     @abstractmethod
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:

@@ -7,8 +7,8 @@ from fedsim.learning.prototypes import cosine
 from fedsim.learning.training import AdaptedSettings
 from fedsim.methods.adapted import AdaptedMethod, experts_of
 from fedsim.methods.base import Candidate, Model, Prediction, Predictor
-from fedsim.model.adapter import adapter_deltas
 from fedsim.model.backbone import Backbone, Frozen
+from fedsim.model.expert import expert_deltas, mixer
 from fedsim.tensors import moved
 
 
@@ -21,19 +21,20 @@ class DkDdil(AdaptedMethod[AdaptedSettings]):
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
-        experts = experts_of(tensors, len(model.sites))
-        deltas = [adapter_deltas(expert.adapter, self.settings.adapter) for expert in experts]
+        experts, settings = experts_of(tensors), self.settings.adapter
+        mix = mixer([expert.adapter for expert in experts], settings)
         scale = self.settings.train.logit_scale / tensors["grid.temperature"][:, None, None]
 
         def predict(frozen: Frozen) -> Prediction:
-            shape = (len(experts), len(frozen.tokens), len(model.classes))
+            shape = (len(experts), len(frozen.tokens), len(model.scope.classes))
             cosines = torch.full(shape, -torch.inf, device=backbone.device)
             for index, expert in enumerate(experts):
-                features = backbone.top(frozen.tokens, deltas[index])
+                features = backbone.top(
+                    frozen.tokens, expert_deltas(expert.adapter, settings, frozen)
+                )
                 cosines[index][:, expert.labels] = cosine(features, expert.prototypes)
-            winner = cosines.amax(2).argmax(0)
-            return Prediction(
-                (scale * cosines.amax(0)).softmax(-1), one_hot(winner, len(experts)).float()
-            )
+            winner = one_hot(cosines.amax(2).argmax(0), len(experts)).float()
+            probabilities = (scale * cosines.amax(0)).softmax(-1)
+            return Prediction(probabilities, winner, deltas=mix(frozen, winner))
 
         return predict

@@ -5,22 +5,19 @@
     routed = sum_d p_d * softmax(cos(f, prototypes of d) * logit_scale / temperature)
     answer = (1 - blend) * routed + blend * softmax(head(frozen features) / head_temperature)
 
-A site sees only its own images, so it cannot train a classifier of sites as DCRM-ViT does. Router
-and head are discriminants, which the server solves from the sites' summed statistics.
+The head is a discriminant, which the server solves from the sites' summed statistics.
 """
 
 from collections.abc import Sequence
 from itertools import product
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from fedsim.config import Section
-from fedsim.errors import InputError
 from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import cosine
-from fedsim.learning.statistics import Moments, measure, pool
+from fedsim.learning.statistics import as_reply, check_moments, from_reply, measure, pool
 from fedsim.learning.training import AdaptedSettings
 from fedsim.methods.adapted import AdaptedMethod, experts_of
 from fedsim.methods.base import (
@@ -32,17 +29,15 @@ from fedsim.methods.base import (
     RoundResult,
     Turn,
     label_space,
+    places_of,
 )
-from fedsim.model.adapter import AdapterBank
+from fedsim.methods.routing import solved_router
 from fedsim.model.backbone import Backbone, Frozen
 from fedsim.model.discriminant import discriminant_logits, solve_discriminant
+from fedsim.model.expert import mixer
+from fedsim.model.router import Router, RouterSettings
 from fedsim.protocol import BackboneShape
-from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
-
-
-class RouterSettings(Section):
-    block: int | None = Field(None, ge=1)
-    shrinkage: float = Field(0.1, ge=1e-3, le=1)
+from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section
 
 
 class HeadSettings(Section):
@@ -59,12 +54,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
 
     def __init__(self, settings: RoutedSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
-        self._block = settings.router.block or max(1, 5 * shape.depth // 12)
-        if self._block > shape.depth:
-            raise InputError(
-                f"router.block is {self._block}, but this backbone has only {shape.depth} blocks. "
-                "Lower it."
-            )
+        self._router = Router(settings.router, shape, settings.seed)
 
     def train(
         self,
@@ -79,41 +69,27 @@ class Routed(AdaptedMethod[RoutedSettings]):
         if not self.is_last(turn):
             return result
         size = self.settings.train.batch_size
-        moments = {
-            "router": pool(
-                measure(self._style(frozen), torch.zeros_like(labels), 1)
-                for frozen, labels in cases.batches(size)
-            )
-        }
+        result.reply.update(prefixed("router", self._router.measure(cases, size)))
         if self.settings.head.enabled:
-            moments["head"] = pool(
+            moments = pool(
                 measure(frozen.final, labels, len(turn.classes))
                 for frozen, labels in cases.batches(size)
             )
-        for name, (_, means, scatter) in moments.items():
-            result.reply.update(
-                prefixed(name, {"means": means.float(), "scatter": scatter.float()})
-            )
+            result.reply.update(prefixed("head", as_reply(moments)))
         return result
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         shapes, f = super().reply_shapes(turn), 2 * self.shape.width
         if self.is_last(turn):
-            shapes |= {"router.means": (1, f), "router.scatter": (f, f)}
+            shapes |= self._router.reply_shapes("router")
             if self.settings.head.enabled:
                 shapes |= {"head.means": (len(turn.classes), f), "head.scatter": (f, f)}
         return shapes
 
     def check_reply(self, reply: Tensors) -> None:
         super().check_reply(reply)
-        for name in ("router", "head"):
-            if not (moments := section(name, reply)):
-                continue
-            scatter = moments["scatter"].double()
-            rounding = 1e-5 * scatter.trace().abs() + 1e-12
-            _, failed = torch.linalg.cholesky_ex(scatter + rounding * torch.eye(len(scatter)))
-            if failed or (scatter - scatter.T).abs().max() > rounding or not moments["means"].any():
-                raise ValueError(f"its {name} statistics cannot have come from any images")
+        check_moments(reply, "router")
+        check_moments(reply, "head")
 
     def candidates(self) -> list[Candidate]:
         grid: dict[str, tuple[float, ...]] = {"temperature": (1.0, 0.5, 2.0, 4.0)}
@@ -126,17 +102,12 @@ class Routed(AdaptedMethod[RoutedSettings]):
         return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        tensors = super().assemble(contributions, grid)
-        by_site = pool(
-            _moments(part, "router", [sum(part.counts)], [index], len(contributions))
-            for index, part in enumerate(contributions)
-        )
-        tensors |= prefixed("router", solve_discriminant(by_site, self.settings.router.shrinkage))
+        tensors = super().assemble(contributions, grid) | solved_router(self._router, contributions)
         if self.settings.head.enabled:
             classes = label_space(contributions)
             by_class = pool(
-                _moments(
-                    part, "head", part.counts, [*map(classes.index, part.classes)], len(classes)
+                from_reply(section("head", part.tensors), part.counts).placed(
+                    places_of(part.classes, classes), len(classes)
                 )
                 for part in contributions
             )
@@ -148,39 +119,28 @@ class Routed(AdaptedMethod[RoutedSettings]):
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
-        experts = experts_of(tensors, len(model.sites))
-        bank = AdapterBank([expert.adapter for expert in experts], self.settings.adapter)
+        experts = experts_of(tensors)
+        mix = mixer([expert.adapter for expert in experts], self.settings.adapter)
         router, grid = section("router", tensors), section("grid", tensors)
         scale = self.settings.train.logit_scale / grid["temperature"][:, None, None]
 
         def predict(frozen: Frozen) -> Prediction:
-            weights = discriminant_logits(router, self._style(frozen)).softmax(1)
-            features = backbone.top(frozen.tokens, bank.mix(weights))
-            answer = features.new_zeros(len(scale), len(features), len(model.classes))
-            for expert, weight in zip(experts, weights.T, strict=True):
+            route = self._router.route(router, backbone, frozen)
+            deltas = mix(frozen, route.sites)
+            features = backbone.top(frozen.tokens, deltas)
+            answer = features.new_zeros(len(scale), len(features), len(model.scope.classes))
+            for expert, weight in zip(experts, route.sites.T, strict=True):
                 local = (scale * cosine(features, expert.prototypes)).softmax(-1)
                 answer[:, :, expert.labels] += weight[:, None] * local
             if self.settings.head.enabled:
                 answer = answer.lerp(_shared(tensors, frozen.final), grid["blend"][:, None, None])
-            return Prediction(answer, weights)
+            return Prediction(answer, route.sites, route.strangeness, deltas)
 
         return predict
-
-    def _style(self, frozen: Frozen) -> Tensor:
-        return frozen.style[:, self._block - 1]
-
-
-def _moments(
-    part: Contribution, name: str, counts: list[int], groups: list[int], total: int
-) -> Moments:
-    means, scatter = part.tensors[f"{name}.means"], part.tensors[f"{name}.scatter"]
-    own = Moments(torch.tensor(counts).double(), means.double(), scatter.double())
-    return own.placed(torch.tensor(groups), total)
 
 
 def _shared(tensors: Tensors, final: Tensor) -> Tensor:
     """The shared head's probabilities [candidates, n, classes]."""
-    which = tensors["grid.head"]
-    heads = [section(f"head.{index}", tensors) for index in range(int(which.max()) + 1)]
-    logits = torch.stack([discriminant_logits(head, final) for head in heads])[which]
+    logits = torch.stack([discriminant_logits(head, final) for head in numbered("head", tensors)])
+    logits = logits[tensors["grid.head"]]
     return (logits / tensors["grid.head_temperature"][:, None, None]).softmax(-1)

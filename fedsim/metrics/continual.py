@@ -19,7 +19,7 @@ def forgetting(accuracy: Sequence[Sequence[float | None]], cases: Sequence[int])
     drops, weights = [], []
     for site in range(len(accuracy) - 1):
         history = [value for row in accuracy[site:] if (value := row[site]) is not None]
-        if len(history) > 1:
+        if len(history) > 1 and accuracy[-1][site] is not None:
             drops.append(max(history[:-1]) - history[-1])
             weights.append(cases[site])
     return fmean(drops, weights) if drops else None

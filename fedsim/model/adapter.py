@@ -7,8 +7,8 @@ Shapes: n images, l blocks, 4 projections, d width, r ranks.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -18,7 +18,7 @@ from torch.nn.functional import linear
 from fedsim.config import Section
 from fedsim.model.backbone import BlockDelta
 from fedsim.protocol import BackboneShape
-from fedsim.tensors import Shapes, Tensors
+from fedsim.tensors import Shapes, Tensors, uniform
 
 # The paper calls tau learnable, but its equation gives it no gradient.
 TAU = 0.5
@@ -48,10 +48,9 @@ def new_adapter(
 ) -> Tensors:
     """An adapter that changes nothing yet (A is 0), with every rank just switched on."""
     shapes = adapter_shapes(shape, settings)
-    bound = shape.width**-0.5
     return {
         "A": torch.zeros(shapes["A"]),
-        "B": torch.empty(shapes["B"]).uniform_(-bound, bound, generator=generator),
+        "B": uniform(shapes["B"], shape.width, generator),
         "scores": torch.empty(shapes["scores"]).uniform_(0.001, 0.02, generator=generator),
     }
 
@@ -85,9 +84,20 @@ class LowRank:
         return linear(hidden, self.up)
 
 
-def adapter_deltas(adapter: Tensors, settings: AdapterSettings) -> list[BlockDelta]:
-    """One adapter's deltas, differentiable in A, B and the scores."""
-    return [BlockDelta(*block) for block in _factors(adapter, settings)]
+def adapter_deltas(
+    adapter: Tensors, settings: AdapterSettings, gains: Tensor | None = None
+) -> list[BlockDelta]:
+    """One adapter's deltas, differentiable in A, B and the scores.
+
+    `gains` [n, l, 4, r] scale each rank for each image.
+    """
+    blocks = _factors(adapter, settings)
+    if gains is None:
+        return [BlockDelta(*block) for block in blocks]
+    return [
+        BlockDelta(replace(qkv, gate=gain[:, :3].flatten(1)), replace(proj, gate=gain[:, 3]))
+        for (qkv, proj), gain in zip(blocks, gains.unbind(1), strict=True)
+    ]
 
 
 class AdapterBank:
@@ -99,12 +109,31 @@ class AdapterBank:
             [_stack(by_site) for by_site in zip(*block, strict=True)] for block in by_block
         ]
 
-    def mix(self, weights: Tensor) -> list[BlockDelta]:
-        """Deltas for h = W x + sum_d p_d * delta_d(x), given the weights p [n, sites]."""
+    def mix(self, weights: Tensor, gains: Tensor | None = None) -> list[BlockDelta]:
+        """Deltas for h = W x + sum_d p_d * delta_d(x), given the weights p [n, sites].
+
+        `gains` [n, sites, l, 4, r] scale each rank for each image.
+        """
+
+        def gated(stack: _Stack, block: int, projections: slice) -> LowRank:
+            gate = weights[:, stack.owner]
+            if gains is not None:
+                gate = gate * gains[:, :, block, projections].flatten(1)[:, stack.places]
+            return LowRank(stack.down, stack.up, gate)
+
         return [
-            BlockDelta(*(LowRank(down, up, weights[:, owner]) for down, up, owner in block))
-            for block in self._blocks
+            BlockDelta(gated(qkv, block, slice(3)), gated(proj, block, slice(3, 4)))
+            for block, (qkv, proj) in enumerate(self._blocks)
         ]
+
+
+class _Stack(NamedTuple):
+    """Factors joined along the rank, with each rank's site and its place before any was dropped."""
+
+    down: Tensor
+    up: Tensor
+    owner: Tensor
+    places: Tensor
 
 
 def _factors(adapter: Tensors, settings: AdapterSettings) -> list[tuple[LowRank, LowRank]]:
@@ -117,10 +146,8 @@ def _factors(adapter: Tensors, settings: AdapterSettings) -> list[tuple[LowRank,
     ]
 
 
-def _stack(by_site: Sequence[LowRank]) -> tuple[Tensor, Tensor, Tensor]:
-    """The factors joined along the rank, and the site that owns each rank."""
+def _stack(by_site: Sequence[LowRank]) -> _Stack:
     down = torch.cat([factors.down for factors in by_site])
     up = torch.cat([factors.up for factors in by_site], dim=1)
-    owner = torch.arange(len(by_site), device=up.device).repeat_interleave(len(by_site[0].down))
-    on = (up != 0).any(dim=0)
-    return down[on], up[:, on], owner[on]
+    on = (up != 0).any(dim=0).nonzero()[:, 0]
+    return _Stack(down[on], up[:, on], on // len(by_site[0].down), on)

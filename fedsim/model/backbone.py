@@ -4,8 +4,8 @@ Shapes: n cases, s sequences, t tokens, d width. A case is one sequence of token
 volume whose slabs pass one by one. Features are means over a case's sequences.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -27,13 +27,23 @@ class Frozen(NamedTuple):
     """[n, depth, 2d]: mean and deviation of the patch tokens after each block."""
     final: Tensor
     """[n, 2d]: the class token and the mean patch token, after the last norm."""
+    pixels: Tensor
+    """The input itself. Where only a decoder would read it, a site gives [n, 0]."""
+
+    def select(self, indices: Tensor | list[int]) -> "Frozen":
+        return Frozen(*(field[indices] for field in self))
 
 
 class BlockDelta(NamedTuple):
-    """What to add to a block's two attention projections, given their input [n * s, t, d]."""
+    """How one block of the top is steered. What is None is left alone."""
 
-    qkv: Callable[[Tensor], Tensor]
-    proj: Callable[[Tensor], Tensor]
+    qkv: Callable[[Tensor], Tensor] | None = None
+    """What to add to this projection's output, given its input [n * s, t, d]."""
+    proj: Callable[[Tensor], Tensor] | None = None
+    bias: Tensor | None = None
+    """[n, t, t], added to every head's attention logits."""
+    keep: Tensor | None = None
+    """[n], the factor on all that the block adds to its input: drop path."""
 
 
 class Pretrained(NamedTuple):
@@ -58,7 +68,11 @@ class Backbone(nn.Module):
         self.vit = vit = pretrained.vit.eval().requires_grad_(False)
         self.fingerprint = pretrained.fingerprint
         self.shape = BackboneShape(
-            width=vit.embed_dim, depth=len(vit.blocks), top_blocks=top_blocks
+            width=vit.embed_dim,
+            depth=len(vit.blocks),
+            top_blocks=top_blocks,
+            grid=vit.patch_embed.grid_size,
+            tokens=vit.num_prefix_tokens + vit.patch_embed.num_patches,
         )
         self.register_buffer("mean", torch.tensor(pretrained.mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(pretrained.std).view(3, 1, 1))
@@ -68,6 +82,16 @@ class Backbone(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.mean.device
+
+    def shape_for(self, *, is_volume: bool) -> BackboneShape:
+        """`shape` is that for images. Volumes have another grid of patches."""
+        if not is_volume:
+            return self.shape
+        volume = self._volume_settings
+        columns, rows, slabs = (n // p for n, p in zip(volume.size, volume.patch, strict=True))
+        patches = rows * columns * (1 if volume.embedding == "slices" else slabs)
+        tokens = self.vit.num_prefix_tokens + patches
+        return self.shape.model_copy(update={"grid": (slabs, rows, columns), "tokens": tokens})
 
     @torch.no_grad()
     def encode(self, cases: Tensor) -> Frozen:
@@ -90,21 +114,65 @@ class Backbone(nn.Module):
                 tokens = x
         x = vit.norm(x)
         final = torch.cat([self._pool(x), self._mean_patch(x)], dim=1).unflatten(0, by_case).mean(1)
-        return Frozen(tokens.unflatten(0, by_case), torch.stack(style, dim=1), final)
+        return Frozen(tokens.unflatten(0, by_case), torch.stack(style, dim=1), final, cases)
 
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top."""
-        blocks: Any = self.vit.blocks[-self.shape.top_blocks :]
-        with ExitStack() as hooks:
-            for block, delta in zip(blocks, deltas, strict=True):
-                hooks.enter_context(block.attn.qkv.register_forward_hook(_adding(delta.qkv)))
-                hooks.enter_context(block.attn.proj.register_forward_hook(_adding(delta.proj)))
+        with self._steered(deltas) as (blocks, hooks):
             if self.vit.global_pool == "token":
                 # After the last attention only the class token matters, so only it goes on.
                 for layer in (blocks[-1].attn.proj, blocks[-1].mlp):
                     hooks.enter_context(layer.register_forward_pre_hook(_class_token_only))
             features = self._pool(self.vit.norm(blocks(tokens.flatten(0, 1))))
         return features.view(*tokens.shape[:2], -1).mean(1)
+
+    def top_patches(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """As `top`, but every patch's token: [n, patches, d]."""
+        with self._steered(deltas) as (blocks, _):
+            return self.patches(self.vit.norm(blocks(tokens.flatten(0, 1))).view_as(tokens))
+
+    def patches(self, tokens: Tensor) -> Tensor:
+        """[n, patches, d] out of [n, s, t, d], in the order of the grid."""
+        return tokens[:, :, self.vit.num_prefix_tokens :].flatten(1, 2)
+
+    @torch.no_grad()
+    def attention(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """[n, patches]: where the pooled token looks in the last block, as a mean over the heads.
+
+        Each case's weights add up to 1.
+        """
+        seen: list[Tensor] = []
+        with self._steered(deltas) as (blocks, hooks):
+            layer = blocks[-1].attn
+            for norm in (layer.q_norm, layer.k_norm):
+                hooks.enter_context(norm.register_forward_hook(lambda *call: seen.append(call[2])))
+            blocks(tokens.flatten(0, 1))
+        queries, keys = seen
+        logits = layer.scale * queries @ keys.mT
+        if (bias := deltas[-1].bias) is not None:
+            logits = logits + _by_sequence(bias, logits)[:, None]
+        weights = logits.softmax(-1).mean(1)
+        pooled = self.vit.global_pool == "token"
+        rows = weights[:, :1] if pooled else weights[:, self.vit.num_prefix_tokens :]
+        looks = self.patches(rows.mean(1).view(*tokens.shape[:3], 1))[..., 0]
+        return looks / looks.sum(1, keepdim=True)
+
+    @contextmanager
+    def _steered(self, deltas: Sequence[BlockDelta]) -> Iterator[tuple[Any, ExitStack]]:
+        blocks: Any = self.vit.blocks[-self.shape.top_blocks :]
+        with ExitStack() as hooks:
+            for block, delta in zip(blocks, deltas, strict=True):
+                for layer, change in ((block.attn.qkv, delta.qkv), (block.attn.proj, delta.proj)):
+                    if change is not None:
+                        hooks.enter_context(layer.register_forward_hook(_adding(change)))
+                if delta.bias is not None:
+                    biasing = _biasing(delta.bias)
+                    hooks.enter_context(
+                        block.attn.register_forward_pre_hook(biasing, with_kwargs=True)
+                    )
+                if delta.keep is not None:
+                    hooks.enter_context(block.register_forward_hook(_keeping(delta.keep)))
+            yield blocks, hooks
 
     def _embed(self, images: Tensor) -> Tensor:
         return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))
@@ -137,6 +205,23 @@ class Backbone(nn.Module):
 
 def _adding(delta: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda _module, inputs, output: output + delta(inputs[0])
+
+
+def _biasing(bias: Tensor) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    return lambda _module, inputs, options: (
+        inputs,
+        options | {"attn_mask": _by_sequence(bias, inputs[0])[:, None]},
+    )
+
+
+def _keeping(keep: Tensor) -> Callable[..., Tensor]:
+    return lambda _module, inputs, output: inputs[0].lerp(
+        output, _by_sequence(keep, output)[:, None, None]
+    )
+
+
+def _by_sequence(by_case: Tensor, sequences: Tensor) -> Tensor:
+    return by_case.repeat_interleave(len(sequences) // len(by_case), dim=0)
 
 
 def _class_token_only(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:

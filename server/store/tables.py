@@ -32,7 +32,7 @@ class OfRun(Base):
 
 
 class Site(OfRun):
-    """A site's description of itself, and the stage that the schedule gave it."""
+    """A site's description of itself, and its place in the schedule."""
 
     __tablename__ = "sites"
 
@@ -58,7 +58,6 @@ class Stage(OfRun):
     __tablename__ = "stages"
 
     number: Mapped[int] = mapped_column(primary_key=True)
-    site: Mapped[str]
     training: Mapped[dict[str, Any]]
     calibration: Mapped[dict[str, Any]]
 
@@ -72,6 +71,16 @@ class Metric(OfRun):
     site: Mapped[str] = mapped_column(primary_key=True)
     counts: Mapped[dict[str, Any]]
     reply_bytes: Mapped[int] = mapped_column(BigInteger)
+
+
+class Gap(OfRun):
+    """A site that stayed away from `stage` on. If it had `taught`, it is still in the model."""
+
+    __tablename__ = "gaps"
+
+    site: Mapped[str] = mapped_column(primary_key=True)
+    stage: Mapped[int]
+    taught: Mapped[bool]
 
 
 class Artefact(OfRun):
@@ -105,3 +114,4 @@ class Run(Base):
     rounds: Mapped[list[Round]] = _children(Round.stage, Round.number, Round.site)
     stages: Mapped[list[Stage]] = _children(Stage.number)
     metrics: Mapped[list[Metric]] = _children(Metric.stage, Metric.site)
+    gaps: Mapped[list[Gap]] = _children(Gap.stage, Gap.site)

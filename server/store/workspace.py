@@ -59,8 +59,8 @@ class Workspace:
         return run_id or known[-1]
 
     def load(self, run_id: str) -> Run:
-        """The run with its sites, rounds, stages and metrics."""
-        children = (Run.sites, Run.rounds, Run.stages, Run.metrics)
+        """The run with its sites, rounds, stages, metrics and gaps."""
+        children = (Run.sites, Run.rounds, Run.stages, Run.metrics, Run.gaps)
         with self.reading() as session:
             return session.get_one(Run, run_id, options=[*map(selectinload, children)])
 

@@ -12,7 +12,6 @@ from fedsim.console import plain_console
 from fedsim.errors import first_few
 from fedsim.protocol import Description
 from server.progress import Listener
-from server.terminal.wording import percent
 
 
 class _TimeLeft(progress.ProgressColumn):
@@ -24,7 +23,6 @@ class _TimeLeft(progress.ProgressColumn):
 class ProgressDisplay(Listener):
     def __init__(self) -> None:
         self.run_id: str | None = None
-        self._order: Sequence[str] = ()
         self._console = plain_console(stderr=True)
         self._bars = progress.Progress(
             progress.SpinnerColumn(),
@@ -56,9 +54,8 @@ class ProgressDisplay(Listener):
         self.note(f"Run {run_id}")
 
     def planned(self, order: Sequence[Description], done: float, total: float) -> None:
-        self._order = [site.site for site in order]
         for stage, site in enumerate(order, start=1):
-            cases = sum(site.classes.values())
+            cases = sum(site.splits.values())
             classes = first_few((f"{label} {n}" for label, n in site.classes.items()), 12)
             self.note(f"{stage} {site.site}: {cases} cases, {site.patients} patients; {classes}")
         self._bars.reset(self._task, total=total, completed=int(done))
@@ -72,15 +69,6 @@ class ProgressDisplay(Listener):
 
     def advanced(self, work: float) -> None:
         self._bars.advance(self._task, work)
-
-    def evaluated(self, stage: int, accuracy: float | None, balanced: float | None) -> None:
-        scores = (
-            f"accuracy {percent(accuracy)}%, balanced {percent(balanced)}%, on the sites so far"
-        )
-        self.note(
-            f"Stage {stage} of {len(self._order)}, {self._order[stage - 1]}: "
-            + ("done, no test case yet" if accuracy is None else scores)
-        )
 
     def note(self, text: str) -> None:
         self._console.print(text)

@@ -9,8 +9,27 @@ from rich.text import Text
 from fedsim.console import new_table, plain_console, print_whole
 from fedsim.errors import first_few
 from server.reports import Report
+from server.scores import MAIN_SCORE
 from server.store.workspace import Workspace
 from server.terminal.wording import command_line, percent
+
+_LISTED = {
+    "classification": {
+        "Accuracy": "final_accuracy",
+        "Balanced": "final_balanced_accuracy",
+        "Largest": "majority_accuracy",
+    },
+    "segmentation": {"Dice": "final_dice", "Alarms": "false_alarm_rate"},
+}
+_WORDS = {"classification": "accuracy", "segmentation": "Dice"}
+_SECOND_SCORE = {
+    "classification": ("Balanced", "balanced_accuracy"),
+    "segmentation": ("Alarms", "false_alarm_rate"),
+}
+_BASELINES = {
+    "classification": {"Largest class": "majority_", "Site's largest": "site_majority_"},
+    "segmentation": {},
+}
 
 
 def print_report(report: Report, workspace: Workspace) -> None:
@@ -21,20 +40,23 @@ def print_report(report: Report, workspace: Workspace) -> None:
         console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))
     if report["stages"]:
         _print_stages(console, report)
-    if report["summary"]["final_accuracy"] is not None:
-        _print_summary(console, report["summary"])
+    if report["summary"][f"final_{MAIN_SCORE[report['task']]}"] is not None:
+        _print_summary(console, report)
     console.print()
     for name, site in report["sites"].items():
         if site["withheld"]:
             console.print(
                 f"{name} withheld {', '.join(site['withheld'])} from training: fewer than "
-                f"{report['settings']['min_class_size']} training cases. Test cases still count."
+                f"{site['min_class_size']} training cases. Test cases still count."
             )
         if site["left_out"]:
             counts = ", ".join(f"{n} {reason}" for reason, n in site["left_out"].items())
             console.print(f"{name} left out {counts}. 'fedsim check' names them.")
         if not site["splits"]["test"]:
             console.print(f"{name} has no test case, so it has no score.")
+    for gap in report["gaps"]:
+        loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
+        console.print(f"{gap['site']} stayed away from stage {gap['stage']} on, and {loss}.")
     if unnamed := [name for name, site in report["sites"].items() if site["without_patient_id"]]:
         console.print(
             f"Cases without a patient id were split by image at {first_few(unnamed)}. "
@@ -52,17 +74,15 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
     if not runs:
         console.print(f"No runs in {workspace.folder}. Start one: {command_line(workspace, 'run')}")
         return
-    for federation in dict.fromkeys(map(_federation, runs)):
-        table = new_table(
-            ["Run", "Status", "Method"], ["Seed", "Stages", "Accuracy", "Balanced", "Largest"]
-        )
-        for run in (run for run in runs if _federation(run) == federation):
-            scores = ("final_accuracy", "final_balanced_accuracy", "majority_accuracy")
+    for federation, task in dict.fromkeys((_federation(run), run["task"]) for run in runs):
+        scores = _LISTED[task]
+        table = new_table(["Run", "Status", "Method"], ["Seed", "Stages", *scores])
+        for run in (run for run in runs if (_federation(run), run["task"]) == (federation, task)):
             table.add_row(
                 *(run["run"], run["status"], run["method"]),
                 None if run["seed"] is None else str(run["seed"]),
                 f"{run['stages_done']}/{run['stages_planned']}",
-                *(percent(run["summary"][key]) for key in scores),
+                *(percent(run["summary"][key]) for key in scores.values()),
             )
         console.print(f"\n{federation}", style="bold")
         print_whole(console, table)
@@ -75,7 +95,10 @@ def _federation(report: Report) -> str:
 
 def _print_stages(console: Console, report: Report) -> None:
     """In as many blocks of stages as the terminal's width needs."""
-    console.print("\nTest accuracy in % after each stage; in brackets, before the site joined")
+    when = "after each stage; in brackets, before the site joined"
+    if report["settings"]["schedule"] == "joint":
+        when = "after all sites have trained together"
+    console.print(f"\nTest {_WORDS[report['task']]} in % {when}")
     names = max(len("Site's largest"), *(len(name) + 3 for name in report["order"]))
     fitting = max(3, (console.width - names - len(" Cases Balanced")) // len(" (99.9)"))
     numbers = range(len(report["stages"]))
@@ -86,50 +109,71 @@ def _print_stages(console: Console, report: Report) -> None:
 
 
 def _stage_table(report: Report, block: range) -> Table:
-    """Its last column is the balanced accuracy after its last stage."""
-    stages = [report["stages"][index] for index in block]
-    table = new_table(["Site"], ["Cases", *(str(index + 1) for index in block), "Balanced"])
+    """Its last column is a second score, after its last stage."""
+    task, stages = report["task"], [report["stages"][index] for index in block]
+    main, (heading, second) = MAIN_SCORE[task], _SECOND_SCORE[task]
+    table = new_table(["Site"], ["Cases", *(str(index + 1) for index in block), heading])
     for position, name in enumerate(report["order"]):
-        scores = [percent(stage["sites"][name]["accuracy"]) for stage in stages]
+        scores = [percent(stage["sites"][name][main]) for stage in stages]
         cells = [
-            Text(f"({score})", style="dim") if index < position else Text(score)
-            for index, score in zip(block, scores, strict=True)
+            Text(f"({score})", style="dim") if stage["site"] and index < position else Text(score)
+            for index, stage, score in zip(block, stages, scores, strict=True)
         ]
-        last = stages[-1]["sites"][name]
-        balanced = percent(last["balanced_accuracy"])
-        table.add_row(f"{position + 1} {name}", str(last["n"]), *cells, balanced)
+        cases, last = report["sites"][name]["splits"]["test"], stages[-1]["sites"][name]
+        table.add_row(f"{position + 1} {name}", str(cases), *cells, percent(last[second]))
     table.add_section()
     last = stages[-1]["pooled"]
-    for title, prefix in (
-        ("Sites so far", ""),
-        ("Largest class", "majority_"),
-        ("Site's largest", "site_majority_"),
-    ):
+    for title, prefix in ({"Sites so far": ""} | _BASELINES[task]).items():
         table.add_row(
             title,
             "" if prefix else str(last["n"]),
-            *(percent(stage["pooled"][f"{prefix}accuracy"]) for stage in stages),
-            percent(last[f"{prefix}balanced_accuracy"]),
+            *(percent(stage["pooled"][f"{prefix}{main}"]) for stage in stages),
+            percent(last[f"{prefix}{second}"]),
             style=None if prefix else "bold",
         )
     return table
 
 
-def _print_summary(console: Console, summary: Report) -> None:
+def _print_summary(console: Console, report: Report) -> None:
+    task, summary = report["task"], report["summary"]
+    console.print()
+    if task == "segmentation":
+        print_whole(console, _structure_table(report["stages"][-1]["pooled"]["structures"]))
+        console.print("Alarms: how often a structure was drawn in a case that lacks it.")
+    else:
+        print_whole(console, _baseline_table(summary))
+    console.print()
+    lines = {
+        f"average_{MAIN_SCORE[task]}": f"Average {_WORDS[task]} over the stages: {{}}%",
+        "forgetting": "Forgetting: {} points",
+        "router_accuracy": "Images matched to their own site: {}%",
+        "group_router_accuracy": "Images matched to their own group: {}%",
+    }
+    for key, line in lines.items():
+        if summary[key] is not None:
+            console.print(line.format(percent(summary[key])))
+    if summary["clip_cosine"] is not None:
+        console.print(f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}")
+
+
+def _baseline_table(summary: Report) -> Table:
     table = new_table(["At the end, in %"], ["Accuracy", "Balanced"])
     for title, prefix in (
         ("The model", "final_"),
         ("Always the largest class", "majority_"),
         ("Always each site's largest class", "site_majority_"),
     ):
+        scores = (summary[f"{prefix}{key}"] for key in ("accuracy", "balanced_accuracy"))
+        table.add_row(title, *map(percent, scores))
+    return table
+
+
+def _structure_table(structures: Report) -> Table:
+    table = new_table(["At the end, in %"], ["Cases with it", "Dice", "Cases without", "Alarms"])
+    for name, scores in structures.items():
         table.add_row(
-            title,
-            percent(summary[f"{prefix}accuracy"]),
-            percent(summary[f"{prefix}balanced_accuracy"]),
+            name,
+            *(str(scores["present"]), percent(scores["dice"])),
+            *(str(scores["absent"]), percent(scores["false_alarm_rate"])),
         )
-    console.print()
-    print_whole(console, table)
-    console.print(f"\nAverage accuracy over the stages: {percent(summary['average_accuracy'])}%")
-    if summary["forgetting"] is not None:
-        console.print(f"Forgetting: {percent(summary['forgetting'])} points")
-    console.print(f"Images matched to their own site: {percent(summary['router_accuracy'])}%")
+    return table

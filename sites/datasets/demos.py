@@ -11,6 +11,7 @@ from fedsim.errors import InputError, suggest
 # A generator whose output changes needs a new folder name, or old copies would stay in use.
 _DEMOS = {
     "lesions": ("lesions-1", "sites.datasets.hospitals:write_hospitals"),
+    "lesion-masks": ("lesion-masks-1", "sites.datasets.hospitals:write_masked_hospitals"),
     "cyst-3d": ("cyst-3d-1", "sites.datasets.centres:write_centres"),
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedsim.config import Task
 from fedsim.fingerprints import derive_seed
 from sites.datasets.capture import Photometric, write_capture
 from sites.datasets.layout import write_labels, write_synthetic_toml
@@ -68,16 +69,21 @@ HOSPITALS = (
 )
 
 
-def write_hospitals(folder: Path, seed: int = 0) -> None:
+def write_hospitals(folder: Path, seed: int = 0, task: Task = "classification") -> None:
     """The same `seed` gives the same files."""
     for hospital in HOSPITALS:
         rng = np.random.default_rng(derive_seed(seed, hospital.name))
         _write_hospital(folder / hospital.name, hospital, rng)
-    write_synthetic_toml(folder, "Seven hospitals", {h.name: h.joined for h in HOSPITALS})
+    write_synthetic_toml(folder, "Seven hospitals", {h.name: h.joined for h in HOSPITALS}, task)
+
+
+def write_masked_hospitals(folder: Path) -> None:
+    write_hospitals(folder, task="segmentation")
 
 
 def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) -> None:
     (folder / "images").mkdir(parents=True)
+    (folder / "masks").mkdir()
     rows, patients = [], itertools.count(1)
     for label, remaining in zip(CLASSES, hospital.images, strict=False):
         while remaining:
@@ -88,12 +94,20 @@ def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) 
             remaining -= views
             for view in range(1, views + 1):
                 file = f"images/{patient}_{view}.{'dcm' if hospital.dicom else 'png'}"
-                picture = draw(lesion, hospital.scanner, rng)
+                mask_file = f"masks/{patient}_{view}.png"
+                picture, mask = draw(lesion, hospital.scanner, rng)
+                Image.fromarray(mask).save(folder / mask_file)
                 if hospital.dicom:
                     write_capture(folder / file, picture, hospital.dicom, patient, acquired)
                 else:
                     Image.fromarray(picture).save(folder / file)
                 rows.append(
-                    {"file": file, "label": label, "patient_id": patient, "acquired": acquired}
+                    {
+                        "file": file,
+                        "label": label,
+                        "patient_id": patient,
+                        "mask": mask_file,
+                        "acquired": acquired,
+                    }
                 )
     write_labels(folder, rows)

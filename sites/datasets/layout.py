@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tomli_w
 
+from fedsim.config import Task
+
 
 def write_labels(site: Path, rows: Sequence[Mapping[str, object]]) -> None:
     with (site / "labels.csv").open("w", encoding="utf-8", newline="") as table:
@@ -15,7 +17,10 @@ def write_labels(site: Path, rows: Sequence[Mapping[str, object]]) -> None:
         writer.writerows(rows)
 
 
-def write_synthetic_toml(folder: Path, name: str, joined: Mapping[str, date]) -> None:
+def write_synthetic_toml(
+    folder: Path, name: str, joined: Mapping[str, date], task: Task = "classification"
+) -> None:
     sites = {site: {"joined": day} for site, day in joined.items()}
-    content = tomli_w.dumps({"name": name, "synthetic": True, "sites": sites})
+    settings = {} if task == "classification" else {"settings": {"task": task}}
+    content = tomli_w.dumps({"name": name, "synthetic": True, **settings, "sites": sites})
     (folder / "federation.toml").write_text(content, encoding="utf-8")

@@ -69,8 +69,10 @@ def patients_lesion(label: str, rng: np.random.Generator) -> Lesion:
     )
 
 
-def draw(lesion: Lesion, scanner: Scanner, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """One RGB view [SIZE, SIZE, 3] of the lesion, at a random place and angle."""
+def draw(
+    lesion: Lesion, scanner: Scanner, rng: np.random.Generator
+) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+    """One RGB view [SIZE, SIZE, 3] of the lesion, at a random place and angle, and its mask."""
     rows, columns = np.mgrid[:SIZE, :SIZE] / SIZE - 0.5
     place = (columns + 1j * rows - complex(*rng.uniform(-0.1, 0.1, 2))) / scanner.zoom
     place = place * np.exp(2j * np.pi * rng.random())
@@ -96,7 +98,7 @@ def draw(lesion: Lesion, scanner: Scanner, rng: np.random.Generator) -> NDArray[
     image *= 1 - scanner.vignette * 2 * (rows**2 + columns**2)
     image += scanner.lines * np.sin(rows * SIZE * 1.3) + scanner.noise * rng.normal(size=rows.shape)
     colour = np.clip(image, 0, 1)[..., None] ** scanner.gamma * np.array(scanner.tint)
-    return np.asarray(np.clip(colour * rng.normal(1, 0.04), 0, 1) * 255, dtype=np.uint8)
+    return (np.clip(colour * rng.normal(1, 0.04), 0, 1) * 255).astype(np.uint8), depth > 0
 
 
 def _waves(angle: Field, lowest: int, highest: int, rng: np.random.Generator) -> Field:

@@ -92,16 +92,20 @@ def _row(table: Table, line: Line, classes: list[int], spec: SiteSpec) -> Row:
 
 def _without_unlabelled(table: Table, rows: list[Row], listing: Listing) -> list[Row]:
     """A table with masks and no label at all is for segmentation, and keeps its rows."""
-    kept = [row for row in rows if row.case.label] or [
-        row for row in rows if row.case.mask and (row.case.file or row.keys)
-    ]
+    masked = [row for row in rows if row.case.mask and (row.case.file or row.keys)]
+    if listing.task == "segmentation":
+        kept, needed = masked, "mask"
+    else:
+        kept, needed = [row for row in rows if row.case.label] or masked, "label"
     if not (kept or listing.problems):
-        raise DataError([f"{table.path} has no row with a label. Fill in each image's class."])
+        raise DataError(
+            [f"{table.path} has no row with a {needed}. Fill in each image's {needed}."]
+        )
     if dropped := sorted({row.line for row in rows} - {row.line for row in kept}):
         listing.left_out["unlabelled"] += len(dropped)
         listing.warnings.append(
             f"{table.path}: unlabelled rows are left out, {len(dropped)} in all "
-            f"(line {first_few(map(str, dropped))}). Give them a label to use them."
+            f"(line {first_few(map(str, dropped))}). Give them a {needed} to use them."
         )
     return kept
 

@@ -1,7 +1,6 @@
 """The contract that every method keeps, and each one's own way of predicting."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,65 +12,23 @@ from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import Memory
 from fedsim.learning.statistics import measure
 from fedsim.learning.training import AdapterTrainer
-from fedsim.methods import METHODS, method_type
-from fedsim.methods.base import Contribution, Model, Turn, label_space
+from fedsim.methods import METHODS
 from fedsim.model.adapter import AdapterBank, adapter_deltas
 from fedsim.model.backbone import Frozen
 from fedsim.model.discriminant import discriminant_logits, solve_discriminant
-from fedsim.overrides import resolve_settings
-from fedsim.tensors import check_tensors, from_bytes, section, snapshot, to_bytes
+from fedsim.tensors import section, snapshot, to_bytes
+from tests.fedsim.teaching import everything, first_turn, make_cases, make_method, predict, teach
 from tests.helpers import SIDE
 
-SITES = {"first": ["a", "b"], "second": ["b", "c"]}
 every_method = pytest.mark.parametrize("name", METHODS)
-
-
-def make_cases(backbone, seed, labels):
-    labels = torch.tensor(labels, dtype=torch.long)
-    images = torch.rand(len(labels), 3, SIDE, SIDE, generator=torch.Generator().manual_seed(seed))
-    frozen = backbone.encode(images * 0.7 + 0.1 * (labels + seed).view(-1, 1, 1, 1))
-    return Cases(labels, lambda indices: Frozen(*(field[indices] for field in frozen)))
-
-
-def everything(cases):
-    return cases.load(list(range(len(cases))))
-
-
-def make_method(backbone, name="routed", **values):
-    base = {"method": name, "train.epochs": 3, "train.batch_size": 4, "train.learning_rate": 0.02}
-    return method_type(name)(resolve_settings(base | values), backbone.shape)
-
-
-def teach(backbone, method):
-    """Two stages, the second with a new class. Everything passes through bytes, as in a run."""
-    parts, sent, replies, data = [], [], [], []
-    for stage, (site, classes) in enumerate(SITES.items(), start=1):
-        cases, reply, state = make_cases(backbone, stage, [0] * 6 + [1] * 3), {}, {}
-        for number in range(1, method.settings.train.rounds + 1):
-            turn = Turn(site, stage, number, classes)
-            sent.append(from_bytes(to_bytes(method.send(turn, parts, reply))))
-            validation = make_cases(backbone, 9, [0, 1])
-            reply, _, state = method.train(turn, backbone, cases, validation, sent[-1], state)
-            reply, state = from_bytes(to_bytes(reply)), from_bytes(to_bytes(state))
-            check_tensors(reply, method.reply_shapes(turn))
-            method.check_reply(reply)
-            replies.append(reply)
-        parts.append(Contribution(site, classes, [6, 3], reply))
-        data.append(cases)
-    return SimpleNamespace(parts=parts, sent=sent, replies=replies, data=data)
-
-
-def predict(backbone, method, parts, grid, frozen):
-    tensors = from_bytes(to_bytes(method.assemble(parts, grid)))
-    return method.predictor(backbone, Model(list(SITES), label_space(parts), tensors))(frozen)
+adapted_methods = pytest.mark.parametrize("name", ["routed", "dk-ddil"])
 
 
 @every_method
 def test_training_leaves_the_backbone_bit_identical(backbone, name):
     before, images = snapshot(backbone.state_dict()), torch.rand(2, 3, SIDE, SIDE)
     output = backbone.encode(images).final
-    taught = teach(backbone, make_method(backbone, name))
-    assert taught.parts[0].tensors["adapter.A"].abs().max() > 0
+    teach(backbone, make_method(backbone, name))
     assert to_bytes(backbone.state_dict()) == to_bytes(before)
     assert torch.equal(backbone.encode(images).final, output)
 
@@ -81,16 +38,16 @@ def test_the_chosen_candidate_predicts_as_it_did_in_the_grid(backbone, name):
     method = make_method(backbone, name)
     taught, grid = teach(backbone, method), method.candidates()
     frozen = everything(taught.data[0])
-    probabilities, weights = predict(backbone, method, taught.parts, grid, frozen)
+    probabilities, weights, *_ = predict(backbone, method, taught.parts, grid, frozen)
     assert probabilities.shape == (len(grid), 9, 3)
     assert_close(probabilities.sum(-1), torch.ones(len(grid), 9))
-    assert_close(weights.sum(-1), torch.ones(9))
+    assert weights is None or torch.allclose(weights.sum(-1), torch.ones(9))
     for index in (0, len(grid) // 2, len(grid) - 1):
         alone = predict(backbone, method, taught.parts, [grid[index]], frozen)
         assert_close(alone.probabilities[0], probabilities[index])
 
 
-@every_method
+@adapted_methods
 def test_a_later_site_leaves_earlier_adapters_and_prototypes_alone(backbone, name):
     method = make_method(backbone, name)
     parts, grid = teach(backbone, method).parts, method.candidates()[:1]
@@ -119,7 +76,9 @@ def test_dk_ddil_answers_with_the_nearest_prototype_of_any_site(backbone):
     method = make_method(backbone, "dk-ddil")
     taught = teach(backbone, method)
     frozen = everything(make_cases(backbone, 1, [0, 1, 2, 3]))
-    probabilities, weights = predict(backbone, method, taught.parts, [{"temperature": 1.0}], frozen)
+    probabilities, weights, *_ = predict(
+        backbone, method, taught.parts, [{"temperature": 1.0}], frozen
+    )
     for image in range(4):
         found = []
         for site, part in enumerate(taught.parts):
@@ -136,7 +95,7 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
     taught = teach(backbone, method)
     frozen = everything(make_cases(backbone, 1, [0, 1, 1, 2]))
     row = {"temperature": 2.0, "blend": 0.3, "shrinkage": 0.6, "head_temperature": 50.0}
-    probabilities, weights = predict(backbone, method, taught.parts, [row], frozen)
+    probabilities, weights, *_ = predict(backbone, method, taught.parts, [row], frozen)
 
     pooled = Frozen(*map(torch.cat, zip(*map(everything, taught.data), strict=True)))
     router = solve_discriminant(measure(pooled.style[:, 1], torch.arange(18) // 9, 2), 0.5)
@@ -157,7 +116,7 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
 
 def make_trainer(backbone, labels, **values):
     method = make_method(backbone, **values)
-    sent = method.send(Turn("site", 1, 1, ["a", "b"]), [], {})
+    sent = method.send(first_turn(1), [], {})
     parts = section("adapter", sent), Memory(**section("memory", sent))
     return AdapterTrainer(backbone, method.settings, make_cases(backbone, 0, labels), *parts, {})
 
@@ -213,7 +172,7 @@ def test_the_best_checkpoint_on_validation_cases_is_sent_with_its_prototypes(bac
     validation = Cases(1 - cases.labels, cases.load)
     reply, state, history = {}, {}, []
     for number in (1, 2, 3):
-        turn = Turn("site", 1, number, ["a", "b"])
+        turn = first_turn(number)
         sent = method.send(turn, [], reply)
         reply, figures, state = method.train(turn, backbone, cases, validation, sent, state)
         history.append((figures["validation_loss"], section("adapter", reply)))

@@ -4,7 +4,7 @@ import pytest
 
 from fedsim.config import PRESETS
 from fedsim.errors import InputError
-from fedsim.methods import METHODS
+from fedsim.methods import METHODS, method_type
 from fedsim.overrides import flatten, parse_assignment, resolve_settings
 from tests.helpers import ROOT
 
@@ -49,5 +49,6 @@ def test_bad_settings_are_named(values, message):
 def test_the_manual_lists_exactly_the_settings_there_are():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
-    real = {key for m in METHODS for key in flatten(resolve_settings({"method": m}).model_dump())}
+    schemas = [method_type(m, task).settings_type for m, tasks in METHODS.items() for task in tasks]
+    real = {key for schema in schemas for key in flatten(schema().model_dump())}
     assert listed == real

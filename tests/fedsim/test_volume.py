@@ -28,7 +28,8 @@ def as_image(slab):
 
 def test_one_inflated_slab_equals_the_2d_model_on_its_mean(load):
     backbone, slab = load("inflated", size=(SIDE, SIDE, 2)), volumes(2)
-    assert_close(backbone.encode(slab), backbone.encode(as_image(slab)), atol=1e-4, rtol=1e-4)
+    deep, flat = (backbone.encode(x)._replace(pixels=None) for x in (slab, as_image(slab)))
+    assert_close(deep, flat, atol=1e-4, rtol=1e-4)
 
 
 def test_slices_pool_the_2d_model_over_the_slabs(load):

@@ -34,7 +34,8 @@ def test_cached_features_are_the_backbones_and_need_no_image(cache, backbone, so
     images = [preprocess(read_scan(tmp_path / "site" / s.case.file), settings) for s in sources]
     cache().fill(sources)
     shutil.rmtree(tmp_path / "site")
-    assert_close(cache().load(sources), backbone.encode(torch.stack(images)), rtol=1e-3, atol=1e-4)
+    fresh = backbone.encode(torch.stack(images))._replace(pixels=torch.empty(len(images), 0))
+    assert_close(cache().load(sources), fresh, rtol=1e-3, atol=1e-4)
 
 
 def test_other_weights_or_preprocessing_miss_the_cache(cache, backbone, sources):

@@ -1,4 +1,4 @@
-"""Runs with their sites, rounds, stages, metrics and artefacts."""
+"""Runs with their sites, rounds, stages, metrics, gaps and artefacts."""
 
 from typing import Any
 
@@ -25,12 +25,11 @@ def upgrade() -> None:
         seconds=sa.Double,
         reply_bytes=sa.BigInteger,
     )
-    _create_child(
-        "stages", {"number": sa.Integer}, site=sa.Text, training=sa.JSON, calibration=sa.JSON
-    )
+    _create_child("stages", {"number": sa.Integer}, training=sa.JSON, calibration=sa.JSON)
     _create_child(
         "metrics", {"stage": sa.Integer, "site": sa.Text}, counts=sa.JSON, reply_bytes=sa.BigInteger
     )
+    _create_child("gaps", {"site": sa.Text}, stage=sa.Integer, taught=sa.Boolean)
     _create_child("artefacts", {"name": sa.Text}, file=sa.Text, sha256=sa.Text)
 
 

@@ -1,0 +1,49 @@
+"""The server's side of methods in which each site trains an adapter of its own, under MKI."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from fedsim.learning.fusion import fuse, fusion_alpha
+from fedsim.learning.training import FusedSettings
+from fedsim.methods.base import Contribution, Method, Turn, check_weights
+from fedsim.model.adapter import rank_mask
+from fedsim.model.expert import new_expert
+from fedsim.tensors import Shapes, Tensors, prefixed, section, shapes_of
+
+FusedT = TypeVar("FusedT", bound=FusedSettings)
+
+
+class FusedMethod(Method[FusedT]):
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        settings = self.settings
+        inherited = [section("adapter", part.tensors) for part in earlier]
+        adapter = section("adapter", returned)
+        if not adapter:
+            adapter = self._new_adapter()
+            if settings.fusion.warm_start and inherited:
+                adapter = inherited[-1]
+        epoch = settings.train.epochs_of(turn.round).start
+        alpha = fusion_alpha(epoch, settings.train.epochs, settings.fusion)
+        return prefixed("adapter", fuse(adapter, inherited, alpha, settings.fusion))
+
+    def reply_shapes(self, turn: Turn) -> Shapes:
+        return shapes_of(prefixed("adapter", self._new_adapter()))
+
+    def check_reply(self, reply: Tensors) -> None:
+        check_weights({name: reply[f"adapter.{name}"] for name in "AB"}, "adapter")
+        check_weights(section("adapter", reply), "adapter")
+
+    def summarise(self, contribution: Contribution) -> dict[str, Any]:
+        adapter = section("adapter", contribution.tensors)
+        ranks = rank_mask(adapter["scores"], self.settings.adapter).sum(-1).long()
+        sizes = {name: tensor.numel() for name, tensor in adapter.items()}
+        always_on = sum(size for name, size in sizes.items() if name not in ("A", "B", "scores"))
+        return {
+            "ranks": ranks.tolist(),
+            "trainable_parameters": sum(sizes.values()),
+            "active_parameters": int(ranks.sum()) * 2 * self.shape.width + always_on,
+        }
+
+    def _new_adapter(self) -> Tensors:
+        # Every site starts from the same draw, or averaging their factors would mean nothing.
+        return new_expert(self.shape, self.settings, self.generator("adapter"))

@@ -1,0 +1,65 @@
+"""A pretrained open_clip model: the space that zero-shot classification happens in."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedsim.config import ZeroShotSettings
+from fedsim.errors import InputError
+from fedsim.protocol import ClipShape
+
+_ADVICE = (
+    "Set zero_shot.model to an open_clip name such as ViT-B-32, with zero_shot.weights a tag such "
+    "as laion2b_s34b_b79k or a checkpoint file; or to hf-hub:NAME; or to a folder that holds "
+    "open_clip_config.json and the weights."
+)
+
+
+class Clip:
+    def __init__(self, settings: ZeroShotSettings, device: torch.device) -> None:
+        import open_clip  # Takes seconds.
+
+        name = str(settings.model)
+        self._name = f"local-dir:{name}" if Path(name).is_dir() else name
+        logging.disable(logging.ERROR)  # open_clip logs each failure, and then raises it too.
+        try:
+            model = open_clip.create_model(self._name, settings.weights, require_pretrained=True)
+        except Exception as error:  # It lets through the errors of several libraries.
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"The CLIP model '{name}' cannot be loaded with pretrained weights ({cause}). "
+                f"{_ADVICE}"
+            ) from error
+        finally:
+            logging.disable(logging.NOTSET)
+        digest = hashlib.sha256()
+        for tensor in model.state_dict().values():
+            digest.update(tensor.numpy().tobytes())
+        self._model, self._device = model.eval().requires_grad_(False).to(device), device
+        preparation = open_clip.get_model_preprocess_cfg(model)
+        self.size = int(torch.tensor(preparation["size"]).max())
+        self._mean, self._std = (
+            torch.tensor(preparation[key], device=device).view(3, 1, 1) for key in ("mean", "std")
+        )
+        width = self.embed_images(torch.zeros(1, 3, self.size, self.size)).shape[1]
+        self.shape = ClipShape(weights=digest.hexdigest(), width=width)
+
+    @property
+    def logit_scale(self) -> float:
+        return float(self._model.logit_scale.exp())
+
+    def embed_images(self, images: Tensor) -> Tensor:
+        """Unit vectors, for RGB images [n, 3, size, size] from 0 to 1."""
+        normalised = (images.to(self._device) - self._mean) / self._std
+        return normalize(self._model.encode_image(normalised), dim=1)
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        import open_clip
+
+        tokens = open_clip.get_tokenizer(self._name)(list(texts))
+        return normalize(self._model.encode_text(tokens.to(self._device)), dim=1)

@@ -1,0 +1,1 @@
+"""Run a federation on Flower's deployment runtime."""

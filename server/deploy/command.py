@@ -1,0 +1,5 @@
+"""`fedsim deploy`."""
+
+from typer import Typer
+
+app = Typer()

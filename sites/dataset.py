@@ -1,0 +1,126 @@
+"""A site's cases as tensors: what the manifest lists, read through the caches on its disk."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fedsim.config import Settings
+from fedsim.errors import InputError
+from fedsim.files import write_atomically
+from fedsim.fingerprints import fingerprint
+from fedsim.learning.cases import Cases
+from fedsim.model.backbone import Frozen
+from fedsim.model.clip import Clip
+from fedsim.tensors import Tensors, from_bytes, to_bytes
+from sites.case import Case
+from sites.errors import DataChangedError
+from sites.features import FeatureCache, Source
+from sites.geometry import Geometry
+from sites.manifest import Manifest
+from sites.masks import read_mask
+from sites.preprocessing import preprocess, preprocessing_fingerprint
+from sites.reading import mask_fingerprint
+
+
+class Truth(NamedTuple):
+    """A mask at its image's own resolution, and the way there from the backbone's input."""
+
+    mask: Tensor
+    geometry: Geometry
+
+
+class Dataset:
+    def __init__(
+        self,
+        root: Path,
+        manifest: Manifest,
+        features: FeatureCache,
+        folder: Path,
+        settings: Settings,
+    ) -> None:
+        """`folder` keeps what is derived from a case besides its features."""
+        self._root, self.manifest, self._features = root, manifest, features
+        self._folder, self._settings = folder, settings
+
+    def cases(self, chosen: Sequence[Case], classes: list[str]) -> Cases:
+        """Labelled by their place in `classes`. Other structures count as background."""
+        sources = [self._source(case) for case in chosen]
+        self._features.fill(sources)
+
+        def features(indices: list[int]) -> Frozen:
+            return self._features.load([sources[index] for index in indices])
+
+        if self.manifest.masks is None:
+            labels = [classes.index(case.label) for case in chosen]
+            return Cases(torch.tensor(labels, dtype=torch.long), features)
+
+        def dense(name: str, indices: list[int]) -> Tensor:
+            return torch.stack([self._dense(chosen[index], classes)[name] for index in indices])
+
+        def load(indices: list[int]) -> Frozen:
+            frozen = features(indices)
+            return frozen._replace(pixels=dense("pixels", indices).to(frozen.tokens))
+
+        blank = torch.zeros(len(chosen), dtype=torch.long)
+        return Cases(blank, load, lambda indices: dense("mask", indices).long())
+
+    def truth(self, case: Case, classes: list[str]) -> Truth:
+        entry = self._dense(case, classes)
+        shape, box, size = entry["geometry"].tolist()
+        return Truth(self._mask(case, classes), Geometry(shape, box, size))
+
+    def clip_embeddings(self, chosen: Sequence[Case], clip: Clip) -> Tensor:
+        """[n, width], on the CPU."""
+        image = self._settings.image.model_copy(update={"size": clip.size})
+        settings = self._settings.model_copy(update={"image": image})
+
+        def embedding(case: Case) -> Tensor:
+            def compute() -> Tensors:
+                pixels = preprocess(self._features.scan(self._source(case)), settings)
+                return {"embedding": clip.embed_images(pixels[None])[0]}
+
+            return self._cached(case, clip.shape.weights, compute)["embedding"]
+
+        return torch.stack([embedding(case) for case in chosen])
+
+    def _dense(self, case: Case, classes: list[str]) -> Tensors:
+        def compute() -> Tensors:
+            scan = self._features.scan(self._source(case))
+            geometry = Geometry.of(scan, self._settings)
+            return {
+                "pixels": preprocess(scan, self._settings).half(),
+                "mask": geometry.fit_mask(self._mask(case, classes)),
+                "geometry": torch.tensor([geometry.shape, geometry.box, geometry.size]),
+            }
+
+        masks = self.manifest.masks
+        key = masks and (masks.digests[case.file], masks.legend.model_dump(), classes)
+        return self._cached(case, key, compute)
+
+    def _mask(self, case: Case, classes: list[str]) -> Tensor:
+        masks = self.manifest.masks
+        try:
+            if not masks or mask_fingerprint(self._root, case) != masks.digests[case.file]:
+                raise InputError(f"{self._root / case.mask} has changed since the run began.")
+            mask = read_mask(self._root, case, masks.legend, classes, self._settings.image)
+        except InputError as error:
+            raise DataChangedError(str(error)) from error
+        return torch.from_numpy(mask)
+
+    def _cached(self, case: Case, key: object, compute: Callable[[], Tensors]) -> Tensors:
+        digest = self.manifest.digests[case.file]
+        name = fingerprint(digest, preprocessing_fingerprint(self._settings), key)
+        path = self._folder / name[:2] / f"{name}.safetensors"
+        try:
+            return from_bytes(path.read_bytes())
+        except (FileNotFoundError, SafetensorError):
+            content = to_bytes(compute())
+            write_atomically(path, content, durable=False)
+            return from_bytes(content)
+
+    def _source(self, case: Case) -> Source:
+        return Source(case, self.manifest.digests[case.file], self.manifest.is_volume)

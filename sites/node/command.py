@@ -1,0 +1,5 @@
+"""`fedsim site`."""
+
+from typer import Typer
+
+app = Typer()

@@ -1,0 +1,76 @@
+"""Drive a method by hand through two sites, as the server would."""
+
+from types import SimpleNamespace
+
+import torch
+
+from fedsim.learning.cases import Cases
+from fedsim.methods import build_method, method_type
+from fedsim.methods.base import Contribution, Model, Returns, Turn
+from fedsim.overrides import resolve_settings
+from fedsim.protocol import Scope
+from fedsim.tensors import check_tensors, from_bytes, to_bytes
+from server.averaging import average
+from tests.helpers import SIDE
+
+SITES = {"first": ["a", "b"], "second": ["b", "c"]}
+
+
+def scope_of(sites):
+    names = list(SITES)[:sites]
+    return Scope(sites=names, groups=names, classes=list("abc"[: sites + 1]))
+
+
+def first_turn(number):
+    return Turn("first", 1, number, SITES["first"], [6, 3], 9, scope_of(1))
+
+
+def make_cases(backbone, seed, labels):
+    labels = torch.tensor(labels, dtype=torch.long)
+    images = torch.rand(len(labels), 3, SIDE, SIDE, generator=torch.Generator().manual_seed(seed))
+    frozen = backbone.encode(images * 0.7 + 0.1 * (labels + seed).view(-1, 1, 1, 1))
+    return Cases(labels, frozen.select)
+
+
+def everything(cases):
+    return cases.load(list(range(len(cases))))
+
+
+def make_method(backbone, name="routed", **values):
+    base = {"method": name, "train.epochs": 3, "train.batch_size": 4, "train.learning_rate": 0.02}
+    if not method_type(name).sequential:
+        base["schedule"] = "joint"
+    return build_method(resolve_settings(base | values), backbone.shape)
+
+
+def through_bytes(tensors):
+    return from_bytes(to_bytes(tensors))
+
+
+def teach(backbone, method):
+    """Two sites, the second with a new class. Everything passes through bytes, as in a run."""
+    data = {site: make_cases(backbone, n, [0] * 6 + [1] * 3) for n, site in enumerate(SITES, 1)}
+    validation, joint = make_cases(backbone, 9, [0, 1]), method.settings.schedule == "joint"
+    parts, sent, replies, states = [], [], [], {site: {} for site in SITES}
+    for stage, sites in enumerate([list(SITES)] if joint else [[site] for site in SITES], start=1):
+        returned, scope = {}, scope_of(len(parts) + len(sites))
+        for number in range(1, method.rounds + 1):
+            turns = [Turn(site, stage, number, SITES[site], [6, 3], 9, scope) for site in sites]
+            sent.append(through_bytes(method.send(turns[0], parts, returned)))
+            for turn in turns:
+                inputs = data[turn.site], validation, sent[-1], states[turn.site]
+                reply, _, state = method.train(turn, backbone, *inputs)
+                reply, states[turn.site] = through_bytes(reply), through_bytes(state)
+                check_tensors(reply, method.reply_shapes(turn))
+                method.check_reply(reply)
+                replies.append(reply)
+            returns = Returns(turns, replies[-len(turns) :], average)
+            returned = through_bytes(method.merge(returns, parts, returned))
+        parts += [Contribution(site, site, SITES[site], [6, 3], 9, returned) for site in sites]
+    return SimpleNamespace(parts=parts, sent=sent, replies=replies, data=list(data.values()))
+
+
+def predict(backbone, method, parts, grid, frozen):
+    model = Model(scope_of(len(parts)), through_bytes(method.assemble(parts, grid)))
+    with torch.no_grad():
+        return method.predictor(backbone, model)(frozen)
