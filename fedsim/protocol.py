@@ -39,6 +39,8 @@ class Request(Header):
 
 class Describe(Request):
     kind = "query.describe"
+    parent: RunId | None = None
+    """The run that this one comes from. A site that was in it keeps the cases that it had there."""
 
 
 class Scope(Header):

@@ -36,9 +36,8 @@ def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> Non
     settings, roster = resolve_settings(run.settings), Roster.model_validate(run.federation)
     plan = Plan.of(run)
     roster = roster.model_copy(update={"sites": plan.present(roster.sites)})
-    request = protocol.Describe(
-        run=run.id, settings=run.settings, data={n: site.data for n, site in plan.sites.items()}
-    )
+    data = {name: site.data for name, site in plan.sites.items()}
+    request = protocol.Describe(run=run.id, parent=run.parent, settings=run.settings, data=data)
     listener.working("Checking the sites' images")
     sites = messenger.discover(
         request, roster.sites, lambda site: listener.working(f"Checked the images of {site}")

@@ -109,6 +109,10 @@ class Run(Base):
     """What was asked for. The next two are empty until they have been worked out from it."""
     settings: Mapped[dict[str, Any]]
     federation: Mapped[dict[str, Any]]
+    parent: Mapped[str | None] = mapped_column(default=None)
+    """The run that a site joined or withdrew from to make this one. It may have been deleted."""
+    change: Mapped[dict[str, Any] | None] = mapped_column(default=None)
+    """With a parent: a `server.lineage.Change`."""
 
     sites: Mapped[list[Site]] = _children(Site.position)
     rounds: Mapped[list[Round]] = _children(Round.stage, Round.number, Round.site)

@@ -15,6 +15,8 @@ def upgrade() -> None:
         *_required(id=sa.Text, created=sa.DateTime(timezone=True), version=sa.Text),
         *_required(status=sa.String(16), options=sa.JSON, settings=sa.JSON, federation=sa.JSON),
         sa.Column("error", sa.Text),
+        sa.Column("parent", sa.Text),
+        sa.Column("change", sa.JSON),
         sa.PrimaryKeyConstraint("id", name="pk_runs"),
     )
     _create_child("sites", {"name": sa.Text}, position=sa.Integer, description=sa.JSON)
