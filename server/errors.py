@@ -12,6 +12,9 @@ _SENTENCES = {
     "state_lost": "keeps losing its training state. Check that its cache folder persists.",
     "diverged": "computed values that are not finite. "
     "Start a new run with a lower train.learning_rate or adapter.scale.",
+    "bad_request": "refused the request as malformed. Install the same fedsim everywhere.",
+    "not_allowed": "does not allow a model that this run names. "
+    "Have it listed under [models] in that site's site.toml.",
     "internal": "met an unexpected error.",
 }
 
@@ -41,7 +44,7 @@ def failure_error(failures: Sequence[Failure]) -> FedsimError:
         for failure in failures
     )
     codes = {failure.code for failure in failures}
-    if codes <= {"bad_input", "data_changed"}:
+    if codes <= {"bad_input", "data_changed", "not_allowed"}:
         return InputError(message)
     if "diverged" in codes:
         return DivergedError(message)

@@ -1,1 +1,1 @@
-"""A site as a node of its own."""
+"""One site on its own machine, joined to a server over the network."""

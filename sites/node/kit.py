@@ -1,0 +1,123 @@
+"""A site's kit: a folder with its configuration, its key, and what it keeps about the server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedsim.errors import InputError
+from fedsim.overrides import explain, flatten, read_toml
+from fedsim.wire import Address, model_path, named_models
+from sites.federation import SiteSpec
+
+FILE_NAME = "site.toml"
+KEY_NAME = "site.key"
+
+
+class NotAllowedError(InputError):
+    """A run names a model that the site has not listed."""
+
+
+class _SiteFile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1]
+    server: Address
+    device: str = "auto"
+    cache: Path | None = None
+    lock: Path | None = None
+    site: SiteSpec
+    models: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Kit:
+    """Its paths are absolute."""
+
+    folder: Path
+    server: str
+    site: SiteSpec
+    device: str
+    cache: Path | None
+    lock: Path | None
+    """Sites that name the same file work one at a time."""
+    models: dict[str, str]
+    """What the server may name, and what this site then loads."""
+    settings: dict[str, Any]
+    """Those that the federation plans to use. Only a dry run reads them."""
+
+    @classmethod
+    def open(cls, node_config: Mapping[str, Any]) -> Self:
+        """The folder under `kit`. `data`, `cache` and `device` overrule what its file says."""
+        folder = kit_folder(Path(node_config["kit"]))
+        path = folder / FILE_NAME
+        try:
+            file = _SiteFile.model_validate(read_toml(path))
+        except ValidationError as error:
+            raise InputError(f"{path}: {explain(error)}. Correct the file.") from error
+        if "peers" in file.site.model_fields_set:
+            raise InputError(f"{path}: a deployed site reads no other's data. Remove site.peers.")
+        data = _within(folder, node_config.get("data") or file.site.path)
+        if not data.is_dir():
+            raise InputError(
+                f"The site's data, {data}, is not a folder. "
+                f"Give it with --data, or as path under [site] in {path}."
+            )
+        cache = node_config.get("cache") or file.cache
+        return cls(
+            folder=folder,
+            server=file.server,
+            site=file.site.model_copy(update={"path": data}),
+            device=node_config.get("device") or file.device,
+            cache=_within(folder, cache) if cache else None,
+            lock=_within(folder, file.lock) if file.lock else None,
+            models={name: _anchored(folder, source) for name, source in file.models.items()},
+            settings=file.settings,
+        )
+
+    @property
+    def key(self) -> Path:
+        return self.folder / KEY_NAME
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / "ca.crt"
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "state"
+
+    def localise(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A run's settings, with this site's own source in place of each model's name."""
+        flat = flatten(settings)
+        for key, name in named_models(flat).items():
+            if not isinstance(name, str) or name not in self.models:
+                raise NotAllowedError(
+                    f"The run has {key} = {name!r}. To allow that, list it with its source "
+                    f"under [models] in {self.folder / FILE_NAME}."
+                )
+            flat[key] = self.models[name]
+        return flat
+
+
+def kit_folder(path: Path) -> Path:
+    folder = path.expanduser().resolve()
+    if not (folder / FILE_NAME).is_file():
+        raise InputError(
+            f"{folder} holds no {FILE_NAME}. Give the kit's folder, as the server's operator "
+            "made it with 'fedsim deploy init'."
+        )
+    return folder
+
+
+def _within(folder: Path, path: Path | str) -> Path:
+    return (folder / Path(path).expanduser()).resolve()
+
+
+def _anchored(folder: Path, source: str) -> str:
+    """A path made absolute. A hub's name stays as it is."""
+    found = model_path(source, folder)
+    return f"{found[0]}{found[1]}" if found else source

@@ -1,0 +1,77 @@
+"""A dry run: test the connection, and show what would leave, without sending any of it."""
+
+import json
+import math
+import secrets
+import shutil
+
+from rich.filesize import decimal
+
+from fedsim import protocol
+from fedsim.console import plain_console
+from fedsim.errors import FedsimError
+from fedsim.methods import build_method
+from fedsim.methods.base import Turn
+from fedsim.overrides import resolve_settings
+from fedsim.tensors import Shapes
+from sites.cache_folder import cache_folder
+from sites.node.connection import Connection
+from sites.node.display import shape_lines
+from sites.node.kit import Kit
+from sites.site import Site
+
+_SCORES: dict[str, tuple[type[protocol.Header], type[protocol.Header]]] = {
+    "classification": (protocol.CalibrationSums, protocol.Evaluation),
+    "segmentation": (protocol.MaskValidation, protocol.MaskEvaluation),
+}
+
+
+def rehearse(kit: Kit) -> None:
+    """What would leave is shown even if the server cannot be joined. That error comes last."""
+    console = plain_console()
+    try:
+        Connection(kit).test()
+    except FedsimError:
+        console.print(*_what_would_leave(kit), sep="\n")
+        raise
+    console.print(f"{kit.server} answers, shows the right certificate, and knows this site's key.")
+    console.print("", *_what_would_leave(kit), sep="\n")
+
+
+def _what_would_leave(kit: Kit) -> list[str]:
+    values, cache = kit.localise(kit.settings), cache_folder(kit.cache)
+    request = protocol.Describe(run=f"dry-run-{secrets.token_hex(4)}", settings=values, data={})
+    try:
+        header, _ = Site(kit.site, cache, kit.device, request).describe(request, {})
+    finally:
+        shutil.rmtree(cache / "runs" / request.run, ignore_errors=True)
+    site, settings = protocol.Description.model_validate(header), resolve_settings(values)
+    method = build_method(settings, site.software.shape)
+    scope = protocol.Scope(sites=[site.site], groups=[site.site], classes=site.taught)
+    counts = [site.train[label] for label in site.taught]
+    first, last = (
+        method.reply_shapes(Turn(site.site, 1, n, site.taught, counts, site.training_cases, scope))
+        for n in (1, method.rounds)
+    )
+    lines = [f"In a run of the method '{settings.method}', this would leave.", "", "At the start:"]
+    lines += [
+        f"  {name}: {json.dumps(value, ensure_ascii=False)}"
+        for name, value in site.model_dump(mode="json").items()
+    ]
+    if site.software.clip:
+        width = 2 * site.software.shape.width + site.software.clip.width
+        lines += _tensors("For zero-shot use", {"means": (1, width), "scatter": (width, width)})
+    lines += _tensors(f"In each of {method.rounds} rounds, mean losses and", first)
+    lines += _tensors("With the last round also", {k: last[k] for k in last if k not in first})
+    for split, reply in zip(("validation", "test"), _SCORES[settings.task], strict=True):
+        lines += [f"After each stage, sums over the {split} cases: {', '.join(reply.model_fields)}"]
+    if withheld := sorted(site.train.keys() - site.taught):
+        floor = site.min_class_size
+        lines += [f"Counted but not learnt from, as under {floor} cases: {', '.join(withheld)}"]
+    return [*lines, "", f"None of it has been sent. Features would be kept in {cache}."]
+
+
+def _tensors(when: str, shapes: Shapes) -> list[str]:
+    size = decimal(sum(4 * math.prod(shape) for shape in shapes.values()))
+    lines = [f"  {line}" for line in shape_lines(shapes)]
+    return [f"{when} these tensors ({size}):", *lines] if shapes else []
