@@ -3,8 +3,9 @@
 A run is on record before anything slow happens, so that it can be resumed however early it died.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, Protocol, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
@@ -12,19 +13,56 @@ from fedsim.overrides import flatten, preset_values, resolve_settings
 from server.embedded import Embedded, forget_run
 from server.options import Options
 from server.progress import Listener
+from server.schedules import Roster
 from server.store.workspace import Workspace, new_run_id
 
+# They say how long to wait for a site, not what is learnt.
+_CHANGEABLE = ("absence.deadline", "absence.policy")
 
-def start(workspace: Workspace, options: Options, device: str, listener: Listener) -> str:
+
+class Runtime(Protocol):
+    """A way to reach a federation's sites."""
+
+    @property
+    def settings(self) -> dict[str, Any]: ...
+
+    @property
+    def roster(self) -> Roster: ...
+
+    def only(self, names: list[str]) -> Self: ...
+
+    def run(
+        self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
+    ) -> None: ...
+
+
+OpenRuntime = Callable[[Options], Runtime]
+
+
+def _open_runtime(options: Options) -> Runtime:
+    if options.superlink is None:
+        return Embedded.open(options)
+    from server.deploy.runtime import Deployed
+
+    return Deployed.open(options)
+
+
+def start(
+    workspace: Workspace,
+    options: Options,
+    device: str,
+    listener: Listener,
+    open_runtime: OpenRuntime = _open_runtime,
+) -> str:
     """Do a new run to its end, and return its id."""
     run_id = new_run_id()
-    if options.data is None and options.demo is None:
+    if options.data is None and options.demo is None and options.deployment is None:
         options = options.model_copy(update={"demo": "lesions"})
     try:
         with workspace.claim(run_id):
             workspace.create(run_id, options.record())
             with _recording(workspace, run_id, listener):
-                runtime, settings = _prepare(workspace, run_id, options, listener)
+                runtime, settings = _prepare(workspace, run_id, options, listener, open_runtime)
                 runtime.run(workspace, run_id, settings, device, listener)
     except InputError:
         # Refused before any training: there is nothing to resume, and it would hide the latest run.
@@ -36,9 +74,14 @@ def start(workspace: Workspace, options: Options, device: str, listener: Listene
 
 
 def resume(
-    workspace: Workspace, run_id: str | None, options: Options, device: str, listener: Listener
+    workspace: Workspace,
+    run_id: str | None,
+    options: Options,
+    device: str,
+    listener: Listener,
+    open_runtime: OpenRuntime = _open_runtime,
 ) -> str:
-    """Finish a run, by default the latest. `options` may say where data and cache have moved."""
+    """Finish a run, by default the latest. `options` may say where its folders have moved."""
     run_id = workspace.find(run_id)
     with workspace.claim(run_id):
         run = workspace.load(run_id)
@@ -47,22 +90,41 @@ def resume(
             _refuse_changes(run_id, resolve_settings(run.settings), own.demo, options)
             listener.note(f"Run {run_id} is finished already.")
             return run_id
-        moved = {"data": options.data or own.data, "cache": options.cache or own.cache}
-        own = own.model_copy(update=moved)
-        runtime, settings = _prepare(workspace, run_id, own, listener)
+        own = _moved(own, options)
+        runtime, settings = _prepare(workspace, run_id, own, listener, open_runtime)
         _refuse_changes(run_id, settings, own.demo, options)
-        workspace.update(run_id, status="running", error=None, options=own.record())
+        changes = {key: options.values[key] for key in _CHANGEABLE if key in options.values}
+        settings = resolve_settings(flatten(settings.model_dump()) | changes)
+        workspace.update(
+            run_id,
+            status="running",
+            error=None,
+            options=own.record(),
+            settings=settings.model_dump(mode="json"),
+        )
         with _recording(workspace, run_id, listener):
             runtime.run(workspace, run_id, settings, device, listener)
     return run_id
 
 
+def _moved(own: Options, now: Options) -> Options:
+    if now.deployment:
+        own = own.model_copy(update={"data": None, "demo": None, "cache": None})
+    places = ("data", "cache", "superlink")
+    return own.model_copy(update={key: getattr(now, key) or getattr(own, key) for key in places})
+
+
 def _prepare(
-    workspace: Workspace, run_id: str, options: Options, listener: Listener
-) -> tuple[Embedded, Settings]:
+    workspace: Workspace,
+    run_id: str,
+    options: Options,
+    listener: Listener,
+    open_runtime: OpenRuntime,
+) -> tuple[Runtime, Settings]:
     """Find the sites, and settle the run's settings and roster unless that has been done."""
-    listener.working("Finding the sites" if options.data else "Preparing the demo's images")
-    runtime, run = Embedded.open(options), workspace.load(run_id)
+    demo = options.demo and not options.data
+    listener.working("Preparing the demo's images" if demo else "Finding the sites")
+    runtime, run = open_runtime(options), workspace.load(run_id)
     if run.settings:
         return runtime.only(run.federation["sites"]), resolve_settings(run.settings)
     settings = resolve_settings(runtime.settings | options.values, options.preset or "default")
@@ -77,7 +139,7 @@ def _refuse_changes(run_id: str, settings: Settings, demo: str | None, options: 
     asked = flatten(resolve_settings(own | preset | options.values).model_dump())
     own["demo"], asked["demo"] = demo, options.demo or demo
     for name, value in own.items():
-        if asked.get(name) != value:
+        if asked.get(name) != value and name not in _CHANGEABLE:
             raise InputError(
                 f"A resumed run keeps its own settings, and {run_id} has {name} = {value!r}. "
                 "Leave that option out, or start a new run without --resume."

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from fedsim.errors import InputError
 from fedsim.overrides import anchor_backbone, read_toml
+from fedsim.wire import is_address
 
 
 class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
@@ -18,6 +19,8 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     preset: str | None = None
     values: dict[str, Any] = {}
     cache: Path | None = None
+    superlink: str | None = None
+    """HOST:PORT, or a deployment's folder. None for the embedded runtime."""
 
     @classmethod
     def gather(
@@ -30,6 +33,7 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         settings: Mapping[str, Any],
         flags: Mapping[str, Any],
         cache: Path | None,
+        superlink: str | None = None,
     ) -> Self:
         """The settings file is overruled by single settings, and those by flags."""
         if data is not None and demo is not None:
@@ -44,13 +48,26 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
         values |= {name: value for name, value in flags.items() if value is not None}
         # NumPy's numbers and arrays, as a loop over seeds gives them, become Python's.
         values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
+        if superlink is not None and not is_address(superlink):
+            if not Path(superlink).expanduser().is_dir():
+                raise InputError(
+                    f"--superlink needs HOST:PORT or the folder that 'fedsim deploy init' wrote, "
+                    f"but got '{superlink}'."
+                )
+            superlink = str(Path(superlink).expanduser().resolve())
         return cls(
             data=data and data.expanduser().resolve(),
             demo=demo,
             preset=preset,
             values=values,
             cache=cache and cache.expanduser().resolve(),
+            superlink=superlink,
         )
+
+    @property
+    def deployment(self) -> Path | None:
+        """The folder that says who the sites are, in place of a data folder or a demo."""
+        return Path(self.superlink) if self.superlink and not is_address(self.superlink) else None
 
     def record(self) -> dict[str, Any]:
         return self.model_dump(mode="json", fallback=repr)

@@ -46,6 +46,10 @@ def run(
         Path | None,
         Option(metavar="DIR", help="Where sites keep features. Default: FEDSIM_CACHE, or yours."),
     ] = None,
+    superlink: Annotated[
+        str | None,
+        Option(metavar="ADDR", help="Run on a SuperLink: a deployment's folder, or HOST:PORT."),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -73,6 +77,7 @@ def run(
         flags={"schedule": schedule, "method": method, "task": task, "seed": seed},
         settings=dict(map(parse_assignment, assignments or [])),
         cache=cache,
+        superlink=superlink,
     )
     store, display = Workspace(workspace), ProgressDisplay()
     try:

@@ -1,1 +1,1 @@
-"""Run a federation on Flower's deployment runtime."""
+"""The server on Flower's deployment runtime: set-up, the public port, and submitting runs."""

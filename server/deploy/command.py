@@ -1,5 +1,172 @@
-"""`fedsim deploy`."""
+"""The `fedsim deploy` commands."""
 
-from typer import Typer
+from pathlib import Path
+from typing import Annotated, Any
 
-app = Typer()
+from typer import Argument, Option, Typer
+
+from fedsim.errors import InputError
+from server.terminal.options import JsonOption
+
+app = Typer(
+    help="Run a federation in containers, or across real hospitals.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+FolderArgument = Annotated[Path, Argument(metavar="DIR", help="The deployment's folder.")]
+SiteArgument = Annotated[str, Argument(metavar="SITE", help="The site's name.")]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A setting for every run. Repeatable."),
+]
+
+
+@app.command()
+def compose(
+    data: Annotated[
+        Path, Argument(metavar="DIR", help="A federation: one sub-folder for each site.")
+    ],
+    to: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("fedsim-compose"),
+    assignments: SetOption = None,
+) -> None:
+    """Write a Docker Compose project, with one container for each site."""
+    from server.deploy.compose import write_project
+    from server.deploy.plan import Plan
+    from server.options import Options
+    from server.terminal.wording import quote
+
+    data = _outside(data, to)
+    plan = Plan.of_federation(Options(data=data, values=_settings(assignments)))
+    write_project(plan, to)
+    print(f"Wrote {to} for {len(plan.specs)} sites. Start it with:")
+    print(f"  {quote('docker', 'compose', '-f', str(to / 'compose.yaml'), 'up', '--build')}")
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder for the deployment.")],
+    address: Annotated[str, Option(metavar="HOST:PORT", help="What the hospitals will dial.")],
+    sites: Annotated[
+        list[str] | None, Option("--site", metavar="NAME", help="A hospital. Repeatable.")
+    ] = None,
+    data: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR", help="In place of --site: take sites and settings from a federation."
+        ),
+    ] = None,
+    assignments: SetOption = None,
+    own_keys: Annotated[
+        bool, Option("--own-keys", help="Make no keys: each hospital sends its public key.")
+    ] = False,
+    control_port: Annotated[
+        int, Option(min=1, max=65535, metavar="N", help="The SuperLink's port, on loopback.")
+    ] = 8000,
+) -> None:
+    """Write the server's certificates, and a kit for each hospital."""
+    from server.deploy.enrolment import initialise
+    from server.deploy.plan import Plan
+    from server.options import Options
+    from server.terminal.wording import fedsim_command
+
+    if bool(sites) == bool(data):
+        raise InputError("Name the hospitals either with --site, once for each, or with --data.")
+    if data:
+        plan = Plan.of_federation(
+            Options(data=_outside(data, folder), values=_settings(assignments))
+        )
+    else:
+        plan = Plan.of_names(folder.resolve().name, sites or [], _settings(assignments))
+    kits = initialise(folder, plan, address, control_port, with_keys=not own_keys)
+    for site, kit in kits.items():
+        print(f"{site}: {kit}")
+    if own_keys:
+        print("Send each hospital its kit, and enter the key it returns with 'fedsim deploy add'.")
+    else:
+        print("Each kit holds a private key. Send it to its hospital safely, then delete it here.")
+    print(f"Start the server with: {fedsim_command('deploy', 'serve', str(folder))}")
+
+
+@app.command()
+def add(
+    folder: FolderArgument,
+    site: SiteArgument,
+    key: Annotated[
+        Path | None, Option(metavar="FILE", help="The site's own public key. Default: make one.")
+    ] = None,
+) -> None:
+    """Let a site in, or change its key. A running server follows at once."""
+    from server.deploy.deployment import Deployment
+    from server.deploy.enrolment import add_site
+
+    deployment = Deployment.open(folder)
+    kit = add_site(deployment, site, key)
+    print(f"{site} has the key {deployment.read().fingerprint(site)}.")
+    if kit:
+        print(f"Send it its kit: {kit}")
+
+
+@app.command()
+def remove(folder: FolderArgument, site: SiteArgument) -> None:
+    """Shut a site out. A running server follows at once."""
+    from server.deploy.deployment import Deployment
+    from server.deploy.enrolment import remove_site
+
+    remove_site(Deployment.open(folder), site)
+    print(f"{site} is shut out. What it has sent stays in the workspace.")
+
+
+@app.command()
+def serve(
+    folder: FolderArgument,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Default: every interface, on the port that sites dial."),
+    ] = None,
+) -> None:
+    """Run the SuperLink, with only its fleet routes open to the network."""
+    from fedsim.processes import log_to_stderr
+    from server.deploy import service
+    from server.deploy.deployment import Deployment
+
+    log_to_stderr("server")
+    service.serve(Deployment.open(folder), listen)
+
+
+@app.command()
+def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
+    """Show each site's key, and whether it is connected."""
+    from fedsim.console import new_table, plain_console, print_json, print_whole
+    from server.deploy.control import Control, ControlError
+    from server.deploy.deployment import Deployment
+
+    deployment = Deployment.open(folder)
+    record = deployment.read()
+    try:
+        online = {node.site for node in Control.of(deployment).nodes() if node.online}
+    except ControlError as error:
+        error.add_note("Start it with 'fedsim deploy serve', on this machine.")
+        raise
+    sites = {s: {"connected": s in online, "key": record.fingerprint(s)} for s in record.sites}
+    if as_json:
+        print_json({"sites": sites})
+        return
+    table = new_table(["site", "connected", "key"], [])
+    for site in sites:
+        table.add_row(site, "yes" if site in online else "no", record.fingerprint(site) or "-")
+    print_whole(plain_console(), table)
+
+
+def _settings(assignments: list[str] | None) -> dict[str, Any]:
+    from fedsim.overrides import anchor_backbone, parse_assignment
+
+    return anchor_backbone(dict(map(parse_assignment, assignments or [])), Path())
+
+
+def _outside(data: Path, output: Path) -> Path:
+    """The federation's absolute path, unless the output would land in it."""
+    data = data.expanduser().resolve()
+    if output.expanduser().resolve().is_relative_to(data):
+        raise InputError(f"{output} lies in {data}, where it would count as a site. Name another.")
+    return data

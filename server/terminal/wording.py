@@ -16,9 +16,16 @@ def percent(score: float | None) -> str:
 
 def command_line(workspace: Workspace, *words: str) -> str:
     """A fedsim command about this workspace, ready to paste."""
-    arguments = [_program(), *words]
-    if workspace.folder != Workspace().folder:
-        arguments += ["--workspace", str(workspace.folder)]
+    elsewhere = workspace.folder != Workspace().folder
+    return fedsim_command(*words, *(["--workspace", str(workspace.folder)] if elsewhere else []))
+
+
+def fedsim_command(*words: str) -> str:
+    return quote(_program(), *words)
+
+
+def quote(*arguments: str) -> str:
+    """A command, for this system's shell."""
     return subprocess.list2cmdline(arguments) if os.name == "nt" else shlex.join(arguments)
 
 

@@ -1,0 +1,107 @@
+"""A deployment's folder: its address, its certificates, and each site's name and public key."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fedsim import keys
+from fedsim.errors import InputError
+from fedsim.files import write_atomically
+from fedsim.overrides import explain, flatten, read_toml
+from fedsim.protocol import Name
+from fedsim.wire import Address, split_address
+from server.deploy import certificates
+from server.schedules import Roster
+
+FILE_NAME = "deployment.toml"
+CONTROL_PORT = 8000
+
+
+class Record(BaseModel):
+    """The content of deployment.toml."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1]
+    name: Name
+    address: Address
+    """What the sites dial."""
+    control_port: int = Field(CONTROL_PORT, gt=0, lt=2**16)
+    ordered: bool = False
+    """Whether the sites are listed in the order that they joined, which overrules their dates."""
+    synthetic: bool = False
+    settings: dict[str, Any] = {}
+    sites: dict[Name, str] = {}
+    """Each site's public key, or "" until it has sent one."""
+
+    @model_validator(mode="after")
+    def _one_site_a_key(self) -> Self:
+        owners: dict[bytes, str] = {}
+        for site, line in self.sites.items():
+            if line and (owner := owners.setdefault(_pem(site, line), site)) != site:
+                raise ValueError(f"'{site}' and '{owner}' have the same key, and each needs one")
+        return self
+
+    def registered(self) -> dict[bytes, str]:
+        """The site that each key stands for."""
+        return {_pem(site, line): site for site, line in self.sites.items() if line}
+
+    def fingerprint(self, site: str) -> str | None:
+        line = self.sites[site]
+        return keys.key_fingerprint(keys.parse_public_key(line)) if line else None
+
+    def roster(self) -> Roster:
+        sites = list(self.sites)
+        return Roster(name=self.name, sites=sites, ordered=self.ordered, synthetic=self.synthetic)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        folder = folder.expanduser().resolve()
+        if not (folder / FILE_NAME).is_file():
+            raise InputError(
+                f"{folder} holds no {FILE_NAME}. Give the folder that 'fedsim deploy init' wrote."
+            )
+        return cls(folder)
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / certificates.AUTHORITY
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "state"
+
+    def read(self) -> Record:
+        """As it is now: sites come and go while the server runs."""
+        table = read_toml(self.folder / FILE_NAME)
+        if isinstance(table.get("settings"), dict):
+            table["settings"] = flatten(table["settings"])
+        return self.validate(table)
+
+    def validate(self, table: dict[str, Any]) -> Record:
+        try:
+            return Record.model_validate(table)
+        except ValidationError as error:
+            raise InputError(f"{self.folder / FILE_NAME}: {explain(error)}.") from error
+
+    def write(self, record: Record) -> None:
+        content = tomli_w.dumps(self.validate(dict(record)).model_dump())
+        write_atomically(self.folder / FILE_NAME, content.encode())
+
+    def issue_certificate(self, record: Record) -> None:
+        certificates.issue_certificate(self.folder, split_address(record.address)[0])
+
+
+def _pem(site: str, line: str) -> bytes:
+    try:
+        return keys.public_pem(keys.parse_public_key(line))
+    except ValueError as error:
+        raise ValueError(f"the key of '{site}' is not valid, as {error}") from None

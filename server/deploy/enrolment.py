@@ -1,0 +1,136 @@
+"""Set a deployment up, and let sites in and out. Each site gets a kit: a folder to join with."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedsim import keys
+from fedsim.config import Settings
+from fedsim.errors import InputError, suggest
+from fedsim.files import write_atomically
+from fedsim.wire import split_address
+from server.deploy import certificates
+from server.deploy.deployment import FILE_NAME, Deployment, Record
+from server.deploy.naming import slug
+from server.deploy.plan import Plan, check_name, models_of
+
+_PREFACE = """\
+# This site's own configuration. The server can neither read nor change it.
+#   [site]      path: the images. min_class_size: a class with fewer cases enters no sum.
+#   [models]    what a run may name = where this site finds it, on the hub or in a folder.
+#   [settings]  what the federation plans to use. Only a dry run reads them.
+
+"""
+
+
+def initialise(
+    folder: Path, plan: Plan, address: str, control_port: int, *, with_keys: bool
+) -> dict[str, Path]:
+    """Write a new deployment, with the kits in it. Returns each site's kit."""
+    folder = folder.expanduser().resolve()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} is not empty. Name a new folder; to let a site into a deployment that "
+            "exists, use 'fedsim deploy add'."
+        )
+    kits: dict[str, Path] = {}
+    for site in plan.roster.sites:
+        kits[site] = folder / "kits" / slug(site, [kit.name for kit in kits.values()])
+    create(Deployment(folder), plan, address, control_port, kits, {}, with_keys=with_keys)
+    return kits
+
+
+def create(
+    deployment: Deployment,
+    plan: Plan,
+    address: str,
+    control_port: int,
+    kits: Mapping[str, Path],
+    kit_options: Mapping[str, str],
+    *,
+    with_keys: bool = True,
+) -> None:
+    """deployment.toml is written last, so a set-up that has one is complete."""
+    try:
+        port = split_address(address)[1]
+    except ValueError as error:
+        raise InputError(f"--address: {error}.") from error
+    if port == control_port:
+        raise InputError(f"Port {port} is for control. Choose another, or move --control-port.")
+    about = plan.roster.model_dump(include={"name", "ordered", "synthetic"})
+    table = {"format": 1, "address": address, "control_port": control_port}
+    record = deployment.validate(about | table | {"settings": plan.settings})
+    deployment.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    certificates.create_authority(deployment.folder)
+    deployment.issue_certificate(record)
+    sites = {}
+    for site, kit in kits.items():
+        _write_kit(kit, deployment, record, plan.specs[site], plan.models, kit_options)
+        sites[site] = keys.create_key(kit / "site.key") if with_keys else ""
+    deployment.write(record.model_copy(update={"sites": sites}))
+
+
+def add_site(deployment: Deployment, site: str, key_file: Path | None) -> Path | None:
+    """Let a site in, or give it another key. Returns the kit, if the site is new."""
+    check_name(site)
+    record = deployment.read()
+    if site in record.sites and key_file is None:
+        raise InputError(f"'{site}' is a site already. To change its key, give --key.")
+    line = _read_public_key(key_file) if key_file else ""
+    deployment.validate(dict(record) | {"sites": record.sites | {site: line}})
+    kit = None
+    if site not in record.sites:
+        kits = deployment.folder / "kits"
+        kit = kits / slug(site, [path.name for path in kits.glob("*")])
+        _write_kit(kit, deployment, record, {"name": site}, models_of(record.settings), {})
+        line = line or keys.create_key(kit / "site.key")
+    deployment.write(record.model_copy(update={"sites": record.sites | {site: line}}))
+    return kit
+
+
+def remove_site(deployment: Deployment, site: str) -> None:
+    record = deployment.read()
+    if site not in record.sites:
+        hint = suggest(site, record.sites) if record.sites else ""
+        raise InputError(f"{deployment.folder / FILE_NAME} has no site '{site}'. {hint}")
+    rest = {name: key for name, key in record.sites.items() if name != site}
+    deployment.write(record.model_copy(update={"sites": rest}))
+
+
+def _read_public_key(path: Path) -> str:
+    try:
+        # PowerShell redirects to UTF-16.
+        content = path.expanduser().read_bytes()
+        text = content.decode("utf-16" if content[:2] == b"\xff\xfe" else "utf-8-sig", "replace")
+        return keys.public_line(keys.parse_public_key(text))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} cannot be used: {error}. Ask the site for what 'fedsim site key' prints."
+        ) from error
+
+
+def _write_kit(
+    kit: Path,
+    deployment: Deployment,
+    record: Record,
+    spec: Mapping[str, Any],
+    models: Mapping[str, str],
+    options: Mapping[str, str],
+) -> None:
+    kit.mkdir(mode=0o700, parents=True, exist_ok=True)
+    shutil.copyfile(deployment.authority, kit / certificates.AUTHORITY)
+    floor = record.settings.get("min_class_size", Settings().min_class_size)
+    table = {
+        "format": 1,
+        "server": record.address,
+        **options,
+        "site": {"name": spec["name"], "path": "data", "min_class_size": floor, **spec},
+        "models": models,
+        "settings": record.settings,
+    }
+    write_atomically(kit / "site.toml", (_PREFACE + tomli_w.dumps(table)).encode())

@@ -1,0 +1,352 @@
+"""Three hospitals and their server, as real processes with TLS and keys."""
+
+import csv
+import itertools
+import json
+import os
+import shutil
+import signal
+import ssl
+import sys
+import tomllib
+from contextlib import contextmanager
+from datetime import date
+
+import httpx
+import numpy as np
+import pydicom
+import pytest
+import tomli_w
+from filelock import FileLock
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import fedsim
+from fedsim.processes import free_port
+from server.deploy.control import Control, ControlError
+from server.deploy.deployment import Deployment
+from server.reports import build_report
+from server.store.workspace import Workspace
+from sites.datasets.capture import write_capture
+from sites.node import ledger
+from tests.deploy.programs import Program, Tap, wait_for
+from tests.helpers import ROOT, outcome, set_flags, write_federation, write_table
+
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc"),
+]
+
+MARKER = "Zq7Marker"
+SITES = ("central", "east", "north")
+
+
+def plant_markers(site):
+    """In every file name and patient id, and in the tags of DICOM files."""
+    with (site / "labels.csv").open(encoding="utf-8") as table:
+        rows = list(csv.DictReader(table))
+    for number, row in enumerate(rows):
+        picture = np.asarray(Image.open(site / row["file"]))
+        (site / row["file"]).unlink()
+        row["file"], row["patient_id"] = f"images/{MARKER}{number}.dcm", f"{MARKER}-{number}"
+        write_capture(site / row["file"], picture, "RGB", row["patient_id"], date(2020, 1, 1))
+        scan = pydicom.dcmread(site / row["file"])
+        scan.PatientName = scan.InstitutionName = scan.SeriesDescription = MARKER
+        scan.AccessionNumber = MARKER
+        scan.save_as(site / row["file"])
+    write_table(site / "labels.csv", rows)
+
+
+class Cluster:
+    def __init__(self, folder, settings):
+        self.folder, self.deployment = folder, folder / "deployment"
+        self.data = write_federation(folder / "trio")
+        for site in SITES:
+            plant_markers(self.data / site)
+        self.programs, self._numbers = [], itertools.count()
+        self.tap, self.port, self.settings = Tap(), free_port(), settings
+
+    def start(self):
+        self.fedsim(
+            *("deploy", "init", self.deployment, "--data", self.data, *set_flags(self.settings)),
+            *("--address", f"localhost:{self.tap.port}", "--control-port", free_port()),
+        ).wait()
+        self.tap.forward(self.deployment, self.port)
+        self.server = self.fedsim(
+            "deploy", "serve", self.deployment, "--listen", f"127.0.0.1:{self.port}"
+        )
+        self.server.wait_to_say("Ready")
+        self.sites = {
+            site: self.fedsim("site", "serve", self.kit(site), "--device", "cpu") for site in SITES
+        }
+        self.control = Control.of(Deployment(self.deployment))
+
+    def program(self, *arguments, **environment):
+        folder = self.folder / f"{next(self._numbers)}-{arguments[1]}"
+        self.programs.append(Program(folder, *arguments, **environment))
+        return self.programs[-1]
+
+    def fedsim(self, *arguments):
+        return self.program("fedsim", *arguments)
+
+    def run(self, workspace, *arguments):
+        place = [] if "--resume" in arguments else ["--superlink", self.deployment]
+        return self.fedsim("run", *place, "--workspace", workspace, "--json", *arguments)
+
+    def kit(self, site):
+        return self.deployment / "kits" / site
+
+    def sent(self, site, run=None):
+        return [entry for entry in ledger.read(self.kit(site)) if run in (None, entry.run)]
+
+    def online(self):
+        return sorted(node.site for node in self.control.nodes() if node.online)
+
+    @contextmanager
+    def configured(self, site, change):
+        """A site reads its file anew for each message."""
+        path = self.kit(site) / "site.toml"
+        original = path.read_text(encoding="utf-8")
+        change(table := tomllib.loads(original))
+        path.write_text(tomli_w.dumps(table), encoding="utf-8")
+        try:
+            yield
+        finally:
+            path.write_text(original, encoding="utf-8")
+
+    def seen_by_the_server(self, workspace):
+        """What sites sent, and every log, database and other file on the server's side."""
+        places = [p.folder for p in self.programs if not p.folder.name.endswith("site")]
+        places += [workspace, self.deployment / "state"]
+        files = [path for place in places for path in place.rglob("*") if path.is_file()]
+        return b"".join([*self.tap.streams, *(path.read_bytes() for path in files)])
+
+
+@pytest.fixture(scope="module")
+def _cluster(tmp_path_factory, tiny):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster").resolve(), tiny | {"train.epochs": 2})
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        for program in cluster.programs:
+            program.kill_all()
+        cluster.tap.close()
+
+
+@pytest.fixture
+def cluster(_cluster):
+    wait_for(lambda: _cluster.online() == list(SITES), "all sites to join")
+    return _cluster
+
+
+@pytest.fixture(scope="module")
+def embedded(_cluster):
+    workspace = _cluster.folder / "embedded"
+    report = fedsim.simulate(
+        _cluster.data,
+        settings=_cluster.settings,
+        device="cpu",
+        workspace=workspace,
+        cache=_cluster.folder / "embedded-cache",
+    )
+    return outcome(report, workspace)
+
+
+def finished(run, workspace):
+    return outcome(json.loads(run.wait().out), workspace)
+
+
+def test_a_dry_run_shows_what_would_leave_and_sends_none_of_it(cluster):
+    cluster.sites["north"].stop()
+    before = len(cluster.tap.streams), cluster.sent("north")
+    shown = cluster.fedsim("site", "serve", cluster.kit("north"), "--dry-run").wait().out
+    assert "knows this site's key" in shown
+    assert 'site: "north"' in shown
+    assert "router.scatter [" in shown
+    assert cluster.sent("north") == before[1]
+    assert not any(b"push-" in stream for stream in cluster.tap.streams[before[0] :])
+    cluster.sites["north"].start()
+
+
+def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
+    cluster, embedded, workspace
+):
+    run = cluster.run(workspace)
+    assert finished(run, workspace) == embedded
+    assert "Stage 3 of 3, central: round 2 of 2" in run.err
+
+    seen = cluster.seen_by_the_server(workspace)
+    assert MARKER.lower().encode() not in seen.lower()
+    record = Workspace(workspace).load(json.loads(run.out)["run"])
+    for site in SITES:
+        # The search could have found it: the site has the marker, and the tap has its messages.
+        cached = b"".join(p.read_bytes() for p in cluster.sites[site].folder.rglob("manifest.json"))
+        assert MARKER.encode() in cached
+        sent = cluster.sent(site, record.id)
+        assert sent[0].header["data"].encode() in b"".join(cluster.tap.streams)
+        assert [e.bytes for e in sent if e.kind == "train.round"] == [
+            row.reply_bytes for row in record.rounds if row.site == site
+        ]
+        assert [e.header for e in sent if e.kind == "evaluate.test"] == [
+            row.counts for row in record.metrics if row.site == site
+        ]
+
+
+def test_an_error_about_a_file_names_it_only_at_the_site(cluster, workspace):
+    scan = cluster.data / "east" / "images" / f"{MARKER}3.dcm"
+    whole = scan.read_bytes()
+    scan.write_bytes(whole[:-500])
+    try:
+        run = cluster.run(workspace).wait(2)
+    finally:
+        scan.write_bytes(whole)
+    assert "Site 'east' found a problem in its input" in run.err
+    assert scan.name in cluster.sites["east"].err
+    assert cluster.sent("east")[-1].header == {"site": "east", "code": "bad_input", "count": 1}
+    assert MARKER.encode() not in cluster.seen_by_the_server(workspace)
+
+
+def stopped(cluster, workspace):
+    wait_for(lambda: not cluster.server.family("flwr-serverapp"), "the ServerApp to end", 60)
+    return build_report(Workspace(workspace))["status"]
+
+
+def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, workspace):
+    def in_last_round():
+        return [(e.stage, e.round) for e in cluster.sent("east")[-1:]] == [(2, 2)]
+
+    run = cluster.run(workspace)
+    run.wait_to_say("Stage 1 of 3, north: round 2")
+    run.stop(signal.SIGKILL)
+    assert stopped(cluster, workspace) == "interrupted"
+
+    # The site has trained and saved its round, but the server never hears of it.
+    cluster.tap.swallow = lambda piece: b"train.round" in piece and in_last_round()
+    run = cluster.run(workspace, "--resume")
+    wait_for(cluster.tap.swallowed.is_set, "east to answer its last round")
+    cluster.sites["east"].kill_all()
+    cluster.tap.swallow = lambda _: False
+    cluster.sites["east"].start()
+
+    run.wait_to_say("Stage 2 of 3, east: testing")
+    (superlink,) = cluster.server.family("flower-superlink")
+    os.kill(superlink, signal.SIGKILL)
+
+    assert finished(run, workspace) == embedded
+    assert "The ServerApp has ended early" in run.err
+    record = Workspace(workspace).load(json.loads(run.out)["run"])
+    assert [row.number for row in record.rounds if row.site == "east"] == [1, 2]
+    rounds = [entry for entry in cluster.sent("east", record.id) if entry.round]
+    assert [entry.round for entry in rounds] == [1, 2, 2]
+    assert rounds[1].sha256 == rounds[2].sha256
+
+
+def test_ctrl_c_stops_the_run_and_the_work_at_the_sites(cluster, workspace):
+    # While we hold its lock, north is busy with its first message for as long as we like.
+    north, lock = cluster.sites["north"], cluster.folder / "turns"
+    with cluster.configured("north", lambda kit: kit.update(lock=str(lock))), FileLock(lock):
+        run = cluster.run(workspace)
+        wait_for(lambda: len(north.family("forkserver")) == 2, "north to set to work")
+        run.process.send_signal(signal.SIGINT)
+        assert "To resume" in run.wait(130).err
+        assert stopped(cluster, workspace) == "interrupted"
+        wait_for(lambda: len(north.family("forkserver")) == 1, "north to drop the work", 60)
+
+
+def test_a_hospital_that_stays_away_stops_the_run_or_leaves_a_gap(cluster, workspace, tmp_path):
+    quick = {"train.epochs": 1}
+    cluster.sites["east"].stop()
+    try:
+        run = cluster.run(workspace, *set_flags(quick | {"absence.deadline": 25})).wait(1)
+        assert "No answer from east within" in run.err
+        assert "To resume" in run.err
+        run = cluster.run(workspace, "--resume", "--set", "absence.policy=skip")
+        report = json.loads(run.wait().out)
+    finally:
+        cluster.sites["east"].start()
+    assert [gap["site"] for gap in report["gaps"]] == ["east"]
+    others = shutil.copytree(cluster.data, tmp_path / "two", ignore=shutil.ignore_patterns("east"))
+    alone = fedsim.simulate(others, settings=cluster.settings | quick, device="cpu")
+    assert report["stages"] == alone["stages"]
+
+
+def test_an_unregistered_key_is_refused_until_it_is_added(cluster, tmp_path):
+    kit = shutil.copytree(
+        cluster.kit("east"), tmp_path / "kit", ignore=shutil.ignore_patterns("state", "site.key")
+    )
+    (tmp_path / "west.pub").write_text(cluster.fedsim("site", "key", kit).wait().out)
+    assert "does not know this site's key" in cluster.fedsim("site", "serve", kit).wait(2).err
+    # Nor does the SuperLink itself take it, from Flower's own node.
+    node = cluster.program(
+        *("flower-supernode", "--superlink", cluster.control.address, "--port", free_port()),
+        *("--root-certificates", kit / "ca.crt", "--auth-supernode-private-key", kit / "site.key"),
+    )
+    assert "Failed to activate" in node.wait(1).err
+
+    cluster.fedsim(
+        "deploy", "add", cluster.deployment, "west", "--key", tmp_path / "west.pub"
+    ).wait()
+    cluster.server.wait_to_say("Sites with a key: 4")
+    west = cluster.fedsim("site", "serve", kit)
+    wait_for(lambda: "west" in cluster.online(), "west to join")
+    status = json.loads(cluster.fedsim("deploy", "status", cluster.deployment, "--json").wait().out)
+    assert status["sites"]["west"]["connected"]
+    cluster.fedsim("deploy", "remove", cluster.deployment, "west").wait()
+    assert "does not know this site's key" in west.wait(2).err
+
+
+def test_a_node_that_claims_anothers_name_is_refused(cluster, workspace):
+    with cluster.configured("east", lambda kit: kit["site"].update(name="north")):
+        run = cluster.run(workspace).wait(1)
+    assert "it has the key of 'east' but says 'north'" in run.err
+    assert not Workspace(workspace).load(Workspace(workspace).find(None)).sites
+
+
+def test_a_site_with_other_weights_is_refused(cluster, workspace, tiny_weights, tmp_path):
+    other = shutil.copytree(tiny_weights, tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    save_file(weights | {"cls_token": weights["cls_token"] + 1}, other / "model.safetensors")
+    models = {str(tiny_weights): str(other)}
+    with cluster.configured("east", lambda kit: kit.update(models=models)):
+        assert "backbone weights at east" in cluster.run(workspace).wait(2).err
+
+
+def test_the_public_port_serves_no_control_request(cluster):
+    public = Control(f"localhost:{cluster.port}", cluster.deployment / "ca.crt")
+    for request in (public.nodes, lambda: public.start({})):
+        with pytest.raises(ControlError, match="HTTP 404"):
+            request()
+    trust = ssl.create_default_context(cafile=cluster.deployment / "ca.crt")
+    with httpx.Client(base_url=f"https://{public.address}", verify=trust, trust_env=False) as web:
+        assert web.get("/docs").status_code == 404
+        assert web.post("/v1/runtime/acquire-task").status_code == 404
+
+
+def test_code_in_a_runs_bundle_is_not_run_at_a_site(cluster, workspace, tmp_path):
+    app = tmp_path / "app"
+    app.mkdir()
+    table = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    del table["tool"]["flwr"]["app"]["fab-exclude"]
+    table["tool"]["flwr"]["app"]["components"]["clientapp"] = "bundled:app"
+    (app / "pyproject.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+    ran = tmp_path / "ran"
+    (app / "bundled.py").write_text(f"open({str(ran)!r}, 'w')\nfrom sites.app import app\n")
+
+    home, config = cluster.deployment / "state", f"workspace={json.dumps(str(workspace))}"
+    flwr = cluster.program("flwr", "run", app, "-c", config, "--format", "json", FLWR_HOME=home)
+    flower_run = json.loads(flwr.wait().out)["run-id"]
+    store = Workspace(workspace)
+    wait_for(lambda: store.run_ids() and store.load(store.find(None)).sites, "the sites to answer")
+    cluster.program("flwr", "stop", flower_run, FLWR_HOME=home).wait()
+    assert not ran.exists()
+
+
+def test_no_process_is_left_behind(cluster):
+    cluster.sites["north"].stop(signal.SIGKILL)
+    cluster.sites["east"].stop(signal.SIGINT)
+    wait_for(lambda: cluster.online() == ["central"], "the two to sign off", 30)
+    cluster.server.stop(signal.SIGKILL)
+    cluster.sites["central"].stop(signal.SIGTERM)
+    assert not [process for program in cluster.programs for process in program.family()]

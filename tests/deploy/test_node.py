@@ -1,0 +1,151 @@
+"""A deployed site's ClientApp, given messages directly: what it refuses, and what it records."""
+
+import hashlib
+import json
+import tomllib
+
+import numpy as np
+import pytest
+import tomli_w
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedsim import protocol, wire
+from fedsim.processes import free_port
+from sites import app
+from sites.node import ledger
+from sites.site import Site, release_backbone
+from tests.helpers import set_flags
+
+
+@pytest.fixture
+def kit(command, federation, tiny, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    command(
+        "deploy", "init", "server", "--data", federation, "--address", address, *set_flags(tiny)
+    )
+    yield tmp_path / "server" / "kits" / "north"
+    release_backbone()
+
+
+def configure(kit, change):
+    table = tomllib.loads((kit / "site.toml").read_text(encoding="utf-8"))
+    change(table)
+    (kit / "site.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+
+
+def ask(kit, header, arrays=None, kind="query.describe", answer=app.app):
+    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+    records = {"header": ConfigRecord({"json": header}), "tensors": ArrayRecord(arrays or {})}
+    context = Context(1, 2, {"kit": str(kit), "device": "cpu"}, RecordDict(), {})
+    return answer(Message(RecordDict(records), 2, kind), context)
+
+
+def describe(settings):
+    return protocol.Describe(run="one", settings=settings, data={}).model_dump_json()
+
+
+def said(reply):
+    (record,) = reply.content.config_records.values()
+    return json.loads(record["json"])
+
+
+def test_the_ledger_holds_what_was_sent(kit, tiny, command, monkeypatch):
+    honest = Site.describe
+    monkeypatch.setattr(Site, "describe", lambda site, r, t: (honest(site, r, t)[0], dict(t)))
+    values = Array(np.arange(6, dtype=np.float32).reshape(2, 3))
+    reply = ask(kit, describe(tiny), {"echo": values})
+
+    (entry,) = json.loads(command("site", "ledger", kit, "--json").out)
+    text = reply.content["header"]["json"].encode()
+    assert (entry["kind"], entry["run"], entry["header"]) == ("query.describe", "one", said(reply))
+    assert entry["tensors"] == {"echo": {"shape": [2, 3], "dtype": "float32", "bytes": 152}}
+    assert entry["sha256"] == hashlib.sha256(text + values.data).hexdigest()
+    assert "echo [2, 3]" in command("site", "ledger", kit).out
+    assert "Nothing has been sent" in command("site", "ledger", kit, "--run", "other").out
+
+
+def test_a_line_cut_short_spoils_no_other(kit, tiny, command):
+    (kit / ledger.FILE_NAME).write_text('{"format": 1, "ti')
+    ask(kit, describe(tiny))
+    shown = command("site", "ledger", kit, "--json")
+    assert [entry["kind"] for entry in json.loads(shown.out)] == ["query.describe"]
+    assert "Line 1" in shown.err
+
+
+def test_nothing_leaves_that_the_ledger_cannot_record(kit, tiny):
+    (kit / ledger.FILE_NAME).mkdir()
+    reply = ask(kit, describe(tiny))
+    assert not reply.has_content()
+    assert not reply.error.reason
+
+
+def test_a_crash_is_reported_and_recorded(kit, tiny):
+    assert said(ask(kit, describe(tiny), answer=app.report_crash))["code"] == "internal"
+    assert [entry.kind for entry in ledger.read(kit)] == ["failure"]
+
+
+@pytest.mark.parametrize("key", ["backbone.name", "zero_shot.model", "zero_shot.weights", "method"])
+def test_the_server_cannot_name_a_path(kit, tiny, tmp_path, monkeypatch, key):
+    monkeypatch.setattr(Site, "__init__", lambda *_: pytest.fail("the site set to work"))
+    for settings in ({key: str(tmp_path)}, {key: [str(tmp_path)]}):
+        assert said(ask(kit, describe(tiny | settings)))["code"] == "not_allowed"
+
+
+def test_a_model_is_loaded_from_where_the_site_says(kit, tiny, tiny_weights):
+    expected = said(ask(kit, describe(tiny)))["software"]
+    (kit / "weights").symlink_to(tiny_weights)
+    configure(kit, lambda table: table.update(models={"maker/model": "weights"}))
+    assert said(ask(kit, describe(tiny | {"backbone.name": "maker/model"})))["software"] == expected
+
+
+def test_the_sites_floor_overrules_the_servers(kit, tiny):
+    configure(kit, lambda table: table["site"].update(min_class_size=8))
+    description = said(ask(kit, describe(tiny | {"min_class_size": 1})))
+    assert protocol.Description.model_validate(description).taught == ["red"]
+
+
+def test_malformed_requests_are_refused(kit, tiny):
+    good = describe(tiny)
+    for header, arrays in [
+        ("not JSON", None),
+        (good.replace('"one"', '"../../elsewhere"'), None),
+        (good + " " * wire.MAX_HEADER_BYTES, None),
+        (good, {"a": Array(np.array([np.nan]))}),
+        (good, {"a": Array(np.array(["text"]))}),
+        (good, {"a": Array("float32", (1,), "numpy.ndarray", b"no array")}),
+    ]:
+        assert said(ask(kit, header, arrays))["code"] == "bad_request"
+
+
+def test_a_dry_run_without_a_server_names_the_address_and_still_shows_it(kit, command):
+    shown = command("site", "serve", kit, "--dry-run", "--device", "cpu")
+    assert shown.code == 1
+    assert "Cannot reach 127.0.0.1:" in shown.err
+    assert "head.scatter [48, 48]" in shown.out
+    assert not list(ledger.read(kit))
+
+
+def test_serving_gives_up_on_a_closed_port(kit, command):
+    served = command("site", "serve", kit, "--wait", "0")
+    assert (served.code, served.err.count("Cannot reach 127.0.0.1:")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda kit: (kit / "site.toml").unlink(), "holds no site.toml"),
+        (lambda kit: (kit / "site.key").unlink(), "Make one with 'fedsim site key'"),
+        (lambda kit: (kit / "site.key").write_text("x"), "not an ECDSA key"),
+        (lambda kit: (kit / "ca.crt").write_text("x"), "is no certificate"),
+        (lambda kit: configure(kit, lambda t: t.update(server="nowhere")), "is not HOST:PORT"),
+        (lambda kit: configure(kit, lambda t: t.update(colour=1)), "colour is not a known key"),
+        (lambda kit: configure(kit, lambda t: t["site"].update(path="gone")), "with --data"),
+        (lambda kit: configure(kit, lambda t: t["site"].update(peers=[])), "peers"),
+    ],
+)
+def test_a_bad_kit_is_explained(kit, command, spoil, message):
+    spoil(kit)
+    served = command("site", "serve", kit, "--wait", "0")
+    assert served.code == 2
+    assert message in served.err
