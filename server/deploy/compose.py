@@ -1,0 +1,97 @@
+"""A federation as a Docker Compose project on one machine: a real deployment in containers."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import fedsim
+from fedsim.errors import InputError
+from fedsim.fingerprints import fingerprint
+from fedsim.wire import model_path, named_models
+from server.deploy.compose_files import Hospital, Project
+from server.deploy.naming import slug
+from server.deploy.plan import Plan
+
+PLAN = "plan.json"
+
+_PACKAGES = ("dashboard", "fedsim", "server", "sites")
+_BUILD_FILES = ("Dockerfile", "README.md", "constraints.txt", "pyproject.toml")
+
+
+def demo_project(plan: Plan, demo: str) -> Project:
+    """The one in the repository's root."""
+    hospitals = [Hospital(service, {}) for service in _services(plan)]
+    return Project("fedsim", ".", demo, {}, hospitals, {}, {})
+
+
+def write_project(plan: Plan, folder: Path) -> None:
+    """The compose files, the plan, and the code to build the image from."""
+    folder = folder.expanduser().resolve()
+    if folder.exists() and not (folder / PLAN).exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} holds other files. Name a new folder with --to.")
+    specs, hospitals = {}, []
+    for site, service in zip(plan.roster.sites, _services(plan), strict=True):
+        specs[site], mounts = _contained_site(plan, site)
+        hospitals.append(Hospital(service, mounts))
+    settings, models, model_mounts = _contained_models(plan)
+    contained = Plan(roster=plan.roster, specs=specs, settings=settings, models=models)
+    project = Project(
+        # Volumes go by this name, and two federations must never share theirs.
+        name=f"fedsim-{slug(plan.roster.name)}-{fingerprint(str(folder))[:6]}",
+        context="./image",
+        source=f"/{PLAN}",
+        prepared={f"/{PLAN}": folder / PLAN},
+        hospitals=hospitals,
+        models=model_mounts,
+        user={"UID": os.getuid(), "GID": os.getgid()} if os.name != "nt" and os.getuid() else {},
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in {PLAN: contained.model_dump_json(indent=2), **project.files()}.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    _copy_code(folder / "image")
+
+
+def _services(plan: Plan) -> list[str]:
+    slugs: list[str] = []
+    for site in plan.roster.sites:
+        slugs.append(slug(site, slugs))
+    return [f"hospital-{name}" for name in slugs]
+
+
+def _contained_site(plan: Plan, site: str) -> tuple[dict[str, Any], dict[str, Path]]:
+    """Its spec as its container sees it, and what must be mounted for that."""
+    data, spec = plan.data(site), plan.specs[site] | {"path": "/data"}
+    mounts = {"/data": data}
+    if "table" in spec:
+        table = (data / spec["table"]).resolve()
+        if table.is_relative_to(data):
+            spec["table"] = table.relative_to(data).as_posix()
+        else:
+            spec["table"] = f"/table/{table.name}"
+            mounts[spec["table"]] = table
+    return spec, mounts
+
+
+def _contained_models(plan: Plan) -> tuple[dict[str, Any], dict[str, str], dict[str, Path]]:
+    """The settings and the models with each path moved into the containers, and the mounts."""
+    settings, models, mounts = dict(plan.settings), dict(plan.models), {}
+    for key, name in named_models(plan.settings).items():
+        if found := model_path(name, Path()):
+            path, rest = found
+            target = f"/models/{key}/{path.name}"
+            mounts[target], settings[key] = path, target + rest
+            models.pop(name, None)
+            models[target + rest] = target + rest
+    return settings, models, mounts
+
+
+def _copy_code(image: Path) -> None:
+    root = Path(fedsim.__file__).parents[1]
+    packed = Path(__file__).with_name("image")  # A wheel keeps the root's files here.
+    shutil.rmtree(image, ignore_errors=True)
+    for package in _PACKAGES:
+        ignore = shutil.ignore_patterns("__pycache__", "image")
+        shutil.copytree(root / package, image / package, ignore=ignore)
+    for name in _BUILD_FILES:
+        shutil.copyfile((packed if packed.is_dir() else root) / name, image / name)

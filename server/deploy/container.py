@@ -1,0 +1,74 @@
+"""The two one-shot services of compose.yaml. The paths are its mounts."""
+
+import shutil
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedsim.config import AbsenceSettings
+from fedsim.fingerprints import fingerprint
+from fedsim.overrides import resolve_settings
+from server.deploy.deployment import CONTROL_PORT, Deployment
+from server.deploy.enrolment import create
+from server.deploy.plan import Plan
+from server.options import Options
+from server.run import run as run_command
+from server.store.workspace import Workspace
+from server.terminal.exits import new_app, run_to_exit
+
+_SERVER, _SITES = Path("/server"), Path("/sites")
+
+app = new_app()
+
+
+@app.command()
+def prepare(source: str) -> None:
+    """`source` is a plan's file or a demo's name. What was prepared for it before is kept."""
+    written = Path(source).read_text(encoding="utf-8") if source.endswith(".json") else None
+    stamp = _SERVER / f"prepared-{fingerprint(written or source)[:16]}"
+    if stamp.exists():
+        return
+    for old in _SERVER.glob("prepared-*"):
+        old.unlink()
+    plan = Plan.model_validate_json(written) if written else _generate(source)
+    _download(plan)
+    # The hospitals work one at a time, so each may have to wait for all the others.
+    patience = {"absence.deadline": AbsenceSettings().deadline * len(plan.specs)}
+    plan = plan.model_copy(update={"settings": patience | plan.settings})
+    kits = {site: _SITES / str(n) / "kit" for n, site in enumerate(plan.roster.sites, start=1)}
+    options = {"cache": "cache", "lock": "/turns/lock"}
+    create(Deployment(_SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options)
+    stamp.touch()
+
+
+@app.command()
+def run() -> None:
+    """Resuming a finished run only prints it."""
+    run_command(superlink=str(_SERVER), resume=bool(Workspace().run_ids()))
+
+
+def _generate(demo: str) -> Plan:
+    print("Preparing the demo's images", file=sys.stderr)
+    with TemporaryDirectory() as cache:
+        plan = Plan.of_federation(Options(demo=demo, cache=Path(cache)))
+        for number, site in enumerate(plan.roster.sites, start=1):
+            shutil.copytree(plan.data(site), _SITES / str(number) / "data", dirs_exist_ok=True)
+    specs = {site: spec | {"path": "/data"} for site, spec in plan.specs.items()}
+    return plan.model_copy(update={"specs": specs})
+
+
+def _download(plan: Plan) -> None:
+    """The hospitals' network has no way out."""
+    from fedsim.model.clip import Clip
+    from fedsim.model.device import choose_device
+    from fedsim.model.weights import find_checkpoint
+
+    settings = resolve_settings(plan.settings)
+    print(f"Fetching {settings.backbone.name}", file=sys.stderr)
+    find_checkpoint(settings.backbone.name)
+    if settings.zero_shot.model:
+        Clip(settings.zero_shot, choose_device("cpu"))
+
+
+if __name__ == "__main__":
+    run_to_exit(app)

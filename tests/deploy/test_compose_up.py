@@ -1,0 +1,123 @@
+"""The repository's compose.yaml, built and run on a real Docker engine."""
+
+import json
+import secrets
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+import pytest
+
+from fedsim.config import BackboneSettings
+from server.deploy.deployment import CONTROL_PORT
+from sites.datasets.hospitals import HOSPITALS
+from tests.helpers import ROOT
+
+pytestmark = [pytest.mark.compose, pytest.mark.timeout(3600)]
+
+GIGABYTE = 10**9
+
+
+def docker(*arguments):
+    done = subprocess.run(
+        ["docker", *map(str, arguments)], cwd=ROOT, capture_output=True, encoding="utf-8"
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture
+def compose():
+    project = f"fedsim-test-{secrets.token_hex(3)}"
+
+    def run(*arguments):
+        return docker("compose", "--project-name", project, *arguments)
+
+    yield run
+    print(run("logs", "--tail", "30"))
+    run("down", "--volumes")
+
+
+def inspect(compose, *services):
+    return json.loads(docker("inspect", *compose("ps", "--all", "--quiet", *services).split()))
+
+
+def reuse_downloaded_weights(compose):
+    """If this machine has them. `prepare` then needs no connection."""
+    found = huggingface_hub.try_to_load_from_cache(BackboneSettings().name, "model.safetensors")
+    if isinstance(found, str):
+        model = Path(found).parents[2]
+        compose(
+            *("run", "--rm", "--no-deps", "--volume", f"{model}:/given/{model.name}:ro"),
+            *("prepare", "cp", "-r", f"/given/{model.name}", "/weights"),
+        )
+
+
+def memory(compose):
+    """Bytes that the containers' processes hold, counting shared pages once."""
+    containers = compose("ps", "--quiet").split()
+    total = 0
+    for container in containers:
+        listing = subprocess.run(["docker", "top", container], capture_output=True, text=True)
+        for line in listing.stdout.splitlines()[1:]:
+            with suppress(OSError, IndexError):  # Just ended, or the engine is on another machine.
+                figures = Path(f"/proc/{line.split()[1]}/smaps_rollup").read_text()
+                total += 1024 * int(figures.split("Pss:")[1].split()[0])
+    return total
+
+
+def follow(compose, until=None):
+    """Wait for the run to end, or to say `until`. Returns the most memory seen."""
+    peak = 0
+    while inspect(compose, "run")[0]["State"]["Running"]:
+        if until and until in compose("logs", "run"):
+            break
+        peak = max(peak, memory(compose))
+        time.sleep(2)
+    return peak
+
+
+def test_up_runs_seven_hospitals_resumes_and_does_not_repeat(compose):
+    compose("build")
+    reuse_downloaded_weights(compose)
+    started = time.monotonic()
+    compose("up", "--detach")
+    peak = follow(compose, until="Stage 2 of 7, Brindlewick: round 3")
+    compose("kill")
+
+    compose("up", "--detach")
+    peak = max(peak, follow(compose))
+    print(f"{time.monotonic() - started:.0f} s, at most {peak / GIGABYTE:.1f} GB")
+    assert inspect(compose, "run")[0]["State"]["ExitCode"] == 0
+    assert peak < 8 * GIGABYTE
+    report = json.loads(compose("exec", "-T", "dashboard", "fedsim", "report", "--json"))
+    print(report["summary"])
+    assert report["status"] == "finished"
+    assert report["order"] == [hospital.name for hospital in HOSPITALS]
+    assert report["summary"]["final_accuracy"] > report["summary"]["majority_accuracy"] + 0.2
+    assert compose("logs", "run").count("Stage 1 of 7, Larkmoor: round 1 ") == 1
+
+    health = httpx.get("http://127.0.0.1:8501/_stcore/health", trust_env=False)
+    assert health.status_code == 200
+    for container in inspect(compose):
+        service = container["Config"]["Labels"]["com.docker.compose.service"]
+        assert container["Config"]["User"] in ("fedsim", "postgres")
+        assert bool(container["HostConfig"]["PortBindings"]) == (service == "dashboard")
+        if service in ("prepare", "run"):
+            continue
+        assert container["State"]["Health"]["Status"] == "healthy", service
+        data = [(m["Name"], m["RW"]) for m in container["Mounts"] if m["Name"].endswith(".data")]
+        own = f"{container['Config']['Labels']['com.docker.compose.project']}_{service}.data"
+        assert data == ([(own, False)] if service.startswith("hospital-") else [])
+    knock = "import socket; print(socket.socket().connect_ex(('superlink', {})) == 0)"
+    for port, is_open in ((8443, "True"), (CONTROL_PORT, "False")):
+        answer = compose("exec", "-T", "hospital-larkmoor", "python", "-c", knock.format(port))
+        assert answer.strip() == is_open
+
+    compose("up", "--detach")
+    follow(compose)
+    assert "is finished already" in compose("logs", "run")
+    assert len(json.loads(compose("exec", "-T", "dashboard", "fedsim", "runs", "--json"))) == 1

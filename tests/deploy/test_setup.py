@@ -1,0 +1,182 @@
+"""`fedsim deploy`: the files that it writes, and what it refuses."""
+
+import json
+import os
+import socket
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from cryptography import x509
+from cryptography.x509.verification import PolicyBuilder, Store
+
+import fedsim
+from fedsim import keys
+from fedsim.errors import InputError
+from fedsim.processes import free_port
+from server.deploy.attempt import AbandonedError, Attempt
+from server.deploy.compose import demo_project
+from server.deploy.control import FLOWER_APP
+from server.deploy.deployment import Deployment
+from server.deploy.plan import Plan
+from server.progress import Listener
+from server.store.workspace import Workspace
+from sites.datasets.hospitals import HOSPITALS
+from sites.node.kit import Kit
+from tests.helpers import ROOT, set_flags, write_site
+
+ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
+
+
+@pytest.fixture
+def deployment(command, tmp_path):
+    sites = [word for name in ODD_NAMES for word in ("--site", name)]
+    options = ["--address", "fedsim.example.org:443", "--control-port", free_port()]
+    assert command("deploy", "init", "trial", *sites, *options).code == 0
+    return Deployment(tmp_path / "trial")
+
+
+def test_each_site_gets_a_kit_with_its_own_registered_key(deployment, tmp_path):
+    registered = deployment.read().registered()
+    kits = [Kit.open({"kit": kit, "data": tmp_path}) for kit in deployment.folder.glob("kits/*")]
+    assert sorted(kit.site.name for kit in kits) == sorted(ODD_NAMES)
+    for kit in kits:
+        public = keys.read_private_key(kit.key).public_key()
+        assert registered[keys.public_pem(public)] == kit.site.name
+        assert {path.name for path in kit.folder.iterdir()} == {"site.toml", "site.key", "ca.crt"}
+    for secret in deployment.folder.rglob("*.key"):
+        assert os.name == "nt" or secret.stat().st_mode & 0o077 == 0
+
+
+def test_the_certificate_is_for_the_address_that_sites_dial(deployment):
+    authority, certificate = (
+        x509.load_pem_x509_certificate((deployment.folder / name).read_bytes())
+        for name in ("ca.crt", "server.crt")
+    )
+    policy = PolicyBuilder().store(Store([authority]))
+    chain = policy.build_server_verifier(x509.DNSName("fedsim.example.org")).verify(certificate, [])
+    assert chain == [certificate, authority]
+
+
+def test_a_hospital_can_keep_its_key_to_itself(command, tmp_path):
+    command("deploy", "init", "trial", "--site", "a", "--address", "host:1", "--own-keys")
+    assert not list(tmp_path.glob("trial/kits/*/*.key"))
+    line = command("site", "key", "trial/kits/a").out
+    assert command("site", "key", "trial/kits/a").out == line
+    Path("a.pub").write_text(line, encoding="utf-16")
+    assert command("deploy", "add", "trial", "a", "--key", "a.pub").code == 0
+    assert Deployment(tmp_path / "trial").read().sites == {"a": line.strip()}
+    assert command("site", "key", "trial/kits/a", "--replace").out != line
+
+
+def test_mistakes_are_explained_and_change_nothing(command, deployment, federation):
+    Path("taken.pub").write_text(deployment.read().sites["superlink"])
+    private, before = "trial/kits/superlink/site.key", deployment.read()
+    new = ["init", "new", "--address"]
+    for arguments, message in [
+        (["init", "trial", "--address", "host:1", "--site", "a"], "is not empty"),
+        ([*new, "https://host", "--site", "a"], "is not HOST:PORT"),
+        ([*new, "host:8000", "--site", "a"], "is for control"),
+        ([*new, "host:1"], "either with --site"),
+        ([*new, "host:1", "--site", "a", "--site", "a"], "named twice"),
+        ([*new, "host:1", "--site", "a\nb"], "cannot be a site's name"),
+        ([*new, "host:1", "--site", "a", "--set", "train.epoch=1"], "Did you mean"),
+        (["add", "trial", "superlink"], "is a site already"),
+        (["add", "trial", "b", "--key", "taken.pub"], "have the same key"),
+        (["add", "trial", "b", "--key", private], "a public key is one line"),
+        (["remove", "trial", "superlynk"], "Did you mean 'superlink'"),
+        (["serve", federation], "holds no deployment.toml"),
+        (["compose", federation, "--to", federation / "out"], "would count as a site"),
+        (["compose", federation, "--to", "trial"], "holds other files"),
+    ]:
+        refused = command("deploy", *arguments)
+        assert (refused.code, message in refused.err) == (2, True), refused.err
+        assert "PRIVATE KEY" not in refused.err
+    assert deployment.read() == before
+    assert not Path("new").exists()
+    assert len(list(deployment.folder.glob("kits/*"))) == len(ODD_NAMES)
+
+
+def test_a_port_in_use_is_explained(command, deployment):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        served = command("deploy", "serve", "trial", "--listen", address)
+    assert (served.code, f"Cannot listen on {address}" in served.err) == (2, True)
+
+
+def test_a_superlink_that_is_not_there_is_named_at_once(command, deployment, federation, workspace):
+    address = f"127.0.0.1:{free_port()}"
+    for arguments, message in [
+        ([address, "--data", federation], f"No SuperLink answers at {address}"),
+        (["trial"], "Start it with 'fedsim deploy serve'"),
+        (["trial", "--data", federation], "Leave out --data"),
+        (["trial", "--device", "cpu"], "Leave out --device"),
+        (["nowhere"], "needs HOST:PORT or the folder"),
+    ]:
+        refused = command("run", "--superlink", *arguments)
+        assert (refused.code, message in refused.err) == (2, True), refused.err
+    assert Workspace(workspace).run_ids() == []
+
+
+def test_progress_and_errors_cross_from_the_serverapp(tmp_path):
+    heard = []
+    listener = Listener()
+    listener.note = listener.advanced = heard.append
+    with Attempt.submit(tmp_path) as ours:
+        theirs = Attempt(tmp_path, ours.token)
+
+        def drive():
+            with theirs.drive() as recorder:
+                assert ours.is_driven()
+                recorder.note(text="two\nlines")
+                recorder.advanced(1.5)
+                raise InputError("as it was worded")
+
+        with pytest.raises(InputError):
+            drive()
+        with pytest.raises(InputError, match=r"^as it was worded$"):
+            ours.replay(listener)
+    assert heard == ["two\nlines", 1.5]
+    with pytest.raises(AbandonedError):
+        theirs.check_wanted()
+
+
+def test_pyproject_describes_the_app_that_is_submitted():
+    table = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    assert table["project"]["version"] == fedsim.__version__
+    assert table["tool"]["flwr"]["app"] == FLOWER_APP | {"fab-exclude": ["*"]}
+
+
+def test_the_repositorys_compose_files_are_the_generated_ones():
+    plan = Plan.of_names("demo", [hospital.name for hospital in HOSPITALS], {})
+    for name, text in demo_project(plan, "lesions").files().items():
+        if os.environ.get("UPDATE_COMPOSE"):
+            (ROOT / name).write_text(text, encoding="utf-8")
+        assert (ROOT / name).read_text(encoding="utf-8") == text, "Run with UPDATE_COMPOSE=1."
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the names cannot be folders there")
+def test_a_users_compose_file_mounts_each_sites_data_at_that_site_alone(command, tiny, tmp_path):
+    for name in ODD_NAMES:
+        write_site(tmp_path / "mine" / name, {"red": 1})
+    assert command("deploy", "compose", "mine", *set_flags(tiny)).code == 0
+    out = tmp_path / "fedsim-compose"
+    services = yaml.safe_load((out / "compose.yaml").read_text(encoding="utf-8"))["services"]
+
+    readers = {}
+    for service, entry in services.items():
+        for mount in filter(lambda mount: isinstance(mount, dict), entry["volumes"]):
+            assert mount["read_only"]
+            assert "$" not in mount["source"].replace("$$", "")
+            readers.setdefault(Path(mount["source"].replace("$$", "$")), []).append(service)
+    own = [readers.pop(tmp_path / "mine" / name) for name in ODD_NAMES]
+    hospitals = [[service] for service in services if service.startswith("hospital-")]
+    assert sorted(own) == sorted(hospitals)
+    assert set(readers) == {out / "plan.json", Path(tiny["backbone.name"])}
+    assert [name for name, entry in services.items() if "ports" in entry] == ["dashboard"]
+
+    plan = json.loads((out / "plan.json").read_text(encoding="utf-8"))
+    assert str(tmp_path.parent) not in json.dumps(plan)
+    assert (out / "image" / "sites" / "app.py").is_file()
+    assert (out / "image" / "Dockerfile").is_file()
