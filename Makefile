@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: install run test lint
+.PHONY: install run test test-deploy test-compose lint
 
 install: .venv/.installed
 
@@ -11,6 +11,14 @@ run: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+# Real SuperLink and SuperNode processes, and a real PostgreSQL, whose programs must be installed.
+test-deploy: .venv/.installed-dev
+	$(BIN)/python -m pytest -m 'processes or postgres'
+
+# Builds the image and runs compose.yaml. It needs a Docker engine, and port 8501.
+test-compose: .venv/.installed-dev
+	$(BIN)/python -m pytest -m compose -s
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,23 +1,40 @@
-import sqlite3
-from contextlib import closing
-
 import pytest
 from alembic import op
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import inspect
+from sqlalchemy import inspect, select, text
 from sqlalchemy.exc import IntegrityError
 
 from fedsim.errors import InputError
+from fedsim.processes import free_port
 from server.store.database import MIGRATIONS, SCHEMA, open_database
 from server.store.journal import Journal
 from server.store.tables import Base, Site
 from server.store.workspace import Workspace
+from tests.deploy.postgres import new_database, running_postgres
+from tests.helpers import outcome, start_python
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.postgres)])
+def url(request, tmp_path, monkeypatch):
+    """An empty database of each kind, which workspaces then use."""
+    if request.param == "sqlite":
+        url = f"sqlite:///{tmp_path / 'named.db'}"
+    else:
+        url = new_database(request.getfixturevalue("postgres"))
+    monkeypatch.setenv("FEDSIM_DATABASE_URL", url)
+    return url
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with running_postgres() as server:
+        yield server
 
 
 @pytest.fixture
-def store(workspace):
+def store(url, workspace):
     store = Workspace(workspace)
     with store.claim("one"):
         store.create("one", {})
@@ -32,7 +49,7 @@ def test_the_migrations_build_the_schema_that_the_models_describe(store):
         )
 
 
-def test_an_interrupted_migration_leaves_no_half_schema(tmp_path):
+def test_an_interrupted_migration_leaves_no_half_schema(url):
     create = op.create_table
 
     def stop_midway(name, *columns):
@@ -40,7 +57,6 @@ def test_an_interrupted_migration_leaves_no_half_schema(tmp_path):
             raise KeyboardInterrupt
         create(name, *columns)
 
-    url = f"sqlite:///{tmp_path / 'new.db'}"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(op, "create_table", stop_midway)
         with pytest.raises(KeyboardInterrupt):
@@ -59,25 +75,49 @@ def test_a_failed_commit_keeps_the_artefact_before_it(store):
 
 
 def test_a_newer_database_is_refused_untouched(store, workspace):
-    with closing(sqlite3.connect(workspace / "fedsim.db")) as database, database:
-        database.execute("UPDATE alembic_version SET version_num = '9999'")
-    before = (workspace / "fedsim.db").read_bytes()
+    with store.writing() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(InputError, match="newer fedsim"):
         Workspace(workspace).run_ids()
-    assert (workspace / "fedsim.db").read_bytes() == before
+    with store.reading() as session:
+        assert session.scalar(text("SELECT version_num FROM alembic_version")) == "9999"
+    assert store.run_ids() == ["one"]
 
 
-def test_a_file_that_is_no_database_is_explained(store, workspace):
+def test_processes_that_meet_at_an_empty_database_build_it_once(url, workspace):
+    create = "import sys; from server.store.workspace import *; Workspace().create(sys.argv[1], {})"
+    processes = [start_python("-c", create, name) for name in "abc"]
+    assert [process.communicate()[1] for process in processes] == [""] * 3
+    assert sorted(Workspace(workspace).run_ids()) == ["a", "b", "c"]
+
+
+def test_deleting_a_run_deletes_its_rows(store):
+    Journal(store, "one").commit([Site(run_id="one", name="a", position=1, description={})])
+    store.delete("one")
+    with store.reading() as session:
+        assert session.scalars(select(Site)).all() == []
+
+
+def test_a_run_gives_the_same_result_in_either_database(
+    url, simulate, federation, workspace, unbroken
+):
+    assert outcome(simulate(federation), workspace) == unbroken.outcome
+    assert not (workspace / "fedsim.db").exists()
+
+
+def test_a_file_that_is_no_database_is_explained(workspace):
+    workspace.mkdir()
     (workspace / "fedsim.db").write_text("not a database" * 20)
     with pytest.raises(InputError, match="Cannot open the database"):
         Workspace(workspace).run_ids()
 
 
-def test_the_environment_can_name_another_database(workspace, tmp_path, monkeypatch):
-    monkeypatch.setenv("FEDSIM_DATABASE_URL", f"sqlite:///{tmp_path / 'other.db'}")
-    Workspace(workspace).create("one", {})
-    assert Workspace(workspace).run_ids() == ["one"]
-    assert not (workspace / "fedsim.db").exists()
+def test_a_database_that_is_down_is_explained_without_its_password(workspace, monkeypatch):
+    url = f"postgresql://someone:hunter2@127.0.0.1:{free_port()}/runs"
+    monkeypatch.setenv("FEDSIM_DATABASE_URL", url)
+    with pytest.raises(InputError, match="Cannot open the database") as error:
+        Workspace(workspace).run_ids()
+    assert "hunter2" not in str(error.value)
 
 
 def test_reading_creates_nothing(workspace):
