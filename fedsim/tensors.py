@@ -54,7 +54,8 @@ def to_bytes(tensors: Tensors) -> bytes:
 
 
 def from_bytes(content: bytes) -> Tensors:
-    return safetensors.torch.load(content)
+    """In order of name. The library's order is random, and would reach sums over tensors."""
+    return dict(sorted(safetensors.torch.load(content).items()))
 
 
 def check_tensors(tensors: Tensors, shapes: Shapes) -> None:

@@ -189,10 +189,11 @@ def _codes(path: Path, mask: Scan, settings: ImageSettings) -> NDArray[np.int32]
 
 
 def _is_two_tone(brightness: NDArray[np.float32]) -> bool:
-    """Whether more of it is near the brightest than between that and black."""
+    """Whether little of it lies between black and the brightest, and less than is near that."""
     top = brightness.max()
     between = ((brightness > 0.25 * top) & (brightness < 0.75 * top)).sum()
-    return bool(top == 0 or (top >= 128 and between <= (brightness >= 0.75 * top).sum()))
+    most = min((brightness >= 0.75 * top).sum(), brightness.size / 4)
+    return bool(top == 0 or (top >= 128 and between <= most))
 
 
 def _name(code: int) -> str:

@@ -50,6 +50,23 @@ def tiny_weights(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """A CLIP with random weights, as a folder in open_clip's format."""
+    import open_clip
+
+    folder = tmp_path_factory.mktemp("tiny-clip")
+    model = {
+        "embed_dim": 8,
+        "vision_cfg": {"image_size": SIDE, "patch_size": 8, "width": 16, "head_width": 8, "layers": 1},
+        "text_cfg": {"context_length": 16, "width": 8, "heads": 2, "layers": 1},
+    }
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**model).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": model}))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny(tiny_weights):
     """Settings for a run of a second or so."""
     return {

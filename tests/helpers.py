@@ -69,6 +69,30 @@ def write_federation(folder):
     return folder
 
 
+def write_masked_site(folder, structures, acquired="2020", border=0, cases=20):
+    """Pictures with a square for each of `structures`, {colour: mask value}. Every fifth has none."""
+    rng, rows = np.random.default_rng(list(folder.name.encode())), []
+    folder.mkdir(parents=True)
+    for index in range(cases):
+        pixels, mask = rng.normal(border, 10, (32, 48, 3)), np.zeros((32, 48), np.uint8)
+        for place, (colour, value) in enumerate(structures.items() if index % 5 else ()):
+            top, left = rng.integers(0, 16), 24 * place + rng.integers(0, 6)
+            area = np.s_[top : top + 16, left : left + 18]
+            pixels[area], mask[area] = COLOURS[colour], value
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{index}.png")
+        Image.fromarray(mask).save(folder / f"{index}_mask.png")
+        rows.append({"file": f"{index}.png", "mask": f"{index}_mask.png", "acquired": acquired})
+    write_table(folder / "labels.csv", rows)
+
+
+def write_masked_federation(folder):
+    """Two sites whose masks have other values. The second brings a new structure."""
+    write_masked_site(folder / "north", {"red": 255}, "2015")
+    write_masked_site(folder / "east", {"red": 1, "green": 2}, "2019", border=90)
+    (folder / "federation.toml").write_text("[structures]\nred = [255, 1]\ngreen = 2\n")
+    return folder
+
+
 def artefact(workspace, run, name="model"):
     return from_bytes(Journal(Workspace(workspace), run).read(name))
 

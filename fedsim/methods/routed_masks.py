@@ -136,11 +136,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         return predict
 
     def _first_decoder(self, turn: Turn, earlier: Sequence[Contribution]) -> Tensors:
-        decoder = self._readout.new(turn.classes)
-        if not (self.settings.fusion.warm_start and earlier):
-            return decoder
-        last, rows = section("decoder", earlier[-1].tensors), decoder["rows"]
-        shared = [label for label in turn.classes if label in earlier[-1].classes]
-        theirs = with_background(places_of(shared, earlier[-1].classes))
-        rows[with_background(places_of(shared, turn.classes))] = last["rows"][theirs]
-        return last | {"rows": rows}
+        # A decoder that has not met a structure calls it background, and hardly unlearns that.
+        known = earlier[-1].classes if earlier else []
+        if not (self.settings.fusion.warm_start and set(turn.classes) <= set(known)):
+            return self._readout.new(turn.classes)
+        last = section("decoder", earlier[-1].tensors)
+        return last | {"rows": last["rows"][with_background(places_of(turn.classes, known))]}

@@ -12,17 +12,26 @@ def check(
     folder: Annotated[
         Path, Argument(metavar="DIR", help="A federation: one sub-folder for each site.")
     ],
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="classification, or segmentation to read the masks.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A setting, as for fedsim run. Repeatable."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what each site holds, and every problem, before any training."""
     from rich.text import Text
 
     from fedsim.console import plain_console, print_json
+    from fedsim.overrides import parse_assignment
     from sites.check.display import print_findings
     from sites.check.federation import check_federation
 
+    given = dict(map(parse_assignment, assignments or [])) | ({"task": task} if task else {})
     with plain_console(stderr=True).status("") as status:
-        findings = check_federation(folder, lambda site: status.update(Text(f"Reading {site}")))
+        findings = check_federation(folder, lambda site: status.update(Text(f"Reading {site}")), given)
     if as_json:
         print_json(findings.as_json())
     elif findings.sites:

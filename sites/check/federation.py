@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from fedsim.config import Settings
 from fedsim.errors import InputError
@@ -12,8 +13,13 @@ from sites.check.within import check_site
 from sites.federation import FILE_NAME, read_federation
 
 
-def check_federation(folder: Path, progress: Callable[[str], object] = str) -> Findings:
-    """Nothing in the data makes this raise. `progress` gets each site's name in turn."""
+def check_federation(
+    folder: Path, progress: Callable[[str], object] = str, given: dict[str, Any] | None = None
+) -> Findings:
+    """Nothing in the data makes this raise. `progress` gets each site's name in turn.
+
+    `given` are settings that overrule the federation's own.
+    """
     findings, settings = Findings(), Settings()
     try:
         federation = read_federation(folder)
@@ -24,6 +30,8 @@ def check_federation(folder: Path, progress: Callable[[str], object] = str) -> F
             settings = resolve_settings(federation.settings)
     except InputError as error:
         findings.problems.append(Problem("settings", f"{folder / FILE_NAME}: {error}", stops=True))
+    if given:
+        settings = resolve_settings(({} if findings.problems else federation.settings) | given)
     for spec in federation.sites:
         progress(spec.name)
         findings.sites.append(check_site(spec, settings))

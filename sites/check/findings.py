@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sites.case import Case
 from sites.federation import SiteSpec
+from sites.masks import Legend, MaskValues
 
 
 class Problem(NamedTuple):
@@ -32,10 +33,21 @@ class SiteFindings:
     """None if no image could be read, or if there are both kinds."""
     pixels: dict[str, bytes] = field(default_factory=dict)
     """A hash of the decoded pixels of each readable case, by file."""
+    masks: dict[str, MaskValues] = field(default_factory=dict)
+    """In segmentation, by each readable case's file."""
+    legend: Legend | None = None
+
+    def classes_of(self, case: Case) -> list[str]:
+        """Its label, or in segmentation its structures."""
+        if not self.masks:
+            return [case.label] if case.label else []
+        mask = self.masks.get(case.file)
+        return self.legend.structures(mask) if self.legend and mask else []
 
     @property
     def classes(self) -> dict[str, int]:
-        return dict(sorted(Counter(case.label for case in self.cases if case.label).items()))
+        counts = Counter(name for case in self.cases for name in self.classes_of(case))
+        return dict(sorted(counts.items()))
 
     @property
     def patients(self) -> int:

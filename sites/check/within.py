@@ -3,6 +3,8 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +12,12 @@ import numpy as np
 from fedsim.config import Settings
 from fedsim.errors import InputError, first_few
 from fedsim.protocol import taught
+from sites.case import Case
 from sites.check.findings import Problem, SiteFindings
 from sites.decoding import inspect_each, mixed_dimensions
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.imaging import Scan
+from sites.masks import MaskValues, inspect_mask, make_legend
 from sites.pacs import STUDY_AS_PATIENT
 from sites.reading import read_case
 from sites.splits import split_cases
@@ -27,17 +30,18 @@ class _Summary(NamedTuple):
     format: str
     scanner: str
     notes: tuple[str, ...]
+    mask: MaskValues | None
 
 
 def check_site(spec: SiteSpec, settings: Settings) -> SiteFindings:
-    listing = survey(spec)
+    listing = survey(spec, settings.task)
     site = SiteFindings(
         spec, listing.cases, listing.left_out, listing.notes, listing.earliest_at_most
     )
     site.stop("listing", *listing.problems)
     site.warn("left out", *listing.warnings)
     _decode(site, settings, listing.unreadable)
-    _check_masks(site)
+    _check_masks(site, settings)
     _check_patient_ids(site)
     _check_splits(site, settings, complete=not listing.problems)
     if len(site.scanners) > 1:
@@ -50,26 +54,28 @@ def check_site(spec: SiteSpec, settings: Settings) -> SiteFindings:
     return site
 
 
-def _summarise(scan: Scan) -> _Summary:
-    pixels = scan.pixels
+def _summarise(root: Path, case: Case, settings: Settings) -> _Summary:
+    scan = read_case(root, case, settings.image)
+    segments, pixels = settings.task == "segmentation", scan.pixels
+    mask = inspect_mask(root, case, scan, settings.image) if segments else None
     if not scan.is_volume and (pixels[..., 1:] == pixels[..., :1]).all():
         pixels = pixels[..., :1]  # A grey picture is the same picture when it is saved in colour.
     digest = hashlib.sha256(str(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels).data)
-    return _Summary(digest.digest(), scan.is_volume, scan.format, scan.scanner, scan.notes)
+    return _Summary(digest.digest(), scan.is_volume, scan.format, scan.scanner, scan.notes, mask)
 
 
 def _decode(site: SiteFindings, settings: Settings, unreadable: list[str]) -> None:
     root, is_volume = site.spec.path, {}
     noted = defaultdict(list)
-    for case, result in inspect_each(
-        site.cases, lambda case: _summarise(read_case(root, case, settings.image))
-    ):
+    for case, result in inspect_each(site.cases, lambda case: _summarise(root, case, settings)):
         if isinstance(result, InputError):
             unreadable.append(str(result))
             continue
         site.pixels[case.file], is_volume[case.file] = result.pixels, result.is_volume
         site.formats[result.format] += 1
+        if result.mask:
+            site.masks[case.file] = result.mask
         if result.scanner:
             site.scanners[result.scanner] += 1
         for note in result.notes:
@@ -84,14 +90,23 @@ def _decode(site: SiteFindings, settings: Settings, unreadable: list[str]) -> No
         site.is_volume = kinds.pop()
 
 
-def _check_masks(site: SiteFindings) -> None:
+def _check_masks(site: SiteFindings, settings: Settings) -> None:
     root = site.spec.path
+    if settings.task == "segmentation":
+        try:
+            site.legend = make_legend(site.spec, site.masks.values()) if site.masks else None
+        except InputError as error:
+            site.stop("masks", str(error))
+        return
     if gone := [c.mask for c in site.cases if c.mask and not os.path.lexists(root / c.mask)]:
         site.warn(
             "masks", f"Masks are missing from {root}: {first_few(gone)}. Correct their names."
         )
     if site.cases and not site.classes:
-        site.notes.append("It has masks but no labels, so a classification run would be refused.")
+        site.notes.append(
+            "It has masks but no labels, so a classification run would be refused. "
+            "To check the masks, give --task segmentation."
+        )
 
 
 def _check_patient_ids(site: SiteFindings) -> None:
@@ -118,7 +133,7 @@ def _check_patient_ids(site: SiteFindings) -> None:
 def _check_splits(site: SiteFindings, settings: Settings, *, complete: bool) -> None:
     """Sizes are judged only where the listing is `complete`, as they would follow from a fault."""
     spec, least = site.spec, settings.min_class_size
-    cases = site.cases
+    cases = [replace(c, label=c.label or "+".join(site.classes_of(c))) for c in site.cases]
     if settings.skip_bad_files:
         cases = [case for case in cases if case.file in site.pixels]
     try:
@@ -128,7 +143,7 @@ def _check_splits(site: SiteFindings, settings: Settings, *, complete: bool) -> 
         return
     if not (complete and cases and site.classes):
         return
-    train = Counter(case.label for case in cases if case.split == "train")
+    train = Counter(name for c in cases if c.split == "train" for name in site.classes_of(c))
     if not (kept := taught(train, least)):
         site.stop(
             "size",

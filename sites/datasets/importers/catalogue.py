@@ -49,6 +49,7 @@ class Options:
     by_column: str | None
     by_tag: str | None
     cut_dates: list[str]
+    deal: int | None
 
 
 def plan_import(dataset: str, source: Path, options: Options) -> Plan:
@@ -59,12 +60,13 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
         raise InputError(f"--variant is for {' and '.join(_VARIANTS)}, not {name}. Leave it out.")
     if not source.is_dir():
         raise InputError(f"{source} is not a folder. Unpack the download and give its folder.")
+    cut = options.by_column, options.by_tag, options.cut_dates, options.deal
     if name == "site":
-        return one_site.read(source, options.by_column, options.by_tag, options.cut_dates)
-    if options.by_column is not None or options.by_tag is not None or options.cut_dates:
+        return one_site.read(source, *cut)
+    if cut != (None, None, [], None):
         raise InputError(
-            f"--by-column, --by-tag and --cut-date are not for {name}. Import it without them, "
-            "then split one of its sites with: fedsim import site"
+            f"--by-column, --by-tag, --cut-date and --deal are not for {name}. Import it without "
+            "them, then split one of its sites with: fedsim import site"
         )
     read = _importer(name, options.variant)
     plan = read(download := Download(source))

@@ -34,6 +34,10 @@ def import_dataset(
         list[str] | None,
         Option("--cut-date", metavar="DATE", help="site: a new site starts then. Repeatable."),
     ] = None,
+    deal: Annotated[
+        int | None,
+        Option(metavar="N", min=2, max=200, help="site: deal its patients at random into N sites."),
+    ] = None,
 ) -> None:
     """Turn a download into a federation, without copying its images."""
     from sites.datasets.importers.catalogue import Options, plan_import
@@ -42,5 +46,5 @@ def import_dataset(
 
     source, dest = source.expanduser().resolve(), dest.expanduser().resolve()
     check_destination(dest, source)
-    plan = plan_import(dataset, source, Options(variant, by_column, by_tag, cut_dates or []))
+    plan = plan_import(dataset, source, Options(variant, by_column, by_tag, cut_dates or [], deal))
     print_summary(plan, write_federation(plan, dest), dest)

@@ -1,11 +1,12 @@
-"""The three ways to cut a site. Each gives the name of a case's new site, or '' for none."""
+"""The ways to cut a site. Each gives the name of a case's new site, or '' for none."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from itertools import pairwise
 
 from fedsim.errors import InputError, suggest
+from fedsim.fingerprints import derive_seed
 from sites.case import Case
 from sites.datasets.importers.site_rows import SiteRow
 from sites.dates import DATE_ADVICE, parse_date
@@ -61,6 +62,18 @@ def by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, SiteRow]) -> tu
         return periods[bisect_right(starts, case.acquired)] if case.acquired else ""
 
     return periods, cut
+
+
+def by_chance(sites: int, spec: SiteSpec, cases: Sequence[Case]) -> tuple[list[str], Cut]:
+    """With the sites' names. They get patients in turn, in an order that is random but fixed."""
+    patients = sorted({case.patient for case in cases}, key=lambda name: derive_seed(0, name))
+    if len(patients) < sites:
+        raise InputError(
+            f"{spec.path} has only {len(patients)} patients for {sites} sites. Lower --deal."
+        )
+    parts = [f"part-{number}" for number in range(1, sites + 1)]
+    homes = {patient: parts[index % sites] for index, patient in enumerate(patients)}
+    return parts, lambda case: homes[case.patient]
 
 
 def _cut_date(text: str) -> date:

@@ -1,4 +1,4 @@
-"""Any one site, cut into several by a column, a DICOM tag or dates."""
+"""Any one site, cut into several by a column, a DICOM tag, dates or chance."""
 
 import os
 from pathlib import Path
@@ -20,11 +20,11 @@ _MOST_SITES = 200
 _LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM image"}
 
 
-def read(source: Path, column: str | None, tag: str | None, cut_dates: list[str]) -> Plan:
-    if sum(map(bool, (column, tag, cut_dates))) != 1:
+def read(source: Path, column: str | None, tag: str | None, cut_dates: list[str], deal: int | None) -> Plan:
+    if sum(map(bool, (column, tag, cut_dates, deal))) != 1:
         raise InputError(
-            "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD and "
-            "--cut-date DATE."
+            "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD, "
+            "--cut-date DATE and --deal N."
         )
     spec = _spec(source)
     plan = Plan(
@@ -40,6 +40,11 @@ def read(source: Path, column: str | None, tag: str | None, cut_dates: list[str]
         value, cut = f"a value in the column {column}", cuts.by_column(column, spec, table, rows)
     elif tag:
         value, cut = f"the DICOM tag {tag}", cuts.by_tag(tag, spec)
+    elif deal:
+        value, (parts, cut) = "a patient", cuts.by_chance(deal, spec, cases)
+        plan.sites = {part: [] for part in parts}
+        plan.order_note = convention("the sites are artificial, dealt at random by patient")
+        plan.hospital = None  # No patient is at two, and each site can stratify its own split.
     else:
         value, (periods, cut) = "a date", cuts.by_date(cut_dates, spec, rows)
         plan.sites = {period: [] for period in periods}
@@ -52,7 +57,7 @@ def read(source: Path, column: str | None, tag: str | None, cut_dates: list[str]
         else:
             plan.left_out[f"without {value}"] += 1
     _check_count(list(spellings.values()), spec, value)
-    if not cut_dates:
+    if column or tag:
         _order(plan, certain=all(len(row.days) < 2 for row in rows.values()))
     if any(entry.series_uid for entries in plan.sites.values() for entry in entries):
         plan.export = spec.path

@@ -137,3 +137,14 @@ def test_series_of_a_flat_pacs_export_stay_whole(source, imported, cut):
 def test_a_cut_that_cannot_be_made_is_refused(north, imported, cut, message):
     with pytest.raises(InputError, match=message):
         imported("site", north, **cut)
+
+
+def test_dealing_keeps_each_patient_at_one_site(north, imported):
+    result = imported("site", north, deal=3)
+    assert list(result.specs) == ["part-1", "part-2", "part-3"]
+    assert sorted(files for _, files in stems(result)) == [["a", "c"], ["b"], ["d"]]
+
+
+def test_more_sites_than_patients_are_refused(north, imported):
+    with pytest.raises(InputError, match="only 3 patients for 4 sites"):
+        imported("site", north, deal=4)
