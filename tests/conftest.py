@@ -57,7 +57,13 @@ def tiny_clip(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-clip")
     model = {
         "embed_dim": 8,
-        "vision_cfg": {"image_size": SIDE, "patch_size": 8, "width": 16, "head_width": 8, "layers": 1},
+        "vision_cfg": {
+            "image_size": SIDE,
+            "patch_size": 8,
+            "width": 16,
+            "head_width": 8,
+            "layers": 1,
+        },
         "text_cfg": {"context_length": 16, "width": 8, "heads": 2, "layers": 1},
     }
     torch.manual_seed(0)

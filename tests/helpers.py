@@ -70,7 +70,7 @@ def write_federation(folder):
 
 
 def write_masked_site(folder, structures, acquired="2020", border=0, cases=20):
-    """Pictures with a square for each of `structures`, {colour: mask value}. Every fifth has none."""
+    """A square for each of `structures`, {colour: mask value}. Every fifth picture has none."""
     rng, rows = np.random.default_rng(list(folder.name.encode())), []
     folder.mkdir(parents=True)
     for index in range(cases):

@@ -13,7 +13,8 @@ def check(
         Path, Argument(metavar="DIR", help="A federation: one sub-folder for each site.")
     ],
     task: Annotated[
-        str | None, Option(metavar="NAME", help="classification, or segmentation to read the masks.")
+        str | None,
+        Option(metavar="NAME", help="classification, or segmentation to read the masks."),
     ] = None,
     assignments: Annotated[
         list[str] | None,
@@ -31,7 +32,9 @@ def check(
 
     given = dict(map(parse_assignment, assignments or [])) | ({"task": task} if task else {})
     with plain_console(stderr=True).status("") as status:
-        findings = check_federation(folder, lambda site: status.update(Text(f"Reading {site}")), given)
+        findings = check_federation(
+            folder, lambda site: status.update(Text(f"Reading {site}")), given
+        )
     if as_json:
         print_json(findings.as_json())
     elif findings.sites:

@@ -36,7 +36,9 @@ def by_hand(backbone, parameters, tokens, embedding, p):
         return p[0] * parameters[f"domain.{name}"][0] + p[1] * parameters[f"domain.{name}"][1]
 
     hidden = parameters["synthesiser.down"] @ layer_norm(embedding, embedding.shape)
-    hidden = (hidden + parameters["synthesiser.shift"] + p @ parameters["synthesiser.domains"]).relu()
+    hidden = (
+        hidden + parameters["synthesiser.shift"] + p @ parameters["synthesiser.domains"]
+    ).relu()
     core = parameters["synthesiser.up"] @ hidden / len(hidden) ** 0.5
     encoder, decoder, rescale = (
         parameters[f"base.{name}"] + offset(name) for name in ("encoder", "decoder", "rescale")

@@ -33,5 +33,5 @@ def test_in_turn_and_by_groups(simulate, federation):
 
 
 def test_a_method_of_turns_refuses_the_joint_schedule(simulate, federation):
-    with pytest.raises(InputError, match="joint.*dcrm-vit"):
+    with pytest.raises(InputError, match=r"joint.*dcrm-vit"):
         simulate(federation, schedule="joint")

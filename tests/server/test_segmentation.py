@@ -8,7 +8,12 @@ from PIL import Image
 from tests.helpers import outcome, set_flags, write_masked_federation, write_table
 from tests.server.test_resume import stop_at_commit
 
-MASKS = {"task": "segmentation", "decoder.channels": 8, "train.learning_rate": 0.02, "train.batch_size": 2}
+MASKS = {
+    "task": "segmentation",
+    "decoder.channels": 8,
+    "train.learning_rate": 0.02,
+    "train.batch_size": 2,
+}
 
 
 @pytest.fixture

@@ -35,5 +35,5 @@ def test_the_report_gives_the_maps_cosine_on_test_cases(simulate, federation, ti
 
 
 def test_a_clip_without_weights_is_refused(simulate, federation):
-    with pytest.raises(InputError, match="'no-such-clip' cannot be loaded.*zero_shot.weights"):
+    with pytest.raises(InputError, match=r"'no-such-clip' cannot be loaded.*zero_shot.weights"):
         simulate(federation, {"zero_shot.model": "no-such-clip"})

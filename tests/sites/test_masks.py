@@ -91,7 +91,10 @@ def test_a_mask_lies_over_its_image_and_comes_back(tmp_path, fit):
 def test_a_volumes_mask_lies_over_it_and_comes_back():
     mask = torch.zeros(6, 8, 4, dtype=torch.uint8)
     mask[:2, 3:, 1:3] = 1
-    round_trip(Geometry(mask.shape, mask.shape, VolumeSettings(size=(18, 24, 12), patch=(6, 6, 6)).size), mask)
+    round_trip(
+        Geometry(mask.shape, mask.shape, VolumeSettings(size=(18, 24, 12), patch=(6, 6, 6)).size),
+        mask,
+    )
 
 
 def round_trip(geometry, mask):

@@ -20,7 +20,9 @@ _MOST_SITES = 200
 _LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM image"}
 
 
-def read(source: Path, column: str | None, tag: str | None, cut_dates: list[str], deal: int | None) -> Plan:
+def read(
+    source: Path, column: str | None, tag: str | None, cut_dates: list[str], deal: int | None
+) -> Plan:
     if sum(map(bool, (column, tag, cut_dates, deal))) != 1:
         raise InputError(
             "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD, "
