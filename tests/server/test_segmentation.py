@@ -31,7 +31,7 @@ def test_structures_are_learnt_in_turn_and_a_run_resumes(simulate, masked, works
     stop_at_commit(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
         simulate(masked, MASKS)
-    assert outcome(simulate(masked, resume=True), workspace) == outcome(report, workspace)
+    assert outcome(simulate(masked, MASKS, resume=True), workspace) == outcome(report, workspace)
 
 
 def test_dcrm_vit_segments_and_the_terminal_shows_dice(command, tiny, masked):
