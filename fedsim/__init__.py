@@ -1,6 +1,7 @@
 """Hospitals teach one imaging model in turn, without sharing or keeping images.
 
-The public Python interface is `fedsim.simulate` and `fedsim.errors`. The rest is internal.
+The public Python interface is `fedsim.simulate`, `fedsim.load_model` and `fedsim.errors`.
+The rest is internal.
 """
 
 import importlib.util
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedsim.api import simulate
+    from fedsim.api import load_model, simulate
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "simulate"]
+__all__ = ["__version__", "load_model", "simulate"]
 
 # These libraries read their switches once, at import, and every package here imports this first.
 os.environ.update(
@@ -25,9 +26,9 @@ os.environ.update(
 
 
 def __getattr__(name: str) -> Any:
-    if name == "simulate":
+    if name in ("load_model", "simulate"):
         _refuse_shadows()
-        return importlib.import_module("fedsim.api").simulate
+        return getattr(importlib.import_module("fedsim.api"), name)
     raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
 
 

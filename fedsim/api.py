@@ -1,10 +1,10 @@
 """fedsim from Python."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from server import launch
 from server.options import Options
@@ -13,7 +13,11 @@ from server.reports import build_report
 from server.store.workspace import Workspace
 from server.terminal.progress import ProgressDisplay
 
-_Path = str | PathLike[str] | None
+if TYPE_CHECKING:
+    from sites.inference.trained import TrainedModel
+
+_File = str | PathLike[str]
+_Path = _File | None
 
 
 def simulate(
@@ -59,6 +63,49 @@ def simulate(
         else:
             run_id = launch.start(store, options, device, listener)
     return build_report(store, run_id)
+
+
+class Model:
+    """What `load_model` returns. Several threads may use one at once."""
+
+    def __init__(self, trained: "TrainedModel") -> None:
+        self._trained = trained
+
+    @property
+    def classes(self) -> list[str]:
+        """In segmentation the structures, whose values in a mask count from 1 in this order."""
+        return list(self._trained.manifest.classes)
+
+    def predict(
+        self,
+        files: _File | Iterable[_File],
+        *,
+        masks: _Path = None,
+        attention: _Path = None,
+    ) -> list[dict[str, Any]]:
+        """Do what `fedsim predict --json` does, for one file or folder or for several.
+
+        `masks` and `attention` are folders to write into. The row of an image that cannot be read
+        has the reason as its `error`.
+        """
+        from sites.inference.inputs import find_inputs
+        from sites.inference.rows import predicted_rows
+
+        paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
+        cases = find_inputs(paths, volumes=self._trained.manifest.is_volume).cases
+        return list(predicted_rows(self._trained, cases, _path(masks), _path(attention)))
+
+
+def load_model(folder: _File, *, backbone: _Path = None, device: str = "auto") -> Model:
+    """Open the folder that `fedsim export` wrote.
+
+    `backbone` is a folder with the backbone's weights, if they are not where the run had them.
+
+    Raises `fedsim.errors.InputError` for a damaged folder, a newer format or another backbone.
+    """
+    from sites.inference.trained import TrainedModel
+
+    return Model(TrainedModel.open(Path(folder), _path(backbone), device))
 
 
 def _path(value: _Path) -> Path | None:

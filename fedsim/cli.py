@@ -8,15 +8,20 @@ import fedsim
 from server.deploy.command import app as deploy
 from server.run import run
 from server.terminal.exits import new_app, run_to_exit
+from server.terminal.models import export
 from server.terminal.options import JsonOption, WorkspaceOption
 from sites.check.command import check
 from sites.datasets.importers.command import import_dataset
+from sites.inference.command import predict, zero_shot
 from sites.node.command import app as site
 
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
 app.command()(run)
 app.command()(check)
 app.command("import")(import_dataset)
+app.command()(export)
+app.command()(predict)
+app.command()(zero_shot)
 app.add_typer(deploy, name="deploy")
 app.add_typer(site, name="site")
 

@@ -22,11 +22,15 @@ def preprocessing_fingerprint(settings: Settings) -> str:
 
 def preprocess(scan: Scan, settings: Settings) -> Tensor:
     """Values from 0 to 1: RGB [3, rows, columns], or for a volume [1, slices, rows, columns]."""
-    pixels = scan.pixels if scan.is_volume else one_frame(scan.pixels, settings.image)
-    black, white = _black_and_white(scan, pixels, settings.image)
+    return Geometry.of(scan, settings).fit_pixels(displayed(scan, settings.image))
+
+
+def displayed(scan: Scan, settings: ImageSettings) -> Tensor:
+    """Values from 0 to 1 at the scan's own size: [channels, rows, columns] or [1, x, y, z]."""
+    pixels = scan.pixels if scan.is_volume else one_frame(scan.pixels, settings)
+    black, white = _black_and_white(scan, pixels, settings)
     scaled = torch.from_numpy(np.clip((pixels - black) / ((white - black) or 1), 0, 1)).float()
-    channels = scaled[None] if scan.is_volume else scaled.permute(2, 0, 1)
-    return Geometry.of(scan, settings).fit_pixels(channels)
+    return scaled[None] if scan.is_volume else scaled.permute(2, 0, 1)
 
 
 def one_frame(frames: NDArray[np.float32], settings: ImageSettings) -> NDArray[np.float32]:

@@ -64,6 +64,17 @@ class Workspace:
         with self.reading() as session:
             return session.get_one(Run, run_id, options=[*map(selectinload, children)])
 
+    def load_finished(self, run_id: str | None) -> Run:
+        """As `load`, by default the latest run. One that has no final model is refused."""
+        run = self.load(self.find(run_id))
+        if (status := self.status(run)) != "finished":
+            fix = "Wait for it" if status == "running" else f"Give 'fedsim run' --resume {run.id}"
+            raise InputError(
+                f"Run {run.id} has not finished (it is {status}), so it has no final model. "
+                f"{fix}, or name another run."
+            )
+        return run
+
     def status(self, run: Run) -> Status:
         """A killed process cannot record its end, but it lets go of the run's lock."""
         if run.status != "running":

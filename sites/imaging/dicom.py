@@ -114,8 +114,10 @@ def _volume(path: Path, slices: Stack, header: "Dataset") -> Scan:
     notes = slices.notes + zero_undefined(voxels, "voxels")
     if display.is_inverted(header):
         notes.append("The series is marked for inverted display. Its values were kept as measured.")
-    pixels, spacing = to_ras(voxels, slices.axes)
-    return Scan(pixels=pixels, spacing=spacing, notes=tuple(notes))
+    pixels, spacing = to_ras(voxels, slices.affine[:3, :3])
+    # Viewers expect a NIfTI copy to run along a row first, and through the slices last.
+    affine = slices.affine[:, [2, 1, 0, 3]]
+    return Scan(pixels=pixels, spacing=spacing, affine=affine, notes=tuple(notes))
 
 
 def _frames(path: Path, planes: list[Plane], header: "Dataset", use_window: bool) -> Scan:

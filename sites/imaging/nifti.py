@@ -45,7 +45,7 @@ def read_nifti(path: Path, volume: int | None) -> Scan:
     check_size(path, *shape[:3])
     count = math.prod(shape[3:])
     index = choose_volume(path, count, volume)
-    axes, notes = _axes(path, header)
+    affine, notes = _affine(path, header)
 
     # Some writers leave the offset at 0, though the voxels follow the header.
     start = header.get_data_offset() or (header.single_vox_offset if single else 0)
@@ -63,8 +63,8 @@ def read_nifti(path: Path, volume: int | None) -> Scan:
         if index == count - 1:
             file.read(2**20)
     notes += zero_undefined(voxels, "voxels")
-    pixels, spacing = to_ras(voxels, axes)
-    return Scan(pixels=pixels, spacing=spacing, format="NIfTI", notes=tuple(notes))
+    pixels, spacing = to_ras(voxels, affine[:3, :3])
+    return Scan(pixels=pixels, spacing=spacing, affine=affine, format="NIfTI", notes=tuple(notes))
 
 
 def _is_packed(path: Path) -> bool:
@@ -91,27 +91,27 @@ def _read_header(path: Path) -> Any:
     return Spm2AnalyzeHeader(head[:348])
 
 
-def _axes(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
-    """One step along each stored axis, as columns in RAS millimetres; and notes."""
-    stated, unit = [], 1.0
+def _affine(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
+    """From stored indices to RAS millimetres; and notes."""
+    stated, unit = [], np.ones((4, 1))
     if "sform_code" in header:
-        unit = _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+        unit[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
         if header["sform_code"]:
-            stated.append(header.get_sform()[:3, :3])
+            stated.append(header.get_sform())
         if header["qform_code"]:
-            stated.append(header.get_qform()[:3, :3])
-    usable = [axes for axes in stated if np.isfinite(axes).all() and np.linalg.det(axes) != 0]
+            stated.append(header.get_qform())
+    usable = [f for f in stated if np.isfinite(f[:3, :3]).all() and np.linalg.det(f[:3, :3]) != 0]
     if stated and not usable:
         raise InputError(
             f"{path} is damaged: its qform or sform gives no orientation. "
             "Convert it from the original again."
         )
     if not usable:
-        return unit * header.get_base_affine()[:3, :3], [
+        return unit * header.get_base_affine(), [
             "The file states no orientation. It was read as LAS, so left and right may be swapped."
         ]
     # With one form, these are the same and agree.
-    sform, qform = usable[0], usable[-1]
+    sform, qform = usable[0][:3, :3], usable[-1][:3, :3]
     lengths = np.linalg.norm([sform, qform], axis=1)
     cosines = (sform * qform).sum(axis=0) / lengths.prod(axis=0)
     # Near 45 degrees, two forms that nearly coincide can still round to different axes.
@@ -121,4 +121,5 @@ def _axes(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
             "Convert it from the original again, or set the wrong one's code to 0."
         )
     agree = np.allclose(sform, qform, rtol=0, atol=0.01 * lengths[0])
-    return unit * sform, [] if agree else ["The qform and the sform differ. The sform was used."]
+    notes = [] if agree else ["The qform and the sform differ. The sform was used."]
+    return unit * usable[0], notes

@@ -12,6 +12,8 @@ class Scan:
     """Frames x rows x columns x channels (1 or 3), as displayed; or for a volume x, y, z in RAS."""
     spacing: tuple[float, ...] | None = None
     """Millimetres between rows and between columns, or along x, y and z, where the file says."""
+    affine: NDArray[np.float64] | None = None
+    """For a volume: from indices in the file's own voxel order to RAS millimetres."""
     display_range: tuple[float, float] | None = None
     """The values that show as black and as white, where the file fixes them."""
     format: str = ""

@@ -21,8 +21,8 @@ _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0])
 @dataclass(frozen=True, eq=False)
 class Stack:
     planes: list[Plane]
-    axes: NDArray[np.float64]
-    """As columns in RAS millimetres: the step to the next slice, row and column."""
+    affine: NDArray[np.float64]
+    """From a slice, a row and a column to RAS millimetres."""
     notes: list[str]
 
 
@@ -52,7 +52,9 @@ def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:
         notes.append(f"The gantry was tilted by {tilt:.0f} degrees. The shear was not corrected.")
     along_row, down_column = np.reshape(first.orientation, (2, 3))
     axes = np.column_stack([step, down_column * first.spacing[0], along_row * first.spacing[1]])
-    return Stack(chosen, _LPS_TO_RAS @ axes, notes)
+    affine = np.eye(4)
+    affine[:3] = _LPS_TO_RAS @ np.column_stack([axes, chosen[0].position])
+    return Stack(chosen, affine, notes)
 
 
 def _check_alike(path: Path, planes: Sequence[Plane]) -> None:

@@ -1,0 +1,135 @@
+"""An exported model: a manifest and one safetensors file. docs/models.md has the format."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedsim.config import Settings
+from fedsim.errors import InputError
+from fedsim.files import write_atomically
+from fedsim.fingerprints import fingerprint
+from fedsim.methods.base import Model
+from fedsim.overrides import explain, resolve_settings
+from fedsim.protocol import Scope
+from fedsim.tensors import Tensors, from_bytes, to_bytes
+
+FORMAT = 1
+MANIFEST, TENSORS, CARD = "manifest.json", "model.safetensors", "MODEL_CARD.md"
+
+
+class Weights(BaseModel, frozen=True):
+    """Pretrained weights, which an export names and does not hold."""
+
+    name: str
+    fingerprint: str
+
+
+class ModelManifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: str
+    """Of the fedsim that made the run."""
+    run: str
+    classes: list[str]
+    sites: list[str]
+    groups: list[str]
+    is_volume: bool
+    backbone: Weights
+    clip: Weights | None
+    preprocessing: dict[str, Any]
+    """The settings `image` and `volume`."""
+    settings: dict[str, Any]
+    """All the others."""
+
+
+@dataclass(frozen=True)
+class Export:
+    manifest: ModelManifest
+    tensors: Tensors
+
+    @property
+    def settings(self) -> Settings:
+        return resolve_settings(self.manifest.settings | self.manifest.preprocessing)
+
+    @property
+    def model(self) -> Model:
+        own = self.manifest
+        return Model(Scope(sites=own.sites, groups=own.groups, classes=own.classes), self.tensors)
+
+    def write(self, folder: Path, card: str) -> None:
+        """The manifest goes last, so that a folder which has one is whole."""
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise InputError(f"{folder} exists already. Give --to a new or empty folder.")
+        content = to_bytes(self.tensors)
+        record = {"format": FORMAT, **self.manifest.model_dump(), "tensors": _digest(content)}
+        record["checksum"] = fingerprint(record)
+        text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        try:
+            for name, data in {
+                TENSORS: content,
+                CARD: card.encode(),
+                MANIFEST: text.encode(),
+            }.items():
+                write_atomically(folder / name, data)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {folder}: {error.strerror}. Give --to another folder."
+            ) from error
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        record = _read_manifest(folder)
+        content = _read(folder, TENSORS)
+        if _digest(content) != record["tensors"]:
+            raise _damaged(folder, f"{TENSORS} is not the file that was exported")
+        try:
+            manifest = ModelManifest.model_validate(record)
+            resolve_settings(manifest.settings | manifest.preprocessing)
+        except (ValidationError, InputError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(
+                f"The model in {folder} was made by fedsim {record.get('version')}, and this "
+                f"version cannot use it ({cause}). Upgrade fedsim."
+            ) from error
+        return cls(manifest, from_bytes(content))
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not any((folder / name).exists() for name in (MANIFEST, CARD)):
+        raise InputError(
+            f"{folder} is not an exported model. Give the folder that "
+            "'fedsim export --to DIR' wrote."
+        )
+    try:
+        record = json.loads(_read(folder, MANIFEST))
+    except ValueError as error:
+        raise _damaged(folder, f"{MANIFEST} is not JSON") from error
+    if not (isinstance(record, dict) and isinstance(record.get("format"), int)):
+        raise _damaged(folder, f"{MANIFEST} names no format")
+    if record["format"] > FORMAT:
+        raise InputError(
+            f"The model in {folder} has format {record['format']}, from a newer fedsim. "
+            f"This one reads formats up to {FORMAT}. Upgrade fedsim."
+        )
+    if record.pop("checksum", None) != fingerprint(record):
+        raise _damaged(folder, f"{MANIFEST} has been changed")
+    return record
+
+
+def _read(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except OSError as error:
+        raise _damaged(folder, f"cannot read {name} ({error.strerror})") from error
+
+
+def _damaged(folder: Path, cause: str) -> InputError:
+    return InputError(f"The model in {folder} is damaged: {cause}. Copy or export it again.")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

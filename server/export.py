@@ -1,0 +1,41 @@
+"""The model that a finished run ended with."""
+
+from pathlib import Path
+
+from fedsim.export import Export, ModelManifest, Weights
+from fedsim.tensors import from_bytes
+from server.model_card import model_card
+from server.plan import Plan
+from server.reports import build_report
+from server.store.journal import Journal
+from server.store.workspace import Workspace
+
+_PREPROCESSING = ("image", "volume")
+
+
+def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
+    """Of the run, by default the latest. It holds none of the sums that the sites sent."""
+    run = workspace.load_finished(run_id)
+    plan, settings = Plan.of(run), run.settings
+    site, scope = next(iter(plan.sites.values())), plan.scope(len(plan.stages))
+    clip = site.software.clip
+    manifest = ModelManifest(
+        version=run.version,
+        run=run.id,
+        classes=scope.classes,
+        sites=scope.sites,
+        groups=scope.groups,
+        is_volume=site.is_volume,
+        backbone=Weights(name=settings["backbone"]["name"], fingerprint=site.software.weights),
+        clip=clip and Weights(name=settings["zero_shot"]["model"], fingerprint=clip.weights),
+        preprocessing={name: settings[name] for name in _PREPROCESSING},
+        settings={name: value for name, value in settings.items() if name not in _PREPROCESSING},
+    )
+    return Export(manifest, from_bytes(Journal(workspace, run.id).read("model")))
+
+
+def write_export(workspace: Workspace, run_id: str | None, folder: Path) -> str:
+    """Write the model with its card, and return the run's id."""
+    export = export_of(workspace, run_id)
+    export.write(folder, model_card(export, build_report(workspace, export.manifest.run)))
+    return export.manifest.run

@@ -1,0 +1,1 @@
+"""Use a trained model on new images, on the machine where they lie. Nothing is sent or cached."""

@@ -1,0 +1,67 @@
+"""Rows of answers as a table for people, or flat for a spreadsheet."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from fedsim.console import new_table, plain_console, print_whole
+from sites.inference.rows import Row
+
+_COLUMN_PREFIXES = {
+    "probabilities": "probability_",
+    "site_weights": "weight_",
+    "structures": "pixels_",
+}
+
+
+def print_rows(rows: Sequence[Row]) -> None:
+    """Those without an error."""
+    if not (rows := [row for row in rows if not row["error"]]):
+        return
+    first, console = rows[0], plain_console()
+    scored = "probabilities" if first["probabilities"] else "structures"
+    words = ["File", *["Label"] * bool(first["label"])]
+    numbers = [*first[scored], *["Most like"] * bool(first["site_weights"])]
+    table = new_table(words, numbers + ["Unfamiliar"] * (first["unfamiliar"] is not None))
+    for row in rows:
+        table.add_row(*map(Text, _cells(row)), style="yellow" if row["unfamiliar"] else None)
+    print_whole(console, table)
+    console.print(
+        "Probabilities in %." if first["label"] else "The pixels or voxels of each structure.",
+        "For research, not for diagnosis.",
+    )
+    if flagged := sum(bool(row["unfamiliar"]) for row in rows):
+        console.print(
+            f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
+            "the model, so do not rely on its answer."
+        )
+
+
+def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
+    """A header and the rows, with one column for each class, site and structure."""
+    flat = [dict(_flat(row)) for row in rows]
+    header = list(max(flat, key=len))
+    return header, [[row.get(column) for column in header] for row in flat]
+
+
+def _cells(row: Row) -> Iterator[str]:
+    yield row["file"]
+    if row["probabilities"]:
+        yield row["label"]
+        yield from (f"{100 * value:.1f}" for value in row["probabilities"].values())
+    else:
+        yield from map(str, row["structures"].values())
+    if weights := row["site_weights"]:
+        site = max(weights, key=weights.get)
+        yield f"{site} {weights[site]:4.0%}"
+    if row["unfamiliar"] is not None:
+        yield "yes" if row["unfamiliar"] else "no"
+
+
+def _flat(row: Row) -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        if key in _COLUMN_PREFIXES:
+            yield from ((_COLUMN_PREFIXES[key] + name, v) for name, v in (value or {}).items())
+        else:
+            yield key, int(value) if isinstance(value, bool) else value
