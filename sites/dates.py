@@ -9,6 +9,8 @@ from typing import Literal
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 DATE_ADVICE = "Write it as 2018, 2019-2022, 2019-05 or 2019-05-31."
+DUMMY_YEAR = 1901
+"""Anonymisers and spreadsheets put dates up to this year in place of none."""
 
 _TIME = re.compile(r"(?:t|,? )\d\d?:\d\d.*|(?<=^\d{8})[t ]?\d{6}(?:\.\d+)?z?$")
 _FILLER = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\bof\b")
@@ -47,6 +49,11 @@ def parse_dates(texts: Iterable[str], order: DateOrder | None) -> dict[str, list
 
 
 def _readings(text: str) -> dict[DateOrder, date]:
+    """A placeholder or a slip, such as 1900 or 0201, would make its site the first."""
+    return {order: day for order, day in _days(text).items() if day.year > DUMMY_YEAR}
+
+
+def _days(text: str) -> dict[DateOrder, date]:
     text = _TIME.sub("", text.strip().lower())
     if match := re.fullmatch(r"([12]\d{3})(?:\s*(?:[-/\u2013\u2014]|to)\s*[12]\d{3})?", text):
         return dict.fromkeys(_ORDERED, date(int(match[1]), 1, 1))

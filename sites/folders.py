@@ -100,9 +100,10 @@ def _cases(
     found = find_series(spec.path, files, listing)
     if may_be_series and any(series.is_stack for series in found):
         # Pictures beside the slices are previews.
-        if len(found) == 1 and not spec.series and not _has_folders(spec, case.file):
+        picked = pick_series(found, case, spec, listing)
+        if not (spec.series or _has_folders(spec, case.file)):
             return [tagged(spec.path, case)]
-        return pick_series(found, case, spec)
+        return picked
     if any(series.is_stack for series in found):
         listing.notes.append(
             f"Each DICOM slice in {case.file} is a 2D case. For volumes, give each series a folder."

@@ -21,5 +21,7 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     """How the site was read, where that is not plain."""
     left_out: Counter[str] = field(default_factory=Counter)
+    descriptions: Counter[str] = field(default_factory=Counter)
+    """Of the DICOM series that were picked as volumes."""
     earliest_at_most: date | None = None
     """Where day and month cannot be told apart: the latest that the first date can be."""

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from sites.case import Case
+from sites.dates import DUMMY_YEAR
 from sites.federation import SiteSpec
 from sites.files import folder_of, may_be_dicom, site_files
 from sites.imaging.formats import detect_format
-from sites.imaging.headers import DicomHeader, matches_series, read_header
+from sites.imaging.headers import DicomHeader, best_series, read_header
 from sites.listing import Listing
 
-# What anonymisers put in place of every patient's id and date.
+# What anonymisers put in place of every patient's id.
 _NOBODY = {"anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed", "n/a"}
-_DUMMY_YEAR = 1901
 
 STUDY_AS_PATIENT = "DICOM study "
 """Begins the stand-in for a patient id that is gone: the images of one study are one person's."""
@@ -71,10 +71,9 @@ def find_series(site: Path, files: Iterable[str], listing: Listing) -> list[Seri
     return list(found.values())
 
 
-def pick_series(found: list[Series], case: Case, spec: SiteSpec) -> list[Case]:
+def pick_series(found: list[Series], case: Case, spec: SiteSpec, listing: Listing) -> list[Case]:
     """`case` for each image or volume that passes the site's filter. Raises ValueError."""
-    if spec.series:
-        found = [series for series in found if matches_series(series.header, spec.series)]
+    found = [found[place] for place in best_series([s.header for s in found], spec.series)]
     # A filter may admit several views of a study, but which volume is meant must be certain.
     if len(found) > 1 and (not spec.series or any(series.is_stack for series in found)):
         names = (f"{s.header.series_number} '{s.header.series_description}'" for s in found)
@@ -83,7 +82,19 @@ def pick_series(found: list[Series], case: Case, spec: SiteSpec) -> list[Case]:
             f'number or description with series = "..." under [sites.{spec.name}] in '
             "federation.toml, or give each row a series UID."
         )
+    listing.descriptions.update(s.header.series_description for s in found if s.is_stack)
     return [with_tags(each, series.header) for series in found for each in _cases(series, case)]
+
+
+def doubt_series(spec: SiteSpec, listing: Listing) -> None:
+    """A number or part of a description can pick T1 in one study and T2 in the next."""
+    if len({name.casefold() for name in listing.descriptions}) > 1:
+        names = (f"'{name}' ({count})" for name, count in listing.descriptions.most_common())
+        listing.warnings.append(
+            f"The volumes of {spec.name} come from series of several descriptions: "
+            f'{first_few(names)}. If they are not one kind of scan, choose with series = "..." '
+            f"under [sites.{spec.name}] in federation.toml, or give each row a series UID."
+        )
 
 
 def tagged(site: Path, case: Case) -> Case:
@@ -98,7 +109,7 @@ def tagged(site: Path, case: Case) -> Case:
 
 def with_tags(case: Case, header: DicomHeader) -> Case:
     patient = "" if header.patient_id.lower() in _NOBODY else header.patient_id
-    day = header.study_date if header.study_date and header.study_date.year > _DUMMY_YEAR else None
+    day = header.study_date if header.study_date and header.study_date.year > DUMMY_YEAR else None
     study = STUDY_AS_PATIENT + header.study_uid if header.study_uid else ""
     return replace(
         case, patient_id=case.patient_id or patient or study, acquired=case.acquired or day

@@ -5,6 +5,7 @@ from sites.errors import DataError
 from sites.federation import SiteSpec
 from sites.folders import list_folders
 from sites.listing import Listing
+from sites.pacs import doubt_series
 from sites.tables.cases import list_table
 from sites.tables.choice import choose_table
 from sites.tables.finder import FileFinder
@@ -31,6 +32,7 @@ def survey(spec: SiteSpec, task: Task = "classification") -> Listing:
         listing.problems.append(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and permissions."
         )
+    doubt_series(spec, listing)
     listing.cases.sort(key=lambda case: case.file)
     listing.problems += [
         f"{spec.path}: the label {label[:40]!r} is too long or holds control characters. "

@@ -1,6 +1,7 @@
 """What a DICOM file says about its patient, study and series, read without its pixels."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -65,6 +66,15 @@ def matches_series(header: DicomHeader, series: str) -> bool:
     if wanted.isdecimal():
         return header.series_number.isdecimal() and int(header.series_number) == int(wanted)
     return bool(wanted) and wanted.casefold() in header.series_description.casefold()
+
+
+def best_series(headers: Sequence[DicomHeader], series: str | None) -> list[int]:
+    """The places of those that match. A whole description wins: "T2" picks T2 beside T2 FLAIR."""
+    if not series:
+        return list(range(len(headers)))
+    found = [place for place, header in enumerate(headers) if matches_series(header, series)]
+    wanted = series.strip().casefold()
+    return [i for i in found if headers[i].series_description.casefold() == wanted] or found
 
 
 def read_tag(path: Path, keyword_or_tag: str) -> str:

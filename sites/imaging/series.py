@@ -11,7 +11,7 @@ from sites.imaging.dicom import read_dicom
 from sites.imaging.dicom_files import open_header
 from sites.imaging.formats import detect_format, folder_files
 from sites.imaging.guard import reading
-from sites.imaging.headers import DicomHeader, is_image, matches_series, summarise
+from sites.imaging.headers import DicomHeader, best_series, is_image, summarise
 from sites.imaging.scan import Scan
 from sites.imaging.single import read_file
 
@@ -76,14 +76,7 @@ def _choose(path: Path, found: dict[str, DicomHeader], series: str | None) -> st
         raise InputError(
             f"{path} holds no DICOM image. Name an image file, or the folder of a DICOM series."
         )
-    keys = [key for key in found if not series or matches_series(found[key], series)]
-    # "T2" must be able to pick T2 beside T2 FLAIR.
-    exact = [
-        key
-        for key in keys
-        if series and found[key].series_description.casefold() == series.strip().casefold()
-    ]
-    keys = exact or keys
+    keys = [list(found)[place] for place in best_series(list(found.values()), series)]
     if len(keys) == 1:
         return keys[0]
     names = [_describe(found[key]) for key in keys or found]

@@ -56,14 +56,14 @@ def _cases(
     if case.mask:
         case = replace(case, mask=finder.find(case.mask, mask=True))
     if export and row.keys:
-        return pick_series(export.series_of(row.keys), case, spec)
+        return pick_series(export.series_of(row.keys), case, spec, listing)
     case = replace(case, file=finder.find(case.file))
     if not may_be_dicom(case.file):
         return [case]
     path = spec.path / case.file
     if spec.series and path.is_dir():
         files = [f"{case.file}/{file}" for file in site_files(path)]
-        return pick_series(find_series(spec.path, files, listing), case, spec)
+        return pick_series(find_series(spec.path, files, listing), case, spec, listing)
     return [case if case.patient_id and case.acquired else tagged(spec.path, case)]
 
 

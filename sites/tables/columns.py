@@ -47,6 +47,8 @@ _SYNONYMS = {
     "study_uid": ("studyuid studyinstanceuid",),
     "series_uid": ("seriesuid seriesinstanceuid",),
 }
+# In a PACS's list of studies these hold a count or a kind of scan, and name no file.
+_WORKLIST = ("images", "files", "scan", "volume")
 _HEADER_WITHIN = 100
 
 
@@ -135,6 +137,8 @@ def _candidates(header: list[str], spec: SiteSpec) -> dict[str, list[int]]:
     if spec.columns.file is None:
         if any(getattr(spec.columns, role) for role in PACS_KEYS):
             found["file"] = []
+        elif any(found.get(role) for role in PACS_KEYS):
+            found["file"] = [index for index in found["file"] if keys[index] not in _WORKLIST]
         elif not any(found.get(role) for role in ("file", *PACS_KEYS)):
             found["file"] = [index for index, key in enumerate(keys) if key == "id"]
     return {role: places for role, places in found.items() if places}

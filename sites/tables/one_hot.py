@@ -1,5 +1,6 @@
 """Tables with one column for each class."""
 
+from fedsim.errors import first_few
 from sites.federation import SiteSpec
 from sites.labels import is_blank, plain_number
 from sites.tables.columns import Table, no_column, places_of
@@ -55,3 +56,26 @@ def _holds_flags(table: Table, index: int) -> bool:
     """Mostly, so that a slip in a class's column is reported and does not hide the class."""
     flags = [flag for line in table.lines if (flag := _flag(line, index))]
     return bool(flags) and sum(flag in _ON or flag in _OFF for flag in flags) >= 0.75 * len(flags)
+
+
+def doubt_marks(table: Table, places: list[int], spec: SiteSpec) -> list[str]:
+    """A warning if guessed class columns, such as male and female, may hide the real label."""
+    rivals = [
+        name
+        for index, name in enumerate(table.header)
+        if name and index not in (*places, *table.columns.values()) and _holds_names(table, index)
+    ]
+    if spec.columns.label or not (places and rivals):
+        return []
+    return [
+        f"{table.path} has no label column, so the classes are taken to be "
+        f"{first_few(table.header[index] for index in places)}, and not the values of "
+        f'{first_few(rivals)}. Settle it with label = "{rivals[0]}", or a list of the class '
+        f"columns, under [sites.{spec.name}.columns] in federation.toml."
+    ]
+
+
+def _holds_names(table: Table, index: int) -> bool:
+    """A few words, each used several times."""
+    names = {_flag(line, index) for line in table.lines} - {""}
+    return 1 < len(names) <= len(table.lines) / 2 and all(name[0].isalpha() for name in names)

@@ -12,7 +12,7 @@ from sites.federation import SiteSpec
 from sites.labels import class_name, is_blank, plain_number
 from sites.listing import Listing
 from sites.tables.columns import PACS_KEYS, Table, no_column
-from sites.tables.one_hot import class_columns, marked_class
+from sites.tables.one_hot import class_columns, doubt_marks, marked_class
 from sites.tables.sheets import Line
 
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
@@ -36,6 +36,7 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
     if not table.lines:
         raise DataError([f"{table.path} lists no image. Add one row for each."])
     _note_columns(table, classes, listing)
+    listing.warnings += doubt_marks(table, classes, spec)
     rows = []
     for line in table.lines:
         try:

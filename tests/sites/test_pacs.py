@@ -117,3 +117,32 @@ def test_a_damaged_file_is_not_passed_over(tmp_path):
     (tmp_path / "x" / "broken.dcm").write_text("not DICOM")
     (problem,) = survey(SiteSpec(name="north", path=tmp_path)).unreadable
     assert "broken.dcm" in problem
+
+
+def test_a_whole_description_wins_over_a_part(tmp_path):
+    write_series(tmp_path / "export", 1, 3, "Axial thin")
+    listing = survey(export(tmp_path, "accession,label\n001,x\n002,y", series="axial"))
+    assert [case.parts[0] for case in listing.cases] == ["export/IM110", "export/IM210"]
+    assert listing.problems == listing.warnings == []
+
+
+@pytest.mark.parametrize("table", [None, "accession,label\n001,x\n002,y"])
+def test_a_filter_that_picks_different_scans_is_doubted(tmp_path, table):
+    write_series(tmp_path / "x" / "first", 1, description="T2")
+    write_series(tmp_path / "y" / "second", 2, description="T2 FLAIR")
+    if table:
+        (tmp_path / "labels.csv").write_text(table)
+    (warning,) = survey(SiteSpec(name="north", path=tmp_path, series="T2")).warnings
+    assert "'T2' (1), 'T2 FLAIR' (1)" in warning
+
+
+def test_a_worklists_count_of_images_names_no_file(tmp_path):
+    table = "Accession,Diagnosis,Images\n001,x,3\n002,y,3"
+    assert [len(case.parts) for case in list_cases(export(tmp_path, table, series="1"))] == [3, 3]
+
+
+def test_a_preview_is_not_taken_for_the_series_of_its_name(tmp_path):
+    write_series(tmp_path / "series" / "p1", 1)
+    (tmp_path / "p1.jpg").touch()
+    with pytest.raises(InputError, match=r"could be p1\.jpg, series/p1"):
+        list_cases(export(tmp_path, "file,label\np1,x"))

@@ -236,3 +236,21 @@ def test_day_and_month_are_settled_or_reported(tmp_path, dates, entry, first, at
     assert min(case.acquired for case in listing.cases) == first
     assert listing.earliest_at_most == at_most
     assert ["ambiguous" in warning for warning in listing.warnings] == [True] * bool(at_most)
+
+
+def test_a_folder_named_for_an_image_leads_to_the_image(tmp_path):
+    spec = site(tmp_path, "Image,label\nIMD1,x", "IMD1/IMD1.bmp", "IMD1/IMD1_lesion.bmp")
+    assert labels(spec) == {"IMD1/IMD1.bmp": "x"}
+
+
+@pytest.mark.parametrize("day", ["1900-01-01", "0201-03-01", "30/12/1899"])
+def test_a_placeholder_or_a_slip_does_not_date_a_site(tmp_path, day):
+    with pytest.raises(InputError, match=f"line 2: '{day}' is not a date"):
+        list_cases(site(tmp_path, f"file,label,date\na.png,x,{day}", "a.png"))
+
+
+@pytest.mark.parametrize(("given", "warnings"), [(None, 1), (["male", "female"], 0), ("Result", 0)])
+def test_guessed_class_columns_are_doubted_beside_a_column_of_words(tmp_path, given, warnings):
+    text = "file,Result,male,female\na,cyst,1,0\nb,mass,1,0\nc,cyst,0,1\nd,mass,0,1"
+    listing = survey(site(tmp_path, text, *"abcd", columns={"label": given}))
+    assert ['label = "Result"' in warning for warning in listing.warnings] == [True] * warnings
