@@ -8,8 +8,9 @@ import fedsim
 from server.deploy.command import app as deploy
 from server.run import run
 from server.terminal.exits import new_app, run_to_exit
-from server.terminal.models import export
+from server.terminal.models import export, join, withdraw
 from server.terminal.options import JsonOption, WorkspaceOption
+from server.terminal.runs import app as runs
 from sites.check.command import check
 from sites.datasets.importers.command import import_dataset
 from sites.inference.command import predict, zero_shot
@@ -22,6 +23,9 @@ app.command("import")(import_dataset)
 app.command()(export)
 app.command()(predict)
 app.command()(zero_shot)
+app.command()(join)
+app.command()(withdraw)
+app.add_typer(runs, name="runs")
 app.add_typer(deploy, name="deploy")
 app.add_typer(site, name="site")
 
@@ -34,21 +38,6 @@ def _root(
     if version or context.invoked_subcommand is None:
         echo(f"fedsim {fedsim.__version__}" if version else context.get_help())
         raise Exit
-
-
-@app.command()
-def runs(workspace: WorkspaceOption = None, as_json: JsonOption = False) -> None:
-    """List the runs in a workspace."""
-    from fedsim.console import print_json
-    from server.reports import list_runs
-    from server.store.workspace import Workspace
-    from server.terminal.tables import print_runs
-
-    store = Workspace(workspace)
-    if as_json:
-        print_json(list_runs(store))
-    else:
-        print_runs(list_runs(store), store)
 
 
 @app.command()

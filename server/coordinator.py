@@ -31,7 +31,7 @@ def coordinate(journal: Journal, messenger: Messenger, listener: Listener) -> No
 
 
 def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> None:
-    """Hear from every site, and on the first occasion put them in order."""
+    """Hear from every site, and put those in order that have no place yet."""
     run = journal.load()
     settings, roster = resolve_settings(run.settings), Roster.model_validate(run.federation)
     plan = Plan.of(run)
@@ -43,17 +43,20 @@ def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> Non
         request, roster.sites, lambda site: listener.working(f"Checked the images of {site}")
     )
     checks.check_software(sites)
-    if run.sites:
-        checks.check_unchanged(plan.sites, sites)
+    checks.check_unchanged(plan.sites, sites)
+    if not (new := {name: site for name, site in sites.items() if name not in plan.sites}):
         return
-    checks.check_federation(sites, settings)
-    joined = {name: site.joined for name, site in sites.items()}
-    order = [sites[name] for name in order_sites(settings.schedule, roster, joined, settings.seed)]
+    checks.check_software(plan.sites | sites)
+    checks.check_federation(plan.sites | sites, settings)
+    order = list(new)
+    if not run.sites:
+        joined = {name: site.joined for name, site in sites.items()}
+        order = order_sites(settings.schedule, roster, joined, settings.seed)
     journal.commit(
         tables.Site(
-            run_id=run.id, name=site.site, position=place, description=site.model_dump(mode="json")
+            run_id=run.id, name=name, position=place, description=new[name].model_dump(mode="json")
         )
-        for place, site in enumerate(order, start=1)
+        for place, name in enumerate(order, start=1 + len(run.sites))
     )
 
 

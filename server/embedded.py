@@ -34,7 +34,8 @@ class Embedded:
     def open(cls, options: Options) -> Self:
         """The federation in the data folder, or else a demo, which is generated if need be."""
         cache = cache_folder(options.cache)
-        federation = read_federation(options.data or demo_folder(str(options.demo), cache))
+        folder = options.data or demo_folder(str(options.demo), cache)
+        federation = read_federation(folder, options.guests)
         roster = Roster(
             name=federation.name,
             sites=[site.name for site in federation.sites],

@@ -90,7 +90,7 @@ def resume(
             _refuse_changes(run_id, resolve_settings(run.settings), own.demo, options)
             listener.note(f"Run {run_id} is finished already.")
             return run_id
-        own = _moved(own, options)
+        own = moved(own, options)
         runtime, settings = _prepare(workspace, run_id, own, listener, open_runtime)
         _refuse_changes(run_id, settings, own.demo, options)
         changes = {key: options.values[key] for key in _CHANGEABLE if key in options.values}
@@ -107,11 +107,16 @@ def resume(
     return run_id
 
 
-def _moved(own: Options, now: Options) -> Options:
+def moved(own: Options, now: Options) -> Options:
     if now.deployment:
         own = own.model_copy(update={"data": None, "demo": None, "cache": None})
     places = ("data", "cache", "superlink")
     return own.model_copy(update={key: getattr(now, key) or getattr(own, key) for key in places})
+
+
+def roster_of(options: Options) -> Roster:
+    """The sites that are there now, whether or not any run has had them."""
+    return _open_runtime(options).roster
 
 
 def _prepare(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from fedsim.export import Export
 from fedsim.model.familiarity import THRESHOLD
+from server.lineage import origin
 from server.reports import Report
 from server.terminal.wording import percent
 
@@ -71,6 +72,7 @@ def _limits(export: Export, report: Report) -> list[str]:
     for name, site in report["sites"].items():
         if site["withheld"]:
             limits.append(f"{_text(name)} had too few cases to teach {_names(site['withheld'])}.")
+    limits += map(_text, origin(report))
     return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 
 

@@ -21,6 +21,8 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     cache: Path | None = None
     superlink: str | None = None
     """HOST:PORT, or a deployment's folder. None for the embedded runtime."""
+    guests: dict[str, Path] = {}
+    """Sites that have joined from folders outside the federation's."""
 
     @classmethod
     def gather(

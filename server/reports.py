@@ -45,6 +45,8 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
         "status": workspace.status(run),
         "error": run.error,
         "created": created.astimezone(UTC).isoformat(timespec="seconds"),
+        "parent": run.parent,
+        "change": run.change,
         "federation": run.federation.get("name"),
         "synthetic": bool(run.federation.get("synthetic")) or any(s.synthetic for s in sites),
         "method": run.settings.get("method"),

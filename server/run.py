@@ -1,6 +1,6 @@
 """`python -m server.run`, the same as `fedsim run`."""
 
-import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -54,16 +54,11 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Let the sites teach one model in turn."""
-    from fedsim.console import print_json
     from fedsim.overrides import parse_assignment
     from server import launch
-    from server.errors import DivergedError
     from server.options import Options
-    from server.reports import build_report
     from server.store.workspace import Workspace
-    from server.terminal.progress import ProgressDisplay
-    from server.terminal.tables import print_report
-    from server.terminal.wording import command_line
+    from server.terminal.running import show_run
 
     if run_id is not None and not resume:
         raise InputError(
@@ -79,25 +74,11 @@ def run(
         cache=cache,
         superlink=superlink,
     )
-    store, display = Workspace(workspace), ProgressDisplay()
-    try:
-        with display:
-            if resume:
-                run_id = launch.resume(store, run_id, options, device, display)
-            else:
-                run_id = launch.start(store, options, device, display)
-    except BaseException as error:
-        if display.run_id in store.run_ids() and not isinstance(error, DivergedError):
-            hint = f"To resume: {command_line(store, 'run', '--resume', str(display.run_id))}"
-            if isinstance(error, KeyboardInterrupt):
-                print(f"Interrupted. {hint}", file=sys.stderr)
-            error.add_note(f"Finished steps are kept. {hint}")
-        raise
-    report = build_report(store, run_id)
-    if as_json:
-        print_json(report)
+    store = Workspace(workspace)
+    if resume:
+        show_run(store, partial(launch.resume, store, run_id, options, device), as_json=as_json)
     else:
-        print_report(report, store)
+        show_run(store, partial(launch.start, store, options, device), as_json=as_json)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """A federation: a folder with one sub-folder a site, and perhaps a federation.toml."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -103,7 +105,8 @@ class Federation:
     settings: dict[str, Any]
 
 
-def read_federation(folder: Path) -> Federation:
+def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> Federation:
+    """`guests` are further sites, by name, in folders that the federation does not list."""
     folder = folder.expanduser().resolve()
     if not folder.is_dir():
         raise InputError(
@@ -113,6 +116,7 @@ def read_federation(folder: Path) -> Federation:
     try:
         file = _FederationFile.model_validate(read_toml(path) if path.exists() else {})
         sites = _in_order(_find_sites(folder, file), file.order, path)
+        sites += _guests(guests or {}, sites, file)
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}.") from error
     return Federation(
@@ -147,22 +151,35 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
             f"{folder} holds the splits {first_few(paths)}, so it is one site. Give the folder "
             "above it, which holds one sub-folder for each site."
         )
-    aliases = {tidy_label(alias): tidy_label(label) for alias, label in file.aliases.items()}
-    common = {"aliases": aliases, "synthetic": file.synthetic}
     for name, path in paths.items():
         if not path.is_dir():
             raise InputError(
                 f"{folder / FILE_NAME} names the site '{name}', but {path} is not a folder. "
                 "Correct the name or its path."
             )
-    return [
-        SiteSpec.model_validate(
-            dict(entry)
-            | common
-            | {"name": name, "path": paths[name], "structures": entry.structures or file.structures}
-        )
-        for name, entry in entries.items()
-    ]
+    return [_spec(name, paths[name], entry, file) for name, entry in entries.items()]
+
+
+def _spec(name: str, path: Path, entry: _SiteEntry, file: _FederationFile) -> SiteSpec:
+    aliases = {tidy_label(alias): tidy_label(label) for alias, label in file.aliases.items()}
+    common = {"aliases": aliases, "synthetic": file.synthetic}
+    own = {"name": name, "path": path, "structures": entry.structures or file.structures}
+    return SiteSpec.model_validate(dict(entry) | common | own)
+
+
+def _guests(
+    guests: Mapping[str, Path], sites: list[SiteSpec], file: _FederationFile
+) -> list[SiteSpec]:
+    """One that has since moved into the federation is read there."""
+    there = {name: path for name, path in guests.items() if path.is_dir()}
+    for (name, path), site in product(there.items(), sites):
+        if (site.name == name) != (site.path == path):
+            raise InputError(
+                f"The federation has the site '{site.name}' in {site.path}, so {path} cannot be "
+                f"the site '{name}'. Give that site's name, or rename the folder."
+            )
+    new = there.keys() - {site.name for site in sites}
+    return [_spec(name, there[name], _SiteEntry(), file) for name in sorted(new)]
 
 
 def _in_order(sites: list[SiteSpec], order: list[str] | None, path: Path) -> list[SiteSpec]:

@@ -67,9 +67,11 @@ class Site:
         self._floor = max(settings.min_class_size, spec.min_class_size)
         self._backbone = shared_backbone(settings, device)
         self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
-        self._state = RunState(cache / "runs" / request.run / fingerprint(spec.name)[:16])
+        self._state = self._state_in(request.run)
 
-    def describe(self, _request: protocol.Describe, _tensors: Tensors) -> Reply:
+    def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
+        if request.parent and self._spec.name in request.data and not self._state.manifest():
+            self._keep_cases_of(request.parent)
         if stored := self._state.manifest():
             check_labels_unchanged(stored, self._spec, self._settings)
         manifest, clip = self._manifest, shared_clip(self._settings, self._device)
@@ -141,6 +143,14 @@ class Site:
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
         scorer = self._scorer(Model(request.scope, tensors))
         return scorer.test(shared_clip(self._settings, self._device)), {}
+
+    def _state_in(self, run: str) -> RunState:
+        return RunState(self._cache / "runs" / run / fingerprint(self._spec.name)[:16])
+
+    def _keep_cases_of(self, run: str) -> None:
+        """Listing them anew would read the training images, which may be gone by now."""
+        if manifest := self._state_in(run).manifest():
+            self._state.save_manifest(manifest)
 
     def _scorer(self, model: Model) -> Scorer:
         predict = self._method.predictor(self._backbone, model)

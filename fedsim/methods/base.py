@@ -6,7 +6,7 @@ A method keeps no state. The same class runs on both sides, and only tensors pas
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -131,6 +131,9 @@ class Method(ABC, Generic[SettingsT]):
     joint: ClassVar[bool] = False
     """Whether all sites may train in every round of one stage. That needs `merge`, and `send` and
     `reply_shapes` must then give the same for every site."""
+    inherits: ClassVar[Literal["nothing", "influence", "model"]] = "model"
+    """What a stage takes from those before it. If it is the model itself, an earlier site cannot
+    withdraw unless the later ones train again."""
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape

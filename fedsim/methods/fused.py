@@ -14,6 +14,8 @@ FusedT = TypeVar("FusedT", bound=FusedSettings)
 
 
 class FusedMethod(Method[FusedT]):
+    inherits = "influence"
+
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         settings = self.settings
         inherited = [section("adapter", part.tensors) for part in earlier]

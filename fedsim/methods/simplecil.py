@@ -25,6 +25,8 @@ from fedsim.tensors import Shapes, Tensors, moved
 
 
 class SimpleCil(Method[Settings]):
+    inherits = "nothing"
+
     @property
     def rounds(self) -> int:
         return 1

@@ -20,7 +20,9 @@ class Journal:
     def load(self) -> Run:
         return self.workspace.load(self.run_id)
 
-    def commit(self, rows: Iterable[OfRun], artefacts: Mapping[str, bytes] | None = None) -> None:
+    def commit(
+        self, rows: Iterable[OfRun | Run], artefacts: Mapping[str, bytes] | None = None
+    ) -> None:
         """Add rows, and put new content under the names of artefacts.
 
         Files are named for their content and written first. The old file goes only once the
@@ -28,7 +30,9 @@ class Journal:
         """
         written = [self._write(name, content) for name, content in (artefacts or {}).items()]
         with self.workspace.writing() as session:
-            session.add_all(rows)
+            for row in rows:
+                session.add(row)
+                session.flush()  # In the order given, so that a run comes before its rows.
             for artefact in written:
                 session.merge(artefact)
         if written:

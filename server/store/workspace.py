@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from sqlalchemy import URL, Engine, delete, select, update
+from sqlalchemy import URL, Engine, delete, select, text, update
 from sqlalchemy.orm import Session, selectinload
 
 import fedsim
@@ -25,6 +25,18 @@ DEFAULT_FOLDER = "fedsim-runs"
 def new_run_id() -> str:
     """Unique beyond one workspace, because sites file their state under it."""
     return f"{datetime.now(UTC):%Y%m%d}-{secrets.token_hex(4)}"
+
+
+def new_run(run_id: str, options: dict[str, Any]) -> Run:
+    return Run(
+        id=run_id,
+        created=datetime.now(UTC),
+        version=fedsim.__version__,
+        status="running",
+        options=options,
+        settings={},
+        federation={},
+    )
 
 
 class Workspace:
@@ -107,26 +119,24 @@ class Workspace:
             yield
 
     def create(self, run_id: str, options: dict[str, Any]) -> None:
-        run = Run(
-            id=run_id,
-            created=datetime.now(UTC),
-            version=fedsim.__version__,
-            status="running",
-            options=options,
-            settings={},
-            federation={},
-        )
         with self.writing() as session:
-            session.add(run)
+            session.add(new_run(run_id, options))
 
     def update(self, run_id: str, **columns: object) -> None:
         with self.writing() as session:
             session.execute(update(Run).where(Run.id == run_id).values(columns))
 
     def delete(self, run_id: str) -> None:
+        """The tensors go first: a run that is left on record can be deleted again."""
+        folder = self.run_folder(run_id)
+        for file in folder.glob("*.safetensors"):
+            file.unlink()
         with self.writing() as session:
+            if session.get_bind().dialect.name == "sqlite":
+                # Or the rows would stay readable in the file's free pages.
+                session.execute(text("PRAGMA secure_delete = ON"))
             session.execute(delete(Run).where(Run.id == run_id))
-        shutil.rmtree(self.run_folder(run_id), ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a lock file that is held.
 
     def run_folder(self, run_id: str) -> Path:
         return self.folder / "runs" / run_id

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from fedsim.console import new_table, plain_console, print_whole
 from fedsim.errors import first_few
+from server.lineage import origin
 from server.reports import Report
 from server.scores import MAIN_SCORE
 from server.store.workspace import Workspace
@@ -54,6 +55,8 @@ def print_report(report: Report, workspace: Workspace) -> None:
             console.print(f"{name} left out {counts}. 'fedsim check' names them.")
         if not site["splits"]["test"]:
             console.print(f"{name} has no test case, so it has no score.")
+    for sentence in origin(report):
+        console.print(sentence)
     for gap in report["gaps"]:
         loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
         console.print(f"{gap['site']} stayed away from stage {gap['stage']} on, and {loss}.")

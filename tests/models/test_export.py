@@ -15,9 +15,12 @@ from sites.state import RunState
 from tests.helpers import artefact, write_federation, write_site
 
 
+def manifest_of(made, site):
+    return RunState(made.cache / "runs" / made.report["run"] / fingerprint(site)[:16]).manifest()
+
+
 def held_out(made, site):
-    state = made.cache / "runs" / made.report["run"] / fingerprint(site)[:16]
-    return RunState(state).manifest().select("test")
+    return manifest_of(made, site).select("test")
 
 
 def check_confusions(made):

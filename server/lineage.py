@@ -1,0 +1,55 @@
+"""How a run differs from its parent: a site has joined, or has withdrawn."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+Traces = dict[str, list[str]]
+"""For each site that has withdrawn, the sites whose stages still inherit from it."""
+
+
+class Change(BaseModel, frozen=True):
+    action: Literal["join", "withdraw"]
+    site: str
+    trained: list[str]
+    """The sites that train in this run. They come last, and the others' stages are the parent's."""
+    traces: Traces
+
+
+def origin(report: Mapping[str, Any]) -> list[str]:
+    """Sentences on where a report's run comes from, if it has a parent."""
+    if not report["change"]:
+        return []
+    change, start = Change.model_validate(report["change"]), f"This is run {report['parent']}"
+    if change.action == "join":
+        first = f"{start} with {change.site} added. No other site trained."
+    elif change.trained:
+        first = f"{start} without {change.site}. Trained again: {', '.join(change.trained)}."
+    else:
+        first = f"{start} without {change.site}. No site trained."
+    return [first] + [
+        f"{gone} has withdrawn, but what was learnt at {', '.join(heirs)} inherited from it."
+        for gone, heirs in change.traces.items()
+        if gone not in report["order"]
+    ]
+
+
+def joining(site: str, traces: Traces) -> Change:
+    """A newcomer inherits from every earlier site, and so from all that they inherited."""
+    passed_on = {gone: [*heirs, site] for gone, heirs in traces.items()}
+    return Change(action="join", site=site, trained=[site], traces=passed_on)
+
+
+def heirs_of(site: str, order: list[str], traces: Traces) -> list[str]:
+    """The sites of `order` that came after `site`, now or when it was a member before."""
+    later = order[order.index(site) + 1 :] if site in order else []
+    return [name for name in order if name != site and name in {*later, *traces.get(site, [])}]
+
+
+def withdrawing(site: str, heirs: list[str], traces: Traces, *, retrain: bool) -> Change:
+    trained = heirs if retrain else []
+    left = {gone: [name for name in names if name != site] for gone, names in traces.items()}
+    # A trace lasts while any stage that bears it is kept, as later stages inherit it anew.
+    kept = {gone: names for gone, names in (left | {site: heirs}).items() if {*names} - {*trained}}
+    return Change(action="withdraw", site=site, trained=trained, traces=kept)

@@ -1,0 +1,57 @@
+"""The commands `fedsim runs` and `fedsim runs delete`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from fedsim.errors import InputError
+from server.terminal.exits import new_app
+from server.terminal.options import JsonOption, WorkspaceOption
+
+app = new_app("List the runs in a workspace, or delete one.")
+
+
+@app.callback(invoke_without_command=True)
+def runs(context: Context, workspace: WorkspaceOption = None, as_json: JsonOption = False) -> None:
+    context.obj = workspace
+    if context.invoked_subcommand:
+        return
+    from fedsim.console import print_json
+    from server.reports import list_runs
+    from server.store.workspace import Workspace
+    from server.terminal.tables import print_runs
+
+    store = Workspace(workspace)
+    if as_json:
+        print_json(list_runs(store))
+    else:
+        print_runs(list_runs(store), store)
+
+
+@app.command()
+def delete(
+    context: Context,
+    run_id: Annotated[str, Argument(metavar="RUN", help="As 'fedsim runs' lists it.")],
+    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
+    workspace: WorkspaceOption = None,
+) -> None:
+    """Remove a run for good: its model, its scores and all that the sites sent."""
+    from server.embedded import forget_run
+    from server.options import Options
+    from server.store.workspace import Workspace
+
+    store = Workspace(workspace or context.obj)
+    run = store.load(store.find(run_id))
+    sites = ", ".join(site.name for site in run.sites) or "no site yet"
+    if not (yes or _confirmed(f"Delete run {run.id} ({sites}) for good?")):
+        raise InputError(f"Run {run.id} was not deleted. Answer y, or give --yes.")
+    with store.claim(run.id):
+        store.delete(run.id)
+    forget_run(run.id, Options.model_validate(run.options).cache)
+    print(f"Run {run.id} is deleted. Its exports and the sites' feature caches are not.")
+
+
+def _confirmed(question: str) -> bool:
+    print(question, "[y/N]", end=" ", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
