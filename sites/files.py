@@ -15,9 +15,14 @@ _OUR_FOLDERS = ("fedsim.db", "CACHEDIR.TAG")  # These mark a workspace and a cac
 _SUFFIXES = sorted(IMAGE_SUFFIXES, key=len, reverse=True)
 _MASK = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?"
 _MASK_FOLDER = re.compile(rf"{_MASK}|labels(tr|ts)?|annotations?|.*[ _-](masks|segmentations)")
-_MASK_NAME = re.compile(rf"(.*[ _.-])?({_MASK})([ _-]?\d+)?|mask[ _-].*")
-# These words also occur in the names of images, so they mark a mask only beside its image.
-_COMPANION = re.compile(r"(.+)[ _-](labels?|lesion|tumou?r|other|roi|annotation)[ _-]?\d*")
+_MASK_NAME = re.compile(rf"(.*[ _.-])?({_MASK})([ _-]?\d+)?|mask[ _-].*|labels?[ _-]?\d*")
+# These also occur in the names of images and classes, so they mark a mask only beside its image.
+_COMPANIONS = (
+    re.compile(r"(.+)[ _-](?:labels?|lesion|tumou?r|other|roi|annotation|superpixels)[ _-]?\d*"),
+    re.compile(rf"(.+?)[ _.-]?(?:{_MASK})(?:[^a-z/][^/]*)?"),
+    re.compile(rf"(.*/)?(?:{_MASK}|labels?)[ _-]([^/]+)"),
+    re.compile(rf"(.+)[ _-](?:{_MASK}|labels?)(/.+)"),
+)
 
 
 def is_clutter(path: Path) -> bool:
@@ -61,8 +66,15 @@ def masks_among(files: list[str]) -> set[str]:
     return {
         file
         for file, stem in stems.items()
-        if looks_like_mask(file) or ((match := _COMPANION.fullmatch(stem)) and match[1] in images)
+        if looks_like_mask(file) or not images.isdisjoint(_owners(stem))
     }
+
+
+def _owners(stem: str) -> Iterator[str]:
+    """The images that `stem` could be a mask of."""
+    for pattern in _COMPANIONS:
+        if match := pattern.fullmatch(stem):
+            yield "".join(match.groups(""))
 
 
 def folder_of(file: str) -> str:

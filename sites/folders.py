@@ -7,7 +7,14 @@ from fedsim.errors import first_few
 from sites.case import SPLIT_NAMES, Case
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.files import folder_of, masks_among, may_be_dicom, site_files, without_suffix
+from sites.files import (
+    TABLE_NAMES,
+    folder_of,
+    masks_among,
+    may_be_dicom,
+    site_files,
+    without_suffix,
+)
 from sites.imaging.formats import detect_format
 from sites.imaging.headers import matches_series
 from sites.labels import class_name, is_blank
@@ -15,7 +22,8 @@ from sites.listing import Listing
 from sites.pacs import find_series, pick_series, tagged
 
 _NO_CLASS = {"images", "image", "imgs", "img", "imagestr", "imagests", "dicom", "data", "scans"}
-_UNREAD = (".gif", ".webp", ".heic", ".avif", ".jp2", ".nrrd", ".mha", ".mhd", ".avi", ".mp4")
+_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
+_SIDECARS = (".txt", ".md", ".json", ".xml", ".toml", ".cfg", ".bval", ".bvec", ".img", ".img.gz")
 
 
 def list_folders(spec: SiteSpec, listing: Listing) -> None:
@@ -76,21 +84,33 @@ def _doubt_classes(spec: SiteSpec, listing: Listing) -> None:
 
 
 def _images(spec: SiteSpec, listing: Listing) -> list[str]:
-    files = list(site_files(spec.path))
-    if unread := [file for file in files if file.lower().endswith(_UNREAD)]:
-        listing.warnings.append(
-            f"{spec.path}: {first_few(unread)} are in formats that are not read, and are no "
-            "cases. Convert them to PNG, DICOM or NIfTI."
-        )
-    files = [
-        file
-        for file in files
-        if without_suffix(file) != file
-        or (".img" not in file[-7:].lower() and detect_format(spec.path / file))
-    ]
+    files, others = [], []
+    for file in site_files(spec.path):
+        is_half = file.lower().endswith((".img", ".img.gz"))
+        if without_suffix(file) != file or (not is_half and detect_format(spec.path / file)):
+            files.append(file)
+        elif "/" in file and not file.lower().endswith(_SIDECARS):
+            others.append(file)
+    _doubt_others(spec, others, listing)
     if masks := masks_among(files):
         listing.notes.append(f"These are masks, not cases: {first_few(sorted(masks), 3)}.")
     return [file for file in files if file not in masks]
+
+
+def _doubt_others(spec: SiteSpec, files: list[str], listing: Listing) -> None:
+    """`files` lie in the site's sub-folders and are no images."""
+    if tables := [file for file in files if file.lower().endswith(_TABLES)]:
+        usual = [file for file in tables if file.lower().rpartition("/")[2] in TABLE_NAMES]
+        (listing.problems if usual else listing.warnings).append(
+            f"{spec.path}: folders are taken for classes, and {first_few(usual or tables)} is not "
+            f'read. If it holds the labels, put table = "{(usual or tables)[0]}" under '
+            f"[sites.{spec.name}] in federation.toml; if not, move it away."
+        )
+    if unread := [file for file in files if not file.lower().endswith(_TABLES)]:
+        listing.warnings.append(
+            f"{spec.path}: {first_few(unread)} are in formats that are not read, and are no "
+            "cases. If they are images, unpack them or convert them to PNG, DICOM or NIfTI."
+        )
 
 
 def _cases(
@@ -112,11 +132,11 @@ def _cases(
     for series in found:
         if not spec.series or matches_series(series.header, spec.series):
             cases += [tagged(spec.path, replace(case, file=file)) for file in series.files]
-    # A picture or a NIfTI file may have lost its extension.
+    # A picture or a NIfTI file may have lost its extension, or been given DICOM's.
     return cases + [
         replace(case, file=file)
         for file in files
-        if without_suffix(file) == file and detect_format(spec.path / file) != "DICOM"
+        if may_be_dicom(file) and detect_format(spec.path / file) not in (None, "DICOM")
     ]
 
 

@@ -10,7 +10,7 @@ from fedsim.errors import InputError, first_few
 from sites.case import Case
 from sites.dates import DUMMY_YEAR
 from sites.federation import SiteSpec
-from sites.files import folder_of, may_be_dicom, site_files
+from sites.files import folder_of, may_be_dicom, site_files, without_suffix
 from sites.imaging.formats import detect_format
 from sites.imaging.headers import DicomHeader, best_series, read_header
 from sites.listing import Listing
@@ -66,7 +66,7 @@ def find_series(site: Path, files: Iterable[str], listing: Listing) -> list[Seri
             series = found.setdefault(header.series_uid or folder_of(file), Series(header))
             series.files.append(file)
             series.slices += header.is_slice
-        elif file.lower().endswith(".dcm") and detect_format(site / file) is None:
+        elif without_suffix(file) != file and detect_format(site / file) is None:
             listing.unreadable.append(f"{site / file} is damaged, or is not DICOM. Replace it.")
     return list(found.values())
 

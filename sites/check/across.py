@@ -5,7 +5,9 @@ from collections import defaultdict
 from difflib import get_close_matches
 from itertools import combinations
 
+from fedsim.config import Task
 from fedsim.errors import first_few
+from fedsim.protocol import SOLE_STRUCTURE
 from sites.case import Case
 from sites.check.findings import SiteFindings
 
@@ -73,6 +75,23 @@ def check_class_names(sites: list[SiteFindings]) -> None:
                     site.warn("classes", text)
 
 
+def check_classes(sites: list[SiteFindings], task: Task) -> list[str]:
+    """What a run refuses once it has heard from every site."""
+    labels = {label for site in sites for label in site.classes}
+    if task == "classification" and len(labels) == 1:
+        return [
+            f"Every case has the label '{labels.pop()}', so there is nothing to tell apart. "
+            "Check the label column, or the class folders."
+        ]
+    if task == "segmentation" and SOLE_STRUCTURE in labels and len(labels) > 1:
+        sole = first_few(site.spec.name for site in sites if SOLE_STRUCTURE in site.classes)
+        return [
+            f"The masks at {sole} hold one structure, and those elsewhere several. Say which "
+            "values are the same structure, under [structures] in federation.toml."
+        ]
+    return []
+
+
 def check_dimensions(sites: list[SiteFindings]) -> None:
     flat = [site for site in sites if site.is_volume is False]
     solid = [site for site in sites if site.is_volume]
@@ -94,6 +113,7 @@ def check_chronology(sites: list[SiteFindings]) -> None:
                 "order or joined in federation.toml, add an acquired column, or run with "
                 "--schedule listed.",
             )
+            site.needs.append("--schedule listed")
     dated = [(site, site.joined) for site in sites if site.joined]
     for (one, first), (other, second) in combinations(dated, 2):
         unsure = [site for site in (one, other) if site.earliest_at_most]

@@ -29,7 +29,7 @@ def print_findings(findings: Findings) -> None:
             console.print(f"  {line}")
     if findings.sites:
         console.print()
-    for line in (*_problem_lines(findings.problems), _verdict(findings.all_problems)):
+    for line in (*_problem_lines(findings.problems), _verdict(findings)):
         console.print(line)
 
 
@@ -54,10 +54,12 @@ def _cut(word: str, texts: list[str]) -> Iterator[str]:
         yield f"... and {len(texts) - _SHOWN} more of this kind. --json lists them all."
 
 
-def _verdict(problems: list[Problem]) -> str:
+def _verdict(findings: Findings) -> str:
+    problems = findings.all_problems
     errors = {problem for problem in problems if problem.stops}
     counts = f"Errors: {len(errors)}. Warnings: {len(set(problems) - errors)}."
     if not errors:
-        return f"{counts} A run can start."
+        needs = " ".join(sorted({flag for site in findings.sites for flag in site.needs}))
+        return f"{counts} A run can start{f' with {needs}' if needs else ''}."
     advice = f" {SKIP_ADVICE}" if any(error.kind == "unreadable" for error in errors) else ""
     return f"{counts} A run would stop.{advice}"

@@ -41,4 +41,8 @@ def check_federation(
     across.check_class_names(findings.sites)
     if settings.schedule == "chronological" and not federation.ordered and federation.sites[1:]:
         across.check_chronology(findings.sites)
+    # After any other error the classes may be incomplete.
+    if not any(problem.stops for problem in findings.all_problems):
+        texts = across.check_classes(findings.sites, settings.task)
+        findings.problems += [Problem("classes", text, stops=True) for text in texts]
     return findings

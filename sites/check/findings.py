@@ -36,6 +36,8 @@ class SiteFindings:
     masks: dict[str, MaskValues] = field(default_factory=dict)
     """In segmentation, by each readable case's file."""
     legend: Legend | None = None
+    needs: list[str] = field(default_factory=list)
+    """Flags without which a run would be refused."""
 
     def classes_of(self, case: Case) -> list[str]:
         """Its label, or in segmentation its structures."""

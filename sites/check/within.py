@@ -3,11 +3,13 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsim.config import Settings
 from fedsim.errors import InputError, first_few
@@ -17,11 +19,15 @@ from sites.check.findings import Problem, SiteFindings
 from sites.decoding import inspect_each, mixed_dimensions
 from sites.errors import DataError
 from sites.federation import SiteSpec
+from sites.files import masks_among, site_files, without_suffix
 from sites.masks import MaskValues, inspect_mask, make_legend
 from sites.pacs import STUDY_AS_PATIENT
 from sites.reading import read_case
 from sites.splits import split_cases
 from sites.survey import survey
+
+_PLAIN_VALUES = 8
+_SAMPLED = 20_000
 
 
 class _Summary(NamedTuple):
@@ -31,6 +37,7 @@ class _Summary(NamedTuple):
     scanner: str
     notes: tuple[str, ...]
     mask: MaskValues | None
+    is_plain: bool
 
 
 def check_site(spec: SiteSpec, settings: Settings) -> SiteFindings:
@@ -43,6 +50,8 @@ def check_site(spec: SiteSpec, settings: Settings) -> SiteFindings:
     _decode(site, settings, listing.unreadable)
     _check_masks(site, settings)
     _check_patient_ids(site)
+    if not listing.problems:
+        _note_unused(site)
     _check_splits(site, settings, complete=not listing.problems)
     if len(site.scanners) > 1:
         scanners = first_few(f"{name} ({count})" for name, count in site.scanners.most_common())
@@ -62,12 +71,26 @@ def _summarise(root: Path, case: Case, settings: Settings) -> _Summary:
         pixels = pixels[..., :1]  # A grey picture is the same picture when it is saved in colour.
     digest = hashlib.sha256(str(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels).data)
-    return _Summary(digest.digest(), scan.is_volume, scan.format, scan.scanner, scan.notes, mask)
+    return _Summary(
+        digest.digest(),
+        scan.is_volume,
+        scan.format,
+        scan.scanner,
+        scan.notes,
+        mask,
+        _is_plain(pixels),
+    )
+
+
+def _is_plain(pixels: NDArray[np.float32]) -> bool:
+    """Whether it has as few values as a mask. A sample settles that for nearly every image."""
+    sample = pixels.flat[:: pixels.size // _SAMPLED + 1]
+    return all(len(np.unique(values)) <= _PLAIN_VALUES for values in (sample, pixels))
 
 
 def _decode(site: SiteFindings, settings: Settings, unreadable: list[str]) -> None:
     root, is_volume = site.spec.path, {}
-    noted = defaultdict(list)
+    noted, plain = defaultdict(list), []
     for case, result in inspect_each(site.cases, lambda case: _summarise(root, case, settings)):
         if isinstance(result, InputError):
             unreadable.append(str(result))
@@ -78,9 +101,17 @@ def _decode(site: SiteFindings, settings: Settings, unreadable: list[str]) -> No
             site.masks[case.file] = result.mask
         if result.scanner:
             site.scanners[result.scanner] += 1
+        if result.is_plain:
+            plain.append(case.file)
         for note in result.notes:
             noted[note].append(case.file)
     site.notes += [f"{first_few(files, 2)}: {note}" for note, files in noted.items()]
+    if 0 < len(plain) < len(site.pixels):
+        site.warn(
+            "plain",
+            f"Some images at {site.spec.name} are blank, or have as few values as a mask: "
+            f"{first_few(plain)}. If they are no scans, leave them out.",
+        )
     unreadable = list(dict.fromkeys(unreadable))
     stops = not (settings.skip_bad_files and site.pixels)
     site.problems += [Problem("unreadable", text, stops) for text in unreadable]
@@ -107,6 +138,23 @@ def _check_masks(site: SiteFindings, settings: Settings) -> None:
             "It has masks but no labels, so a classification run would be refused. "
             "To check the masks, give --task segmentation."
         )
+        site.needs.append("--task segmentation")
+
+
+def _note_unused(site: SiteFindings) -> None:
+    """A table that was cut short, or saved while filtered, shows in nothing else."""
+    used = {name for case in site.cases for name in (case.file, case.mask, *case.parts)}
+    with suppress(OSError):  # A folder that no case needs may be closed.
+        files = [file for file in site_files(site.spec.path) if without_suffix(file) != file]
+        masks = masks_among(files)
+        if unused := [
+            file
+            for file in files
+            if file not in masks
+            and used.isdisjoint((file, (site.spec.path / file).as_posix()))
+            and used.isdisjoint(map(str, PurePosixPath(file).parents))
+        ]:
+            site.notes.append(f"Image files that belong to no case: {first_few(unused, 3)}.")
 
 
 def _check_patient_ids(site: SiteFindings) -> None:

@@ -13,7 +13,7 @@ from sites.check import command as module
 from sites.check.federation import check_federation
 from sites.federation import SiteSpec
 from sites.manifest import build_manifest
-from tests.helpers import start_python, write_site, write_table
+from tests.helpers import start_python, write_masked_federation, write_site, write_table
 from tests.sites.test_pacs import write_series
 
 
@@ -41,7 +41,7 @@ def check(folder):
 def printed(capsys):
     def run(folder, as_json=False):
         try:
-            module.check(folder, as_json)
+            module.check(folder, as_json=as_json)
         except InputError as error:
             return SimpleNamespace(
                 code=error.exit_code, out=capsys.readouterr().out, err=str(error)
@@ -138,7 +138,8 @@ def test_small_sites_mixed_dimensions_and_bad_settings(tmp_path):
 
 def test_a_change_of_scanner(tmp_path):
     for study in range(1, 7):
-        write_series(tmp_path / "north" / "x", study, slices=1, Manufacturer="AB"[study > 4])
+        folder = tmp_path / "north" / "xy"[study > 1]
+        write_series(folder, study, slices=1, Manufacturer="AB"[study > 4])
     report = check(tmp_path)
     assert "A (4), B (2)" in said(report, "north")
     assert (report["can_run"], report["sites"]["north"]["date"]) == (True, "2020-03-01")
@@ -185,3 +186,32 @@ def test_checking_does_not_load_torch(tmp_path):
     process = start_python("-c", code, tmp_path)
     assert "A run can start" in process.communicate()[0]
     assert process.returncode == 0
+
+
+def test_a_federation_of_one_class_cannot_run(tmp_path):
+    write(tmp_path / "north", {"red": 12})
+    found = check(tmp_path)
+    assert not found["can_run"]
+    assert "Every case has the label 'red'" in found["problems"][0]
+
+
+def test_structures_that_cannot_be_matched_across_sites_cannot_run(tmp_path):
+    (write_masked_federation(tmp_path) / "federation.toml").unlink()
+    (problem,) = check_federation(tmp_path, given={"task": "segmentation"}).problems
+    assert problem.stops
+    assert "masks at north hold one structure" in problem.text
+
+
+def test_the_verdict_names_the_flag_that_a_run_needs(tmp_path, printed):
+    write(tmp_path / "north", acquired="")
+    write(tmp_path / "south")
+    assert "A run can start with --schedule listed." in printed(tmp_path).out
+
+
+def test_a_mask_is_known_by_its_values_and_an_unlisted_image_is_noted(tmp_path):
+    rows = write(tmp_path / "north")
+    Image.fromarray(np.eye(16, dtype=np.uint8)).save(tmp_path / "north" / rows[0]["file"])
+    write_table(tmp_path / "north" / "labels.csv", rows[:-1])
+    site = check(tmp_path)["sites"]["north"]
+    assert "as few values as a mask: images/000.png." in site["problems"][0]
+    assert "Image files that belong to no case: images/011.png." in site["notes"]
