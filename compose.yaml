@@ -4,6 +4,7 @@ name: fedsim
 x-fedsim: &fedsim
   image: fedsim-image
   pull_policy: never
+  labels: {fedsim.plan: "lesions"} # Another plan has other keys, so all must start anew.
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

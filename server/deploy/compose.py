@@ -22,7 +22,7 @@ _BUILD_FILES = ("Dockerfile", "README.md", "constraints.txt", "pyproject.toml")
 def demo_project(plan: Plan, demo: str) -> Project:
     """The one in the repository's root."""
     hospitals = [Hospital(service, {}) for service in _services(plan)]
-    return Project("fedsim", ".", demo, {}, hospitals, {}, {})
+    return Project("fedsim", ".", demo, demo, {}, hospitals, {}, {})
 
 
 def write_project(plan: Plan, folder: Path) -> None:
@@ -36,18 +36,20 @@ def write_project(plan: Plan, folder: Path) -> None:
         hospitals.append(Hospital(service, mounts))
     settings, models, model_mounts = _contained_models(plan)
     contained = Plan(roster=plan.roster, specs=specs, settings=settings, models=models)
+    written = contained.model_dump_json(indent=2)
     project = Project(
         # Volumes go by this name, and two federations must never share theirs.
         name=f"fedsim-{slug(plan.roster.name)}-{fingerprint(str(folder))[:6]}",
         context="./image",
         source=f"/{PLAN}",
+        revision=fingerprint(written)[:16],
         prepared={f"/{PLAN}": folder / PLAN},
         hospitals=hospitals,
         models=model_mounts,
         user={"UID": os.getuid(), "GID": os.getgid()} if os.name != "nt" and os.getuid() else {},
     )
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in {PLAN: contained.model_dump_json(indent=2), **project.files()}.items():
+    for name, text in {PLAN: written, **project.files()}.items():
         (folder / name).write_text(text, encoding="utf-8")
     _copy_code(folder / "image")
 

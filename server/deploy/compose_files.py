@@ -18,6 +18,7 @@ name: {project}
 x-fedsim: &fedsim
   image: {project}-image
   pull_policy: never
+  labels: {{fedsim.plan: "{revision}"}} # Another plan has other keys, so all must start anew.
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -179,6 +180,8 @@ class Project:
     """The folder that the image is built from."""
     source: str
     """What `prepare` is given: a demo's name, or where `prepared` puts the plan."""
+    revision: str
+    """Changes with the plan."""
     prepared: Mounts
     hospitals: Sequence[Hospital]
     models: Mounts
@@ -206,6 +209,7 @@ class Project:
             context=self.context,
             build_arguments=", ".join(f"{name}: {value}" for name, value in arguments.items()),
             source=self.source,
+            revision=self.revision,
             prepared=_items(prepared) + models,
             models=models,
             awaited=indent("".join(awaited), " " * 6),

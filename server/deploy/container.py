@@ -2,10 +2,12 @@
 
 import shutil
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fedsim.config import AbsenceSettings
+from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
 from fedsim.overrides import resolve_settings
 from server.deploy.deployment import CONTROL_PORT, Deployment
@@ -38,13 +40,16 @@ def prepare(source: str) -> None:
     kits = {site: _SITES / str(n) / "kit" for n, site in enumerate(plan.roster.sites, start=1)}
     options = {"cache": "cache", "lock": "/turns/lock"}
     create(Deployment(_SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options)
-    stamp.touch()
+    write_atomically(stamp, datetime.now(UTC).isoformat().encode())
 
 
 @app.command()
 def run() -> None:
-    """Resuming a finished run only prints it."""
-    run_command(superlink=str(_SERVER), resume=bool(Workspace().run_ids()))
+    """Start a run, unless there has been one since `prepare`. Resuming a finished one prints it."""
+    (stamp,), workspace = _SERVER.glob("prepared-*"), Workspace()
+    prepared = datetime.fromisoformat(stamp.read_text(encoding="ascii"))
+    resume = bool(workspace.run_ids()) and workspace.load(workspace.find(None)).created > prepared
+    run_command(superlink=str(_SERVER), resume=resume)
 
 
 def _generate(demo: str) -> Plan:

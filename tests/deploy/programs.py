@@ -1,9 +1,12 @@
-"""Real programs on loopback. Each has its own working folder, by which its processes are known."""
+"""Real programs on loopback. A program's processes are known by a random mark that they inherit."""
 
 import os
+import re
+import secrets
 import select
 import signal
 import socket
+import socketserver
 import ssl
 import subprocess
 import sysconfig
@@ -32,10 +35,12 @@ class Program:
     def __init__(self, folder, *arguments, **environment):
         self.folder, self.log = folder, folder / "stderr.log"
         self._arguments, scripts = [*map(str, arguments)], sysconfig.get_path("scripts")
+        self._mark = secrets.token_hex(16)
         self._environment = {
-            **{k: v for k, v in os.environ.items() if not k.startswith("FEDSIM_")},
+            **{k: v for k, v in os.environ.items() if not re.match("(?i)FEDSIM_|.*_PROXY$", k)},
             "PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
+            "TEST_PROGRAM": self._mark,
             "FEDSIM_CACHE": str(folder / "cache"),
             "FLWR_HOME": str(folder / "flower"),
             **{name: str(value) for name, value in environment.items()},
@@ -70,7 +75,7 @@ class Program:
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                ours = (process / "cwd").readlink() == self.folder
+                ours = f"TEST_PROGRAM={self._mark}".encode() in (process / "environ").read_bytes()
                 if ours and command.encode() in (process / "cmdline").read_bytes():
                     found.append(int(process.name))
         return found
@@ -145,3 +150,34 @@ class Tap:
                     else:
                         stream += piece
                         server.sendall(piece)
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """A hospital's way out: it tunnels to one port on loopback, and notes what it is asked for."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), _Tunnel)
+        self.target, self.asked = port, set()
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Tunnel(socketserver.StreamRequestHandler):
+    def handle(self):
+        self.server.asked.add(" ".join(self.rfile.readline().decode().split()[:2]))
+        while self.rfile.readline().strip():
+            pass
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.target)) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {self.connection: far, far: self.connection}
+            while True:
+                for source in select.select(other, [], [])[0]:
+                    if not (piece := source.recv(1 << 16)):
+                        return
+                    other[source].sendall(piece)

@@ -46,7 +46,8 @@ ln -sf /usr/bin/python3 "$system/usr/local/bin/python"
 mkdir -p "$system/etc/uv"
 printf 'no-index = true\nfind-links = ["%s"]\n' "$wheels" >"$system/etc/uv/uv.toml"
 import python3-venv python:3.11-slim-bookworm "ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin" \
-    "ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=$wheels PIP_TRUSTED_HOST=${wheels#http://}"
+    "ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=$wheels PIP_TRUSTED_HOST=${wheels#http://}" \
+    ${OMP_NUM_THREADS:+"ENV OMP_NUM_THREADS=$OMP_NUM_THREADS"}
 
 system=$folder/postgresql
 chroot "$system" install -d -o postgres -g postgres -m 700 /var/lib/postgresql/data

@@ -2,9 +2,10 @@
 
 import json
 import secrets
+import shutil
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -14,7 +15,7 @@ import pytest
 from fedsim.config import BackboneSettings
 from server.deploy.deployment import CONTROL_PORT
 from sites.datasets.hospitals import HOSPITALS
-from tests.helpers import ROOT
+from tests.helpers import ROOT, set_flags, write_site
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(3600)]
 
@@ -29,16 +30,24 @@ def docker(*arguments):
     return done.stdout
 
 
-@pytest.fixture
-def compose():
-    project = f"fedsim-test-{secrets.token_hex(3)}"
+@contextmanager
+def project(*options):
+    name = f"fedsim-test-{secrets.token_hex(3)}"
 
     def run(*arguments):
-        return docker("compose", "--project-name", project, *arguments)
+        return docker("compose", "--project-name", name, *options, *arguments)
 
-    yield run
-    print(run("logs", "--tail", "30"))
-    run("down", "--volumes")
+    try:
+        yield run
+    finally:
+        print(run("logs", "--tail", "30"))
+        run("down", "--volumes")
+
+
+@pytest.fixture
+def compose():
+    with project() as run:
+        yield run
 
 
 def inspect(compose, *services):
@@ -81,7 +90,8 @@ def follow(compose, until=None):
 
 
 def test_up_runs_seven_hospitals_resumes_and_does_not_repeat(compose):
-    compose("build")
+    docker("image", "rm", "--force", "--no-prune", "fedsim-image")  # As on a fresh clone.
+    compose("up", "--no-start")
     reuse_downloaded_weights(compose)
     started = time.monotonic()
     compose("up", "--detach")
@@ -121,3 +131,23 @@ def test_up_runs_seven_hospitals_resumes_and_does_not_repeat(compose):
     follow(compose)
     assert "is finished already" in compose("logs", "run")
     assert len(json.loads(compose("exec", "-T", "dashboard", "fedsim", "runs", "--json"))) == 1
+
+
+def test_a_users_own_federation_runs_and_runs_anew_with_other_settings(command, tiny, tmp_path):
+    data, file = tmp_path / "mine", tmp_path / "fedsim-compose" / "compose.yaml"
+    write_site(data / "St. Mary's $1", {"red": 12, "green": 10}, "2015")
+    write_site(data / "east", {"green": 10, "blue": 10}, "2019")
+    weights = shutil.copytree(tiny["backbone.name"], tmp_path / "weights")
+    for path in (weights, *weights.iterdir()):
+        path.chmod(0o755)  # If root runs this test, the containers are another user.
+    with project("--file", file) as compose:
+        for seed in (0, 1):
+            settings = tiny | {"backbone.name": str(weights), "train.epochs": 1, "seed": seed}
+            assert command("deploy", "compose", data, *set_flags(settings)).code == 0
+            compose("up", "--detach", "--build")
+            follow(compose)
+            report = json.loads(compose("exec", "-T", "dashboard", "fedsim", "report", "--json"))
+            assert (report["status"], report["seed"]) == ("finished", seed)
+            assert report["order"] == ["St. Mary's $1", "east"]
+        ledger = compose("exec", "-T", "hospital-east", "fedsim", "site", "ledger", "/kit")
+        assert report["run"] in ledger

@@ -44,7 +44,8 @@ def test_flwr_run_begins_a_run_that_superlink_finishes(start, command, tiny, wor
         f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\n'
         "insecure = true\n"
     )
-    start("flower-superlink", "--insecure", "--port", port).wait_to_say("startup complete")
+    superlink = start("flower-superlink", "--insecure", "--port", port)
+    wait_for(lambda: "running on" in superlink.out, "the SuperLink to listen")
     start(
         *("flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{port}"),
         *("--port", free_port(), "--node-config", f'kit="{tmp_path}/kits/kits/north" device="cpu"'),

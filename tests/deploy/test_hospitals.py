@@ -29,7 +29,7 @@ from server.reports import build_report
 from server.store.workspace import Workspace
 from sites.datasets.capture import write_capture
 from sites.node import ledger
-from tests.deploy.programs import Program, Tap, wait_for
+from tests.deploy.programs import Program, Proxy, Tap, wait_for
 from tests.helpers import ROOT, outcome, set_flags, write_federation, write_table
 
 pytestmark = [
@@ -66,6 +66,7 @@ class Cluster:
             plant_markers(self.data / site)
         self.programs, self._numbers = [], itertools.count()
         self.tap, self.port, self.settings = Tap(), free_port(), settings
+        self.proxy = Proxy(self.tap.port)
 
     def start(self):
         self.fedsim(
@@ -77,8 +78,12 @@ class Cluster:
             "deploy", "serve", self.deployment, "--listen", f"127.0.0.1:{self.port}"
         )
         self.server.wait_to_say("Ready")
+        proxies = {"central": {"HTTPS_PROXY": self.proxy.url, "HTTP_PROXY": self.proxy.url}}
         self.sites = {
-            site: self.fedsim("site", "serve", self.kit(site), "--device", "cpu") for site in SITES
+            site: self.fedsim(
+                "site", "serve", self.kit(site), "--device", "cpu", **proxies.get(site, {})
+            )
+            for site in SITES
         }
         self.control = Control.of(Deployment(self.deployment))
 
@@ -87,8 +92,8 @@ class Cluster:
         self.programs.append(Program(folder, *arguments, **environment))
         return self.programs[-1]
 
-    def fedsim(self, *arguments):
-        return self.program("fedsim", *arguments)
+    def fedsim(self, *arguments, **environment):
+        return self.program("fedsim", *arguments, **environment)
 
     def run(self, workspace, *arguments):
         place = [] if "--resume" in arguments else ["--superlink", self.deployment]
@@ -133,6 +138,7 @@ def _cluster(tmp_path_factory, tiny):
         for program in cluster.programs:
             program.kill_all()
         cluster.tap.close()
+        cluster.proxy.close()
 
 
 @pytest.fixture
@@ -341,6 +347,10 @@ def test_code_in_a_runs_bundle_is_not_run_at_a_site(cluster, workspace, tmp_path
     wait_for(lambda: store.run_ids() and store.load(store.find(None)).sites, "the sites to answer")
     cluster.program("flwr", "stop", flower_run, FLWR_HOME=home).wait()
     assert not ran.exists()
+
+
+def test_a_site_behind_a_proxy_has_asked_it_for_the_server_alone(cluster):
+    assert cluster.proxy.asked == {f"CONNECT localhost:{cluster.tap.port}"}
 
 
 def test_no_process_is_left_behind(cluster):

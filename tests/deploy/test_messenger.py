@@ -1,6 +1,8 @@
 """Retries and the deadline, on a grid whose nodes come and go as each test says."""
 
 import itertools
+import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -93,6 +95,34 @@ def test_a_resumed_run_may_go_on_without_a_site(simulate, federation, monkeypatc
     report = fedsim.simulate(resume=True, device="cpu", settings={"absence.policy": "skip"})
     assert report["order"] == ["north", "central"]
     assert [gap["site"] for gap in report["gaps"]] == ["east"]
+
+
+@pytest.mark.parametrize(
+    ("last_round", "order"), [(2, ["north", "central"]), (3, ["north", "east", "central"])]
+)
+def test_a_site_that_leaves_stays_in_the_model_only_if_it_had_finished(
+    simulate, federation, monkeypatch, last_round, order
+):
+    gone = []
+
+    def watch(request, reply):
+        asked = json.loads(request.content["header"]["json"])
+        if (asked.get("stage"), asked.get("round")) == (2, last_round):
+            gone.append("east")
+        return reply
+
+    with monkeypatch.context() as patch:
+        change_replies(patch, watch)
+        change_nodes(patch, lambda nodes: [node for node in nodes if node.name not in gone])
+        report = simulate(federation, {"absence.deadline": 0.05, "absence.policy": "skip"})
+    assert (report["status"], report["order"]) == ("finished", order)
+    assert report["gaps"] == [{"site": "east", "stage": 2, "taught": "east" in order}]
+    if "east" in order:
+        scored = [stage["sites"]["east"]["accuracy"] is not None for stage in report["stages"]]
+        assert scored == [True, False, False]
+    else:
+        shutil.rmtree(federation / "east")
+        assert report["stages"][-1] == simulate(federation)["stages"][-1]
 
 
 def test_nodes_without_names_are_asked_who_they_are(

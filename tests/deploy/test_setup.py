@@ -24,7 +24,7 @@ from server.progress import Listener
 from server.store.workspace import Workspace
 from sites.datasets.hospitals import HOSPITALS
 from sites.node.kit import Kit
-from tests.helpers import ROOT, set_flags, write_site
+from tests.helpers import ROOT, set_flags, start_python, write_site
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
 
@@ -180,3 +180,15 @@ def test_a_users_compose_file_mounts_each_sites_data_at_that_site_alone(command,
     assert str(tmp_path.parent) not in json.dumps(plan)
     assert (out / "image" / "sites" / "app.py").is_file()
     assert (out / "image" / "Dockerfile").is_file()
+
+
+def test_outside_calls_are_off_even_where_the_environment_turns_them_on(monkeypatch):
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
+    # Flower's programs are started through this module. Importing sends nothing.
+    code = (
+        "import fedsim.processes; from flwr.supercore import telemetry; "
+        "from huggingface_hub import constants; "
+        "print(telemetry.FLWR_TELEMETRY_ENABLED, constants.HF_HUB_DISABLE_TELEMETRY)"
+    )
+    assert start_python("-c", code).communicate()[0].split() == ["0", "True"]
