@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
 Task = Literal["classification", "segmentation"]
+Precision = Literal["auto", "float32", "bfloat16"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, le=1e5)]
 _FROM_LIST = Field(strict=False)  # TOML and JSON have no tuples.
@@ -26,6 +27,7 @@ class Section(BaseModel):
 class BackboneSettings(Section):
     name: str = Field("facebook/dinov2-small", min_length=1)
     top_blocks: int | None = Field(None, ge=1)
+    precision: Precision = "auto"
 
 
 class ImageSettings(Section):

@@ -224,6 +224,7 @@ class Failure(Header):
         "data_changed",
         "state_lost",
         "diverged",
+        "out_of_memory",
         "bad_request",
         "not_allowed",
         "internal",

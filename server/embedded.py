@@ -78,7 +78,7 @@ class Embedded:
             for _, cause in sorted(errors.items()):
                 if isinstance(cause, InputError):
                     error.add_note(str(cause))
-                elif not isinstance(cause, RunError | FloatingPointError):
+                elif not isinstance(cause, RunError | FloatingPointError | MemoryError):
                     error.add_note("".join(traceback.format_exception(cause)))
             raise
         finally:

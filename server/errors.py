@@ -12,6 +12,8 @@ _SENTENCES = {
     "state_lost": "keeps losing its training state. Check that its cache folder persists.",
     "diverged": "computed values that are not finite. "
     "Start a new run with a lower train.learning_rate or adapter.scale.",
+    "out_of_memory": "ran out of memory. Free some, or resume on another --device; or start a new "
+    "run with a lower train.batch_size, image.size or backbone.top_blocks.",
     "bad_request": "refused the request as malformed. Install the same fedsim everywhere.",
     "not_allowed": "does not allow a model that this run names. "
     "Have it listed under [models] in that site's site.toml.",

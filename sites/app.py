@@ -45,6 +45,7 @@ _CODES = {
     InputError: "bad_input",
     StateLostError: "state_lost",
     FloatingPointError: "diverged",
+    MemoryError: "out_of_memory",
 }
 
 
@@ -136,10 +137,12 @@ def _open(message: Message) -> tuple[protocol.Request, ArrayRecord]:
 def _answer(
     spec: SiteSpec, cache: Path, device: str, request: protocol.Request, arrays: ArrayRecord
 ) -> RecordDict:
+    from fedsim.model.device import memory_errors
     from sites.site import Site
 
-    respond = getattr(Site(spec, cache, device, request), type(request).__name__.lower())
-    header, tensors = respond(request, arrays.to_torch_state_dict())
+    with memory_errors():
+        respond = getattr(Site(spec, cache, device, request), type(request).__name__.lower())
+        header, tensors = respond(request, arrays.to_torch_state_dict())
     return _pack("header", header, ArrayRecord(tensors))
 
 

@@ -10,7 +10,7 @@ from sites.case import Case
 
 Result = TypeVar("Result")
 
-_READERS = 4
+READERS = 4
 _QUEUED = 256
 
 
@@ -25,7 +25,7 @@ def inspect_each(
         except InputError as error:
             return InputError(str(error))  # Its traceback would keep the pixels alive.
 
-    with ThreadPoolExecutor(_READERS) as readers:
+    with ThreadPoolExecutor(READERS) as readers:
         for start in range(0, len(cases), _QUEUED):
             batch = cases[start : start + _QUEUED]
             yield from zip(batch, readers.map(attempt, batch), strict=True)

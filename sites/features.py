@@ -4,7 +4,11 @@ An entry is found by the fingerprints of the weights, the preprocessing and the 
 Features are always read back from their entry, so a cold cache gives what a warm one does.
 """
 
+import os
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +20,16 @@ from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
 from fedsim.model.backbone import Backbone, Frozen
+from fedsim.model.device import upload
 from fedsim.tensors import Tensors, from_bytes, to_bytes
+from sites.cache_limit import limit, trim
 from sites.case import Case
+from sites.decoding import READERS
 from sites.errors import DataChangedError
 from sites.imaging import Scan
 from sites.preprocessing import preprocess, preprocessing_fingerprint
 from sites.reading import case_fingerprint, read_case
+from sites.resident import resident_on
 
 _BATCH = 16
 _KEPT = ("tokens", "style", "final")
@@ -37,10 +45,10 @@ class FeatureCache:
     def __init__(self, folder: Path, root: Path, backbone: Backbone, settings: Settings) -> None:
         """Keeps in `folder` the features of cases whose files lie under `root`."""
         self._root, self._backbone, self._settings = root, backbone, settings
-        key = fingerprint(
-            backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
-        )
-        self._folder = folder / key[:16]
+        parts = backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
+        key = fingerprint(*parts, "bfloat16") if backbone.bfloat16 else fingerprint(*parts)
+        self._folder, self._opened = folder / key[:16], time.time()
+        self._resident, self._limit = resident_on(backbone, self._folder), limit()
 
     def known(self, digest: str) -> bool | None:
         """Whether the case with this fingerprint is a volume; None if it is not here."""
@@ -48,16 +56,26 @@ class FeatureCache:
 
     def fill(self, sources: Sequence[Source]) -> None:
         """Compute what is missing. Batches are the same however much was there, and so are sums."""
-        for start in range(0, len(sources), _BATCH):
-            batch = sources[start : start + _BATCH]
-            if any(self.known(source.digest) is None for source in batch):
-                self._compute(batch)
+        batches = [sources[start : start + _BATCH] for start in range(0, len(sources), _BATCH)]
+        missing = [batch for batch in batches if not all([*map(self._mark_used, batch)])]
+        for batch in missing:
+            self._compute(batch)
+        if missing:
+            trim(self._folder.parent, self._limit, spare_since=self._opened)
 
     def load(self, sources: Sequence[Source]) -> Frozen:
-        entries = [self._read(source) for source in sources]
+        entries = [self._resident.get(s.digest, partial(self._read, s)) for s in sources]
         fields = (torch.stack([entry[name] for entry in entries]) for name in _KEPT)
-        tokens, style, final = (field.to(self._backbone.device).float() for field in fields)
+        tokens, style, final = (upload(field, self._backbone.device).float() for field in fields)
         return Frozen(tokens, style, final, pixels=final[:, :0])
+
+    def _mark_used(self, source: Source) -> bool:
+        """Whether its entry is there."""
+        try:
+            os.utime(self._entry(source.digest, source.is_volume))
+        except FileNotFoundError:
+            return False
+        return True
 
     def _read(self, source: Source) -> Tensors:
         entry = self._entry(source.digest, source.is_volume)
@@ -68,10 +86,12 @@ class FeatureCache:
             return from_bytes(entry.read_bytes())
 
     def _compute(self, sources: Sequence[Source]) -> None:
-        inputs = torch.stack([preprocess(self.scan(source), self._settings) for source in sources])
-        frozen = self._backbone.encode(inputs.to(self._backbone.device))
+        with ThreadPoolExecutor(READERS) as readers:
+            inputs = list(readers.map(lambda s: preprocess(self.scan(s), self._settings), sources))
+        frozen = self._backbone.encode(upload(torch.stack(inputs), self._backbone.device))
+        fields = {name: getattr(frozen, name).half().cpu() for name in _KEPT}
         for index, (_, digest, is_volume) in enumerate(sources):
-            entry = {name: getattr(frozen, name)[index].half() for name in _KEPT}
+            entry = {name: field[index] for name, field in fields.items()}
             if not all(field.isfinite().all() for field in entry.values()):
                 raise FloatingPointError("the backbone's features are not finite")
             write_atomically(self._entry(digest, is_volume), to_bytes(entry), durable=False)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedsim.model.backbone import Frozen
+from fedsim.model.device import upload
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Cases:
         for indices in order.tensor_split(self.batch_count(size)):
             frozen = self.load(indices.tolist())
             targets = self.masks(indices.tolist()) if self.masks else self.labels[indices]
-            yield frozen, targets.to(frozen.tokens.device)
+            yield frozen, upload(targets, frozen.tokens.device)
 
     def batch_count(self, size: int) -> int:
         return -(-len(self) // size)

@@ -143,6 +143,11 @@ class Method(ABC, Generic[SettingsT]):
         """In each stage."""
         return self.settings.train.rounds
 
+    @property
+    def frozen_blocks(self) -> int | None:
+        """If the predictor never reads `Frozen.final`: the blocks whose `style` it does read."""
+        return None
+
     def is_last(self, turn: Turn) -> bool:
         return turn.round == self.rounds
 

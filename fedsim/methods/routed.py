@@ -56,6 +56,11 @@ class Routed(AdaptedMethod[RoutedSettings]):
         super().__init__(settings, shape)
         self._router = Router(settings.router, shape, settings.seed)
 
+    @property
+    def frozen_blocks(self) -> int | None:
+        reads_final = self.settings.head.enabled or self.settings.synthesiser.enabled
+        return None if reads_final else self._router.block
+
     def train(
         self,
         turn: Turn,

@@ -56,6 +56,10 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         self._router = Router(settings.router, shape, settings.seed)
         self._readout = MaskReadout(settings, shape)
 
+    @property
+    def frozen_blocks(self) -> int | None:
+        return None if self.settings.synthesiser.enabled else self._router.block
+
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         decoder = section("decoder", returned) or self._first_decoder(turn, earlier)
         return super().send(turn, earlier, returned) | prefixed("decoder", decoder)

@@ -17,11 +17,14 @@ from torch.nn.functional import linear
 
 from fedsim.config import Section
 from fedsim.model.backbone import BlockDelta
+from fedsim.model.device import upload
 from fedsim.protocol import BackboneShape
 from fedsim.tensors import Shapes, Tensors, uniform
 
 # The paper calls tau learnable, but its equation gives it no gradient.
 TAU = 0.5
+# An adapter with less weight than this changes a feature by less than half precision can hold.
+LEAST_WEIGHT = 1e-5
 
 
 class AdapterSettings(Section):
@@ -112,14 +115,20 @@ class AdapterBank:
     def mix(self, weights: Tensor, gains: Tensor | None = None) -> list[BlockDelta]:
         """Deltas for h = W x + sum_d p_d * delta_d(x), given the weights p [n, sites].
 
-        `gains` [n, sites, l, 4, r] scale each rank for each image.
+        `gains` [n, sites, l, 4, r] scale each rank for each image. Only the adapters that have
+        weight for an image are multiplied, so the cost does not grow with the sites.
         """
+        weights = weights * (weights >= LEAST_WEIGHT)
+        needed = weights.cpu() > 0  # The one wait for the device.
 
-        def gated(stack: _Stack, block: int, projections: slice) -> LowRank:
-            gate = weights[:, stack.owner]
+        def gated(stack: _Stack, block: int, projections: slice) -> _Mixture:
+            ranks = _needed_ranks(needed[:, stack.owner])
+            chosen = torch.stack([ranks, stack.owner[ranks], stack.places[ranks]])
+            ranks, owner, places = upload(chosen, weights.device)
+            gate = weights.take_along_dim(owner, dim=1)
             if gains is not None:
-                gate = gate * gains[:, :, block, projections].flatten(1)[:, stack.places]
-            return LowRank(stack.down, stack.up, gate)
+                gate = gate * gains[:, :, block, projections].flatten(1).take_along_dim(places, 1)
+            return _Mixture(stack, ranks, gate)
 
         return [
             BlockDelta(gated(qkv, block, slice(3)), gated(proj, block, slice(3, 4)))
@@ -128,12 +137,38 @@ class AdapterBank:
 
 
 class _Stack(NamedTuple):
-    """Factors joined along the rank, with each rank's site and its place before any was dropped."""
+    """Factors with a row for each rank. On the CPU: its site, and its place among all ranks."""
 
     down: Tensor
     up: Tensor
     owner: Tensor
     places: Tensor
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    """Some `ranks` of a stack: [n, r], or [1, r] for all images. `gate` is [n, r]."""
+
+    stack: _Stack
+    ranks: Tensor
+    gate: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        hidden = x.reshape(len(self.ranks), -1, x.shape[-1]) @ self.stack.down[self.ranks].mT
+        hidden = hidden.unflatten(1, (len(self.gate) // len(self.ranks), -1))
+        gated = hidden * self.gate.view(*hidden.shape[:2], 1, self.gate.shape[1])
+        return (gated.flatten(1, 2) @ self.stack.up[self.ranks]).view(*x.shape[:2], -1)
+
+
+def _needed_ranks(needed: Tensor) -> Tensor:
+    """From [n, all ranks]: those that any image needs, or each image's own if that is far fewer.
+
+    An image that needs fewer than another is padded with ranks whose gate is 0.
+    """
+    shared, most = needed.any(0).nonzero().T, int(needed.sum(1).max())
+    if shared.shape[1] <= 2 * most:
+        return shared
+    return needed.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
 
 
 def _factors(adapter: Tensors, settings: AdapterSettings) -> list[tuple[LowRank, LowRank]]:
@@ -148,6 +183,6 @@ def _factors(adapter: Tensors, settings: AdapterSettings) -> list[tuple[LowRank,
 
 def _stack(by_site: Sequence[LowRank]) -> _Stack:
     down = torch.cat([factors.down for factors in by_site])
-    up = torch.cat([factors.up for factors in by_site], dim=1)
-    on = (up != 0).any(dim=0).nonzero()[:, 0]
-    return _Stack(down[on], up[:, on], on // len(by_site[0].down), on)
+    up = torch.cat([factors.up.T for factors in by_site])
+    on = up.any(dim=1).nonzero()[:, 0].cpu()
+    return _Stack(down[on], up[on], on // len(by_site[0].down), on)

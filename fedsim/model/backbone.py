@@ -5,13 +5,14 @@ volume whose slabs pass one by one. Features are means over a case's sequences.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.config import VolumeSettings
+from fedsim.config import Precision, VolumeSettings
+from fedsim.model.device import uses_bfloat16
 from fedsim.protocol import BackboneShape
 
 if TYPE_CHECKING:
@@ -63,7 +64,9 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, pretrained: Pretrained, top_blocks: int, volume: VolumeSettings) -> None:
+    def __init__(
+        self, pretrained: Pretrained, top_blocks: int, volume: VolumeSettings, precision: Precision
+    ) -> None:
         super().__init__()
         self.vit = vit = pretrained.vit.eval().requires_grad_(False)
         self.fingerprint = pretrained.fingerprint
@@ -78,10 +81,16 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(pretrained.std).view(3, 1, 1))
         self._positions, self._volume_settings = pretrained.positions, volume
         self._volume_embedding: nn.Module | None = None
+        self._precision = precision
 
     @property
     def device(self) -> torch.device:
         return self.mean.device
+
+    @property
+    def bfloat16(self) -> bool:
+        """Whether the blocks multiply in bfloat16. Tokens and features stay float32 either way."""
+        return uses_bfloat16(self._precision, self.device)
 
     def shape_for(self, *, is_volume: bool) -> BackboneShape:
         """`shape` is that for images. Volumes have another grid of patches."""
@@ -94,27 +103,33 @@ class Backbone(nn.Module):
         return self.shape.model_copy(update={"grid": (slabs, rows, columns), "tokens": tokens})
 
     @torch.no_grad()
-    def encode(self, cases: Tensor) -> Frozen:
+    def encode(self, cases: Tensor, blocks: int | None = None) -> Frozen:
         """One unadapted pass, over values from 0 to 1.
 
         `cases` are RGB images [n, 3, rows, columns] or volumes [n, 1, slices, rows, columns].
+        Given `blocks`, it stops after so many, or after the trunk, and `final` is [n, 0].
         """
-        vit = self.vit
+        vit, trunk = self.vit, self.shape.depth - self.shape.top_blocks
         embedded = self._embed_volumes(cases) if cases.ndim == 5 else self._embed(cases)[:, None]
         by_case = embedded.shape[:2]
         tokens = x = vit.norm_pre(embedded.flatten(0, 1))
-        style = []
-        for number, block in enumerate(vit.blocks, start=1):
-            x = block(x)
+        style = [x.new_empty(len(cases), 0, 2 * self.shape.width)]
+        last = None if blocks is None else max(blocks, trunk)
+        for number, block in enumerate(vit.blocks[:last], start=1):
+            with self._autocast():
+                x = block(x)
             patches = x[:, vit.num_prefix_tokens :].unflatten(0, by_case).flatten(1, 2)
             mean = patches.mean(1, keepdim=True)
-            deviation = (patches - mean).square().mean(1).sqrt()
-            style.append(torch.cat([mean[:, 0], deviation], dim=1))
-            if number == self.shape.depth - self.shape.top_blocks:
+            deviation = (patches - mean).square().mean(1, keepdim=True).sqrt()
+            style.append(torch.cat([mean, deviation], dim=2))
+            if number == trunk:
                 tokens = x
-        x = vit.norm(x)
-        final = torch.cat([self._pool(x), self._mean_patch(x)], dim=1).unflatten(0, by_case).mean(1)
-        return Frozen(tokens.unflatten(0, by_case), torch.stack(style, dim=1), final, cases)
+        final = x.new_empty(len(cases), 0)
+        if blocks is None:
+            x = vit.norm(x)
+            final = torch.cat([self._pool(x), self._mean_patch(x)], dim=1)
+            final = final.unflatten(0, by_case).mean(1)
+        return Frozen(tokens.unflatten(0, by_case), torch.cat(style, dim=1), final, cases)
 
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top."""
@@ -147,7 +162,7 @@ class Backbone(nn.Module):
             for norm in (layer.q_norm, layer.k_norm):
                 hooks.enter_context(norm.register_forward_hook(lambda *call: seen.append(call[2])))
             blocks(tokens.flatten(0, 1))
-        queries, keys = seen
+        queries, keys = (part.float() for part in seen)
         logits = layer.scale * queries @ keys.mT
         if (bias := deltas[-1].bias) is not None:
             logits = logits + _by_sequence(bias, logits)[:, None]
@@ -172,7 +187,11 @@ class Backbone(nn.Module):
                     )
                 if delta.keep is not None:
                     hooks.enter_context(block.register_forward_hook(_keeping(delta.keep)))
+            hooks.enter_context(self._autocast())
             yield blocks, hooks
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
 
     def _embed(self, images: Tensor) -> Tensor:
         return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))

@@ -70,9 +70,8 @@ def load_backbone(settings: BackboneSettings, image_size: int, volume: VolumeSet
             f"({cause}). Download them again."
         ) from error
     top_blocks = settings.top_blocks or max(1, len(vit.blocks) // 3)
-    return Backbone(
-        Pretrained(vit, mean, std, positions, checkpoint.fingerprint()), top_blocks, volume
-    )
+    pretrained = Pretrained(vit, mean, std, positions, checkpoint.fingerprint())
+    return Backbone(pretrained, top_blocks, volume, settings.precision)
 
 
 def _timm_vit(checkpoint: Checkpoint, image_size: int) -> VisionTransformer:

@@ -46,10 +46,10 @@ class Route(NamedTuple):
 class Router:
     def __init__(self, settings: RouterSettings, shape: BackboneShape, seed: int) -> None:
         self._settings, self._features, self._seed = settings, 2 * shape.width, seed
-        self._block = settings.block or max(1, 5 * shape.depth // 12)
-        if self._block > shape.depth:
+        self.block = settings.block or max(1, 5 * shape.depth // 12)
+        if self.block > shape.depth:
             raise InputError(
-                f"router.block is {self._block}, but this backbone has only {shape.depth} blocks. "
+                f"router.block is {self.block}, but this backbone has only {shape.depth} blocks. "
                 "Lower it."
             )
 
@@ -111,7 +111,7 @@ class Router:
         return Route(domains, sites, strangeness(section("familiar", tensors), style))
 
     def _style(self, frozen: Frozen) -> Tensor:
-        return frozen.style[:, self._block - 1]
+        return frozen.style[:, self.block - 1]
 
 
 def _placed(sites: Sequence[Moments], places: Tensor) -> Moments:

@@ -108,3 +108,30 @@ def test_permuting_ranks_changes_nothing(backbone, images):
     }
     tokens = backbone.encode(images).tokens
     assert_close(*(backbone.top(tokens, adapter_deltas(a, SETTINGS)) for a in (adapter, permuted)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "sets"),
+    [
+        ([[0, 0.3, 1e-6, 0.7], [1e-7, 1, 0, 0], [0, 0, 0, 1]], 1),
+        ([[1, 0, 0, 0], [1e-7, 1, 0, 0], [0, 0, 0, 1]], 3),
+    ],
+)
+def test_only_adapters_with_weight_are_multiplied(backbone, images, rows, sets):
+    adapters, weights = [random_adapter(backbone, seed) for seed in range(4)], torch.tensor(rows)
+    deltas = AdapterBank(adapters, SETTINGS).mix(weights)
+    ranks, stack = deltas[0].qkv.ranks, deltas[0].qkv.stack
+    assert len(ranks) == sets
+    assert ranks.shape[1] < 0.6 * len(stack.down)
+    mixed = backbone.top(backbone.encode(images).tokens, deltas)
+    for index, row in enumerate(weights):
+        plain = merged_features(backbone, images, adapters, row)[index]
+        assert_close(mixed[index], plain, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("blocks", "passed"), [(0, 1), (2, 2)])
+def test_a_pass_that_stops_early_agrees_with_the_whole_one(backbone, images, blocks, passed):
+    whole, short = backbone.encode(images), backbone.encode(images, blocks)
+    assert torch.equal(short.tokens, whole.tokens)
+    assert torch.equal(short.style, whole.style[:, :passed])
+    assert short.final.shape == (3, 0)

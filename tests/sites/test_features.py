@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,12 +6,14 @@ import torch
 from torch.testing import assert_close
 
 from fedsim.overrides import resolve_settings
+from sites.cache_folder import cache_folder
 from sites.case import Case
 from sites.errors import DataChangedError
 from sites.features import FeatureCache, Source
 from sites.imaging import read_scan
 from sites.preprocessing import preprocess
 from sites.reading import case_fingerprint
+from sites.resident import Resident
 from tests.helpers import SIDE, write_site
 
 
@@ -58,3 +61,41 @@ def test_a_changed_file_is_never_cached_under_its_old_fingerprint(cache, sources
     shutil.copy(tmp_path / "site/images/001.png", tmp_path / "site/images/000.png")
     with pytest.raises(DataChangedError, match=r"000\.png"):
         cache().fill(sources)
+
+
+def test_above_the_limit_the_longest_unused_features_go(cache, sources, tmp_path, monkeypatch):
+    old, used, new = sources
+    cache().fill([old, used])
+    for entry in (tmp_path / "cache").rglob("*.safetensors"):
+        os.utime(entry, (0, 100 if old.digest in entry.name else 0))
+    monkeypatch.setenv("FEDSIM_CACHE_GB", str(2.5 * entry.stat().st_size / 1e9))
+    cache().fill([used])
+    cache().fill([new])
+    assert [cache().known(source.digest) for source in sources] == [None, False, False]
+
+
+def test_the_features_in_use_stay_whatever_the_limit(cache, sources, monkeypatch):
+    monkeypatch.setenv("FEDSIM_CACHE_GB", "1e-9")
+    cache().fill(sources)
+    assert [cache().known(source.digest) for source in sources] == [False] * 3
+
+
+def test_resident_features_are_read_once_until_newer_ones_push_them_out():
+    resident, reads = Resident(torch.device("cpu"), budget=8), []
+    for key in "abacab":
+        entry = resident.get(key, lambda key=key: reads.append(key) or {key: torch.zeros(1)})
+        assert list(entry) == [key]
+    assert reads == ["a", "b", "c", "b"]
+
+
+def test_the_command_erases_a_cache_and_nothing_else(command, tmp_path, monkeypatch):
+    for folder in (cache_folder(), tmp_path / "mine"):
+        (folder / "runs").mkdir(parents=True)
+        (folder / "runs" / "state").write_bytes(bytes(2_000_000))
+    assert "2 MB  Case lists" in command("cache").out
+    assert command("cache", "--clear").code == 0
+    assert [path.name for path in cache_folder().iterdir()] == ["CACHEDIR.TAG"]
+    assert command("cache", "--clear", "--cache", tmp_path / "mine").code == 2
+    assert (tmp_path / "mine" / "runs" / "state").exists()
+    monkeypatch.setenv("FEDSIM_CACHE_GB", "lots")
+    assert "FEDSIM_CACHE_GB is 'lots'" in command("cache").err
