@@ -9,6 +9,7 @@ from sites.datasets.importers.rows import pick
 
 _SITE = "ACDC"
 _SPLITS = {"training": "train", "testing": "test"}
+_STRUCTURES = {"right ventricle": [1], "myocardium": [2], "left ventricle": [3]}
 
 
 def read(download: Download) -> Plan:
@@ -16,7 +17,7 @@ def read(download: Download) -> Plan:
     if not infos:
         raise download.lacks("patient folders with an Info.cfg, as in training/patient001")
     volumes = download.index(VOLUMES, key=folder_and_stem)
-    plan = Plan(_SITE, ONE_SITE)
+    plan = Plan(_SITE, ONE_SITE, structures=_STRUCTURES)
     plan.expect(f"{DCRM_VIT} (150 patients, here with two cases each)", {_SITE: 300})
     for patient, path in infos.items():
         info = _read_info(path)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from fedsim.errors import InputError, first_few
 from sites.case import Case
@@ -28,12 +29,15 @@ def read(
             "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD, "
             "--cut-date DATE and --deal N."
         )
-    spec = _spec(source)
+    spec, settings = _spec(source)
     plan = Plan(
         spec.name,
         "The order is a chronology: it follows the cut dates.",
         hospital=spec.hospital or spec.name,
         synthetic=spec.synthetic,
+        structures=spec.structures,
+        settings=settings,
+        site_keys=spec.model_dump(include={"group", "min_class_size"}, exclude_defaults=True),
         no_columns=[role for role, name in spec.columns if name == ""],
     )
     cases = _present_cases(spec, plan)
@@ -68,21 +72,22 @@ def read(
     return plan
 
 
-def _spec(source: Path) -> SiteSpec:
-    """As its federation describes it, if it is in one."""
+def _spec(source: Path) -> tuple[SiteSpec, dict[str, Any]]:
+    """As its federation describes it, if it is in one; and that federation's settings."""
     folder = _site_folder(source)
     for holder in (folder, folder.parent):
         if (holder / FILE_NAME).is_file():
-            sites = read_federation(holder).sites
+            federation = read_federation(holder)
+            sites = federation.sites
             for spec in sites:
                 if folder in (spec.path, holder / spec.name) or (
                     holder == folder and not sites[1:]
                 ):
-                    return spec
+                    return spec, federation.settings
             if holder == folder:
                 names = first_few(spec.name for spec in sites)
                 raise InputError(f"{folder} is a federation. Give the folder of one site: {names}.")
-    return SiteSpec(name=folder.name or "site", path=folder)
+    return SiteSpec(name=folder.name or "site", path=folder), {}
 
 
 def _site_folder(source: Path) -> Path:

@@ -1,8 +1,10 @@
 """What an importer found, before any of it is written."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Plan:
     no_columns: list[str] = field(default_factory=list)
     """Columns that are switched off, so that no further column is taken for one of them."""
     synthetic: bool = False
+    structures: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    """The values that stand for each in the masks."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    site_keys: dict[str, object] = field(default_factory=dict)
+    """Further keys that every site gets in federation.toml."""
     groups: str = "patients"
     """What `patient_id` counts."""
     paper: str = ""

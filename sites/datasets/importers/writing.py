@@ -74,18 +74,22 @@ def _description(plan: Plan, order: list[str], dest: Path) -> str:
     content: dict[str, object] = {"name": _printable(plan.name)[:200], "order": order}
     if plan.synthetic:
         content["synthetic"] = True
+    if plan.structures:
+        content["structures"] = plan.structures
+    if plan.settings:
+        content["settings"] = plan.settings
     if sites := {site: keys for site in order if (keys := _site_keys(plan, dest / site))}:
         content["sites"] = sites
     return "".join(lines) + tomli_w.dumps(content)
 
 
 def _site_keys(plan: Plan, folder: Path) -> dict[str, object]:
-    keys: dict[str, object] = {}
+    keys = dict(plan.site_keys)
     if plan.hospital:
         keys["hospital"] = _printable(plan.hospital)[:200]
     if plan.export:
         keys |= {"path": plan.export.as_posix(), "table": (folder / "labels.csv").as_posix()}
-    if off := {"mask", "acquired", "split"}.intersection(plan.no_columns):
+    if off := {"label", "mask", "acquired", "split"}.intersection(plan.no_columns):
         keys["columns"] = dict.fromkeys(sorted(off), "")
     return keys
 

@@ -7,6 +7,7 @@ import pytest
 
 from fedsim.errors import InputError
 from sites.manifest import list_cases
+from sites.masks import MaskValues, make_legend
 from tests.sites.importers.layouts import touch, workbook, write
 
 
@@ -195,6 +196,7 @@ def test_acdc_takes_the_two_annotated_frames(source, imported):
         "patient101_frame01.nii.gz": "",
         "patient101_frame12.nii.gz": "",
     }
+    assert result.specs["ACDC"].structures["myocardium"] == [2]
     cases = list_cases(result.specs["ACDC"])
     assert {(c.patient_id, c.label) for c in cases} == {
         ("patient001", "dcm"),
@@ -210,6 +212,8 @@ def test_mm_whs_is_cut_by_modality(source, imported):
     assert result.sizes == [("CT", 1), ("MR", 1)]
     assert result.rows["MR"][0]["mask"].endswith("mr_train_1001_label.nii.gz")
     assert "Left out 1 row without a mask" in result.out
+    legend = make_legend(result.specs["MR"], [MaskValues(frozenset({"420", "421"}), True, False)])
+    assert legend.names["420"] == legend.names["421"] == "left atrium"
 
 
 @pytest.mark.parametrize("real", ["Real World", "Real_World"])

@@ -6,6 +6,7 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
 from fedsim.errors import InputError
+from sites.federation import read_federation
 from sites.manifest import list_cases
 from tests.sites.importers.layouts import touch, write
 
@@ -148,3 +149,25 @@ def test_dealing_keeps_each_patient_at_one_site(north, imported):
 def test_more_sites_than_patients_are_refused(north, imported):
     with pytest.raises(InputError, match="only 3 patients for 4 sites"):
         imported("site", north, deal=4)
+
+
+def test_the_new_sites_keep_what_the_federation_said_of_the_old(north, imported):
+    write(
+        north.parent / "federation.toml",
+        "settings.image.window = [40, 400]",
+        'structures.tumour = [1, "#ff0000"]',
+        'sites.north = { min_class_size = 9, group = "ct" }',
+    )
+    result = imported("site", north, by_column="ward")
+    assert read_federation(result.dest).settings == {"image.window": [40, 400]}
+    assert [(s.min_class_size, s.group, s.structures) for s in result.specs.values()] == [
+        (9, "ct", {"tumour": [1, "#ff0000"]})
+    ] * 2
+
+
+def test_a_label_column_that_was_switched_off_stays_off(source, imported):
+    write(source / "federation.toml", 'sites.north.columns.label = ""')
+    write(source / "north/labels.csv", "file,mask,Class,Ward", "a,m,x,A", "b,n,y,B")
+    touch(source / "north", [f"{name}.png" for name in "abmn"])
+    result = imported("site", source / "north", by_column="ward")
+    assert [case.label for case in list_cases(result.specs["A"])] == [""]
