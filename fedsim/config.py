@@ -6,7 +6,7 @@ would not read is refused like any other unknown key.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
 Task = Literal["classification", "segmentation"]
@@ -16,6 +16,11 @@ Positive = Annotated[float, Field(gt=0, le=1e5)]
 _FROM_LIST = Field(strict=False)  # TOML and JSON have no tuples.
 _Side = Annotated[int, Field(ge=1, le=1024)]
 Voxels = Annotated[tuple[_Side, _Side, _Side], _FROM_LIST]
+Names = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=200)], ...],
+    BeforeValidator(lambda v: tuple(map(str, v if isinstance(v, list | tuple) else [v]))),
+]
+"""A list, or one name. Classes are often called by numbers."""
 
 
 class Section(BaseModel):
@@ -113,6 +118,10 @@ class Settings(Section):
     seed: Seed = 0
     min_class_size: int = Field(3, ge=1)
     skip_bad_files: bool = False
+    positive: Names = ()
+    target_sensitivity: float = Field(0.9, gt=0, le=1)
+    subgroups: Names = ()
+    save_case_scores: bool = False
     backbone: BackboneSettings = BackboneSettings()
     image: ImageSettings = ImageSettings()
     volume: VolumeSettings = VolumeSettings()

@@ -126,8 +126,14 @@ class Description(Header):
     train: dict[Name, Count]
     validation: dict[Name, Count]
     test: dict[Name, Count]
+    subgroups: list[Name]
+    """Those of the run's columns that its table fills."""
+    content: Digest
+    """Of its images and labels. `data` also covers their split."""
     data: Digest
     software: Software
+    libraries: dict[Name, Name] = Field(max_length=16)
+    """Their versions, for the record."""
 
     @property
     def classes(self) -> dict[str, int]:
@@ -195,6 +201,67 @@ class MaskValidation(Validated):
     structures: dict[Name, Overlap]
 
 
+RESAMPLES = 400
+"""How often a site draws its test patients anew. It never tells which it drew."""
+BINS = 512
+CONFIDENCE_BINS = 10
+
+Histogram = dict[Annotated[int, Field(ge=0, lt=BINS)], Count]
+"""Bin of probability -> cases. Empty bins are left out."""
+_EACH_DRAW = Field(min_length=RESAMPLES, max_length=RESAMPLES)
+
+
+class Ranking(Header):
+    positive: Histogram
+    negative: Histogram
+
+
+class Confidence(Header):
+    """The cases whose top probability lies in one bin, with the sum of those probabilities."""
+
+    cases: Count
+    correct: Count
+    probability: float = Field(ge=0)
+
+
+class ClassDraws(Header):
+    """In each draw: the cases of a class, those of them answered so, and all answered so."""
+
+    cases: Annotated[list[Count], _EACH_DRAW]
+    correct: Annotated[list[Count], _EACH_DRAW]
+    answered: Annotated[list[Count], _EACH_DRAW]
+
+
+class MaskDraws(Header):
+    """In each draw: the cases that have a structure, and their summed Dice."""
+
+    present: Annotated[list[Count], _EACH_DRAW]
+    dice: Annotated[list[Annotated[float, Field(ge=0)]], _EACH_DRAW]
+
+
+class Counts(Header):
+    """Of a site's test cases, or of a subgroup of them."""
+
+    cases: Count
+    patients: Count
+
+
+class ClassCounts(Counts):
+    confusion: dict[Name, dict[Name, Count]]
+    """True class -> answer -> cases."""
+    draws: dict[Name, ClassDraws]
+    rankings: dict[Name, Ranking]
+    """For each of the model's classes."""
+    confidence: list[Confidence] = Field(min_length=CONFIDENCE_BINS, max_length=CONFIDENCE_BINS)
+    screening: Ranking | None
+    """Of patients, if the run names positive classes."""
+
+
+class MaskCounts(Counts):
+    structures: dict[Name, Overlap]
+    draws: dict[Name, MaskDraws]
+
+
 class Tested(Header):
     """What a site's answer to `Evaluate` holds in every task. What does not apply is empty."""
 
@@ -206,13 +273,15 @@ class Tested(Header):
     """The sum over cases."""
 
 
-class Evaluation(Tested):
-    confusion: dict[Name, dict[Name, Count]]
-    """True class -> answer -> cases."""
+class Evaluation(Tested, ClassCounts):
+    subgroups: dict[Name, dict[Name, ClassCounts]] = {}
+    """Column -> value -> counts, without the values that few cases have."""
+    validation_positives: Histogram = {}
+    """The positive validation patients of a site that has joined, to choose a threshold by."""
 
 
-class MaskEvaluation(Tested):
-    structures: dict[Name, Overlap]
+class MaskEvaluation(Tested, MaskCounts):
+    subgroups: dict[Name, dict[Name, MaskCounts]] = {}
 
 
 class Failure(Header):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedsim.config import Settings
-from fedsim.errors import InputError, first_few
+from fedsim.errors import InputError, first_few, suggest
 from fedsim.protocol import SOLE_STRUCTURE, Description
 
 Descriptions = Mapping[str, Description]
@@ -60,6 +60,25 @@ def check_federation(sites: Descriptions, settings: Settings) -> None:
         )
     if settings.zero_shot.model and any(site.is_volume for site in sites.values()):
         raise InputError("CLIP reads images, and these sites hold volumes. Unset zero_shot.model.")
+    _check_scoring(sites, settings, labels)
+
+
+def _check_scoring(sites: Descriptions, settings: Settings, labels: set[str]) -> None:
+    if settings.positive and settings.task == "segmentation":
+        raise InputError("positive names classes, and segmentation has none. Leave it out.")
+    for name in (name for name in settings.positive if name not in labels):
+        raise InputError(
+            f"positive names '{name}', which is no class. {suggest(name, labels)} "
+            """Several go in a list: --set 'positive=["a", "b"]'."""
+        )
+    if settings.positive and labels <= set(settings.positive):
+        raise InputError("positive names every class. Leave out those that are not malignant.")
+    for name in settings.subgroups:
+        if not any(name in site.subgroups for site in sites.values()):
+            raise InputError(
+                f"subgroups names '{name}', but no site's table has values in such a column. "
+                """Check its spelling. Several go in a list: --set 'subgroups=["a", "b"]'."""
+            )
 
 
 def check_unchanged(before: Descriptions, now: Descriptions) -> None:

@@ -1,32 +1,38 @@
 """Scores of the test counts that one site sent, or several together. Nothing here imports torch."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedsim.metrics import classification, segmentation
-from fedsim.protocol import Description, Evaluation, MaskEvaluation, Tested
+from fedsim.metrics.class_scores import ClassScores
+from fedsim.metrics.intervals import Scores, change, found
+from fedsim.metrics.mask_scores import MaskScores
+from fedsim.metrics.screening import Threshold
+from fedsim.protocol import Description, Evaluation, MaskEvaluation
 
-Scores = dict[str, Any]
+Result = Evaluation | MaskEvaluation
 
 MAIN_SCORE = {"classification": "accuracy", "segmentation": "dice"}
 
 
-def parse_counts(task: str, counts: Mapping[str, Any]) -> Tested:
+def parse_counts(task: str, counts: Mapping[str, Any]) -> Result:
     return (MaskEvaluation if task == "segmentation" else Evaluation).model_validate(counts)
 
 
-def task_scores(task: str, results: Sequence[Tested]) -> Scores:
-    if task == "segmentation":
-        return _mask_scores([r.structures for r in results if isinstance(r, MaskEvaluation)])
-    return _class_scores([r.confusion for r in results if isinstance(r, Evaluation)])
+def scorer(task: str, parts: Sequence[Any]) -> ClassScores | MaskScores:
+    return (MaskScores if task == "segmentation" else ClassScores)(parts)
 
 
-def model_scores(results: Sequence[tuple[Description, Tested]]) -> Scores:
+def main_score(task: str, results: Sequence[Result]) -> float | None:
+    return found(scorer(task, results).series()[MAIN_SCORE[task]])
+
+
+def model_scores(results: Sequence[tuple[Description, Result]]) -> Scores:
     """What every task has, each as a share of the test cases of the sites that gave it."""
 
     def share(counts: Sequence[float | None]) -> float | None:
-        given = [(c, site) for c, (site, _) in zip(counts, results, strict=True) if c is not None]
-        cases = sum(site.splits["test"] for _, site in given)
+        given = [(c, r.cases) for c, (_, r) in zip(counts, results, strict=True) if c is not None]
+        cases = sum(cases for _, cases in given)
         return sum(count for count, _ in given) / cases if cases else None
 
     at_home = [r.routed.get(site.site, 0) if r.routed else None for site, r in results]
@@ -35,7 +41,6 @@ def model_scores(results: Sequence[tuple[Description, Tested]]) -> Scores:
         for site, r in results
     ]
     return {
-        "n": sum(site.splits["test"] for site, _ in results),
         "router_accuracy": share(at_home),
         "group_router_accuracy": share(in_group),
         "unfamiliar": share([result.unfamiliar for _, result in results]),
@@ -43,8 +48,25 @@ def model_scores(results: Sequence[tuple[Description, Tested]]) -> Scores:
     }
 
 
-def headline(task: str, results: Sequence[Tested]) -> str:
-    scores = task_scores(task, results)
+def details(
+    task: str, results: Sequence[Result], columns: Sequence[str], threshold: Threshold | None
+) -> Scores:
+    routing = sum((Counter(result.routed) for result in results), Counter[str]())
+    return scorer(task, results).details(threshold) | {
+        "subgroups": {name: _subgroups(task, results, name, threshold) for name in columns},
+        "routing": dict(sorted(routing.items())),
+    }
+
+
+def changes(task: str, before: Sequence[Result], after: Sequence[Result]) -> Scores:
+    """Between two sets of results for the same test cases."""
+    old, new = scorer(task, before), scorer(task, after)
+    earlier = old.series()
+    return {name: change(earlier[name], now, new.patients) for name, now in new.series().items()}
+
+
+def headline(task: str, results: Sequence[Result]) -> str:
+    scores = {name: found(series) for name, series in scorer(task, results).series().items()}
     if scores[MAIN_SCORE[task]] is None:
         return "done, no test case yet"
     if task == "segmentation":
@@ -53,31 +75,15 @@ def headline(task: str, results: Sequence[Tested]) -> str:
     return text.format_map(scores)
 
 
-def _class_scores(tables: Sequence[classification.Confusion]) -> Scores:
-    together = classification.pooled(tables)
-    answers = {
-        "": together,
-        "majority_": classification.always_largest(together),
-        "site_majority_": classification.pooled(map(classification.always_largest, tables)),
-    }
+def _subgroups(
+    task: str, results: Sequence[Result], column: str, threshold: Threshold | None
+) -> Scores:
+    parts = defaultdict(list)
+    for result in results:
+        for value, counts in result.subgroups.get(column, {}).items():
+            parts[value].append(counts)
+    groups = {value: scorer(task, parts[value]) for value in sorted(parts)}
     return {
-        f"{prefix}{score.__name__}": score(table)
-        for prefix, table in answers.items()
-        for score in (classification.accuracy, classification.balanced_accuracy)
-    }
-
-
-def _mask_scores(tables: Sequence[segmentation.Overlaps]) -> Scores:
-    def scores(table: segmentation.Overlaps) -> Scores:
-        return {
-            "dice": segmentation.dice(table),
-            "false_alarm_rate": segmentation.false_alarm_rate(table),
-        }
-
-    together = segmentation.pooled(tables)
-    return scores(together) | {
-        "structures": {
-            name: scores({name: overlap}) | {"present": overlap.present, "absent": overlap.absent}
-            for name, overlap in together.items()
-        }
+        "groups": {value: own.overall() | own.details(threshold) for value, own in groups.items()},
+        "withheld": sum(r.cases for r in results) - sum(own.cases for own in groups.values()),
     }

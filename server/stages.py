@@ -18,6 +18,7 @@ from fedsim.overrides import resolve_settings
 from fedsim.tensors import Shapes, Tensors, from_bytes, prefixed, to_bytes
 from server.averaging import average
 from server.errors import StateLostError, refusal
+from server.facts import stage_facts
 from server.messenger import Messenger, Reply
 from server.plan import Plan
 from server.progress import Listener
@@ -164,7 +165,8 @@ class Stages:
         row = tables.Stage(
             run_id=self._record.id,
             number=stage,
-            training=method.summarise(self._earlier[-1]),
+            training=method.summarise(self._earlier[-1])
+            | stage_facts(method, self._turns(stage, 1, plan.teachers(stage)), self._earlier),
             calibration={
                 "chosen": grid[validation.candidate],
                 "scores": validation.scores,

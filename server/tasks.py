@@ -41,7 +41,10 @@ class Classification:
     def check_tested(self, reply: protocol.Evaluation, site: Description, scope: Scope) -> None:
         if classification.support(reply.confusion) != site.test:
             raise ValueError("it does not count the test cases that the site described")
-        _check_known({answer for row in reply.confusion.values() for answer in row}, scope.classes)
+        for counts in _all_counts(reply, site):
+            _check_class_counts(counts, scope)
+        if sum(reply.validation_positives.values()) > site.splits["validation"]:
+            raise ValueError("it has more validation patients than the site described")
         _check_sums(reply, site, scope)
 
 
@@ -69,10 +72,56 @@ class Segmentation:
     def check_tested(self, reply: protocol.MaskEvaluation, site: Description, scope: Scope) -> None:
         expected = dict.fromkeys(scope.classes, 0) | site.test
         _check_structures(reply.structures, expected, site, "test")
+        for counts in _all_counts(reply, site):
+            if counts.draws.keys() != counts.structures.keys() or any(
+                dice > present + 1e-3
+                for draws in counts.draws.values()
+                for dice, present in zip(draws.dice, draws.present, strict=True)
+            ):
+                raise ValueError("its draws of patients cannot have come from its cases")
         _check_sums(reply, site, scope)
 
 
 TASKS: dict[str, Any] = {"classification": Classification(), "segmentation": Segmentation()}
+
+
+def _all_counts(
+    reply: protocol.Evaluation | protocol.MaskEvaluation, site: Description
+) -> list[Any]:
+    """Those of all test cases, and of each subgroup."""
+    columns = [list(groups.values()) for groups in reply.subgroups.values()]
+    every: list[Any] = [reply, *(counts for groups in columns for counts in groups)]
+    if (
+        reply.cases != site.splits["test"]
+        or any(sum(counts.cases for counts in groups) > reply.cases for groups in columns)
+        or not all(bool(each.cases) <= each.patients <= each.cases for each in every)
+    ):
+        raise ValueError("it does not count the test cases that the site described")
+    return every
+
+
+def _check_class_counts(counts: protocol.ClassCounts, scope: Scope) -> None:
+    support = classification.support(counts.confusion)
+    answers = {answer for row in counts.confusion.values() for answer in row}
+    _check_known({*answers, *counts.rankings}, scope.classes)
+    sizes = {
+        name: (sum(ranking.positive.values()), sum(ranking.negative.values()))
+        for name, ranking in counts.rankings.items()
+    }
+    bins, screened = counts.confidence, counts.screening
+    if (
+        sizes != {c: (support.get(c, 0), counts.cases - support.get(c, 0)) for c in scope.classes}
+        or not sum(support.values()) == sum(each.cases for each in bins) == counts.cases
+        or any(max(each.correct, each.probability - 0.01) > each.cases for each in bins)
+        or (screened and sum(n for _, side in screened for n in side.values()) != counts.patients)
+    ):
+        raise ValueError("its histograms do not count its test cases")
+    if counts.draws.keys() != {*counts.confusion, *answers} or any(
+        correct > min(cases, answered)
+        for draws in counts.draws.values()
+        for cases, correct, answered in zip(draws.cases, draws.correct, draws.answered, strict=True)
+    ):
+        raise ValueError("its draws of patients cannot have come from its cases")
 
 
 def _check_structures(

@@ -29,6 +29,8 @@ class Case:
     parts: tuple[str, ...] = ()
     """The files of a DICOM series picked out of a folder. `file` is then only its unique name."""
     mask: str = ""
+    subgroups: tuple[tuple[str, str], ...] = ()
+    """Column and value, where the run asks for the column and the cell is filled."""
 
     @property
     def patient(self) -> str:

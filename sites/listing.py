@@ -12,6 +12,8 @@ from sites.case import Case
 class Listing:
     task: Task = "classification"
     """Which rows are cases: those with a label, or those with a mask."""
+    subgroups: tuple[str, ...] = ()
+    """Further columns to read."""
     cases: list[Case] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """These stop a run."""

@@ -52,6 +52,11 @@ class Manifest(BaseModel):
         masks = [self.masks.digests[case.file] for case in self.cases]
         return fingerprint(cases, masks, self.masks.legend.names)
 
+    def content(self) -> str:
+        """The same for every split of the same images, labels and masks."""
+        masks = self.masks.digests if self.masks else {}
+        return fingerprint([(self.digests[c.file], c.label, masks.get(c.file)) for c in self.cases])
+
     def classes_of(self, case: Case) -> list[str]:
         return self.masks.structures[case.file] if self.masks else [case.label]
 
@@ -92,7 +97,8 @@ def build_manifest(
 
     `known` says of a digest whether it is a volume, or None if it has not been decoded before.
     """
-    listing, segments = survey(spec, settings.task), settings.task == "segmentation"
+    listing = survey(spec, settings.task, settings.subgroups)
+    segments = settings.task == "segmentation"
     if listing.cases and not (segments or any(case.label for case in listing.cases)):
         problem = f"{spec.path} has masks but no labels, and classification needs them."
         raise DataError([f"{problem} Give --task segmentation, or fill in a label column."])

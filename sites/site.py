@@ -1,15 +1,20 @@
 """A site's answer to each request. Built anew for every message, from the request and the disk."""
 
+import platform
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+import numpy as np
+import timm
 import torch
 
 import fedsim
 from fedsim import protocol
 from fedsim.config import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
 from fedsim.errors import InputError
+from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
 from fedsim.learning.statistics import as_reply, measure, pool
 from fedsim.methods import build_method
@@ -90,7 +95,11 @@ class Site:
             train=manifest.counts("train"),
             validation=manifest.counts("validation"),
             test=manifest.counts("test"),
+            subgroups=sorted({name for case in manifest.cases for name, _ in case.subgroups}),
+            content=manifest.content(),
             data=manifest.fingerprint(),
+            libraries={"python": platform.python_version()}
+            | {library.__name__: str(library.__version__) for library in (np, timm, torch)},
             software=protocol.Software(
                 version=fedsim.__version__,
                 weights=self._backbone.fingerprint,
@@ -141,8 +150,16 @@ class Site:
 
     @torch.no_grad()
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
-        scorer = self._scorer(Model(request.scope, tensors))
-        return scorer.test(shared_clip(self._settings, self._device)), {}
+        model, settings = Model(request.scope, tensors), self._settings
+        scorer = self._scorer(model)
+        reply = scorer.test(shared_clip(settings, self._device), self._spec.min_class_size)
+        if settings.positive and self._spec.name in request.scope.sites:
+            positives = self._scorer(model).validation_positives(self._taught)
+            reply = reply.model_copy(update={"validation_positives": positives})
+        if settings.save_case_scores:
+            folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
+            write_atomically(folder / f"stage-{request.stage}.csv", scorer.case_scores().encode())
+        return reply, {}
 
     def _state_in(self, run: str) -> RunState:
         return RunState(self._cache / "runs" / run / fingerprint(self._spec.name)[:16])
@@ -154,7 +171,7 @@ class Site:
 
     def _scorer(self, model: Model) -> Scorer:
         predict = self._method.predictor(self._backbone, model)
-        return Scorer(self._data, model, predict, self._settings.train.batch_size)
+        return Scorer(self._data, model, predict, self._settings)
 
     @cached_property
     def _manifest(self) -> Manifest:

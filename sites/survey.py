@@ -13,9 +13,11 @@ from sites.tables.finder import FileFinder
 _LONGEST_LABEL = 200
 
 
-def survey(spec: SiteSpec, task: Task = "classification") -> Listing:
+def survey(
+    spec: SiteSpec, task: Task = "classification", subgroups: tuple[str, ...] = ()
+) -> Listing:
     """Cases are in order of file name, so that the order of a table's rows never matters."""
-    listing, finder = Listing(task), FileFinder(spec.path)
+    listing, finder = Listing(task, subgroups), FileFinder(spec.path)
     try:
         if table := choose_table(spec, finder, listing):
             list_table(table, spec, finder, listing)

@@ -100,7 +100,9 @@ def artefact(workspace, run, name="model"):
 def outcome(report, workspace):
     """All that two equal runs must share, the model's every bit included."""
     model = Journal(Workspace(workspace), report["run"]).read("model")
-    return {key: value for key, value in report.items() if key not in ("run", "created")}, model
+    return {
+        key: value for key, value in report.items() if key not in ("run", "created", "seconds")
+    }, model
 
 
 def set_flags(settings):

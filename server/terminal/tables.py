@@ -12,6 +12,7 @@ from server.lineage import origin
 from server.reports import Report
 from server.scores import MAIN_SCORE
 from server.store.workspace import Workspace
+from server.terminal.details import print_details, with_interval
 from server.terminal.wording import command_line, percent
 
 _LISTED = {
@@ -43,6 +44,7 @@ def print_report(report: Report, workspace: Workspace) -> None:
         _print_stages(console, report)
     if report["summary"][f"final_{MAIN_SCORE[report['task']]}"] is not None:
         _print_summary(console, report)
+    _print_unfamiliar(console, report)
     console.print()
     for name, site in report["sites"].items():
         if site["withheld"]:
@@ -60,11 +62,8 @@ def print_report(report: Report, workspace: Workspace) -> None:
     for gap in report["gaps"]:
         loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
         console.print(f"{gap['site']} stayed away from stage {gap['stage']} on, and {loss}.")
-    if unnamed := [name for name, site in report["sites"].items() if site["without_patient_id"]]:
-        console.print(
-            f"Cases without a patient id were split by image at {first_few(unnamed)}. "
-            "If a patient has several, the scores are inflated."
-        )
+    for caveat in report["caveats"]:
+        console.print(caveat)
     if report["error"]:
         console.print(report["error"])
     if report["status"] in ("failed", "interrupted"):
@@ -145,9 +144,12 @@ def _print_summary(console: Console, report: Report) -> None:
         console.print("Alarms: how often a structure was drawn in a case that lacks it.")
     else:
         print_whole(console, _baseline_table(summary))
+    print_details(console, report)
+    console.print("In brackets, 95% intervals over patients.")
     console.print()
     lines = {
         f"average_{MAIN_SCORE[task]}": f"Average {_WORDS[task]} over the stages: {{}}%",
+        "before_joining": f"At sites just before they joined: {{}}% {_WORDS[task]}",
         "forgetting": "Forgetting: {} points",
         "router_accuracy": "Images matched to their own site: {}%",
         "group_router_accuracy": "Images matched to their own group: {}%",
@@ -155,8 +157,26 @@ def _print_summary(console: Console, report: Report) -> None:
     for key, line in lines.items():
         if summary[key] is not None:
             console.print(line.format(percent(summary[key])))
+    if len(report["order"]) > 1:
+        worst = summary["worst_site"]
+        console.print(f"Worst site: {worst['site']}, {percent(worst['score'])}% {_WORDS[task]}")
+    since = {name: s["changes"]["since_joining"] for name, s in report["details"]["sites"].items()}
+    if worse := [n for n, c in since.items() if c and c[MAIN_SCORE[task]]["verdict"] == "worse"]:
+        console.print(f"Worse than when they joined, by more than noise: {first_few(worse)}")
     if summary["clip_cosine"] is not None:
         console.print(f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}")
+
+
+def _print_unfamiliar(console: Console, report: Report) -> None:
+    """Each site as the last model saw it that had not learnt from it."""
+    stages = report["stages"] if report["settings"].get("schedule") != "joint" else []
+    shares = [
+        f"{name} {share:.0%}"
+        for place, name in enumerate(report["order"])
+        if (before := stages[:place]) and (share := before[-1]["sites"][name]["unfamiliar"])
+    ]
+    if shares:
+        console.print(f"Images that looked unfamiliar before joining: {first_few(shares, 10)}")
 
 
 def _baseline_table(summary: Report) -> Table:
@@ -166,8 +186,8 @@ def _baseline_table(summary: Report) -> Table:
         ("Always the largest class", "majority_"),
         ("Always each site's largest class", "site_majority_"),
     ):
-        scores = (summary[f"{prefix}{key}"] for key in ("accuracy", "balanced_accuracy"))
-        table.add_row(title, *map(percent, scores))
+        keys = (f"{prefix}accuracy", f"{prefix}balanced_accuracy")
+        table.add_row(title, *(with_interval(summary, key) for key in keys))
     return table
 
 
@@ -176,7 +196,7 @@ def _structure_table(structures: Report) -> Table:
     for name, scores in structures.items():
         table.add_row(
             name,
-            *(str(scores["present"]), percent(scores["dice"])),
+            *(str(scores["present"]), with_interval(scores, "dice")),
             *(str(scores["absent"]), percent(scores["false_alarm_rate"])),
         )
     return table

@@ -9,13 +9,14 @@ from sites.case import SPLIT_NAMES, Case
 from sites.dates import DATE_ADVICE, parse_dates
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.labels import class_name, is_blank, plain_number
+from sites.labels import class_name, is_blank, plain_number, tidy_label
 from sites.listing import Listing
-from sites.tables.columns import PACS_KEYS, Table, no_column
+from sites.tables.columns import PACS_KEYS, Table, no_column, places_of
 from sites.tables.one_hot import class_columns, doubt_marks, marked_class
 from sites.tables.sheets import Line
 
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+_LONGEST_GROUP = 80
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,11 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
         raise DataError([f"{table.path} lists no image. Add one row for each."])
     _note_columns(table, classes, listing)
     listing.warnings += doubt_marks(table, classes, spec)
+    places = {n: at[0] for n in listing.subgroups if (at := places_of(n, table.header))}
     rows = []
     for line in table.lines:
         try:
-            rows.append(_row(table, line, classes, spec))
+            rows.append(_row(table, line, classes, places, spec))
         except ValueError as error:
             listing.problems.append(f"{table.path}, line {line.number}: {error}")
     rows = _with_dates(table, _without_unlabelled(table, rows, listing), spec, listing)
@@ -59,7 +61,9 @@ def _note_columns(table: Table, classes: list[int], listing: Listing) -> None:
         listing.notes.append(f"{table.path.name} gives {'; '.join(taken)}.")
 
 
-def _row(table: Table, line: Line, classes: list[int], spec: SiteSpec) -> Row:
+def _row(
+    table: Table, line: Line, classes: list[int], subgroups: dict[str, int], spec: SiteSpec
+) -> Row:
     if any(line.cells[len(table.header) :]):
         raise ValueError(
             "it has more cells than the header. Put quotation marks around a value that holds "
@@ -87,8 +91,18 @@ def _row(table: Table, line: Line, classes: list[int], spec: SiteSpec) -> Row:
         patient_id=cells.get("patient_id", ""),
         split=SPLIT_NAMES.get(split),
         mask=cells.get("mask", ""),
+        subgroups=tuple(
+            (name, _group_name(line.cells[index]))
+            for name, index in subgroups.items()
+            if index < len(line.cells) and not is_blank(line.cells[index])
+        ),
     )
     return Row(line.number, case, keys, cells.get("acquired", ""))
+
+
+def _group_name(cell: str) -> str:
+    """'F' at one site is 'f' at another."""
+    return "".join(filter(str.isprintable, tidy_label(cell)))[:_LONGEST_GROUP]
 
 
 def _without_unlabelled(table: Table, rows: list[Row], listing: Listing) -> list[Row]:

@@ -5,7 +5,12 @@ import pytest
 from sklearn.metrics import accuracy_score, recall_score
 
 from fedsim.metrics import classification as scores
-from fedsim.metrics.continual import average_accuracy, forgetting
+from fedsim.metrics.continual import (
+    average_accuracy,
+    backward_transfer,
+    forgetting,
+    forward_transfer,
+)
 
 
 def table(truth, answers):
@@ -47,3 +52,11 @@ def test_forgetting_is_best_minus_last_weighted_by_cases():
 def test_forgetting_needs_an_earlier_site_with_test_cases():
     assert forgetting([[0.9]], [10]) is None
     assert forgetting([[None, 0.2], [None, 0.9]], [0, 10]) is None
+
+
+def test_transfer_on_a_matrix_where_forgetting_is_not_minus_backward_transfer():
+    matrix, cases = [[0.6, 0.4, 0.9], [0.8, 0.7, 0.3], [0.5, 0.8, 0.1]], [30, 10, 40]
+    assert backward_transfer(matrix, cases) == pytest.approx((30 * -0.1 + 10 * 0.1) / 40)
+    assert forward_transfer(matrix, [0, 0.5, 0.25], cases) == pytest.approx((-1 + 2) / 50)
+    assert backward_transfer([[0.9]], [10]) is None
+    assert forward_transfer([[0.9]], [0.5], [10]) is None

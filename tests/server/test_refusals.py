@@ -52,6 +52,8 @@ BAD_REPLIES = [
     ("calibrate", field("log_loss", lambda rows: rows[1:]), "one column for each class"),
     ("calibrate", field("cases", lambda ns: [n + 1 for n in ns]), "validation cases"),
     ("evaluate", field("confusion", lambda _: {}), "test cases"),
+    ("evaluate", field("rankings", lambda _: {}), "histograms"),
+    ("evaluate", field("draws", lambda _: {}), "draws of patients"),
     ("evaluate", field("routed", lambda r: {"elsewhere": sum(r.values())}), "does not know"),
 ]
 

@@ -53,7 +53,8 @@ def test_no_stage_depends_on_a_later_site(simulate, federation, workspace, unbro
     shutil.rmtree(federation / "central")
     report = simulate(federation)
     for shorter, longer in zip(report["stages"], unbroken.report["stages"], strict=False):
-        assert shorter | {"sites": None} == longer | {"sites": None}
+        others = {"sites": None, "waiting": None}
+        assert shorter | others == longer | others
     own = artefact(workspace, report["run"], "stage-2")
     assert to_bytes(own) == to_bytes(
         artefact(unbroken.workspace, unbroken.report["run"], "stage-2")
@@ -139,7 +140,8 @@ def test_a_site_of_one_class_no_test_case_and_a_batch_plus_one(simulate, tmp_pat
     report = simulate(tmp_path / "data", {"split.validation": 0.0}, method=method)
     assert report["status"] == "finished"
     assert report["sites"]["only"]["splits"] == {"train": 9, "validation": 0, "test": 0}
-    assert set(report["summary"].values()) == {None}
+    defined = {key for key, value in report["summary"].items() if value is not None}
+    assert defined == {"intervals", "trainable_parameters", "active_parameters", "bytes_sent"}
 
 
 def test_divergence_names_the_site_and_the_fix(simulate, federation):

@@ -8,6 +8,7 @@ from PIL import Image, ImageFilter
 from fedsim.config import ImageSettings, Settings, VolumeSettings
 from fedsim.errors import InputError
 from fedsim.metrics import segmentation
+from fedsim.metrics.counting import summed_overlaps
 from fedsim.metrics.overlap import overlaps
 from sites.case import Case
 from sites.federation import SiteSpec
@@ -112,7 +113,7 @@ def test_dice_is_the_mean_over_cases_with_the_structure_and_false_alarms_stand_a
         ([0, 0, 0, 0], [0, 0, 0, 0]),
     ]
     pairs = [tuple(torch.tensor(each, dtype=torch.uint8) for each in case) for case in cases]
-    table = {"lesion": overlaps(pairs, 1)[0]}
+    table = {"lesion": summed_overlaps(overlaps(pairs, 1))[0]}
     assert segmentation.dice(table) == pytest.approx((2 * 1 / 4 + 0) / 2)
     assert segmentation.false_alarm_rate(table) == pytest.approx(1 / 3)
 

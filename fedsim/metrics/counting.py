@@ -1,0 +1,117 @@
+"""Turn a site's results for single cases into the counts that may leave it.
+
+`patients` [n] numbers each case's patient. `seed` decides the draws and must stay at the site.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim import protocol
+from fedsim.metrics.intervals import resample
+from fedsim.metrics.ranking import ranking
+from fedsim.metrics.reliability import confidence_bins
+
+FEWEST_IN_GROUP, FEWEST_PATIENTS_IN_GROUP = 10, 3
+
+
+def class_counts(
+    labels: NDArray[np.str_],
+    probabilities: NDArray[np.float64],
+    classes: Sequence[str],
+    patients: NDArray[Any],
+    seed: int,
+    positive: Collection[str] = (),
+) -> protocol.ClassCounts:
+    """`probabilities` [n, classes] are the model's, and `labels` [n] may name other classes."""
+    answers = np.array(classes)[probabilities.argmax(axis=1)]
+    confusion: dict[str, dict[str, int]] = {}
+    # Sorted, because the order of first appearance would tell of single cases.
+    for (label, answer), n in sorted(Counter(zip(labels, answers, strict=True)).items()):
+        confusion.setdefault(str(label), {})[str(answer)] = n
+    names = np.union1d(labels, answers)
+    true, answered = labels[:, None] == names, answers[:, None] == names
+    draws = resample(np.hstack([true, true & answered, answered]), patients, seed)
+    by_class = draws.astype(int).reshape(3, len(names), protocol.RESAMPLES).swapaxes(0, 1)
+    return protocol.ClassCounts(
+        cases=len(labels),
+        patients=len(np.unique(patients)),
+        confusion=confusion,
+        draws={
+            name: protocol.ClassDraws(cases=cases, correct=correct, answered=given)
+            for name, (cases, correct, given) in zip(names.tolist(), by_class.tolist(), strict=True)
+        },
+        rankings={
+            name: ranking(column, labels == name)
+            for name, column in zip(classes, probabilities.T, strict=True)
+        },
+        confidence=confidence_bins(probabilities.max(axis=1), labels == answers),
+        screening=(
+            patient_ranking(labels, probabilities, classes, patients, positive)
+            if positive
+            else None
+        ),
+    )
+
+
+def patient_ranking(
+    labels: NDArray[np.str_],
+    probabilities: NDArray[np.float64],
+    classes: Sequence[str],
+    patients: NDArray[Any],
+    positive: Collection[str],
+) -> protocol.Ranking:
+    """A patient is as positive, and looks as suspicious, as the worst of their cases."""
+    names, owners = np.unique(patients, return_inverse=True)
+    suspicion, truth = np.zeros(len(names)), np.zeros(len(names), dtype=bool)
+    np.maximum.at(suspicion, owners, probabilities[:, np.isin(classes, list(positive))].sum(axis=1))
+    np.logical_or.at(truth, owners, np.isin(labels, list(positive)))
+    return ranking(suspicion, truth)
+
+
+def mask_counts(
+    overlaps: NDArray[np.float64], structures: Sequence[str], patients: NDArray[Any], seed: int
+) -> protocol.MaskCounts:
+    """`overlaps` [n, structures, 4] holds the fields of `Overlap` for each case."""
+    values = overlaps[:, :, :2].reshape(len(overlaps), 2 * len(structures))
+    draws = resample(values, patients, seed).reshape(len(structures), 2, protocol.RESAMPLES)
+    return protocol.MaskCounts(
+        cases=len(overlaps),
+        patients=len(np.unique(patients)),
+        structures=dict(zip(structures, summed_overlaps(overlaps), strict=True)),
+        draws={
+            name: protocol.MaskDraws(
+                present=present.astype(int).tolist(), dice=dice.round(4).tolist()
+            )
+            for name, (present, dice) in zip(structures, draws, strict=True)
+        },
+    )
+
+
+def summed_overlaps(overlaps: NDArray[np.float64]) -> list[protocol.Overlap]:
+    return [
+        protocol.Overlap(
+            present=int(present), dice=dice, absent=int(absent), false_alarms=int(alarms)
+        )
+        for present, dice, absent, alarms in overlaps.sum(axis=0).tolist()
+    ]
+
+
+def large_groups(
+    values: NDArray[np.str_], patients: NDArray[Any], floor: int
+) -> dict[str, NDArray[np.bool_]]:
+    """The cases with each value that may be reported. `floor` can raise the fewest cases."""
+
+    def large(members: NDArray[np.bool_]) -> bool:
+        enough = len(np.unique(patients[members])) >= FEWEST_PATIENTS_IN_GROUP
+        return enough and int(members.sum()) >= max(floor, FEWEST_IN_GROUP)
+
+    groups = {value: values == value for value in np.unique(values).tolist() if value}
+    groups = {value: members for value, members in groups.items() if large(members)}
+    rest = ~np.isin(values, list(groups))
+    if groups and rest.any() and not large(rest):  # The site's totals would give the rest away.
+        del groups[min(groups, key=lambda value: groups[value].sum())]
+    return groups

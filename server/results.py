@@ -1,0 +1,126 @@
+"""A run's stored test counts, and the scores that are read from them."""
+
+from collections import defaultdict
+from statistics import fmean
+
+from fedsim.metrics import continual
+from fedsim.metrics.intervals import Scores
+from fedsim.metrics.screening import Threshold, choose_threshold
+from fedsim.protocol import Evaluation
+from server import scores
+from server.plan import Plan
+from server.store.tables import Run
+
+# The last stage's pooled scores that the summary repeats; those of the first list as `final_*`.
+_FINAL = {
+    "classification": ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"),
+    "segmentation": ("dice",),
+}
+_REPEATED = {
+    "classification": (
+        *("majority_accuracy", "majority_balanced_accuracy"),
+        *("site_majority_accuracy", "site_majority_balanced_accuracy"),
+    ),
+    "segmentation": ("false_alarm_rate",),
+}
+_OF_THE_MODEL = ("router_accuracy", "group_router_accuracy", "clip_cosine")
+_OF_THE_SEQUENCE = ("forgetting", "backward_transfer", "before_joining", "forward_transfer")
+
+
+class Results:
+    def __init__(self, run: Run) -> None:
+        self.plan, self.task = Plan.of(run), run.settings.get("task", "classification")
+        self._settings = run.settings
+        self._results: dict[int, dict[str, scores.Result]] = defaultdict(dict)
+        for row in run.metrics:
+            self._results[row.stage][row.site] = scores.parse_counts(self.task, row.counts)
+        self.done = len(self._results)
+        """How many stages are evaluated."""
+
+    @property
+    def complete(self) -> bool:
+        return 0 < self.done == len(self.plan.stages)
+
+    def at(self, stage: int, sites: list[str]) -> dict[str, scores.Result]:
+        """Without the sites that stayed away."""
+        given = self._results.get(stage, {})
+        return {name: given[name] for name in sites if name in given}
+
+    def scores(self, stage: int, sites: list[str]) -> Scores:
+        given = self.at(stage, sites)
+        described = [(self.plan.sites[name], result) for name, result in given.items()]
+        overall = scores.scorer(self.task, list(given.values())).overall()
+        return overall | scores.model_scores(described)
+
+    def details(self) -> Scores | None:
+        if not (stage := self.done):
+            return None
+        columns, threshold = self._settings["subgroups"], self._threshold(stage)
+
+        def of(sites: list[str]) -> Scores:
+            given = list(self.at(stage, sites).values())
+            return scores.details(self.task, given, columns, threshold)
+
+        return {
+            "stage": stage,
+            "pooled": of(self.plan.joined(stage)),
+            "sites": {s: of([s]) | {"changes": self._changes(s)} for s in self.plan.sites},
+        }
+
+    def summary(self) -> Scores:
+        task, plan, main = self.task, self.plan, scores.MAIN_SCORE[self.task]
+        final = {f"final_{key}": key for key in _FINAL[task]}
+        repeated = final | {key: key for key in (*_REPEATED[task], *_OF_THE_MODEL)}
+        if not self.complete:
+            rest = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals")
+            return dict.fromkeys([f"average_{main}", *repeated, *rest])
+        last = self.scores(self.done, list(plan.sites))
+        pooled = [self._main(stage, plan.joined(stage)) for stage in plan.stages]
+        matrix = [[self._main(stage, [name]) for name in plan.sites] for stage in plan.stages]
+        ends = {s: end for s, end in zip(plan.sites, matrix[-1], strict=True) if end is not None}
+        worst = min(ends, key=ends.__getitem__, default=None)
+        return {
+            f"average_{main}": continual.average_accuracy(pooled),
+            **{name: last[key] for name, key in repeated.items()},
+            **self._sequence(matrix),
+            "site_mean": fmean(ends.values()) if ends else None,
+            "worst_site": worst and {"site": worst, "score": ends[worst]},
+            "intervals": {name: last["intervals"].get(key) for name, key in final.items()},
+        }
+
+    def _main(self, stage: int, sites: list[str]) -> float | None:
+        return scores.main_score(self.task, list(self.at(stage, sites).values()))
+
+    def _sequence(self, matrix: continual.Matrix) -> Scores:
+        cases = [site.splits["test"] for site in self.plan.sites.values()]
+        guesses = [self._guess(place, name) for place, name in enumerate(self.plan.sites)]
+        return {
+            "forgetting": continual.forgetting(matrix, cases),
+            "backward_transfer": continual.backward_transfer(matrix, cases),
+            "before_joining": continual.forward_transfer(matrix, [0.0] * len(cases), cases),
+            "forward_transfer": continual.forward_transfer(matrix, guesses, cases),
+        }
+
+    def _guess(self, stage: int, name: str) -> float:
+        """What a site scores by chance, among the classes known after `stage`."""
+        site, known = self.plan.sites[name], self.plan.scope(stage).classes
+        if self.task == "segmentation" or not (known and site.splits["test"]):
+            return 0.0
+        return sum(site.test.get(label, 0) for label in known) / len(known) / site.splits["test"]
+
+    def _threshold(self, stage: int) -> Threshold | None:
+        if not self._settings["positive"]:
+            return None
+        given = self.at(stage, self.plan.joined(stage)).values()
+        positives = (r.validation_positives for r in given if isinstance(r, Evaluation))
+        return choose_threshold(positives, self._settings["target_sensitivity"])
+
+    def _changes(self, site: str) -> Scores:
+        own = next(stage for stage in self.plan.stages if site in self.plan.joined(stage))
+
+        def between(first: int, second: int) -> Scores | None:
+            before, after = (list(self.at(stage, [site]).values()) for stage in (first, second))
+            known = first < second and before and after
+            return scores.changes(self.task, before, after) if known else None
+
+        return {"on_joining": between(own - 1, own), "since_joining": between(own, self.done)}

@@ -1,0 +1,116 @@
+"""The report of a run, against the rows that its sites kept for each case."""
+
+import csv
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from sklearn.metrics import accuracy_score, roc_auc_score
+
+import fedsim
+from fedsim.errors import InputError
+from server.reports import compare_runs
+from server.store.workspace import Workspace
+from tests.helpers import write_site, write_table
+
+ASKED = {"positive": "pale", "subgroups": ["Sex"], "save_case_scores": True, "split.test": 0.4}
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory, tiny):
+    """`pale` and `grey` look alike, so there are mistakes to count."""
+    folder = tmp_path_factory.mktemp("scored")
+    for name, year in (("north", "2015"), ("south", "2020")):
+        site = folder / "data" / name
+        rows = write_site(site, {"pale": 40, "grey": 30, "red": 10}, year, border=int(year) % 256)
+        if name == "north":
+            sexes = [{"sex": "FM"[index % 2]} for index in range(len(rows))]
+            write_table(site / "labels.csv", [a | b for a, b in zip(rows, sexes, strict=True)])
+    places = {"device": "cpu", "workspace": folder / "runs", "cache": folder / "cache"}
+
+    def run(**settings):
+        return fedsim.simulate(folder / "data", settings=tiny | ASKED | settings, **places)
+
+    report = run(**{"train.epochs": 1})
+
+    def rows(site, stage=2):
+        path = folder / "cache" / "scores" / report["run"] / site / f"stage-{stage}.csv"
+        return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+    return SimpleNamespace(report=report, rows=rows, run=run, workspace=folder / "runs")
+
+
+def accuracy(rows):
+    return accuracy_score([row["label"] for row in rows], [row["answer"] for row in rows])
+
+
+def test_scores_are_those_of_the_sites_own_rows(scored):
+    report, rows = scored.report, scored.rows("north") + scored.rows("south")
+    pooled, summary = report["details"]["pooled"], report["summary"]
+    assert 0.3 < summary["final_accuracy"] == accuracy(rows) < 1
+    truth = np.array([row["label"] == "pale" for row in rows])
+    suspicion = np.array([float(row["p(pale)"]) for row in rows])
+    area = roc_auc_score(truth, suspicion)
+    assert pooled["classes"]["pale"]["auroc"] == pytest.approx(area, abs=0.01)
+    flagged = suspicion >= pooled["screening"]["threshold"]
+    assert pooled["screening"]["missed"] == (truth & ~flagged).sum()
+    assert pooled["screening"]["false_alarms"] == (~truth & flagged).sum()
+    before = accuracy(scored.rows("south", 1))
+    assert summary["before_joining"] == pytest.approx(before)
+    assert summary["forward_transfer"] == pytest.approx(before - 1 / 3)
+    assert report["stages"][0]["waiting"]["accuracy"] == before
+    changes = report["details"]["sites"]["south"]["changes"]
+    gain = changes["on_joining"]["accuracy"]["difference"]
+    assert gain == pytest.approx(accuracy(scored.rows("south")) - before)
+    assert changes["since_joining"] is None
+
+
+def test_subgroups_come_from_the_sites_that_have_the_column(scored):
+    subgroups = scored.report["details"]["pooled"]["subgroups"]["Sex"]
+    women = [row for row in scored.rows("north") if int(row["file"][-7:-4]) % 2 == 0]
+    assert list(subgroups["groups"]) == ["f", "m"]
+    own = subgroups["groups"]["f"]
+    assert (own["n"], own["accuracy"]) == (len(women), accuracy(women))
+    assert subgroups["withheld"] == len(scored.rows("south"))
+
+
+def test_the_report_tells_what_was_sent_and_names_no_case(scored, command):
+    report = scored.report
+    sent = report["sites"]["south"]["sent"]
+    assert sent["class averages"] == 3 * 24 * 4
+    assert report["summary"]["bytes_sent"] > sum(sent.values())
+    similarity = np.array(report["prototypes"]["similarity"])
+    assert len(report["prototypes"]["labels"]) == 6
+    assert similarity.diagonal() == pytest.approx(np.ones(6))
+    stored = (scored.workspace / "fedsim.db").read_bytes() + json.dumps(report).encode()
+    assert b"images/" not in stored
+    assert scored.rows("north")[0]["patient_id"].encode() not in stored
+    text = command("report", report["run"], "--workspace", scored.workspace).out
+    screening = report["details"]["pooled"]["screening"]
+    assert f"{screening['missed']} of {screening['positive']}" in text
+    assert "By Sex" in text
+
+
+def test_runs_are_compared_only_on_the_same_split(scored):
+    report, store = scored.report, Workspace(scored.workspace)
+    same, other = (scored.run(method="simplecil", seed=seed) for seed in (0, 1))
+    change = compare_runs(store, report["run"], same["run"])["pooled"]["accuracy"]
+    ends = [each["summary"]["final_accuracy"] for each in (same, report)]
+    assert [change["before"], change["after"]] == ends
+    assert compare_runs(store, same["run"], same["run"])["pooled"]["accuracy"]["interval"] == [0, 0]
+    assert compare_runs(store, report["run"], other["run"]) is None
+    assert report["fingerprints"]["data"] == other["fingerprints"]["data"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"positive": "palle"}, "Did you mean 'pale'"),
+        ({"positive": ["pale", "grey", "red"]}, "every class"),
+        ({"subgroups": "age"}, "names 'age', but no site's table"),
+    ],
+)
+def test_unknown_classes_and_columns_are_refused_before_training(scored, settings, message):
+    with pytest.raises(InputError, match=message):
+        scored.run(**settings)
