@@ -27,12 +27,19 @@ class Series:
     header: DicomHeader
     """That of its first file. An export has too many to keep them all."""
     files: list[str] = field(default_factory=list)
-    slices: int = 0
+    placed: int = 0
+    """How many of them have a position in the patient."""
 
     @property
     def is_stack(self) -> bool:
         """Whether its files are one volume. Otherwise each is an image of its own."""
-        return self.slices > 1 and self.header.modality not in ("CR", "DX", "MG", "US")
+        return self.placed > 1 and self.is_volume
+
+    @property
+    def is_volume(self) -> bool:
+        """As a stack of files, or as the frames of an enhanced file."""
+        is_sectional = self.header.modality not in ("CR", "DX", "MG", "US")
+        return is_sectional and self.placed * self.header.frames > 1
 
 
 class Export:
@@ -65,7 +72,7 @@ def find_series(site: Path, files: Iterable[str], listing: Listing) -> list[Seri
         if header:
             series = found.setdefault(header.series_uid or folder_of(file), Series(header))
             series.files.append(file)
-            series.slices += header.is_slice
+            series.placed += header.is_placed
         elif without_suffix(file) != file and detect_format(site / file) is None:
             listing.unreadable.append(f"{site / file} is damaged, or is not DICOM. Replace it.")
     return list(found.values())
@@ -75,14 +82,14 @@ def pick_series(found: list[Series], case: Case, spec: SiteSpec, listing: Listin
     """`case` for each image or volume that passes the site's filter. Raises ValueError."""
     found = [found[place] for place in best_series([s.header for s in found], spec.series)]
     # A filter may admit several views of a study, but which volume is meant must be certain.
-    if len(found) > 1 and (not spec.series or any(series.is_stack for series in found)):
+    if len(found) > 1 and (not spec.series or any(series.is_volume for series in found)):
         names = (f"{s.header.series_number} '{s.header.series_description}'" for s in found)
         raise ValueError(
             f"there are {len(found)} series to choose from: {first_few(names)}. Pick one by its "
             f'number or description with series = "..." under [sites.{spec.name}] in '
             "federation.toml, or give each row a series UID."
         )
-    listing.descriptions.update(s.header.series_description for s in found if s.is_stack)
+    listing.descriptions.update(s.header.series_description for s in found if s.is_volume)
     return [with_tags(each, series.header) for series in found for each in _cases(series, case)]
 
 

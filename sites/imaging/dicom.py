@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError, first_few
 from sites.imaging import display
 from sites.imaging.decoding import decode
-from sites.imaging.dicom_files import open_whole
+from sites.imaging.dicom_files import frame_attributes, numbers, open_whole
 from sites.imaging.guard import reading
 from sites.imaging.headers import summarise
 from sites.imaging.limits import check_size
@@ -47,6 +47,8 @@ def read_dicom(
         scan = _volume(path, stack(path, planes, volume), header)
     else:
         scan = _frames(path, _in_time_order(path, planes, header), header, use_window)
+        if not _is_cine(planes, header):
+            notes.append("Its frames have no positions or times, and were read as a cine loop.")
     summary = summarise(header)
     return replace(
         scan,
@@ -68,10 +70,10 @@ def _without_locators(planes: list[Plane]) -> tuple[list[Plane], list[str]]:
 
 def _in_time_order(path: Path, planes: list[Plane], header: "Dataset") -> list[Plane]:
     """The frames of a picture or a cine loop. Other frames that make no volume are refused."""
-    timed = len({plane.time for plane in planes}) == len(planes)
     files = list(dict.fromkeys(plane.file for plane in planes))
     if len(files) > 1:
-        if timed and all(plane.is_placed and plane.shape == planes[0].shape for plane in planes):
+        alike = all(plane.is_placed and plane.shape == planes[0].shape for plane in planes)
+        if alike and _is_timed(planes):
             return sorted(planes, key=lambda plane: plane.time)
         loose = [plane.file.name for plane in planes if not plane.is_placed]
         cause = (
@@ -83,13 +85,21 @@ def _in_time_order(path: Path, planes: list[Plane], header: "Dataset") -> list[P
             f"{path} holds {len(files)} images that make no volume: {cause}. "
             "Name each file as a case of its own, or keep only the wanted ones."
         )
-    is_cine = timed or any(header.get(keyword) for keyword in _CINE_KEYWORDS)
-    if not is_cine and (header.get("Modality") in _SECTIONAL or "RECON" in planes[0].image_type):
+    is_sectional = header.get("Modality") in _SECTIONAL or "RECON" in planes[0].image_type
+    if is_sectional and not _is_cine(planes, header):
         raise InputError(
             f"{path} has {len(planes)} frames but no position for each, so its geometry is "
             "unknown. Export it as a series of slices, or as NIfTI."
         )
     return planes
+
+
+def _is_timed(planes: list[Plane]) -> bool:
+    return len({plane.time for plane in planes}) == len(planes)
+
+
+def _is_cine(planes: list[Plane], header: "Dataset") -> bool:
+    return _is_timed(planes) or any(header.get(keyword) for keyword in _CINE_KEYWORDS)
 
 
 def _decoded(planes: Sequence[Plane]) -> Iterator[tuple[int, NDArray[Any], "Dataset"]]:
@@ -114,6 +124,15 @@ def _volume(path: Path, slices: Stack, header: "Dataset") -> Scan:
     notes = slices.notes + zero_undefined(voxels, "voxels")
     if display.is_inverted(header):
         notes.append("The series is marked for inverted display. Its values were kept as measured.")
+    measures = frame_attributes(header, 0, "PixelMeasuresSequence")
+    stated = numbers(measures, "SpacingBetweenSlices")
+    step = np.linalg.norm(slices.affine[:3, 0])
+    # Scanners misuse this attribute too often for a refusal.
+    if stated and step > 1.5 * abs(stated[0]) > 0:
+        notes.append(
+            f"Slices may be missing: they lie {step:.3g} mm apart, and the header says "
+            f"{abs(stated[0]):.3g} mm."
+        )
     pixels, spacing = to_ras(voxels, slices.affine[:3, :3])
     # Viewers expect a NIfTI copy to run along a row first, and through the slices last.
     affine = slices.affine[:, [2, 1, 0, 3]]

@@ -42,8 +42,8 @@ class DicomHeader:
     scanner: str = ""
     """Manufacturer and model."""
     frames: int = 1
-    is_slice: bool = False
-    """A single frame with a position and an orientation in the patient, so it can be stacked."""
+    is_placed: bool = False
+    """Whether it has a position and an orientation in the patient, so that it can be stacked."""
 
 
 def read_header(path: Path) -> DicomHeader | None:
@@ -109,7 +109,6 @@ def is_image(dataset: "Dataset") -> bool:
 
 
 def summarise(dataset: "Dataset") -> DicomHeader:
-    frames = frame_count(dataset)
     position = frame_attributes(dataset, 0, "PlanePositionSequence")
     orientation = frame_attributes(dataset, 0, "PlaneOrientationSequence")
     maker = (text(dataset, "Manufacturer"), text(dataset, "ManufacturerModelName"))
@@ -123,9 +122,8 @@ def summarise(dataset: "Dataset") -> DicomHeader:
         series_description=text(dataset, "SeriesDescription"),
         modality=text(dataset, "Modality"),
         scanner=" ".join(maker).strip(),
-        frames=frames,
-        is_slice=frames == 1
-        and len(numbers(position, "ImagePositionPatient")) == 3
+        frames=frame_count(dataset),
+        is_placed=len(numbers(position, "ImagePositionPatient")) == 3
         and len(numbers(orientation, "ImageOrientationPatient")) == 6,
     )
 

@@ -17,6 +17,7 @@ from sites.imaging.scan import Scan
 from sites.imaging.volumes import choose_volume, nearest_axes, to_ras, zero_undefined
 
 _BEST_GZIP_RATIO = 1032
+_QUATERNION_ROUNDING = 1e-3
 _METRE, _MICRON = 1, 3
 _MILLIMETRES = {_METRE: 1000.0, _MICRON: 0.001}
 
@@ -99,7 +100,7 @@ def _affine(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
         if header["sform_code"]:
             stated.append(header.get_sform())
         if header["qform_code"]:
-            stated.append(header.get_qform())
+            stated.append(_qform(header))
     usable = [f for f in stated if np.isfinite(f[:3, :3]).all() and np.linalg.det(f[:3, :3]) != 0]
     if stated and not usable:
         raise InputError(
@@ -123,3 +124,12 @@ def _affine(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
     agree = np.allclose(sform, qform, rtol=0, atol=0.01 * lengths[0])
     notes = [] if agree else ["The qform and the sform differ. The sform was used."]
     return unit * usable[0], notes
+
+
+def _qform(header: Any) -> Any:
+    try:
+        return header.get_qform()
+    except ValueError:
+        # A half turn written with few decimals is slightly too long for a rotation.
+        header.quaternion_threshold = _QUATERNION_ROUNDING
+        return header.get_qform()

@@ -9,7 +9,9 @@ from fedsim.config import Settings
 from fedsim.errors import InputError
 from sites.federation import SiteSpec
 from sites.manifest import build_manifest, list_cases
+from sites.reading import read_case
 from sites.survey import survey
+from tests.sites.imaging.builders import enhanced, save, slices
 
 
 def write_series(folder, study, number=1, description="Axial", slices=3, **tags):
@@ -146,3 +148,24 @@ def test_a_preview_is_not_taken_for_the_series_of_its_name(tmp_path):
     (tmp_path / "p1.jpg").touch()
     with pytest.raises(InputError, match=r"could be p1\.jpg, series/p1"):
         list_cases(export(tmp_path, "file,label\np1,x"))
+
+
+def write_enhanced(folder, *parts):
+    """A file for each of `parts`, (series number, slices), in one study."""
+    for index, (number, part) in enumerate(parts):
+        file = enhanced(part)
+        file.AccessionNumber, file.SeriesDescription = "A1", f"T2 take {number}"
+        file.SeriesInstanceUID = f"1.2.{number}"
+        save(file, folder / f"IM{index}")
+    (folder / "labels.csv").write_text("accession,label\nA1,x")
+    return SiteSpec(name="north", path=folder, series="T2")
+
+
+def test_a_series_of_several_enhanced_files_is_one_volume(tmp_path):
+    (case,) = list_cases(write_enhanced(tmp_path, (1, slices()[:3]), (1, slices()[3:])))
+    assert read_case(tmp_path, case, Settings().image).pixels.shape == (4, 5, 6)
+
+
+def test_a_filter_that_fits_two_enhanced_volumes_is_refused(tmp_path):
+    with pytest.raises(InputError, match="2 series to choose from"):
+        list_cases(write_enhanced(tmp_path, (1, slices()), (2, slices())))

@@ -33,15 +33,15 @@ def test_a_header_is_read_without_usable_pixels(tmp_path, syntax):
         modality="CT",
         scanner="Acme",
         frames=1,
-        is_slice=True,
+        is_placed=True,
     )
 
 
-def test_only_single_placed_frames_are_slices(tmp_path):
+def test_an_enhanced_file_is_placed_and_a_picture_is_not(tmp_path):
     picture = read_header(save(image(RAMP, StudyDate=""), tmp_path / "a"))
     volume = read_header(save(enhanced(slices()), tmp_path / "b"))
-    assert (picture.is_slice, picture.study_date) == (False, None)
-    assert (volume.is_slice, volume.frames) == (False, 6)
+    assert (picture.is_placed, picture.study_date) == (False, None)
+    assert (volume.is_placed, volume.frames) == (True, 6)
 
 
 def test_doses_masks_and_other_files_have_no_header(tmp_path):

@@ -94,3 +94,10 @@ def test_a_pair_is_one_scan_and_needs_both_halves(tmp_path, kept, lost):
     (tmp_path / lost).unlink()
     with pytest.raises(InputError, match=f"Put the {lost[1:]} file"):
         read_scan(tmp_path / kept)
+
+
+def test_a_half_turn_may_be_written_with_few_decimals(tmp_path):
+    header = nib.Nifti1Image(PHANTOM, None).header
+    header["qform_code"], header["quatern_b"], header["quatern_c"] = 1, 0.70711, 0.70711
+    (tmp_path / "a.nii").write_bytes(header.binaryblock + bytes(4) + PHANTOM.tobytes("F"))
+    assert_array_equal(read_scan(tmp_path / "a.nii").pixels, PHANTOM.swapaxes(0, 1)[:, :, ::-1])

@@ -169,3 +169,16 @@ def test_one_place_over_time_is_a_cine_loop(tmp_path):
     datasets = [image(RAMP + k, TriggerTime=40 * k, **place) for k in range(4)]
     scan = read_scan(save_all(datasets, tmp_path), volume=3)
     assert_array_equal(scan.pixels[..., 0], [RAMP + k for k in range(4)])
+
+
+def test_slices_that_are_missing_at_even_steps_are_noted(tmp_path):
+    series = slices(SpacingBetweenSlices=3)
+    assert read_scan(save_all(series, tmp_path / "all")).notes == ()
+    (note,) = read_scan(save_all(series[::2], tmp_path / "half")).notes
+    assert "lie 6 mm apart, and the header says 3 mm" in note
+
+
+def test_frames_that_may_be_slices_are_noted(tmp_path):
+    assert read_scan(save(image(PHANTOM, FrameTime=40), tmp_path / "loop")).notes == ()
+    (note,) = read_scan(save(image(PHANTOM), tmp_path / "capture")).notes
+    assert "no positions or times" in note
