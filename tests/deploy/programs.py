@@ -93,7 +93,7 @@ class Program:
         """Signal the first process alone. None of the others may stay."""
         self.process.send_signal(number)
         self.process.wait(PATIENCE)
-        wait_for(lambda: not self.family(), f"the processes of {self.folder.name} to end", 60)
+        wait_for(lambda: not self.family(), f"the processes of {self.folder.name} to end")
 
 
 class Tap:

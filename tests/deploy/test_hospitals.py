@@ -143,6 +143,9 @@ def _cluster(tmp_path_factory, tiny):
 
 @pytest.fixture
 def cluster(_cluster):
+    for site in _cluster.sites.values():
+        if site.process.poll() is not None:  # The test before has stopped it.
+            site.start()
     wait_for(lambda: _cluster.online() == list(SITES), "all sites to join")
     return _cluster
 
@@ -173,7 +176,6 @@ def test_a_dry_run_shows_what_would_leave_and_sends_none_of_it(cluster):
     assert "router.scatter [" in shown
     assert cluster.sent("north") == before[1]
     assert not any(b"push-" in stream for stream in cluster.tap.streams[before[0] :])
-    cluster.sites["north"].start()
 
 
 def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
@@ -264,14 +266,11 @@ def test_ctrl_c_stops_the_run_and_the_work_at_the_sites(cluster, workspace):
 def test_a_hospital_that_stays_away_stops_the_run_or_leaves_a_gap(cluster, workspace, tmp_path):
     quick = {"train.epochs": 1}
     cluster.sites["east"].stop()
-    try:
-        run = cluster.run(workspace, *set_flags(quick | {"absence.deadline": 25})).wait(1)
-        assert "No answer from east within" in run.err
-        assert "To resume" in run.err
-        run = cluster.run(workspace, "--resume", "--set", "absence.policy=skip")
-        report = json.loads(run.wait().out)
-    finally:
-        cluster.sites["east"].start()
+    run = cluster.run(workspace, *set_flags(quick | {"absence.deadline": 25})).wait(1)
+    assert "No answer from east within" in run.err
+    assert "To resume" in run.err
+    run = cluster.run(workspace, "--resume", "--set", "absence.policy=skip")
+    report = json.loads(run.wait().out)
     assert [gap["site"] for gap in report["gaps"]] == ["east"]
     others = shutil.copytree(cluster.data, tmp_path / "two", ignore=shutil.ignore_patterns("east"))
     alone = fedsim.simulate(others, settings=cluster.settings | quick, device="cpu")
