@@ -15,8 +15,8 @@ _SENTENCES = {
     "out_of_memory": "ran out of memory. Free some, or resume on another --device; or start a new "
     "run with a lower train.batch_size, image.size or backbone.top_blocks.",
     "bad_request": "refused the request as malformed. Install the same fedsim everywhere.",
-    "not_allowed": "does not allow a model that this run names. "
-    "Have it listed under [models] in that site's site.toml.",
+    "not_allowed": "does not allow a model or a column that this run names. "
+    "Have it listed under [models] or subgroups in that site's site.toml.",
     "internal": "met an unexpected error.",
 }
 

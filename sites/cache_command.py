@@ -13,6 +13,7 @@ from sites.cache_limit import files_in, limit
 _PARTS = {
     "features": "Features of images",
     "runs": "Case lists and training state",
+    "scores": "Scores for each case",
     "demos": "Demo data",
 }
 

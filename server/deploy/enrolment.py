@@ -8,9 +8,9 @@ from typing import Any
 import tomli_w
 
 from fedsim import keys
-from fedsim.config import Settings
 from fedsim.errors import InputError, suggest
 from fedsim.files import write_atomically
+from fedsim.overrides import resolve_settings
 from fedsim.wire import split_address
 from server.deploy import certificates
 from server.deploy.deployment import FILE_NAME, Deployment, Record
@@ -19,6 +19,7 @@ from server.deploy.plan import Plan, check_name, models_of
 
 _PREFACE = """\
 # This site's own configuration. The server can neither read nor change it.
+#   subgroups   the columns of your table that a run may score by. Their values leave.
 #   [site]      path: the images. min_class_size: a class with fewer cases enters no sum.
 #   [models]    what a run may name = where this site finds it, on the hub or in a folder.
 #   [settings]  what the federation plans to use. Only a dry run reads them.
@@ -124,11 +125,13 @@ def _write_kit(
 ) -> None:
     kit.mkdir(mode=0o700, parents=True, exist_ok=True)
     shutil.copyfile(deployment.authority, kit / certificates.AUTHORITY)
-    floor = record.settings.get("min_class_size", Settings().min_class_size)
+    planned = resolve_settings(record.settings)
+    floor = planned.min_class_size
     table = {
         "format": 1,
         "server": record.address,
         **options,
+        "subgroups": planned.subgroups,
         "site": {"name": spec["name"], "path": "data", "min_class_size": floor, **spec},
         "models": models,
         "settings": record.settings,

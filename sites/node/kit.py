@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedsim.errors import InputError
-from fedsim.overrides import explain, flatten, read_toml
+from fedsim.overrides import explain, flatten, read_toml, resolve_settings
 from fedsim.wire import Address, model_path, named_models
 from sites.federation import SiteSpec
 
@@ -17,7 +17,7 @@ KEY_NAME = "site.key"
 
 
 class NotAllowedError(InputError):
-    """A run names a model that the site has not listed."""
+    """A run names a model or a column that the site has not listed."""
 
 
 class _SiteFile(BaseModel):
@@ -28,6 +28,7 @@ class _SiteFile(BaseModel):
     device: str = "auto"
     cache: Path | None = None
     lock: Path | None = None
+    subgroups: list[str] = []
     site: SiteSpec
     models: dict[str, str] = {}
     settings: dict[str, Any] = {}
@@ -44,6 +45,8 @@ class Kit:
     cache: Path | None
     lock: Path | None
     """Sites that name the same file work one at a time."""
+    subgroups: list[str]
+    """The columns of its table that a run may ask for scores by. Their values then leave."""
     models: dict[str, str]
     """What the server may name, and what this site then loads."""
     settings: dict[str, Any]
@@ -74,6 +77,7 @@ class Kit:
             device=node_config.get("device") or file.device,
             cache=_within(folder, cache) if cache else None,
             lock=_within(folder, file.lock) if file.lock else None,
+            subgroups=file.subgroups,
             models={name: _anchored(folder, source) for name, source in file.models.items()},
             settings=file.settings,
         )
@@ -91,7 +95,7 @@ class Kit:
         return self.folder / "state"
 
     def localise(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """A run's settings, with this site's own source in place of each model's name."""
+        """A run's settings, if allowed, with this site's source in place of each model's name."""
         flat = flatten(settings)
         for key, name in named_models(flat).items():
             if not isinstance(name, str) or name not in self.models:
@@ -100,6 +104,12 @@ class Kit:
                     f"under [models] in {self.folder / FILE_NAME}."
                 )
             flat[key] = self.models[name]
+        for column in resolve_settings(flat).subgroups:
+            if column not in self.subgroups:
+                raise NotAllowedError(
+                    f"The run asks for scores by the column {column!r}. To let its values leave, "
+                    f"list it under subgroups in {self.folder / FILE_NAME}."
+                )
         return flat
 
 

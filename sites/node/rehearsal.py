@@ -65,6 +65,8 @@ def _what_would_leave(kit: Kit) -> list[str]:
     lines += _tensors("With the last round also", {k: last[k] for k in last if k not in first})
     for split, reply in zip(("validation", "test"), _SCORES[settings.task], strict=True):
         lines += [f"After each stage, sums over the {split} cases: {', '.join(reply.model_fields)}"]
+    if site.subgroups:
+        lines += [f"Also by each common value of these columns: {', '.join(site.subgroups)}"]
     if withheld := sorted(site.train.keys() - site.taught):
         floor = site.min_class_size
         lines += [f"Counted but not learnt from, as under {floor} cases: {', '.join(withheld)}"]

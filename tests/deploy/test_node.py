@@ -92,6 +92,13 @@ def test_the_server_cannot_name_a_path(kit, tiny, tmp_path, monkeypatch, key):
         assert said(ask(kit, describe(tiny | settings)))["code"] == "not_allowed"
 
 
+def test_the_server_cannot_read_a_column_that_the_site_has_not_listed(kit, tiny):
+    for settings in ({"subgroups": ["acquired"]}, {"subgroups": "acquired"}):
+        assert said(ask(kit, describe(tiny | settings)))["code"] == "not_allowed"
+    configure(kit, lambda table: table.update(subgroups=["acquired"]))
+    assert said(ask(kit, describe(tiny | settings)))["subgroups"] == ["acquired"]
+
+
 def test_a_model_is_loaded_from_where_the_site_says(kit, tiny, tiny_weights):
     expected = said(ask(kit, describe(tiny)))["software"]
     (kit / "weights").symlink_to(tiny_weights)
