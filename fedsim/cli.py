@@ -14,7 +14,7 @@ from server.terminal.runs import app as runs
 from sites.cache_command import cache
 from sites.check.command import check
 from sites.datasets.importers.command import import_dataset
-from sites.inference.command import predict, zero_shot
+from sites.inference.command import evaluate, predict, zero_shot
 from sites.node.command import app as site
 
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
@@ -25,6 +25,7 @@ app.command("import")(import_dataset)
 app.command()(export)
 app.command()(predict)
 app.command()(zero_shot)
+app.command()(evaluate)
 app.command()(join)
 app.command()(withdraw)
 app.add_typer(runs, name="runs")

@@ -38,6 +38,11 @@ class ModelManifest(BaseModel):
     sites: list[str]
     groups: list[str]
     is_volume: bool
+    synthetic: bool
+    results: dict[str, Any]
+    """The final scores over all sites' test cases, under the report's keys."""
+    screening_threshold: float | None
+    """With the setting `positive`: the summed probability from which a patient is flagged."""
     backbone: Weights
     clip: Weights | None
     preprocessing: dict[str, Any]

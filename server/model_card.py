@@ -7,12 +7,17 @@ from fedsim.export import Export
 from fedsim.model.familiarity import THRESHOLD
 from server.lineage import origin
 from server.reports import Report
-from server.terminal.wording import percent
+from server.terminal.details import with_interval
 
 _SCORES = {
-    "classification": {"Accuracy": "accuracy", "Balanced accuracy": "balanced_accuracy"},
+    "classification": {
+        "Accuracy": "accuracy",
+        "Balanced accuracy": "balanced_accuracy",
+        "Always the largest class": "majority_accuracy",
+    },
     "segmentation": {"Dice": "dice", "False alarms": "false_alarm_rate"},
 }
+_OF_A_CLASS = {"Sensitivity": "sensitivity", "Specificity": "specificity", "AUROC": "auroc"}
 
 
 def model_card(export: Export, report: Report) -> str:
@@ -42,16 +47,27 @@ def _about(export: Export, report: Report) -> list[str]:
 
 def _results(report: Report) -> list[str]:
     last, scores = report["stages"][-1], _SCORES[report["task"]]
-    cells = {_text(name): cell for name, cell in last["sites"].items()}
-    rows = [
-        [name, str(cell["n"]), *(_score(cell, key) for key in (*scores.values(), "unfamiliar"))]
-        for name, cell in (cells | {"**All sites**": last["pooled"]}).items()
-    ]
-    return [
+    sites = {_text(name): cell for name, cell in last["sites"].items()}
+    pooled = last["pooled"] | report["details"]["pooled"]
+    blocks = [
         "## Measured results",
-        "In %, on each site's test cases, which steered no choice.",
-        _table(["Site", "Test cases", *scores, "Flagged as unfamiliar"], rows),
+        "In %, on test cases, which steered no choice. In brackets are 95% intervals.",
+        _scores("Site", sites | {"**All sites**": pooled}, scores | {"Unfamiliar": "unfamiliar"}),
     ]
+    if report["task"] == "segmentation":
+        each = {_text(name): s | {"n": s["present"]} for name, s in pooled["structures"].items()}
+        return [*blocks, _scores("Structure", each, scores)]
+    each = {_text(name): cell for name, cell in pooled["classes"].items()}
+    blocks.append(_scores("Class", each, _OF_A_CLASS))
+    if (screening := pooled["screening"]) and screening["threshold"] is not None:
+        positive = " or ".join(map(_text, report["settings"]["positive"]))
+        blocks.append(
+            f"Flagging a patient once the probability of {positive} "
+            f"reaches {screening['threshold']:.4g} in any image missed {screening['missed']} of "
+            f"{screening['positive']}, with {screening['false_alarms']} false alarms among "
+            f"{screening['negative']}. That threshold was chosen on validation patients."
+        )
+    return blocks
 
 
 def _limits(export: Export, report: Report) -> list[str]:
@@ -76,8 +92,12 @@ def _limits(export: Export, report: Report) -> list[str]:
     return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 
 
-def _score(cell: Report, key: str) -> str:
-    return percent(cell[key])
+def _scores(kind: str, cells: dict[str, Report], columns: dict[str, str]) -> str:
+    rows = [
+        [name, str(cell["n"]), *(with_interval(cell, key) for key in columns.values())]
+        for name, cell in cells.items()
+    ]
+    return _table([kind, "Test cases", *columns], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

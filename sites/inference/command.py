@@ -1,8 +1,9 @@
-"""The commands `fedsim predict` and `fedsim zero-shot`."""
+"""The commands `fedsim predict`, `fedsim zero-shot` and `fedsim evaluate`."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
@@ -11,6 +12,8 @@ from fedsim.errors import InputError
 if TYPE_CHECKING:
     from sites.case import Case
     from sites.inference.trained import TrainedModel
+
+_Item = TypeVar("_Item")
 
 ModelArgument = Annotated[
     Path, Argument(metavar="MODEL", help="A folder that 'fedsim export' wrote.")
@@ -44,7 +47,7 @@ def predict(
 
     style = _style(as_json, as_csv)
     model, cases = _open(folder, files, backbone, device)
-    rows = _gather(predicted_rows(model, cases, masks, attention), len(cases))
+    rows = list(_tracked(predicted_rows(model, cases, masks, attention), len(cases)))
     if model.segments and not masks:
         _note("To get the masks themselves, give --masks DIR.")
     for kind, written in (("Masks", masks), ("Attention maps", attention)):
@@ -74,7 +77,37 @@ def zero_shot(
 
     style = _style(as_json, as_csv)
     model, cases = _open(folder, files, backbone, device)
-    _finish(_gather(zero_shot_rows(model, cases, Prompts(model, prompts, clip)), len(cases)), style)
+    rows = zero_shot_rows(model, cases, Prompts(model, prompts, clip))
+    _finish(list(_tracked(rows, len(cases))), style)
+
+
+def evaluate(
+    folder: ModelArgument,
+    data: Annotated[
+        Path, Argument(metavar="DIR", help="Your labelled images, laid out as a site.")
+    ],
+    to: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("evaluation.html"),
+    backbone: BackboneOption = None,
+    device: DeviceOption = "auto",
+    as_json: _Json = False,
+) -> None:
+    """Score an exported model on your own labelled data. Nothing is sent."""
+    from fedsim.console import print_json
+    from fedsim.files import write_atomically
+    from sites.inference import evaluation
+    from sites.inference.display import print_evaluation
+    from sites.inference.page import evaluation_page
+    from sites.inference.trained import TrainedModel
+
+    if to.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Give --to a file whose name ends in .html, not {to}.")
+    if to.is_dir() or not (to.parent.is_dir() and os.access(to.parent, os.W_OK)):
+        raise InputError(f"Cannot write {to}. Give --to a file in a folder that you may write to.")
+    model = TrainedModel.open(folder, backbone, device)
+    result = evaluation.evaluate(model, data, lambda batches: _tracked(batches, len(batches)))
+    write_atomically(to, evaluation_page(result).encode())
+    (print_json if as_json else print_evaluation)(result)
+    _note(f"The page is in {to}.")
 
 
 def _style(as_json: bool, as_csv: bool) -> str:
@@ -96,15 +129,15 @@ def _open(
     return model, inputs.cases
 
 
-def _gather(rows: Iterable[dict[str, Any]], total: int) -> list[dict[str, Any]]:
+def _tracked(items: Iterable[_Item], total: int) -> Iterable[_Item]:
     from rich.progress import track
 
     from fedsim.console import plain_console
 
     console = plain_console(stderr=True)
     if console.is_terminal:
-        rows = track(rows, "Reading", total, console=console, transient=True)
-    return list(rows)
+        return track(items, "Reading", total, console=console, transient=True)
+    return items
 
 
 def _finish(rows: list[dict[str, Any]], style: str) -> None:

@@ -1,4 +1,4 @@
-"""Rows of answers as a table for people, or flat for a spreadsheet."""
+"""Answers and evaluations as tables for people, and answers flat for a spreadsheet."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from rich.text import Text
 
 from fedsim.console import new_table, plain_console, print_whole
+from fedsim.metrics.intervals import Scores
+from sites.inference import verdict
 from sites.inference.rows import Row
 
 _COLUMN_PREFIXES = {
@@ -36,6 +38,19 @@ def print_rows(rows: Sequence[Row]) -> None:
             f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
             "the model, so do not rely on its answer."
         )
+
+
+def print_evaluation(result: Scores) -> None:
+    console = plain_console()
+    for sentence in (*verdict.findings(result), *verdict.cautions(result)):
+        console.print(sentence)
+    for title, header, rows in verdict.tables(result):
+        table = new_table(header[:1], header[1:])
+        for row in rows:
+            table.add_row(*row)
+        console.print(f"\n{title}", style="bold")
+        print_whole(console, table)
+    console.print("\nIn brackets: 95% intervals. For research, not for diagnosis.")
 
 
 def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:

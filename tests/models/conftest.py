@@ -36,7 +36,8 @@ def classifier(export_run, tiny_clip):
         write_site(folder / "north", {"red": 20, "ash": 20, "slate": 20}, "2015", border=0)
         write_site(folder / "east", {"blue": 20, "ash": 20, "slate": 20}, "2019", border=128)
 
-    return export_run(write, {"zero_shot.model": str(tiny_clip), "zero_shot.ridge": 0.1})
+    settings = {"zero_shot.model": str(tiny_clip), "zero_shot.ridge": 0.1}
+    return export_run(write, settings | {"positive": ["ash", "red"]})
 
 
 @pytest.fixture(scope="session")
