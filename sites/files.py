@@ -15,6 +15,7 @@ _OUR_FOLDERS = ("fedsim.db", "CACHEDIR.TAG")  # These mark a workspace and a cac
 _SUFFIXES = sorted(IMAGE_SUFFIXES, key=len, reverse=True)
 _MASK = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?"
 _MASK_FOLDER = re.compile(rf"{_MASK}|labels(tr|ts)?|annotations?|.*[ _-](masks|segmentations)")
+_MIXED_FOLDER = re.compile(r".*(images|[ _-](and|with|&))[ _-]+(masks|segmentations)")
 _MASK_NAME = re.compile(rf"(.*[ _.-])?({_MASK})([ _-]?\d+)?|mask[ _-].*|labels?[ _-]?\d*")
 # These also occur in the names of images and classes, so they mark a mask only beside its image.
 _COMPANIONS = (
@@ -57,7 +58,9 @@ def may_be_dicom(file: str) -> bool:
 
 def looks_like_mask(file: str) -> bool:
     *folders, stem = without_suffix(file).lower().split("/")
-    return bool(_MASK_NAME.fullmatch(stem)) or any(map(_MASK_FOLDER.fullmatch, folders))
+    return bool(_MASK_NAME.fullmatch(stem)) or any(
+        _MASK_FOLDER.fullmatch(name) and not _MIXED_FOLDER.fullmatch(name) for name in folders
+    )
 
 
 def masks_among(files: list[str]) -> set[str]:

@@ -61,5 +61,8 @@ def _verdict(findings: Findings) -> str:
     if not errors:
         needs = " ".join(sorted({flag for site in findings.sites for flag in site.needs}))
         return f"{counts} A run can start{f' with {needs}' if needs else ''}."
-    advice = f" {SKIP_ADVICE}" if any(error.kind == "unreadable" for error in errors) else ""
+    would_help = any(error.kind == "unreadable" for error in errors) and all(
+        site.pixels for site in findings.sites if site.cases
+    )
+    advice = f" {SKIP_ADVICE}" if would_help else ""
     return f"{counts} A run would stop.{advice}"

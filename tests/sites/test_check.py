@@ -215,3 +215,11 @@ def test_a_mask_is_known_by_its_values_and_an_unlisted_image_is_noted(tmp_path):
     site = check(tmp_path)["sites"]["north"]
     assert "as few values as a mask: images/000.png." in site["problems"][0]
     assert "Image files that belong to no case: images/011.png." in site["notes"]
+
+
+def test_skipping_is_not_advised_where_it_would_leave_nothing(tmp_path, printed):
+    rows = write(tmp_path / "north")
+    (tmp_path / "north" / rows[0]["file"]).unlink()
+    assert "skip_bad_files" in printed(tmp_path).out
+    shutil.rmtree(tmp_path / "north" / "images")
+    assert "skip_bad_files" not in printed(tmp_path).out

@@ -254,3 +254,9 @@ def test_guessed_class_columns_are_doubted_beside_a_column_of_words(tmp_path, gi
     text = "file,Result,male,female\na,cyst,1,0\nb,mass,1,0\nc,cyst,0,1\nd,mass,0,1"
     listing = survey(site(tmp_path, text, *"abcd", columns={"label": given}))
     assert ['label = "Result"' in warning for warning in listing.warnings] == [True] * warnings
+
+
+@pytest.mark.parametrize("folder", ["study-images_and_masks", "images_masks", "scans with masks"])
+def test_a_folder_of_images_and_masks_holds_images(tmp_path, folder):
+    spec = site(tmp_path, "file,label\na.png,x", f"{folder}/a.png", "lesion_masks/a.png")
+    assert labels(spec) == {f"{folder}/a.png": "x"}
