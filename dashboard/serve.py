@@ -24,6 +24,9 @@ def serve(workspace: Workspace, port: int, address: str = _ADDRESS) -> None:
         "browser.serverAddress": _ADDRESS,
         "browser.gatherUsageStats": False,
         "client.toolbarMode": "viewer",
+        "client.showErrorLinks": False,
+        "theme.light.primaryColor": "#33669A",
+        "theme.dark.primaryColor": "#77AADD",
     }
     bootstrap.load_config_options(options)
     bootstrap.run(str(Path(__file__).with_name("app.py")), False, [str(workspace.folder)], options)

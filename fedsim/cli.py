@@ -1,10 +1,12 @@
 """The `fedsim` command. Each sub-command imports what it needs only when it is called."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option, echo
 
 import fedsim
+from fedsim.errors import InputError
 from server.deploy.command import app as deploy
 from server.run import run
 from server.terminal.exits import new_app, run_to_exit
@@ -48,6 +50,10 @@ def report(
     run_id: Annotated[str | None, Argument(metavar="[RUN]", help="Default: the latest.")] = None,
     workspace: WorkspaceOption = None,
     as_json: JsonOption = False,
+    html: Annotated[bool, Option("--html", help="Write one file to print or pass on.")] = False,
+    to: Annotated[
+        Path | None, Option(metavar="FILE", help="For --html. Default: RUN.html.")
+    ] = None,
 ) -> None:
     """Show the results of a run."""
     from fedsim.console import print_json
@@ -56,7 +62,15 @@ def report(
     from server.terminal.tables import print_report
 
     store = Workspace(workspace)
-    if as_json:
+    if html and as_json:
+        raise InputError("--html and --json cannot be combined. Leave one out.")
+    if to and not html:
+        raise InputError("--to names the file that --html writes. Add --html.")
+    if html:
+        from dashboard.command import write_report
+
+        echo(f"Wrote {write_report(store, run_id, to)}")
+    elif as_json:
         print_json(build_report(store, run_id))
     else:
         print_report(build_report(store, run_id), store)
@@ -70,7 +84,7 @@ def dashboard(
         str, Option(metavar="ADDR", help="Where to listen. There is no login, so keep it private.")
     ] = "127.0.0.1",
 ) -> None:
-    """Serve each hospital's accuracy curve to your browser."""
+    """Show the results in your browser, while a run goes on or after it."""
     from dashboard.serve import serve
     from server.store.workspace import Workspace
 

@@ -1,12 +1,14 @@
+"""The command, and the app without a browser. test_browser.py looks at the pages."""
+
 import shutil
 import socket
 import sys
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from dashboard.charts import curve_rows
 from server.store.workspace import Workspace
 from tests.helpers import ROOT, start_python
 
@@ -17,46 +19,33 @@ def page(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["app.py", str(workspace)])
         app = AppTest.from_file(str(ROOT / "dashboard" / "app.py"), default_timeout=60).run()
         assert not app.exception
-        return app
+        text = "".join(element.proto.body for element in app.get("html"))
+        return SimpleNamespace(text=text, code=app.code)
 
     return show
 
 
-def test_a_finished_run_shows_the_reports_numbers(page, unbroken):
-    app = page(unbroken.workspace)
-    assert [metric.value for metric in app.metric] == ["100.0%", "100.0%", "42.9%"]
-    assert app.dataframe[0].value["Hospital"].tolist() == unbroken.report["order"]
-    assert len(app.get("vega_lite_chart")) == 1
-    assert not app.radio[0].set_value("balanced_accuracy").run().exception
-
-
-def test_each_hospital_has_a_point_at_every_stage(unbroken):
-    east = [row for row in curve_rows(unbroken.report, "accuracy") if row["hospital"] == "east"]
-    scores = [stage["sites"]["east"]["accuracy"] for stage in unbroken.report["stages"]]
-    assert [(row["since"], row["score"]) for row in east] == list(
-        zip([-1, 0, 1], scores, strict=True)
-    )
-
-
-def test_an_empty_workspace_says_how_to_start(page, workspace):
-    assert page(workspace).code[0].value.endswith("fedsim run")
-
-
-def test_a_dead_run_says_how_to_resume(page, unbroken, workspace):
-    shutil.copytree(unbroken.workspace, workspace)
-    Workspace(workspace).update(unbroken.report["run"], status="running")
-    assert f"--resume {unbroken.report['run']}" in page(workspace).code[0].value
+def test_a_dead_run_says_how_to_resume(page, awkward, workspace):
+    shutil.copytree(awkward.workspace, workspace)
+    Workspace(workspace).update(awkward.report["run"], status="running")
+    app = page(workspace)
+    assert "This run was stopped" in app.text
+    assert f"--resume {awkward.report['run']}" in app.code[0].value
 
 
 def test_a_run_that_has_just_begun_is_marked_synthetic(page, workspace):
     store = Workspace(workspace)
     with store.claim("new"):
         store.create("new", {})
-        assert page(workspace).info[0].value.startswith("Running")
+        assert "Running. There are no results yet." in page(workspace).text
         store.update("new", federation={"name": "demo", "synthetic": True})
-        app = page(workspace)
-    assert app.info[0].value.startswith("Running")
-    assert app.warning[0].value.startswith("Synthetic")
+        assert "Synthetic data" in page(workspace).text
+
+
+def test_a_damaged_workspace_is_named(page, workspace):
+    workspace.mkdir()
+    (workspace / "fedsim.db").write_text("not a database" * 100)
+    assert "Cannot open the database" in page(workspace).text
 
 
 def test_the_command_serves_on_loopback(command, workspace):

@@ -1,0 +1,54 @@
+"""What several charts share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import altair as alt
+import pandas as pd
+
+from dashboard.colours import GREY
+
+Row = Mapping[str, Any]
+
+PANEL_COLUMNS = 5
+PANEL_WIDTH = 140
+_ROOM_IN_LETTERS = 110
+"""About how many letters fit side by side under a chart."""
+
+
+def chart_of(rows: Sequence[Row]) -> alt.Chart:
+    return alt.Chart(pd.DataFrame(rows))
+
+
+def slanted(labels: Sequence[str]) -> bool:
+    longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
+    return (longest + 2) * len(labels) > _ROOM_IN_LETTERS
+
+
+def name_axis(labels: Sequence[str], slant: bool, **more: Any) -> alt.Axis:
+    """Labels of one or two lines. Slanted, each is put on one line."""
+    return alt.Axis(
+        labelAngle=(-45 if len(labels) <= 15 else -90) if slant else 0,
+        labelExpr=r"replace(datum.value, '\n', ', ')" if slant else r"split(datum.value, '\n')",
+        labelOverlap=False,
+        labelLimit=190,
+        **more,
+    )
+
+
+def diagonal() -> alt.Chart:
+    line = chart_of([{"x": 0, "y": 0}, {"x": 1, "y": 1}])
+    return line.mark_line(color=GREY, strokeDash=[3, 3], strokeWidth=1).encode(x="x:Q", y="y:Q")
+
+
+def panels(layers: alt.LayerChart, names: Sequence[str]) -> alt.FacetChart:
+    """One for each `hospital`. Rows give its place among `names` as `place`."""
+    header = alt.Header(
+        labelLimit=PANEL_WIDTH, labelFontSize=12, labelColor="currentColor", labelPadding=2
+    )
+    facet = alt.Facet(
+        "hospital:N", title=None, header=header, sort=alt.EncodingSortField("place", op="min")
+    )
+    columns = min(len(names), PANEL_COLUMNS)
+    width = min(2 * PANEL_WIDTH, PANEL_WIDTH * PANEL_COLUMNS // columns)
+    return layers.properties(width=width, height=120).facet(facet, columns=columns, spacing=14)

@@ -1,0 +1,143 @@
+"""Scores as hospitals join."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from math import floor
+
+import altair as alt
+
+from dashboard.blocks import Score
+from dashboard.charts.common import Row, chart_of, name_axis, panels, slanted
+from dashboard.colours import GREY, INK, SHAPES, hospitals
+from dashboard.reading import score, turn_labels, turns_since_joining
+from dashboard.wording import BASELINE, EVERYONE, TITLES, listed, spoken
+from server.reports import Report
+
+_DASH = "M-1.2,-0.25H1.2V0.25H-1.2Z"
+_BEFORE, _AFTER = "datum.since <= 0", "datum.since >= 0"
+
+
+def curves_together(
+    report: Report, metric: str, names: Sequence[str], pooled: bool = True
+) -> alt.LayerChart:
+    """The named hospitals over the baseline: of all that have joined if `pooled`, or their own."""
+    turns, stages = turn_labels(report), report["stages"]
+    reference = [stage["pooled"] if pooled else stage["sites"][names[0]] for stage in stages]
+    rows, floors = _hospital_rows(report, metric, names), []
+    for stage, scores in zip(stages, reference, strict=True):
+        if pooled:
+            rows += _point(turns[stage["site"]], EVERYONE, score(scores, metric))
+        floors += _point(turns[stage["site"]], BASELINE, Score(scores.get(f"majority_{metric}")))
+
+    colours = {name: hospitals(report)[name].colour for name in names}
+    shapes = dict(zip(report["order"], cycle(SHAPES), strict=False))
+    colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
+    legend = alt.Legend(title=None, orient="top", columns=5, symbolOpacity=1, labelLimit=220)
+    colour = alt.Color("hospital:N", legend=legend)
+    colour = colour.scale(domain=list(colours), range=list(colours.values()))
+    shape = alt.Shape("hospital:N", legend=legend).scale(
+        domain=list(colours),
+        range=[(shapes | {BASELINE: _DASH}).get(n, "circle") for n in colours],
+    )
+    labels = list(turns.values())
+    x = alt.X("turn:O", title="After the turn of", axis=name_axis(labels, slanted(labels)))
+    x = x.scale(type="band", domain=labels, paddingInner=0.7, paddingOuter=0.35)
+    y = _y(metric, rows + floors)
+    picked = alt.selection_point(name="picked", fields=["hospital"], bind="legend")
+
+    def strength(opacity: float) -> alt.ChainedWhen:
+        return alt.when(picked).then(alt.value(opacity)).otherwise(alt.value(0.08))
+
+    # Side by side within a turn, or their intervals would hide each other.
+    offset = alt.XOffset("hospital:N").scale(domain=[n for n in colours if n != BASELINE])
+    curves = chart_of(rows).encode(x, y, colour, offset)
+    baseline = chart_of(floors).encode(x, y, tooltip=_tooltip(metric))
+    floor_marks = [
+        baseline.mark_line(color=GREY, strokeWidth=1.5, strokeDash=[1, 3]),
+        baseline.mark_point(color=GREY, shape=_DASH, filled=True, size=150, opacity=1),
+    ]
+    layers = [
+        *_new_diagnoses(report, x),
+        *(floor_marks if floors else []),
+        curves.mark_rule(strokeWidth=1.5).encode(y="low:Q", y2="high:Q", opacity=strength(0.4)),
+        curves.transform_filter(_BEFORE)
+        .mark_line(strokeDash=[5, 4], strokeWidth=1.5)
+        .encode(opacity=strength(0.7)),
+        curves.transform_filter(_AFTER).mark_line(strokeWidth=2.5).encode(opacity=strength(1)),
+        curves.mark_point(filled=True, size=70)
+        .encode(shape, opacity=strength(1), tooltip=_tooltip(metric))
+        .add_params(picked),
+    ]
+    height = (460 if pooled else 340) + (110 if slanted(labels) else 0)
+    return alt.layer(*layers, height=height)
+
+
+def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.FacetChart:
+    rows = _hospital_rows(report, metric, names)
+    x = alt.X("number:Q", title="Turn").scale(domain=[1, len(report["order"])], nice=False)
+    base = alt.Chart().encode(
+        x.axis(tickCount=4, tickMinStep=1), color=alt.Color("colour:N", scale=None)
+    )
+    curves = base.encode(_y(metric, rows).title(None), tooltip=_tooltip(metric))
+    layers = alt.layer(
+        base.mark_area(opacity=0.2).encode(y="low:Q", y2="high:Q"),
+        curves.transform_filter(_BEFORE).mark_line(strokeDash=[3, 3], strokeWidth=1.2),
+        curves.transform_filter(_AFTER).mark_line(strokeWidth=2),
+        curves.transform_filter("datum.since == 0").mark_point(filled=True, size=45, opacity=1),
+        data=chart_of(rows).data,
+    )
+    return panels(layers, names)
+
+
+def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Row]:
+    turns, known = turn_labels(report), hospitals(report)
+    return [
+        {
+            **row,
+            "since": turns_since_joining(report, stage, name),
+            "number": list(turns).index(stage["site"]) + 1,
+            "place": place,
+            "colour": known[name].colour,
+        }
+        for place, name in enumerate(names)
+        for stage in report["stages"]
+        for row in _point(turns[stage["site"]], name, score(stage["sites"][name], metric))
+    ]
+
+
+def _point(turn: str, name: str, found: Score) -> list[Row]:
+    if found.value is None or found.unsure:
+        return []
+    low, high = found.interval or (found.value, found.value)
+    place = {"turn": turn, "hospital": name, "since": 1}
+    return [place | {"score": found.value, "low": low, "high": high, "shown": spoken(found)}]
+
+
+def _y(metric: str, rows: Sequence[Row]) -> alt.Y:
+    lowest = min(0.5, floor(10 * min((row["low"] for row in rows), default=0)) / 10)
+    y = alt.Y("score:Q", title=TITLES[metric]).scale(domain=[lowest, 1], nice=False)
+    return y.axis(format=".1f" if metric == "auroc" else ".0%", tickCount=5)
+
+
+def _tooltip(metric: str) -> list[alt.Tooltip]:
+    titles = {"hospital": "Tested at", "turn": "After the turn of", "shown": TITLES[metric]}
+    return [alt.Tooltip(f"{field}:N", title=title) for field, title in titles.items()]
+
+
+def _new_diagnoses(report: Report, x: alt.X) -> list[alt.Chart]:
+    """All are new at the first turn, so it has no mark."""
+    turns = turn_labels(report)
+    rows = [
+        {"turn": turns[stage["site"]], "text": f"New: {listed(stage['new_classes'], most=3)}"}
+        for stage in report["stages"][1:]
+        if stage["new_classes"]
+    ]
+    if not rows:
+        return []
+    tooltip = alt.Tooltip("text:N", title="Taught first here")
+    marks = chart_of(rows).encode(x, y=alt.value(-12), tooltip=tooltip)
+    room = max(70, 800 // len(turns)) if len(rows) > 1 else 260
+    return [
+        marks.mark_point(shape="triangle-down", color=INK, filled=True, size=50, opacity=0.7),
+        marks.mark_text(dy=-13, fontSize=12, color=INK, limit=room).encode(text="text:N"),
+    ]

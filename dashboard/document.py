@@ -1,0 +1,93 @@
+"""A run as one HTML file that holds its charts, needs no network and runs no script."""
+
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import altair as alt
+import vl_convert
+from markupsafe import Markup
+
+from dashboard.blocks import Block, Chart, Columns, Table
+from dashboard.markup import markup, style
+from dashboard.reading import main_metric
+from dashboard.runs import Runs
+from dashboard.views import forgetting, hospital, inside, overview, sent, state
+from dashboard.wording import DISCLAIMER, SYNTHETIC
+from server.reports import Report
+
+_WIDTH = 900
+_THEME = {
+    "font": "Liberation Sans, Arial, sans-serif",
+    "view": {"stroke": None},
+    "axis": {"labelFontSize": 12, "titleFontSize": 13, "titleFontWeight": 400, "domain": False},
+    "axisBand": {"ticks": False, "labelPadding": 6},
+    "legend": {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": 400},
+}
+_PAGE = Markup("""<!doctype html>
+<html lang="en" style="--footer: '{footer}'"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>{style}</head>
+<body><h1>{title}</h1><header>{head}</header><nav>{links}</nav>{sections}</body></html>
+""")
+
+
+def html_report(runs: Runs, run_id: str) -> bytes:
+    report = runs.report(run_id)
+    parts = list(enumerate(_parts(runs, report))) if report["stages"] else []
+    link, section = (
+        Markup('<a href="#part-{}">{}</a> '),
+        Markup('<section id="part-{}"><h1>{}</h1>{}</section>\n'),
+    )
+    return _PAGE.format(
+        footer=DISCLAIMER + (f" {SYNTHETIC}" if report["synthetic"] else ""),
+        title=f"{report['federation'] or run_id}: results",
+        style=style("blocks.css", "document.css"),
+        head=_html(chain(state.identity(report), state.unfinished(report))),
+        links=Markup().join(link.format(number, title) for number, (title, _) in parts),
+        sections=Markup().join(
+            section.format(number, title, _html(blocks)) for number, (title, blocks) in parts
+        ),
+    ).encode()
+
+
+def _parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
+    metric, alone = main_metric(report), runs.against_alone(report)
+    curves = overview.curves(report, metric)
+    yield "Overview", chain(overview.summary(report), curves, overview.by_hospital(report))
+    turns = forgetting.turn_by_turn(report, metric)
+    yield "Did it get worse?", chain(forgetting.summary(report), turns)
+    for name in (None, *report["order"]):
+        yield name or hospital.TOGETHER, hospital.results(report, name, alone)
+    yield "What left each hospital", sent.account(report)
+    yield "Inside the model", inside.workings(report)
+
+
+def _html(blocks: Iterable[Block], width: int = _WIDTH) -> Markup:
+    return Markup("\n").join(_block(block, width) for block in blocks)
+
+
+def _block(block: Block, width: int) -> Markup:
+    match block:
+        case Chart():
+            picture = b64encode(_svg(block, width).encode()).decode()
+            figure = Markup('<figure><img alt="{}" src="data:image/svg+xml;base64,{}"></figure>')
+            return figure.format(block.description, picture)
+        case Columns(columns):
+            inner = (_html(column, width // len(columns)) for column in columns)
+            cells = Markup().join(Markup("<div>{}</div>").format(html) for html in inner)
+            return Markup('<div class="fs-columns">{}</div>').format(cells)
+        case Table(shown=False):
+            return Markup()
+        case _:
+            return markup(block)
+
+
+def _svg(block: Chart, width: int) -> str:
+    with alt.data_transformers.enable("default", max_rows=None):
+        spec = block.chart.to_dict(validate=False) | {"config": _THEME}
+    if "facet" not in spec:
+        spec = {"width": width, "autosize": {"type": "fit", "contains": "padding"}} | spec
+    return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])

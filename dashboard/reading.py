@@ -1,0 +1,57 @@
+"""Look things up in a report."""
+
+from dashboard.blocks import Score
+from dashboard.wording import METRICS, when
+from server.reports import Report
+
+_VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
+
+
+def score(scores: Report, key: str, counts: str = "") -> Score:
+    value, interval = scores.get(key), scores["intervals"].get(key)
+    if value is None:
+        return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
+    unit = "plain" if key == "auroc" else "percent"
+    return Score(value, interval, counts, unit, unsure="intervals" in scores["undefined"])
+
+
+def change(found: Report | None) -> Score | None:
+    """One score's entry in a report's `changes`."""
+    if found is None or found["difference"] is None:
+        return None
+    if found["interval"] == [0, 0]:
+        return Score(0, note="no change", unit="points")
+    verdict = _VERDICTS.get(found["verdict"], "")
+    return Score(found["difference"], found["interval"], verdict, "points", unsure=not verdict)
+
+
+def changes(report: Report, name: str, period: str) -> Report:
+    """By score, `on_joining` or `since_joining`. Empty if that has not happened."""
+    return report["details"]["sites"][name]["changes"][period] or {}
+
+
+def main_metric(report: Report) -> str:
+    return METRICS[report["task"]][0]
+
+
+def is_joint(report: Report) -> bool:
+    return bool(report["settings"]["schedule"] == "joint")
+
+
+def turns_since_joining(report: Report, stage: Report, name: str) -> int:
+    """0 at the hospital's own turn, and negative before it."""
+    order: list[str] = report["order"]
+    return 0 if stage["site"] is None else order.index(stage["site"]) - order.index(name)
+
+
+def joined(report: Report) -> list[str]:
+    last = report["stages"][-1]
+    return [name for name in report["order"] if turns_since_joining(report, last, name) >= 0]
+
+
+def turn_labels(report: Report) -> dict[str | None, str]:
+    """By a stage's `site`, those still to come included: the hospital, then a line for its date."""
+    if is_joint(report):
+        return {None: "All together"}
+    dates = {name: when(report["sites"][name]["joined"]) for name in report["order"]}
+    return {name: f"{name}\n{day}".rstrip("\n") for name, day in dates.items()}

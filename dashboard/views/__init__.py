@@ -1,0 +1,1 @@
+"""What each page says, as blocks. Nothing here knows Streamlit."""

@@ -1,0 +1,149 @@
+"""What the model finds and misses, diagnosis by diagnosis."""
+
+from collections.abc import Sequence
+
+from dashboard.blocks import (
+    Blocks,
+    Cell,
+    Chart,
+    Columns,
+    Count,
+    Figures,
+    Heading,
+    Note,
+    Notice,
+    Score,
+    Table,
+)
+from dashboard.charts.diagnostics import calibration_curve, roc_curves
+from dashboard.charts.grids import Square, grid
+from dashboard.reading import score
+from dashboard.wording import counted, listed
+from server.reports import Report
+
+# With fewer cases than these a curve is mostly luck.
+_FEWEST_FOR_ROC = 10
+_FEWEST_IN_BIN = 10
+
+
+def screening(report: Report, found: Report | None) -> Blocks:
+    if not found:
+        return
+    yield Heading(f"Screening for {listed(report['settings']['positive'], 'or')}")
+    if found["missed"] is None:
+        yield Notice("info", f"{score(found, 'sensitivity').note}.")
+        return
+    ill, well = (counted(found[key], "patient") for key in ("positive", "negative"))
+    counts: dict[str, Cell] = {
+        "Missed": Count(found["missed"], f"of {ill}"),
+        "False alarms": Count(found["false_alarms"], f"of {well}"),
+    }
+    yield Figures(counts | screening_rates(found))
+    yield Note(
+        "These count patients, not images: a patient is flagged if any of their images is "
+        "suspicious enough. That threshold was set on other patients, to aim at a sensitivity of "
+        f"{found['target_sensitivity']:.0%}. The other figures on this page take the "
+        "model's likeliest diagnosis for each image, so they can differ. PPV and NPV are the "
+        "positive and negative predictive values."
+    )
+
+
+def screening_rates(found: Report | None) -> dict[str, Score]:
+    titles = {
+        "sensitivity": "Sensitivity",
+        "specificity": "Specificity",
+        "ppv": "PPV",
+        "npv": "NPV",
+    }
+    return {title: score(found, key) for key, title in titles.items()} if found else {}
+
+
+def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
+    def row(name: str, found: Report) -> list[Cell]:
+        def rate(key: str, right: str, wrong: str) -> Score:
+            return score(found, key, f"{found[right]:,} of {found[right] + found[wrong]:,}")
+
+        return [
+            name,
+            found["n"],
+            rate("sensitivity", "true_positives", "false_negatives"),
+            rate("specificity", "true_negatives", "false_positives"),
+            rate("ppv", "true_positives", "false_positives"),
+            rate("npv", "true_negatives", "false_negatives"),
+            score(found, "auroc"),
+        ]
+
+    absent = [name for name, found in classes.items() if not found["n"] + found["false_positives"]]
+    yield Heading("Each diagnosis")
+    yield Table(
+        "diagnoses",
+        ["Diagnosis", "Test cases", "Sensitivity", "Specificity", "PPV", "NPV", "AUROC"],
+        [row(name, found) for name, found in classes.items() if name not in absent],
+    )
+    yield Note(
+        "Each diagnosis against all the others, with 95% confidence intervals. The positive and "
+        "negative predictive values (PPV, NPV) hold only where the diagnosis is as common as here."
+        + (f" No test case here had, or was given, {listed(absent, 'or')}." if absent else "")
+    )
+    if unknown := [name for name in classes if name not in learnt]:
+        yield Notice(
+            "warning",
+            f"The model has not been taught {listed(unknown)}, so it gets every such case wrong.",
+        )
+
+
+def confusion(table: Report) -> Blocks:
+    answers = list(dict.fromkeys([*table, *(answer for row in table.values() for answer in row)]))
+    counts = {truth: [row.get(answer, 0) for answer in answers] for truth, row in table.items()}
+    squares = [
+        Square(truth, answer, count / sum(row), f"{count:,}")
+        for truth, row in counts.items()
+        for answer, count in zip(answers, row, strict=True)
+        if any(row)
+    ]
+    yield Heading("What it mistakes for what")
+    yield Chart(
+        "The confusion matrix", grid(squares, "True diagnosis", "The model's answer", "Cases")
+    )
+    yield Note(
+        "Right answers lie on the diagonal. The darker a square, the larger its share of its row."
+    )
+    rows = [[truth, *row] for truth, row in counts.items()]
+    yield Table("confusion", ["True diagnosis", *answers], rows, shown=False)
+
+
+def roc_and_calibration(details: Report, scores: Report) -> Blocks:
+    yield Columns([list(_roc(details["classes"])), list(_calibration(details, scores))])
+
+
+def _roc(classes: Report) -> Blocks:
+    def enough(found: Report) -> bool:
+        others = found["true_negatives"] + found["false_positives"]
+        return bool(found["roc"]) and min(found["n"], others) >= _FEWEST_FOR_ROC
+
+    curves = {name: found["roc"] for name, found in classes.items() if enough(found)}
+    yield Heading("ROC curves")
+    if curves:
+        yield Chart("An ROC curve for each diagnosis", roc_curves(curves))
+        yield Note("The nearer a curve comes to the top left, the better. The diagonal is chance.")
+    if few := [name for name, found in classes.items() if found["n"] and name not in curves]:
+        yield Notice(
+            "info",
+            f"Too few cases to plot {listed(few)}. A curve needs {_FEWEST_FOR_ROC} cases with the "
+            f"diagnosis and {_FEWEST_FOR_ROC} without.",
+        )
+
+
+def _calibration(details: Report, scores: Report) -> Blocks:
+    bins = [each for each in details["reliability"] if each["n"] >= _FEWEST_IN_BIN]
+    yield Heading("Can its confidence be trusted?")
+    if not bins:
+        yield Notice("info", "Too few cases to tell.")
+        return
+    yield Chart("The calibration curve", calibration_curve(bins))
+    hidden = len(bins) < len(details["reliability"])
+    yield Note(
+        "Each dot is a group of cases with like confidence. Below the diagonal the model is surer "
+        f"than it should be. The mean gap is {100 * scores['calibration_error']:.1f} points."
+        + (f" Groups of under {_FEWEST_IN_BIN} cases are not plotted." if hidden else "")
+    )

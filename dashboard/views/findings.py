@@ -1,0 +1,88 @@
+"""The plain sentences that open a page. Each repeats numbers of the report."""
+
+from collections.abc import Iterator
+
+from dashboard.blocks import Score
+from dashboard.reading import change, changes, joined, main_metric, score
+from dashboard.wording import amount, counted, in_sentence, listed, spoken
+from server.reports import Report
+
+JUDGED = {"classification": ("accuracy", "balanced_accuracy"), "segmentation": ("dice",)}
+"""The scores whose changes are tested against chance."""
+
+_MOST_NAMED = 3
+
+
+def how_well(scores: Report, task: str) -> Iterator[str]:
+    cases = counted(scores["n"], "test case")
+    if task == "segmentation":
+        if scores["dice"] is not None:
+            dice = spoken(score(scores, "dice"))
+            yield f"On {cases}, the model's outlines overlap the true ones with a Dice of {dice}."
+        return
+    if scores["accuracy"] is None:
+        return
+    accuracy, baseline = score(scores, "accuracy"), scores["majority_accuracy"]
+    text = (
+        f"The model is right in {spoken(accuracy)} of {cases}. Always answering the commonest "
+        f"diagnosis would score {amount(Score(baseline))}"
+    )
+    unclear = accuracy.interval and accuracy.interval[0] <= baseline
+    yield text + (", so by this score the model is not clearly better." if unclear else ".")
+
+
+def misses(report: Report, details: Report) -> Iterator[str]:
+    screening = details.get("screening")
+    if screening and screening["missed"] is not None:
+        diseases = listed(report["settings"]["positive"], "or")
+        yield (
+            f"Screening for {diseases}, it misses {screening['missed']:,} of the "
+            f"{counted(screening['positive'], 'patient')} with that diagnosis, and raises a false "
+            f"alarm for {screening['false_alarms']:,} of the {screening['negative']:,} without."
+        )
+        return
+    classes = details.get("classes", {})
+    judged = {name: c for name, c in classes.items() if score(c, "sensitivity").interval}
+    if len(judged) > 1:
+        name = min(judged, key=lambda name: judged[name]["sensitivity"])
+        if missed := judged[name]["false_negatives"]:
+            cases = counted(judged[name]["n"], "case")
+            yield f"The diagnosis that it misses most often is {name}: {missed:,} of {cases}."
+
+
+def where_worst(report: Report) -> Iterator[str]:
+    metric, sites = main_metric(report), report["stages"][-1]["sites"]
+    scores = {name: score(sites[name], metric) for name in joined(report)}
+    values = {name: found.value for name, found in scores.items() if found.value is not None}
+    if len(set(values.values())) > 1:
+        lowest = [name for name, value in values.items() if value == min(values.values())]
+        figure = spoken(scores[lowest[0]]) if len(lowest) == 1 else amount(scores[lowest[0]])
+        yield f"It does worst at {listed(lowest)}, with {in_sentence(metric)} {figure}."
+
+
+def who_got_worse(report: Report) -> Iterator[str]:
+    since = {name: changes(report, name, "since_joining") for name in report["order"]}
+    verdicts = {
+        name: {key: found[key]["verdict"] for key in JUDGED[report["task"]] if found.get(key)}
+        for name, found in since.items()
+        if found
+    }
+    worse = {
+        name: next(key for key in by_score if by_score[key] == "worse")
+        for name, by_score in verdicts.items()
+        if "worse" in by_score.values()
+    }
+    unknown = [name for name, by_score in verdicts.items() if not any(by_score.values())]
+    if len(worse) > _MOST_NAMED:
+        yield f"As others joined, results got worse by more than chance at {listed(worse)}."
+    elif worse:
+        for name, key in worse.items():
+            drop = spoken(change(since[name][key]) or Score(None))
+            yield (
+                f"As others joined, results got worse by more than chance at {name}: "
+                f"{in_sentence(key)} changed by {drop}."
+            )
+    elif len(unknown) < len(verdicts):
+        yield "No hospital's results got worse as others joined, beyond what chance could explain."
+    if unknown:
+        yield f"There are too few test patients to tell whether it got worse at {listed(unknown)}."

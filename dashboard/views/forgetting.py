@@ -1,0 +1,91 @@
+"""Whether the model got worse at a hospital as later ones taught it."""
+
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
+from dashboard.charts.grids import Square, grid
+from dashboard.colours import hospitals
+from dashboard.reading import (
+    change,
+    changes,
+    is_joint,
+    main_metric,
+    score,
+    turn_labels,
+    turns_since_joining,
+)
+from dashboard.views import findings
+from dashboard.views.hospital import CHANCE
+from dashboard.wording import MEANINGS, TITLES, amount, in_sentence, listed, spoken
+from server.reports import Report
+
+
+def summary(report: Report) -> Blocks:
+    since = {h: changes(report, name, "since_joining") for name, h in hospitals(report).items()}
+    if not any(since.values()):
+        reason = "All hospitals trained together" if is_joint(report) else "Only one has joined"
+        yield Notice("info", f"{reason}, so the model has had no occasion to forget.")
+        return
+    main, metrics = main_metric(report), findings.JUDGED[report["task"]]
+    yield Sentences([*findings.who_got_worse(report), *_on_average(report)])
+    yield Note(
+        "A model that learns at a new hospital can lose what it learnt at earlier ones. This is "
+        "called forgetting."
+    )
+    yield Heading("From each hospital's own turn to now")
+    yield Table(
+        "forgetting",
+        ["Hospital", f"{TITLES[main]} after its turn", f"{TITLES[main]} now"]
+        + [f"Change in {in_sentence(metric)}" for metric in metrics],
+        [
+            [hospital, *(Score(found[main][key]) for key in ("before", "after"))]
+            + [change(found.get(metric)) for metric in metrics]
+            for hospital, found in since.items()
+            if found.get(main)
+        ],
+    )
+    yield Note(f"{CHANCE} Among twenty such changes, expect one false verdict.")
+    yield Heading("Turn by turn")
+
+
+def turn_by_turn(report: Report, metric: str) -> Blocks:
+    labels, stages = turn_labels(report), report["stages"]
+    scores = {n: [score(stage["sites"][n], metric) for stage in stages] for n in report["order"]}
+    squares = [
+        Square(
+            name,
+            labels[stage["site"]],
+            found.value,
+            amount(found),
+            spoken(found),
+            small=turns_since_joining(report, stage, name) < 0,
+        )
+        for name, row in scores.items()
+        for stage, found in zip(stages, row, strict=True)
+        if found.value is not None and not found.unsure
+    ]
+    title = TITLES[metric]
+    if squares:
+        legend = ".2f" if metric == "auroc" else ".0%"
+        chart = grid(squares, "Tested at", "After the turn of", title, legend=legend)
+        yield Chart(f"{title} at each hospital after each turn", chart)
+        yield Note(
+            "Read a row from left to right: it is one hospital as time passes. Small squares are "
+            f"from before that hospital joined. {MEANINGS[metric]}"
+        )
+    if unsure := [name for name, row in scores.items() if row[-1].unsure]:
+        yield Notice("info", f"Too few test patients to plot: {listed(unsure, most=30)}.")
+    header = ["Tested at", *(f"{title} after {stage['site'] or 'all'}" for stage in stages)]
+    rows: list[list[Cell]] = [[name, *row] for name, row in scores.items()]
+    yield Table("turns", header, rows, shown=False)
+
+
+def _on_average(report: Report) -> list[str]:
+    lost = report["summary"]["forgetting"]
+    if lost is None:
+        return []
+    if round(100 * lost, 1) == 0:
+        return ["On average, the earlier hospitals ended level with their best since joining."]
+    side = "below" if lost >= 0 else "above"
+    return [
+        f"On average, {in_sentence(main_metric(report))} at the earlier hospitals ended "
+        f"{100 * abs(lost):.1f} points {side} the best that each had seen since joining."
+    ]

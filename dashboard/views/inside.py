@@ -1,0 +1,141 @@
+"""How the model is put together. A part that the run's method lacks is left out."""
+
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Lead, Note, Score, Table
+from dashboard.charts.grids import Square, grid
+from dashboard.charts.training import fusion_curve, loss_panels
+from dashboard.reading import joined
+from dashboard.wording import amount, counted
+from server.reports import Report
+
+_PROJECTIONS = ("Query", "Key", "Value", "Output")
+_MOST_PROTOTYPES = 40
+
+
+def workings(report: Report) -> Blocks:
+    yield Lead(
+        "You do not need this page to judge the results. The model starts from a general-purpose "
+        "image network, which never changes. "
+        + (
+            "Hospitals teach only small additions to it, called adapters."
+            if any(stage["training"].get("trainable_parameters") for stage in report["stages"])
+            else "This method only keeps summaries of what that network sees."
+        )
+    )
+    for part in (_routing, _prototypes, _losses, _fusion, _ranks):
+        yield from part(report)
+
+
+def _routing(report: Report) -> Blocks:
+    sites = report["details"]["sites"]
+    routed = {name: found["routing"] for name, found in sites.items() if found["routing"]}
+    if not routed:
+        return
+    targets = joined(report)
+    rows = {name: [counts.get(target, 0) for target in targets] for name, counts in routed.items()}
+    squares = [
+        Square(name, target, count / sum(row), f"{count:,}")
+        for name, row in rows.items()
+        for target, count in zip(targets, row, strict=True)
+    ]
+    share = report["stages"][-1]["pooled"]["router_accuracy"]
+    yield Heading("Which hospital does each image look like?")
+    yield Lead(
+        "Nobody tells the model where an image came from. A router judges which hospitals it "
+        "resembles, and the model leans on what it learnt there."
+        + (
+            f" It picks the true hospital for {amount(Score(share))} of test images."
+            if share
+            else ""
+        )
+    )
+    yield Chart("Where the router sends images", grid(squares, "Image from", "Taken for", "Images"))
+    yield Note(
+        "Mixing up two hospitals is not an error in itself: their images may simply look alike."
+    )
+    yield Table(
+        "routing", ["Image from", *targets], [[n, *r] for n, r in rows.items()], shown=False
+    )
+
+
+def _prototypes(report: Report) -> Blocks:
+    if not report["prototypes"]:
+        return
+    labels, matrix = report["prototypes"]["labels"], report["prototypes"]["similarity"]
+    names = [f"{label}\n{site}" for site, label in labels]
+    shown = sorted(range(len(labels))[:_MOST_PROTOTYPES], key=lambda index: labels[index][1])
+    squares = [
+        Square(names[i], names[j], matrix[i][j], f"{matrix[i][j]:z.2f}")
+        for i in shown
+        for j in shown
+    ]
+    yield Heading("Do the hospitals mean the same by a diagnosis?")
+    yield Lead(
+        "Each hospital leaves a prototype of each diagnosis: the average of its cases as the model "
+        "sees them. Dark blocks along the diagonal mean that a diagnosis looks alike everywhere. "
+        "A dark square between two diagnoses means that they are easily confused."
+    )
+    chart = grid(squares, "Prototype", "Compared with", "Similarity", legend=".1f")
+    yield Chart("The similarity of every two prototypes", chart)
+    if len(shown) < len(labels):
+        yield Note(f"These are the first {len(shown)} of {counted(len(labels), 'prototype')}.")
+    titles = [f"{label} at {site}" for site, label in labels]
+    rows: list[list[Cell]] = [[title, *row] for title, row in zip(titles, matrix, strict=True)]
+    yield Table("prototypes", ["Prototype", *titles], rows, shown=False)
+
+
+def _losses(report: Report) -> Blocks:
+    rounds = [
+        (stage["site"] or "All together", number, figures)
+        for stage in report["stages"]
+        for number, figures in enumerate(stage["rounds"], start=1)
+        if "loss" in figures
+    ]
+    if not rounds:
+        return
+    terms = list(dict.fromkeys(term for *_, figures in rounds for term in figures))
+    yield Heading("Did training settle?")
+    yield Lead(
+        "The loss measures the model's errors while it learns, and should fall. If it rises on the "
+        "cases held back for checking (dashed), the model has begun to learn by heart."
+    )
+    yield Chart("The loss in each round of training", loss_panels(report, rounds))
+    rows = [[name, number, *map(figures.get, terms)] for name, number, figures in rounds]
+    yield Table("losses", ["Hospital", "Round", *terms], rows, shown=False)
+
+
+def _fusion(report: Report) -> Blocks:
+    shares = report["stages"][-1]["training"].get("fusion")
+    if not shares:
+        return
+    yield Heading("How much does a hospital inherit?")
+    yield Lead(
+        "Before each round of training, part of a hospital's adapter is blended with those of the "
+        "hospitals before it. This fusion schedule is set in advance, and is the same for all."
+    )
+    yield Chart("The share that a hospital keeps in each round", fusion_curve(shares))
+
+
+def _ranks(report: Report) -> Blocks:
+    ranks = {
+        stage["site"] or "All together": stage["training"]["ranks"]
+        for stage in report["stages"]
+        if stage["training"].get("ranks")
+    }
+    if not ranks:
+        return
+    depth = report["software"]["shape"]["depth"]
+    layers = [
+        (name, depth - len(blocks) + number, block)
+        for name, blocks in ranks.items()
+        for number, block in enumerate(blocks, start=1)
+    ]
+    squares = [Square(n, str(layer), sum(block), str(sum(block))) for n, layer, block in layers]
+    yield Heading("Where did each hospital change the network?")
+    yield Lead(
+        "An adapter has room for a number of changes, called ranks, in each of the network's last "
+        "layers. Training switches off those that it does not need. These stayed on."
+    )
+    chart = grid(squares, "Adapter of", f"Layer, of {depth}", "Ranks", legend="d")
+    yield Chart("The ranks in use, by hospital and layer", chart)
+    rows = [[name, layer, *block] for name, layer, block in layers]
+    yield Table("ranks", ["Hospital", "Layer", *_PROJECTIONS], rows, shown=False)

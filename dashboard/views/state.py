@@ -1,0 +1,63 @@
+"""Which run this is, and how far it has come."""
+
+from dashboard.blocks import Blocks, Byline, Command, Note, Notice
+from dashboard.reading import is_joint, joined
+from dashboard.wording import method_name
+from server.lineage import origin
+from server.reports import Report
+from server.store.workspace import Workspace
+from server.terminal.wording import command_line
+
+_ENDINGS = {
+    "running": "This run had not finished when the report was made.",
+    "failed": "This run failed.",
+    "interrupted": "This run was stopped before it finished.",
+}
+
+
+def no_runs(workspace: Workspace) -> Blocks:
+    yield Notice("info", f"There are no results yet in {workspace.folder}.")
+    yield Note("To see a demonstration with seven invented hospitals, run this in a terminal:")
+    yield Command(command_line(workspace, "run"))
+    yield Note("Or use your own images, with one sub-folder for each hospital:")
+    yield Command(command_line(workspace, "run", "--data", "FOLDER"))
+    yield Note("This page will follow the run by itself.")
+
+
+def identity(report: Report) -> Blocks:
+    facts = [report["federation"], f"run {report['run']}"]
+    if report["settings"]:
+        facts += [f"method {method_name(report['method'])}", f"seed {report['seed']}"]
+    yield Byline([*filter(None, facts)], report["synthetic"])
+    if history := origin(report):
+        yield Notice("info", " ".join(history))
+    for caveat in report["caveats"]:
+        yield Notice("warning", caveat)
+
+
+def progress(report: Report, latest_round: tuple[int, int] | None) -> Blocks:
+    text = f"Running. {_so_far(report)}"
+    if latest_round and report["order"] and latest_round[0] > len(report["stages"]):
+        stage, number = latest_round
+        who = "They have" if is_joint(report) else f"{report['order'][stage - 1]} has"
+        text += f" {who} done round {number} of training."
+    yield Notice("info", f"{text} This page updates by itself.")
+
+
+def ending(report: Report, workspace: Workspace) -> Blocks:
+    if report["status"] != "finished":
+        yield from unfinished(report)
+        yield Note("Nothing that it finished is lost. To go on from there, run this in a terminal:")
+        yield Command(command_line(workspace, "run", "--resume", report["run"]))
+
+
+def unfinished(report: Report) -> Blocks:
+    if report["status"] != "finished":
+        reason = f"\nReason: {report['error']}" if report["error"] else ""
+        yield Notice("error", f"{_ENDINGS[report['status']]} {_so_far(report)}{reason}")
+
+
+def _so_far(report: Report) -> str:
+    if not report["stages"]:
+        return "There are no results yet."
+    return f"The results are those after {len(joined(report))} of {len(report['order'])} hospitals."

@@ -1,0 +1,103 @@
+"""Numbers, dates and scores in a clinician's words."""
+
+from collections.abc import Iterable
+from datetime import date
+
+from dashboard.blocks import Score
+
+DISCLAIMER = "For research. Not for diagnosis."
+SYNTHETIC = "Synthetic data: invented hospitals and images."
+EVERYONE = "All that have joined"
+BASELINE = "Always the commonest diagnosis"
+
+TITLES = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "auroc": "AUROC",
+    "dice": "Dice",
+    "false_alarm_rate": "False outlines",
+}
+MEANINGS = {
+    "accuracy": "Accuracy is the share of cases with the right answer.",
+    "balanced_accuracy": "Balanced accuracy is the mean sensitivity over the diagnoses, so a rare "
+    "one counts as much as a common one.",
+    "auroc": "AUROC is the area under the ROC curve, averaged over the diagnoses: 0.5 is chance, "
+    "and 1 is perfect.",
+    "dice": "Dice is the overlap between the model's outline and the true one: 100% is a perfect "
+    "match.",
+    "false_alarm_rate": "A false outline is one drawn in a case that lacks the structure: lower "
+    "is better.",
+}
+METRICS = {
+    "classification": ("accuracy", "balanced_accuracy", "auroc"),
+    "segmentation": ("dice", "false_alarm_rate"),
+}
+"""What each task can show. The first is its main score."""
+
+_METHODS = {
+    "local": "each hospital alone",
+    "pooled": "all images in one place",
+    "finetune": "one model, retrained at each hospital",
+    "fedavg": "federated averaging",
+    "fedprox": "federated averaging, restrained",
+}
+
+
+def amount(score: Score) -> str:
+    if score.value is None:
+        return "\N{EN DASH}"
+    return _number(score.value, score) + {"percent": "%", "points": " points"}.get(score.unit, "")
+
+
+def bounds(score: Score) -> str:
+    if not score.interval:
+        return ""
+    low, high = (_number(bound, score) for bound in score.interval)
+    return f"{low} to {high}{'%' if score.unit == 'percent' else ''}"
+
+
+def remark(score: Score) -> str:
+    return "; ".join(filter(None, [score.note, "too few to judge" if score.unsure else ""]))
+
+
+def spoken(score: Score) -> str:
+    """A score for the middle of a sentence."""
+    if score.interval:
+        return f"{amount(score)} (95% CI {bounds(score)})"
+    return f"{amount(score)} (too few patients to judge)" if score.unsure else amount(score)
+
+
+def in_sentence(metric: str) -> str:
+    return TITLES[metric] if metric in ("auroc", "dice") else TITLES[metric].lower()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], last_word: str = "and", most: int = 6) -> str:
+    words = list(names)
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} others"]
+    return f" {last_word} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def when(iso_date: str | None) -> str:
+    """A year or a month is stored as its first day, so such a day is not spelt out."""
+    if iso_date is None:
+        return ""
+    day = date.fromisoformat(iso_date)
+    if day.day > 1:
+        return f"{day.day} {day:%b %Y}"
+    return f"{day:%b %Y}" if day.month > 1 else str(day.year)
+
+
+def method_name(method: str) -> str:
+    return f"{method} ({_METHODS[method]})" if method in _METHODS else method
+
+
+def _number(value: float, score: Score) -> str:
+    if score.unit == "plain":
+        return f"{value:.3f}"
+    signed = score.unit == "points" and round(100 * value, 1) != 0
+    return f"{100 * value:{'+' if signed else ''}z.1f}".replace("-", "\N{MINUS SIGN}")

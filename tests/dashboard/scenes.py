@@ -1,0 +1,101 @@
+"""Workspaces with something to show: a model that errs, awkward names, and runs that end badly."""
+
+import threading
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+
+import fedsim
+from fedsim.errors import RunError
+from server import launch
+from server.options import Options
+from server.progress import Listener
+from server.store.workspace import Workspace
+from tests.helpers import write_site, write_table
+
+MARKED_UP = "<b>St *Mary's* $1$ :red[x] & co"
+FORMULA = "=1+1"
+
+
+def write_noisy_site(folder, counts, acquired, border, wrong=0.2):
+    """Some labels are wrong, so that no score is 100% and no two are alike."""
+    rows = write_site(folder, counts, acquired, border)
+    rng = np.random.default_rng(border)
+    for row in rows:
+        row["sex"] = rng.choice(["female", "male"])
+        if rng.random() < wrong:
+            row["label"] = rng.choice(list(counts))
+    write_table(folder / "labels.csv", rows)
+
+
+def write_awkward_federation(folder):
+    """Three classes look alike. The second site brings new ones; the last is too small to judge."""
+    write_noisy_site(folder / "north", {"red": 60, "green": 30, "grey": 30, "ash": 30}, "2015", 0)
+    later = {"red": 60, "grey": 40, "blue": 30, FORMULA: 30}
+    write_noisy_site(folder / MARKED_UP, later, "2019-05", 128)
+    write_noisy_site(folder / FORMULA, {"red": 8, "green": 7, "blue": 2}, "2022-01-31", 255, 0)
+    return folder
+
+
+def simulate(folder, data, settings, **options):
+    folders = {"workspace": folder / "workspace", "cache": folder / "cache"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("FEDSIM_DATABASE_URL", raising=False)
+        return fedsim.simulate(data, settings=settings, device="cpu", **folders, **options)
+
+
+class Gate(Listener):
+    """Holds a run after each stage, until it is told to go on or to fail."""
+
+    def __init__(self, workspace):
+        self.workspace, self.stages, self.error = workspace, 0, None
+        self.held, self.released = threading.Semaphore(0), threading.Semaphore(0)
+
+    def opened(self, run_id):
+        self.run_id = run_id
+
+    def working(self, activity):
+        stages = len({row.stage for row in self.workspace.load(self.run_id).metrics})
+        if stages > self.stages:
+            self.stages = stages
+            self.held.release()
+            self.released.acquire()
+        if self.error:
+            raise self.error
+
+    def wait(self):
+        assert self.held.acquire(timeout=120), "the run did not reach another stage"
+
+    def fail(self, message):
+        self.error = RunError(message)
+        self.released.release()
+
+
+@contextmanager
+def held_run(folder, data, settings):
+    """A real run on a thread, held after its first stage. Leaving makes it fail."""
+    workspace = Workspace(folder / "workspace")
+    options = Options.gather(
+        data=data,
+        demo=None,
+        preset=None,
+        config=None,
+        flags={},
+        settings=settings,
+        cache=folder / "cache",
+    )
+    gate = Gate(workspace)
+
+    def run():
+        with suppress(RunError):
+            launch.start(workspace, options, "cpu", gate)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        gate.wait()
+        yield gate
+    finally:
+        gate.fail("The <i>disk</i> is *full*.")
+        thread.join()

@@ -1,0 +1,59 @@
+"""`fedsim report --html`."""
+
+import re
+from base64 import b64decode
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.dashboard.scenes import MARKED_UP
+from tests.helpers import start_python
+
+
+class Document(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.texts, self.addresses = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        assert tag not in ("script", "link", "iframe")
+        self.addresses += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_file_stands_alone_and_is_made_without_torch(awkward, tmp_path):
+    record = awkward.workspace / "fedsim.db"
+    before = record.read_bytes()
+    arguments = ["report", "--html", "--workspace", awkward.workspace]
+    out, imports = start_python("-X", "importtime", "-m", "fedsim", *arguments).communicate()
+    file = tmp_path / f"{awkward.report['run']}.html"
+    assert out == f"Wrote {file.name}\n", imports[-2000:]
+    assert re.search(r"\| +altair\n", imports)
+    assert not re.search(r"\| +(torch|streamlit)\n", imports)
+    assert record.read_bytes() == before
+
+    document = Document(file.read_text("utf-8"))
+    assert {MARKED_UP, "For research. Not for diagnosis."} <= set(document.texts)
+    assert f"{awkward.report['summary']['final_accuracy']:.1%}" in document.texts
+    assert all(address.startswith(("#", "data:")) for address in document.addresses)
+    curves = next(address for address in document.addresses if address.startswith("data:"))
+    assert MARKED_UP in ElementTree.fromstring(b64decode(curves.partition(",")[2])).itertext()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["--html", "--to", "labels.csv"], "does not end in .html"),
+        (["--html", "mine.html"], "--to mine.html"),
+        (["--to", "mine.html"], "Add --html"),
+        (["--html", "--json"], "Leave one out"),
+    ],
+)
+def test_a_slip_writes_nothing(command, awkward, tmp_path, arguments, hint):
+    done = command("report", "--workspace", awkward.workspace, *arguments)
+    assert (done.code, hint in done.err) == (2, True)
+    assert not list(tmp_path.iterdir())
