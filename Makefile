@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: install run test test-deploy test-compose lint
+.PHONY: install run bench test test-deploy test-compose lint
 
 install: .venv/.installed
 
@@ -19,6 +19,10 @@ test-deploy: .venv/.installed-dev
 # Builds the image and runs compose.yaml. It needs a Docker engine, and port 8501.
 test-compose: .venv/.installed-dev
 	$(BIN)/python -m pytest -m compose -s
+
+# About an hour on two cores. BENCH='training --data DIR' chooses parts and data.
+bench: .venv/.installed-dev
+	$(BIN)/python benchmarks/speed $(BENCH)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

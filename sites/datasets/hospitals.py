@@ -1,6 +1,7 @@
 """Seven invented hospitals, written as an ordinary federation of PNG and DICOM files."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from pathlib import Path
@@ -69,12 +70,17 @@ HOSPITALS = (
 )
 
 
-def write_hospitals(folder: Path, seed: int = 0, task: Task = "classification") -> None:
+def write_hospitals(
+    folder: Path,
+    seed: int = 0,
+    task: Task = "classification",
+    hospitals: Sequence[Hospital] = HOSPITALS,
+) -> None:
     """The same `seed` gives the same files."""
-    for hospital in HOSPITALS:
+    for hospital in hospitals:
         rng = np.random.default_rng(derive_seed(seed, hospital.name))
         _write_hospital(folder / hospital.name, hospital, rng)
-    write_synthetic_toml(folder, "Seven hospitals", {h.name: h.joined for h in HOSPITALS}, task)
+    write_synthetic_toml(folder, "Seven hospitals", {h.name: h.joined for h in hospitals}, task)
 
 
 def write_masked_hospitals(folder: Path) -> None:

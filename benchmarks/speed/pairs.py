@@ -1,0 +1,74 @@
+"""Time things in turn, so that whatever else the machine does falls on all of them alike."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+SHORT_REPEATS = 7
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    data: Path
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    values: Sequence[float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def __str__(self) -> str:
+        middle, target, met = median(self.values), "", ""
+        if self.at_least is not None:
+            target, met = f"at least {self.at_least:g}", _word(middle >= self.at_least)
+        elif self.at_most is not None:
+            target, met = f"at most {self.at_most:g}", _word(middle <= self.at_most)
+        spread = f"{min(self.values):.3g} to {max(self.values):.3g}"
+        cells = (self.measure, f"{middle:.3g}", spread, str(len(self.values)), target, met)
+        return f"| {' | '.join(cells)} |"
+
+
+class Finished(NamedTuple):
+    output: str
+    seconds: float
+    peak_megabytes: float
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def interleaved(works: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """The seconds of each work in each repeat, after one to warm up. The order alternates."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for repeat in range(1 + SHORT_REPEATS):
+        for name in list(works)[:: -1 if repeat % 2 else 1]:
+            started = time.perf_counter()
+            works[name]()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def python(*arguments: object) -> Finished:
+    """Run a Python process of its own."""
+    command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        output = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed")
+    return Finished(output, time.perf_counter() - started, usage.ru_maxrss / 1024)
+
+
+def _word(met: bool) -> str:
+    return "yes" if met else "**no**"

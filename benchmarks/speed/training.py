@@ -1,0 +1,68 @@
+"""A training step against PEFT's, and the top's training against plain matrix products."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from lora import Lora
+from pairs import Bench, Row, interleaved, python, ratios
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedsim.learning.cases import Cases
+from fedsim.learning.prototypes import Memory
+from fedsim.learning.training import AdaptedSettings, AdapterTrainer
+from fedsim.model.expert import new_expert
+from fedsim.model.loading import load_backbone
+
+_SETTINGS = AdaptedSettings()
+_CLASSES, _PRODUCTS = 3, 20
+
+
+def rows(_bench: Bench) -> Iterator[Row]:
+    size = _SETTINGS.train.batch_size
+    # The shapes of the largest product in a block of the default backbone.
+    left, right = torch.randn(size * 65, 384), torch.randn(384, 1536)
+    works = {name: step(name) for name in ("peft", "uncached", "cached")}
+    works["products"] = lambda: [torch.mm(left, right).shape for _ in range(_PRODUCTS)]
+    seconds = interleaved(works)
+    speed = ratios(seconds["peft"], seconds["uncached"])
+    yield Row("A training step without the cache: images a second over PEFT's", speed, at_least=1.1)
+    peaks = [[python(__file__, name).peak_megabytes for name in ("uncached", "peft")] for _ in "12"]
+    yield Row("The same: peak memory over PEFT's", [a / b for a, b in peaks], at_most=1)
+    work = _operations(works["cached"]) / _operations(works["products"])
+    shares = [work * ratio for ratio in ratios(seconds["products"], seconds["cached"])]
+    yield Row("The top's training: share of the matrix-product rate", shares, at_least=0.7)
+
+
+def step(kind: str) -> Callable[[], object]:
+    """One optimiser step on one batch, with the same blocks and rank."""
+    settings, side, size = _SETTINGS, _SETTINGS.image.size, _SETTINGS.train.batch_size
+    backbone = load_backbone(settings.backbone, side, settings.volume)
+    shape, generator = backbone.shape, torch.Generator()
+    images, labels = torch.rand(size, 3, side, side), torch.arange(size) % _CLASSES
+    if kind == "peft":
+        blocks = range(shape.depth - shape.top_blocks, shape.depth)
+        lora = Lora(backbone, blocks, settings.adapter.max_rank, _CLASSES)
+        del backbone
+        return partial(lora.step, lora.optimiser(), images, labels, None)
+    if kind == "cached":
+        cases = Cases(labels, backbone.encode(images).select)
+    else:
+        cases = Cases(labels, lambda chosen: backbone.encode(images[chosen], blocks=0))
+    memory = Memory(torch.randn(_CLASSES, shape.width), torch.arange(_CLASSES))
+    adapter = new_expert(shape, settings, generator)
+    trainer = AdapterTrainer(backbone, settings, cases, adapter, memory, {})
+    return partial(trainer.train_epoch, 0, generator)
+
+
+def _operations(work: Callable[[], object]) -> int:
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return int(counter.get_total_flops())
+
+
+if __name__ == "__main__":
+    train = step(sys.argv[1])
+    for _ in range(3):
+        train()
