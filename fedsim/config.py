@@ -98,6 +98,11 @@ class TrainSettings(Section):
         return range(first, min(first + self.epochs_per_round, self.epochs))
 
 
+class EvaluationSettings(Section):
+    every: int = Field(1, ge=1)
+    """Stages between those that calibrate and test at all sites."""
+
+
 class AbsenceSettings(Section):
     """For a site that does not answer, which only happens on a SuperLink."""
 
@@ -127,6 +132,7 @@ class Settings(Section):
     volume: VolumeSettings = VolumeSettings()
     split: SplitSettings = SplitSettings()
     train: TrainSettings = TrainSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
     absence: AbsenceSettings = AbsenceSettings()
     zero_shot: ZeroShotSettings = ZeroShotSettings()
 

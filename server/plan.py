@@ -14,6 +14,7 @@ class Plan:
     joint: bool
     absent: frozenset[str]
     """Those that are asked nothing more."""
+    every: int
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -26,6 +27,7 @@ class Plan:
             },
             joint=run.settings.get("schedule") == "joint",
             absent=frozenset(gap.site for gap in run.gaps),
+            every=run.settings.get("evaluation", {}).get("every", 1),
         )
 
     @property
@@ -38,6 +40,16 @@ class Plan:
 
     def teachers(self, stage: int) -> list[str]:
         return self.joined(stage)[len(self.joined(stage - 1)) :]
+
+    def scores_all(self, stage: int) -> bool:
+        """Otherwise only the stage's own site calibrates and tests."""
+        return stage % self.every == 0 or stage in (1, len(self.stages))
+
+    def calibrators(self, stage: int) -> list[str]:
+        return self.joined(stage) if self.scores_all(stage) else self.teachers(stage)
+
+    def testers(self, stage: int) -> list[str]:
+        return list(self.sites) if self.scores_all(stage) else self.teachers(stage)
 
     def present(self, sites: list[str]) -> list[str]:
         return [site for site in sites if site not in self.absent]

@@ -42,8 +42,8 @@ class Results:
         return 0 < self.done == len(self.plan.stages)
 
     def at(self, stage: int, sites: list[str]) -> dict[str, scores.Result]:
-        """Without the sites that stayed away."""
-        given = self._results.get(stage, {})
+        """Without the sites that stayed away. One site that was asked never stands for several."""
+        given = self._results.get(stage, {}) if self.plan.scores_all(stage) or not sites[1:] else {}
         return {name: given[name] for name in sites if name in given}
 
     def scores(self, stage: int, sites: list[str]) -> Scores:

@@ -146,7 +146,7 @@ class Stages:
         method, plan, grid = self._method, self._plan, self._method.candidates()
         request = protocol.Calibrate(**self._context(stage))
         replies: dict[str, Reply[Any]] = self._messenger.ask(
-            plan.present(plan.joined(stage)),
+            plan.present(plan.calibrators(stage)),
             request,
             method.assemble(self._earlier, grid),
             self._task.validated,
@@ -177,11 +177,11 @@ class Stages:
         self._listener.advanced(self._workload.calibration(stage))
 
     def _evaluate(self, stage: int) -> None:
-        self._announce(stage, "testing at every site")
+        self._announce(stage, "testing")
         plan, request = self._plan, protocol.Evaluate(**self._context(stage))
         model = from_bytes(self._journal.read("model"))
         replies: dict[str, Reply[Any]] = self._messenger.ask(
-            plan.present(list(plan.sites)), request, model, self._task.tested, {}
+            plan.present(plan.testers(stage)), request, model, self._task.tested, {}
         )
         for name, reply in replies.items():
             with _refusing(name):
@@ -197,8 +197,9 @@ class Stages:
             for name, reply in replies.items()
         )
         self._listener.advanced(self._workload.evaluation(stage))
-        seen = [replies[name].header for name in plan.present(plan.joined(stage))]
-        self._listener.note(f"{plan.title(stage)}: {headline(self._settings.task, seen)}")
+        if plan.scores_all(stage):
+            seen = [replies[name].header for name in plan.present(plan.joined(stage))]
+            self._listener.note(f"{plan.title(stage)}: {headline(self._settings.task, seen)}")
 
     def _alignment(self, stage: int) -> Tensors:
         if not self._software.clip:

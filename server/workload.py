@@ -25,10 +25,10 @@ class Workload:
         return work + (training if number == self._rounds else 0)
 
     def calibration(self, stage: int) -> float:
-        return self._cases(self._plan.joined(stage), "validation")
+        return self._cases(self._plan.calibrators(stage), "validation")
 
     def evaluation(self, stage: int) -> float:
-        return self._cases(list(self._plan.sites), "test") * (1 + self._encoding * (stage == 1))
+        return self._cases(self._plan.testers(stage), "test") * (1 + self._encoding * (stage == 1))
 
     def total(self) -> float:
         return sum(

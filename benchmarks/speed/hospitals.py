@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import prediction
 from federations import write_federation
-from pairs import Bench, Row, python, ratios
+from pairs import Bench, Row, measured, ratios
 
 from server.store.workspace import Workspace
 
@@ -13,12 +13,14 @@ _FEW, _MANY = 7, 70
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    data = {count: write_federation(bench.folder / f"data-{count}", count) for count in (_FEW, _MANY)}
+    data = {
+        count: write_federation(bench.folder / f"data-{count}", count) for count in (_FEW, _MANY)
+    }
     figures: dict[int, list[tuple[float, float, float]]] = {count: [] for count in data}
     for seed in range(bench.repeats):
         for count in data:
             folder = bench.folder / f"{count}-{seed}"
-            run = python(
+            run = measured(
                 *("-m", "fedsim", "run", "--data", data[count], "--json", "--device", "cpu"),
                 *("--seed", seed, "--set", f"evaluation.every={count // _FEW}"),
                 *("--workspace", folder / "runs", "--cache", folder / "cache"),
@@ -29,5 +31,5 @@ def rows(bench: Bench) -> Iterator[Row]:
     training_time, memory, whole = map(ratios, many, few)
     yield Row("70 hospitals over 7: training time", training_time, at_most=11)
     yield Row("70 hospitals over 7: peak memory", memory, at_most=1.5)
-    yield Row("70 hospitals over 7: the whole run, both evaluated 7 times", whole)
+    yield Row("70 hospitals over 7: the whole run, with `evaluation.every` 10 and 1", whole)
     yield from prediction.rows(data[_MANY], Workspace(bench.folder / f"{_MANY}-0" / "runs"))

@@ -1,6 +1,5 @@
 """Time things in turn, so that whatever else the machine does falls on all of them alike."""
 
-import os
 import subprocess
 import sys
 import time
@@ -11,6 +10,11 @@ from statistics import median
 from typing import NamedTuple
 
 SHORT_REPEATS = 7
+_LAUNCH = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print("peak", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,17 @@ def interleaved(works: Mapping[str, Callable[[], object]]) -> dict[str, list[flo
     return {name: times[1:] for name, times in seconds.items()}
 
 
-def python(*arguments: object) -> Finished:
-    """Run a Python process of its own."""
-    command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
-        output = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{' '.join(command)} failed")
-    return Finished(output, time.perf_counter() - started, usage.ru_maxrss / 1024)
+def python(*arguments: object) -> str:
+    """The output of a Python process of its own."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+
+
+def measured(*arguments: object) -> Finished:
+    """As `python`, through a small process: a child's peak counts from its parent's memory."""
+    started = time.perf_counter()
+    output, _, kilobytes = python("-c", _LAUNCH, sys.executable, *arguments).rpartition("peak ")
+    return Finished(output, time.perf_counter() - started, int(kilobytes) / 1024)
 
 
 def _word(met: bool) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from lora import Lora
-from pairs import Bench, Row, interleaved, python, ratios
+from pairs import Bench, Row, interleaved, measured, ratios
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedsim.learning.cases import Cases
@@ -28,7 +28,9 @@ def rows(_bench: Bench) -> Iterator[Row]:
     seconds = interleaved(works)
     speed = ratios(seconds["peft"], seconds["uncached"])
     yield Row("A training step without the cache: images a second over PEFT's", speed, at_least=1.1)
-    peaks = [[python(__file__, name).peak_megabytes for name in ("uncached", "peft")] for _ in "12"]
+    peaks = [
+        [measured(__file__, name).peak_megabytes for name in ("uncached", "peft")] for _ in "12"
+    ]
     yield Row("The same: peak memory over PEFT's", [a / b for a, b in peaks], at_most=1)
     work = _operations(works["cached"]) / _operations(works["products"])
     shares = [work * ratio for ratio in ratios(seconds["products"], seconds["cached"])]

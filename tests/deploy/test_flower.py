@@ -63,5 +63,5 @@ def test_flwr_run_begins_a_run_that_superlink_finishes(start, command, tiny, wor
         *("--workspace", workspace, "--json"),
     )
     deployed = outcome(json.loads(resumed.wait().out), workspace)
-    assert "testing at every site" in resumed.err
+    assert ": testing" in resumed.err
     assert deployed == outcome(fedsim.simulate(data, device="cpu"), workspace)

@@ -169,3 +169,11 @@ def test_the_model_is_the_candidate_that_validation_chose(unbroken):
     model = artefact(unbroken.workspace, unbroken.report["run"])
     assert {name: float(model[f"grid.{name}"]) for name in chosen} == pytest.approx(chosen)
     assert chosen["blend"] != 0.5  # The grid's first entry, which serves when nothing chooses.
+
+
+def test_fewer_evaluations_leave_the_final_model_alone(simulate, federation, workspace, unbroken):
+    report = simulate(federation, {"evaluation.every": 5})
+    middle = report["stages"][1]
+    assert middle["pooled"]["accuracy"] is None
+    assert [name for name, scores in middle["sites"].items() if scores["n"]] == [middle["site"]]
+    assert report["stages"][-1] == unbroken.report["stages"][-1]
