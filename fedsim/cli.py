@@ -7,6 +7,7 @@ from typer import Argument, Context, Exit, Option, echo
 
 import fedsim
 from fedsim.errors import InputError
+from server.compare.command import compare
 from server.deploy.command import app as deploy
 from server.run import run
 from server.terminal.exits import new_app, run_to_exit
@@ -21,6 +22,7 @@ from sites.node.command import app as site
 
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
 app.command()(run)
+app.command()(compare)
 app.command()(check)
 app.command()(cache)
 app.command("import")(import_dataset)

@@ -70,11 +70,21 @@ class SplitSettings(Section):
     seed: Seed | None = None
     validation: float = Field(0.1, ge=0, lt=1)
     test: float = Field(0.2, ge=0, lt=1)
+    by: Literal["patient", "image"] = "patient"
+    folds: int | None = Field(None, ge=2, le=100)
+    fold: int = Field(1, ge=1)
+
+    @property
+    def test_share(self) -> float:
+        return 1 / self.folds if self.folds else self.test
 
     @model_validator(mode="after")
     def _leave_some_for_training(self) -> Self:
-        if self.validation + self.test >= 1:
-            raise ValueError("split.validation and split.test must add up to less than 1")
+        if self.validation + self.test_share >= 1:
+            test = "1 / split.folds" if self.folds else "split.test"
+            raise ValueError(f"split.validation and {test} must add up to less than 1")
+        if self.fold > (self.folds or 1):
+            raise ValueError("split.fold needs split.folds, and must not exceed it")
         return self
 
 
@@ -120,6 +130,7 @@ class Settings(Section):
     method: str = "routed"
     task: Task = "classification"
     schedule: Schedule = "chronological"
+    rotation: int = Field(0, ge=0)
     seed: Seed = 0
     min_class_size: int = Field(3, ge=1)
     skip_bad_files: bool = False

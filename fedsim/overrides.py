@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from fedsim.config import PRESETS, TASK_DEFAULTS, Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
+from fedsim.methods.own import own_method
 
 PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
 """Those that name weights either on a hub or on this machine's disk."""
@@ -60,6 +61,12 @@ def anchor_backbone(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return flat
 
 
+def anchor_method(name: str, folder: Path = Path()) -> str:
+    """With an absolute path, if it names a file."""
+    own = own_method(name)
+    return f"{(folder / own[0].expanduser()).resolve()}:{own[1]}" if own else name
+
+
 def preset_values(preset: str) -> dict[str, Any]:
     if preset not in PRESETS:
         raise InputError(f"Unknown preset '{preset}'. {suggest(preset, PRESETS)}")
@@ -82,6 +89,8 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
             raise InputError(
                 f"The method '{method}' has no setting '{key}'. {suggest(key, siblings or known)}"
             )
+    if not chosen.sequential:
+        given.setdefault("schedule", "joint")
     nested: dict[str, Any] = {}
     for key, value in (TASK_DEFAULTS[task] | preset_values(preset) | given).items():
         if key in known:

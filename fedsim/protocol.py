@@ -101,6 +101,8 @@ class Software(Header):
     preprocessing: Digest
     shape: BackboneShape
     clip: ClipShape | None = None
+    method: Digest | None = None
+    """Of a user's own method file."""
 
 
 class Description(Header):

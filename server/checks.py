@@ -15,6 +15,7 @@ _SOFTWARE = {
     "preprocessing": "preprocessing",
     "shape": "backbone",
     "clip": "CLIP model",
+    "method": "method file",
 }
 
 
@@ -87,7 +88,7 @@ def check_unchanged(before: Descriptions, now: Descriptions) -> None:
         old, new = before[name], now[name]
         changes = [
             _SOFTWARE[field]
-            for field in ("weights", "preprocessing", "shape", "clip")
+            for field in ("weights", "preprocessing", "shape", "clip", "method")
             if getattr(old.software, field) != getattr(new.software, field)
         ]
         if changes or old.taught != new.taught:

@@ -52,6 +52,8 @@ def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> Non
     if not run.sites:
         joined = {name: site.joined for name, site in sites.items()}
         order = order_sites(settings.schedule, roster, joined, settings.seed)
+        shift = settings.rotation % len(order)
+        order = order[shift:] + order[:shift]
     journal.commit(
         tables.Site(
             run_id=run.id, name=name, position=place, description=new[name].model_dump(mode="json")

@@ -53,6 +53,17 @@ class Embedded:
             )
         return replace(self, sites=[site for site in self.sites if site.name in names])
 
+    def fingerprints(self, settings: Settings) -> dict[str, str]:
+        """What each site would now give as `Description.data`."""
+        from sites.manifest import build_manifest
+
+        # Only decoding tells which files a run would skip.
+        known = None if settings.skip_bad_files else False
+        return {
+            site.name: build_manifest(site, settings, lambda _: known).fingerprint()
+            for site in self.sites
+        }
+
     def run(
         self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
     ) -> None:

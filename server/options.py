@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from fedsim.errors import InputError
-from fedsim.overrides import anchor_backbone, read_toml
+from fedsim.overrides import anchor_backbone, anchor_method, read_toml
 from fedsim.wire import is_address
 
 
@@ -46,8 +46,12 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
             if isinstance(table.get("settings"), dict):  # As in federation.toml.
                 table |= table.pop("settings")
             values = anchor_backbone(table, config.parent)
+            if isinstance(values.get("method"), str):
+                values["method"] = anchor_method(values["method"], config.parent)
         values |= anchor_backbone(settings, Path())
         values |= {name: value for name, value in flags.items() if value is not None}
+        if isinstance(values.get("method"), str):
+            values["method"] = anchor_method(values["method"])
         # NumPy's numbers and arrays, as a loop over seeds gives them, become Python's.
         values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
         if superlink is not None and not is_address(superlink):

@@ -111,7 +111,12 @@ def _costs(run: Run, plan: Plan) -> Report:
 
 def _caveats(run: Run, plan: Plan) -> list[str]:
     caveats = []
-    if unnamed := [name for name, site in plan.sites.items() if site.without_patient_id]:
+    if run.settings.get("split", {}).get("by") == "image":
+        caveats.append(
+            "LEAKY: the split is by image, so a patient can be in both training and test. "
+            "These scores are inflated, and serve only to compare with tables made that way."
+        )
+    elif unnamed := [name for name, site in plan.sites.items() if site.without_patient_id]:
         caveats.append(
             f"Cases without a patient id were split by image at {first_few(unnamed)}. "
             "If a patient has several, the scores are inflated."

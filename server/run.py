@@ -1,57 +1,46 @@
 """`python -m server.run`, the same as `fedsim run`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from fedsim.errors import InputError
+from server.terminal import options as shared
 from server.terminal.exits import new_app, run_to_exit
-from server.terminal.options import JsonOption, WorkspaceOption
 
 
 def run(
     run_id: Annotated[
         str | None, Argument(metavar="[RUN]", help="With --resume: which run. Default: the latest.")
     ] = None,
-    data: Annotated[
-        Path | None, Option(metavar="DIR", help="A federation: one sub-folder for each site.")
-    ] = None,
-    demo: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Synthetic: lesions (default), lesion-masks, cyst-3d."),
-    ] = None,
+    data: shared.DataOption = None,
+    demo: shared.DemoOption = None,
     schedule: Annotated[
         str | None,
         Option(metavar="NAME", help="chronological (default), listed, reverse, shuffled, joint."),
     ] = None,
     method: Annotated[
         str | None,
-        Option(metavar="NAME", help="routed (default), dk-ddil, dcrm-vit, or a baseline."),
+        Option(
+            metavar="NAME",
+            help="routed (default), dk-ddil, dcrm-vit, a baseline, or FILE.py:CLASS.",
+        ),
     ] = None,
-    task: Annotated[
-        str | None, Option(metavar="NAME", help="classification (default) or segmentation.")
-    ] = None,
-    preset: Annotated[str | None, Option(metavar="NAME", help="default or paper.")] = None,
+    task: shared.TaskOption = None,
+    preset: shared.PresetOption = None,
     seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="A setting, such as train.epochs=2. Repeatable."),
-    ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")] = None,
-    device: Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
-    workspace: WorkspaceOption = None,
-    cache: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Where sites keep features. Default: FEDSIM_CACHE, or yours."),
-    ] = None,
+    assignments: shared.SetOption = None,
+    config: shared.ConfigOption = None,
+    device: shared.DeviceOption = "auto",
+    workspace: shared.WorkspaceOption = None,
+    cache: shared.CacheOption = None,
     superlink: Annotated[
         str | None,
         Option(metavar="ADDR", help="Run on a SuperLink: a deployment's folder, or HOST:PORT."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
-    as_json: JsonOption = False,
+    as_json: shared.JsonOption = False,
 ) -> None:
     """Let the sites teach one model in turn."""
     from fedsim.overrides import parse_assignment

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from fedsim.errors import InputError, first_few, suggest
+from fedsim.methods.own import own_method
 from fedsim.overrides import anchor_backbone, explain, read_toml
 from fedsim.protocol import Name
 from sites.case import SPLIT_NAMES
@@ -119,6 +120,11 @@ def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> F
         sites += _guests(guests or {}, sites, file)
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}.") from error
+    if own_method(method := file.settings.get("method")):
+        raise InputError(
+            f"{path} names code to run, '{method}', which data may not do. Remove that line, and "
+            "give the file with --method if you trust it."
+        )
     return Federation(
         name=file.name or folder.name,
         sites=sites,

@@ -17,7 +17,7 @@ from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
 from fedsim.learning.statistics import as_reply, measure, pool
-from fedsim.methods import build_method
+from fedsim.methods import build_method, method_fingerprint
 from fedsim.methods.base import Method, Model, Turn
 from fedsim.model.backbone import Backbone
 from fedsim.model.clip import Clip
@@ -106,6 +106,7 @@ class Site:
                 preprocessing=preprocessing_fingerprint(self._settings),
                 shape=self._method.shape,
                 clip=clip.shape if clip else None,
+                method=method_fingerprint(self._settings.method),
             ),
         )
         return description, {}

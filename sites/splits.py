@@ -4,17 +4,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from fedsim.config import SplitSettings
 from fedsim.errors import first_few
 from fedsim.fingerprints import derive_seed
-from sites.case import SPLITS, Case, Split
+from sites.case import Case, Split
 from sites.errors import DataError
 
 Shares = dict[Split, float]
 Patients = dict[str, list[Case]]
+Part = TypeVar("Part")
+"""A split, or a fold."""
 
 
 def split_cases(
@@ -25,36 +28,45 @@ def split_cases(
     hospital: str | None,
     digests: Mapping[str, str] | None = None,
 ) -> list[Case]:
-    """The cases in their order, each with a split. Splits that they came with are kept.
+    """The cases in their order, each with a split. Those they came with are kept, but not in folds.
 
     Patients who have files with equal `digests` stay together, so no copy of a test image trains.
 
     Sites of one `hospital` cannot see each other's patients, yet must agree on them. There a
     patient's split is drawn from the id alone, and so is stratified only on average.
     """
+    if settings.by == "image":
+        apart = [replace(case, patient_id="") for case in cases]
+        dealt = split_cases(apart, settings.model_copy(update={"by": "patient"}), seed, site, None)
+        return [replace(case, split=new.split) for case, new in zip(cases, dealt, strict=True)]
+    if settings.folds:
+        cases = [replace(case, split=None) for case in cases]
+    patients = _patients(cases, digests or {})
+
+    def draw(patient: str, *stream: int) -> float:
+        return derive_seed(seed, "split", hospital or site, patient, *stream) / 2**60
+
+    def divide(names: list[str], shares: Mapping[Part, float], *stream: int) -> dict[str, Part]:
+        known = [name for name in names if hospital and patients[name][0].patient_id]
+        drawn = {name: _at(draw(name, *stream), shares) for name in known}
+        rest = sorted((n for n in names if n not in drawn), key=lambda n: draw(n, *stream))
+        return drawn | _stratify({name: patients[name] for name in rest}, shares)
+
+    given, stream = _given_splits(patients), (settings.fold,) if settings.folds else ()
+    if settings.folds:
+        folds = divide([*patients], dict.fromkeys(range(settings.folds), settings.test_share))
+        given = {name: "test" if k + 1 == settings.fold else "train" for name, k in folds.items()}
     shares: Shares = {
         "train": 1 - settings.validation - settings.test,
         "validation": settings.validation,
         "test": settings.test,
     }
-    patients = _patients(cases, digests or {})
-
-    def draw(patient: str) -> float:
-        return derive_seed(seed, "split", hospital or site, patient) / 2**60
-
-    def divide(names: list[str], shares: Shares) -> dict[str, Split]:
-        known = [name for name in names if hospital and patients[name][0].patient_id]
-        drawn = {name: _at(draw(name), shares) for name in known}
-        rest = sorted((name for name in names if name not in drawn), key=draw)
-        return drawn | _stratify({name: patients[name] for name in rest}, shares)
-
-    given = _given_splits(patients)
     chosen = given | divide([name for name in patients if name not in given], shares)
     if "validation" not in given.values():
         # Tables often give train and test alone. Choices still need cases that are not test cases.
-        share = settings.validation / (1 - settings.test)
-        training = [name for name, split in given.items() if split == "train"]
-        chosen |= divide(training, {"train": 1 - share, "validation": share})
+        share = settings.validation / (1 - settings.test_share)
+        shares = {"train": 1 - share, "validation": share}
+        chosen |= divide([n for n, split in given.items() if split == "train"], shares, *stream)
     splits = {case.patient: chosen[name] for name, own in patients.items() for case in own}
     return [replace(case, split=splits[case.patient]) for case in cases]
 
@@ -90,19 +102,19 @@ def _given_splits(patients: Patients) -> dict[str, Split]:
     return given
 
 
-def _at(position: float, shares: Shares) -> Split:
+def _at(position: float, shares: Mapping[Part, float]) -> Part:
     """The split whose stretch of the interval from 0 to 1 holds `position`."""
-    for split in reversed(shares):
+    for split in reversed([*shares]):
         if (position := position - shares[split]) < 0:
             return split
-    return "train"
+    return next(iter(shares))
 
 
-def _stratify(patients: Patients, shares: Shares) -> dict[str, Split]:
+def _stratify(patients: Patients, shares: Mapping[Part, float]) -> dict[str, Part]:
     """Deal patients, in their order, each to the split that is shortest of their classes."""
     totals = Counter(case.label for cases in patients.values() for case in cases)
     dealt: Counter[str] = Counter()
-    held: dict[Split, Counter[str]] = {split: Counter() for split in SPLITS}
+    held: dict[Part, Counter[str]] = {split: Counter() for split in shares}
     open_splits = [split for split, share in shares.items() if share > 0]
     chosen = {}
     for name, cases in patients.items():

@@ -4,6 +4,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import InputError, suggest
+from fedsim.fingerprints import fingerprint
+from fedsim.methods.own import load_method, own_method, source_of
 
 if TYPE_CHECKING:
     from fedsim.config import Settings
@@ -19,13 +21,29 @@ METHODS = {
 
 
 def method_type(name: str, task: str = "classification") -> "type[Method[Any]]":
+    if own := own_method(name):
+        found = load_method(*own)
+        if task != found.task:
+            raise InputError(f"The method '{own[1]}' does no {task}. Give --task {found.task}.")
+        return found
     if name not in METHODS:
-        raise InputError(f"Unknown method '{name}'. {suggest(name, METHODS)}")
+        advice = f"Name its class too: {name}:MyMethod." if name.endswith(".py") else ""
+        raise InputError(f"Unknown method '{name}'. {advice or suggest(name, METHODS)}")
     if task not in METHODS[name]:
         able = ", ".join(other for other, tasks in METHODS.items() if task in tasks)
         raise InputError(f"The method '{name}' does no {task}. Choose from: {able}.")
     method: type[Method[Any]] = resolve_name(f"{__name__}.{METHODS[name][task]}")
     return method
+
+
+def method_name(name: str) -> str:
+    """For tables: a user's own method goes by its class."""
+    return own[1] if (own := own_method(name)) else name
+
+
+def method_fingerprint(name: str) -> str | None:
+    """Of a user's own method. fedsim's version stands for the others."""
+    return fingerprint(source_of(own[0]), own[1]) if (own := own_method(name)) else None
 
 
 def build_method(settings: "Settings", shape: "BackboneShape") -> "Method[Any]":

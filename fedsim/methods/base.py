@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fedsim.config import Settings
+from fedsim.config import Settings, Task
 from fedsim.fingerprints import derive_seed
 from fedsim.learning.cases import Cases
 from fedsim.model.backbone import Backbone, BlockDelta, Frozen
@@ -126,6 +126,8 @@ def check_weights(weights: Tensors, name: str) -> None:
 
 class Method(ABC, Generic[SettingsT]):
     settings_type: ClassVar[type[Settings]] = Settings
+    task: ClassVar[Task] = "classification"
+    """Of a user's own method. `METHODS` says it for the others."""
     sequential: ClassVar[bool] = True
     """Whether sites may take turns, one in each stage."""
     joint: ClassVar[bool] = False

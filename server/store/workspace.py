@@ -57,6 +57,14 @@ class Workspace:
         with self.reading() as session:
             return list(session.scalars(select(Run.id).order_by(Run.created, Run.id)))
 
+    def settings_of_runs(self) -> dict[str, dict[str, Any]]:
+        """By run id, oldest first."""
+        if not self.run_ids():
+            return {}
+        with self.reading() as session:
+            rows = session.execute(select(Run.id, Run.settings).order_by(Run.created, Run.id))
+            return {row.id: row.settings for row in rows}
+
     def find(self, run_id: str | None) -> str:
         """`run_id` if there is such a run, or without one the latest."""
         known = self.run_ids()

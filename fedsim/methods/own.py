@@ -1,0 +1,66 @@
+"""A user's own method, named as FILE.py:CLASS. Loading it runs the file."""
+
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fedsim.errors import InputError, suggest
+from fedsim.fingerprints import fingerprint
+
+if TYPE_CHECKING:
+    from fedsim.methods.base import Method
+
+
+def own_method(name: object) -> tuple[Path, str] | None:
+    """The file and the class, if `name` has that form."""
+    file, _, attribute = str(name).rpartition(":")
+    return (Path(file), attribute) if file.endswith(".py") else None
+
+
+def source_of(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise InputError(f"Cannot read the method in {path}: {cause}. Check the path.") from error
+
+
+def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
+    from fedsim.methods.base import Method
+
+    module = _module(path)
+    methods = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Method)
+        if value.__module__ == module.__name__ or name == attribute
+    }
+    if attribute not in methods:
+        advice = suggest(attribute, methods) if methods else "Subclass fedsim.extend.Method."
+        raise InputError(f"{path} has no method '{attribute}'. {advice}")
+    if inspect.isabstract(method := methods[attribute]):
+        missing = ", ".join(sorted(method.__abstractmethods__))
+        raise InputError(f"The method '{attribute}' in {path} must also define: {missing}.")
+    return method
+
+
+def _module(path: Path) -> ModuleType:
+    """Run once for each content that the file has."""
+    source = source_of(path)
+    name = f"fedsim_method_{fingerprint(str(path), source)[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+            raise InputError(
+                f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}. Mend the file."
+            ) from error
+    return sys.modules[name]

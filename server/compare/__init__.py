@@ -1,0 +1,1 @@
+"""`fedsim compare`: many runs, and what they say together."""

@@ -1,0 +1,132 @@
+"""Work out a comparison's rows and the settings of every run in them, before any is started."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+from fedsim.config import Settings
+from fedsim.errors import InputError, suggest
+from fedsim.methods import METHODS, method_name, method_type
+from fedsim.overrides import anchor_method, flatten, parse_assignment, resolve_settings
+from server.compare.studies import Study, Values, find_study
+from server.options import Options
+
+_MOST_SEEDS = 1000
+_OWN_OPTIONS = {"method": "--methods", "seed": "--seeds", "split.fold": "--folds"}
+_ORDERS = ("chronological", "listed", "reverse", "shuffled", "joint")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compare, as it was typed."""
+
+    study: str | None
+    methods: str | None
+    orders: str | None
+    varied: Sequence[str]
+    seeds: str | None
+    folds: int | None
+
+
+class Row(NamedTuple):
+    label: str
+    variant: str | None
+    """Its name in a study: empty for the method as it is, None if the user varied it further."""
+    runs: list[Settings]
+
+
+def design(request: Request, options: Options, given: Mapping[str, Any], sites: int) -> list[Row]:
+    """`given` are the federation's own settings."""
+    study = find_study(request.study) if request.study else Study((Settings().method,))
+    varied = dict(map(_parse_varied, request.varied))
+    for key in _OWN_OPTIONS.keys() & {*options.values, *varied}:
+        raise InputError(f"A comparison sets '{key}' itself. Give {_OWN_OPTIONS[key]}.")
+    base, preset = {**given, **study.values, **options.values}, options.preset or "default"
+    task = str(base.get("task", Settings().task))
+    methods = [anchor_method(name) for name in _items(request.methods or "")]
+    methods = methods or [m for m in study.methods if task in METHODS[m]] or [*study.methods]
+    repeats = _repeats(request)
+    orders: list[Values] = [{"schedule": order} for order in _orders(request.orders)] or [{}]
+    rows: list[Row] = []
+    read: set[str] = set()
+    for method in methods:
+        known = flatten(resolve_settings({"method": method, "task": task}).model_dump()).keys()
+        read |= known
+        own = {key: value for key, value in base.items() if key in known} | {"method": method}
+        if not (sequential := method_type(method, task).sequential):
+            own["schedule"] = "joint"
+        variants = study.variants(flatten(resolve_settings(own, preset).model_dump()), sites)
+        axes = [
+            [{key: value} for value in values] for key, values in varied.items() if key in known
+        ]
+        for (name, variant), order, *chosen in product(
+            variants.items(), orders if sequential else [{}], *axes
+        ):
+            extra = {key: value for each in chosen for key, value in each.items()}
+            values = own | order | extra | variant
+            if values.get("schedule") == "joint" and not sequential:
+                values["rotation"] = 0
+            runs = [resolve_settings(values | repeat, preset) for repeat in repeats]
+            words = [method_name(method), name, *(order.values() if orders[1:] else ())]
+            words += [f"{key}={_shown(value)}" for key, value in extra.items()]
+            plain = "" if name == next(iter(variants)) else name
+            if all(runs != row.runs for row in rows):
+                label = ", ".join(filter(None, words))
+                rows.append(Row(label, None if extra or order else plain, runs))
+    for key in (key for key in (*base, *varied) if key not in read):
+        raise InputError(f"None of these methods has a setting '{key}'. {suggest(key, read)}")
+    if len({row.label for row in rows}) < len(rows):
+        raise InputError("Two of the methods have the same name. Rename the class of one.")
+    if len({row.runs[0].task for row in rows}) > 1:
+        raise InputError("Scores of two tasks cannot be compared. Choose one with --task.")
+    return rows
+
+
+def _items(text: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+
+
+def _orders(text: str | None) -> list[str]:
+    orders = _items(text or "")
+    for order in (order for order in orders if order not in _ORDERS):
+        raise InputError(f"--orders names '{order}', no schedule. {suggest(order, _ORDERS)}")
+    return orders
+
+
+def _repeats(request: Request) -> list[Values]:
+    seeds = _seeds(request.seeds or ("1" if request.folds else "3"))
+    folds = [{"split.folds": request.folds, "split.fold": k + 1} for k in range(request.folds or 0)]
+    return [{"seed": seed} | fold for seed in seeds for fold in folds or [{}]]
+
+
+def _seeds(text: str) -> list[int]:
+    """How many, counted from 0; or a list such as 0,1,5-7."""
+    seeds: Sequence[int] = []
+    if re.fullmatch(r"[0-9]{1,4}", text):
+        seeds = range(int(text))
+    elif all(spans := [re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", i) for i in _items(text)]):
+        ranges = (range(int(span[1]), 1 + int(span[2] or span[1])) for span in spans if span)
+        seeds = list(dict.fromkeys(seed for each in ranges for seed in each[: _MOST_SEEDS + 1]))
+    if not 0 < len(seeds) <= _MOST_SEEDS:
+        raise InputError(
+            f"--seeds needs a count from 1 to {_MOST_SEEDS}, or a list such as 0,1,2 or 5-9, "
+            f"but got '{text}'."
+        )
+    return list(seeds)
+
+
+def _parse_varied(text: str) -> tuple[str, list[Any]]:
+    key, _, listed = (part.strip() for part in text.partition("="))
+    if not (key and _items(listed)):
+        raise InputError(f"--vary needs KEY=A,B, as in --vary train.epochs=2,6, but got '{text}'.")
+    try:
+        return key, tomllib.loads(f"values = [{listed}]")["values"]
+    except tomllib.TOMLDecodeError:
+        return key, [parse_assignment(f"{key}={item}")[1] for item in _items(listed)]
+
+
+def _shown(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

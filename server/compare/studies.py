@@ -1,0 +1,88 @@
+"""Ready-made comparisons, which repeat the papers' own on any federation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+from fedsim.errors import InputError, suggest
+from fedsim.methods import METHODS
+
+Values = dict[str, Any]
+Variants = dict[str, Values]
+"""By name. The first is the method as it is."""
+
+_TERMS = {
+    "positive": ("contrast.positive",),
+    "negative": ("contrast.negative_intra", "contrast.negative_cross"),
+    "intra": ("contrast.intra",),
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    methods: tuple[str, ...]
+    """Those that it runs unless others are named."""
+    variants: Callable[[Mapping[str, Any], int], Variants] = lambda _settings, _sites: {"": {}}
+    """From a method's flat settings and the number of sites."""
+    values: Values = field(default_factory=dict)
+    """For all of its runs, unless the user says otherwise."""
+
+
+def find_study(name: str) -> Study:
+    if name not in STUDIES:
+        raise InputError(f"Unknown study '{name}'. {suggest(name, STUDIES)}")
+    return STUDIES[name]
+
+
+def _fusion(_settings: Mapping[str, Any], _sites: int) -> Variants:
+    schedules = ("cosine", "linear", "exponential", "step")
+    return {name: {"fusion.enabled": True, "fusion.schedule": name} for name in schedules}
+
+
+def _only(terms: tuple[str, ...]) -> Values:
+    return {key: 0.0 for term, keys in _TERMS.items() if term not in terms for key in keys}
+
+
+def _contrast(_settings: Mapping[str, Any], _sites: int) -> Variants:
+    some = {" + ".join(kept): _only(kept) for n in (2, 1) for kept in combinations(_TERMS, n)}
+    return {"all terms": {}, **some, "no term": _only(())}
+
+
+def _orders(_settings: Mapping[str, Any], sites: int) -> Variants:
+    rotated = {f"from site {shift + 1}": {"rotation": shift} for shift in range(sites)}
+    return rotated | ({"reverse": {"schedule": "reverse"}} if sites > 2 else {})
+
+
+def _components(settings: Mapping[str, Any], _sites: int) -> Variants:
+    masks = {"adapter.min_rank": settings.get("adapter.max_rank"), "adapter.sparsity": 0.0}
+    fusion, contrast = {"fusion.enabled": False}, _only(())
+    return {
+        "full": {},
+        "without rank masks": masks,
+        "without MKI": fusion,
+        "without DCL": contrast,
+        "without all three": masks | fusion | contrast,
+    }
+
+
+def _dcrm_vit(_settings: Mapping[str, Any], _sites: int) -> Variants:
+    return {
+        "full": {},
+        "without modulation": {"modulation.enabled": False},
+        "without router": {"router.kind": "uniform"},
+        "without synthesiser": {"synthesiser.enabled": False},
+        "without meta-learning": {"meta.enabled": False},
+        "without attention bias": {"attention_bias.enabled": False},
+        "without rescaling": {"modulation.rescale": False},
+    }
+
+
+STUDIES = {
+    "baselines": Study(tuple(METHODS)),
+    "components": Study(("dk-ddil",), _components),
+    "fusion": Study(("dk-ddil",), _fusion),
+    "contrast": Study(("dk-ddil",), _contrast),
+    "orders": Study(("dk-ddil",), _orders),
+    "dcrm-vit": Study(("dcrm-vit",), _dcrm_vit, {"schedule": "joint"}),
+}

@@ -1,0 +1,90 @@
+"""Do a comparison's runs: in this process, or in one process for each of several devices."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+from fedsim.errors import RunError
+from server import launch
+from server.compare.jobs import Job
+from server.progress import Listener
+from server.store.workspace import Workspace
+
+
+class Outcome(NamedTuple):
+    run: str | None
+    error: str | None = None
+
+
+def carry_out(
+    jobs: Sequence[Job],
+    workspace: Workspace,
+    devices: Sequence[str],
+    begin: Callable[[Job, str], Listener],
+) -> Iterator[tuple[Job, Outcome]]:
+    """A run that fails does not stop the others. Bad input does.
+
+    `begin` is told of each job and its device. Its listener hears only a run in this process.
+    """
+    if len(devices) == 1:
+        for job in jobs:
+            yield job, _do(job, workspace.folder, devices[0], begin(job, devices[0]))
+        return
+    context = multiprocessing.get_context("spawn")
+    theirs, ours = context.Pipe(duplex=False)
+    with ExitStack() as stack:
+        free = [
+            (stack.enter_context(ProcessPoolExecutor(1, context, _tether, (theirs,))), device)
+            for device in devices
+        ]
+        stack.callback(ours.close)
+        waiting = list(jobs)
+        busy: dict[Future[Outcome], tuple[Job, tuple[ProcessPoolExecutor, str]]] = {}
+        while waiting or busy:
+            while waiting and free:
+                job, (pool, device) = waiting.pop(0), free.pop(0)
+                begin(job, device)
+                future = pool.submit(_do, job, workspace.folder, device, Listener())
+                busy[future] = job, (pool, device)
+            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                job, worker = busy.pop(future)
+                free.append(worker)
+                try:
+                    yield job, future.result()
+                except BrokenProcessPool:
+                    raise RunError(
+                        f"The process for '{job.title}' on {worker[1]} died, perhaps for lack of "
+                        "memory. Give fewer --devices."
+                    ) from None
+        for pool, _ in free:
+            pool.shutdown()
+
+
+def _do(job: Job, folder: Path, device: str, listener: Listener) -> Outcome:
+    workspace = Workspace(folder)
+    try:
+        if job.run:
+            return Outcome(launch.resume(workspace, job.run, job.options, device, listener))
+        return Outcome(launch.start(workspace, job.options, device, listener))
+    except RunError as error:
+        return Outcome(None, "\n".join([str(error), *getattr(error, "__notes__", ())]))
+
+
+def _tether(parent: Connection) -> None:
+    """End when the parent closes its end or dies. A run can be resumed from any moment."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            parent.recv()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
