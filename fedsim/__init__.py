@@ -1,7 +1,7 @@
 """Hospitals teach one imaging model in turn, without sharing or keeping images.
 
-The public Python interface is `fedsim.simulate`, `fedsim.load_model` and `fedsim.errors`.
-The rest is internal.
+The public Python interface is `fedsim.simulate`, `fedsim.load_model`, `fedsim.errors` and
+`fedsim.extend`. The rest is internal.
 """
 
 import importlib.util

@@ -13,6 +13,7 @@ from server.run import run
 from server.terminal.exits import new_app, run_to_exit
 from server.terminal.models import export, join, withdraw
 from server.terminal.options import JsonOption, WorkspaceOption
+from server.terminal.repeat import repeat
 from server.terminal.runs import app as runs
 from sites.cache_command import cache
 from sites.check.command import check
@@ -23,6 +24,7 @@ from sites.node.command import app as site
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
 app.command()(run)
 app.command()(compare)
+app.command()(repeat)
 app.command()(check)
 app.command()(cache)
 app.command("import")(import_dataset)

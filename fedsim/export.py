@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +13,10 @@ from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
+from fedsim.methods import method_type
 from fedsim.methods.base import Model
-from fedsim.overrides import explain, resolve_settings
+from fedsim.methods.own import own_method
+from fedsim.overrides import anchor_method, explain, resolve_settings
 from fedsim.protocol import Scope
 from fedsim.tensors import Tensors, from_bytes, to_bytes
 
@@ -91,6 +94,7 @@ class Export:
         content = _read(folder, TENSORS)
         if _digest(content) != record["tensors"]:
             raise _damaged(folder, f"{TENSORS} is not the file that was exported")
+        record = _with_trusted_method(record, folder)
         try:
             manifest = ModelManifest.model_validate(record)
             resolve_settings(manifest.settings | manifest.preprocessing)
@@ -123,6 +127,21 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if record.pop("checksum", None) != fingerprint(record):
         raise _damaged(folder, f"{MANIFEST} has been changed")
     return record
+
+
+def _with_trusted_method(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A model may come from anyone, so it never chooses which code is run."""
+    settings = record.get("settings")
+    if not (isinstance(settings, dict) and (own := own_method(settings.get("method")))):
+        return record
+    if not (file := os.environ.get("FEDSIM_METHOD_FILE")):
+        raise InputError(
+            f"The model in {folder} needs the method '{own[1]}' from the file {own[0].name}. "
+            "If you have that file and trust its code, set FEDSIM_METHOD_FILE to its path."
+        )
+    method = anchor_method(f"{file}:{own[1]}")
+    method_type(method, str(settings.get("task")))
+    return record | {"settings": settings | {"method": method}}
 
 
 def _read(folder: Path, name: str) -> bytes:

@@ -76,7 +76,9 @@ def preset_values(preset: str) -> dict[str, Any]:
 def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Settings:
     """The chosen method's settings: its defaults, then the preset, then `values`."""
     given = flatten(values)
-    method = str(given.get("method", Settings().method))
+    method = given.get("method", Settings().method)
+    if not isinstance(method, str):
+        raise InputError(f"Bad setting: method is {method!r}, but it should be one name.")
     task = str(given.get("task", Settings().task))
     if task not in TASK_DEFAULTS:
         raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError, first_few
-from fedsim.methods import build_method
+from fedsim.methods import build_method, method_type
 from server.options import Options
 from server.progress import Listener
 from server.schedules import Roster
@@ -75,9 +75,15 @@ class Embedded:
         from sites.site import release_backbone, shared_backbone, shared_clip
 
         errors: dict[str, Exception] = {}
+        sites = self.sites
+        if method_type(settings.method, settings.task).pools:
+            sites = [
+                site.model_copy(update={"peers": [peer for peer in sites if peer is not site]})
+                for site in sites
+            ]
         nodes: dict[str, Any] = {
             site.name: {"site": site.model_dump_json(), "cache": str(self.cache), "device": device}
-            for site in self.sites
+            for site in sites
         }
         config: dict[str, Any] = {"workspace": str(workspace.folder), "run": run_id}
         try:

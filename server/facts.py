@@ -24,8 +24,10 @@ def stage_facts(
             turn.site: _tensor_bytes(method, (replace(turn, round=number) for number in rounds))
             for turn in turns
         },
-        "fusion": _fusion(method, rounds) if len(contributions) > len(turns) else None,
-        "similarity": _similarity(contributions) if len(turns) == 1 else None,
+        "fusion": _fusion(method, rounds)
+        if method.inherits != "nothing" and len(contributions) > len(turns)
+        else None,
+        "similarity": None if method.settings.schedule == "joint" else _similarity(contributions),
     }
 
 

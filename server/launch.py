@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
+from fedsim.methods import method_type
 from fedsim.overrides import flatten, preset_values, resolve_settings
 from server.embedded import Embedded, forget_run
 from server.options import Options
@@ -133,6 +134,11 @@ def _prepare(
     if run.settings:
         return runtime.only(run.federation["sites"]), resolve_settings(run.settings)
     settings = resolve_settings(runtime.settings | options.values, options.preset or "default")
+    if not isinstance(runtime, Embedded) and method_type(settings.method, settings.task).pools:
+        raise InputError(
+            f"The method '{settings.method}' brings all images together, which only a simulation "
+            "may do. Leave out --superlink, or choose another method."
+        )
     roster = runtime.roster.model_dump()
     workspace.update(run_id, settings=settings.model_dump(mode="json"), federation=roster)
     return runtime, settings

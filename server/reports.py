@@ -7,6 +7,7 @@ from typing import Any
 
 from fedsim.errors import first_few
 from fedsim.fingerprints import fingerprint
+from fedsim.methods import CAVEATS
 from fedsim.protocol import Description
 from server.plan import Plan
 from server.results import Results
@@ -110,7 +111,8 @@ def _costs(run: Run, plan: Plan) -> Report:
 
 
 def _caveats(run: Run, plan: Plan) -> list[str]:
-    caveats = []
+    method = run.settings.get("method")
+    caveats = [CAVEATS[method]] if method in CAVEATS else []
     if run.settings.get("split", {}).get("by") == "image":
         caveats.append(
             "LEAKY: the split is by image, so a patient can be in both training and test. "

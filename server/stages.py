@@ -12,7 +12,7 @@ from fedsim.fingerprints import fingerprint
 from fedsim.learning.alignment import solve_alignment
 from fedsim.learning.statistics import check_moments, from_reply, pool
 from fedsim.methods import build_method
-from fedsim.methods.base import Contribution, Returns, Turn
+from fedsim.methods.base import Contribution, Returns, Turn, pooled_turn
 from fedsim.model.familiarity import THRESHOLD, choose_threshold
 from fedsim.overrides import resolve_settings
 from fedsim.tensors import Shapes, Tensors, from_bytes, prefixed, to_bytes
@@ -215,7 +215,7 @@ class Stages:
         return prefixed("zero_shot", solve_alignment(moments, features, ridge))
 
     def _turns(self, stage: int, number: int, names: list[str]) -> list[Turn]:
-        return [
+        turns = [
             Turn(
                 site=site.site,
                 stage=stage,
@@ -227,6 +227,7 @@ class Stages:
             )
             for site in map(self._plan.sites.__getitem__, names)
         ]
+        return [pooled_turn(turns)] if self._method.pools else turns
 
     def _context(self, stage: int) -> dict[str, Any]:
         return {

@@ -93,6 +93,8 @@ class SiteSpec(_SiteEntry):
     path: Path
     aliases: dict[str, str] = {}
     synthetic: bool = False
+    peers: list["SiteSpec"] = []
+    """The other sites, for a simulation of pooling their data."""
 
 
 @dataclass(frozen=True)

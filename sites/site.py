@@ -1,6 +1,7 @@
 """A site's answer to each request. Built anew for every message, from the request and the disk."""
 
 import platform
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,17 @@ from fedsim.config import BackboneSettings, Settings, VolumeSettings, ZeroShotSe
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
+from fedsim.learning.cases import Cases, joined
 from fedsim.learning.statistics import as_reply, measure, pool
 from fedsim.methods import build_method, method_fingerprint
-from fedsim.methods.base import Method, Model, Turn
+from fedsim.methods.base import Method, Model, Turn, pooled_turn
 from fedsim.model.backbone import Backbone
 from fedsim.model.clip import Clip
 from fedsim.model.device import choose_device
 from fedsim.model.loading import load_backbone
 from fedsim.overrides import resolve_settings
 from fedsim.tensors import Tensors
-from sites.case import SPLITS, Case
+from sites.case import SPLITS, Case, Split
 from sites.dataset import Dataset
 from sites.errors import DataChangedError
 from sites.features import FeatureCache
@@ -126,17 +128,12 @@ class Site:
 
     def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
         state = self._state.before_round(request.stage, request.round)
-        classes, counts = self._taught, self._manifest.counts("train")
-        cases = self._data.cases(self._training, classes)
-        validation = self._data.cases(self._manifest.select("validation", classes), classes)
-        turn = Turn(
-            site=self._spec.name,
-            stage=request.stage,
-            round=request.round,
-            classes=classes,
-            counts=[counts[label] for label in classes],
-            cases=len(cases),
-            scope=request.scope,
+        sites = [self, *self._peers(request.scope)]
+        turn = self._turn(request)
+        if self._method.pools:
+            turn = pooled_turn([site._turn(request) for site in sites])
+        cases, validation = (
+            joined([site._cases(split, turn.classes) for site in sites]) for split in SPLITS[:2]
         )
         result = self._method.train(turn, self._backbone, cases, validation, tensors, state)
         self._state.save_round(request.stage, request.round, result.state)
@@ -170,7 +167,34 @@ class Site:
         if manifest := self._state_in(run).manifest():
             self._state.save_manifest(manifest)
 
+    def _turn(self, request: protocol.Train) -> Turn:
+        counts = self._manifest.counts("train")
+        return Turn(
+            site=self._spec.name,
+            stage=request.stage,
+            round=request.round,
+            classes=self._taught,
+            counts=[counts[label] for label in self._taught],
+            cases=len(self._training),
+            scope=request.scope,
+        )
+
+    def _cases(self, split: Split, classes: list[str]) -> Cases:
+        return self._data.cases(self._manifest.select(split, self._taught), classes)
+
+    def _peers(self, scope: protocol.Scope) -> list["Site"]:
+        """The sites whose cases this one trains on besides its own."""
+        names, specs = set(scope.sites) - {self._spec.name}, self._spec.peers
+        if not self._method.pools:
+            return []
+        if names != {spec.name for spec in specs}:
+            raise InputError(f"The method '{self._settings.method}' runs only in a simulation.")
+        ordered = sorted(specs, key=lambda spec: spec.name)
+        return [Site(spec, self._cache, self._device, self._request) for spec in ordered]
+
     def _scorer(self, model: Model) -> Scorer:
+        if self._method.told_site:
+            model = replace(model, site=self._spec.name)
         predict = self._method.predictor(self._backbone, model)
         return Scorer(self._data, model, predict, self._settings)
 

@@ -52,6 +52,8 @@ class Cases:
 
 def joined(parts: Sequence[Cases]) -> Cases:
     """Several sites' cases as one site's."""
+    if len(parts) == 1:
+        return parts[0]
     places = [(part, index) for part in parts for index in range(len(part))]
 
     def load(chosen: list[int]) -> Frozen:

@@ -17,7 +17,20 @@ METHODS = {
     "dk-ddil": {"classification": "dk_ddil:DkDdil"},
     "dcrm-vit": {"classification": "dcrm_vit:DcrmVit", "segmentation": "dcrm_vit:DcrmVitMasks"},
     "simplecil": {"classification": "simplecil:SimpleCil"},
+    "ranpac": {"classification": "ranpac:RanPac"},
+    "finetune": {"classification": "finetune:Finetune", "segmentation": "finetune:FinetuneMasks"},
+    "fedavg": {"classification": "fedavg:FedAvg", "segmentation": "fedavg:FedAvgMasks"},
+    "fedprox": {"classification": "fedprox:FedProx", "segmentation": "fedprox:FedProxMasks"},
+    "local": {"classification": "local:Local", "segmentation": "local:LocalMasks"},
+    "pooled": {"classification": "pooled:Pooled", "segmentation": "pooled:PooledMasks"},
 }
+
+CAVEATS = {
+    "local": "The method 'local' is told which site each image comes from. No other method is.",
+    "pooled": "The method 'pooled' breaks the rules: it brings all sites' training images "
+    "together, to show the ceiling.",
+}
+"""To be shown wherever the method's scores are."""
 
 
 def method_type(name: str, task: str = "classification") -> "type[Method[Any]]":

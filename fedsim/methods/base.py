@@ -4,8 +4,9 @@ A method keeps no state. The same class runs on both sides, and only tensors pas
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
@@ -78,6 +79,8 @@ class Model:
 
     scope: Scope
     tensors: Tensors
+    site: str | None = None
+    """Where it is used. Only a method that asks is told."""
 
 
 class RoundResult(NamedTuple):
@@ -107,6 +110,20 @@ def label_space(contributions: Sequence[Contribution]) -> list[str]:
     return list(dict.fromkeys(label for part in contributions for label in part.classes))
 
 
+def pooled_turn(turns: Sequence[Turn]) -> Turn:
+    """The turn of the scope's first site, if it holds the cases of all `turns`."""
+    scope, counts = turns[0].scope, Counter[str]()
+    for turn in turns:
+        counts.update(dict(zip(turn.classes, turn.counts, strict=True)))
+    return replace(
+        turns[0],
+        site=scope.sites[0],
+        classes=scope.classes,
+        counts=[counts[label] for label in scope.classes],
+        cases=sum(turn.cases for turn in turns),
+    )
+
+
 def places_of(classes: Sequence[str], among: Sequence[str]) -> Tensor:
     return torch.tensor([among.index(label) for label in classes], dtype=torch.long)
 
@@ -133,6 +150,10 @@ class Method(ABC, Generic[SettingsT]):
     joint: ClassVar[bool] = False
     """Whether all sites may train in every round of one stage. That needs `merge`, and `send` and
     `reply_shapes` must then give the same for every site."""
+    pools: ClassVar[bool] = False
+    """Whether the first site trains for all, on their joined cases. Only a simulation can."""
+    told_site: ClassVar[bool] = False
+    """Whether `Model.site` is given."""
     inherits: ClassVar[Literal["nothing", "influence", "model"]] = "model"
     """What a stage takes from those before it. If it is the model itself, an earlier site cannot
     withdraw unless the later ones train again."""
@@ -201,4 +222,4 @@ class Method(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
-        """Site: a function that scores batches. It is never told where an image came from."""
+        """Site: a function that scores batches. Only `told_site` lets it know their site."""

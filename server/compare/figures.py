@@ -80,14 +80,18 @@ def _stages(comparison: Report) -> Any:
         ),
     )
     filled = base.encode(fill=alt.Fill("row:N", scale=colours, legend=None))
-    return alt.layer(
-        filled.mark_area(opacity=0.1).encode(y=alt.Y("low:Q", title=axis), y2="high:Q"),
-        lines,
-        filled.mark_point(opacity=1, strokeWidth=0, size=50).encode(y=y),
-    ).properties(
-        title=alt.Title(title(comparison), subtitle="Mean ± standard deviation"),
-        width=360,
-        height=260,
+    return (
+        alt.layer(
+            filled.mark_area(opacity=0.1).encode(y=alt.Y("low:Q", title=axis), y2="high:Q"),
+            lines,
+            filled.mark_point(opacity=1, strokeWidth=0, size=50).encode(y=y),
+        )
+        .resolve_legend(color="independent", fill="independent", strokeDash="independent")
+        .properties(
+            title=alt.Title(title(comparison), subtitle="Mean ± standard deviation"),
+            width=360,
+            height=260,
+        )
     )
 
 

@@ -1,12 +1,13 @@
 """Drive a method by hand through two sites, as the server would."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 
-from fedsim.learning.cases import Cases
+from fedsim.learning.cases import Cases, joined
 from fedsim.methods import build_method, method_type
-from fedsim.methods.base import Contribution, Model, Returns, Turn
+from fedsim.methods.base import Contribution, Model, Returns, Turn, pooled_turn
 from fedsim.overrides import resolve_settings
 from fedsim.protocol import Scope
 from fedsim.tensors import check_tensors, from_bytes, to_bytes
@@ -51,6 +52,8 @@ def teach(backbone, method):
     """Two sites, the second with a new class. Everything passes through bytes, as in a run."""
     data = {site: make_cases(backbone, n, [0] * 6 + [1] * 3) for n, site in enumerate(SITES, 1)}
     validation, joint = make_cases(backbone, 9, [0, 1]), method.settings.schedule == "joint"
+    if method.pools:
+        return _teach_pooled(backbone, method, list(data.values()), validation)
     parts, sent, replies, states = [], [], [], {site: {} for site in SITES}
     for stage, sites in enumerate([list(SITES)] if joint else [[site] for site in SITES], start=1):
         returned, scope = {}, scope_of(len(parts) + len(sites))
@@ -70,7 +73,22 @@ def teach(backbone, method):
     return SimpleNamespace(parts=parts, sent=sent, replies=replies, data=list(data.values()))
 
 
+def _teach_pooled(backbone, method, data, validation):
+    cases = joined([data[0], replace(data[1], labels=data[1].labels + 1)])
+    returned, state = {}, {}
+    for number in range(1, method.rounds + 1):
+        turn = pooled_turn([Turn(s, 1, number, SITES[s], [6, 3], 9, scope_of(2)) for s in SITES])
+        sent = method.send(turn, [], returned)
+        returned, _, state = method.train(turn, backbone, cases, validation, sent, state)
+        check_tensors(returned, method.reply_shapes(turn))
+        method.check_reply(returned)
+    part = Contribution(turn.site, turn.site, turn.classes, turn.counts, turn.cases, returned)
+    return SimpleNamespace(parts=[part], data=data)
+
+
 def predict(backbone, method, parts, grid, frozen):
-    model = Model(scope_of(len(parts)), through_bytes(method.assemble(parts, grid)))
+    model = Model(
+        scope_of(2 if method.pools else len(parts)), through_bytes(method.assemble(parts, grid))
+    )
     with torch.no_grad():
         return method.predictor(backbone, model)(frozen)

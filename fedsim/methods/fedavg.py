@@ -1,0 +1,32 @@
+"""FedAvg (McMahan et al., 2017) on one LoRA: all sites train, and Flower averages by their cases.
+
+As is usual, the two factors are averaged apart. Each site keeps its own optimiser's moments.
+"""
+
+from collections.abc import Sequence
+
+from fedsim.methods.base import Contribution, Returns, Turn
+from fedsim.methods.lora import LoraMethod, LoraSettings, LoraT
+from fedsim.model.decoder import DecoderSettings
+from fedsim.tensors import Tensors
+
+
+class FedAvg(LoraMethod[LoraT]):
+    settings_type = LoraSettings
+    sequential, joint = False, True
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        return returned or self.untrained(turn.scope.classes)
+
+    def merge(
+        self, returns: Returns, earlier: Sequence[Contribution], returned: Tensors
+    ) -> Tensors:
+        return returns.mean(returns.replies)
+
+
+class FedAvgMaskSettings(LoraSettings):
+    decoder: DecoderSettings = DecoderSettings()
+
+
+class FedAvgMasks(FedAvg[FedAvgMaskSettings]):
+    settings_type = FedAvgMaskSettings

@@ -1,0 +1,84 @@
+"""Each site alone: `routed` as if it were the only site, and told the site at test time.
+
+An image from anywhere else gets the mean answer of all the sites' models.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fedsim.methods.base import (
+    Candidate,
+    Contribution,
+    Model,
+    Prediction,
+    Predictor,
+    Turn,
+    label_space,
+    places_of,
+)
+from fedsim.methods.routed import Routed
+from fedsim.methods.routed_masks import RoutedMasks
+from fedsim.model.backbone import Backbone, Frozen
+from fedsim.model.readout import with_background
+from fedsim.protocol import Scope
+from fedsim.tensors import Tensors, numbered, prefixed
+
+
+class Local(Routed):
+    inherits, told_site = "nothing", True
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        return super().send(turn, [], returned)
+
+    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
+        return _side_by_side(Routed(self.settings, self.shape), contributions, grid)
+
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        return _own_or_mean(Routed(self.settings, self.shape), backbone, model)
+
+
+class LocalMasks(RoutedMasks):
+    inherits, told_site = "nothing", True
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        return super().send(turn, [], returned)
+
+    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
+        return _side_by_side(RoutedMasks(self.settings, self.shape), contributions, grid)
+
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        return _own_or_mean(RoutedMasks(self.settings, self.shape), backbone, model)
+
+
+def _side_by_side(
+    alone: Routed | RoutedMasks, contributions: Sequence[Contribution], grid: Sequence[Candidate]
+) -> Tensors:
+    classes, tensors = label_space(contributions), {}
+    for index, part in enumerate(contributions):
+        own = alone.assemble([part], grid) | {"places": places_of(part.classes, classes)}
+        tensors |= prefixed(f"alone.{index}", own)
+    return tensors
+
+
+def _own_or_mean(alone: Routed | RoutedMasks, backbone: Backbone, model: Model) -> Predictor:
+    scope, masks = model.scope, isinstance(alone, RoutedMasks)
+    members: list[tuple[Predictor, Tensor]] = []
+    for site, tensors in zip(scope.sites, numbered("alone", model.tensors), strict=True):
+        if model.site == site or model.site not in scope.sites:
+            places = tensors["places"].to(backbone.device)
+            classes = [scope.classes[place] for place in places.tolist()]
+            own = Model(Scope(sites=[site], groups=[site], classes=classes), tensors)
+            members.append(
+                (alone.predictor(backbone, own), with_background(places) if masks else places)
+            )
+
+    def widened(answer: Tensor, places: Tensor) -> Tensor:
+        shape = (*answer.shape[:2], masks + len(scope.classes), *answer.shape[3:])
+        return answer.new_zeros(shape).index_copy(2, places, answer)
+
+    def predict(frozen: Frozen) -> Prediction:
+        first, *rest = (widened(own(frozen).probabilities, places) for own, places in members)
+        return Prediction(sum(rest, first) / len(members))
+
+    return predict

@@ -1,0 +1,27 @@
+"""The ceiling, which breaks the rules: `routed` at one virtual site that holds all training data.
+
+It takes over whatever `routed` does at a single site. Fusion and routing have nothing to act on.
+"""
+
+from fedsim.methods.base import Model, Predictor
+from fedsim.methods.routed import Routed
+from fedsim.methods.routed_masks import RoutedMasks
+from fedsim.model.backbone import Backbone
+
+
+class Pooled(Routed):
+    sequential, joint, pools = False, True, True
+
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        return _unrouted(super().predictor(backbone, model))
+
+
+class PooledMasks(RoutedMasks):
+    sequential, joint, pools = False, True, True
+
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        return _unrouted(super().predictor(backbone, model))
+
+
+def _unrouted(predict: Predictor) -> Predictor:
+    return lambda frozen: predict(frozen)._replace(site_weights=None)

@@ -1,0 +1,228 @@
+import csv
+import json
+import re
+import shutil
+
+import pytest
+from scipy.stats import ttest_rel
+
+from fedsim.errors import RunError
+from fedsim.methods import METHODS
+from server.compare import tables
+from server.compare.studies import STUDIES
+from server.reports import build_report
+from server.store.workspace import Workspace
+from sites.site import Site
+from tests.helpers import ROOT, set_flags, write_site
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """`pale` and `grey` look alike, so that scores differ from run to run."""
+    write_site(tmp_path / "pair" / "north", {"pale": 12, "grey": 12}, "2015")
+    write_site(tmp_path / "pair" / "south", {"pale": 8, "grey": 8, "red": 8}, "2020", border=200)
+    return tmp_path / "pair"
+
+
+@pytest.fixture
+def compare(command, pair, tiny):
+    def run(*arguments, code=0):
+        flags = ["--data", pair, "--devices", "cpu", *set_flags(tiny | {"train.epochs": 1})]
+        result = command("compare", *flags, *arguments)
+        assert result.code == code, result.err
+        return json.loads(result.out) if "--json" in arguments else result
+
+    return run
+
+
+@pytest.fixture
+def ridge(tmp_path):
+    """The manual's example."""
+    page = (ROOT / "docs" / "own-method.md").read_text(encoding="utf-8")
+    source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    assert len(source.splitlines()) < 60
+    (tmp_path / "ridge.py").write_text(source, encoding="utf-8")
+    return tmp_path / "ridge.py"
+
+
+def states(plan):
+    return [job["state"] for job in plan]
+
+
+def test_a_comparison_resumes_tests_its_pairs_and_writes_its_files(
+    compare, ridge, pair, workspace, monkeypatch, tmp_path, simulate
+):
+    asked = ("--methods", "simplecil,ridge.py:Ridge", "--seeds", "3", "--set", "penalty=0.5")
+    asked += ("--score", "validation_log_loss")
+    assert states(compare(*asked, "--dry-run", "--json")) == ["new"] * 6
+    assert not workspace.exists()
+
+    def stop(site, request, tensors, honest=Site.train):
+        if (request.settings["seed"], request.stage) == (1, 2):
+            raise KeyboardInterrupt
+        return honest(site, request, tensors)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Site, "train", stop)
+        assert "goes on from here" in compare(*asked, code=130).err
+    plan = compare(*asked, "--dry-run", "--json")
+    assert states(plan) == ["finished"] * 2 + ["stopped"] + ["new"] * 3
+    first, second = compare(*asked, "--json", "--to", "out")["rows"]
+    assert len(Workspace(workspace).run_ids()) == 6
+    assert first["runs"][:2] == [plan[0]["run"], plan[2]["run"]]
+
+    def losses(row):
+        reports = (build_report(Workspace(workspace), run) for run in row["runs"])
+        return [report["stages"][-1]["validation"]["log_loss"] for report in reports]
+
+    expected = ttest_rel(losses(second), losses(first))
+    assert second["against_first"]["p"] == pytest.approx(expected.pvalue)
+    alone = simulate(pair, {"penalty": 0.5}, method="ridge.py:Ridge", seed=2)
+    assert alone["summary"]["final_accuracy"] == second["scores"]["final_accuracy"]["values"][2]
+    assert alone["details"]["pooled"]["classes"]["red"]["sensitivity"] == 1
+
+    files = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    lines = list(csv.DictReader(files["comparison.csv"].decode().splitlines()))
+    assert float(lines[1]["p"]) == second["against_first"]["p"]
+    mean = f"{100 * second['scores']['final_accuracy']['mean']:.1f}"
+    for name in ("txt", "md", "tex"):
+        assert re.search(f"Ridge.* {mean} ", files[f"comparison.{name}"].decode())
+    for name in ("scores", "stages"):
+        assert b">Ridge<" in files[f"comparison-{name}.svg"]
+        assert files[f"comparison-{name}.pdf"].startswith(b"%PDF")
+
+    ridge.write_text(ridge.read_text(encoding="utf-8") + "# Edited.\n", encoding="utf-8")
+    assert states(compare(*asked, "--dry-run", "--json")) == ["finished", "new"] * 3
+    shutil.copy(pair / "south" / "images" / "023.png", pair / "north" / "images" / "000.png")
+    assert states(compare(*asked, "--dry-run", "--json")) == ["new"] * 6
+
+
+def test_every_method_runs_and_a_failed_one_does_not_stop_the_rest(compare, monkeypatch, workspace):
+    def fail(site, request, tensors, honest=Site.train):
+        if request.settings["method"] == "routed":
+            raise RunError("spoilt")
+        return honest(site, request, tensors)
+
+    monkeypatch.setattr(Site, "train", fail)
+    result = compare("--study", "baselines", "--seeds", "1", "--json", code=1)
+    assert result["failed"] == ["routed, seed 0"]
+    rows = {row["label"]: row for row in result["rows"] if row["runs"]}
+    assert rows.keys() == METHODS.keys() - {"routed"}
+    assert any("breaks the rules" in note for note in result["notes"])
+    reports = {name: build_report(Workspace(workspace), r["runs"][0]) for name, r in rows.items()}
+    assert len({report["fingerprints"]["split"] for report in reports.values()}) == 1
+    for name in ("pooled", "local"):
+        details = reports[name]["details"]["sites"]
+        assert details["south"]["classes"]["red"]["sensitivity"] == 1
+    assert reports["local"]["details"]["sites"]["north"]["classes"]["red"]["ppv"] is None
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_the_rows_of_a_study_all_differ(compare, study):
+    plan = compare("--study", study, "--seeds", "1", "--dry-run", "--json")
+    sizes = {"components": 5, "fusion": 4, "contrast": 8, "orders": 2, "dcrm-vit": 7}
+    distinct = {json.dumps(job["settings"]) for job in plan}
+    assert len(distinct) == len(plan) == sizes.get(study, len(METHODS))
+
+
+def test_the_ablation_of_dcrm_vit_trains_seven_different_models(compare):
+    brief = ("--seeds", "1", "--set", "meta.rounds_per_epoch=3")
+    rows = compare("--study", "dcrm-vit", *brief, "--validation", "--json")["rows"]
+    assert len({row["scores"]["validation_log_loss"]["mean"] for row in rows}) == 7
+    assert all(name.startswith("validation_") for name in rows[0]["scores"])
+
+
+def test_a_setting_goes_to_the_methods_that_have_it(compare):
+    asked = ("--methods", "simplecil,fedavg", "--orders", "listed,reverse", "--folds", "2")
+    plan = compare(*asked, "--vary", "lora.rank=2,4", "--dry-run", "--json")
+    rows = ["simplecil, listed", "simplecil, reverse", "fedavg, lora.rank=2", "fedavg, lora.rank=4"]
+    assert [job["row"] for job in plan] == rows * 2
+    assert [job["settings"]["split"]["fold"] for job in plan] == [1] * 4 + [2] * 4
+
+
+def test_published_figures_stand_beside_an_order_of_the_papers_data_set(compare, pair, workspace):
+    (pair / "federation.toml").write_text('name = "Office-Home"')
+    asked = ("--study", "orders", "--methods", "simplecil", "--set", "split.by=image")
+    text = compare(*asked, "--seeds", "1").out
+    assert re.search(r"from site 2 .* 73\.1 +78\.4\n", text)
+    assert "not reproduced" in text
+    assert "LEAKY" in text
+    assert build_report(Workspace(workspace))["order"] == ["south", "north"]
+
+
+def test_names_stay_text_in_every_format():
+    score = {"mean": 0.5, "deviation": None, "values": [0.5]}
+    label = r"=a|<b>_c & \input{d}"
+    row = {"label": label, "runs": ["r"], "scores": {"final_accuracy": score}}
+    comparison = {
+        "federation": "100%", "synthetic": False, "study": None, "validation": False,
+        "score": "final_accuracy", "notes": [],
+        "rows": [row | {"against_first": None, "published": {}}],
+    }
+    assert r"| =a\|\<b\>\_c \& \\input{d} | 1 | 50.0 |" in tables.as_markdown(comparison)
+    assert r"\_c \& \textbackslash{}input\{d\} & 1 & 50.0" in tables.as_latex(comparison)
+    assert f'"\'{label}"' in tables.as_csv(comparison)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Say what to compare"),
+        (["--study", "fusoin"], "Did you mean 'fusion'"),
+        (["--methods", "routed,ridge.py:Rigde"], "Did you mean 'Ridge'"),
+        (["--methods", "absent.py:Ridge"], "Cannot read the method"),
+        (["--methods", "ridge.py"], "Name its class too"),
+        (["--seeds", "5-2"], "--seeds needs"),
+        (["--vary", "train.epoch=1,2"], "Did you mean 'train.epochs'"),
+        (["--vary", "train.epochs=1,0"], "train.epochs is 0"),
+        (["--vary", "seed=1,2"], "Give --seeds"),
+        (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
+        (["--seeds", "2", "--devices", "cpu,tpu"], "no device 'tpu'"),
+        (["--seeds", "2", "--to", "ridge.py/out"], "Cannot write to"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(compare, ridge, workspace, arguments, message):
+    assert message in compare(*arguments, code=2).err
+    assert not workspace.exists()
+
+
+@pytest.mark.processes
+def test_two_devices_give_what_one_does(compare, tmp_path):
+    asked = ("--methods", "finetune", "--seeds", "3", "--json")
+    one, two = (
+        compare(*asked, "--devices", devices, "--workspace", tmp_path / devices)["rows"][0]
+        for devices in ("cpu", "cpu,cpu")
+    )
+    assert one["scores"]["validation_log_loss"] == two["scores"]["validation_log_loss"]
+
+
+def test_only_the_user_chooses_code_to_run(command, simulate, pair, ridge, tmp_path, monkeypatch):
+    report = simulate(pair, method="ridge.py:Ridge")
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    assert command("export", "--to", "model").code == 0
+    image = pair / "south" / "images" / "023.png"
+    trusted = shutil.copy(ridge, tmp_path / "trusted.py")
+    ridge.write_text("open('ran', 'w').close()\n1 / 0\n")
+    assert "FEDSIM_METHOD_FILE" in command("predict", "model", image).err
+    assert "names code to run" in command("repeat", "report.json", "--data", pair).err
+    (pair / "federation.toml").write_text('[settings]\nmethod = "ridge.py:Ridge"')
+    assert "names code to run" in command("run", "--data", pair).err
+    assert not (tmp_path / "ran").exists()
+    (pair / "federation.toml").unlink()
+    broken = command("run", "--data", pair, "--method", "ridge.py:Ridge")
+    assert (broken.code, "line 2: ZeroDivisionError" in broken.err) == (2, True)
+    monkeypatch.setenv("FEDSIM_METHOD_FILE", str(trusted))
+    assert json.loads(command("predict", "model", image, "--json").out)[0]["label"] == "red"
+
+
+def test_a_run_is_repeated_from_its_report_only_on_the_same_data(
+    command, unbroken, federation, tmp_path, workspace
+):
+    (tmp_path / "report.json").write_text(json.dumps(unbroken.report))
+    again = command("repeat", "report.json", "--data", federation, "--device", "cpu")
+    assert (again.code, "Every score equals" in again.err) == (0, True)
+    assert "leave out 'seed'" in command("repeat", "--set", "seed=1").err
+    shutil.copy(federation / "east/images/000.png", federation / "north/images/000.png")
+    refused = command("repeat", "--device", "cpu")
+    assert (refused.code, "or split at north are not those" in refused.err) == (2, True)
+    assert len(Workspace(workspace).run_ids()) == 1
