@@ -155,8 +155,12 @@ def test_names_stay_text_in_every_format():
     label = r"=a|<b>_c & \input{d}"
     row = {"label": label, "runs": ["r"], "scores": {"final_accuracy": score}}
     comparison = {
-        "federation": "100%", "synthetic": False, "study": None, "validation": False,
-        "score": "final_accuracy", "notes": [],
+        "federation": "100%",
+        "synthetic": False,
+        "study": None,
+        "validation": False,
+        "score": "final_accuracy",
+        "notes": [],
         "rows": [row | {"against_first": None, "published": {}}],
     }
     assert r"| =a\|\<b\>\_c \& \\input{d} | 1 | 50.0 |" in tables.as_markdown(comparison)

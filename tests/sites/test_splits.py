@@ -82,3 +82,30 @@ def test_copies_of_one_file_share_a_split():
     splits = [case.split for case in split_cases(cases, SplitSettings(), 0, "a", None, digests)]
     assert splits[:40] == splits[40:]
     assert splits.count("test") == 16
+
+
+def visits(patients, each):
+    return [
+        Case(f"{p}-{i}.png", "ab"[p % 4 == 0], f"p{p}")
+        for p in range(patients)
+        for i in range(each)
+    ]
+
+
+@pytest.mark.parametrize("hospital", [None, "hospital"])
+def test_each_patient_is_tested_in_exactly_one_fold(hospital):
+    cases, tested = visits(200, 2), Counter()
+    for fold in range(1, 5):
+        result = split(cases, hospital=hospital, folds=4, fold=fold)
+        assert len({(case.patient, case.split) for case in result}) == 200
+        tested.update(case.file for case in result if case.split == "test")
+        sizes = Counter(case.split for case in result)
+        expected = {"train": 260, "validation": 40, "test": 100}
+        assert sizes == pytest.approx(expected, abs=30 if hospital else 2)
+    assert tested == Counter(case.file for case in cases)
+
+
+def test_a_split_by_image_parts_patients_and_keeps_their_ids():
+    result = split(visits(10, 10), by="image")
+    assert len({case.patient for case in result}) == 10
+    assert len({(case.patient, case.split) for case in result}) > 20
