@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: install run bench test test-deploy test-compose lint
+.PHONY: install run bench test test-studies test-deploy test-compose lint
 
 install: .venv/.installed
 
@@ -11,6 +11,9 @@ run: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+test-studies: .venv/.installed-dev
+	$(BIN)/python -m pytest -m studies
 
 # Real SuperLink and SuperNode processes, and a real PostgreSQL, whose programs must be installed.
 test-deploy: .venv/.installed-dev

@@ -1,10 +1,10 @@
 """A run's stored test counts, and the scores that are read from them."""
 
 from collections import defaultdict
-from statistics import fmean
 
 from fedsim.metrics import continual
-from fedsim.metrics.intervals import Scores
+from fedsim.metrics.comparison import spread
+from fedsim.metrics.intervals import Scores, found
 from fedsim.metrics.screening import Threshold, choose_threshold
 from fedsim.protocol import Evaluation
 from server import scores
@@ -72,7 +72,8 @@ class Results:
         final = {f"final_{key}": key for key in _FINAL[task]}
         repeated = final | {key: key for key in (*_REPEATED[task], *_OF_THE_MODEL)}
         if not self.complete:
-            rest = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals")
+            rest: tuple[str, ...] = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals")
+            rest += ("site_mean_balanced",) if task == "classification" else ()
             return dict.fromkeys([f"average_{main}", *repeated, *rest])
         last = self.scores(self.done, list(plan.sites))
         pooled = [self._main(stage, plan.joined(stage)) for stage in plan.stages]
@@ -83,13 +84,22 @@ class Results:
             f"average_{main}": continual.average_accuracy(pooled),
             **{name: last[key] for name, key in repeated.items()},
             **self._sequence(matrix),
-            "site_mean": fmean(ends.values()) if ends else None,
+            "site_mean": spread(ends.values()).mean,
+            **self._within_sites(),
             "worst_site": worst and {"site": worst, "score": ends[worst]},
             "intervals": {name: last["intervals"].get(key) for name, key in final.items()},
         }
 
     def _main(self, stage: int, sites: list[str]) -> float | None:
         return scores.main_score(self.task, list(self.at(stage, sites).values()))
+
+    def _within_sites(self) -> Scores:
+        """Unlike the pooled score, it gains nothing from knowing which classes a site has."""
+        if self.task != "classification":
+            return {}
+        given = self.at(self.done, list(self.plan.sites)).values()
+        each = (found(scores.scorer(self.task, [r]).series()["balanced_accuracy"]) for r in given)
+        return {"site_mean_balanced": spread(each).mean}
 
     def _sequence(self, matrix: continual.Matrix) -> Scores:
         cases = [site.splits["test"] for site in self.plan.sites.values()]

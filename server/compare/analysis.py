@@ -16,7 +16,7 @@ _VALIDATION = {
 _FINAL = {
     "classification": (
         *("average_accuracy", "final_accuracy", "final_balanced_accuracy", "final_macro_f1"),
-        *("final_auroc", "final_calibration_error", "majority_accuracy"),
+        *("final_auroc", "final_calibration_error", "site_mean_balanced", "majority_accuracy"),
     ),
     "segmentation": ("average_dice", "final_dice", "false_alarm_rate"),
 }

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shutil
+import time
 
 import pytest
 from scipy.stats import ttest_rel
@@ -10,10 +11,10 @@ from fedsim.errors import RunError
 from fedsim.methods import METHODS
 from server.compare import tables
 from server.compare.studies import STUDIES
-from server.reports import build_report
+from server.reports import build_report, list_runs
 from server.store.workspace import Workspace
 from sites.site import Site
-from tests.helpers import ROOT, set_flags, write_site
+from tests.helpers import ROOT, set_flags, start_python, write_site
 
 
 @pytest.fixture
@@ -97,6 +98,7 @@ def test_a_comparison_resumes_tests_its_pairs_and_writes_its_files(
     assert states(compare(*asked, "--dry-run", "--json")) == ["new"] * 6
 
 
+@pytest.mark.studies
 def test_every_method_runs_and_a_failed_one_does_not_stop_the_rest(compare, monkeypatch, workspace):
     def fail(site, request, tensors, honest=Site.train):
         if request.settings["method"] == "routed":
@@ -125,6 +127,7 @@ def test_the_rows_of_a_study_all_differ(compare, study):
     assert len(distinct) == len(plan) == sizes.get(study, len(METHODS))
 
 
+@pytest.mark.studies
 def test_the_ablation_of_dcrm_vit_trains_seven_different_models(compare):
     brief = ("--seeds", "1", "--set", "meta.rounds_per_epoch=3")
     rows = compare("--study", "dcrm-vit", *brief, "--validation", "--json")["rows"]
@@ -190,7 +193,7 @@ def test_bad_input_is_refused_before_any_run(compare, ridge, workspace, argument
     assert not workspace.exists()
 
 
-@pytest.mark.processes
+@pytest.mark.studies
 def test_two_devices_give_what_one_does(compare, tmp_path):
     asked = ("--methods", "finetune", "--seeds", "3", "--json")
     one, two = (
@@ -198,6 +201,18 @@ def test_two_devices_give_what_one_does(compare, tmp_path):
         for devices in ("cpu", "cpu,cpu")
     )
     assert one["scores"]["validation_log_loss"] == two["scores"]["validation_log_loss"]
+
+
+@pytest.mark.studies
+def test_no_worker_outlives_a_comparison_that_is_killed(pair, tiny, workspace):
+    flags = ["--data", pair, "--seeds", "2", *set_flags(tiny | {"train.epochs": 100_000})]
+    with start_python("-m", "fedsim", "compare", *flags, "--devices", "cpu,cpu") as process:
+        while len(Workspace(workspace).run_ids()) < 2:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.5)
+        process.kill()
+        process.communicate(timeout=60)  # Returns once every worker has closed the pipes too.
+    assert {run["status"] for run in list_runs(Workspace(workspace))} == {"interrupted"}
 
 
 def test_only_the_user_chooses_code_to_run(command, simulate, pair, ridge, tmp_path, monkeypatch):

@@ -56,6 +56,8 @@ def test_scores_are_those_of_the_sites_own_rows(scored):
     flagged = suspicion >= pooled["screening"]["threshold"]
     assert pooled["screening"]["missed"] == (truth & ~flagged).sum()
     assert pooled["screening"]["false_alarms"] == (~truth & flagged).sum()
+    balanced = [scores["balanced_accuracy"] for scores in report["stages"][-1]["sites"].values()]
+    assert summary["site_mean_balanced"] == pytest.approx(np.mean(balanced))
     before = accuracy(scored.rows("south", 1))
     assert summary["before_joining"] == pytest.approx(before)
     assert summary["forward_transfer"] == pytest.approx(before - 1 / 3)
