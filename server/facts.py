@@ -24,6 +24,7 @@ def stage_facts(
             turn.site: _tensor_bytes(method, (replace(turn, round=number) for number in rounds))
             for turn in turns
         },
+        "inherits": method.inherits,
         "fusion": _fusion(method, rounds)
         if method.inherits != "nothing" and len(contributions) > len(turns)
         else None,

@@ -19,7 +19,7 @@ from server.traffic import bytes_sent
 Report = dict[str, Any]
 
 FORMAT = 1
-_SHOWN_ELSEWHERE = ("tensor_bytes", "similarity")
+_SHOWN_ELSEWHERE = ("tensor_bytes", "similarity", "inherits")
 
 
 def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
@@ -104,8 +104,10 @@ def _fingerprints(plan: Plan) -> dict[str, str | None]:
 
 
 def _costs(run: Run, plan: Plan) -> Report:
+    """A model that is carried from site to site counts once."""
+    carried = any(stage.training.get("inherits") == "model" for stage in run.stages)
     return {
-        key: sum(stage.training.get(key, 0) for stage in run.stages)
+        key: (max if carried else sum)([stage.training.get(key, 0) for stage in run.stages])
         for key in ("trainable_parameters", "active_parameters")
     } | {"bytes_sent": sum(sum(bytes_sent(run, s).values()) for s in plan.sites.values())}
 

@@ -20,6 +20,7 @@ from fedsim.protocol import BackboneShape, Scope
 from fedsim.tensors import Shapes, Tensors
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
+Inheritance = Literal["nothing", "influence", "model"]
 Candidate = dict[str, float]
 Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]
 
@@ -154,7 +155,7 @@ class Method(ABC, Generic[SettingsT]):
     """Whether the first site trains for all, on their joined cases. Only a simulation can."""
     told_site: ClassVar[bool] = False
     """Whether `Model.site` is given."""
-    inherits: ClassVar[Literal["nothing", "influence", "model"]] = "model"
+    inherits: ClassVar[Inheritance] = "model"
     """What a stage takes from those before it. If it is the model itself, an earlier site cannot
     withdraw unless the later ones train again."""
 

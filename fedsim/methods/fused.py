@@ -1,11 +1,11 @@
 """The server's side of methods in which each site trains an adapter of its own, under MKI."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from fedsim.learning.fusion import fuse, fusion_alpha
 from fedsim.learning.training import FusedSettings
-from fedsim.methods.base import Contribution, Method, Turn, check_weights
+from fedsim.methods.base import Contribution, Inheritance, Method, Turn, check_weights
 from fedsim.model.adapter import rank_mask
 from fedsim.model.expert import new_expert
 from fedsim.tensors import Shapes, Tensors, prefixed, section, shapes_of
@@ -14,7 +14,7 @@ FusedT = TypeVar("FusedT", bound=FusedSettings)
 
 
 class FusedMethod(Method[FusedT]):
-    inherits = "influence"
+    inherits: ClassVar[Inheritance] = "influence"
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         settings = self.settings

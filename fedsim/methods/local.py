@@ -54,7 +54,8 @@ class LocalMasks(RoutedMasks):
 def _side_by_side(
     alone: Routed | RoutedMasks, contributions: Sequence[Contribution], grid: Sequence[Candidate]
 ) -> Tensors:
-    classes, tensors = label_space(contributions), {}
+    classes = label_space(contributions)
+    tensors: Tensors = {}
     for index, part in enumerate(contributions):
         own = alone.assemble([part], grid) | {"places": places_of(part.classes, classes)}
         tensors |= prefixed(f"alone.{index}", own)

@@ -132,7 +132,9 @@ class RanPac(LoraMethod[RanPacSettings]):
 
     def _projection(self) -> Tensor:
         d, generator = self.shape.width, self.generator("projection")
-        return torch.randn(d, self.settings.projection.expansion * d, generator=generator) / d**0.5
+        return torch.randn(d, self.settings.projection.expansion * d, generator=generator).div(
+            d**0.5
+        )
 
 
 def _adapter_of(tensors: Tensors) -> Tensors:

@@ -24,7 +24,7 @@ class MaskScores:
         for index, (name, overlap) in enumerate(self._table.items()):
             sums[:, index, 0] = overlap.dice, overlap.present
             for draws in (part.draws[name] for part in parts if name in part.draws):
-                sums[:, index, 1:] += [draws.dice, draws.present]
+                sums[:, index, 1:] += np.array([draws.dice, draws.present])
         self._dice = ratio(*sums)
 
     def series(self) -> dict[str, Series]:

@@ -19,7 +19,7 @@ def figures(comparison: Report) -> dict[str, bytes]:
     charts = {"scores": _scores(comparison)}
     if any(row["curve"][1:] for row in comparison["rows"]):
         charts["stages"] = _stages(comparison)
-    files = {}
+    files: dict[str, bytes] = {}
     for name, chart in charts.items():
         styled = chart.configure_view(stroke=None).configure_axis(labelFontSize=11, labelLimit=0)
         svg = vl_convert.vegalite_to_svg(styled.to_dict(), allowed_base_urls=[])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import fedsim
 from fedsim.config import Settings
@@ -39,8 +38,8 @@ def plan_jobs(
 ) -> list[Job]:
     """Seed by seed, so that a comparison which is stopped has whole pairs."""
     candidates: dict[str, list[str]] = {}
-    for run_id, settings in workspace.settings_of_runs().items():
-        candidates.setdefault(fingerprint(settings), []).append(run_id)
+    for run_id, stored in workspace.settings_of_runs().items():
+        candidates.setdefault(fingerprint(stored), []).append(run_id)
     splits: dict[str, dict[str, str]] = {}
 
     def data_now(settings: Settings) -> dict[str, str]:
@@ -67,7 +66,7 @@ def plan_jobs(
     for repeat in range(len(rows[0].runs)):
         for row in rows:
             settings = row.runs[repeat]
-            record: dict[str, Any] = settings.model_dump(mode="json")
+            record = settings.model_dump(mode="json")
             runs = map(workspace.load, reversed(candidates.get(fingerprint(record), [])))
             usable = (run for run in runs if serves(run, settings))
             best = max(usable, key=lambda run: run.status == "finished", default=None)

@@ -189,7 +189,7 @@ def _notes(comparison: Report) -> list[str]:
     notes = ["Mean ± standard deviation over the runs. Shares are in %."]
     if comparison["rows"][1:]:
         notes[0] += " The tests are paired t-tests over runs with the same seed and split."
-    return notes + comparison["notes"]
+    return [*notes, *comparison["notes"]]
 
 
 def _with_deviation(name: str, score: Report) -> str:

@@ -113,6 +113,9 @@ def test_every_method_runs_and_a_failed_one_does_not_stop_the_rest(compare, monk
     assert any("breaks the rules" in note for note in result["notes"])
     reports = {name: build_report(Workspace(workspace), r["runs"][0]) for name, r in rows.items()}
     assert len({report["fingerprints"]["split"] for report in reports.values()}) == 1
+    lora = 2 * 4 * 2 * 8 * 24  # Blocks, projections, factors, rank and width.
+    for name in ("finetune", "ranpac", "fedavg"):
+        assert reports[name]["summary"]["trainable_parameters"] == lora
     for name in ("pooled", "local"):
         details = reports[name]["details"]["sites"]
         assert details["south"]["classes"]["red"]["sensitivity"] == 1
