@@ -88,7 +88,7 @@ def _limits(export: Export, report: Report) -> list[str]:
     for name, site in report["sites"].items():
         if site["withheld"]:
             limits.append(f"{_text(name)} had too few cases to teach {_names(site['withheld'])}.")
-    limits += map(_text, origin(report))
+    limits += map(_text, (*report["caveats"], *origin(report)))
     return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 
 

@@ -10,6 +10,7 @@ from fedsim.metrics.intervals import Scores
 from sites.inference import verdict
 from sites.inference.rows import Row
 
+_FLAGS = ("positive", "unfamiliar")
 _COLUMN_PREFIXES = {
     "probabilities": "probability_",
     "site_weights": "weight_",
@@ -25,7 +26,8 @@ def print_rows(rows: Sequence[Row]) -> None:
     scored = "probabilities" if first["probabilities"] else "structures"
     words = ["File", *["Label"] * bool(first["label"])]
     numbers = [*first[scored], *["Most like"] * bool(first["site_weights"])]
-    table = new_table(words, numbers + ["Unfamiliar"] * (first["unfamiliar"] is not None))
+    flags = [flag.capitalize() for flag in _FLAGS if first.get(flag) is not None]
+    table = new_table(words, numbers + flags)
     for row in rows:
         table.add_row(*map(Text, _cells(row)), style="yellow" if row["unfamiliar"] else None)
     print_whole(console, table)
@@ -33,6 +35,8 @@ def print_rows(rows: Sequence[Row]) -> None:
         "Probabilities in %." if first["label"] else "The pixels or voxels of each structure.",
         "For research, not for diagnosis.",
     )
+    if "positive" in first:
+        console.print("Positive: at or above the threshold that the model card gives.")
     if flagged := sum(bool(row["unfamiliar"]) for row in rows):
         console.print(
             f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
@@ -70,8 +74,7 @@ def _cells(row: Row) -> Iterator[str]:
     if weights := row["site_weights"]:
         site = max(weights, key=weights.get)
         yield f"{site} {weights[site]:4.0%}"
-    if row["unfamiliar"] is not None:
-        yield "yes" if row["unfamiliar"] else "no"
+    yield from ("yes" if row[flag] else "no" for flag in _FLAGS if row.get(flag) is not None)
 
 
 def _flat(row: Row) -> Iterator[tuple[str, Any]]:

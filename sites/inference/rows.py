@@ -32,6 +32,8 @@ def predicted_rows(
     def predict(case: Case, scan: Scan) -> Row:
         answer = model.answer(scan, attention=bool(attention_folder))
         row = _answered(answer)
+        if answer.positive is not None:
+            row["positive"] = answer.positive
         if answer.structures is not None:
             row["structures"] = answer.structures
         if mask_folder and answer.mask is not None:
@@ -64,9 +66,14 @@ def _rows(
     for case in cases:
         try:
             row = answer(case, model.read(case)) | {"error": None}
-        except InputError as error:
-            row = dict.fromkeys(_ANSWERED) | {"error": str(error)}
-        except FloatingPointError:
-            problem = f"{case.file} gives values that are not finite. Check the image."
-            row = dict.fromkeys(_ANSWERED) | {"error": problem}
+        except (InputError, FloatingPointError, MemoryError) as error:
+            row = dict.fromkeys(_ANSWERED) | {"error": _problem(case, error)}
         yield {"file": case.file} | row
+
+
+def _problem(case: Case, error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"There is not enough memory for {case.file}. Free some, or give --device cpu."
+    if isinstance(error, FloatingPointError):
+        return f"{case.file} gives values that are not finite. Check the image."
+    return str(error)

@@ -16,7 +16,7 @@ from fedsim.export import Export
 from fedsim.methods import build_method
 from fedsim.methods.base import Prediction
 from fedsim.model.backbone import BlockDelta, Frozen
-from fedsim.model.device import choose_device
+from fedsim.model.device import choose_device, memory_errors
 from fedsim.model.familiarity import THRESHOLD
 from fedsim.model.loading import load_backbone
 from sites.case import Case
@@ -31,11 +31,13 @@ class Answer:
     """What the task or the method does not give is None. Arrays have the scan's own shape."""
 
     features: Tensor
-    """[2d], from the frozen backbone."""
+    """[2d] from the frozen backbone, if the model has a map into CLIP's space."""
     site_weights: dict[str, float] | None
     unfamiliar: bool | None
     label: str | None = None
     probabilities: dict[str, float] | None = None
+    positive: bool | None = None
+    """Whether the run's `positive` classes together reach the threshold that it chose."""
     mask: NDArray[np.uint8] | None = None
     """0, or 1 + the place of a structure among the model's classes."""
     structures: dict[str, int] | None = None
@@ -59,7 +61,9 @@ class TrainedModel:
                 f"{own.fingerprint[:12]}. Give --backbone a folder with those weights."
             )
         self._shape = self.backbone.shape_for(is_volume=self.manifest.is_volume)
-        self.predictor = build_method(settings, self._shape).predictor(self.backbone, self.model)
+        method = build_method(settings, self._shape)
+        self.predictor = method.predictor(self.backbone, self.model)
+        self._blocks = None if self.manifest.clip else method.frozen_blocks
         # A pass steers the one backbone through hooks, so passes must not overlap.
         self._lock = threading.Lock()
 
@@ -94,7 +98,7 @@ class TrainedModel:
     @torch.no_grad()
     def answer(self, scan: Scan, *, attention: bool = False) -> Answer:
         geometry, classes = Geometry.of(scan, self.settings), self.manifest.classes
-        with self._lock:
+        with self._lock, memory_errors():
             frozen = self._encode(scan)
             prediction = self.predictor(frozen)
             looks = self._attention(frozen, prediction, geometry) if attention else None
@@ -113,13 +117,13 @@ class TrainedModel:
             structures = dict(zip(classes, sizes, strict=True))
             return replace(answer, mask=mask.numpy(), structures=structures)
         label = classes[int(probabilities.argmax())]
-        return replace(answer, label=label, probabilities=_named(classes, probabilities))
+        named = _named(classes, probabilities)
+        return replace(answer, label=label, probabilities=named, positive=self._is_positive(named))
 
     def _encode(self, scan: Scan) -> Frozen:
         """Rounded as in a site's feature cache, from which the model learnt and was scored."""
-        frozen = self.backbone.encode(
-            preprocess(scan, self.settings)[None].to(self.backbone.device)
-        )
+        pixels = preprocess(scan, self.settings)[None].to(self.backbone.device)
+        frozen = self.backbone.encode(pixels, self._blocks)
         return Frozen(*(field.half().float() for field in frozen))
 
     def _attention(
@@ -129,6 +133,11 @@ class TrainedModel:
         looks = self.backbone.attention(frozen.tokens, deltas)[0].cpu()
         restored = geometry.restore(looks.view(self._shape.grid))
         return (restored / restored.max()).numpy()
+
+    def _is_positive(self, probabilities: dict[str, float]) -> bool | None:
+        if (threshold := self.manifest.screening_threshold) is None:
+            return None
+        return sum(probabilities.get(name, 0) for name in {*self.settings.positive}) >= threshold
 
     def _is_unfamiliar(self, prediction: Prediction) -> bool | None:
         threshold = self.model.tensors.get(THRESHOLD)

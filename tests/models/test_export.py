@@ -36,6 +36,16 @@ def check_confusions(made):
         assert sum(bool(a["unfamiliar"]) for a in answers) == (row.counts["unfamiliar"] or 0)
 
 
+def test_predict_flags_the_patients_that_the_run_did(classifier):
+    site, details = classifier.data / "east", classifier.report["details"]
+    rows = fedsim.load_model(classifier.model).predict(
+        site / case.file for case in held_out(classifier, "east")
+    )
+    theirs = details["sites"]["east"]["screening"]
+    flagged = theirs["positive"] - theirs["missed"] + theirs["false_alarms"]
+    assert 0 < sum(row["positive"] for row in rows) == flagged < len(rows)
+
+
 def test_an_export_gives_the_runs_own_answers(classifier):
     assert 0.4 < classifier.report["summary"]["final_accuracy"] < 0.9
     check_confusions(classifier)
