@@ -10,6 +10,7 @@ from contextlib import suppress
 import httpx
 from flwr.app import Context, Message
 from flwr.common.constant import SubStatus
+from flwr.proto.message_pb2 import PullObjectRequest, PullObjectResponse
 from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.heartbeat import HeartbeatSender
@@ -21,15 +22,31 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 from fedsim.processes import LOOPBACK
 
 Answer = Callable[[Message, Context], Message | None]
+HasEnded = Callable[[int, int], bool]
+"""Given the ids of this node and of a run of Flower's."""
 
 
 class TaskDroppedError(Exception):
     """A task has no reply. The SuperNode would wait for one, so it must be started again."""
 
 
+class _Task(RuntimeHttpClient):
+    """If a run ends while its message is arriving, Flower goes on waiting for the rest."""
+
+    def __init__(self, url: str, token: str, has_ended: HasEnded) -> None:
+        super().__init__(url, interceptors=[RuntimeTokenHttpInterceptor(token)])
+        self._has_ended = has_ended
+
+    def PullObject(self, request: PullObjectRequest) -> PullObjectResponse:
+        response = super().PullObject(request)
+        if not response.object_available and self._has_ended(request.node.node_id, request.run_id):
+            raise TaskDroppedError("A run ended while its message was arriving.")
+        return response
+
+
 class Executor:
-    def __init__(self, port: int, secret: bytes) -> None:
-        self._url = f"http://{LOOPBACK}:{port}"
+    def __init__(self, port: int, secret: bytes, has_ended: HasEnded) -> None:
+        self._url, self._has_ended = f"http://{LOOPBACK}:{port}", has_ended
         signer = SuperExecAuthHttpInterceptor(
             master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
         )
@@ -46,8 +63,7 @@ class Executor:
         except httpx.HTTPError:
             return False
         if token:
-            interceptors = [RuntimeTokenHttpInterceptor(token)]
-            with RuntimeHttpClient(self._url, interceptors=interceptors) as task:
+            with _Task(self._url, token, self._has_ended) as task:
                 _do(task, answer)
         return True
 

@@ -64,7 +64,7 @@ class Service:
         ]
         with (
             tethered("flower-supernode", arguments, kit.state) as supernode,
-            closing(Executor(port, secret)) as executor,
+            closing(Executor(port, secret, self._connection.run_has_ended)) as executor,
         ):
             try:
                 while supernode.poll() is None:

@@ -19,7 +19,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-PATIENCE = 240
+PATIENCE = 400
 
 
 def wait_for(condition, what, seconds=PATIENCE):

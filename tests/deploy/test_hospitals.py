@@ -8,6 +8,7 @@ import shutil
 import signal
 import ssl
 import sys
+import threading
 import tomllib
 from contextlib import contextmanager
 from datetime import date
@@ -29,7 +30,7 @@ from server.reports import build_report
 from server.store.workspace import Workspace
 from sites.datasets.capture import write_capture
 from sites.node import ledger
-from tests.deploy.programs import Program, Proxy, Tap, wait_for
+from tests.deploy.programs import PATIENCE, Program, Proxy, Tap, wait_for
 from tests.helpers import ROOT, outcome, set_flags, write_federation, write_table
 
 pytestmark = [
@@ -147,7 +148,10 @@ def cluster(_cluster):
         if site.process.poll() is not None:  # The test before has stopped it.
             site.start()
     wait_for(lambda: _cluster.online() == list(SITES), "all sites to join")
-    return _cluster
+    earlier = len(_cluster.programs)
+    yield _cluster
+    for program in _cluster.programs[earlier:]:  # A failed test's run must not spoil the next.
+        program.kill_all()
 
 
 @pytest.fixture(scope="module")
@@ -222,16 +226,25 @@ def stopped(cluster, workspace):
 
 
 def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, workspace):
-    def in_last_round():
-        return [(e.stage, e.round) for e in cluster.sent("east")[-1:]] == [(2, 2)]
+    def has_answered(site, stage, number):
+        return [(e.stage, e.round) for e in cluster.sent(site)[-1:]] == [(stage, number)]
 
+    def hold_up(piece):
+        if b"pull-object" in piece and has_answered("north", 1, 1):
+            fetching.set()
+            killed.wait(PATIENCE)
+
+    # The run dies while a site has only a part of its next message.
+    fetching, killed = threading.Event(), threading.Event()
+    cluster.tap.swallow = hold_up
     run = cluster.run(workspace)
-    run.wait_to_say("Stage 1 of 3, north: round 2")
+    wait_for(fetching.is_set, "north to fetch its second round")
     run.stop(signal.SIGKILL)
     assert stopped(cluster, workspace) == "interrupted"
+    killed.set()
 
     # The site has trained and saved its round, but the server never hears of it.
-    cluster.tap.swallow = lambda piece: b"train.round" in piece and in_last_round()
+    cluster.tap.swallow = lambda piece: b"train.round" in piece and has_answered("east", 2, 2)
     run = cluster.run(workspace, "--resume")
     wait_for(cluster.tap.swallowed.is_set, "east to answer its last round")
     cluster.sites["east"].kill_all()
