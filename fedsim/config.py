@@ -57,7 +57,7 @@ class VolumeSettings(Section):
     size: Voxels = (84, 84, 32)
     patch: Voxels = (14, 14, 8)
     field: Annotated[tuple[Positive, Positive, Positive], _FROM_LIST] | None = None
-    embedding: Literal["inflated", "slices", "random"] = "inflated"
+    embedding: Literal["inflated", "slices", "random"] = "slices"
 
     @model_validator(mode="after")
     def _whole_patches(self) -> Self:
@@ -154,8 +154,8 @@ class Settings(Section):
 
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "classification": {},
-    # A decoder starts from nothing, and needs many more steps than a classifier.
-    "segmentation": {"train.epochs": 10, "train.batch_size": 8, "fusion.warm_start": True},
+    # A decoder starts from nothing, and needs finer tokens and more steps than a classifier.
+    "segmentation": {"image.size": 224, "train.batch_size": 4, "fusion.warm_start": True},
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -166,6 +166,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "image.size": 224,
         "volume.size": [112, 56, 32],
         "volume.patch": [16, 8, 8],
+        "volume.embedding": "inflated",
         "train.epochs": 20,
         "train.batch_size": 64,
         "train.learning_rate": 0.03,

@@ -1,4 +1,4 @@
-"""One spelling for each class, so that classes match by name across sites."""
+"""One spelling for each class, so that classes match by name across sites; and blank cells."""
 
 import re
 import unicodedata
@@ -7,12 +7,19 @@ from collections.abc import Mapping
 # 'None', 'normal' and 'unknown' are findings, and stay labels.
 _BLANK = {"", "n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "-", "--", "\u2013", "\u2014", "?"}
 _BLANK |= {"#n/a", "#ref!", "#value!", "#name?", "#div/0!", "\\n"}
+# What anonymisers put in place of every patient's id.
+_NOBODY = {"anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed", "n/a"}
 _WHOLE = re.compile(r"(\d+)[.,]0+")
 
 
 def is_blank(text: str) -> bool:
     """Whether a cell says only that it has no value."""
     return text.lower() in _BLANK
+
+
+def patient_id(text: str) -> str:
+    """Blank for a word that would make one patient of many."""
+    return "" if text.lower() in _NOBODY else text
 
 
 def plain_number(text: str) -> str:

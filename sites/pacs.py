@@ -13,10 +13,8 @@ from sites.federation import SiteSpec
 from sites.files import folder_of, may_be_dicom, site_files, without_suffix
 from sites.imaging.formats import detect_format
 from sites.imaging.headers import DicomHeader, best_series, read_header
+from sites.labels import patient_id
 from sites.listing import Listing
-
-# What anonymisers put in place of every patient's id.
-_NOBODY = {"anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed", "n/a"}
 
 STUDY_AS_PATIENT = "DICOM study "
 """Begins the stand-in for a patient id that is gone: the images of one study are one person's."""
@@ -115,7 +113,7 @@ def tagged(site: Path, case: Case) -> Case:
 
 
 def with_tags(case: Case, header: DicomHeader) -> Case:
-    patient = "" if header.patient_id.lower() in _NOBODY else header.patient_id
+    patient = patient_id(header.patient_id)
     day = header.study_date if header.study_date and header.study_date.year > DUMMY_YEAR else None
     study = STUDY_AS_PATIENT + header.study_uid if header.study_uid else ""
     return replace(

@@ -1,8 +1,8 @@
 """A shallow decoder from patch tokens to a mask, the same for images and volumes.
 
-Each patch's tokens, from the trunk and from the top, unfold into a small map of their own. At half
-the input's resolution that meets one convolution of the input, which knows where the edges are,
-and two more convolutions give the logits.
+Each patch's tokens, from the trunk and from the top, unfold into a small map of their own. That
+meets one strided convolution of the input, which knows where the edges are, and two more
+convolutions give the logits.
 """
 
 import math
@@ -19,6 +19,11 @@ from fedsim.protocol import BackboneShape
 from fedsim.tensors import Tensors, uniform
 
 _UNFOLD, _GROUPS = 4, 4
+# A side longer than this is shrunk, at most to the maps' resolution, before it is convolved.
+_SIDE = 112
+# Adam moves a weight by about its rate in a step. Without a gain on the last layer, a small site
+# would end its stage before the logits had grown.
+_GAIN = 8
 
 
 class DecoderSettings(Section):
@@ -48,7 +53,7 @@ def new_decoder(
 def new_outputs(channels: int, structures: int) -> Tensor:
     """The last layer [1 + structures, channels + 1]. Its bias starts in favour of background."""
     outputs = torch.zeros(1 + structures, channels + 1)
-    outputs[1:, -1] = -math.log(20)
+    outputs[1:, -1] = -math.log(20) / _GAIN
     return outputs
 
 
@@ -72,9 +77,11 @@ def decode(
 
     tokens = torch.cat([layer_norm(part, part.shape[-1:]) for part in (trunk, top)], dim=2)
     x = activate(unfold(tokens.mT.unflatten(2, grid), decoder["unfold"], stride=_UNFOLD), 0)
-    edges = gelu(group_norm(convolve(pixels, decoder["stem"], stride=2, padding=1), _GROUPS))
+    sides = [min(n, max(_SIDE, 2 * m)) for n, m in zip(pixels.shape[2:], x.shape[2:], strict=True)]
+    small = interpolate(pixels, sides, mode="area")
+    edges = gelu(group_norm(convolve(small, decoder["stem"], stride=2, padding=1), _GROUPS))
     x = torch.cat([interpolate(x, edges.shape[2:], mode=mode), edges], dim=1)
     x = activate(convolve(x, decoder["first"], padding=1), 1)
     x = activate(convolve(x, decoder["second"], padding=1), 2)
     weight = outputs[:, :-1].reshape(len(outputs), -1, *[1] * len(grid))
-    return interpolate(convolve(x, weight, outputs[:, -1]), pixels.shape[2:], mode=mode)
+    return interpolate(_GAIN * convolve(x, weight, outputs[:, -1]), pixels.shape[2:], mode=mode)

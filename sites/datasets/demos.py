@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from filelock import FileLock
 
 from fedsim.errors import InputError, suggest
+from sites.imaging.libraries import load
 
 # A generator whose output changes needs a new folder name, or old copies would stay in use.
 _DEMOS = {
@@ -26,6 +27,8 @@ def demo_folder(name: str, cache: Path) -> Path:
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
+            load("pydicom")
+            load("nibabel")
             resolve_name(generator)(partial)
             partial.rename(folder)
     return folder

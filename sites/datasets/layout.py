@@ -9,6 +9,9 @@ import tomli_w
 
 from fedsim.config import Task
 
+# The synthetic images are too small to gain from the size that segmentation has by default.
+_FOR_MASKS = {"task": "segmentation", "image": {"size": 112}}
+
 
 def write_labels(site: Path, rows: Sequence[Mapping[str, object]]) -> None:
     with (site / "labels.csv").open("w", encoding="utf-8", newline="") as table:
@@ -21,6 +24,6 @@ def write_synthetic_toml(
     folder: Path, name: str, joined: Mapping[str, date], task: Task = "classification"
 ) -> None:
     sites = {site: {"joined": day} for site, day in joined.items()}
-    settings = {} if task == "classification" else {"settings": {"task": task}}
+    settings = {} if task == "classification" else {"settings": _FOR_MASKS}
     content = tomli_w.dumps({"name": name, "synthetic": True, **settings, "sites": sites})
     (folder / "federation.toml").write_text(content, encoding="utf-8")

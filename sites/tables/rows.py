@@ -9,7 +9,7 @@ from sites.case import SPLIT_NAMES, Case
 from sites.dates import DATE_ADVICE, parse_dates
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.labels import class_name, is_blank, plain_number, tidy_label
+from sites.labels import class_name, is_blank, patient_id, plain_number, tidy_label
 from sites.listing import Listing
 from sites.tables.columns import PACS_KEYS, Table, no_column, places_of
 from sites.tables.one_hot import class_columns, doubt_marks, marked_class
@@ -88,7 +88,7 @@ def _row(
     case = Case(
         file=cells.get("file", ""),
         label="" if is_blank(label) else label,
-        patient_id=cells.get("patient_id", ""),
+        patient_id=patient_id(cells.get("patient_id", "")),
         split=SPLIT_NAMES.get(split),
         mask=cells.get("mask", ""),
         subgroups=tuple(

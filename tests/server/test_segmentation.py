@@ -11,7 +11,7 @@ from tests.server.test_resume import stop_at_commit
 MASKS = {
     "task": "segmentation",
     "decoder.channels": 8,
-    "train.learning_rate": 0.02,
+    "train.learning_rate": 0.01,
     "train.batch_size": 2,
 }
 

@@ -260,3 +260,8 @@ def test_guessed_class_columns_are_doubted_beside_a_column_of_words(tmp_path, gi
 def test_a_folder_of_images_and_masks_holds_images(tmp_path, folder):
     spec = site(tmp_path, "file,label\na.png,x", f"{folder}/a.png", "lesion_masks/a.png")
     assert labels(spec) == {f"{folder}/a.png": "x"}
+
+
+def test_a_word_for_no_patient_joins_no_rows(tmp_path):
+    text = "file,label,patient_id\na.png,x,Unknown\nb.png,x,unknown\n"
+    assert len({case.patient for case in list_cases(site(tmp_path, text, "a.png", "b.png"))}) == 2
