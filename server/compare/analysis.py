@@ -78,6 +78,8 @@ def _value(report: Report, name: str) -> float | None:
     value: Any = report["summary"].get(name)
     if name.startswith("validation_"):
         value = report["stages"][-1]["validation"][name.removeprefix("validation_")]
+    elif name.startswith("average_") and report["settings"]["schedule"] == "joint":
+        value = None  # One stage's score is no mean over a growing federation.
     elif name == "seconds":
         value = sum(report["seconds"])
     elif name == "worst_site":

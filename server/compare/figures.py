@@ -12,6 +12,7 @@ from server.scores import MAIN_SCORE
 # Okabe and Ito's, which colour-blind readers can tell apart. Dashes tell further rows apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ([1, 0], [6, 3], [2, 2], [8, 2, 2, 2])
+_MOST_BANDS = 4
 
 
 def figures(comparison: Report) -> dict[str, bytes]:
@@ -55,13 +56,14 @@ def _scores(comparison: Report) -> Any:
 
 
 def _stages(comparison: Report) -> Any:
-    """A method that trains all sites at once has one point, at the end."""
+    """A method that trains all sites at once has one score, which is drawn as a level line."""
     rows = [row for row in comparison["rows"] if row["curve"]]
     last, labels = max(len(row["curve"]) for row in rows), [row["label"] for row in rows]
     points = [
         {"row": row["label"], "sites": stage, **_band(score, 100)}
         for row in rows
-        for stage, score in enumerate(row["curve"], start=1 + last - len(row["curve"]))
+        for stage, score in enumerate(row["curve"] * (last // len(row["curve"])), start=1)
+        if score["mean"] is not None
     ]
     places = range(len(labels))
     colours = alt.Scale(domain=labels, range=[_COLOURS[i % len(_COLOURS)] for i in places])
@@ -79,16 +81,20 @@ def _stages(comparison: Report) -> Any:
             "row:N", scale=alt.Scale(domain=labels, range=dashes), legend=legend
         ),
     )
-    filled = base.encode(fill=alt.Fill("row:N", scale=colours, legend=None))
+    bands = base.mark_area(opacity=0.1).encode(
+        y=alt.Y("low:Q", title=axis),
+        y2="high:Q",
+        fill=alt.Fill("row:N", scale=colours, legend=None),
+    )
+    few = len(rows) <= _MOST_BANDS
+    subtitle = ["Mean ± standard deviation" if few else "Mean over the runs"]
+    if any(len(row["curve"]) < last for row in rows):
+        subtitle.append("Methods that train all sites at once are level, at their final score")
     return (
-        alt.layer(
-            filled.mark_area(opacity=0.1).encode(y=alt.Y("low:Q", title=axis), y2="high:Q"),
-            lines,
-            filled.mark_point(opacity=1, strokeWidth=0, size=50).encode(y=y),
-        )
+        alt.layer(*([bands] if few else []), lines)
         .resolve_legend(color="independent", fill="independent", strokeDash="independent")
         .properties(
-            title=alt.Title(title(comparison), subtitle="Mean ± standard deviation"),
+            title=alt.Title(title(comparison), subtitle=subtitle),
             width=360,
             height=260,
         )
