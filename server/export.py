@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from fedsim.errors import InputError
 from fedsim.export import Export, ModelManifest, Weights
+from fedsim.methods import method_type
 from fedsim.tensors import from_bytes
 from server.model_card import model_card
 from server.plan import Plan
@@ -46,6 +48,12 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
 def write_export(workspace: Workspace, run_id: str | None, folder: Path) -> str:
     """Write the model with its card, and return the run's id."""
     export = export_of(workspace, run_id)
+    settings = export.settings
+    if method_type(settings.method, settings.task).told_site:
+        raise InputError(
+            f"The method '{settings.method}' is told which site each image comes from, so an "
+            "export would not give the run's scores. Export a run of another method."
+        )
     export.write(folder, model_card(export, build_report(workspace, export.manifest.run)))
     return export.manifest.run
 

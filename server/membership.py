@@ -44,7 +44,7 @@ def join(
     if site in order:
         raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
     child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
-    child.settings = parent.settings | {"schedule": "listed"}
+    child.settings = parent.settings | {"schedule": "listed", "rotation": 0}
     return _carry_out(workspace, parent, child, device, listener)
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from fedsim.export import Export
+from fedsim.methods import method_name
 from fedsim.model.familiarity import THRESHOLD
 from server.lineage import origin
 from server.reports import Report
@@ -26,7 +27,7 @@ def model_card(export: Export, report: Report) -> str:
 
 
 def _about(export: Export, report: Report) -> list[str]:
-    own = export.manifest
+    own, run = export.manifest, export.settings
     kind = "3D volumes" if own.is_volume else "2D images"
     task = "Outlines {} in {}" if report["task"] == "segmentation" else "Sorts {1} into {0}"
     return [
@@ -36,7 +37,8 @@ def _about(export: Export, report: Report) -> list[str]:
             ["Made by", f"fedsim {own.version}"],
             [
                 ["Run", f"{own.run}, begun {report['created'][:10]}"],
-                ["Method", "{method}, schedule {schedule}, seed {seed}".format_map(own.settings)],
+                ["Method", f"{_text(method_name(run.method))}, schedule {run.schedule}"],
+                ["Seed", str(run.seed)],
                 ["Backbone", f"{_text(own.backbone.name)} ({own.backbone.fingerprint[:12]})"],
                 ["Sites, in order", _names(own.sites)],
             ],

@@ -5,7 +5,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import timm
 import torch
 from safetensors.torch import save_file
 
@@ -13,7 +12,7 @@ import fedsim
 from fedsim import cli
 from fedsim.config import BackboneSettings, VolumeSettings
 from fedsim.model.loading import load_backbone
-from tests.helpers import SIDE, outcome, write_federation
+from tests.helpers import SIDE, outcome, write_federation, write_tiny_weights
 
 # The tiny ViT gains nothing from threads, and child processes must match this one bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -35,18 +34,7 @@ def workspace(tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny_weights(tmp_path_factory):
-    """A three-block ViT with random weights, as a weights folder in timm's format."""
-    folder = tmp_path_factory.mktemp("tiny-vit")
-    arguments = {"img_size": SIDE, "patch_size": 4, "embed_dim": 24, "depth": 3, "num_heads": 2}
-    torch.manual_seed(0)
-    vit = timm.create_model("vit_tiny_patch16_224", **arguments)
-    for parameter in vit.blocks.parameters():
-        if parameter.ndim == 2:
-            torch.nn.init.normal_(parameter, std=0.15)
-    save_file(vit.state_dict(), folder / "model.safetensors")
-    config = {"architecture": "vit_tiny_patch16_224", "model_args": arguments}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return write_tiny_weights(tmp_path_factory.mktemp("tiny-vit"))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Small federations, and ways to look at what a run made."""
 
 import csv
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from fedsim.tensors import from_bytes
 from server.store.journal import Journal
@@ -26,6 +30,21 @@ def shared(relative):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"the reference data {relative} is not beside the checkout")
     return path
+
+
+def write_tiny_weights(folder):
+    """A three-block ViT with random weights, as a weights folder in timm's format."""
+    folder.mkdir(exist_ok=True)
+    arguments = {"img_size": SIDE, "patch_size": 4, "embed_dim": 24, "depth": 3, "num_heads": 2}
+    torch.manual_seed(0)
+    vit = timm.create_model("vit_tiny_patch16_224", **arguments)
+    for parameter in vit.blocks.parameters():
+        if parameter.ndim == 2:
+            torch.nn.init.normal_(parameter, std=0.15)
+    save_file(vit.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": arguments}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def write_table(path, rows):

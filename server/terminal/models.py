@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from server.terminal.options import JsonOption, WorkspaceOption
+from server.terminal.options import DeviceOption, JsonOption, WorkspaceOption
 
 if TYPE_CHECKING:
     from server.options import Options
@@ -16,7 +16,6 @@ RunArgument = Annotated[str | None, Argument(metavar="[RUN]", help="Default: the
 _Data = Annotated[Path | None, Option(metavar="DIR", help="The federation, if it has moved.")]
 _Cache = Annotated[Path | None, Option(metavar="DIR", help="The sites' cache, if it has moved.")]
 _Superlink = Annotated[str | None, Option(metavar="ADDR", help="The SuperLink, if it has moved.")]
-_Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 
 
 def export(
@@ -41,7 +40,7 @@ def join(
     site: Annotated[str, Argument(metavar="SITE", help="The newcomer's name, or its folder.")],
     run_id: RunArgument = None,
     data: _Data = None,
-    device: _Device = "auto",
+    device: DeviceOption = "auto",
     workspace: WorkspaceOption = None,
     cache: _Cache = None,
     superlink: _Superlink = None,
@@ -63,7 +62,7 @@ def withdraw(
         bool, Option("--retrain", help="Repeat the later stages, which inherited from it.")
     ] = False,
     data: _Data = None,
-    device: _Device = "auto",
+    device: DeviceOption = "auto",
     workspace: WorkspaceOption = None,
     cache: _Cache = None,
     superlink: _Superlink = None,

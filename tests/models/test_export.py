@@ -12,7 +12,7 @@ from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from server.store.workspace import Workspace
 from sites.state import RunState
-from tests.helpers import artefact, write_federation, write_site
+from tests.helpers import artefact, write_site
 
 
 def manifest_of(made, site):
@@ -49,13 +49,6 @@ def test_predict_flags_the_patients_that_the_run_did(classifier):
 def test_an_export_gives_the_runs_own_answers(classifier):
     assert 0.4 < classifier.report["summary"]["final_accuracy"] < 0.9
     check_confusions(classifier)
-
-
-@pytest.mark.parametrize(("method", "schedule"), [("dk-ddil", "listed"), ("dcrm-vit", "joint")])
-def test_so_do_other_methods(export_run, method, schedule):
-    check_confusions(
-        export_run(write_federation, {"train.epochs": 1}, method=method, schedule=schedule)
-    )
 
 
 def test_written_masks_give_the_runs_own_dice(segmenter, tmp_path):
