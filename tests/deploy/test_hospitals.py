@@ -109,6 +109,10 @@ class Cluster:
     def online(self):
         return sorted(node.site for node in self.control.nodes() if node.online)
 
+    def status(self):
+        shown = self.fedsim("deploy", "status", self.deployment, "--json").wait().out
+        return json.loads(shown)["sites"]
+
     @contextmanager
     def configured(self, site, change):
         """A site reads its file anew for each message."""
@@ -306,12 +310,12 @@ def test_an_unregistered_key_is_refused_until_it_is_added(cluster, tmp_path):
     cluster.fedsim(
         "deploy", "add", cluster.deployment, "west", "--key", tmp_path / "west.pub"
     ).wait()
-    cluster.server.wait_to_say("Sites with a key: 4")
-    west = cluster.fedsim("site", "serve", kit)
-    wait_for(lambda: "west" in cluster.online(), "west to join")
-    status = json.loads(cluster.fedsim("deploy", "status", cluster.deployment, "--json").wait().out)
-    assert status["sites"]["west"]["connected"]
-    cluster.fedsim("deploy", "remove", cluster.deployment, "west").wait()
+    try:
+        cluster.server.wait_to_say("Sites with a key: 4")
+        west = cluster.fedsim("site", "serve", kit)
+        wait_for(lambda: cluster.status()["west"]["connected"], "west to join")
+    finally:
+        cluster.fedsim("deploy", "remove", cluster.deployment, "west").wait()
     assert "does not know this site's key" in west.wait(2).err
 
 
@@ -350,7 +354,8 @@ def test_code_in_a_runs_bundle_is_not_run_at_a_site(cluster, workspace, tmp_path
     table["tool"]["flwr"]["app"]["components"]["clientapp"] = "bundled:app"
     (app / "pyproject.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
     ran = tmp_path / "ran"
-    (app / "bundled.py").write_text(f"open({str(ran)!r}, 'w')\nfrom sites.app import app\n")
+    code = f"open({str(ran)!r}, 'w')\nimport sites.app\napp = sites.app.app\n"
+    (app / "bundled.py").write_text(code)
 
     home, config = cluster.deployment / "state", f"workspace={json.dumps(str(workspace))}"
     flwr = cluster.program("flwr", "run", app, "-c", config, "--format", "json", FLWR_HOME=home)
