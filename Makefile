@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: install run bench test test-studies test-deploy test-compose lint
+.PHONY: install run bench test test-browser test-studies test-deploy test-compose lint
 
 install: .venv/.installed
 
@@ -14,6 +14,10 @@ test: .venv/.installed-dev
 
 test-studies: .venv/.installed-dev
 	$(BIN)/python -m pytest -m studies
+
+# The dashboard in Chromium, which must be installed. CHROMIUM may name its program.
+test-browser: .venv/.installed-dev
+	$(BIN)/python -m pytest -m browser
 
 # Real SuperLink and SuperNode processes, and a real PostgreSQL, whose programs must be installed.
 test-deploy: .venv/.installed-dev

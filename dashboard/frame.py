@@ -13,6 +13,7 @@ from dashboard.runs import Entry, Runs
 from dashboard.screen import draw
 from dashboard.views import state
 from fedsim.errors import FedsimError
+from fedsim.methods import method_name
 from server.reports import Report
 from server.store.workspace import Workspace
 
@@ -76,7 +77,7 @@ def _run(runs: Runs, page: Page) -> None:
             help="One file with every hospital's results, to print or pass on.",
             disabled=not report["stages"],
         )
-    with st.container():
+    with st.container(key=f"state-{report['status']}"):
         draw(state.identity(report))
         _watch(runs, report)
     if report["stages"]:
@@ -101,5 +102,9 @@ def _watch(shown: Runs, report: Report | None) -> None:
 def _title(entry: Entry) -> str:
     if not entry.settings:
         return entry.run
-    facts = [entry.settings["method"], f"seed {entry.settings['seed']}", entry.federation]
+    facts = [
+        method_name(entry.settings["method"]),
+        f"seed {entry.settings['seed']}",
+        entry.federation,
+    ]
     return ", ".join(filter(None, [_STATES.get(entry.status), *facts, entry.run]))

@@ -10,7 +10,7 @@ from dashboard.runs import Runs
 from dashboard.screen import draw
 from dashboard.trial import try_an_image
 from dashboard.views import comparison, forgetting, hospital, inside, overview, sent
-from dashboard.wording import METRICS, TITLES, method_name
+from dashboard.wording import METRICS, TITLES, method_title
 from server.reports import Report
 
 _TOGETHER = "*"
@@ -50,7 +50,7 @@ def _comparison(runs: Runs, report: Report) -> None:
             others = [run for run in others if run["federation"] == report["federation"]]
     draw(comparison.side_by_side(report, others, runs.workspace), report["run"])
     titles = {
-        run["run"]: f"{method_name(run['method'])}, seed {run['seed']}, {run['run']}"
+        run["run"]: f"{method_title(run['method'])}, seed {run['seed']}, {run['run']}"
         for run in reversed(others)
         if run["run"] != report["run"] and run["fingerprints"] == report["fingerprints"]
     }

@@ -9,6 +9,8 @@ _VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
 
 def score(scores: Report, key: str, counts: str = "") -> Score:
     value, interval = scores.get(key), scores["intervals"].get(key)
+    if value is None and scores.get("patients") == 0:
+        return Score(None, note="not tested")
     if value is None:
         return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
     unit = "plain" if key == "auroc" else "percent"

@@ -24,6 +24,7 @@ def serve(workspace: Workspace, port: int, address: str = _ADDRESS) -> None:
         "browser.serverAddress": _ADDRESS,
         "browser.gatherUsageStats": False,
         "client.toolbarMode": "viewer",
+        "runner.postScriptGC": False,  # It would run at each look at the workspace.
         "client.showErrorLinks": False,
         "theme.light.primaryColor": "#33669A",
         "theme.dark.primaryColor": "#77AADD",

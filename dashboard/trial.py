@@ -56,7 +56,7 @@ def try_an_image(runs: Runs, report: Report) -> None:
         draw(_numbers(report, answer, "Voxels" if scan.is_volume else "Pixels"), report["run"])
 
 
-@st.cache_resource(max_entries=1, show_spinner="Loading the model")
+@st.cache_resource(max_entries=1, show_spinner="Loading the model. The first image takes longest.")
 def _model(folder: Path, run_id: str) -> "TrainedModel":
     from server.export import export_of
     from sites.inference.trained import TrainedModel

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from datetime import date
 
 from dashboard.blocks import Score
+from fedsim.methods import method_name
 
 DISCLAIMER = "For research. Not for diagnosis."
 SYNTHETIC = "Synthetic data: invented hospitals and images."
-EVERYONE = "All that have joined"
+EVERYONE = "All hospitals so far"
 BASELINE = "Always the commonest diagnosis"
 
 TITLES = {
@@ -92,8 +93,8 @@ def when(iso_date: str | None) -> str:
     return f"{day:%b %Y}" if day.month > 1 else str(day.year)
 
 
-def method_name(method: str) -> str:
-    return f"{method} ({_METHODS[method]})" if method in _METHODS else method
+def method_title(method: str) -> str:
+    return f"{method} ({_METHODS[method]})" if method in _METHODS else method_name(method)
 
 
 def _number(value: float, score: Score) -> str:

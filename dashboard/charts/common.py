@@ -12,7 +12,7 @@ Row = Mapping[str, Any]
 
 PANEL_COLUMNS = 5
 PANEL_WIDTH = 140
-_ROOM_IN_LETTERS = 110
+_ROOM_IN_LETTERS = 130
 """About how many letters fit side by side under a chart."""
 
 
@@ -22,7 +22,7 @@ def chart_of(rows: Sequence[Row]) -> alt.Chart:
 
 def slanted(labels: Sequence[str]) -> bool:
     longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
-    return (longest + 2) * len(labels) > _ROOM_IN_LETTERS
+    return (longest + 1) * len(labels) > _ROOM_IN_LETTERS
 
 
 def name_axis(labels: Sequence[str], slant: bool, **more: Any) -> alt.Axis:

@@ -32,7 +32,10 @@ def curves_together(
     colours = {name: hospitals(report)[name].colour for name in names}
     shapes = dict(zip(report["order"], cycle(SHAPES), strict=False))
     colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
-    legend = alt.Legend(title=None, orient="top", columns=5, symbolOpacity=1, labelLimit=220)
+    room = 40 if any(stage["new_classes"] for stage in stages[1:]) else 12
+    legend = alt.Legend(
+        title=None, orient="top", offset=room, columns=5, symbolOpacity=1, labelLimit=220
+    )
     colour = alt.Color("hospital:N", legend=legend)
     colour = colour.scale(domain=list(colours), range=list(colours.values()))
     shape = alt.Shape("hospital:N", legend=legend).scale(
@@ -52,6 +55,7 @@ def curves_together(
     offset = alt.XOffset("hospital:N").scale(domain=[n for n in colours if n != BASELINE])
     curves = chart_of(rows).encode(x, y, colour, offset)
     baseline = chart_of(floors).encode(x, y, tooltip=_tooltip(metric))
+    dots = curves.encode(shape, opacity=strength(1), tooltip=_tooltip(metric))
     floor_marks = [
         baseline.mark_line(color=GREY, strokeWidth=1.5, strokeDash=[1, 3]),
         baseline.mark_point(color=GREY, shape=_DASH, filled=True, size=150, opacity=1),
@@ -64,11 +68,10 @@ def curves_together(
         .mark_line(strokeDash=[5, 4], strokeWidth=1.5)
         .encode(opacity=strength(0.7)),
         curves.transform_filter(_AFTER).mark_line(strokeWidth=2.5).encode(opacity=strength(1)),
-        curves.mark_point(filled=True, size=70)
-        .encode(shape, opacity=strength(1), tooltip=_tooltip(metric))
-        .add_params(picked),
+        dots.transform_filter("datum.since < 0").mark_point(size=40, strokeWidth=1.3, filled=False),
+        dots.transform_filter(_AFTER).mark_point(size=80, filled=True).add_params(picked),
     ]
-    height = (460 if pooled else 340) + (110 if slanted(labels) else 0)
+    height = (480 if pooled else 360) + (110 if slanted(labels) else 0)
     return alt.layer(*layers, height=height)
 
 

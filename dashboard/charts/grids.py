@@ -25,11 +25,19 @@ class Square(NamedTuple):
 
 
 def grid(
-    squares: Sequence[Square], down: str, across: str, title: str, legend: str | None = None
+    squares: Sequence[Square],
+    down: str,
+    across: str,
+    title: str,
+    legend: str | None = None,
+    columns: Sequence[str] = (),
 ) -> alt.LayerChart:
-    """Rows and columns keep their order. Without a `legend` format, shades are shares."""
+    """Rows, and by default columns, come in the squares' order.
+
+    `legend` is the shades' number format. Without it they are shares, from 0 to 1.
+    """
     rows = list(dict.fromkeys(square.row for square in squares))
-    columns = list(dict.fromkeys(square.column for square in squares))
+    columns = list(columns or dict.fromkeys(square.column for square in squares))
     shades = [square.shade for square in squares]
     low, high = (min(shades), max(shades)) if legend else (0, 1)
     low = low if low < high else min(0, high - 1)
@@ -63,7 +71,7 @@ def grid(
         ),
     ]
     if numbered:
-        on_dark = alt.when(alt.datum.shade > low + 0.58 * (high - low))
+        on_dark = alt.when(alt.datum.shade > low + 0.65 * (high - low))
         ink = on_dark.then(alt.value("white")).otherwise(alt.value("black"))
         layers.append(base.mark_text(fontSize=12).encode(text="text:N", color=ink))
     margins = min(_LABEL, _LETTER * max(map(len, rows))) + (160 if key else 60)

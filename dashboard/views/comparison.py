@@ -10,7 +10,7 @@ from dashboard.colours import hospitals
 from dashboard.reading import change, main_metric
 from dashboard.views.findings import JUDGED
 from dashboard.views.hospital import CHANCE
-from dashboard.wording import EVERYONE, TITLES, in_sentence, method_name
+from dashboard.wording import EVERYONE, TITLES, in_sentence, method_title
 from fedsim.metrics.comparison import spread
 from fedsim.overrides import flatten
 from server.reports import Report
@@ -89,7 +89,7 @@ def _groups(runs: Sequence[Report]) -> dict[str, list[Report]]:
         keys = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
         if "data" not in keys and any(other["data"] != own["data"] for other in traits):
             keys.append("data")
-        titles.append(", ".join([method_name(own["method"]), *(f"{k} {own[k]}" for k in keys)]))
+        titles.append(", ".join([method_title(own["method"]), *(f"{k} {own[k]}" for k in keys)]))
     return dict(zip(titles, alike.values(), strict=True))
 
 

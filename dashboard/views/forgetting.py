@@ -21,8 +21,10 @@ from server.reports import Report
 def summary(report: Report) -> Blocks:
     since = {h: changes(report, name, "since_joining") for name, h in hospitals(report).items()}
     if not any(since.values()):
-        reason = "All hospitals trained together" if is_joint(report) else "Only one has joined"
-        yield Notice("info", f"{reason}, so the model has had no occasion to forget.")
+        reason = "All hospitals trained together, so none can be harmed by a later one."
+        if not is_joint(report):
+            reason = "No hospital has been tested again since its own turn."
+        yield Notice("info", reason)
         return
     main, metrics = main_metric(report), findings.JUDGED[report["task"]]
     yield Sentences([*findings.who_got_worse(report), *_on_average(report)])
@@ -65,12 +67,14 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
     title = TITLES[metric]
     if squares:
         legend = ".2f" if metric == "auroc" else ".0%"
-        chart = grid(squares, "Tested at", "After the turn of", title, legend=legend)
+        turns = [labels[stage["site"]] for stage in stages]
+        chart = grid(squares, "Tested at", "After the turn of", title, legend, turns)
         yield Chart(f"{title} at each hospital after each turn", chart)
-        yield Note(
-            "Read a row from left to right: it is one hospital as time passes. Small squares are "
-            f"from before that hospital joined. {MEANINGS[metric]}"
+        reading = (
+            "Read a row from left to right: it is one hospital as time passes. Small boxes are "
+            "from before that hospital joined. "
         )
+        yield Note(("" if is_joint(report) else reading) + MEANINGS[metric])
     if unsure := [name for name, row in scores.items() if row[-1].unsure]:
         yield Notice("info", f"Too few test patients to plot: {listed(unsure, most=30)}.")
     header = ["Tested at", *(f"{title} after {stage['site'] or 'all'}" for stage in stages)]

@@ -36,7 +36,7 @@ def results(report: Report, name: str | None, alone: Report | None) -> Blocks:
     if name is not None and name not in joined(report):
         yield Notice("info", f"{name} has not had its turn: the model has learnt nothing from it.")
     if not scores or not details or not scores["n"]:
-        yield Notice("info", "There are no test results here.")
+        yield Notice("info", "The latest model has not been tested here.")
         return
     yield Sentences([*findings.how_well(scores, report["task"]), *findings.misses(report, details)])
     if scores["patients"] < _FEW_PATIENTS:

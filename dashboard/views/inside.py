@@ -12,14 +12,11 @@ _MOST_PROTOTYPES = 40
 
 
 def workings(report: Report) -> Blocks:
+    adapted = any(stage["training"].get("ranks") for stage in report["stages"])
     yield Lead(
         "You do not need this page to judge the results. The model starts from a general-purpose "
-        "image network, which never changes. "
-        + (
-            "Hospitals teach only small additions to it, called adapters."
-            if any(stage["training"].get("trainable_parameters") for stage in report["stages"])
-            else "This method only keeps summaries of what that network sees."
-        )
+        "image network, which never changes."
+        + (" Hospitals teach only small additions to it, called adapters." if adapted else "")
     )
     for part in (_routing, _prototypes, _losses, _fusion, _ranks):
         yield from part(report)

@@ -3,7 +3,7 @@
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.curves import curve_panels, curves_together
 from dashboard.colours import PALETTE, hospitals
-from dashboard.reading import is_joint, joined, score
+from dashboard.reading import is_joint, joined, main_metric, score
 from dashboard.views import findings
 from dashboard.wording import BASELINE, EVERYONE, MEANINGS, METRICS, TITLES, listed, when
 from server.reports import Report
@@ -18,6 +18,8 @@ def summary(report: Report) -> Blocks:
             *findings.who_got_worse(report),
         ]
     )
+    if not report["stages"][-1]["pooled"]["n"]:
+        yield Notice("info", "The latest model has not been tested at every hospital.")
     for gap in report["gaps"]:
         loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
         yield Notice("warning", f"{gap['site']} did not answer in turn {gap['stage']}, and {loss}.")
@@ -30,6 +32,9 @@ def curves(report: Report, metric: str) -> Blocks:
     names = [name for name in report["order"] if name not in unsure]
     title = f"{TITLES[metric]} after each hospital's turn"
     together = len(names) <= len(PALETTE) or is_joint(report)
+    if not (names or report["stages"][-1]["pooled"]["intervals"].get(main_metric(report))):
+        yield Notice("info", "There are too few test patients to plot anything.")
+        return
     if together:
         yield Chart(title, curves_together(report, metric, names))
     else:
@@ -38,7 +43,7 @@ def curves(report: Report, metric: str) -> Blocks:
     reading = (
         "All hospitals taught one model together, which was then tested at each"
         if is_joint(report)
-        else "The hospitals teach one model in turn. After each turn it is tested at all of them"
+        else "The hospitals teach one model in turn. After a turn it is tested at all of them"
     )
     spans = "Vertical lines" if together else "Vertical lines and shading"
     thing = "structure" if report["task"] == "segmentation" else "diagnosis"
@@ -63,7 +68,7 @@ def by_hospital(report: Report) -> Blocks:
 
     def cells(scores: Report) -> list[Cell]:
         floor = [Score(scores["majority_accuracy"])] if baseline else []
-        return [scores["n"], *(score(scores, metric) for metric in metrics), *floor]
+        return [scores["n"] or None, *(score(scores, metric) for metric in metrics), *floor]
 
     def date(name: str) -> str:
         return (when(report["sites"][name]["joined"]) or "yes") if name in taught else "not yet"

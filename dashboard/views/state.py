@@ -2,7 +2,7 @@
 
 from dashboard.blocks import Blocks, Byline, Command, Note, Notice
 from dashboard.reading import is_joint, joined
-from dashboard.wording import method_name
+from dashboard.wording import method_title
 from server.lineage import origin
 from server.reports import Report
 from server.store.workspace import Workspace
@@ -27,7 +27,7 @@ def no_runs(workspace: Workspace) -> Blocks:
 def identity(report: Report) -> Blocks:
     facts = [report["federation"], f"run {report['run']}"]
     if report["settings"]:
-        facts += [f"method {method_name(report['method'])}", f"seed {report['seed']}"]
+        facts += [f"method {method_title(report['method'])}", f"seed {report['seed']}"]
     yield Byline([*filter(None, facts)], report["synthetic"])
     if history := origin(report):
         yield Notice("info", " ".join(history))

@@ -12,7 +12,7 @@ from server import launch
 from server.options import Options
 from server.progress import Listener
 from server.store.workspace import Workspace
-from tests.helpers import write_site, write_table
+from tests.helpers import write_masked_site, write_site, write_table
 
 MARKED_UP = "<b>St *Mary's* $1$ :red[x] & co"
 FORMULA = "=1+1"
@@ -35,6 +35,13 @@ def write_awkward_federation(folder):
     later = {"red": 60, "grey": 40, "blue": 30, FORMULA: 30}
     write_noisy_site(folder / MARKED_UP, later, "2019-05", 128)
     write_noisy_site(folder / FORMULA, {"red": 8, "green": 7, "blue": 2}, "2022-01-31", 255, 0)
+    return folder
+
+
+def write_synthetic_masks(folder):
+    write_masked_site(folder / "north", {"red": 1}, "2015", cases=30)
+    write_masked_site(folder / "east", {"red": 1, "green": 2}, "2019", border=90, cases=30)
+    (folder / "federation.toml").write_text("synthetic = true\n[structures]\nred = 1\ngreen = 2\n")
     return folder
 
 
