@@ -132,12 +132,16 @@ def _carry_out(
         Journal(workspace, run_id).commit([child, *rows], artefacts)
     try:
         return launch.resume(workspace, run_id, Options(), device, listener)
-    except InputError:
+    except InputError as error:
         # Refused before any training: there is nothing to resume, and it would hide its parent.
         run = workspace.load(run_id)
         if not {row.site for row in run.rounds} & {*Change.model_validate(run.change).trained}:
             workspace.delete(run_id)
             forget_run(run_id, cache)
+            error.add_note(
+                f"No run was made. The settings are those of run {parent.id}, and only "
+                "'fedsim run' takes others."
+            )
         raise
 
 

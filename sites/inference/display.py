@@ -60,7 +60,8 @@ def print_evaluation(result: Scores) -> None:
 def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
     """A header and the rows, with one column for each class, site and structure."""
     flat = [dict(_flat(row)) for row in rows]
-    header = list(max(flat, key=len))
+    fullest = max(flat, key=len)
+    header = list(fullest)
     return header, [[row.get(column) for column in header] for row in flat]
 
 

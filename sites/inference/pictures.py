@@ -56,7 +56,7 @@ def mask_picture(scan: Scan, settings: Settings, mask: NDArray[np.uint8]) -> Ima
     for image, values in zip(_backdrop(scan, settings, point), _cut(mask, point), strict=True):
         width = 3 + 2 * (max(values.shape) // 400)
         edge = ndimage.morphological_gradient(values, width) > 0
-        views.append(_blend(image, palette[values], (values > 0) * np.where(edge, 0.9, 0.25)))
+        views.append(_blend(image, palette[values], np.where(edge, 0.9, 0.25) * (values > 0)))
     return _joined(scan, views)
 
 

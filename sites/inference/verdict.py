@@ -24,7 +24,7 @@ def findings(result: Scores) -> Iterator[str]:
     key, name = _MAIN[result["task"]]
     if here[key] is not None:
         own = "" if there[key] is None else f", against {there[key]:.1%} at the model's own sites"
-        yield f"{name} on your {here['n']} cases is {_score(here, key, '%')}{own}."
+        yield f"{name} on your cases is {_score(here, key, '%')}{own}."
         yield from _comparison(here["intervals"][key], there["intervals"][key])
     if here["unfamiliar"] is None:
         yield "This model cannot tell whether your images are unfamiliar to it."
@@ -54,8 +54,8 @@ def cautions(result: Scores) -> Iterator[str]:
         yield f"There are no intervals: they need {FEWEST_PATIENTS} patients."
     elif unnamed := result["without_patient_id"]:
         yield (
-            f"{unnamed} cases have no patient id. If a patient has several, the intervals are too "
-            "narrow."
+            f"There is no patient id for {unnamed} of the cases. If a patient has several, the "
+            "intervals are too narrow."
         )
 
 
