@@ -210,6 +210,20 @@ def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
         ]
 
 
+def test_a_site_joins_a_finished_run(cluster, command, workspace):
+    fedsim.simulate(cluster.data, settings=cluster.settings, method="simplecil", device="cpu")
+    pair = outcome(json.loads(command("withdraw", "central", "--json").out), workspace)
+    assert command("withdraw", "east").code == 0
+    places = "--superlink", cluster.deployment, "--workspace", workspace
+    joined = cluster.fedsim("join", "east", *places, "--json")
+    report, model = finished(joined, workspace)
+    assert (report["stages"], model) == (pair[0]["stages"], pair[1])
+    run = json.loads(joined.out)["run"]
+    kinds = {site: {entry.kind for entry in cluster.sent(site, run)} for site in SITES}
+    assert [site for site in SITES if "train.round" in kinds[site]] == ["east"]
+    assert not kinds["central"]
+
+
 def test_an_error_about_a_file_names_it_only_at_the_site(cluster, workspace):
     scan = cluster.data / "east" / "images" / f"{MARKER}3.dcm"
     whole = scan.read_bytes()
