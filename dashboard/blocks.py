@@ -9,6 +9,7 @@ from typing import Literal
 
 import altair as alt
 
+Drawing = alt.Chart | alt.LayerChart | alt.FacetChart
 Unit = Literal["percent", "points", "plain"]
 """How a fraction reads: 81.2%, a change of +3.1 points, or 0.812."""
 
@@ -115,7 +116,7 @@ class Chart:
     """`description` is for those who cannot see it."""
 
     description: str
-    chart: alt.Chart | alt.LayerChart | alt.FacetChart
+    chart: Drawing
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def html_report(runs: Runs, run_id: str) -> bytes:
         footer=DISCLAIMER + (f" {SYNTHETIC}" if report["synthetic"] else ""),
         title=f"{report['federation'] or run_id}: results",
         style=style("blocks.css", "document.css"),
-        head=_html(chain(state.identity(report), state.unfinished(report))),
+        head=_html(chain(state.identity(report), state.caveats(report), state.unfinished(report))),
         links=Markup().join(link.format(number, title) for number, (title, _) in parts),
         sections=Markup().join(
             section.format(number, title, _html(blocks)) for number, (title, blocks) in parts
@@ -57,7 +57,7 @@ def _parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
     metric, alone = main_metric(report), runs.against_alone(report)
     curves = overview.curves(report, metric)
     yield "Overview", chain(overview.summary(report), curves, overview.by_hospital(report))
-    turns = forgetting.turn_by_turn(report, metric)
+    turns = chain(forgetting.turn_by_turn(report, metric), forgetting.since_joining(report))
     yield "Did it get worse?", chain(forgetting.summary(report), turns)
     for name in (None, *report["order"]):
         yield name or hospital.TOGETHER, hospital.results(report, name, alone)

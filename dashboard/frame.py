@@ -80,6 +80,7 @@ def _run(runs: Runs, page: Page) -> None:
     with st.container(key=f"state-{report['status']}"):
         draw(state.identity(report))
         _watch(runs, report)
+        draw(state.caveats(report) if page.has_scores else [])
     if report["stages"]:
         page.show(runs, report)
 

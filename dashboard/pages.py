@@ -22,6 +22,7 @@ class Page:
     title: str
     icon: str
     show: Callable[[Runs, Report], None]
+    has_scores: bool = True
 
 
 def _overview(_runs: Runs, report: Report) -> None:
@@ -40,6 +41,7 @@ def _hospital(runs: Runs, report: Report) -> None:
 def _forgetting(_runs: Runs, report: Report) -> None:
     draw(forgetting.summary(report), report["run"])
     draw(forgetting.turn_by_turn(report, _metric(report)), report["run"])
+    draw(forgetting.since_joining(report), report["run"])
 
 
 def _comparison(runs: Runs, report: Report) -> None:
@@ -82,7 +84,7 @@ PAGES = (
     Page("hospital", "My hospital", "local_hospital", _hospital),
     Page("forgetting", "Did it get worse?", "history", _forgetting),
     Page("compare", "Compare runs", "compare_arrows", _comparison),
-    Page("inside", "Inside the model", "account_tree", _inside),
-    Page("sent", "What left each hospital", "outbox", _sent),
-    Page("try", "Try an image", "add_photo_alternate", try_an_image),
+    Page("inside", "Inside the model", "account_tree", _inside, has_scores=False),
+    Page("sent", "What left each hospital", "outbox", _sent, has_scores=False),
+    Page("try", "Try an image", "add_photo_alternate", try_an_image, has_scores=False),
 )

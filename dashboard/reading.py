@@ -1,6 +1,6 @@
 """Look things up in a report."""
 
-from dashboard.blocks import Score
+from dashboard.blocks import Score, Unit
 from dashboard.wording import METRICS, when
 from server.reports import Report
 
@@ -13,7 +13,7 @@ def score(scores: Report, key: str, counts: str = "") -> Score:
         return Score(None, note="not tested")
     if value is None:
         return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
-    unit = "plain" if key == "auroc" else "percent"
+    unit: Unit = "plain" if key == "auroc" else "percent"
     return Score(value, interval, counts, unit, unsure="intervals" in scores["undefined"])
 
 

@@ -99,7 +99,7 @@ def _pictures(model: "TrainedModel", scan: "Scan", answer: "Answer") -> None:
     for place, (caption, picture) in zip(places, pictures.items(), strict=True):
         place.image(picture, caption, width="stretch", output_format="PNG")
     if answer.attention is not None:
-        draw([Note("Brighter areas drew more attention. That is no outline of a lesion.")])
+        draw([Note("Brighter areas drew more attention. They need not be where a lesion is.")])
 
 
 def _numbers(report: Report, answer: "Answer", unit: str) -> Blocks:

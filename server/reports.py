@@ -122,8 +122,8 @@ def _caveats(run: Run, plan: Plan) -> list[str]:
         )
     elif unnamed := [name for name, site in plan.sites.items() if site.without_patient_id]:
         caveats.append(
-            f"Cases without a patient id were split by image at {first_few(unnamed)}. "
-            "If a patient has several, the scores are inflated."
+            f"Some cases at {first_few(unnamed)} have no patient id. If one patient has several, "
+            "the model may be tested on patients that it learnt from, which inflates the scores."
         )
     return caveats
 

@@ -37,18 +37,21 @@ def name_axis(labels: Sequence[str], slant: bool, **more: Any) -> alt.Axis:
 
 
 def diagonal() -> alt.Chart:
-    line = chart_of([{"x": 0, "y": 0}, {"x": 1, "y": 1}])
-    return line.mark_line(color=GREY, strokeDash=[3, 3], strokeWidth=1).encode(x="x:Q", y="y:Q")
+    ends = chart_of([{"x": 0, "y": 0}, {"x": 1, "y": 1}])
+    line: alt.Chart = ends.mark_line(color=GREY, strokeDash=[3, 3], strokeWidth=1)
+    return line.encode(x="x:Q", y="y:Q")
 
 
-def panels(layers: alt.LayerChart, names: Sequence[str]) -> alt.FacetChart:
-    """One for each `hospital`. Rows give its place among `names` as `place`."""
+def panels(layers: Sequence[alt.Chart], rows: Sequence[Row]) -> alt.FacetChart:
+    """One for each `hospital`, by its `place` from 0. The number tells cut names apart."""
     header = alt.Header(
         labelLimit=PANEL_WIDTH, labelFontSize=12, labelColor="currentColor", labelPadding=2
     )
     facet = alt.Facet(
-        "hospital:N", title=None, header=header, sort=alt.EncodingSortField("place", op="min")
+        "panel:N", title=None, header=header, sort=alt.EncodingSortField("place", op="min")
     )
-    columns = min(len(names), PANEL_COLUMNS)
+    columns = min(len({row["hospital"] for row in rows}), PANEL_COLUMNS)
     width = min(2 * PANEL_WIDTH, PANEL_WIDTH * PANEL_COLUMNS // columns)
-    return layers.properties(width=width, height=120).facet(facet, columns=columns, spacing=14)
+    panel = alt.LayerChart(data=pd.DataFrame(rows), layer=list(layers), width=width, height=120)
+    chart = panel.facet(facet, columns=columns, spacing=14)
+    return chart.transform_calculate(panel="datum.place + 1 + '. ' + datum.hospital")

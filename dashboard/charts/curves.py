@@ -6,7 +6,7 @@ from math import floor
 
 import altair as alt
 
-from dashboard.blocks import Score
+from dashboard.blocks import Drawing, Score
 from dashboard.charts.common import Row, chart_of, name_axis, panels, slanted
 from dashboard.colours import GREY, INK, SHAPES, hospitals
 from dashboard.reading import score, turn_labels, turns_since_joining
@@ -19,7 +19,7 @@ _BEFORE, _AFTER = "datum.since <= 0", "datum.since >= 0"
 
 def curves_together(
     report: Report, metric: str, names: Sequence[str], pooled: bool = True
-) -> alt.LayerChart:
+) -> Drawing:
     """The named hospitals over the baseline: of all that have joined if `pooled`, or their own."""
     turns, stages = turn_labels(report), report["stages"]
     reference = [stage["pooled"] if pooled else stage["sites"][names[0]] for stage in stages]
@@ -48,7 +48,7 @@ def curves_together(
     y = _y(metric, rows + floors)
     picked = alt.selection_point(name="picked", fields=["hospital"], bind="legend")
 
-    def strength(opacity: float) -> alt.ChainedWhen:
+    def strength(opacity: float) -> Row:
         return alt.when(picked).then(alt.value(opacity)).otherwise(alt.value(0.08))
 
     # Side by side within a turn, or their intervals would hide each other.
@@ -82,14 +82,13 @@ def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.Facet
         x.axis(tickCount=4, tickMinStep=1), color=alt.Color("colour:N", scale=None)
     )
     curves = base.encode(_y(metric, rows).title(None), tooltip=_tooltip(metric))
-    layers = alt.layer(
+    layers = (
         base.mark_area(opacity=0.2).encode(y="low:Q", y2="high:Q"),
         curves.transform_filter(_BEFORE).mark_line(strokeDash=[3, 3], strokeWidth=1.2),
         curves.transform_filter(_AFTER).mark_line(strokeWidth=2),
         curves.transform_filter("datum.since == 0").mark_point(filled=True, size=45, opacity=1),
-        data=chart_of(rows).data,
     )
-    return panels(layers, names)
+    return panels(layers, rows)
 
 
 def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Row]:
@@ -99,10 +98,10 @@ def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Ro
             **row,
             "since": turns_since_joining(report, stage, name),
             "number": list(turns).index(stage["site"]) + 1,
-            "place": place,
+            "place": report["order"].index(name),
             "colour": known[name].colour,
         }
-        for place, name in enumerate(names)
+        for name in names
         for stage in report["stages"]
         for row in _point(turns[stage["site"]], name, score(stage["sites"][name], metric))
     ]

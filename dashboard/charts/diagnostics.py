@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import altair as alt
 
+from dashboard.blocks import Drawing
 from dashboard.charts.common import Row, chart_of, diagonal
 from dashboard.colours import INK
 
@@ -13,7 +14,7 @@ _COLOURS = [INK, "#009988", "#9977DD"]
 _DASHES = [[1, 0], [7, 3], [2, 2], [8, 3, 2, 3]]
 
 
-def roc_curves(curves: Mapping[str, Sequence[Sequence[float]]]) -> alt.LayerChart:
+def roc_curves(curves: Mapping[str, Sequence[Sequence[float]]]) -> Drawing:
     rows = [
         {"diagnosis": name, "x": x, "y": y, "step": step}
         for name, points in curves.items()
@@ -35,7 +36,7 @@ def roc_curves(curves: Mapping[str, Sequence[Sequence[float]]]) -> alt.LayerChar
     return alt.layer(lines, diagonal(), height=_HEIGHT)
 
 
-def calibration_curve(bins: Sequence[Row]) -> alt.LayerChart:
+def calibration_curve(bins: Sequence[Row]) -> Drawing:
     rows = [{"x": each["confidence"], "y": each["accuracy"], "n": each["n"]} for each in bins]
     dots = (
         chart_of(rows)

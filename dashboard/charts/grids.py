@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import altair as alt
 
+from dashboard.blocks import Drawing
 from dashboard.charts.common import chart_of, name_axis
 
 _LIGHT, _DARK = "#e8f0f8", "#1c4a80"
@@ -31,7 +32,7 @@ def grid(
     title: str,
     legend: str | None = None,
     columns: Sequence[str] = (),
-) -> alt.LayerChart:
+) -> Drawing:
     """Rows, and by default columns, come in the squares' order.
 
     `legend` is the shades' number format. Without it they are shares, from 0 to 1.
@@ -47,7 +48,10 @@ def grid(
     height = int(min(40, max(16, 440 / len(rows))))
 
     sideways = alt.Axis(
-        labelExpr=r"replace(datum.value, '\n', ', ')", labelOverlap=False, labelLimit=_LABEL
+        labelExpr=r"replace(datum.value, '\n', ', ')",
+        labelOverlap=False,
+        labelFlush=False,
+        labelLimit=_LABEL,
     )
     base = chart_of([s._asdict() | {"detail": s.detail or s.text} for s in squares]).encode(
         alt.X("column:N", title=across, axis=name_axis(columns, slant)).scale(

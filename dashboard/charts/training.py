@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import altair as alt
 
+from dashboard.blocks import Drawing
 from dashboard.charts.common import chart_of, panels
 from dashboard.colours import GREY, INK, hospitals
 from server.reports import Report
@@ -37,17 +38,17 @@ def loss_panels(
         domain=list(_KINDS), range=[[1, 0], [4, 3]]
     )
     layers = (base.mark_line().encode(dashes), base.mark_circle(size=18, opacity=1))
-    return panels(alt.layer(*layers, data=chart_of(rows).data), names)
+    return panels(layers, rows)
 
 
-def fusion_curve(shares: Sequence[float]) -> alt.Chart:
+def fusion_curve(shares: Sequence[float]) -> Drawing:
     rows = [{"round": number, "share": share} for number, share in enumerate(shares, start=1)]
-    line = chart_of(rows).mark_line(color=INK, point=alt.OverlayMarkDef(color=INK))
-    return line.properties(height=220, width=480).encode(
+    line = chart_of(rows).encode(
         _round(len(shares)),
         alt.Y("share:Q", title="Own share kept").scale(domain=[0, 1]).axis(format=".0%"),
         tooltip=alt.Tooltip("share:Q", title="Own share kept", format=".0%"),
     )
+    return alt.layer(line.mark_line(color=INK), line.mark_circle(color=INK), height=220, width=480)
 
 
 def _losses(figures: Mapping[str, float]) -> tuple[float, float | None]:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dashboard.blocks import Blocks, Cell, Chart, Command, Heading, Note, Notice, Score, Table
 from dashboard.charts.dots import Repeats, spread_chart
 from dashboard.colours import hospitals
-from dashboard.reading import change, main_metric
+from dashboard.reading import main_metric
 from dashboard.views.findings import JUDGED
-from dashboard.views.hospital import CHANCE
+from dashboard.views.hospital import CHANCE, before_and_after
 from dashboard.wording import EVERYONE, TITLES, in_sentence, method_title
 from fedsim.metrics.comparison import spread
 from fedsim.overrides import flatten
@@ -20,6 +20,10 @@ from server.terminal.wording import command_line
 PAIRED = Heading("This run against another, hospital by hospital")
 
 _REPEATING = ("seed", "split.seed", "split.fold")
+_NOT_OF_THE_MODEL = (
+    *("positive", "target_sensitivity", "subgroups", "save_case_scores"),
+    *("absence.deadline", "absence.policy"),
+)
 
 
 def side_by_side(report: Report, runs: Sequence[Report], workspace: Workspace) -> Blocks:
@@ -31,7 +35,8 @@ def side_by_side(report: Report, runs: Sequence[Report], workspace: Workspace) -
         return
     groups, metrics = _groups(runs), JUDGED[report["task"]]
     yield from _warnings(groups)
-    own = next((t for t, g in groups.items() if any(r["run"] == report["run"] for r in g)), None)
+    traits = _traits(report)
+    own = next((title for title, group in groups.items() if _traits(group[0]) == traits), None)
     for metric in metrics:
         rows = [_repeats(title, group, f"final_{metric}") for title, group in groups.items()]
         yield Heading(f"{TITLES[metric]} at the end, over all hospitals")
@@ -40,7 +45,9 @@ def side_by_side(report: Report, runs: Sequence[Report], workspace: Workspace) -
         "A small dot is a run, and a large one the mean of its repeats. The line spans one "
         "standard deviation either way: a gap smaller than that may be luck."
     )
-    keys = {f"final_{metric}": TITLES[metric] for metric in metrics} | {"forgetting": "Forgetting"}
+    keys = {f"final_{metric}": TITLES[metric] for metric in metrics} | {
+        "forgetting": "Lost to forgetting"
+    }
     yield Table(
         "methods",
         ["Method", "Runs", *keys.values()],
@@ -68,8 +75,7 @@ def paired(report: Report, found: Report | None) -> Blocks:
         ["Hospital", f"{TITLES[main]} in the other run", f"{TITLES[main]} in this run"]
         + [f"Change in {in_sentence(metric)}" for metric in metrics],
         [
-            [place, Score(each[main]["before"]), Score(each[main]["after"])]
-            + [change(each.get(metric)) for metric in metrics]
+            [place, *before_and_after(report, each)]
             for place, each in places
             if each and each.get(main)
         ],
@@ -79,22 +85,27 @@ def paired(report: Report, found: Report | None) -> Blocks:
 
 def _groups(runs: Sequence[Report]) -> dict[str, list[Report]]:
     """Titled by the method, and by whatever else tells its groups apart."""
-    alike = defaultdict(list)
+    alike: dict[str, dict[tuple[int, str], Report]] = defaultdict(dict)
     for run in runs:
-        alike[json.dumps(_traits(run), sort_keys=True)].append(run)
-    traits = [_traits(group[0]) for group in alike.values()]
+        # The same run twice is no repeat: counting it would shrink the spread.
+        repeat = run["seed"], run["fingerprints"]["split"]
+        alike[json.dumps(_traits(run), sort_keys=True)][repeat] = run
+    groups = [list(repeats.values()) for repeats in alike.values()]
+    traits = [_traits(group[0]) for group in groups]
     titles = []
     for own in traits:
-        peers = [other for other in traits if other["method"] == own["method"]]
+        method = method_title(own["method"])
+        peers = [other for other in traits if method_title(other["method"]) == method]
         keys = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
         if "data" not in keys and any(other["data"] != own["data"] for other in traits):
             keys.append("data")
-        titles.append(", ".join([method_title(own["method"]), *(f"{k} {own[k]}" for k in keys)]))
-    return dict(zip(titles, alike.values(), strict=True))
+        titles.append(", ".join([method, *(f"{k} {own[k]}" for k in keys)]))
+    return dict(zip(titles, groups, strict=True))
 
 
 def _traits(run: Report) -> Report:
-    settings = {k: v for k, v in flatten(run["settings"]).items() if k not in _REPEATING}
+    ignored = (*_REPEATING, *_NOT_OF_THE_MODEL)
+    settings = {key: value for key, value in flatten(run["settings"]).items() if key not in ignored}
     return settings | {"data": f"{run['federation']} ({run['fingerprints']['data'][:6]})"}
 
 

@@ -29,7 +29,7 @@ _FEWEST_IN_BIN = 10
 def screening(report: Report, found: Report | None) -> Blocks:
     if not found:
         return
-    yield Heading(f"Screening for {listed(report['settings']['positive'], 'or')}")
+    yield Heading(f"Screening: {listed(report['settings']['positive'], 'or')}")
     if found["missed"] is None:
         yield Notice("info", f"{score(found, 'sensitivity').note}.")
         return

@@ -22,13 +22,14 @@ def how_well(scores: Report, task: str) -> Iterator[str]:
         return
     if scores["accuracy"] is None:
         return
-    accuracy, baseline = score(scores, "accuracy"), scores["majority_accuracy"]
-    text = (
-        f"The model is right in {spoken(accuracy)} of {cases}. Always answering the commonest "
-        f"diagnosis would score {amount(Score(baseline))}"
-    )
-    unclear = accuracy.interval and accuracy.interval[0] <= baseline
-    yield text + (", so by this score the model is not clearly better." if unclear else ".")
+    accuracy = score(scores, "accuracy")
+    overall, by_hospital = scores["majority_accuracy"], scores["site_majority_accuracy"]
+    yield f"The model is right in {spoken(accuracy)} of {cases}."
+    text = f"Always answering the commonest diagnosis would score {amount(Score(overall))}"
+    if by_hospital > overall:
+        text += f", or {amount(Score(by_hospital))} with each hospital's own commonest"
+    unclear = accuracy.interval and accuracy.interval[0] <= by_hospital
+    yield text + (". By this score the model is not clearly better." if unclear else ".")
 
 
 def misses(report: Report, details: Report) -> Iterator[str]:
@@ -36,9 +37,10 @@ def misses(report: Report, details: Report) -> Iterator[str]:
     if screening and screening["missed"] is not None:
         diseases = listed(report["settings"]["positive"], "or")
         yield (
-            f"Screening for {diseases}, it misses {screening['missed']:,} of the "
-            f"{counted(screening['positive'], 'patient')} with that diagnosis, and raises a false "
-            f"alarm for {screening['false_alarms']:,} of the {screening['negative']:,} without."
+            f"In screening, the model misses {screening['missed']:,} of the "
+            f"{counted(screening['positive'], 'patient')} whose diagnosis is {diseases}, and "
+            f"raises a false alarm for {screening['false_alarms']:,} of the other "
+            f"{screening['negative']:,}."
         )
         return
     classes = details.get("classes", {})
@@ -47,7 +49,7 @@ def misses(report: Report, details: Report) -> Iterator[str]:
         name = min(judged, key=lambda name: judged[name]["sensitivity"])
         if missed := judged[name]["false_negatives"]:
             cases = counted(judged[name]["n"], "case")
-            yield f"The diagnosis that it misses most often is {name}: {missed:,} of {cases}."
+            yield f"The model most often misses {name}: {missed:,} of {cases}."
 
 
 def where_worst(report: Report) -> Iterator[str]:
@@ -57,7 +59,7 @@ def where_worst(report: Report) -> Iterator[str]:
     if len(set(values.values())) > 1:
         lowest = [name for name, value in values.items() if value == min(values.values())]
         figure = spoken(scores[lowest[0]]) if len(lowest) == 1 else amount(scores[lowest[0]])
-        yield f"It does worst at {listed(lowest)}, with {in_sentence(metric)} {figure}."
+        yield f"The model does worst at {listed(lowest)}, with {in_sentence(metric)} {figure}."
 
 
 def who_got_worse(report: Report) -> Iterator[str]:

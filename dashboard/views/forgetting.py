@@ -1,10 +1,9 @@
 """Whether the model got worse at a hospital as later ones taught it."""
 
-from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Sentences, Table
 from dashboard.charts.grids import Square, grid
 from dashboard.colours import hospitals
 from dashboard.reading import (
-    change,
     changes,
     is_joint,
     main_metric,
@@ -13,39 +12,42 @@ from dashboard.reading import (
     turns_since_joining,
 )
 from dashboard.views import findings
-from dashboard.views.hospital import CHANCE
+from dashboard.views.hospital import CHANCE, before_and_after
 from dashboard.wording import MEANINGS, TITLES, amount, in_sentence, listed, spoken
 from server.reports import Report
 
 
 def summary(report: Report) -> Blocks:
-    since = {h: changes(report, name, "since_joining") for name, h in hospitals(report).items()}
-    if not any(since.values()):
-        reason = "All hospitals trained together, so none can be harmed by a later one."
-        if not is_joint(report):
-            reason = "No hospital has been tested again since its own turn."
-        yield Notice("info", reason)
-        return
-    main, metrics = main_metric(report), findings.JUDGED[report["task"]]
-    yield Sentences([*findings.who_got_worse(report), *_on_average(report)])
+    if any(changes(report, name, "since_joining") for name in report["order"]):
+        yield Sentences([*findings.who_got_worse(report), *_on_average(report)])
+    elif is_joint(report):
+        yield Notice("info", "All hospitals trained together, so no later one could do harm.")
+    else:
+        yield Notice("info", "No hospital has been tested again since its own turn.")
     yield Note(
         "A model that learns at a new hospital can lose what it learnt at earlier ones. This is "
         "called forgetting."
     )
+    yield Heading("Turn by turn")
+
+
+def since_joining(report: Report) -> Blocks:
+    since = {h: changes(report, name, "since_joining") for name, h in hospitals(report).items()}
+    if not any(since.values()):
+        return
+    main, metrics = main_metric(report), findings.JUDGED[report["task"]]
     yield Heading("From each hospital's own turn to now")
     yield Table(
         "forgetting",
         ["Hospital", f"{TITLES[main]} after its turn", f"{TITLES[main]} now"]
         + [f"Change in {in_sentence(metric)}" for metric in metrics],
         [
-            [hospital, *(Score(found[main][key]) for key in ("before", "after"))]
-            + [change(found.get(metric)) for metric in metrics]
+            [hospital, *before_and_after(report, found)]
             for hospital, found in since.items()
             if found.get(main)
         ],
     )
     yield Note(f"{CHANCE} Among twenty such changes, expect one false verdict.")
-    yield Heading("Turn by turn")
 
 
 def turn_by_turn(report: Report, metric: str) -> Blocks:

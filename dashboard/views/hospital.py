@@ -61,6 +61,13 @@ def results(report: Report, name: str | None, alone: Report | None) -> Blocks:
         )
 
 
+def before_and_after(report: Report, found: Report) -> list[Cell]:
+    """The main score at two times, and then the change in each judged score."""
+    main = found[main_metric(report)]
+    differences = (change(found.get(key)) for key in findings.JUDGED[report["task"]])
+    return [Score(main["before"]), Score(main["after"]), *differences]
+
+
 def _of(part: Report, name: str | None) -> Report | None:
     found: Report | None = part["pooled"] if name is None else part["sites"].get(name)
     return found
@@ -112,7 +119,7 @@ def _subgroups(report: Report, subgroups: Report) -> Blocks:
     for column, found in subgroups.items():
         if found["withheld"]:
             cases = counted(found["withheld"], "test case")
-            yield Note(f"{column}: {cases} not shown, as it is unknown or the group is very small.")
+            yield Note(f"Not shown: {cases} whose '{column}' is not recorded, or very rare.")
 
 
 def _joining(report: Report, name: str) -> Blocks:

@@ -66,8 +66,8 @@ def account(report: Report) -> Blocks:
 def _withheld(report: Report, name: str) -> list[str]:
     site, details = report["sites"][name], report["details"]["sites"][name]
     lines = [
-        f"{name} withheld the {column} of {counted(found['withheld'], 'test case')}: it was "
-        "unknown, or the group was so small that it could reveal a patient."
+        f"{name} reported no '{column}' subgroup for {counted(found['withheld'], 'test case')}: "
+        "it was not recorded, or the group was so small that it could reveal a patient."
         for column, found in details["subgroups"].items()
         if found["withheld"]
     ]

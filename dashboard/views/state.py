@@ -31,6 +31,9 @@ def identity(report: Report) -> Blocks:
     yield Byline([*filter(None, facts)], report["synthetic"])
     if history := origin(report):
         yield Notice("info", " ".join(history))
+
+
+def caveats(report: Report) -> Blocks:
     for caveat in report["caveats"]:
         yield Notice("warning", caveat)
 

@@ -42,9 +42,11 @@ def test_too_few_patients_is_not_told_as_no_harm(report):
 
 @pytest.mark.parametrize(("low", "doubted"), [(0.69, True), (0.71, False)])
 def test_a_score_within_reach_of_the_baseline_is_doubted(report, low, doubted):
-    scores = report["stages"][-1]["pooled"] | {"accuracy": 0.8, "majority_accuracy": 0.7}
+    scores = report["stages"][-1]["pooled"]
+    scores |= {"accuracy": 0.8, "majority_accuracy": 0.4, "site_majority_accuracy": 0.7}
     scores["intervals"]["accuracy"] = [low, 0.9]
-    (sentence,) = findings.how_well(scores, "classification")
+    _, sentence = findings.how_well(scores, "classification")
+    assert "40.0%, or 70.0% with each hospital's own" in sentence
     assert ("not clearly better" in sentence) == doubted
 
 
@@ -75,6 +77,13 @@ def test_runs_are_told_apart_and_unlike_data_is_warned_of(report, changed, warni
     assert [warning in notice for notice in notices] == ([True] if warning else [])
     (table,) = (block for block in blocks if isinstance(block, Table))
     assert "train.epochs 9" in table.rows[1][0]
+
+
+def test_the_same_run_twice_is_no_repeat(report):
+    runs = [report, report | {"run": "again"}, report | {"run": "reseeded", "seed": 1}]
+    blocks = comparison.side_by_side(report, runs, Workspace())
+    (table,) = (block for block in blocks if isinstance(block, Table))
+    assert [row[:2] for row in table.rows] == [["routed", 2]]
 
 
 def test_a_csv_file_has_a_column_for_each_number_and_no_formula():
