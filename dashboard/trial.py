@@ -45,10 +45,13 @@ def try_an_image(runs: Runs, report: Report) -> None:
     except FedsimError as error:
         draw([Notice("error", str(error))])
         return
+    except MemoryError:
+        draw([Notice("error", "There is not enough memory for this image. Try a smaller one.")])
+        return
     except FloatingPointError:
         draw([Notice("error", "The model has no answer for this image. Check its pixel values.")])
         return
-    draw(_verdict(answer))
+    draw(_verdict(report, answer))
     pictures, numbers = st.columns([3, 2], gap="large")
     with pictures:
         _pictures(model, scan, answer)
@@ -64,7 +67,7 @@ def _model(folder: Path, run_id: str) -> "TrainedModel":
     return TrainedModel(export_of(Workspace(folder), run_id))
 
 
-def _verdict(answer: "Answer") -> Blocks:
+def _verdict(report: Report, answer: "Answer") -> Blocks:
     if answer.unfamiliar:
         yield Notice(
             "error",
@@ -77,6 +80,12 @@ def _verdict(answer: "Answer") -> Blocks:
     if answer.label is not None and answer.probabilities:
         chance = amount(Score(answer.probabilities[answer.label]))
         lines.append(f"The model's answer is {answer.label}, with a probability of {chance}.")
+    if answer.positive is not None:
+        diseases = listed(report["settings"]["positive"], "or")
+        lines.append(
+            f"Screening for {diseases} would {'flag' if answer.positive else 'not flag'} this "
+            "image. It has a threshold of its own, so it can differ from that answer."
+        )
     if answer.structures is not None:
         found = listed(name for name, size in answer.structures.items() if size)
         lines.append(f"The model outlined {found or 'nothing'}.")

@@ -290,6 +290,8 @@ def test_an_image_gets_the_answer_that_python_gives(page, visit, finished, awkwa
     shown = {name: row["Probability"] for name, row in table(page, "answer").items()}
     assert shown == {name: f"{share:.1%}" for name, share in expected["probabilities"].items()}
     expect(page.get_by_text("The image looks most like those of north.")).to_be_visible()
+    flag = "would flag" if expected["positive"] else "would not flag"
+    expect(page.get_by_text(f"Screening for red {flag} this image.")).to_be_visible()
     expect(page.get_by_text("Where the model looked")).to_be_visible()
 
     stripes = io.BytesIO()

@@ -47,12 +47,15 @@ def test_the_file_stands_alone_and_is_made_without_torch(awkward, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "told"),
     [
-        ({"schedule": "joint"}, "All hospitals trained together"),
-        ({"evaluation.every": 5}, "As hospitals joined"),
+        (
+            {"method": "fedavg", "schedule": "joint", "train.epochs": 1},
+            "All hospitals trained together",
+        ),
+        ({"method": "simplecil", "evaluation.every": 5}, "As hospitals joined"),
     ],
 )
 def test_other_schedules_have_a_report(command, simulate, federation, tmp_path, settings, told):
-    simulate(federation, settings, method="simplecil")
+    simulate(federation, settings)
     assert command("report", "--html", "--to", "out.html").code == 0
     assert told in (tmp_path / "out.html").read_text("utf-8")
 
