@@ -43,7 +43,7 @@ def _about(export: Export, report: Report) -> list[str]:
                 ["Sites, in order", _names(own.sites)],
             ],
         ),
-        '```python\nimport fedsim\nfedsim.load_model("THIS FOLDER").predict("image.png")\n```',
+        '```python\nimport fedsim\n\nfedsim.load_model("THIS FOLDER").predict("image.png")\n```',
     ]
 
 
