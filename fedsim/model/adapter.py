@@ -156,7 +156,7 @@ class _Mixture:
     def __call__(self, x: Tensor) -> Tensor:
         hidden = x.reshape(len(self.ranks), -1, x.shape[-1]) @ self.stack.down[self.ranks].mT
         hidden = hidden.unflatten(1, (len(self.gate) // len(self.ranks), -1))
-        gated = hidden * self.gate.view(*hidden.shape[:2], 1, self.gate.shape[1])
+        gated: Tensor = hidden * self.gate.view(*hidden.shape[:2], 1, self.gate.shape[1])
         return (gated.flatten(1, 2) @ self.stack.up[self.ranks]).view(*x.shape[:2], -1)
 
 

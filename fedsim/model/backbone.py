@@ -81,7 +81,7 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(pretrained.std).view(3, 1, 1))
         self._positions, self._volume_settings = pretrained.positions, volume
         self._volume_embedding: nn.Module | None = None
-        self._precision = precision
+        self._precision: Precision = precision
 
     @property
     def device(self) -> torch.device:
