@@ -41,10 +41,14 @@ def check_federation(sites: Descriptions, settings: Settings) -> None:
     """Refuse, before any training, sites that cannot learn together."""
     if small := [site for site in sites.values() if not site.taught]:
         counts = first_few(f"'{site.site}' ({site.splits['train']})" for site in small)
+        floors = " or ".join(map(str, sorted({site.min_class_size for site in small})))
+        advice = "accept that with --set min_class_size=1"
+        if own := [site.site for site in small if site.min_class_size > settings.min_class_size]:
+            advice = f"ask {first_few(own)} to lower the site's own min_class_size"
         raise InputError(
-            f"Too few training cases at {counts}: a site needs at least {small[0].min_class_size} "
-            "in one class, or what it sends would describe single patients. Add cases, leave the "
-            "site out, or accept that with --set min_class_size=1."
+            f"Too few training cases at {counts}: a site needs at least {floors} in one class, or "
+            f"what it sends would describe single patients. Add cases, leave the site out, or "
+            f"{advice}."
         )
     labels = {label for site in sites.values() for label in site.classes}
     if settings.task == "classification" and len(labels) < 2:

@@ -64,6 +64,18 @@ class Embedded:
             for site in self.sites
         }
 
+    def files_outside(self, settings: Settings) -> dict[str, Path]:
+        """For each site that has any: one of its files that does not lie in its own folder."""
+        from sites.survey import survey
+
+        found = {}
+        for site in self.sites:
+            for case in survey(site, settings.task).cases:
+                for name in filter(None, (*(case.parts or [case.file]), case.mask)):
+                    if not (path := (site.path / name).resolve()).is_relative_to(site.path):
+                        found[site.name] = path
+        return found
+
     def run(
         self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
     ) -> None:

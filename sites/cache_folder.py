@@ -1,6 +1,7 @@
 """Where a site keeps features and training state. It is patient data, so not in the workspace."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -19,6 +20,8 @@ def cache_folder(given: Path | None = None) -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not any(folder.iterdir()):
             (folder / "CACHEDIR.TAG").write_text(_TAG, encoding="ascii")
+            with suppress(OSError):  # It is another user's, or on a disk without permissions.
+                folder.chmod(0o700)
     except OSError as error:
         raise InputError(
             f"Cannot make the cache folder {folder}: {error.strerror}. Name another with --cache."

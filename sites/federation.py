@@ -96,6 +96,11 @@ class SiteSpec(_SiteEntry):
     peers: list["SiteSpec"] = []
     """The other sites, for a simulation of pooling their data."""
 
+    @field_validator("aliases")
+    @classmethod
+    def _tidy(cls, aliases: dict[str, str]) -> dict[str, str]:
+        return {tidy_label(alias): tidy_label(label) for alias, label in aliases.items()}
+
 
 @dataclass(frozen=True)
 class Federation:
@@ -169,8 +174,7 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
 
 
 def _spec(name: str, path: Path, entry: _SiteEntry, file: _FederationFile) -> SiteSpec:
-    aliases = {tidy_label(alias): tidy_label(label) for alias, label in file.aliases.items()}
-    common = {"aliases": aliases, "synthetic": file.synthetic}
+    common = {"aliases": file.aliases, "synthetic": file.synthetic}
     own = {"name": name, "path": path, "structures": entry.structures or file.structures}
     return SiteSpec.model_validate(dict(entry) | common | own)
 

@@ -32,13 +32,10 @@ def compose(
 ) -> None:
     """Write a Docker Compose project, with one container for each site."""
     from server.deploy.compose import write_project
-    from server.deploy.plan import Plan
     from server.options import Options
     from server.terminal.wording import quote
 
-    data = _outside(data, to)
-    plan = Plan.of_federation(Options(data=data, values=_settings(assignments)))
-    write_project(plan, to)
+    plan = write_project(Options(data=_outside(data, to), values=_settings(assignments)), to)
     print(f"Wrote {to} for {len(plan.specs)} sites. Start it with:")
     print(f"  {quote('docker', 'compose', '-f', str(to / 'compose.yaml'), 'up', '--build')}")
 
@@ -159,9 +156,12 @@ def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:
-    from fedsim.overrides import anchor_backbone, parse_assignment
+    from fedsim.overrides import anchor_backbone, anchor_method, parse_assignment
 
-    return anchor_backbone(dict(map(parse_assignment, assignments or [])), Path())
+    values = anchor_backbone(dict(map(parse_assignment, assignments or [])), Path())
+    if isinstance(values.get("method"), str):
+        values["method"] = anchor_method(values["method"])
+    return values
 
 
 def _outside(data: Path, output: Path) -> Path:

@@ -8,10 +8,13 @@ from typing import Any
 import fedsim
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
+from fedsim.overrides import resolve_settings
 from fedsim.wire import model_path, named_models
 from server.deploy.compose_files import Hospital, Project
 from server.deploy.naming import slug
 from server.deploy.plan import Plan
+from server.embedded import Embedded
+from server.options import Options
 
 PLAN = "plan.json"
 
@@ -25,11 +28,17 @@ def demo_project(plan: Plan, demo: str) -> Project:
     return Project("fedsim", ".", demo, demo, {}, hospitals, {}, {})
 
 
-def write_project(plan: Plan, folder: Path) -> None:
+def write_project(options: Options, folder: Path) -> Plan:
     """The compose files, the plan, and the code to build the image from."""
     folder = folder.expanduser().resolve()
     if folder.exists() and not (folder / PLAN).exists() and any(folder.iterdir()):
         raise InputError(f"{folder} holds other files. Name a new folder with --to.")
+    plan = Plan.of_federation(options)
+    for site, file in Embedded.open(options).files_outside(resolve_settings(plan.settings)).items():
+        raise InputError(
+            f"Site '{site}' has files outside its folder, such as {file}, and its container would "
+            "see only that folder. Copy them into it, and name the copies in its table."
+        )
     specs, hospitals = {}, []
     for site, service in zip(plan.roster.sites, _services(plan), strict=True):
         specs[site], mounts = _contained_site(plan, site)
@@ -52,6 +61,7 @@ def write_project(plan: Plan, folder: Path) -> None:
     for name, text in {PLAN: written, **project.files()}.items():
         (folder / name).write_text(text, encoding="utf-8")
     _copy_code(folder / "image")
+    return plan
 
 
 def _services(plan: Plan) -> list[str]:
@@ -63,8 +73,9 @@ def _services(plan: Plan) -> list[str]:
 
 def _contained_site(plan: Plan, site: str) -> tuple[dict[str, Any], dict[str, Path]]:
     """Its spec as its container sees it, and what must be mounted for that."""
-    data, spec = plan.data(site), plan.specs[site] | {"path": "/data"}
-    mounts = {"/data": data}
+    data = plan.data(site)
+    target = f"/data/{data.name}"  # A table may name files by a path through that folder.
+    spec, mounts = plan.specs[site] | {"path": target}, {target: data}
     if "table" in spec:
         table = (data / spec["table"]).resolve()
         if table.is_relative_to(data):

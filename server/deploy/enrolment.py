@@ -10,6 +10,7 @@ import tomli_w
 from fedsim import keys
 from fedsim.errors import InputError, suggest
 from fedsim.files import write_atomically
+from fedsim.methods.own import own_method
 from fedsim.overrides import resolve_settings
 from fedsim.wire import split_address
 from server.deploy import certificates
@@ -18,7 +19,7 @@ from server.deploy.naming import slug
 from server.deploy.plan import Plan, check_name, models_of
 
 _PREFACE = """\
-# This site's own configuration. The server can neither read nor change it.
+# This site's own configuration. Read it before you join: all that it lists is allowed.
 #   subgroups   the columns of your table that a run may score by. Their values leave.
 #   [site]      path: the images. min_class_size: a class with fewer cases enters no sum.
 #   [models]    what a run may name = where this site finds it, on the hub or in a folder.
@@ -40,6 +41,7 @@ def initialise(
     kits: dict[str, Path] = {}
     for site in plan.roster.sites:
         kits[site] = folder / "kits" / slug(site, [kit.name for kit in kits.values()])
+    plan = plan.model_copy(update={"models": _without_code(plan.models)})
     create(Deployment(folder), plan, address, control_port, kits, {}, with_keys=with_keys)
     return kits
 
@@ -86,7 +88,8 @@ def add_site(deployment: Deployment, site: str, key_file: Path | None) -> Path |
     if site not in record.sites:
         kits = deployment.folder / "kits"
         kit = kits / slug(site, [path.name for path in kits.glob("*")])
-        _write_kit(kit, deployment, record, {"name": site}, models_of(record.settings), {})
+        models = _without_code(models_of(record.settings))
+        _write_kit(kit, deployment, record, {"name": site}, models, {})
         line = line or keys.create_key(kit / "site.key")
     deployment.write(record.model_copy(update={"sites": record.sites | {site: line}}))
     return kit
@@ -99,6 +102,11 @@ def remove_site(deployment: Deployment, site: str) -> None:
         raise InputError(f"{deployment.folder / FILE_NAME} has no site '{site}'. {hint}")
     rest = {name: key for name, key in record.sites.items() if name != site}
     deployment.write(record.model_copy(update={"sites": rest}))
+
+
+def _without_code(models: Mapping[str, str]) -> dict[str, str]:
+    """To list a method's file is to run it, and that is for the hospital to decide."""
+    return {name: source for name, source in models.items() if not own_method(name)}
 
 
 def _read_public_key(path: Path) -> str:

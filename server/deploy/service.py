@@ -27,7 +27,8 @@ _log = logging.getLogger("server")
 
 def serve(deployment: Deployment, listen: str | None) -> NoReturn:
     record = deployment.read()
-    listen = listen or f"0.0.0.0:{split_address(record.address)[1]}"
+    host, port = split_address(record.address)
+    listen = listen or (f"[::]:{port}" if ":" in host else f"0.0.0.0:{port}")
     with service_folder(deployment.state, f"The deployment in {deployment.folder}"):
         _listen(f"{LOOPBACK}:{record.control_port}", "control_port in deployment.toml").close()
         public = _listen(listen, "--listen")

@@ -62,6 +62,7 @@ def ledger(
     import sys
 
     from fedsim.console import print_json
+    from fedsim.errors import InputError, suggest
     from sites.node.display import print_ledger
     from sites.node.kit import kit_folder
     from sites.node.ledger import read
@@ -70,8 +71,13 @@ def ledger(
     for entry in read(kit_folder(kit)):
         if isinstance(entry, int):
             print(f"Line {entry} of the ledger is cut short or damaged.", file=sys.stderr)
-        elif run in (None, entry.run):
+        else:
             entries.append(entry)
+    if run is not None and entries:
+        runs = list(dict.fromkeys(entry.run for entry in entries if entry.run))
+        if run not in runs:
+            raise InputError(f"The ledger has no run '{run}'. {suggest(run, runs) if runs else ''}")
+        entries = [entry for entry in entries if entry.run == run]
     if as_json:
         print_json([entry.model_dump(mode="json") for entry in entries])
     else:

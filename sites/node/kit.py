@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedsim.errors import InputError
+from fedsim.methods.own import own_method
 from fedsim.overrides import explain, flatten, read_toml, resolve_settings
 from fedsim.wire import Address, model_path, named_models
 from sites.federation import SiteSpec
@@ -78,7 +79,7 @@ class Kit:
             cache=_within(folder, cache) if cache else None,
             lock=_within(folder, file.lock) if file.lock else None,
             subgroups=file.subgroups,
-            models={name: _anchored(folder, source) for name, source in file.models.items()},
+            models={_label(name): _anchored(folder, at) for name, at in file.models.items()},
             settings=file.settings,
         )
 
@@ -98,12 +99,12 @@ class Kit:
         """A run's settings, if allowed, with this site's source in place of each model's name."""
         flat = flatten(settings)
         for key, name in named_models(flat).items():
-            if not isinstance(name, str) or name not in self.models:
+            if not isinstance(name, str) or _label(name) not in self.models:
                 raise NotAllowedError(
-                    f"The run has {key} = {name!r}. To allow that, list it with its source "
+                    f"The run has {key} = {_label(name)!r}. To allow that, list it with its source "
                     f"under [models] in {self.folder / FILE_NAME}."
                 )
-            flat[key] = self.models[name]
+            flat[key] = self.models[_label(name)]
         for column in resolve_settings(flat).subgroups:
             if column not in self.subgroups:
                 raise NotAllowedError(
@@ -121,6 +122,12 @@ def kit_folder(path: Path) -> Path:
             "made it with 'fedsim deploy init'."
         )
     return folder
+
+
+def _label(name: object) -> str:
+    """A method's file goes by its name, wherever the server keeps it. Sites compare its content."""
+    own = own_method(name)
+    return f"{PureWindowsPath(own[0]).name}:{own[1]}" if own else str(name)
 
 
 def _within(folder: Path, path: Path | str) -> Path:

@@ -9,15 +9,16 @@ from rich.filesize import decimal
 
 from fedsim import protocol
 from fedsim.console import plain_console
-from fedsim.errors import FedsimError
+from fedsim.errors import FedsimError, InputError
 from fedsim.methods import build_method
 from fedsim.methods.base import Turn
+from fedsim.model.weights import find_checkpoint
 from fedsim.overrides import resolve_settings
 from fedsim.tensors import Shapes
 from sites.cache_folder import cache_folder
 from sites.node.connection import Connection
 from sites.node.display import shape_lines
-from sites.node.kit import Kit
+from sites.node.kit import FILE_NAME, Kit
 from sites.site import Site
 
 _SCORES: dict[str, tuple[type[protocol.Header], type[protocol.Header]]] = {
@@ -40,6 +41,11 @@ def rehearse(kit: Kit) -> None:
 
 def _what_would_leave(kit: Kit) -> list[str]:
     values, cache = kit.localise(kit.settings), cache_folder(kit.cache)
+    try:
+        find_checkpoint(values["backbone.name"])
+    except InputError as error:
+        error.add_note(f"At a site, name the folder under [models] in {kit.folder / FILE_NAME}.")
+        raise
     request = protocol.Describe(run=f"dry-run-{secrets.token_hex(4)}", settings=values, data={})
     try:
         header, _ = Site(kit.site, cache, kit.device, request).describe(request, {})

@@ -102,7 +102,6 @@ def test_up_runs_seven_hospitals_resumes_and_does_not_repeat(compose):
     peak = max(peak, follow(compose))
     print(f"{time.monotonic() - started:.0f} s, at most {peak / GIGABYTE:.1f} GB")
     assert inspect(compose, "run")[0]["State"]["ExitCode"] == 0
-    assert peak < 8 * GIGABYTE
     report = json.loads(compose("exec", "-T", "dashboard", "fedsim", "report", "--json"))
     print(report["summary"])
     assert report["status"] == "finished"
@@ -131,6 +130,9 @@ def test_up_runs_seven_hospitals_resumes_and_does_not_repeat(compose):
     follow(compose)
     assert "is finished already" in compose("logs", "run")
     assert len(json.loads(compose("exec", "-T", "dashboard", "fedsim", "runs", "--json"))) == 1
+    if not peak:
+        pytest.skip("All else passed, but only root on the engine's machine can measure memory.")
+    assert GIGABYTE < peak < 8 * GIGABYTE
 
 
 def test_a_users_own_federation_runs_and_runs_anew_with_other_settings(command, tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tomllib
 
 import numpy as np
@@ -11,7 +12,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordD
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim import protocol, wire
+from fedsim.config import Settings
+from fedsim.errors import InputError
 from fedsim.processes import free_port
+from server.checks import check_federation
+from server.deploy.deployment import Deployment
 from sites import app
 from sites.node import ledger
 from sites.site import Site, release_backbone
@@ -62,7 +67,9 @@ def test_the_ledger_holds_what_was_sent(kit, tiny, command, monkeypatch):
     assert entry["tensors"] == {"echo": {"shape": [2, 3], "dtype": "float32", "bytes": 152}}
     assert entry["sha256"] == hashlib.sha256(text + values.data).hexdigest()
     assert "echo [2, 3]" in command("site", "ledger", kit).out
-    assert "Nothing has been sent" in command("site", "ledger", kit, "--run", "other").out
+    assert "echo [2, 3]" in command("site", "ledger", kit, "--run", "one").out
+    mistyped = command("site", "ledger", kit, "--run", "onne")
+    assert (mistyped.code, "Did you mean 'one'" in mistyped.err) == (2, True)
 
 
 def test_a_line_cut_short_spoils_no_other(kit, tiny, command):
@@ -104,6 +111,46 @@ def test_a_model_is_loaded_from_where_the_site_says(kit, tiny, tiny_weights):
     (kit / "weights").symlink_to(tiny_weights)
     configure(kit, lambda table: table.update(models={"maker/model": "weights"}))
     assert said(ask(kit, describe(tiny | {"backbone.name": "maker/model"})))["software"] == expected
+
+
+def test_a_method_file_runs_only_once_the_site_has_listed_it(command, federation, tiny, tmp_path):
+    code = "from fedsim.methods.routed import Routed\nclass Mine(Routed): ...\n"
+    (tmp_path / "mine.py").write_text(code)
+    flags = set_flags(tiny | {"method": "mine.py:Mine"})
+    command("deploy", "init", "own", "--data", federation, "--address", "localhost:1", *flags)
+    kit, planned = tmp_path / "own/kits/north", Deployment(tmp_path / "own").read().settings
+    assert planned["method"] == f"{tmp_path / 'mine.py'}:Mine"
+    assert said(ask(kit, describe(planned)))["code"] == "not_allowed"
+
+    (tmp_path / "mine.py").rename(kit / "read.py")
+    configure(kit, lambda table: table["models"].update({"mine.py:Mine": "read.py:Mine"}))
+    assert said(ask(kit, describe(planned)))["software"]["method"]
+
+
+def test_a_sites_aliases_may_have_capitals(kit, tiny):
+    configure(kit, lambda table: table["site"].update(aliases={"RED": "Crimson "}))
+    assert sorted(said(ask(kit, describe(tiny)))["train"]) == ["crimson", "green"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it has no such permissions")
+def test_a_cache_folder_that_was_made_beforehand_is_closed_to_others(kit, tiny):
+    (kit / "made").mkdir(mode=0o755)
+    configure(kit, lambda table: table.update(cache="made"))
+    ask(kit, describe(tiny))
+    assert (kit / "made").stat().st_mode & 0o077 == 0
+
+
+def test_a_dry_run_without_weights_points_to_the_kit(kit, command):
+    configure(kit, lambda table: table.update(models=dict.fromkeys(table["models"], str(kit))))
+    shown = command("site", "serve", kit, "--dry-run", "--device", "cpu")
+    assert (shown.code, "under [models]" in shown.err) == (2, True)
+
+
+def test_a_floor_that_a_run_cannot_lower_is_named_as_the_sites(kit, tiny):
+    configure(kit, lambda table: table["site"].update(min_class_size=50))
+    description = protocol.Description.model_validate(said(ask(kit, describe(tiny))))
+    with pytest.raises(InputError, match="ask north to lower the site's own"):
+        check_federation({"north": description}, Settings())
 
 
 def test_the_sites_floor_overrules_the_servers(kit, tiny):

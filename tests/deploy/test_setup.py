@@ -24,7 +24,7 @@ from server.progress import Listener
 from server.store.workspace import Workspace
 from sites.datasets.hospitals import HOSPITALS
 from sites.node.kit import Kit
-from tests.helpers import ROOT, set_flags, start_python, write_site
+from tests.helpers import ROOT, set_flags, start_python, write_site, write_table
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
 
@@ -180,6 +180,15 @@ def test_a_users_compose_file_mounts_each_sites_data_at_that_site_alone(command,
     assert str(tmp_path.parent) not in json.dumps(plan)
     assert (out / "image" / "sites" / "app.py").is_file()
     assert (out / "image" / "Dockerfile").is_file()
+
+
+def test_files_that_a_container_would_not_see_are_refused(command, federation, tmp_path):
+    rows = write_site(tmp_path / "download", {"red": 2})
+    elsewhere = [row | {"file": tmp_path / "download" / row["file"]} for row in rows]
+    write_table(federation / "west" / "labels.csv", elsewhere)
+    refused = command("deploy", "compose", federation)
+    assert (refused.code, "Site 'west' has files outside" in refused.err) == (2, True)
+    assert not Path("fedsim-compose").exists()
 
 
 def test_outside_calls_are_off_even_where_the_environment_turns_them_on(monkeypatch):
