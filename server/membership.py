@@ -4,12 +4,15 @@ The new run begins with copies of the stages that it keeps, and is then resumed 
 it calibrates and evaluates every stage anew, and does not need its parent again.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from fedsim.config import Settings
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods import method_type
 from fedsim.overrides import resolve_settings
+from fedsim.protocol import Description
 from server import launch
 from server.checks import check_federation
 from server.embedded import forget_run
@@ -71,7 +74,8 @@ def withdraw(
             f"'{site}' is the only site of run {parent.id}, so no model would be left. "
             "Remove the run with 'fedsim runs delete'."
         )
-    check_federation(rest, settings)
+    scoring = _scoring_left(settings, rest.values())
+    check_federation(rest, settings.model_copy(update=scoring))
     inherits = method_type(settings.method, settings.task).inherits
     heirs = [] if inherits == "nothing" else heirs_of(site, list(sites), traces)
     if heirs and inherits == "model" and not retrain:
@@ -83,6 +87,10 @@ def withdraw(
     guests = {name: folder for name, folder in options.guests.items() if name != site}
     options = options.model_copy(update={"guests": guests})
     child = _child(parent, options, list(rest), withdrawing(site, heirs, traces, retrain=retrain))
+    child.settings = parent.settings | scoring
+    for name, left in scoring.items():
+        if lost := [each for each in getattr(settings, name) if each not in left]:
+            listener.note(f"Without {site}, the setting {name} loses {first_few(lost)}.")
     return _carry_out(workspace, parent, child, device, listener)
 
 
@@ -100,6 +108,17 @@ def _parent(workspace: Workspace, run_id: str | None) -> tables.Run:
             "be added or taken out. Start a new run with the sites that you want."
         )
     return run
+
+
+def _scoring_left(settings: Settings, sites: Collection[Description]) -> dict[str, list[str]]:
+    """The settings that name classes and columns, as far as these sites can still be scored."""
+    labels = {label for site in sites for label in site.classes}
+    columns = {name for site in sites for name in site.subgroups}
+    positive = [name for name in settings.positive if name in labels]
+    return {
+        "positive": positive if labels - {*positive} else [],
+        "subgroups": [name for name in settings.subgroups if name in columns],
+    }
 
 
 def _traces(run: tables.Run) -> Traces:

@@ -133,6 +133,18 @@ def test_a_withdrawn_sites_tensors_go_and_retraining_leaves_no_trace(
     assert set(trainers) == {"c"}
 
 
+def test_a_site_can_withdraw_though_the_scoring_names_what_only_it_has(
+    simulate, command, change, tmp_path
+):
+    write_site(write(tmp_path / "data", "a") / "b", SITES["b"], sex="f")
+    scoring = {"positive": ["blue", "red"], "subgroups": ["sex"]}
+    parent = simulate("data", scoring, method="simplecil", schedule="listed")["run"]
+    assert "the setting subgroups loses sex" in command("withdraw", "b").err
+    for site, left in (("b", [["red"], []]), ("a", [["blue"], ["sex"]])):
+        settings = change("withdraw", site, parent)["settings"]
+        assert [settings[name] for name in scoring] == left
+
+
 def test_an_interrupted_join_is_resumed_like_any_run(
     listed, adopt, command, change, monkeypatch, workspace
 ):
