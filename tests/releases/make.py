@@ -6,6 +6,7 @@ Run it once for each release. The folders of released versions never change.
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -40,9 +41,10 @@ def record(folder):
 if __name__ == "__main__":
     os.environ.pop("FEDSIM_DATABASE_URL", None)
     target = Path(__file__).parent / fedsim.__version__
+    if target.exists():
+        sys.exit(f"{target} is on record. Raise the version, or remove it if it was not released.")
     with tempfile.TemporaryDirectory() as scratch:
         record(Path(scratch))
-        shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(
             scratch, target, ignore=shutil.ignore_patterns("cache", "synthetic", "lock")
         )
