@@ -1,5 +1,6 @@
 """fedsim from Python."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from os import PathLike
@@ -91,9 +92,12 @@ class Model:
         from sites.inference.inputs import find_inputs
         from sites.inference.rows import predicted_rows
 
-        paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
-        cases = find_inputs(paths, volumes=self._trained.manifest.is_volume).cases
-        return list(predicted_rows(self._trained, cases, _path(masks), _path(attention)))
+        named = [files] if isinstance(files, str | PathLike) else files
+        paths = [Path(file).expanduser() for file in named]
+        inputs = find_inputs(paths, volumes=self._trained.manifest.is_volume)
+        for note in inputs.notes:
+            logging.getLogger("sites").warning("%s", note)
+        return list(predicted_rows(self._trained, inputs.cases, _path(masks), _path(attention)))
 
 
 def load_model(folder: _File, *, backbone: _Path = None, device: str = "auto") -> Model:
@@ -109,4 +113,4 @@ def load_model(folder: _File, *, backbone: _Path = None, device: str = "auto") -
 
 
 def _path(value: _Path) -> Path | None:
-    return None if value is None else Path(value)
+    return None if value is None else Path(value).expanduser()

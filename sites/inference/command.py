@@ -96,13 +96,15 @@ def evaluate(
     from fedsim.files import write_atomically
     from sites.inference import evaluation
     from sites.inference.display import print_evaluation
-    from sites.inference.page import evaluation_page
+    from sites.inference.page import evaluation_page, is_evaluation_page
     from sites.inference.trained import TrainedModel
 
     if to.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"Give --to a file whose name ends in .html, not {to}.")
     if to.is_dir() or not (to.parent.is_dir() and os.access(to.parent, os.W_OK)):
         raise InputError(f"Cannot write {to}. Give --to a file in a folder that you may write to.")
+    if to.exists() and not is_evaluation_page(to):
+        raise InputError(f"{to} exists already, and is no evaluation. Give --to another name.")
     model = TrainedModel.open(folder, backbone, device)
     result = evaluation.evaluate(model, data, lambda batches: _tracked(batches, len(batches)))
     write_atomically(to, evaluation_page(result).encode())

@@ -16,6 +16,7 @@ from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores, exact_interval
 from fedsim.metrics.mask_scores import MaskScores
 from fedsim.metrics.ranking import EDGES
 from fedsim.metrics.screening import Threshold
+from fedsim.overrides import read_toml
 from sites.case import SPLIT_NAMES, Case
 from sites.dataset import Dataset
 from sites.features import FeatureCache
@@ -60,6 +61,8 @@ def evaluate(model: TrainedModel, folder: Path, track: Track = iter) -> Scores:
 def _sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the one with your labelled images.")
+    if (folder / FILE_NAME).exists():
+        _refuse_a_site(folder, classes)
     if _is_federation(folder, {*classes, *SPLIT_NAMES}):
         return read_federation(folder).sites
     # The federation around a site may say what its columns, labels and mask values mean.
@@ -68,16 +71,31 @@ def _sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
     return listed or [SiteSpec(name=folder.name, path=folder)]
 
 
+def _refuse_a_site(folder: Path, classes: list[str]) -> None:
+    """With a federation.toml inside it, a site's class folders would be taken for sites."""
+    file = read_toml(folder / FILE_NAME)
+    aliases = file["aliases"] if isinstance(file.get("aliases"), dict) else {}
+    telling = {*TABLE_NAMES, *classes, *map(tidy_label, aliases)}
+    if not file.keys() & {"sites", "order"} and _names_in(folder) & telling:
+        raise InputError(
+            f"{folder} is one site, and a {FILE_NAME} belongs beside a site, not in it. "
+            f"Move that file to {folder.parent}."
+        )
+
+
 def _is_federation(folder: Path, telling: set[str]) -> bool:
     """`telling` are the names of folders that lie in a site."""
 
     def is_site(path: Path) -> bool:
-        names = {tidy_label(child.name) for child in path.iterdir()} if path.is_dir() else set()
-        return bool(names & {*TABLE_NAMES, *telling})
+        return bool(_names_in(path) & {*TABLE_NAMES, *telling})
 
     return (folder / FILE_NAME).exists() or (
         not is_site(folder) and any(map(is_site, folder.iterdir()))
     )
+
+
+def _names_in(path: Path) -> set[str]:
+    return {tidy_label(child.name) for child in path.iterdir()} if path.is_dir() else set()
 
 
 def _manifest(model: TrainedModel, spec: SiteSpec) -> Manifest:

@@ -21,7 +21,7 @@ from sites.inference.pictures import structure_colour
 
 
 class OutputFolder:
-    """A file is named for its input's whole name, so it never replaces an image or a true mask."""
+    """A file is named for its input's whole name, and never replaces one with other content."""
 
     def __init__(self, folder: Path, cases: Sequence[Case]) -> None:
         try:
@@ -49,7 +49,17 @@ class OutputFolder:
     def _write(self, case: Case, suffix: str, content: bytes) -> Path:
         *folders, name = _parts(case)[self._shared :]
         path = self._folder.joinpath(*folders, name + suffix)
-        write_atomically(path, content, durable=False)
+        try:
+            # It may have been corrected by hand, or belong to another patient's image of this name.
+            if path.exists() and path.read_bytes() != content:
+                raise InputError(
+                    f"{path} exists already, with other content. Remove it, or name another folder."
+                )
+            write_atomically(path, content, durable=False)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {path}: {error.strerror}. Name another folder, or rename the image."
+            ) from error
         return path
 
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from pathlib import Path
 
 from markupsafe import Markup
 
 from fedsim.metrics.intervals import Scores
 from sites.inference.verdict import Table, cautions, findings, tables
 
+_MARK = Markup('<meta name="generator" content="fedsim evaluate">')
 _PAGE = Markup("""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
+{mark}
 <title>{title}</title>
 <style>
 body {{ font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: white;
@@ -51,6 +54,7 @@ _TERMS = {
 
 def evaluation_page(result: Scores) -> str:
     return _PAGE.format(
+        mark=_MARK,
         title=f"How the model does at {result['name']}",
         run=result["model"]["run"],
         sites=", ".join(result["model"]["sites"]),
@@ -62,6 +66,10 @@ def evaluation_page(result: Scores) -> str:
         tables=_tagged("section", map(_table, tables(result))),
         terms=_TERMS[result["task"]],
     )
+
+
+def is_evaluation_page(file: Path) -> bool:
+    return _MARK.encode() in file.read_bytes()
 
 
 def _table(table: Table) -> Markup:

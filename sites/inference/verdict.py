@@ -35,7 +35,8 @@ def findings(result: Scores) -> Iterator[str]:
         yield (
             f"The model has not learnt {first_few((f'{k} ({n})' for k, n in new.items()), 12)}, so "
             "it gets these cases wrong. Joining can teach it. If they are other names for "
-            f"{first_few(result['model']['classes'], 12)}, say so in a federation.toml."
+            f"{first_few(result['model']['classes'], 12)}, give them as aliases in a "
+            "federation.toml beside the site's folder."
         )
 
 

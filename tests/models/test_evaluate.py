@@ -90,3 +90,25 @@ def test_mistakes_are_refused_and_overwrite_nothing(command, classifier, tmp_pat
         result = command("evaluate", classifier.model, *words)
         assert (result.code, message in result.err) == (2, True), result.err
     assert not list(tmp_path.rglob("*.html"))
+
+
+def test_only_an_earlier_evaluation_is_replaced(evaluate, command, classifier, tmp_path):
+    page = tmp_path / "evaluation.html"
+    write_site(tmp_path / "west", {"red": 2, "ash": 2})
+    page.write_text("mine")
+    result = command("evaluate", classifier.model, "west")
+    assert (result.code, "exists already" in result.err, page.read_text()) == (2, True, "mine")
+    page.unlink()
+    assert evaluate(classifier.model, "west") == evaluate(classifier.model, "west")
+
+
+def test_aliases_inside_a_site_are_refused_with_a_fix_that_works(
+    evaluate, command, classifier, tmp_path
+):
+    (tmp_path / "own/west/rot").mkdir(parents=True)
+    shutil.copy(classifier.data / "north/images/000.png", "own/west/rot")
+    (tmp_path / "own/west/federation.toml").write_text('aliases.rot = "red"')
+    result = command("evaluate", classifier.model, "own/west")
+    assert (result.code, "Move that file to" in result.err) == (2, True)
+    shutil.move("own/west/federation.toml", "own")
+    assert evaluate(classifier.model, "own/west")["pooled"]["classes"]["red"]["n"] == 1

@@ -159,3 +159,36 @@ def test_zero_shot_needs_a_map_and_two_prompts(classifier, segmenter):
         Prompts(TrainedModel.open(segmenter.model, None, "cpu"), ["a", "b"])
     with pytest.raises(InputError, match="two or more different"):
         Prompts(TrainedModel.open(classifier.model, None, "cpu"), ["a", " a"])
+
+
+def test_a_mask_with_other_content_is_never_replaced(segmenter, tmp_path):
+    for patient in "12":
+        (tmp_path / patient).mkdir()
+        shutil.copy(segmenter.data / "east/1.png", tmp_path / patient / "scan.png")
+    Image.open("2/scan.png").resize((20, 20)).save("2/scan.png")
+    model = fedsim.load_model(segmenter.model)
+    (first,) = model.predict("1", masks="masks")
+    before = (tmp_path / first["mask"]).read_bytes()
+    assert model.predict("1", masks="masks") == [first]
+    assert "exists already" in model.predict("2", masks="masks")[0]["error"]
+    assert (tmp_path / first["mask"]).read_bytes() == before
+
+
+def test_a_mask_that_cannot_be_written_stops_no_other(segmenter, tmp_path):
+    (tmp_path / "masks/1.png.mask.png").mkdir(parents=True)
+    files = [segmenter.data / "east" / name for name in ("1.png", "2.png")]
+    blocked, fine = fedsim.load_model(segmenter.model).predict(files, masks="masks")
+    assert ("Cannot write" in blocked["error"], fine["error"]) == (True, None)
+
+
+def test_python_expands_the_home_folder_and_says_what_it_passed_over(
+    segmenter, tmp_path, monkeypatch, caplog
+):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    (tmp_path / "home/new").mkdir(parents=True)
+    for name in ("1.png", "1_mask.png"):
+        shutil.copy(segmenter.data / "east" / name, tmp_path / "home/new")
+    (row,) = fedsim.load_model(segmenter.model).predict("~/new", masks="~/masks")
+    assert row["mask"] == str(tmp_path / "home/masks/1.png.mask.png")
+    assert "1_mask.png" in caplog.text
