@@ -17,11 +17,12 @@ from fedsim.protocol import SOLE_STRUCTURE
 from sites.case import Case
 from sites.federation import SiteSpec
 from sites.imaging import Scan, read_scan
+from sites.imaging.volumes import nearest_axes
 from sites.labels import class_name
+from sites.mask_edges import Edges, inspect_edges, is_two_tone
 
 _BACKGROUND = "background"
 _MOST_STRUCTURES = 250
-_MOST_CRISP_VALUES = 16
 _COLOURED = 1 << 24
 
 
@@ -32,6 +33,8 @@ class MaskValues(NamedTuple):
     """Whether any pixel is at least half way to white."""
     soft: bool
     """Whether its edges are blurred, by JPEG or by resizing, so that its values mean nothing."""
+    tones: frozenset[int]
+    """Those that fill its areas, which blurring leaves alone."""
 
 
 class Legend(BaseModel):
@@ -51,18 +54,21 @@ def inspect_mask(root: Path, case: Case, image: Scan, settings: ImageSettings) -
     path = root / case.mask
     mask = _read(path, settings)
     _check_fit(path, mask, root / case.file, image)
-    codes = np.unique(_codes(path, mask, settings))
-    flat = not mask.is_volume and mask.display_range == (0, 255)
-    blurred = mask.format == "JPEG" or (flat and len(codes) > _MOST_CRISP_VALUES)
-    brightness = mask.pixels.max(-1)
-    soft = blurred and _is_two_tone(brightness)
-    if (mask.format == "JPEG" and not soft) or (len(codes) > _MOST_STRUCTURES and not soft):
+    codes, brightness = _codes(path, mask, settings), mask.pixels.max(-1)
+    found, bright = np.unique(codes), bool(brightness.max() >= 128)
+    edges = Edges(False, frozenset())
+    if not mask.is_volume and mask.display_range == (0, 255):
+        edges = inspect_edges(_frame(mask, settings), codes)
+    blurred = mask.format == "JPEG" or (bright and edges.blurred)
+    soft = blurred and is_two_tone(brightness)
+    if not soft and (blurred or len(found) > _MOST_STRUCTURES):
         raise InputError(
-            f"{path} has {len(codes)} values, and looks more like an image than a mask. "
-            "Save the mask as PNG or NIfTI, with one value for each structure."
+            f"{path} has {len(found)} values. It looks more like an image than a mask, or JPEG or "
+            "resizing has blurred its labels. Export the mask as PNG or NIfTI, with one value for "
+            "each structure, and resize it only by nearest neighbour."
         )
-    values = frozenset(() if soft else map(_name, codes[codes != 0].tolist()))
-    return MaskValues(values, bool(brightness.max() >= 128), soft)
+    values = frozenset(() if soft else map(_name, found[found != 0].tolist()))
+    return MaskValues(values, bright, soft, edges.tones)
 
 
 def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
@@ -73,9 +79,18 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
             f"{spec.path} mixes masks with blurred edges and masks with small values, such as 1. "
             "Save them all as PNG, with one value for each structure."
         )
+    if soft and len({tone for mask in masks for tone in mask.tones}) > 1:
+        raise InputError(
+            f"The masks at {spec.path} hold several colours or greys, and some have blurred edges, "
+            "so their structures cannot be told apart. Export them all as PNG, with one value for "
+            "each structure, and resize them only by nearest neighbour."
+        )
     found = {value for mask in masks for value in _values(mask, soft=soft)}
     if not found:
-        raise InputError(f"Every mask at {spec.path} is empty. Check the table's mask column.")
+        raise InputError(
+            f"Every mask at {spec.path} is empty: black, or transparent. Check the table's mask "
+            "column, and draw structures in another colour than black."
+        )
     if not spec.structures:
         if len(found) > _MOST_STRUCTURES:
             raise InputError(
@@ -89,9 +104,10 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
         )
     names = _given_names(spec)
     if unknown := sorted(found - names.keys()):
+        why = " Masks with blurred edges have that value, whatever their colour." if soft else ""
         raise InputError(
             f"The masks at {spec.path} hold values that stand for no structure: "
-            f"{first_few(unknown)}. Add them under [structures] in federation.toml, to a "
+            f"{first_few(unknown)}.{why} Add them under [structures] in federation.toml, to a "
             f"structure or to {_BACKGROUND}."
         )
     return Legend(names={v: name for v, name in names.items() if name != _BACKGROUND}, soft=soft)
@@ -159,10 +175,25 @@ def _check_fit(path: Path, mask: Scan, image_path: Path, image: Scan) -> None:
         and not np.allclose(mask.spacing, image.spacing, rtol=0.02)
     ):
         fault = f"its voxels are {show(mask.spacing)} mm and the image's {show(image.spacing)}"
+    elif _is_turned(mask, image):
+        fault = "its header gives it another orientation and another place in space"
     if fault:
         raise InputError(
             f"The mask {path} does not fit {image_path}: {fault}. Export it on the image's grid."
         )
+
+
+def _is_turned(mask: Scan, image: Scan) -> bool:
+    """As when it was saved without the image's affine. Turning both to RAS would then part them."""
+    if mask.affine is None or image.affine is None:
+        return False
+    turns, centres = [], []
+    for affine in (mask.affine, image.affine):
+        turns.append(nearest_axes(affine[:3, :3]))
+        stored = np.take(image.pixels.shape, turns[-1][:, 0].astype(int))
+        centres.append(affine[:3] @ [*(stored - 1) / 2, 1])
+    apart = np.linalg.norm(centres[0] - centres[1]) > max(image.spacing or [1])
+    return bool(apart) and not np.array_equal(turns[0], turns[1])
 
 
 def _frame(mask: Scan, settings: ImageSettings) -> NDArray[np.float32]:
@@ -186,14 +217,6 @@ def _codes(path: Path, mask: Scan, settings: ImageSettings) -> NDArray[np.int32]
     red, green, blue = channels
     colour = _COLOURED | red << 16 | green << 8 | blue
     return np.asarray(np.where((red == green) & (red == blue), red, colour))
-
-
-def _is_two_tone(brightness: NDArray[np.float32]) -> bool:
-    """Whether little of it lies between black and the brightest, and less than is near that."""
-    top = brightness.max()
-    between = ((brightness > 0.25 * top) & (brightness < 0.75 * top)).sum()
-    most = min((brightness >= 0.75 * top).sum(), brightness.size / 4)
-    return bool(top == 0 or (top >= 128 and between <= most))
 
 
 def _name(code: int) -> str:

@@ -1,5 +1,6 @@
 import json
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -53,6 +54,46 @@ def test_blurred_edges_are_cut_at_half(read):
     assert np.array_equal(read(ONE * 255, "mask.jpg")[1], ONE)
     blurred = Image.fromarray(ONE * 255).filter(ImageFilter.GaussianBlur(1.5))
     assert (read(blurred)[1] != ONE).sum() <= 12
+
+
+def test_edges_with_only_a_few_greys_are_blurred_too(read):
+    disc = np.hypot(*np.ogrid[-40:40, -60:60]) < 25
+    halved = np.asarray(Image.fromarray(disc * np.uint8(255)).reduce(2))
+    assert len(np.unique(halved)) == 5
+    classes, labels = read(halved)
+    assert (len(classes), labels.tolist()) == (1, (halved >= 128).tolist())
+
+
+def test_many_labels_are_not_taken_for_blurred_edges(read):
+    stripes = np.tile(np.arange(60, dtype=np.uint8) // 3, (40, 1))
+    assert len(read(np.where(stripes == 19, 255, stripes))[0]) == 19
+    colours = np.array([(0, 0, 0), *((255, 12 * i, 0) for i in range(19))], np.uint8)
+    assert len(read(colours[stripes])[0]) == 19
+
+
+def test_blurring_does_not_join_structures(read):
+    with pytest.raises(InputError, match="cannot be told apart"):
+        read(Image.fromarray(PALETTE[TWO]).filter(ImageFilter.GaussianBlur(1)))
+    with pytest.raises(InputError, match="blurred its labels"):
+        read(Image.fromarray(np.uint8([0, 120, 255])[TWO]).filter(ImageFilter.GaussianBlur(1)))
+    with pytest.raises(InputError, match="blurred its labels"):
+        read(ONE, "mask.jpg")
+
+
+def test_a_mask_saved_without_its_volumes_orientation_is_refused(tmp_path):
+    voxels = np.zeros((6, 8, 4), np.uint8)
+    voxels[:2, :3] = 1
+    image = nibabel.Nifti1Image(voxels, np.diag([-1.0, -1, 1, 1]))
+    image.to_filename(tmp_path / "image.nii")
+
+    def inspect(mask):
+        mask.to_filename(tmp_path / "mask.nii")
+        case, scan = Case("image.nii", "", mask="mask.nii"), read_scan(tmp_path / "image.nii")
+        return inspect_mask(tmp_path, case, scan, ImageSettings())
+
+    assert inspect(image.as_reoriented([[1, -1], [2, 1], [0, -1]])).values == {"1"}
+    with pytest.raises(InputError, match=r"does not fit .* another orientation"):
+        inspect(nibabel.Nifti1Image(voxels, np.eye(4)))
 
 
 def test_several_values_are_several_structures_unless_they_are_joined(read):
