@@ -125,6 +125,12 @@ class ZeroShotSettings(Section):
     weights: str | None = Field(None, min_length=1)
     ridge: float = Field(100.0, gt=0)
 
+    @model_validator(mode="after")
+    def _weights_of_a_model(self) -> Self:
+        if self.weights and not self.model:
+            raise ValueError("zero_shot.weights needs zero_shot.model, such as ViT-B-32")
+        return self
+
 
 class Settings(Section):
     method: str = "routed"

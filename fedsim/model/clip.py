@@ -26,14 +26,18 @@ class Clip:
 
         name = str(settings.model)
         self._name = f"local-dir:{name}" if Path(name).is_dir() else name
+        if settings.weights and self._name.startswith(("local-dir:", "hf-hub:")):
+            raise InputError(
+                f"The CLIP model '{name}' brings its own weights, so '{settings.weights}' would "
+                f"not be read. {_ADVICE}"
+            )
         logging.disable(logging.ERROR)  # open_clip logs each failure, and then raises it too.
         try:
             model = open_clip.create_model(self._name, settings.weights, require_pretrained=True)
         except Exception as error:  # It lets through the errors of several libraries.
-            cause = " ".join(str(error).split())[:200]
             raise InputError(
-                f"The CLIP model '{name}' cannot be loaded with pretrained weights ({cause}). "
-                f"{_ADVICE}"
+                f"The CLIP model '{name}' cannot be loaded with pretrained weights "
+                f"({_cause(error)}). {_ADVICE}"
             ) from error
         finally:
             logging.disable(logging.NOTSET)
@@ -61,5 +65,22 @@ class Clip:
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
         import open_clip
 
-        tokens = open_clip.get_tokenizer(self._name)(list(texts))
+        try:
+            tokenizer = open_clip.get_tokenizer(self._name)
+        except Exception as error:  # Some are downloaded apart from the weights.
+            raise InputError(
+                f"The tokenizer of the CLIP model '{self._name}' cannot be loaded "
+                f"({_cause(error)}). This model's needs the package transformers, and its files "
+                "from the Hugging Face hub or in the model's folder."
+            ) from error
+        tokens = tokenizer(list(texts))
+        if len(tokens.unique(dim=0)) < len(texts):
+            raise InputError(
+                "Two prompts are the same to CLIP, which reads only the first "
+                f"{tokens.shape[1]} tokens and may ignore capitals. Shorten or reword them."
+            )
         return normalize(self._model.encode_text(tokens.to(self._device)), dim=1)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]

@@ -1,12 +1,17 @@
 """The map into CLIP's space."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from fedsim.config import ZeroShotSettings
 from fedsim.errors import InputError
 from fedsim.learning.alignment import solve_alignment
 from fedsim.learning.statistics import measure, pool
+from fedsim.model.clip import Clip
 
 
 def test_the_sites_sums_give_the_minimum_of_the_papers_objective():
@@ -37,3 +42,20 @@ def test_the_report_gives_the_maps_cosine_on_test_cases(simulate, federation, ti
 def test_a_clip_without_weights_is_refused(simulate, federation):
     with pytest.raises(InputError, match=r"'no-such-clip' cannot be loaded.*zero_shot.weights"):
         simulate(federation, {"zero_shot.model": "no-such-clip"})
+
+
+def test_weights_that_would_not_be_read_are_refused(simulate, federation, tiny_clip):
+    with pytest.raises(InputError, match=r"zero_shot.weights needs zero_shot.model"):
+        simulate(federation, {"zero_shot.weights": "mine.pt"})
+    with pytest.raises(InputError, match="brings its own weights"):
+        Clip(ZeroShotSettings(model=str(tiny_clip), weights="mine.pt"), torch.device("cpu"))
+
+
+def test_prompts_that_clip_cannot_read_are_refused(tiny_clip, tmp_path):
+    folder = shutil.copytree(tiny_clip, tmp_path / "clip")
+    clip = Clip(ZeroShotSettings(model=str(folder)), torch.device("cpu"))
+    with pytest.raises(InputError, match=r"same to CLIP.* first 16 tokens"):
+        clip.embed_texts(["very " * 20 + "red", "very " * 20 + "blue"])
+    (folder / "open_clip_config.json").write_text(json.dumps({}))
+    with pytest.raises(InputError, match=r"tokenizer .* cannot be loaded"):
+        clip.embed_texts(["red", "blue"])
