@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fedsim.config import Settings
 from fedsim.errors import InputError, first_few, suggest
+from fedsim.methods import method_type
 from fedsim.protocol import SOLE_STRUCTURE, Description
 
 Descriptions = Mapping[str, Description]
@@ -17,6 +18,14 @@ _SOFTWARE = {
     "clip": "CLIP model",
     "method": "method file",
 }
+
+
+def check_deployable(settings: Settings) -> None:
+    if method_type(settings.method, settings.task).pools:
+        raise InputError(
+            f"The method '{settings.method}' brings all images together, which only a simulation "
+            "may do. Use 'fedsim run' without --superlink, or choose another method."
+        )
 
 
 def check_software(sites: Descriptions) -> None:

@@ -25,6 +25,10 @@ class StateLostError(RunError):
     """The site cannot go on from the round before, so its stage must start again."""
 
 
+class SiteInputError(InputError):
+    """Only the site itself knows what is wrong."""
+
+
 class AbsentError(RunError):
     """Sites stayed away past the deadline."""
 
@@ -47,7 +51,7 @@ def failure_error(failures: Sequence[Failure]) -> FedsimError:
     )
     codes = {failure.code for failure in failures}
     if codes <= {"bad_input", "data_changed", "not_allowed"}:
-        return InputError(message)
+        return SiteInputError(message) if "bad_input" in codes else InputError(message)
     if "diverged" in codes:
         return DivergedError(message)
     return StateLostError(message) if codes == {"state_lost"} else RunError(message)

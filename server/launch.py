@@ -9,8 +9,8 @@ from typing import Any, Protocol, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
-from fedsim.methods import method_type
 from fedsim.overrides import flatten, preset_values, resolve_settings
+from server.checks import check_deployable
 from server.embedded import Embedded, forget_run
 from server.options import Options
 from server.progress import Listener
@@ -132,13 +132,13 @@ def _prepare(
     listener.working("Preparing the demo's images" if demo else "Finding the sites")
     runtime, run = open_runtime(options), workspace.load(run_id)
     if run.settings:
-        return runtime.only(run.federation["sites"]), resolve_settings(run.settings)
-    settings = resolve_settings(runtime.settings | options.values, options.preset or "default")
-    if not isinstance(runtime, Embedded) and method_type(settings.method, settings.task).pools:
-        raise InputError(
-            f"The method '{settings.method}' brings all images together, which only a simulation "
-            "may do. Leave out --superlink, or choose another method."
-        )
+        settings = resolve_settings(run.settings)
+    else:
+        settings = resolve_settings(runtime.settings | options.values, options.preset or "default")
+    if not isinstance(runtime, Embedded):
+        check_deployable(settings)
+    if run.settings:
+        return runtime.only(run.federation["sites"]), settings
     roster = runtime.roster.model_dump()
     workspace.update(run_id, settings=settings.model_dump(mode="json"), federation=roster)
     return runtime, settings

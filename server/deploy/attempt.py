@@ -18,11 +18,11 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from fedsim.errors import FedsimError, InputError, RunError
-from server.errors import DivergedError
+from server.errors import DivergedError, SiteInputError
 from server.progress import Listener
 
 _EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
-_ERRORS = {kind.__name__: kind for kind in (DivergedError, InputError, RunError)}
+_ERRORS = {kind.__name__: kind for kind in (DivergedError, SiteInputError, InputError, RunError)}
 
 
 class AbandonedError(RunError):

@@ -31,8 +31,8 @@ def demo_project(plan: Plan, demo: str) -> Project:
 def write_project(options: Options, folder: Path) -> Plan:
     """The compose files, the plan, and the code to build the image from."""
     folder = folder.expanduser().resolve()
-    if folder.exists() and not (folder / PLAN).exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} holds other files. Name a new folder with --to.")
+    if folder.is_file() or (not (folder / PLAN).exists() and any(folder.glob("*"))):
+        raise InputError(f"{folder} is a file, or holds other files. Name a new folder with --to.")
     plan = Plan.of_federation(options)
     for site, file in Embedded.open(options).files_outside(resolve_settings(plan.settings)).items():
         raise InputError(

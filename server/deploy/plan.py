@@ -10,6 +10,7 @@ from fedsim.errors import InputError
 from fedsim.overrides import flatten, resolve_settings
 from fedsim.protocol import Name
 from fedsim.wire import named_models
+from server.checks import check_deployable
 from server.embedded import Embedded
 from server.options import Options
 from server.schedules import Roster
@@ -46,6 +47,7 @@ class Plan(BaseModel, frozen=True):
     def _settled(
         cls, roster: Roster, specs: dict[str, dict[str, Any]], settings: Mapping[str, Any]
     ) -> Self:
+        check_deployable(resolve_settings(settings))
         return cls(roster=roster, specs=specs, settings=dict(settings), models=models_of(settings))
 
     def data(self, site: str) -> Path:

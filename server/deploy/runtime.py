@@ -12,6 +12,7 @@ from server.deploy.attempt import Attempt
 from server.deploy.control import Control, ControlError
 from server.deploy.deployment import Deployment
 from server.embedded import Embedded
+from server.errors import SiteInputError
 from server.options import Options
 from server.progress import Listener
 from server.schedules import Roster
@@ -105,6 +106,9 @@ class Deployed(_Remote):
                 return self._follow(attempt, flower_run, listener)
             except ControlError:
                 return False
+            except SiteInputError as error:
+                error.add_note("Ask the site: its own log has the details and the fix.")
+                raise
             finally:
                 if not attempt.finished:
                     with suppress(ControlError):

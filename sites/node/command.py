@@ -93,10 +93,9 @@ def key(
     import sys
 
     from fedsim import keys
-    from sites.node.kit import KEY_NAME
+    from sites.node.kit import KEY_NAME, kit_folder
 
-    kit = kit.expanduser()
-    kit.mkdir(mode=0o700, parents=True, exist_ok=True)
+    kit = kit_folder(kit)
     if replace or not (kit / KEY_NAME).exists():
         keys.create_key(kit / KEY_NAME)
         print(f"Made {kit / KEY_NAME}. It never leaves this machine.", file=sys.stderr)

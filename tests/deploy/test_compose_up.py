@@ -151,5 +151,8 @@ def test_a_users_own_federation_runs_and_runs_anew_with_other_settings(command, 
             report = json.loads(compose("exec", "-T", "dashboard", "fedsim", "report", "--json"))
             assert (report["status"], report["seed"]) == ("finished", seed)
             assert report["order"] == ["St. Mary's $1", "east"]
+        another = ("fedsim", "run", "--superlink", "/server", "--seed", "2", "--json")
+        report = json.loads(compose("exec", "-T", "superlink", *another))
+        assert (report["status"], report["seed"]) == ("finished", 2)
         ledger = compose("exec", "-T", "hospital-east", "fedsim", "site", "ledger", "/kit")
         assert report["run"] in ledger

@@ -233,6 +233,7 @@ def test_an_error_about_a_file_names_it_only_at_the_site(cluster, workspace):
     finally:
         scan.write_bytes(whole)
     assert "Site 'east' found a problem in its input" in run.err
+    assert "its own log has the details" in run.err
     assert scan.name in cluster.sites["east"].err
     assert cluster.sent("east")[-1].header == {"site": "east", "code": "bad_input", "count": 1}
     assert MARKER.encode() not in cluster.seen_by_the_server(workspace)

@@ -62,6 +62,7 @@ def test_the_certificate_is_for_the_address_that_sites_dial(deployment):
 def test_a_hospital_can_keep_its_key_to_itself(command, tmp_path):
     command("deploy", "init", "trial", "--site", "a", "--address", "host:1", "--own-keys")
     assert not list(tmp_path.glob("trial/kits/*/*.key"))
+    assert command("site", "key", "trial/kits/b").code == 2
     line = command("site", "key", "trial/kits/a").out
     assert command("site", "key", "trial/kits/a").out == line
     Path("a.pub").write_text(line, encoding="utf-16")
@@ -89,6 +90,9 @@ def test_mistakes_are_explained_and_change_nothing(command, deployment, federati
         (["serve", federation], "holds no deployment.toml"),
         (["compose", federation, "--to", federation / "out"], "would count as a site"),
         (["compose", federation, "--to", "trial"], "holds other files"),
+        (["compose", federation, "--to", "taken.pub"], "is a file"),
+        (["compose", federation, "--set", "method=pooled"], "only a simulation"),
+        ([*new, "host:1", "--site", "a", "--set", "method=pooled"], "only a simulation"),
     ]:
         refused = command("deploy", *arguments)
         assert (refused.code, message in refused.err) == (2, True), refused.err
@@ -112,6 +116,7 @@ def test_a_superlink_that_is_not_there_is_named_at_once(command, deployment, fed
         (["trial"], "Start it with 'fedsim deploy serve'"),
         (["trial", "--data", federation], "Leave out --data"),
         (["trial", "--device", "cpu"], "Leave out --device"),
+        (["trial", "--method", "pooled"], "only a simulation"),
         (["nowhere"], "needs HOST:PORT or the folder"),
     ]:
         refused = command("run", "--superlink", *arguments)
