@@ -23,7 +23,7 @@ class Score:
     note: str = ""
     unit: Unit = "percent"
     unsure: bool = False
-    """It rests on too few patients to have an interval."""
+    """It rests on too few patients to judge by."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,37 @@
 """Look things up in a report."""
 
+from dataclasses import replace
+
 from dashboard.blocks import Score, Unit
 from dashboard.wording import METRICS, when
+from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.reports import Report
 
 _VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
 
 
-def score(scores: Report, key: str, counts: str = "") -> Score:
+def score(scores: Report, key: str) -> Score:
     value, interval = scores.get(key), scores["intervals"].get(key)
     if value is None and scores.get("patients") == 0:
         return Score(None, note="not tested")
     if value is None:
         return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
     unit: Unit = "plain" if key == "auroc" else "percent"
-    return Score(value, interval, counts, unit, unsure="intervals" in scores["undefined"])
+    return Score(value, interval, unit=unit, unsure=not interval)
+
+
+def share(scores: Report, key: str, among: int, note: str = "") -> Score:
+    """A score that is a share of `among` cases, which may be few even at a large hospital."""
+    found = score(scores, key)
+    if found.value is None:
+        return found
+    return replace(found, note=note, unsure=found.unsure or among < FEWEST_PATIENTS)
+
+
+def rare(details: Report) -> list[str]:
+    """The diagnoses that have test cases, but too few to judge."""
+    classes = details.get("classes", {})
+    return [name for name, found in classes.items() if 0 < found["n"] < FEWEST_PATIENTS]
 
 
 def change(found: Report | None) -> Score | None:

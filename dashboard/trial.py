@@ -29,7 +29,7 @@ def try_an_image(runs: Runs, report: Report) -> None:
         return
     known = listed(report["classes"], most=12)
     scope = (
-        f"The model outlines {known}."
+        f"The structures that the model can outline: {known}."
         if report["task"] == "segmentation"
         else f"The model knows only {known}. It answers with one of them, whatever it is shown."
     )
@@ -40,8 +40,9 @@ def try_an_image(runs: Runs, report: Report) -> None:
         return
     try:
         model = _model(runs.workspace.folder, report["run"])
-        scan = model.read_upload(upload.name, upload.getvalue())
-        answer = model.answer(scan, attention=not model.segments)
+        with st.spinner("Looking at the image. A 3D scan takes longer.", show_time=True):
+            scan = model.read_upload(upload.name, upload.getvalue())
+            answer = model.answer(scan, attention=not model.segments)
     except FedsimError as error:
         draw([Notice("error", str(error))])
         return

@@ -11,6 +11,11 @@ SYNTHETIC = "Synthetic data: invented hospitals and images."
 EVERYONE = "All hospitals so far"
 BASELINE = "Always the commonest diagnosis"
 
+RARE = (
+    "A diagnosis with few cases weighs as much as any other in balanced accuracy and AUROC, so one "
+    "case can swing them."
+)
+
 TITLES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
@@ -81,6 +86,11 @@ def listed(names: Iterable[str], last_word: str = "and", most: int = 6) -> str:
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1} others"]
     return f" {last_word} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def not_plotted(names: Iterable[str], metric: str) -> str:
+    cases = "cases of a diagnosis" if metric == "auroc" else "patients"
+    return f"Too few test {cases} to plot: {listed(names, most=30)}."
 
 
 def when(iso_date: str | None) -> str:

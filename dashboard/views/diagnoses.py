@@ -17,7 +17,7 @@ from dashboard.blocks import (
 )
 from dashboard.charts.diagnostics import calibration_curve, roc_curves
 from dashboard.charts.grids import Square, grid
-from dashboard.reading import score
+from dashboard.reading import score, share
 from dashboard.wording import counted, listed
 from server.reports import Report
 
@@ -30,6 +30,9 @@ def screening(report: Report, found: Report | None) -> Blocks:
     if not found:
         return
     yield Heading(f"Screening: {listed(report['settings']['positive'], 'or')}")
+    if not report["stages"][-1]["pooled"]["n"]:
+        yield Notice("info", "This is worked out when the model is next tested at every hospital.")
+        return
     if found["missed"] is None:
         yield Notice("info", f"{score(found, 'sensitivity').note}.")
         return
@@ -49,19 +52,23 @@ def screening(report: Report, found: Report | None) -> Blocks:
 
 
 def screening_rates(found: Report | None) -> dict[str, Score]:
-    titles = {
-        "sensitivity": "Sensitivity",
-        "specificity": "Specificity",
-        "ppv": "PPV",
-        "npv": "NPV",
+    if not found:
+        return {}
+    ill, well = found["positive"], found["negative"]
+    flagged = 0 if found["missed"] is None else ill - found["missed"] + found["false_alarms"]
+    return {
+        "Sensitivity": share(found, "sensitivity", ill),
+        "Specificity": share(found, "specificity", well),
+        "PPV": share(found, "ppv", flagged),
+        "NPV": share(found, "npv", ill + well - flagged),
     }
-    return {title: score(found, key) for key, title in titles.items()} if found else {}
 
 
 def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
     def row(name: str, found: Report) -> list[Cell]:
         def rate(key: str, right: str, wrong: str) -> Score:
-            return score(found, key, f"{found[right]:,} of {found[right] + found[wrong]:,}")
+            among = found[right] + found[wrong]
+            return share(found, key, among, f"{found[right]:,} of {among:,}")
 
         return [
             name,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dashboard.blocks import Score
-from dashboard.reading import change, changes, joined, main_metric, score
+from dashboard.reading import change, changes, is_joint, joined, main_metric, rare, score
 from dashboard.wording import amount, counted, in_sentence, listed, spoken
 from server.reports import Report
 
@@ -43,13 +43,17 @@ def misses(report: Report, details: Report) -> Iterator[str]:
             f"{screening['negative']:,}."
         )
         return
-    classes = details.get("classes", {})
-    judged = {name: c for name, c in classes.items() if score(c, "sensitivity").interval}
+    judged = {
+        name: found
+        for name, found in details.get("classes", {}).items()
+        if score(found, "sensitivity").interval and name not in rare(details)
+    }
     if len(judged) > 1:
         name = min(judged, key=lambda name: judged[name]["sensitivity"])
         if missed := judged[name]["false_negatives"]:
             cases = counted(judged[name]["n"], "case")
-            yield f"The model most often misses {name}: {missed:,} of {cases}."
+            among = "Rare diagnoses aside, the" if rare(details) else "The"
+            yield f"{among} model most often misses {name}: {missed:,} of {cases}."
 
 
 def where_worst(report: Report) -> Iterator[str]:
@@ -75,6 +79,12 @@ def who_got_worse(report: Report) -> Iterator[str]:
         if "worse" in by_score.values()
     }
     unknown = [name for name, by_score in verdicts.items() if not any(by_score.values())]
+    earlier = [] if is_joint(report) else joined(report)[:-1]
+    untested = [name for name in earlier if not since[name]]
+    if untested:
+        yield f"The latest model was not tested at {listed(untested)}, so it may be worse there."
+    if unknown:
+        yield f"There are too few test patients to tell whether it got worse at {listed(unknown)}."
     if len(worse) > _MOST_NAMED:
         yield f"As others joined, results got worse by more than chance at {listed(worse)}."
     elif worse:
@@ -85,6 +95,5 @@ def who_got_worse(report: Report) -> Iterator[str]:
                 f"{in_sentence(key)} changed by {drop}."
             )
     elif len(unknown) < len(verdicts):
-        yield "No hospital's results got worse as others joined, beyond what chance could explain."
-    if unknown:
-        yield f"There are too few test patients to tell whether it got worse at {listed(unknown)}."
+        none = "No other hospital's" if untested or unknown else "No hospital's"
+        yield f"{none} results got worse as others joined, beyond what chance could explain."

@@ -13,13 +13,13 @@ from dashboard.reading import (
 )
 from dashboard.views import findings
 from dashboard.views.hospital import CHANCE, before_and_after
-from dashboard.wording import MEANINGS, TITLES, amount, in_sentence, listed, spoken
+from dashboard.wording import MEANINGS, TITLES, amount, in_sentence, not_plotted, spoken
 from server.reports import Report
 
 
 def summary(report: Report) -> Blocks:
-    if any(changes(report, name, "since_joining") for name in report["order"]):
-        yield Sentences([*findings.who_got_worse(report), *_on_average(report)])
+    if verdicts := list(findings.who_got_worse(report)):
+        yield Sentences([*verdicts, *_on_average(report)])
     elif is_joint(report):
         yield Notice("info", "All hospitals trained together, so no later one could do harm.")
     else:
@@ -78,7 +78,7 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
         )
         yield Note(("" if is_joint(report) else reading) + MEANINGS[metric])
     if unsure := [name for name, row in scores.items() if row[-1].unsure]:
-        yield Notice("info", f"Too few test patients to plot: {listed(unsure, most=30)}.")
+        yield Notice("info", not_plotted(unsure, metric))
     header = ["Tested at", *(f"{title} after {stage['site'] or 'all'}" for stage in stages)]
     rows: list[list[Cell]] = [[name, *row] for name, row in scores.items()]
     yield Table("turns", header, rows, shown=False)

@@ -16,9 +16,9 @@ from dashboard.blocks import (
     Table,
 )
 from dashboard.charts.curves import curves_together
-from dashboard.reading import change, changes, is_joint, joined, main_metric, score
+from dashboard.reading import change, changes, is_joint, joined, main_metric, rare, score
 from dashboard.views import diagnoses, findings
-from dashboard.wording import MEANINGS, METRICS, TITLES, counted
+from dashboard.wording import MEANINGS, METRICS, RARE, TITLES, counted, listed
 from server.reports import Report
 
 TOGETHER = "All hospitals together"
@@ -42,6 +42,8 @@ def results(report: Report, name: str | None, alone: Report | None) -> Blocks:
     if scores["patients"] < _FEW_PATIENTS:
         patients = counted(scores["patients"], "patient")
         yield Notice("warning", f"Tested on only {patients}, so every figure here is rough.")
+    elif few := rare(details):
+        yield Notice("warning", f"There are too few test cases of {listed(few)} to judge. {RARE}")
     yield _figures(report, name, scores)
     if report["task"] == "segmentation":
         yield from _structures(scores["structures"])

@@ -3,9 +3,19 @@
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.curves import curve_panels, curves_together
 from dashboard.colours import PALETTE, hospitals
-from dashboard.reading import is_joint, joined, main_metric, score
+from dashboard.reading import is_joint, joined, rare, score
 from dashboard.views import findings
-from dashboard.wording import BASELINE, EVERYONE, MEANINGS, METRICS, TITLES, listed, when
+from dashboard.wording import (
+    BASELINE,
+    EVERYONE,
+    MEANINGS,
+    METRICS,
+    RARE,
+    TITLES,
+    listed,
+    not_plotted,
+    when,
+)
 from server.reports import Report
 
 
@@ -20,34 +30,35 @@ def summary(report: Report) -> Blocks:
     )
     if not report["stages"][-1]["pooled"]["n"]:
         yield Notice("info", "The latest model has not been tested at every hospital.")
-    for gap in report["gaps"]:
-        loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
-        yield Notice("warning", f"{gap['site']} did not answer in turn {gap['stage']}, and {loss}.")
     yield Heading("After training together" if is_joint(report) else "As hospitals joined")
 
 
 def curves(report: Report, metric: str) -> Blocks:
-    sites = report["stages"][-1]["sites"]
+    stages = report["stages"]
+    sites = stages[-1]["sites"]
     unsure = [name for name in report["order"] if score(sites[name], metric).unsure]
     names = [name for name in report["order"] if name not in unsure]
     title = f"{TITLES[metric]} after each hospital's turn"
     together = len(names) <= len(PALETTE) or is_joint(report)
-    if not (names or report["stages"][-1]["pooled"]["intervals"].get(main_metric(report))):
-        yield Notice("info", "There are too few test patients to plot anything.")
+    parts = (part for s in stages for part in (s["pooled"], *(s["sites"][n] for n in names)))
+    if not any(score(part, metric).interval for part in parts):
+        reason = stages[-1]["pooled"]["undefined"].get(metric, "There are too few test cases.")
+        yield Notice("info", f"Nothing can be plotted. {reason}")
         return
     if together:
         yield Chart(title, curves_together(report, metric, names))
     else:
         yield Chart(title, curves_together(report, metric, []))
         yield Chart(f"{title}, a panel for each hospital", curve_panels(report, metric, names))
+    turns = "a turn" if all(stage["pooled"]["n"] for stage in stages) else "some turns"
     reading = (
         "All hospitals taught one model together, which was then tested at each"
         if is_joint(report)
-        else "The hospitals teach one model in turn. After a turn it is tested at all of them"
+        else f"The hospitals teach one model in turn. After {turns} it is tested at all of them"
     )
     spans = "Vertical lines" if together else "Vertical lines and shading"
     thing = "structure" if report["task"] == "segmentation" else "diagnosis"
-    marked = any(stage["new_classes"] for stage in report["stages"][1:])
+    marked = any(stage["new_classes"] for stage in stages[1:])
     new = (
         f" A triangle above the chart marks a hospital that brought a new {thing}."
         if marked
@@ -59,7 +70,7 @@ def curves(report: Report, metric: str) -> Blocks:
         f"confidence intervals.{new} {MEANINGS[metric]}"
     )
     if unsure:
-        yield Notice("info", f"Too few test patients to plot: {listed(unsure, most=30)}.")
+        yield Notice("info", not_plotted(unsure, metric))
 
 
 def by_hospital(report: Report) -> Blocks:
@@ -86,3 +97,5 @@ def by_hospital(report: Report) -> Blocks:
     yield Note(
         " ".join(["In brackets: 95% confidence intervals.", *map(MEANINGS.__getitem__, metrics)])
     )
+    if few := [name for name in report["order"] if rare(report["details"]["sites"][name])]:
+        yield Note(f"{RARE} That is so at {listed(few)}.")

@@ -1,6 +1,6 @@
 """What each hospital sent to the server, and what it kept back."""
 
-from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Sentences, Size, Table
+from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
 from dashboard.colours import hospitals
 from dashboard.wording import counted, listed
 from server.reports import Report
@@ -45,6 +45,12 @@ def account(report: Report) -> Blocks:
     )
     used = (word for word in _MEANINGS if any(word.lower() in kind for kind in kinds))
     yield Note("\n".join(f"{word}: {_MEANINGS[word]}." for word in used))
+    gone = [gap["site"] for gap in report["gaps"]]
+    if change := report["change"]:
+        gone += [change["site"], *change["traces"]]
+    if gone := [name for name in dict.fromkeys(gone) if name not in sites]:
+        names = listed(gone, most=30)
+        yield Notice("info", f"Not counted here: whatever {names} sent before leaving.")
     yield Heading("Withheld")
     if lines := [line for name in report["order"] for line in _withheld(report, name)]:
         yield Sentences(lines)

@@ -36,6 +36,13 @@ def identity(report: Report) -> Blocks:
 def caveats(report: Report) -> Blocks:
     for caveat in report["caveats"]:
         yield Notice("warning", caveat)
+    for gap in report["gaps"]:
+        loss = (
+            "has no scores from then on, so the figures for all hospitals leave it out"
+            if gap["taught"]
+            else "taught the model nothing"
+        )
+        yield Notice("warning", f"{gap['site']} did not answer in turn {gap['stage']}, and {loss}.")
 
 
 def progress(report: Report, latest_round: tuple[int, int] | None) -> Blocks:

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsim.metrics import segmentation
-from fedsim.metrics.intervals import Scores, Series, defined_mean, estimates, explained, ratio
+from fedsim.metrics.intervals import (
+    FEWEST_PATIENTS,
+    Scores,
+    Series,
+    defined_mean,
+    estimates,
+    exact_interval,
+    explained,
+    ratio,
+)
 from fedsim.metrics.screening import Threshold
 from fedsim.protocol import RESAMPLES, MaskCounts
 
@@ -44,7 +53,15 @@ class MaskScores:
 
     def _scores(self, dice: Series, table: segmentation.Overlaps) -> Scores:
         present = max((overlap.present for overlap in table.values()), default=0)
-        trials = max(present * self.patients / max(self.cases, 1), 1)
-        scores = estimates({"dice": (dice, trials)}, self.patients)
-        scores["false_alarm_rate"] = segmentation.false_alarm_rate(table)
+        absent = max((overlap.absent for overlap in table.values()), default=0)
+        scores = estimates({"dice": (dice, self._as_patients(present))}, self.patients)
+        scores["false_alarm_rate"] = rate = segmentation.false_alarm_rate(table)
+        scores["intervals"]["false_alarm_rate"] = (
+            exact_interval(rate, self._as_patients(absent))
+            if rate is not None and self.patients >= FEWEST_PATIENTS
+            else None
+        )
         return explained(scores, _REASONS)
+
+    def _as_patients(self, cases: int) -> float:
+        return max(cases * self.patients / max(self.cases, 1), 1)

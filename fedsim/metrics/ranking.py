@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from fedsim.metrics.intervals import Interval, exact_interval
+from fedsim.metrics.intervals import FEWEST_PATIENTS, Interval, exact_interval
 from fedsim.protocol import BINS, Histogram, Ranking
 
 # Even in asinh(logit): fine near one half, and still distinct where a model is very sure.
@@ -44,9 +44,11 @@ class Area(NamedTuple):
     error: float
     fewest: int
 
-    def interval(self, cases_per_patient: float) -> Interval:
+    def interval(self, cases_per_patient: float) -> Interval | None:
         """On the logit scale, as if all of a patient's cases were alike."""
-        if self.error < 1e-9 or not 0 < self.value < 1 or self.fewest < 2:
+        if self.fewest < FEWEST_PATIENTS:  # So few cases say next to nothing of their spread.
+            return None
+        if self.error < 1e-9 or not 0 < self.value < 1:
             return exact_interval(self.value, max(self.fewest / cases_per_patient, 1))
         half = _Z * self.error * math.sqrt(cases_per_patient) / (self.value * (1 - self.value))
         return [float(expit(logit(self.value) + side * half)) for side in (-1, 1)]

@@ -4,13 +4,16 @@ import csv
 import io
 from copy import deepcopy
 
+import numpy as np
 import pytest
 
 from dashboard.blocks import Chart, Notice, Score, Table
 from dashboard.colours import hospitals
 from dashboard.downloads import table_csv
-from dashboard.views import comparison, findings, overview
+from dashboard.views import comparison, diagnoses, findings, hospital, overview, sent, state
 from dashboard.wording import spoken, when
+from fedsim.metrics.class_scores import ClassScores
+from fedsim.metrics.counting import class_counts
 from server.store.workspace import Workspace
 from tests.dashboard.scenes import FORMULA, MARKED_UP
 
@@ -38,6 +41,59 @@ def test_too_few_patients_is_not_told_as_no_harm(report):
     set_verdicts(report, MARKED_UP, None, None)
     (sentence,) = findings.who_got_worse(report)
     assert sentence.startswith("There are too few test patients to tell")
+
+
+def notices(blocks):
+    return " ".join(block.text for block in blocks if isinstance(block, Notice))
+
+
+def test_a_hospital_that_stayed_away_is_not_told_as_unharmed(report):
+    report["gaps"] = [{"site": "north", "stage": 2, "taught": True}]
+    report["details"]["sites"]["north"]["changes"]["since_joining"] = None
+    set_verdicts(report, MARKED_UP, "noise", "noise")
+    absent, others = findings.who_got_worse(report)
+    assert "not tested at north" in absent
+    assert others.startswith("No other hospital's")
+    assert "north did not answer in turn 2" in notices(state.caveats(report))
+
+
+def test_hospitals_that_left_are_not_passed_off_as_having_sent_nothing(report):
+    assert not notices(sent.account(report))
+    report["gaps"] = [{"site": "west", "stage": 2, "taught": False}]
+    report["change"] = {"action": "withdraw", "site": "south", "trained": [], "traces": {}}
+    assert "whatever west and south sent" in notices(sent.account(report))
+
+
+def test_a_turn_without_a_test_of_all_is_not_blamed_on_too_few_patients(report):
+    report["stages"][-1]["pooled"] |= ClassScores([]).overall()
+    screening = report["details"]["sites"]["north"]["screening"]
+    assert "next tested" in notices(diagnoses.screening(report, screening))
+
+
+def test_one_case_of_a_diagnosis_is_said_to_be_too_few(report):
+    truth = np.array(["red"] * 30 + ["green"] * 20 + ["ash"])
+    probabilities = np.random.default_rng(0).dirichlet([9, 9, 1], len(truth))
+    counts = class_counts(truth, probabilities, ["red", "green", "ash"], np.arange(len(truth)), 0)
+    scored, details = ClassScores([counts]), report["details"]["sites"]["north"]
+    report["stages"][-1]["sites"]["north"] |= scored.overall()
+    details |= scored.details()
+
+    (table,) = (b for b in diagnoses.each_diagnosis(details["classes"], []) if isinstance(b, Table))
+    doubted = {row[0]: (row[2].unsure, row[3].unsure, row[-1].unsure) for row in table.rows}
+    assert (doubted["ash"], doubted["red"]) == ((True, False, True), (False, False, False))
+    assert "too few test cases of ash" in notices(hospital.results(report, "north", None))
+    assert "of a diagnosis to plot: north" in notices(overview.curves(report, "auroc"))
+    (sentence,) = findings.misses(report, details)
+    assert "ash" not in sentence
+
+
+def test_a_score_that_is_nowhere_defined_gets_its_reason_and_no_empty_chart(report):
+    for stage in report["stages"]:
+        for scores in (stage["pooled"], *stage["sites"].values()):
+            scores |= {"auroc": None, "undefined": {"auroc": "One class only."}}
+    assert list(overview.curves(report, "auroc")) == [
+        Notice("info", "Nothing can be plotted. One class only.")
+    ]
 
 
 @pytest.mark.parametrize(("low", "doubted"), [(0.69, True), (0.71, False)])
@@ -73,8 +129,8 @@ def test_runs_are_told_apart_and_unlike_data_is_warned_of(report, changed, warni
     other["settings"]["train"]["epochs"] = 9
     other["fingerprints"] |= changed
     blocks = list(comparison.side_by_side(report, [report, other], Workspace()))
-    notices = [block.text for block in blocks if isinstance(block, Notice)]
-    assert [warning in notice for notice in notices] == ([True] if warning else [])
+    told = [block.text for block in blocks if isinstance(block, Notice)]
+    assert [warning in notice for notice in told] == ([True] if warning else [])
     (table,) = (block for block in blocks if isinstance(block, Table))
     assert "train.epochs 9" in table.rows[1][0]
 

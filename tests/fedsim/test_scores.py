@@ -98,6 +98,25 @@ def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
         assert width(often, key) == pytest.approx(width(once, key), rel=0.05)
 
 
+@pytest.mark.parametrize(("rare", "bounded"), [(1, False), (4, False), (5, True)])
+def test_an_auroc_that_rests_on_a_few_cases_has_no_interval(rare, bounded):
+    truth, probabilities = cases(60, 4, labels=["a", "b"])
+    truth[:rare] = "c"
+    scored = ClassScores([counts(truth, probabilities)])
+    classes = scored.details()["classes"]
+    assert classes["a"]["intervals"]["auroc"]
+    for scores in (scored.overall(), classes["c"]):
+        assert scores["auroc"] is not None
+        assert (scores["intervals"]["auroc"] is not None) == bounded
+
+
+def test_false_outlines_have_an_exact_interval():
+    overlaps = np.array([[[1, 0.8, 0, 0]]] * 6 + [[[0, 0, 1, 0]]] * 3 + [[[0, 0, 1, 1]]])
+    scores = MaskScores([mask_counts(overlaps, ["lesion"], np.arange(10), 0)]).overall()
+    exact = stats.binomtest(1, 4).proportion_ci()
+    assert scores["intervals"]["false_alarm_rate"] == pytest.approx(exact)
+
+
 def test_what_a_tiny_site_cannot_support_is_undefined_with_the_reason():
     sure = np.tile([0.9, 0.05, 0.05], (6, 1))
     one_class = ClassScores([counts(np.array(["b"] * 6), sure)]).overall()
