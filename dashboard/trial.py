@@ -108,6 +108,8 @@ def _pictures(model: "TrainedModel", scan: "Scan", answer: "Answer") -> None:
     places = [st.container()] * len(pictures) if scan.is_volume else st.columns(len(pictures))
     for place, (caption, picture) in zip(places, pictures.items(), strict=True):
         place.image(picture, caption, width="stretch", output_format="PNG")
+    if scan.is_volume:
+        draw([Note("Axial, coronal and sagittal. The patient's right, or front, is on the left.")])
     if answer.attention is not None:
         draw([Note("Brighter areas drew more attention. They need not be where a lesion is.")])
 
