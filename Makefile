@@ -10,10 +10,10 @@ run: .venv/.installed
 	$(BIN)/python -m server.run --schedule chronological
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-studies: .venv/.installed-dev
-	$(BIN)/python -m pytest -m studies
+	$(BIN)/python -m pytest -m studies --numprocesses 2
 
 # The dashboard in Chromium, which must be installed. CHROMIUM may name its program.
 test-browser: .venv/.installed-dev

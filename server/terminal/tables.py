@@ -176,7 +176,8 @@ def _print_unfamiliar(console: Console, report: Report) -> None:
         if (before := stages[:place]) and (share := before[-1]["sites"][name]["unfamiliar"])
     ]
     if shares:
-        console.print(f"Images that looked unfamiliar before joining: {first_few(shares, 10)}")
+        text = f"Images that looked unfamiliar before joining: {first_few(shares, 10)}"
+        console.print(text, soft_wrap=False)
 
 
 def _baseline_table(summary: Report) -> Table:

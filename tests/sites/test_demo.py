@@ -29,11 +29,9 @@ def test_the_demo_has_seven_hospitals_whose_classes_grow(simulate, command, monk
     assert max(len(line) for line in lines if "dashboard" not in line) <= 80
 
 
-def test_the_same_seed_gives_the_same_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(hospitals, "HOSPITALS", hospitals.HOSPITALS[3:4])
-
+def test_the_same_seed_gives_the_same_files(tmp_path):
     def write(name, seed):
-        hospitals.write_hospitals(tmp_path / name, seed)
+        hospitals.write_hospitals(tmp_path / name, seed, hospitals=hospitals.HOSPITALS[3:4])
         return Counter(file_fingerprint(p) for p in (tmp_path / name).rglob("*") if p.is_file())
 
     assert write("a", 0) == write("b", 0) != write("c", 1)

@@ -212,7 +212,8 @@ def test_mm_whs_is_cut_by_modality(source, imported):
     assert result.sizes == [("CT", 1), ("MR", 1)]
     assert result.rows["MR"][0]["mask"].endswith("mr_train_1001_label.nii.gz")
     assert "Left out 1 row without a mask" in result.out
-    legend = make_legend(result.specs["MR"], [MaskValues(frozenset({"420", "421"}), True, False)])
+    mask = MaskValues(frozenset({"420", "421"}), bright=True, soft=False, tones=frozenset())
+    legend = make_legend(result.specs["MR"], [mask])
     assert legend.names["420"] == legend.names["421"] == "left atrium"
 
 
