@@ -46,7 +46,7 @@ class FeatureCache:
         """Keeps in `folder` the features of cases whose files lie under `root`."""
         self._root, self._backbone, self._settings = root, backbone, settings
         parts = backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
-        key = fingerprint(*parts, "bfloat16") if backbone.bfloat16 else fingerprint(*parts)
+        key = fingerprint(*parts, "bfloat16") if backbone.in_bfloat16 else fingerprint(*parts)
         self._folder, self._opened = folder / key[:16], time.time()
         self._resident, self._limit = resident_on(backbone, self._folder), limit()
 

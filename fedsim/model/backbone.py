@@ -88,7 +88,7 @@ class Backbone(nn.Module):
         return self.mean.device
 
     @property
-    def bfloat16(self) -> bool:
+    def in_bfloat16(self) -> bool:
         """Whether the blocks multiply in bfloat16. Tokens and features stay float32 either way."""
         return uses_bfloat16(self._precision, self.device)
 
@@ -191,7 +191,9 @@ class Backbone(nn.Module):
             yield blocks, hooks
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
+        return (
+            torch.autocast(self.device.type, torch.bfloat16) if self.in_bfloat16 else nullcontext()
+        )
 
     def _embed(self, images: Tensor) -> Tensor:
         return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))
