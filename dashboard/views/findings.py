@@ -19,6 +19,9 @@ def how_well(scores: Report, task: str) -> Iterator[str]:
         if scores["dice"] is not None:
             dice = spoken(score(scores, "dice"))
             yield f"On {cases}, the model's outlines overlap the true ones with a Dice of {dice}."
+        if scores["false_alarm_rate"]:
+            alarms = spoken(score(scores, "false_alarm_rate"))
+            yield f"Where a structure is absent, the model still draws it in {alarms} of cases."
         return
     if scores["accuracy"] is None:
         return

@@ -106,6 +106,13 @@ def test_a_score_within_reach_of_the_baseline_is_doubted(report, low, doubted):
     assert ("not clearly better" in sentence) == doubted
 
 
+def test_a_good_dice_does_not_hide_false_outlines():
+    scores = {"n": 40, "dice": 0.8, "false_alarm_rate": 1.0}
+    scores["intervals"] = {"dice": [0.7, 0.9], "false_alarm_rate": [0.8, 1.0]}
+    _, sentence = findings.how_well(scores, "segmentation")
+    assert "still draws it in 100.0% (95% CI 80.0 to 100.0%)" in sentence
+
+
 def test_a_hospital_keeps_its_colour_in_another_order(report):
     assert hospitals(report | {"order": report["order"][::-1]}) == hospitals(report)
     assert len({hospital.colour for hospital in hospitals(report).values()}) == 3
