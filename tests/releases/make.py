@@ -10,10 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import nibabel
+import numpy as np
+
 import fedsim
 from server.export import write_export
 from server.store.workspace import Workspace
-from tests.helpers import SIDE, write_site, write_tiny_weights
+from tests.helpers import SIDE, write_site, write_table, write_tiny_weights
+from tests.server.test_segmentation import MASKS
 
 REMEMBERED = ("run", "status", "method", "order", "classes", "summary")
 
@@ -32,10 +36,33 @@ def record(folder):
         shutil.copy(data / site / "images/000.png", folder / "images" / f"{site}.png")
     rows = fedsim.load_model(folder / "model", device="cpu").predict(folder / "images")
     expected = {
+        "structures": record_masks(folder, settings),
         "report": {key: report[key] for key in REMEMBERED},
         "predictions": [row | {"file": Path(row["file"]).name} for row in rows],
     }
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+def record_masks(folder, settings):
+    """A model that segments volumes, and the voxels that it finds in one."""
+    site, rng, rows = folder / "synthetic" / "volumes" / "only", np.random.default_rng(0), []
+    site.mkdir(parents=True)
+    for index in range(15):
+        mask, (x, y) = np.zeros((16, 16, 8), np.uint8), rng.integers(0, 6, 2)
+        mask[x : x + 7, y : y + 9, :6] = 1
+        image = (rng.integers(0, 60, mask.shape) + 150 * mask).astype(np.uint8)
+        for name, voxels in ((f"{index}.nii", image), (f"{index}_mask.nii", mask)):
+            nibabel.Nifti1Image(voxels, np.eye(4)).to_filename(site / name)
+        rows.append({"file": f"{index}.nii", "mask": f"{index}_mask.nii", "acquired": 2020})
+    write_table(site / "labels.csv", rows)
+    (site.parent / "federation.toml").write_text("synthetic = true")
+    settings = settings | MASKS | {"volume.size": [16, 16, 8], "volume.patch": [4, 4, 4]}
+    places = {"workspace": folder / "cache" / "workspace", "cache": folder / "cache"}
+    fedsim.simulate(site.parent, settings=settings, device="cpu", **places)
+    write_export(Workspace(places["workspace"]), None, folder / "masks")
+    shutil.copy(site / "0.nii", folder / "volume.nii")
+    (row,) = fedsim.load_model(folder / "masks", device="cpu").predict(folder / "volume.nii")
+    return row["structures"]
 
 
 if __name__ == "__main__":

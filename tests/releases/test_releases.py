@@ -48,3 +48,9 @@ def test_its_workspace_gives_the_same_report_and_model(command, expected):
     assert expected["report"]["run"] in command("runs").out
     assert command("export", "--to", "again").code == 0
     check_predictions("again", expected)
+
+
+def test_its_model_of_volumes_draws_the_same_mask(expected):
+    (row,) = fedsim.load_model("masks", backbone="backbone", device="cpu").predict("volume.nii")
+    assert all(expected["structures"].values())
+    assert row["structures"] == pytest.approx(expected["structures"], rel=0.01)
