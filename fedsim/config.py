@@ -97,6 +97,7 @@ class TrainSettings(Section):
     clip_norm: float = Field(1.0, gt=0)
     logit_scale: float = Field(16.0, gt=0)
     balance_classes: bool = True
+    patch_share: float = Field(0.5, gt=0, le=1)
 
     @property
     def rounds(self) -> int:
@@ -157,6 +158,18 @@ class Settings(Section):
     def split_seed(self) -> int:
         return self.seed if self.split.seed is None else self.split.seed
 
+    @property
+    def patch_share(self) -> float:
+        """Of an image's patches, for a training step. A decoder needs them all."""
+        return self.train.patch_share if self.task == "classification" else 1.0
+
+
+ADDED_SETTINGS: dict[str, Any] = {
+    "train.patch_share": 1.0,
+    "head.blocks": [],
+    "head.adapted": False,
+}
+"""Those that some stored runs and models lack, with the values that do what was done then."""
 
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "classification": {},
@@ -177,6 +190,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.batch_size": 64,
         "train.learning_rate": 0.03,
         "train.balance_classes": False,
+        "train.patch_share": 1.0,
         "adapter.min_rank": 4,
         "adapter.max_rank": 128,
         "adapter.sparsity": 1.0,

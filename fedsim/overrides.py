@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedsim.config import PRESETS, TASK_DEFAULTS, Settings
+from fedsim.config import ADDED_SETTINGS, PRESETS, TASK_DEFAULTS, Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
 from fedsim.methods.own import own_method
@@ -74,7 +74,10 @@ def preset_values(preset: str) -> dict[str, Any]:
 
 
 def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Settings:
-    """The chosen method's settings: its defaults, then the preset, then `values`."""
+    """The chosen method's settings: its defaults, then the preset, then `values`.
+
+    A stored record names every setting of its day. It keeps its meaning when settings are added.
+    """
     given = flatten(values)
     method = given.get("method", Settings().method)
     if not isinstance(method, str):
@@ -91,6 +94,8 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
             raise InputError(
                 f"The method '{method}' has no setting '{key}'. {suggest(key, siblings or known)}"
             )
+    if known.keys() - given.keys() <= ADDED_SETTINGS.keys():
+        given = ADDED_SETTINGS | given
     if not chosen.sequential:
         given.setdefault("schedule", "joint")
     nested: dict[str, Any] = {}

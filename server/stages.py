@@ -70,6 +70,7 @@ class Stages:
                 self._earlier.append(
                     Contribution(turn.site, group, turn.classes, turn.counts, turn.cases, tensors)
                 )
+            self._earlier = self._method.condense(self._earlier)
             if not any(row.number == stage for row in record.stages):
                 self._calibrate(stage)
             if not any(row.stage == stage for row in record.metrics):

@@ -15,6 +15,7 @@ _KINDS = {
     "prototypes": "class averages",
     "router": "statistics for the router",
     "head": "statistics for the shared classifier",
+    "adapted_head": "statistics for the shared classifier",
 }
 
 

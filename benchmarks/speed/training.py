@@ -9,13 +9,15 @@ from lora import Lora
 from pairs import Bench, Row, interleaved, measured, ratios
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedsim.config import TrainSettings
 from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import Memory
 from fedsim.learning.training import AdaptedSettings, AdapterTrainer
 from fedsim.model.expert import new_expert
 from fedsim.model.loading import load_backbone
 
-_SETTINGS = AdaptedSettings()
+# With all patches, so that a step does the same work as PEFT's.
+_SETTINGS = AdaptedSettings(train=TrainSettings(patch_share=1.0))
 _CLASSES, _PRODUCTS = 3, 20
 
 
@@ -54,7 +56,8 @@ def step(kind: str) -> Callable[[], object]:
         cases = Cases(labels, lambda chosen: backbone.encode(images[chosen], blocks=0))
     memory = Memory(torch.randn(_CLASSES, shape.width), torch.arange(_CLASSES))
     adapter = new_expert(shape, settings, generator)
-    trainer = AdapterTrainer(backbone, settings, cases, adapter, memory, {})
+    state = {name: torch.randn(_CLASSES, shape.width) for name in ("prototypes", "classifier")}
+    trainer = AdapterTrainer(backbone, settings, cases, adapter, memory, state)
     return partial(trainer.train_epoch, 0, generator)
 
 

@@ -1,13 +1,14 @@
 """Statistics that add up across batches and sites to exactly those of the pooled cases."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedsim.tensors import Tensors, section
+
+_GAPS_IN_ONE_PRODUCT = 32
 
 
 class Moments(NamedTuple):
@@ -35,16 +36,42 @@ def measure(features: Tensor, groups: Tensor, total: int) -> Moments:
 
 
 def pool(parts: Iterable[Moments]) -> Moments:
-    """The moments of all the parts' cases together."""
-    return reduce(_merge, parts)
+    """The moments of all the parts' cases together. There must be at least one part."""
+    first = next(rest := iter(parts))
+    counts, means, gaps = first.counts, first.means, list[Tensor]()
+    scatter = means.new_zeros(means.shape[1], means.shape[1]).add_(first.scatter)
+
+    def add_gaps() -> None:
+        rows = torch.cat([means[:0], *gaps])
+        scatter.addmm_(rows.T, rows)
+        gaps.clear()
+
+    for part in rest:
+        share = (part.counts / (counts + part.counts).clamp(min=1))[:, None]
+        gap = part.means - means
+        gaps.append(gap * (counts[:, None] * share).sqrt())
+        counts, means = counts + part.counts, means + share * gap
+        scatter += part.scatter
+        if len(gaps) == _GAPS_IN_ONE_PRODUCT:
+            add_gaps()
+    add_gaps()
+    return Moments(counts, means, scatter)
 
 
-def _merge(a: Moments, b: Moments) -> Moments:
-    counts = a.counts + b.counts
-    share = (b.counts / counts.clamp(min=1))[:, None]
-    gap = b.means - a.means
-    between = (gap * a.counts[:, None] * share).T @ gap
-    return Moments(counts, a.means + share * gap, a.scatter + b.scatter + between)
+def gathered(replies: Sequence[Tensors], names: Iterable[str]) -> list[Tensors]:
+    """With the scatters under each name summed in the last reply, and a bare 0 in the others.
+
+    They pool to the same moments, and hold one matrix in place of one for each reply.
+    """
+    *others, last = (dict(reply) for reply in replies)
+    for key in (f"{name}.scatter" for name in names):
+        total = last[key].to(torch.float64, copy=True)
+        for reply in others:
+            if reply[key].ndim:
+                total += reply[key]
+            reply[key] = total.new_zeros(())
+        last[key] = total
+    return [*others, last]
 
 
 def as_reply(moments: Moments) -> Tensors:

@@ -9,6 +9,7 @@ from fedsim.learning.contrast import ContrastSettings, contrast_loss, contrast_t
 from fedsim.learning.fusion import FusionSettings
 from fedsim.learning.optimiser import Best, Optimiser
 from fedsim.learning.prototypes import Memory, PrototypeMeter, cosine
+from fedsim.learning.statistics import Moments, measure, pool
 from fedsim.model.adapter import sparsity_loss
 from fedsim.model.backbone import Backbone, Frozen
 from fedsim.model.expert import ExpertSettings, expert_deltas
@@ -58,9 +59,11 @@ class AdapterTrainer:
 
     def train_epoch(self, epoch: int, generator: torch.Generator) -> dict[str, float]:
         """One pass over the cases; returns the mean of each loss term."""
-        meter = self._new_meter()
+        backbone = self._backbone
+        meter = PrototypeMeter(len(self._weights), backbone.shape.width, backbone.device)
 
         def objective(frozen: Frozen, labels: Tensor, progress: float) -> Tensors:
+            frozen = backbone.thinned(frozen, self._settings.patch_share, generator)
             features = self._features(frozen, self.adapter)
             meter.add(features, labels)
             return self.losses(features, labels, progress)
@@ -96,13 +99,22 @@ class AdapterTrainer:
             total += float((losses * weights[labels]).sum())
         return self.best.offer(self.adapter, total / len(validation))
 
-    @torch.no_grad()
     def prototypes_under(self, adapter: Tensors) -> Tensor:
         """[classes, d] prototypes of the training cases as `adapter` sees them."""
-        adapter, meter = moved(adapter, self._backbone.device), self._new_meter()
-        for frozen, labels in self._cases.batches(self._settings.train.batch_size):
-            meter.add(self._features(frozen, adapter), labels)
-        return meter.prototypes()
+        return self.moments_under(adapter).means.float().to(self._backbone.device)
+
+    @torch.no_grad()
+    def moments_under(self, adapter: Tensors) -> Moments:
+        """By class, of the training cases' L2-normalised features."""
+        adapter = moved(adapter, self._backbone.device)
+        untrained = not any(adapter[name].any() for name in ("A", "bias") if name in adapter)
+
+        def features(frozen: Frozen) -> Tensor:
+            unadapted = frozen.final[:, : self._backbone.shape.width]
+            return normalize(unadapted if untrained else self._features(frozen, adapter), dim=1)
+
+        batches = self._cases.batches(self._settings.train.batch_size)
+        return pool(measure(features(each), labels, len(self._weights)) for each, labels in batches)
 
     def state(self) -> Tensors:
         own = {"classifier": self._classifier, "prototypes": self._prototypes}
@@ -111,7 +123,3 @@ class AdapterTrainer:
     def _features(self, frozen: Frozen, adapter: Tensors) -> Tensor:
         deltas = expert_deltas(adapter, self._settings.adapter, frozen)
         return self._backbone.top(frozen.tokens, deltas)
-
-    def _new_meter(self) -> PrototypeMeter:
-        width = self._backbone.shape.width
-        return PrototypeMeter(len(self._weights), width, self._backbone.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import Memory, check_prototypes
+from fedsim.learning.statistics import Moments
 from fedsim.learning.training import AdaptedSettings, AdapterTrainer
 from fedsim.methods.base import (
     Candidate,
@@ -68,10 +69,14 @@ class AdaptedMethod(FusedMethod[AdaptedT]):
             figures = trainer.train_epoch(epoch, generator) | trainer.keep_if_best(validation)
         if self.is_last(turn):
             reply = prefixed("adapter", trainer.best.tensors)
-            reply["prototypes"] = trainer.prototypes_under(trainer.best.tensors)
+            reply |= self.describe_features(trainer.moments_under(trainer.best.tensors))
         else:
             reply = prefixed("adapter", trainer.adapter)
         return RoundResult(snapshot(reply), figures, trainer.state())
+
+    def describe_features(self, moments: Moments) -> Tensors:
+        """Site: what it sends of its training cases' unit features under its finished adapter."""
+        return {"prototypes": moments.means.float()}
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         shapes = super().reply_shapes(turn)

@@ -209,6 +209,10 @@ class Method(ABC, Generic[SettingsT]):
         """Server: what to keep of a round. After the last, it is the sites' contribution."""
         return returns.replies[0]
 
+    def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
+        """Server: what stays in memory for `send` and `assemble`. The workspace keeps it all."""
+        return list(contributions)
+
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         """Server: JSON facts about a finished stage, for the report."""
         return {}

@@ -31,6 +31,9 @@ class Local(Routed):
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         return super().send(turn, [], returned)
 
+    def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
+        return list(contributions)
+
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         return _side_by_side(Routed(self.settings, self.shape), contributions, grid)
 

@@ -83,13 +83,14 @@ class LoraMethod(Method[LoraT]):
         start, trained = (moved(snapshot(received), backbone.device) for _ in range(2))
         optimiser, best = Optimiser(trained, self.settings.train, state), Best(state)
         loss, figures = self._readout.loss(cases), {}
+        generator = self.generator(turn.site, turn.stage, turn.round)
 
         def objective(frozen: Frozen, targets: Tensor, _progress: float) -> Tensors:
+            frozen = backbone.thinned(frozen, self.settings.patch_share, generator)
             task = loss(self._logits(trained, backbone, frozen, turn.places), targets)
             terms = self.penalties(trained, start)
             return {"loss": sum(terms.values(), task), **terms}
 
-        generator = self.generator(turn.site, turn.stage, turn.round)
         for epoch in self.epochs_of(turn):
             figures = optimiser.run_epoch(cases, objective, epoch, generator)
             if self.sequential:

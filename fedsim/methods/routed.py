@@ -1,23 +1,21 @@
 """The default method: DK-DDIL's adapters, mixed in one pass by a router, beside a shared head.
 
-    p      = router(style of the image)                          weights over the sites
-    f      = top(tokens) with h = W x + sum_d p_d * delta_d(x)
-    routed = sum_d p_d * softmax(cos(f, prototypes of d) * logit_scale / temperature)
-    answer = (1 - blend) * routed + blend * softmax(head(frozen features) / head_temperature)
-
-The head is a discriminant, which the server solves from the sites' summed statistics.
+p      = router(style of the image)                          weights over the sites
+f      = top(tokens) with h = W x + sum_d p_d * delta_d(x)
+routed = sum_d p_d * softmax(cos(f, prototypes of d) * logit_scale / temperature)
+answer = (1 - blend) * routed + blend * softmax(head(frozen features, f) / head_temperature)
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 import torch
-from torch import Tensor
 
-from fedsim.config import Section
 from fedsim.learning.cases import Cases
+from fedsim.learning.fusion import FusionSettings
 from fedsim.learning.prototypes import cosine
-from fedsim.learning.statistics import as_reply, check_moments, from_reply, measure, pool
+from fedsim.learning.statistics import Moments, as_reply, check_moments, from_reply, gathered, pool
 from fedsim.learning.training import AdaptedSettings
 from fedsim.methods.adapted import AdaptedMethod, experts_of
 from fedsim.methods.base import (
@@ -33,18 +31,20 @@ from fedsim.methods.base import (
 )
 from fedsim.methods.routing import solved_router
 from fedsim.model.backbone import Backbone, Frozen
-from fedsim.model.discriminant import discriminant_logits, solve_discriminant
+from fedsim.model.discriminant import solve_discriminant
 from fedsim.model.expert import mixer
+from fedsim.model.head import ADAPTED, FROZEN, Head, HeadSettings
 from fedsim.model.router import Router, RouterSettings
 from fedsim.protocol import BackboneShape
-from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section
+from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
 
 
-class HeadSettings(Section):
-    enabled: bool = True
+class WarmFusionSettings(FusionSettings):
+    warm_start: bool = True
 
 
 class RoutedSettings(AdaptedSettings):
+    fusion: WarmFusionSettings = WarmFusionSettings()
     router: RouterSettings = RouterSettings()
     head: HeadSettings = HeadSettings()
 
@@ -55,6 +55,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
     def __init__(self, settings: RoutedSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
         self._router = Router(settings.router, shape, settings.seed)
+        self._head = Head(settings.head, shape)
 
     @property
     def frozen_blocks(self) -> int | None:
@@ -76,50 +77,60 @@ class Routed(AdaptedMethod[RoutedSettings]):
         size = self.settings.train.batch_size
         result.reply.update(prefixed("router", self._router.measure(cases, size)))
         if self.settings.head.enabled:
-            moments = pool(
-                measure(frozen.final, labels, len(turn.classes))
-                for frozen, labels in cases.batches(size)
-            )
-            result.reply.update(prefixed("head", as_reply(moments)))
+            moments = self._head.measure_frozen(cases, len(turn.classes), size)
+            result.reply.update(prefixed(FROZEN, moments))
         return result
 
+    def describe_features(self, moments: Moments) -> Tensors:
+        head = prefixed(ADAPTED, as_reply(moments)) if ADAPTED in self._head.parts else {}
+        return super().describe_features(moments) | head
+
     def reply_shapes(self, turn: Turn) -> Shapes:
-        shapes, f = super().reply_shapes(turn), 2 * self.shape.width
+        shapes = super().reply_shapes(turn)
         if self.is_last(turn):
             shapes |= self._router.reply_shapes("router")
-            if self.settings.head.enabled:
-                shapes |= {"head.means": (len(turn.classes), f), "head.scatter": (f, f)}
+            shapes |= self._head.reply_shapes(len(turn.classes))
         return shapes
 
     def check_reply(self, reply: Tensors) -> None:
         super().check_reply(reply)
-        check_moments(reply, "router")
-        check_moments(reply, "head")
+        for name in ("router", *self._head.parts):
+            check_moments(reply, name)
+
+    def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
+        # A learned router draws from each site's own Gaussian. All else reads only the sum.
+        summed = [
+            *self._head.parts,
+            *([] if self.settings.router.kind == "learned" else ["router"]),
+        ]
+        tensors = gathered([part.tensors for part in contributions], summed)
+        return [replace(part, tensors=t) for part, t in zip(contributions, tensors, strict=True)]
 
     def candidates(self) -> list[Candidate]:
         grid: dict[str, tuple[float, ...]] = {"temperature": (1.0, 0.5, 2.0, 4.0)}
         if self.settings.head.enabled:
             grid |= {
                 "blend": (0.5, 0.1, 0.3, 0.7, 0.9),
-                "shrinkage": (0.3, 0.03, 0.1, 0.6),
-                "head_temperature": (4.0, 1.0, 2.0, 8.0),
+                "shrinkage": (0.3, 0.03, 0.1, 0.6, 0.85),
+                "head_temperature": (4.0, 1.0, 2.0, 8.0, 16.0),
             }
         return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         tensors = super().assemble(contributions, grid) | solved_router(self._router, contributions)
-        if self.settings.head.enabled:
-            classes = label_space(contributions)
+        if not self.settings.head.enabled:
+            return tensors
+        classes, shrinkages = label_space(contributions), sorted({r["shrinkage"] for r in grid})
+        for name in self._head.parts:
             by_class = pool(
-                from_reply(section("head", part.tensors), part.counts).placed(
+                from_reply(section(name, part.tensors), part.counts).placed(
                     places_of(part.classes, classes), len(classes)
                 )
                 for part in contributions
             )
-            shrinkages = sorted({row["shrinkage"] for row in grid})
             for index, shrinkage in enumerate(shrinkages):
-                tensors |= prefixed(f"head.{index}", solve_discriminant(by_class, shrinkage))
-            tensors["grid.head"] = torch.tensor([shrinkages.index(r["shrinkage"]) for r in grid])
+                tensors |= prefixed(f"{name}.{index}", solve_discriminant(by_class, shrinkage))
+        tensors["grid.head"] = torch.tensor([shrinkages.index(r["shrinkage"]) for r in grid])
         return tensors
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
@@ -138,14 +149,9 @@ class Routed(AdaptedMethod[RoutedSettings]):
                 local = (scale * cosine(features, expert.prototypes)).softmax(-1)
                 answer[:, :, expert.labels] += weight[:, None] * local
             if self.settings.head.enabled:
-                answer = answer.lerp(_shared(tensors, frozen.final), grid["blend"][:, None, None])
+                logits = self._head.logits(tensors, frozen, features)[grid["head"]]
+                shared = (logits / grid["head_temperature"][:, None, None]).softmax(-1)
+                answer = answer.lerp(shared, grid["blend"][:, None, None])
             return Prediction(answer, route.sites, route.strangeness, deltas)
 
         return predict
-
-
-def _shared(tensors: Tensors, final: Tensor) -> Tensor:
-    """The shared head's probabilities [candidates, n, classes]."""
-    logits = torch.stack([discriminant_logits(head, final) for head in numbered("head", tensors)])
-    logits = logits[tensors["grid.head"]]
-    return (logits / tensors["grid.head_temperature"][:, None, None]).softmax(-1)

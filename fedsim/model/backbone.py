@@ -4,6 +4,7 @@ Shapes: n cases, s sequences, t tokens, d width. A case is one sequence of token
 volume whose slabs pass one by one. Features are means over a case's sequences.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.config import Precision, VolumeSettings
-from fedsim.model.device import uses_bfloat16
+from fedsim.model.device import upload, uses_bfloat16
+from fedsim.model.last_block import class_token, has_shortcut
 from fedsim.protocol import BackboneShape
 
 if TYPE_CHECKING:
@@ -133,13 +135,27 @@ class Backbone(nn.Module):
 
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top."""
-        with self._steered(deltas) as (blocks, hooks):
-            if self.vit.global_pool == "token":
-                # After the last attention only the class token matters, so only it goes on.
-                for layer in (blocks[-1].attn.proj, blocks[-1].mlp):
-                    hooks.enter_context(layer.register_forward_pre_hook(_class_token_only))
-            features = self._pool(self.vit.norm(blocks(tokens.flatten(0, 1))))
+        with self._steered(deltas) as (blocks, _):
+            x, last = blocks[:-1](tokens.flatten(0, 1)), deltas[-1]
+            if self.vit.global_pool == "token" and has_shortcut(blocks[-1]):
+                bias = None if last.bias is None else _by_sequence(last.bias[:, 0], x)
+                token = class_token(blocks[-1], x, last.qkv, bias)
+                x = token if last.keep is None else _kept(x[:, :1], token, last.keep)
+            else:
+                x = blocks[-1](x)
+            features = self._pool(self.vit.norm(x))
         return features.view(*tokens.shape[:2], -1).mean(1)
+
+    def thinned(self, frozen: Frozen, share: float, generator: torch.Generator) -> Frozen:
+        """With only a `share` of each sequence's patches, drawn at random: patch dropout."""
+        tokens, prefix = frozen.tokens, self.vit.num_prefix_tokens
+        kept = prefix + math.ceil(share * (tokens.shape[2] - prefix))
+        if kept == tokens.shape[2]:
+            return frozen
+        draws = torch.rand(tokens.shape[:3], generator=generator)
+        draws[:, :, :prefix] = torch.arange(-prefix, 0)
+        chosen = upload(draws.argsort(dim=2)[:, :, :kept, None], tokens.device)
+        return frozen._replace(tokens=tokens.gather(2, chosen.expand(-1, -1, -1, tokens.shape[3])))
 
     def top_patches(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """As `top`, but every patch's token: [n, patches, d]."""
@@ -236,14 +252,12 @@ def _biasing(bias: Tensor) -> Callable[..., tuple[Any, dict[str, Any]]]:
 
 
 def _keeping(keep: Tensor) -> Callable[..., Tensor]:
-    return lambda _module, inputs, output: inputs[0].lerp(
-        output, _by_sequence(keep, output)[:, None, None]
-    )
+    return lambda _module, inputs, output: _kept(inputs[0], output, keep)
+
+
+def _kept(before: Tensor, after: Tensor, keep: Tensor) -> Tensor:
+    return before.lerp(after, _by_sequence(keep, after)[:, None, None])
 
 
 def _by_sequence(by_case: Tensor, sequences: Tensor) -> Tensor:
     return by_case.repeat_interleave(len(sequences) // len(by_case), dim=0)
-
-
-def _class_token_only(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0][:, :1]

@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
+from fedsim.errors import InputError
 from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import Memory
 from fedsim.learning.statistics import measure
@@ -47,6 +48,24 @@ def test_the_chosen_candidate_predicts_as_it_did_in_the_grid(backbone, name):
         assert_close(alone.probabilities[0], probabilities[index])
 
 
+@pytest.mark.parametrize(
+    ("name", "values"), [*((name, {}) for name in METHODS), ("routed", {"router.kind": "learned"})]
+)
+def test_condensed_contributions_give_the_same_model(backbone, name, values):
+    method = make_method(backbone, name, **values)
+    parts, grid = teach(backbone, method).parts, method.candidates()[:1]
+    whole = method.assemble(parts, grid)
+    condensed = method.condense([*method.condense(parts[:1]), *parts[1:]])
+    assert_close(method.assemble(condensed, grid), whole)
+    assert_close(method.assemble(parts, grid), whole, atol=0, rtol=0)
+
+
+def test_routed_holds_the_scatter_matrices_only_once(backbone):
+    method = make_method(backbone)
+    first, _ = method.condense(teach(backbone, method).parts)
+    assert [t.numel() for name, t in first.tensors.items() if "scatter" in name] == [1, 1, 1]
+
+
 @adapted_methods
 def test_a_later_site_leaves_earlier_adapters_and_prototypes_alone(backbone, name):
     method = make_method(backbone, name)
@@ -57,7 +76,7 @@ def test_a_later_site_leaves_earlier_adapters_and_prototypes_alone(backbone, nam
 
 
 def test_the_server_fuses_between_rounds_and_sends_the_memory(backbone):
-    taught = teach(backbone, make_method(backbone))
+    taught = teach(backbone, make_method(backbone, "dk-ddil"))
     first = taught.parts[0].tensors
     assert torch.equal(taught.sent[1]["adapter.B"], taught.replies[0]["adapter.B"])
     for sent, own, alpha in [
@@ -70,6 +89,16 @@ def test_the_server_fuses_between_rounds_and_sends_the_memory(backbone):
         assert torch.equal(taught.sent[sent]["adapter.A"], own["adapter.A"])
     assert torch.equal(taught.sent[3]["memory.prototypes"], first["prototypes"])
     assert taught.sent[3]["memory.labels"].tolist() == [-1, 0]
+
+
+def test_in_routed_a_site_starts_from_the_adapter_of_the_site_before(backbone):
+    taught = teach(backbone, make_method(backbone))
+    assert_close(*(section("adapter", each) for each in (taught.sent[3], taught.parts[0].tensors)))
+
+
+def test_a_head_block_beyond_the_backbone_is_refused(backbone):
+    with pytest.raises(InputError, match=r"head\.blocks names block 13.*Lower it"):
+        make_method(backbone, **{"head.blocks": [1, 13]})
 
 
 def test_dk_ddil_answers_with_the_nearest_prototype_of_any_site(backbone):
@@ -91,7 +120,8 @@ def test_dk_ddil_answers_with_the_nearest_prototype_of_any_site(backbone):
 
 
 def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(backbone):
-    method = make_method(backbone, **{"router.block": 2, "router.shrinkage": 0.5})
+    values = {"router.block": 2, "router.shrinkage": 0.5, "head.blocks": [1]}
+    method = make_method(backbone, **values)
     taught = teach(backbone, method)
     frozen = everything(make_cases(backbone, 1, [0, 1, 1, 2]))
     row = {"temperature": 2.0, "blend": 0.3, "shrinkage": 0.6, "head_temperature": 50.0}
@@ -102,12 +132,19 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
     close = {"atol": 1e-3, "rtol": 0}
     assert_close(weights, discriminant_logits(router, frozen.style[:, 1]).softmax(1), **close)
     labels = torch.cat([taught.data[0].labels, taught.data[1].labels + 1])
-    head = solve_discriminant(measure(pooled.final, labels, 3), 0.6)
-    expected = 0.3 * (discriminant_logits(head, frozen.final) / 50).softmax(1)
-    bank = AdapterBank(
-        [section("adapter", p.tensors) for p in taught.parts], method.settings.adapter
+    adapters = [section("adapter", part.tensors) for part in taught.parts]
+    settings = method.settings.adapter
+    features = backbone.top(frozen.tokens, AdapterBank(adapters, settings).mix(weights))
+    own = [
+        backbone.top(everything(cases).tokens, adapter_deltas(adapter, settings))
+        for cases, adapter in zip(taught.data, adapters, strict=True)
+    ]
+    unadapted = [torch.cat([f.final, f.style[:, 0, :24]], 1) for f in (pooled, frozen)]
+    logits = sum(
+        discriminant_logits(solve_discriminant(measure(training, labels, 3), 0.6), new)
+        for training, new in (unadapted, (normalize(torch.cat(own)), normalize(features)))
     )
-    features = backbone.top(frozen.tokens, bank.mix(weights))
+    expected = 0.3 * (logits / 2 / 50).softmax(1)
     for site, part in enumerate(taught.parts):
         cosines = cosine_similarity(features[:, None], part.tensors["prototypes"][None], dim=2)
         expected[:, site : site + 2] += 0.7 * weights[:, site, None] * (8 * cosines).softmax(1)
@@ -136,6 +173,7 @@ def test_the_objective_is_the_sum_of_its_terms(backbone, balance, weight):
 def test_rounds_lose_nothing_of_the_optimisers_state(backbone):
     """Three rounds through the disk equal one round of three epochs, but for the shuffling."""
     whole = {"train.batch_size": 9, "fusion.enabled": False, "train.learning_rate": 0.002}
+    whole["train.patch_share"] = 1.0
     apart = teach(backbone, make_method(backbone, **whole))
     together = teach(backbone, make_method(backbone, **whole, **{"train.epochs_per_round": 3}))
     for name in ("adapter.B", "adapter.scores", "prototypes"):

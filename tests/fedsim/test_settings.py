@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from fedsim.config import PRESETS
+from fedsim.config import ADDED_SETTINGS, PRESETS
 from fedsim.errors import InputError
 from fedsim.methods import METHODS, method_type
 from fedsim.overrides import flatten, parse_assignment, resolve_settings
@@ -52,3 +52,11 @@ def test_the_manual_lists_exactly_the_settings_there_are():
     schemas = [method_type(m, task).settings_type for m, tasks in METHODS.items() for task in tasks]
     real = {key for schema in schemas for key in flatten(schema().model_dump())}
     assert listed == real
+
+
+def test_a_stored_record_that_lacks_added_settings_keeps_its_meaning():
+    now = flatten(resolve_settings({}).model_dump(mode="json"))
+    assert all(now[key] != then for key, then in ADDED_SETTINGS.items())
+    record = {key: value for key, value in now.items() if key not in ADDED_SETTINGS}
+    assert flatten(resolve_settings(record).model_dump(mode="json")) == now | ADDED_SETTINGS
+    assert flatten(resolve_settings(now).model_dump(mode="json")) == now

@@ -64,3 +64,9 @@ def test_calibration_weighs_classes_alike_across_sites():
 
 def test_without_validation_cases_the_first_candidate_serves():
     assert choose([calibration_sums([], 4, 2)]) == (0, 0, None, None)
+
+
+def test_many_parts_pool_to_the_moments_of_all_their_cases():
+    features, groups = torch.randn(200, 5), torch.arange(200) % 3
+    parts = zip(features.split(2), groups.split(2), strict=True)
+    assert_close(pool(measure(*part, 3) for part in parts), measure(features, groups, 3))
