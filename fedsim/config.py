@@ -4,6 +4,7 @@ A method adds sections of its own by subclassing `Settings`, so a setting that t
 would not read is refused like any other unknown key.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -177,6 +178,17 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "segmentation": {"image.size": 224, "train.batch_size": 4, "fusion.warm_start": True},
 }
 
+DCL_WEIGHTS = tuple(
+    f"contrast.{term}" for term in ("positive", "negative_intra", "negative_cross", "intra")
+)
+_FAST_RATE = {"train.learning_rate": 4e-3}
+_ROUTED = _FAST_RATE | {"fusion.warm_start": True} | dict.fromkeys(DCL_WEIGHTS, 0.0)
+CLASSIFIER_DEFAULTS: dict[str, Mapping[str, Any]] = {
+    **dict.fromkeys(("routed", "local", "pooled"), _ROUTED),
+    **dict.fromkeys(("fedavg", "fedprox", "ranpac"), _FAST_RATE),
+}
+"""By method, as chosen on validation data. docs/results.md has the scores."""
+
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
@@ -198,5 +210,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         # constant it peaks at 16 / r_max, the fixed scale of the authors' code.
         "adapter.scale": 1 / 256,
         "fusion.alpha_init": 0.1,
+        **dict.fromkeys(DCL_WEIGHTS, 1.0),
     },
 }

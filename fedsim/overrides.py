@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedsim.config import ADDED_SETTINGS, PRESETS, TASK_DEFAULTS, Settings
+from fedsim.config import ADDED_SETTINGS, CLASSIFIER_DEFAULTS, PRESETS, TASK_DEFAULTS, Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
 from fedsim.methods.own import own_method
@@ -99,7 +99,8 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
     if not chosen.sequential:
         given.setdefault("schedule", "joint")
     nested: dict[str, Any] = {}
-    for key, value in (TASK_DEFAULTS[task] | preset_values(preset) | given).items():
+    tuned = CLASSIFIER_DEFAULTS.get(method, {}) if task == "classification" else {}
+    for key, value in ({**tuned} | TASK_DEFAULTS[task] | preset_values(preset) | given).items():
         if key in known:
             *sections, name = key.split(".")
             table = nested

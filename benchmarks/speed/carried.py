@@ -2,6 +2,7 @@
 
 It has fedsim's splits, size, epochs and class weights, keeps each site's best epoch on validation
 cases, and is tested at every site after each. Images are decoded once and held in memory.
+It trains on every patch, as LoRA usually does.
 """
 
 import copy

@@ -13,7 +13,6 @@ from itertools import product
 import torch
 
 from fedsim.learning.cases import Cases
-from fedsim.learning.fusion import FusionSettings
 from fedsim.learning.prototypes import cosine
 from fedsim.learning.statistics import Moments, as_reply, check_moments, from_reply, gathered, pool
 from fedsim.learning.training import AdaptedSettings
@@ -39,12 +38,7 @@ from fedsim.protocol import BackboneShape
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
 
 
-class WarmFusionSettings(FusionSettings):
-    warm_start: bool = True
-
-
 class RoutedSettings(AdaptedSettings):
-    fusion: WarmFusionSettings = WarmFusionSettings()
     router: RouterSettings = RouterSettings()
     head: HeadSettings = HeadSettings()
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from fedsim.config import DCL_WEIGHTS
 from fedsim.errors import InputError, suggest
 from fedsim.methods import METHODS
 
 Values = dict[str, Any]
 Variants = dict[str, Values]
-"""By name. The first is the method as it is."""
+"""By name. The others are tested against the first."""
 
 _TERMS = {
     "positive": ("contrast.positive",),
@@ -44,9 +45,16 @@ def _only(terms: tuple[str, ...]) -> Values:
     return {key: 0.0 for term, keys in _TERMS.items() if term not in terms for key in keys}
 
 
-def _contrast(_settings: Mapping[str, Any], _sites: int) -> Variants:
+def _switched_on(settings: Mapping[str, Any]) -> Values:
+    """The paper's weights, for a method that has DCL off."""
+    return {} if any(map(settings.get, DCL_WEIGHTS)) else dict.fromkeys(DCL_WEIGHTS, 1.0)
+
+
+def _contrast(settings: Mapping[str, Any], _sites: int) -> Variants:
+    full = _switched_on(settings)
     some = {" + ".join(kept): _only(kept) for n in (2, 1) for kept in combinations(_TERMS, n)}
-    return {"all terms": {}, **some, "no term": _only(())}
+    variants = {"all terms": {}, **some, "no term": _only(())}
+    return {name: full | values for name, values in variants.items()}
 
 
 def _orders(_settings: Mapping[str, Any], sites: int) -> Variants:
@@ -57,11 +65,12 @@ def _orders(_settings: Mapping[str, Any], sites: int) -> Variants:
 def _components(settings: Mapping[str, Any], _sites: int) -> Variants:
     masks = {"adapter.min_rank": settings.get("adapter.max_rank"), "adapter.sparsity": 0.0}
     fusion, contrast = {"fusion.enabled": False}, _only(())
+    added = _switched_on(settings)
     return {
         "full": {},
         "without rank masks": masks,
         "without MKI": fusion,
-        "without DCL": contrast,
+        **({"with DCL": added} if added else {"without DCL": contrast}),
         "without all three": masks | fusion | contrast,
     }
 

@@ -152,7 +152,7 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
 
 
 def make_trainer(backbone, labels, **values):
-    method = make_method(backbone, **values)
+    method = make_method(backbone, "dk-ddil", **values)
     sent = method.send(first_turn(1), [], {})
     parts = section("adapter", sent), Memory(**section("memory", sent))
     return AdapterTrainer(backbone, method.settings, make_cases(backbone, 0, labels), *parts, {})

@@ -60,3 +60,13 @@ def test_a_stored_record_that_lacks_added_settings_keeps_its_meaning():
     record = {key: value for key, value in now.items() if key not in ADDED_SETTINGS}
     assert flatten(resolve_settings(record).model_dump(mode="json")) == now | ADDED_SETTINGS
     assert flatten(resolve_settings(now).model_dump(mode="json")) == now
+
+
+def test_a_methods_tuned_defaults_yield_to_the_task_the_preset_and_the_user():
+    def rate(values, preset="default"):
+        return resolve_settings(values, preset).train.learning_rate
+
+    assert (rate({}), rate({"method": "dk-ddil"})) == (0.004, 0.002)
+    assert (rate({"task": "segmentation"}), rate({}, "paper")) == (0.002, 0.03)
+    assert rate({"train.learning_rate": 0.1}) == 0.1
+    assert resolve_settings({"method": "pooled"}).train == resolve_settings({}).train

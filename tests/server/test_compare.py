@@ -130,6 +130,13 @@ def test_the_rows_of_a_study_all_differ(compare, study):
     assert len(distinct) == len(plan) == sizes.get(study, len(METHODS))
 
 
+@pytest.mark.parametrize(("study", "row"), [("components", "with DCL"), ("contrast", "all terms")])
+def test_a_study_switches_dcl_on_where_the_default_has_it_off(compare, study, row):
+    plan = compare("--study", study, "--methods", "routed", "--seeds", "1", "--dry-run", "--json")
+    weights = {job["row"]: set(job["settings"]["contrast"].values()) for job in plan}
+    assert [name for name, each in weights.items() if each == {1}] == [f"routed, {row}"]
+
+
 @pytest.mark.studies
 def test_the_ablation_of_dcrm_vit_trains_seven_different_models(compare):
     brief = ("--seeds", "1", "--set", "meta.rounds_per_epoch=3")
