@@ -4,7 +4,6 @@ A method adds sections of its own by subclassing `Settings`, so a setting that t
 would not read is refused like any other unknown key.
 """
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -98,7 +97,7 @@ class TrainSettings(Section):
     clip_norm: float = Field(1.0, gt=0)
     logit_scale: float = Field(16.0, gt=0)
     balance_classes: bool = True
-    patch_share: float = Field(0.5, gt=0, le=1)
+    patch_share: float = Field(1.0, gt=0, le=1)
 
     @property
     def rounds(self) -> int:
@@ -159,11 +158,6 @@ class Settings(Section):
     def split_seed(self) -> int:
         return self.seed if self.split.seed is None else self.split.seed
 
-    @property
-    def patch_share(self) -> float:
-        """Of an image's patches, for a training step. A decoder needs them all."""
-        return self.train.patch_share if self.task == "classification" else 1.0
-
 
 ADDED_SETTINGS: dict[str, Any] = {
     "train.patch_share": 1.0,
@@ -178,17 +172,6 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "segmentation": {"image.size": 224, "train.batch_size": 4, "fusion.warm_start": True},
 }
 
-DCL_WEIGHTS = tuple(
-    f"contrast.{term}" for term in ("positive", "negative_intra", "negative_cross", "intra")
-)
-_FAST_RATE = {"train.learning_rate": 4e-3}
-_ROUTED = _FAST_RATE | {"fusion.warm_start": True} | dict.fromkeys(DCL_WEIGHTS, 0.0)
-CLASSIFIER_DEFAULTS: dict[str, Mapping[str, Any]] = {
-    **dict.fromkeys(("routed", "local", "pooled"), _ROUTED),
-    **dict.fromkeys(("fedavg", "fedprox", "ranpac"), _FAST_RATE),
-}
-"""By method, as chosen on validation data. docs/results.md has the scores."""
-
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
@@ -202,7 +185,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.batch_size": 64,
         "train.learning_rate": 0.03,
         "train.balance_classes": False,
-        "train.patch_share": 1.0,
         "adapter.min_rank": 4,
         "adapter.max_rank": 128,
         "adapter.sparsity": 1.0,
@@ -210,6 +192,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         # constant it peaks at 16 / r_max, the fixed scale of the authors' code.
         "adapter.scale": 1 / 256,
         "fusion.alpha_init": 0.1,
-        **dict.fromkeys(DCL_WEIGHTS, 1.0),
+        "head.blocks": [],
+        "head.adapted": False,
     },
 }

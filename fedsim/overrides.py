@@ -7,13 +7,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedsim.config import ADDED_SETTINGS, CLASSIFIER_DEFAULTS, PRESETS, TASK_DEFAULTS, Settings
+from fedsim.config import ADDED_SETTINGS, PRESETS, TASK_DEFAULTS, Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
 from fedsim.methods.own import own_method
 
 PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
 """Those that name weights either on a hub or on this machine's disk."""
+_PATCH_SHARE = "train.patch_share"
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -99,8 +100,10 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
     if not chosen.sequential:
         given.setdefault("schedule", "joint")
     nested: dict[str, Any] = {}
-    tuned = CLASSIFIER_DEFAULTS.get(method, {}) if task == "classification" else {}
-    for key, value in ({**tuned} | TASK_DEFAULTS[task] | preset_values(preset) | given).items():
+    tuned = dict(chosen.tuned_settings) if (task, preset) == ("classification", "default") else {}
+    if reason := _needs_all_patches(method, task, given):
+        tuned.pop(_PATCH_SHARE, None)
+    for key, value in (tuned | TASK_DEFAULTS[task] | preset_values(preset) | given).items():
         if key in known:
             *sections, name = key.split(".")
             table = nested
@@ -111,6 +114,8 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
         settings = schema.model_validate(nested)
     except ValidationError as error:
         raise InputError(f"Bad setting: {explain(error)}.") from error
+    if reason and settings.train.patch_share < 1:
+        raise InputError(f"{reason} needs all patches. Leave {_PATCH_SHARE} out, or give 1.")
     if settings.schedule == "joint" and not chosen.joint:
         raise InputError(
             f"In the method '{method}' sites take turns, so it has no joint schedule. "
@@ -121,6 +126,15 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
             f"In the method '{method}' all sites train at once. Give --schedule joint."
         )
     return settings
+
+
+def _needs_all_patches(method: str, task: str, given: Mapping[str, Any]) -> str | None:
+    """What stands in the way of patch dropout, if anything does."""
+    if task == "segmentation":
+        return "Segmentation"
+    if _PATCH_SHARE not in method_type(method, task).tuned_settings:
+        return f"The method '{method}'"
+    return "An attention bias" if given.get("attention_bias.enabled") else None
 
 
 def explain(error: ValidationError) -> str:

@@ -66,7 +66,10 @@ def interleaved(works: Mapping[str, Callable[[], object]]) -> dict[str, list[flo
 def python(*arguments: object) -> str:
     """The output of a Python process of its own."""
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr}")
+    return done.stdout
 
 
 def measured(*arguments: object) -> Finished:

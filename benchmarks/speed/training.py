@@ -9,15 +9,14 @@ from lora import Lora
 from pairs import Bench, Row, interleaved, measured, ratios
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedsim.config import TrainSettings
 from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import Memory
 from fedsim.learning.training import AdaptedSettings, AdapterTrainer
 from fedsim.model.expert import new_expert
 from fedsim.model.loading import load_backbone
+from fedsim.overrides import resolve_settings
 
-# With all patches, so that a step does the same work as PEFT's.
-_SETTINGS = AdaptedSettings(train=TrainSettings(patch_share=1.0))
+_SETTINGS = AdaptedSettings()  # With all patches, so that a step does the same work as PEFT's.
 _CLASSES, _PRODUCTS = 3, 20
 
 
@@ -25,7 +24,7 @@ def rows(_bench: Bench) -> Iterator[Row]:
     size = _SETTINGS.train.batch_size
     # The shapes of the largest product in a block of the default backbone.
     left, right = torch.randn(size * 65, 384), torch.randn(384, 1536)
-    works = {name: step(name) for name in ("peft", "uncached", "cached")}
+    works = {name: step(name) for name in ("peft", "uncached", "cached", "default")}
     works["products"] = lambda: [torch.mm(left, right).shape for _ in range(_PRODUCTS)]
     seconds = interleaved(works)
     speed = ratios(seconds["peft"], seconds["uncached"])
@@ -34,9 +33,11 @@ def rows(_bench: Bench) -> Iterator[Row]:
         [measured(__file__, name).peak_megabytes for name in ("uncached", "peft")] for _ in "12"
     ]
     yield Row("The same: peak memory over PEFT's", [a / b for a, b in peaks], at_most=1)
-    work = _operations(works["cached"]) / _operations(works["products"])
-    shares = [work * ratio for ratio in ratios(seconds["products"], seconds["cached"])]
-    yield Row("The top's training: share of the matrix-product rate", shares, at_least=0.7)
+    for name, patches in (("cached", "all"), ("default", "half the")):
+        work = _operations(works[name]) / _operations(works["products"])
+        shares = [work * ratio for ratio in ratios(seconds["products"], seconds[name])]
+        measure = f"The top's training, {patches} patches: share of the matrix-product rate"
+        yield Row(measure, shares, at_least=0.7)
 
 
 def step(kind: str) -> Callable[[], object]:
@@ -50,14 +51,15 @@ def step(kind: str) -> Callable[[], object]:
         lora = Lora(backbone, blocks, settings.adapter.max_rank, _CLASSES)
         del backbone
         return partial(lora.step, lora.optimiser(), images, labels, None)
-    if kind == "cached":
+    if kind == "default":
+        settings = settings.model_copy(update={"train": resolve_settings({}).train})
+    if kind != "uncached":
         cases = Cases(labels, backbone.encode(images).select)
     else:
         cases = Cases(labels, lambda chosen: backbone.encode(images[chosen], blocks=0))
     memory = Memory(torch.randn(_CLASSES, shape.width), torch.arange(_CLASSES))
     adapter = new_expert(shape, settings, generator)
-    state = {name: torch.randn(_CLASSES, shape.width) for name in ("prototypes", "classifier")}
-    trainer = AdapterTrainer(backbone, settings, cases, adapter, memory, state)
+    trainer = AdapterTrainer(backbone, settings, cases, adapter, memory, {})
     return partial(trainer.train_epoch, 0, generator)
 
 

@@ -51,25 +51,28 @@ class _Profile:
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    profiles, theirs, accuracies = [], [], []
+    profiles, theirs, accuracies, unthinned = [], [], [], []
     for seed in range(bench.repeats):
-        report, profile = _ours(bench, seed)
+        report, profile = _ours(bench, seed, 0.5)
         started = time.perf_counter()
         accuracy = carried.run(bench.data, report["order"], seed)
         theirs.append(time.perf_counter() - started)
         profiles.append(profile)
+        unthinned.append(sum(_ours(bench, seed, 1.0)[1].values()))
         accuracies.append(report["summary"]["final_balanced_accuracy"] - accuracy)
     ours = [sum(profile.values()) for profile in profiles]
     yield Row("A whole run: speed over a carried LoRA", ratios(theirs, ours), at_least=3)
     yield Row("The same: balanced accuracy, less the LoRA's", accuracies, at_least=0)
-    yield Row("The same: seconds", ours)
+    yield Row("The same: speed if fedsim too trains on all patches", ratios(theirs, unthinned))
+    yield Row("The whole run: seconds", ours)
     for part in profiles[0]:
         shares = ratios([profile[part] for profile in profiles], ours)
         yield Row(f"Share of {part}", shares, at_most=0.1 if part == _OVERHEAD else None)
 
 
-def _ours(bench: Bench, seed: int) -> tuple[dict[str, Any], dict[str, float]]:
-    folder, profile, predictor = bench.folder / str(seed), _Profile(), Routed.predictor
+def _ours(bench: Bench, seed: int, share: float) -> tuple[dict[str, Any], dict[str, float]]:
+    folder, profile, predictor = bench.folder / f"{seed}-{share}", _Profile(), Routed.predictor
+    sites.site.release_backbone()
     with ExitStack() as patches:
         for part, (owner, name) in (_PARTS | {_OVERHEAD: (FeatureCache, "load")}).items():
             timed = profile.timed(part, getattr(owner, name))
@@ -78,6 +81,7 @@ def _ours(bench: Bench, seed: int) -> tuple[dict[str, Any], dict[str, float]]:
             patch.object(Routed, "predictor", lambda *a: profile.timed("predicting", predictor(*a)))
         )
         places: dict[str, Any] = {"workspace": folder / "runs", "cache": folder / "cache"}
-        report = fedsim.simulate(bench.data, seed=seed, device="cpu", **places)
+        settings = {"train.patch_share": share}
+        report = fedsim.simulate(bench.data, settings=settings, seed=seed, device="cpu", **places)
     profile.charge()
     return report, profile.seconds

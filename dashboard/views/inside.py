@@ -105,9 +105,11 @@ def _fusion(report: Report) -> Blocks:
     if not shares:
         return
     yield Heading("How much does a hospital inherit?")
+    warm = report["settings"]["fusion"]["warm_start"]
     yield Lead(
-        "Before each round of training, part of a hospital's adapter is blended with those of the "
-        "hospitals before it. This fusion schedule is set in advance, and is the same for all."
+        ("A hospital starts from the whole adapter of the one before it. " if warm else "")
+        + "Before each round of training, part of a hospital's adapter is blended with those of "
+        "the hospitals before it. This fusion schedule is set in advance, and is the same for all."
     )
     yield Chart("The share that a hospital keeps in each round", fusion_curve(shares))
 

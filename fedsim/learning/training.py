@@ -63,7 +63,7 @@ class AdapterTrainer:
         meter = PrototypeMeter(len(self._weights), backbone.shape.width, backbone.device)
 
         def objective(frozen: Frozen, labels: Tensor, progress: float) -> Tensors:
-            frozen = backbone.thinned(frozen, self._settings.patch_share, generator)
+            frozen = backbone.thinned(frozen, self._settings.train.patch_share, generator)
             features = self._features(frozen, self.adapter)
             meter.add(features, labels)
             return self.losses(features, labels, progress)
@@ -110,8 +110,9 @@ class AdapterTrainer:
         untrained = not any(adapter[name].any() for name in ("A", "bias") if name in adapter)
 
         def features(frozen: Frozen) -> Tensor:
-            unadapted = frozen.final[:, : self._backbone.shape.width]
-            return normalize(unadapted if untrained else self._features(frozen, adapter), dim=1)
+            if untrained and frozen.final.shape[1]:
+                return normalize(frozen.final[:, : self._backbone.shape.width], dim=1)
+            return normalize(self._features(frozen, adapter), dim=1)
 
         batches = self._cases.batches(self._settings.train.batch_size)
         return pool(measure(features(each), labels, len(self._weights)) for each, labels in batches)

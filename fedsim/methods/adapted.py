@@ -1,7 +1,7 @@
 """What `routed` and `dk-ddil` share: each site trains an adapter and leaves its prototypes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +42,8 @@ def experts_of(tensors: Tensors) -> list[Expert]:
 
 
 class AdaptedMethod(FusedMethod[AdaptedT]):
+    tuned_settings: ClassVar[Mapping[str, Any]] = {"train.patch_share": 0.5}
+
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         place = {label: index for index, label in enumerate(turn.classes)}
         labels = [place.get(label, -1) for part in earlier for label in part.classes]

@@ -5,7 +5,7 @@ A method keeps no state. The same class runs on both sides, and only tensors pas
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -158,6 +158,9 @@ class Method(ABC, Generic[SettingsT]):
     inherits: ClassVar[Inheritance] = "model"
     """What a stage takes from those before it. If it is the model itself, an earlier site cannot
     withdraw unless the later ones train again."""
+    tuned_settings: ClassVar[Mapping[str, Any]] = {}
+    """Its own defaults for classifying under the default preset, by dotted name. A method may be
+    given `train.patch_share` below 1 only if this names it, and then calls `Backbone.thinned`."""
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape

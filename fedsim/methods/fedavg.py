@@ -3,7 +3,8 @@
 As is usual, the two factors are averaged apart. Each site keeps its own optimiser's moments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from fedsim.methods.base import Contribution, Returns, Turn
 from fedsim.methods.lora import LoraMethod, LoraSettings, LoraT
@@ -14,6 +15,10 @@ from fedsim.tensors import Tensors
 class FedAvg(LoraMethod[LoraT]):
     settings_type = LoraSettings
     sequential, joint = False, True
+    tuned_settings: ClassVar[Mapping[str, Any]] = {
+        **LoraMethod.tuned_settings,
+        "train.learning_rate": 4e-3,
+    }
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         return returned or self.untrained(turn.scope.classes)

@@ -4,8 +4,8 @@ It sits where `routed`'s adapters do, and trains with the same optimiser and cla
 trains only the rows of its own classes.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from pydantic import Field
@@ -47,6 +47,8 @@ LoraT = TypeVar("LoraT", bound=LoraSettings)
 class LoraMethod(Method[LoraT]):
     """Its tensors are `adapter.A`, `adapter.B` and those of the `readout`."""
 
+    tuned_settings: ClassVar[Mapping[str, Any]] = {"train.patch_share": 0.5}
+
     def __init__(self, settings: LoraT, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
         rank, self._readout = settings.lora.rank, readout_for(settings, shape)
@@ -86,7 +88,7 @@ class LoraMethod(Method[LoraT]):
         generator = self.generator(turn.site, turn.stage, turn.round)
 
         def objective(frozen: Frozen, targets: Tensor, _progress: float) -> Tensors:
-            frozen = backbone.thinned(frozen, self.settings.patch_share, generator)
+            frozen = backbone.thinned(frozen, self.settings.train.patch_share, generator)
             task = loss(self._logits(trained, backbone, frozen, turn.places), targets)
             terms = self.penalties(trained, start)
             return {"loss": sum(terms.values(), task), **terms}

@@ -7,8 +7,9 @@ adapter is a LoRA, lambda is chosen on validation data, and with `train.balance_
 column of C is scaled as if the classes were equally large.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -47,6 +48,10 @@ class RanPacSettings(LoraSettings):
 
 class RanPac(LoraMethod[RanPacSettings]):
     settings_type = RanPacSettings
+    tuned_settings: ClassVar[Mapping[str, Any]] = {
+        **LoraMethod.tuned_settings,
+        "train.learning_rate": 4e-3,
+    }
 
     @property
     def rounds(self) -> int:

@@ -1,18 +1,22 @@
 """The default method: DK-DDIL's adapters, mixed in one pass by a router, beside a shared head.
 
-p      = router(style of the image)                          weights over the sites
-f      = top(tokens) with h = W x + sum_d p_d * delta_d(x)
-routed = sum_d p_d * softmax(cos(f, prototypes of d) * logit_scale / temperature)
-answer = (1 - blend) * routed + blend * softmax(head(frozen features, f) / head_temperature)
+For an image:
+
+    p      = router(its style)                                   weights over the sites
+    f      = top(tokens) with h = W x + sum_d p_d * delta_d(x)
+    routed = sum_d p_d * softmax(cos(f, prototypes of d) * logit_scale / temperature)
+    answer = (1 - blend) * routed + blend * softmax(head(frozen features, f) / head_temperature)
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import Any, ClassVar
 
 import torch
 
 from fedsim.learning.cases import Cases
+from fedsim.learning.contrast import ContrastSettings
 from fedsim.learning.prototypes import cosine
 from fedsim.learning.statistics import Moments, as_reply, check_moments, from_reply, gathered, pool
 from fedsim.learning.training import AdaptedSettings
@@ -45,6 +49,12 @@ class RoutedSettings(AdaptedSettings):
 
 class Routed(AdaptedMethod[RoutedSettings]):
     settings_type = RoutedSettings
+    tuned_settings: ClassVar[Mapping[str, Any]] = {
+        **AdaptedMethod.tuned_settings,
+        "train.learning_rate": 4e-3,
+        "fusion.warm_start": True,
+        **{f"contrast.{term}": 0.0 for term in ContrastSettings.model_fields},
+    }
 
     def __init__(self, settings: RoutedSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
@@ -105,9 +115,12 @@ class Routed(AdaptedMethod[RoutedSettings]):
         if self.settings.head.enabled:
             grid |= {
                 "blend": (0.5, 0.1, 0.3, 0.7, 0.9),
-                "shrinkage": (0.3, 0.03, 0.1, 0.6, 0.85),
-                "head_temperature": (4.0, 1.0, 2.0, 8.0, 16.0),
+                "shrinkage": (0.3, 0.03, 0.1, 0.6),
+                "head_temperature": (4.0, 1.0, 2.0, 8.0),
             }
+            if self._head.is_wide:  # More features from the same cases make it surer of itself.
+                grid["shrinkage"] += (0.85,)
+                grid["head_temperature"] += (16.0,)
         return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:

@@ -29,11 +29,6 @@ class ExpertSettings(Settings):
     synthesiser: SynthesiserSettings = SynthesiserSettings()
     attention_bias: BiasSettings = BiasSettings()
 
-    @property
-    def patch_share(self) -> float:
-        """An attention bias has an entry for each pair of patches, and so needs them all."""
-        return 1.0 if self.attention_bias.enabled else super().patch_share
-
 
 def new_expert(
     shape: BackboneShape, settings: ExpertSettings, generator: torch.Generator

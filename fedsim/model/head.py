@@ -4,10 +4,11 @@ One reads the unadapted backbone, which all sites have alike. The other reads th
 whose class means at a site are its prototypes. The head's logits are the mean of the two.
 """
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -23,12 +24,20 @@ from fedsim.tensors import Shapes, Tensors, numbered
 FROZEN, ADAPTED = "head", "adapted_head"
 """The names of the two in a reply and in a model."""
 
-_Blocks = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(strict=False, max_length=8)]
+
+def _block_numbers(value: object) -> tuple[int, ...]:
+    blocks: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if not all(type(block) is int and block >= 1 for block in blocks):
+        raise ValueError(
+            f"head.blocks is {value!r}, but it should list blocks, counted from 1, as in [4, 8], "
+            "or be [] for none"
+        )
+    return tuple(dict.fromkeys(blocks))
 
 
 class HeadSettings(Section):
     enabled: bool = True
-    blocks: _Blocks | None = None
+    blocks: Annotated[tuple[int, ...], BeforeValidator(_block_numbers)] | None = None
     adapted: bool = True
 
 
@@ -41,6 +50,8 @@ class Head:
                 f"{shape.depth}. Lower it."
             )
         self._blocks, self._width = blocks, shape.width
+        self.is_wide = bool(blocks) or settings.adapted
+        """Whether it reads more than the final unadapted features."""
         self.parts: dict[str, int] = {}
         """The discriminants that are switched on, with the number of features that each reads."""
         if settings.enabled:

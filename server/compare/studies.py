@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from fedsim.config import DCL_WEIGHTS
 from fedsim.errors import InputError, suggest
 from fedsim.methods import METHODS
 
@@ -47,7 +46,8 @@ def _only(terms: tuple[str, ...]) -> Values:
 
 def _switched_on(settings: Mapping[str, Any]) -> Values:
     """The paper's weights, for a method that has DCL off."""
-    return {} if any(map(settings.get, DCL_WEIGHTS)) else dict.fromkeys(DCL_WEIGHTS, 1.0)
+    weights = _only(())
+    return {} if any(map(settings.get, weights)) else dict.fromkeys(weights, 1.0)
 
 
 def _contrast(settings: Mapping[str, Any], _sites: int) -> Variants:
@@ -65,13 +65,14 @@ def _orders(_settings: Mapping[str, Any], sites: int) -> Variants:
 def _components(settings: Mapping[str, Any], _sites: int) -> Variants:
     masks = {"adapter.min_rank": settings.get("adapter.max_rank"), "adapter.sparsity": 0.0}
     fusion, contrast = {"fusion.enabled": False}, _only(())
-    added = _switched_on(settings)
+    added, warm = _switched_on(settings), settings.get("fusion.warm_start")
     return {
         "full": {},
         "without rank masks": masks,
         "without MKI": fusion,
         **({"with DCL": added} if added else {"without DCL": contrast}),
         "without all three": masks | fusion | contrast,
+        **({"without the warm start": {"fusion.warm_start": False}} if warm else {}),
     }
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fedsim.errors import InputError
 from fedsim.overrides import resolve_settings
 from tests.fedsim.teaching import everything, make_cases, make_method, teach
 
@@ -39,6 +40,10 @@ def test_only_training_steps_drop_patches(backbone, monkeypatch, name):
     assert seen - {(False, patches)} == {(True, patches // 4)}
 
 
-@pytest.mark.parametrize("values", [{"task": "segmentation"}, {"attention_bias.enabled": True}])
-def test_a_decoder_or_an_attention_bias_gets_every_patch(values):
-    assert resolve_settings(values | {"train.patch_share": 0.5}).patch_share == 1
+@pytest.mark.parametrize(
+    "values", [{"task": "segmentation"}, {"attention_bias.enabled": True}, {"method": "dcrm-vit"}]
+)
+def test_what_needs_every_patch_gets_them_and_refuses_fewer(values):
+    assert resolve_settings(values).train.patch_share == 1
+    with pytest.raises(InputError, match=r"needs all patches\. Leave train\.patch_share out"):
+        resolve_settings(values | {"train.patch_share": 0.5})

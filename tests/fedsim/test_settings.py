@@ -4,7 +4,7 @@ import pytest
 
 from fedsim.config import ADDED_SETTINGS, PRESETS
 from fedsim.errors import InputError
-from fedsim.methods import METHODS, method_type
+from fedsim.methods import METHODS, build_method, method_type
 from fedsim.overrides import flatten, parse_assignment, resolve_settings
 from tests.helpers import ROOT
 
@@ -37,6 +37,8 @@ def test_the_paper_preset_has_the_papers_settings_and_yields_to_the_user():
         ({"train.epochs": True}, "train.epochs is True"),
         ({"train.learning_rate": float("nan")}, "finite"),
         ({"adapter.min_rank": 99}, "must not exceed adapter.max_rank"),
+        ({"head.blocks": "1,2"}, r"as in \[4, 8\]"),
+        ({"head.blocks": [0]}, "counted from 1"),
         ({"split.test": 0.95}, "less than 1"),
         ({"method": "dk-ddil", "head.enabled": False}, "'dk-ddil' has no setting 'head.enabled'"),
     ],
@@ -70,3 +72,14 @@ def test_a_methods_tuned_defaults_yield_to_the_task_the_preset_and_the_user():
     assert (rate({"task": "segmentation"}), rate({}, "paper")) == (0.002, 0.03)
     assert rate({"train.learning_rate": 0.1}) == 0.1
     assert resolve_settings({"method": "pooled"}).train == resolve_settings({}).train
+
+
+@pytest.mark.parametrize("given", [9, [9], [9, 9]])
+def test_head_blocks_may_be_one_number(given):
+    assert resolve_settings({"head.blocks": given}).head.blocks == (9,)
+
+
+def test_a_stored_record_keeps_its_calibration_grid(backbone):
+    grid = build_method(resolve_settings(ADDED_SETTINGS), backbone.shape).candidates()
+    assert {row["shrinkage"] for row in grid} == {0.03, 0.1, 0.3, 0.6}
+    assert {row["head_temperature"] for row in grid} == {1, 2, 4, 8}

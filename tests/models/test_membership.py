@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+import fedsim
 from server.lineage import heirs_of, joining, withdrawing
 from server.store.workspace import Workspace
 from sites.site import Site
@@ -223,3 +224,10 @@ def test_a_run_is_deleted_only_after_a_yes(listed, adopt, command, monkeypatch, 
     assert command("runs", "delete", run).code == 0
     assert (store.run_ids(), list(tmp_path.glob(f"*/runs/{run}"))) == ([], [])
     assert secret not in (store.folder / "fedsim.db").read_bytes()
+
+
+def test_a_site_joins_a_run_that_an_earlier_version_made(adopt, command, tmp_path, monkeypatch):
+    places = adopt("ac")
+    monkeypatch.setattr(fedsim, "__version__", "99.0")
+    assert command("join", write(tmp_path / "new", "b") / "b", *places).code == 0
+    assert json.loads(command("report", "--json").out)["order"] == ["a", "c", "b"]
