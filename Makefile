@@ -27,7 +27,7 @@ test-deploy: .venv/.installed-dev
 test-compose: .venv/.installed-dev
 	$(BIN)/python -m pytest -m compose -s
 
-# About an hour on two cores. BENCH='training --data DIR' chooses parts and data.
+# Up to an hour on two cores. BENCH='training --data DIR' chooses parts and data.
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/speed $(BENCH)
 
