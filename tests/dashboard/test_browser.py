@@ -193,6 +193,8 @@ def test_the_address_keeps_the_run_and_the_hospital(page, visit, finished):
     report = visit("hospital", finished.reseeded)
     page.get_by_role("combobox", name="Hospital").click()
     page.get_by_role("option", name=MARKED_UP).click()
+    page.wait_for_url(lambda url: parse_qs(urlsplit(url).query).get("hospital") == [MARKED_UP])
+    settle(page, "My hospital")
     expect(page.locator("table[data-name=diagnoses]")).to_contain_text("blue")
     for _ in tour(page):
         assert choices(page).items() >= {"run": report["run"], "hospital": MARKED_UP}.items()
