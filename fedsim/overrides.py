@@ -101,7 +101,7 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
         given.setdefault("schedule", "joint")
     nested: dict[str, Any] = {}
     tuned = dict(chosen.tuned_settings) if (task, preset) == ("classification", "default") else {}
-    if reason := _needs_all_patches(method, task, given):
+    if reason := _needs_all_patches(method, chosen.tuned_settings, task, given):
         tuned.pop(_PATCH_SHARE, None)
     for key, value in (tuned | TASK_DEFAULTS[task] | preset_values(preset) | given).items():
         if key in known:
@@ -128,11 +128,13 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
     return settings
 
 
-def _needs_all_patches(method: str, task: str, given: Mapping[str, Any]) -> str | None:
+def _needs_all_patches(
+    method: str, tuned: Mapping[str, Any], task: str, given: Mapping[str, Any]
+) -> str | None:
     """What stands in the way of patch dropout, if anything does."""
     if task == "segmentation":
         return "Segmentation"
-    if _PATCH_SHARE not in method_type(method, task).tuned_settings:
+    if _PATCH_SHARE not in tuned:
         return f"The method '{method}'"
     return "An attention bias" if given.get("attention_bias.enabled") else None
 

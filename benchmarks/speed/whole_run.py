@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 from unittest.mock import patch
 
@@ -53,12 +55,12 @@ class _Profile:
 def rows(bench: Bench) -> Iterator[Row]:
     profiles, theirs, accuracies, unthinned = [], [], [], []
     for seed in range(bench.repeats):
-        report, profile = _ours(bench, seed, 0.5)
+        report, profile = _ours(bench, seed, {})
         started = time.perf_counter()
         accuracy = carried.run(bench.data, report["order"], seed)
         theirs.append(time.perf_counter() - started)
         profiles.append(profile)
-        unthinned.append(sum(_ours(bench, seed, 1.0)[1].values()))
+        unthinned.append(sum(_ours(bench, seed, {"train.patch_share": 1.0})[1].values()))
         accuracies.append(report["summary"]["final_balanced_accuracy"] - accuracy)
     ours = [sum(profile.values()) for profile in profiles]
     yield Row("A whole run: speed over a carried LoRA", ratios(theirs, ours), at_least=3)
@@ -70,8 +72,10 @@ def rows(bench: Bench) -> Iterator[Row]:
         yield Row(f"Share of {part}", shares, at_most=0.1 if part == _OVERHEAD else None)
 
 
-def _ours(bench: Bench, seed: int, share: float) -> tuple[dict[str, Any], dict[str, float]]:
-    folder, profile, predictor = bench.folder / f"{seed}-{share}", _Profile(), Routed.predictor
+def _ours(
+    bench: Bench, seed: int, settings: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, float]]:
+    folder, profile, predictor = Path(mkdtemp(dir=bench.folder)), _Profile(), Routed.predictor
     sites.site.release_backbone()
     with ExitStack() as patches:
         for part, (owner, name) in (_PARTS | {_OVERHEAD: (FeatureCache, "load")}).items():
@@ -81,7 +85,6 @@ def _ours(bench: Bench, seed: int, share: float) -> tuple[dict[str, Any], dict[s
             patch.object(Routed, "predictor", lambda *a: profile.timed("predicting", predictor(*a)))
         )
         places: dict[str, Any] = {"workspace": folder / "runs", "cache": folder / "cache"}
-        settings = {"train.patch_share": share}
         report = fedsim.simulate(bench.data, settings=settings, seed=seed, device="cpu", **places)
     profile.charge()
     return report, profile.seconds
