@@ -44,8 +44,10 @@ def tethered(
             **environment,
         },
     )
-    with process:  # Closes the pipe, and waits.
+    try:
         yield process
+    finally:
+        process.communicate()  # Closes the pipe, and waits. After Ctrl-C, `with` would not wait.
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -48,6 +49,11 @@ class Connection:
 
     def test(self) -> int:
         """Join and leave again. Returns the id that the server has for this key."""
+        # Signals interrupt only the main thread, so being stopped cannot keep us from leaving.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._join_and_leave).result()
+
+    def _join_and_leave(self) -> int:
         request = ActivateNodeRequest(
             public_key=keys.public_pem(self._public), heartbeat_interval=HEARTBEAT_MIN_INTERVAL
         )

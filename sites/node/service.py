@@ -34,22 +34,25 @@ class Service:
     def run(self, patience: float) -> NoReturn:
         """The server has `patience` seconds to answer at first, and after that for ever."""
         with service_folder(self._kit.state, f"The site of {self._kit.folder}"):
-            self._join(patience)
+            node = self._join(patience)
             workers = Workers()
             try:
                 while True:
                     self._attend(workers)
                     self._alive.unlink(missing_ok=True)
                     time.sleep(1)
-                    self._join(math.inf)
+                    node = self._join(math.inf)
             finally:
+                # A SuperNode that is stopped as it joins, or is slow to end, does not sign off.
+                self._connection.leave(node)
                 self._node_file.unlink(missing_ok=True)
 
-    def _join(self, patience: float) -> None:
+    def _join(self, patience: float) -> int:
         earlier = int(self._node_file.read_text("ascii")) if self._node_file.exists() else None
         node = self._connection.wait(patience, earlier)
         write_atomically(self._node_file, str(node).encode())
         _log.info("Joining %s as '%s'.", self._kit.server, self._kit.site.name)
+        return node
 
     def _attend(self, workers: Workers) -> None:
         """Until the SuperNode ends, or has to."""

@@ -9,6 +9,7 @@ import signal
 import ssl
 import sys
 import threading
+import time
 import tomllib
 from contextlib import contextmanager
 from datetime import date
@@ -109,6 +110,11 @@ class Cluster:
     def online(self):
         return sorted(node.site for node in self.control.nodes() if node.online)
 
+    def has_joined(self):
+        """A site is also online for a moment before its SuperNode starts, to try its key."""
+        started = all(site.family("flower-supernode") for site in self.sites.values())
+        return started and self.online() == list(SITES)
+
     def status(self):
         shown = self.fedsim("deploy", "status", self.deployment, "--json").wait().out
         return json.loads(shown)["sites"]
@@ -151,9 +157,10 @@ def cluster(_cluster):
     for site in _cluster.sites.values():
         if site.process.poll() is not None:  # The test before has stopped it.
             site.start()
-    wait_for(lambda: _cluster.online() == list(SITES), "all sites to join")
+    wait_for(_cluster.has_joined, "all sites to join")
     earlier = len(_cluster.programs)
     yield _cluster
+    _cluster.tap.swallow = lambda _: False
     for program in _cluster.programs[earlier:]:  # A failed test's run must not spoil the next.
         program.kill_all()
 
@@ -184,6 +191,30 @@ def test_a_dry_run_shows_what_would_leave_and_sends_none_of_it(cluster):
     assert "router.scatter [" in shown
     assert cluster.sent("north") == before[1]
     assert not any(b"push-" in stream for stream in cluster.tap.streams[before[0] :])
+
+
+def test_a_site_that_is_stopped_while_it_joins_signs_off(cluster):
+    def stop_north(piece):
+        if b"/activate-node" in piece:
+            north.process.terminate()
+            time.sleep(1)
+
+    north = cluster.sites["north"]
+    north.stop()
+    cluster.tap.swallow, before = stop_north, len(cluster.tap.streams)
+    north.start()
+    north.wait(130)
+    assert b"/deactivate-node" in b"".join(cluster.tap.streams[before:])
+    assert cluster.online() == ["central", "east"]
+
+
+def test_a_site_signs_off_even_if_its_supernode_does_not(cluster):
+    north = cluster.sites["north"]
+    cluster.tap.swallow = lambda piece: (
+        b"/deactivate-node" in piece and bool(north.family("flower-supernode"))
+    )
+    north.stop()
+    assert cluster.online() == ["central", "east"]
 
 
 def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
