@@ -161,6 +161,7 @@ def cluster(_cluster):
     earlier = len(_cluster.programs)
     yield _cluster
     _cluster.tap.swallow = lambda _: False
+    _cluster.tap.swallowed.clear()
     for program in _cluster.programs[earlier:]:  # A failed test's run must not spoil the next.
         program.kill_all()
 
