@@ -19,21 +19,20 @@ from fedsim.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 
-_GRACE_SECONDS = 8
-
 
 @contextmanager
 def tethered(
-    program: str, arguments: Sequence[object], home: Path, **environment: str
+    program: str, arguments: Sequence[object], home: Path, grace: float, **environment: str
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Run one of Flower's programs for as long as the block lasts, with its files in `home`.
 
     It stops when its standard input closes, which the system sees to even if we are killed.
+    It then has `grace` seconds to end in good order.
     """
     # Flower starts its own helpers by name, and our environment need not be the active one.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, program, *map(str, arguments)],
+        [sys.executable, "-P", "-m", __name__, str(grace), program, *map(str, arguments)],
         stdin=subprocess.PIPE,
         stdout=sys.stderr,
         env={
@@ -94,16 +93,25 @@ def free_port() -> int:
     return port
 
 
-def _stop_when_released() -> None:
+def _stop_when_released(grace: float) -> None:
     os.read(sys.stdin.fileno(), 1)
-    signal.raise_signal(signal.SIGTERM)
-    threading.Event().wait(_GRACE_SECONDS)
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGTERM)
+    else:  # Unlike a signal to this thread, it wakes the main one from its sleep.
+        os.kill(os.getpid(), signal.SIGTERM)
+    threading.Event().wait(grace)
     os._exit(1)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """A site signs off after its SuperNode to be sure, and a SuperLink calls that an error."""
+    return not record.getMessage().startswith("[/v1/fleet/deactivate-node]")
+
+
 if __name__ == "__main__":
-    del sys.argv[0]
+    threading.Thread(target=_stop_when_released, args=[float(sys.argv[1])], daemon=True).start()
+    del sys.argv[:2]
     if os.environ["FLWR_LOG_LEVEL"] == "WARNING":
         logging.disable(logging.INFO)  # A SuperNode's web server does not heed that variable.
-    threading.Thread(target=_stop_when_released, daemon=True).start()
+        logging.getLogger("flwr").addFilter(_is_news)
     entry_points(group="console_scripts")[sys.argv[0]].load()()

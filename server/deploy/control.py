@@ -56,6 +56,9 @@ class Control:
     def of(cls, deployment: Deployment) -> Self:
         return cls(f"{LOOPBACK}:{deployment.read().control_port}", deployment.authority)
 
+    def close(self) -> None:
+        self._api.close()
+
     def nodes(self) -> list[Node]:
         with self._calling():
             nodes = self._api.ListNodes(api.ListNodesRequest()).nodes_info

@@ -7,6 +7,7 @@ so one that has died is simply replaced.
 import logging
 import socket
 import time
+from contextlib import closing
 from subprocess import Popen
 from typing import NoReturn
 
@@ -21,6 +22,7 @@ from server.deploy.deployment import Deployment, Record
 from server.deploy.gateway import Gateway, open_gateway
 
 _POLL_SECONDS = 1
+_GRACE_SECONDS = 2
 _FAILED_STARTS = 3
 _log = logging.getLogger("server")
 
@@ -30,7 +32,8 @@ def serve(deployment: Deployment, listen: str | None) -> NoReturn:
     host, port = split_address(record.address)
     listen = listen or (f"[::]:{port}" if ":" in host else f"0.0.0.0:{port}")
     with service_folder(deployment.state, f"The deployment in {deployment.folder}"):
-        _listen(f"{LOOPBACK}:{record.control_port}", "control_port in deployment.toml").close()
+        control_address = f"{LOOPBACK}:{record.control_port}"
+        _listen(control_address, "control_port in deployment.toml").close()
         public = _listen(listen, "--listen")
         deployment.issue_certificate(record)
         _describe_for_flwr(deployment, record)
@@ -38,13 +41,18 @@ def serve(deployment: Deployment, listen: str | None) -> NoReturn:
             _log.info("Listening on %s for sites that dial %s.", listen, record.address)
             watch, failed = _Watch(deployment, record, gateway), 0
             while failed < _FAILED_STARTS:
-                with tethered(
-                    "flower-superlink",
-                    _arguments(deployment, record),
-                    deployment.state,
-                    FEDSIM_DEPLOYMENT=str(deployment.folder),
-                ) as superlink:
-                    failed = 0 if watch.follow(superlink) else failed + 1
+                with (
+                    tethered(
+                        "flower-superlink",
+                        _arguments(deployment, record),
+                        deployment.state,
+                        _GRACE_SECONDS,
+                        FEDSIM_DEPLOYMENT=str(deployment.folder),
+                    ) as superlink,
+                    # Closed first: a SuperLink that is stopping waits for open connections.
+                    closing(Control(control_address, deployment.authority)) as control,
+                ):
+                    failed = 0 if watch.follow(superlink, control) else failed + 1
                 _log.warning("The SuperLink has ended.")
     raise RunError("The SuperLink does not start. Its own messages are above.")
 
@@ -54,10 +62,10 @@ class _Watch:
 
     def __init__(self, deployment: Deployment, record: Record, gateway: Gateway) -> None:
         self._deployment, self._gateway = deployment, gateway
-        self._control, self._alive = Control.of(deployment), deployment.state / "alive"
+        self._alive = deployment.state / "alive"
         self._keys, self._complaint = record.registered(), ""
 
-    def follow(self, superlink: Popen[bytes]) -> bool:
+    def follow(self, superlink: Popen[bytes], control: Control) -> bool:
         """Until it ends, or has to. Returns whether it had come up."""
         registered: dict[bytes, str] | None = None
         withdrawn: set[bytes] = set()
@@ -69,10 +77,10 @@ class _Watch:
                 break  # A SuperLink never takes a key for a second time.
             try:
                 if keys != registered:
-                    self._control.register_only(keys)
+                    control.register_only(keys)
                     self._gateway.admit(registered := keys)
                     _log.info("Ready. Sites with a key: %d.", len(keys))
-                before, online = online, {n.site for n in self._control.nodes() if n.online}
+                before, online = online, {n.site for n in control.nodes() if n.online}
                 for site in sorted(before ^ online):
                     _log.info("'%s' has %s.", site, "joined" if site in online else "left")
                 self._alive.touch()

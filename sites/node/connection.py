@@ -21,6 +21,8 @@ from fedsim.errors import FedsimError, InputError, RunError
 from sites.node.kit import Kit
 
 _RETRY_SECONDS = 2
+_ANSWER_SECONDS = 10
+_LAST_ANSWER_SECONDS = 3
 
 
 class UnavailableError(RunError):
@@ -34,11 +36,14 @@ class Connection:
         self._public = key.public_key()
         try:
             trust = ssl.create_default_context(cafile=kit.authority)
-            self._fleet = FleetHttpClient(
-                f"https://{kit.server}",
-                interceptors=[NodeAuthHttpInterceptor(key, self._public)],
-                verify=trust,
-                timeout=10,
+            self._fleet, self._brisk_fleet = (
+                FleetHttpClient(
+                    f"https://{kit.server}",
+                    interceptors=[NodeAuthHttpInterceptor(key, self._public)],
+                    verify=trust,
+                    timeout=seconds,
+                )
+                for seconds in (_ANSWER_SECONDS, _LAST_ANSWER_SECONDS)
             )
         except OSError as error:
             raise InputError(
@@ -49,7 +54,7 @@ class Connection:
 
     def test(self) -> int:
         """Join and leave again. Returns the id that the server has for this key."""
-        # Signals interrupt only the main thread, so being stopped cannot keep us from leaving.
+        # A signal interrupts only the main thread, which then waits until this one has left.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._join_and_leave).result()
 
@@ -63,7 +68,7 @@ class Connection:
             raise self._refusal(error.response) from error
         except httpx.HTTPError as error:
             raise self._unreachable(error) from error
-        self.leave(node)
+        self._leave(node)
         return node
 
     def wait(self, seconds: float, earlier_node: int | None) -> int:
@@ -75,7 +80,7 @@ class Connection:
         deadline, reported = time.monotonic() + seconds, ""
         while True:
             if earlier_node is not None:
-                self.leave(earlier_node)
+                self._leave(earlier_node)
             try:
                 return self.test()
             except UnavailableError as error:
@@ -86,9 +91,15 @@ class Connection:
                     logging.getLogger("sites").warning("%s Trying again.", error)
             time.sleep(_RETRY_SECONDS)
 
-    def leave(self, node: int) -> None:
-        with suppress(httpx.HTTPError):
-            self._fleet.DeactivateNode(DeactivateNodeRequest(node_id=node))
+    def sign_off(self, node: int) -> bool:
+        """Whether the server is known to count the node as gone. It does not wait long."""
+        try:
+            self._brisk_fleet.DeactivateNode(DeactivateNodeRequest(node_id=node))
+        except httpx.HTTPStatusError as error:
+            return error.response.status_code == httpx.codes.PRECONDITION_FAILED  # Gone already.
+        except httpx.HTTPError:
+            return False
+        return True
 
     def run_has_ended(self, node: int, flower_run: int) -> bool:
         """False while the server cannot be asked: the run may well be going on."""
@@ -99,6 +110,10 @@ class Connection:
         except httpx.HTTPError:
             pass
         return False
+
+    def _leave(self, node: int) -> None:
+        with suppress(httpx.HTTPError):
+            self._fleet.DeactivateNode(DeactivateNodeRequest(node_id=node))
 
     def _refusal(self, response: httpx.Response) -> FedsimError:
         if response.status_code == httpx.codes.PRECONDITION_FAILED:

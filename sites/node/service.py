@@ -21,6 +21,7 @@ from sites.node.kit import Kit
 from sites.node.worker import Workers
 
 _POLL_SECONDS = 0.5
+_GRACE_SECONDS = 6  # With signing off, within the 10 that Docker allows.
 _log = logging.getLogger("sites")
 
 
@@ -44,8 +45,9 @@ class Service:
                     node = self._join(math.inf)
             finally:
                 # A SuperNode that is stopped as it joins, or is slow to end, does not sign off.
-                self._connection.leave(node)
-                self._node_file.unlink(missing_ok=True)
+                # If we cannot either, the file lets the next start do it.
+                if self._connection.sign_off(node):
+                    self._node_file.unlink(missing_ok=True)
 
     def _join(self, patience: float) -> int:
         earlier = int(self._node_file.read_text("ascii")) if self._node_file.exists() else None
@@ -66,7 +68,7 @@ class Service:
             *("--isolation", "process", "--superexec-auth-secret-file", secret_file),
         ]
         with (
-            tethered("flower-supernode", arguments, kit.state) as supernode,
+            tethered("flower-supernode", arguments, kit.state, _GRACE_SECONDS) as supernode,
             closing(Executor(port, secret, self._connection.run_has_ended)) as executor,
         ):
             try:

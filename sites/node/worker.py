@@ -30,7 +30,12 @@ class Workers:
             # Asking CUDA's driver whether there is a GPU would make it useless after a fork.
             os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
             forkserver.set_forkserver_preload([__name__, "sites.site"])
-            forkserver.ensure_running()
+            # It inherits this. Else Ctrl-C would end its imports with a traceback.
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            try:
+                forkserver.ensure_running()
+            finally:
+                signal.signal(signal.SIGINT, handler)
             self._processes = multiprocessing.get_context("forkserver")  # type: ignore[assignment]
 
     def answer(

@@ -20,6 +20,8 @@ import pydicom
 import pytest
 import tomli_w
 from filelock import FileLock
+from flwr.proto.fleet_pb2 import PullMessagesRequest
+from flwr.proto.node_pb2 import Node
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -115,6 +117,14 @@ class Cluster:
         started = all(site.family("flower-supernode") for site in self.sites.values())
         return started and self.online() == list(SITES)
 
+    def await_poll(self, site):
+        """Only then does a SuperNode surely know that it has joined."""
+        (number,) = (node.id for node in self.control.nodes() if node.site == site)
+        poll = PullMessagesRequest(node=Node(node_id=number)).SerializeToString()
+        heard = threading.Event()
+        self.tap.swallow = lambda piece: poll in piece and heard.set()
+        wait_for(heard.is_set, f"{site} to ask for a message")
+
     def status(self):
         shown = self.fedsim("deploy", "status", self.deployment, "--json").wait().out
         return json.loads(shown)["sites"]
@@ -184,6 +194,7 @@ def finished(run, workspace):
 
 
 def test_a_dry_run_shows_what_would_leave_and_sends_none_of_it(cluster):
+    cluster.await_poll("north")
     cluster.sites["north"].stop()
     before = len(cluster.tap.streams), cluster.sent("north")
     shown = cluster.fedsim("site", "serve", cluster.kit("north"), "--dry-run").wait().out
@@ -211,11 +222,25 @@ def test_a_site_that_is_stopped_while_it_joins_signs_off(cluster):
 
 def test_a_site_signs_off_even_if_its_supernode_does_not(cluster):
     north = cluster.sites["north"]
+    cluster.await_poll("north")
     cluster.tap.swallow = lambda piece: (
         b"/deactivate-node" in piece and bool(north.family("flower-supernode"))
     )
     north.stop()
-    assert cluster.online() == ["central", "east"]
+    wait_for(lambda: "north" not in cluster.online(), "north to be signed off", 15)
+
+
+def test_a_site_that_could_not_sign_off_starts_again_at_once(cluster):
+    north = cluster.sites["north"]
+    cluster.await_poll("north")
+    cluster.tap.swallow = lambda piece: b"/deactivate-node" in piece
+    north.stop()
+    assert "north" in cluster.online()
+    cluster.tap.swallow, before = lambda _: False, len(north.err)
+    north.start()
+    wait_for(lambda: "Joining" in north.err[before:], "north to join")
+    assert "with this key already" not in north.err[before:]
+    assert "could not be deactivated" not in cluster.server.err
 
 
 def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
@@ -330,7 +355,7 @@ def test_ctrl_c_stops_the_run_and_the_work_at_the_sites(cluster, workspace):
 def test_a_hospital_that_stays_away_stops_the_run_or_leaves_a_gap(cluster, workspace, tmp_path):
     quick = {"train.epochs": 1}
     cluster.sites["east"].stop()
-    run = cluster.run(workspace, *set_flags(quick | {"absence.deadline": 25})).wait(1)
+    run = cluster.run(workspace, *set_flags(quick | {"absence.deadline": 35})).wait(1)
     assert "No answer from east within" in run.err
     assert "To resume" in run.err
     run = cluster.run(workspace, "--resume", "--set", "absence.policy=skip")
@@ -418,6 +443,7 @@ def test_a_site_behind_a_proxy_has_asked_it_for_the_server_alone(cluster):
 
 
 def test_no_process_is_left_behind(cluster):
+    cluster.await_poll("north")
     cluster.sites["north"].stop(signal.SIGKILL)
     cluster.sites["east"].stop(signal.SIGINT)
     wait_for(lambda: cluster.online() == ["central"], "the two to sign off", 30)
