@@ -15,6 +15,7 @@ from fedsim.config import Settings
 from fedsim.fingerprints import derive_seed
 from fedsim.learning.alignment import align
 from fedsim.learning.calibration import calibration_sums
+from fedsim.methods import method_name
 from fedsim.methods.base import Model, Predictor
 from fedsim.metrics import counting
 from fedsim.metrics.overlap import overlaps
@@ -25,6 +26,7 @@ from fedsim.tensors import section
 from sites.case import Case
 from sites.dataset import Dataset
 
+_ROUNDING = 0.01  # What bfloat16 may be off by, near 1.
 _Count = Callable[[NDArray[np.bool_]], protocol.Counts]
 """The counts of some of the test cases."""
 
@@ -118,14 +120,28 @@ class Scorer:
             self._settings.train.batch_size
         ):
             prediction = self._predict(frozen)
-            if not prediction.probabilities.isfinite().all():
-                raise FloatingPointError("the model's probabilities are not finite")
+            self._check(prediction.probabilities, len(targets))
             if prediction.site_weights is not None:
                 self._weights.append(prediction.site_weights.cpu())
             if prediction.strangeness is not None:
                 self._strangeness.append(prediction.strangeness.cpu())
             self._final.append(frozen.final.cpu())
             yield prediction.probabilities, targets
+
+    def _check(self, probabilities: Tensor, cases: int) -> None:
+        """A user's own method would otherwise fail far from its mistake."""
+        whose = f"The predictor of '{method_name(self._settings.method)}'"
+        masks = bool(self._data.manifest.masks)
+        shape, answers = list(probabilities.shape), len(self._model.scope.classes) + masks
+        if (shape[1:3] if masks else shape[1:]) != [cases, answers]:
+            raise ValueError(
+                f"{whose} gave probabilities of the shape {shape}. They need the shape "
+                f"[candidates, {cases}, {answers}{', *size' if masks else ''}]."
+            )
+        if not probabilities.isfinite().all():
+            raise FloatingPointError("the model's probabilities are not finite")
+        if probabilities.min() < -_ROUNDING or probabilities.max() > 1 + _ROUNDING:
+            raise ValueError(f"{whose} gave probabilities outside 0 to 1. Apply a softmax.")
 
     def _overlaps(self, chosen: list[Case], scored: list[str]) -> NDArray[np.float64]:
         """Of the structures `scored`, at each mask's own resolution."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsim.errors import InputError
+from fedsim.errors import InputError, first_few
 from fedsim.files import write_atomically
 from server.compare import tables
 from server.compare.analysis import curve, score_names, side_by_side
@@ -41,7 +41,9 @@ def gather(
         entry["published"] = {name: figures[name] for name in names if name in figures}
         entry["curve"] = [] if validation else curve(groups[row.label])
     reports = [report for group in groups.values() for report in group]
-    notes = [] if validation else _on_test_scores(table, score, study)
+    failed = [job.title for job in jobs if not job.finished]
+    notes = _on_runs(rows, table, failed, score)
+    notes += [] if validation else _on_test_scores(table, score, study)
     notes += dict.fromkeys(caveat for report in reports for caveat in report["caveats"])
     if any(entry["published"] for entry in table):
         notes.append(
@@ -57,7 +59,7 @@ def gather(
         "validation": validation,
         "score": score,
         "rows": table,
-        "failed": [job.title for job in jobs if not job.finished],
+        "failed": failed,
         "notes": notes,
     }
 
@@ -90,6 +92,27 @@ def write_files(comparison: Report, folder: Path) -> None:
         (folder / old).unlink(missing_ok=True)
     for name, content in figures(comparison).items():
         write_atomically(folder / f"comparison-{name}", content)
+
+
+def _on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
+    notes = []
+    if failed:
+        titles = first_few(f"'{title}'" for title in failed)
+        notes.append(f"Runs that failed are left out, which may bias the means: {titles}.")
+    if folds := rows[0].runs[0].split.folds:
+        notes.append(f"Each seed is a {folds}-fold cross-validation, with one run for each fold.")
+    unpaired = (row for row in table[1:] if row["runs"] and not row["against_first"]["n"])
+    if table[0]["runs"] and (labels := first_few(f"'{row['label']}'" for row in unpaired)):
+        notes.append(
+            f"No run of {labels} pairs with one of the first row: that needs the same seed, the "
+            "same split, and a score in both."
+        )
+    if score == "seconds":
+        notes.append(
+            "A run that fills the feature cache counts that time too. To time methods, run again "
+            "in a new --workspace."
+        )
+    return notes
 
 
 def _on_test_scores(table: list[Report], score: str, study: str | None) -> list[str]:

@@ -59,6 +59,8 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
         if not (sequential := method_type(method, task).sequential):
             own["schedule"] = "joint"
         variants = study.variants(flatten(resolve_settings(own, preset).model_dump()), sites)
+        for key in (key for key in varied if all(key in each for each in variants.values())):
+            raise InputError(f"The study '{request.study}' sets '{key}'. Leave it out of --vary.")
         axes = [
             [{key: value} for value in values] for key, values in varied.items() if key in known
         ]
@@ -70,8 +72,9 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
             if values.get("schedule") == "joint" and not sequential:
                 values["rotation"] = 0
             runs = [resolve_settings(values | repeat, preset) for repeat in repeats]
-            words = [method_name(method), name, *(order.values() if orders[1:] else ())]
-            words += [f"{key}={_shown(value)}" for key, value in extra.items()]
+            words = [method_name(method), name]
+            words += order.values() if orders[1:] and "schedule" not in variant else ()
+            words += [f"{k}={_shown(value)}" for k, value in extra.items() if k not in variant]
             plain = "" if name == next(iter(variants)) else name
             if all(runs != row.runs for row in rows):
                 label = ", ".join(filter(None, words))

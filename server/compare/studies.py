@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from fedsim.errors import InputError, suggest
-from fedsim.methods import METHODS
+from fedsim.methods import METHODS, method_type
 
 Values = dict[str, Any]
 Variants = dict[str, Values]
@@ -57,7 +57,9 @@ def _contrast(settings: Mapping[str, Any], _sites: int) -> Variants:
     return {name: full | values for name, values in variants.items()}
 
 
-def _orders(_settings: Mapping[str, Any], sites: int) -> Variants:
+def _orders(settings: Mapping[str, Any], sites: int) -> Variants:
+    if not method_type(settings["method"], settings["task"]).sequential:
+        return {"": {}}
     rotated = {f"from site {shift + 1}": {"rotation": shift} for shift in range(sites)}
     return rotated | ({"reverse": {"schedule": "reverse"}} if sites > 2 else {})
 

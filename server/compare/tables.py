@@ -130,11 +130,15 @@ def as_csv(comparison: Report) -> str:
 def runs_csv(comparison: Report) -> str:
     names = list(comparison["rows"][0]["scores"])
     lines = (
-        [row["label"], run, *(row["scores"][name]["values"][place] for name in names)]
+        [
+            *(row["label"], run),
+            *(row["scores"][name]["values"][place] for name in names),
+            *(row["seeds"][place], row["folds"][place]),
+        ]
         for row in comparison["rows"]
         for place, run in enumerate(row["runs"])
     )
-    return to_csv(["row", "run", *names], lines)
+    return to_csv(["row", "run", *names, "seed", "fold"], lines)
 
 
 def title(comparison: Report) -> str:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -12,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsim.errors import RunError
+from fedsim.errors import InputError, RunError
 from server import launch
 from server.compare.jobs import Job
 from server.progress import Listener
@@ -76,6 +77,10 @@ def _do(job: Job, folder: Path, device: str, listener: Listener) -> Outcome:
         return Outcome(launch.start(workspace, job.options, device, listener))
     except RunError as error:
         return Outcome(None, "\n".join([str(error), *getattr(error, "__notes__", ())]))
+    except (InputError, OSError):
+        raise
+    except Exception:  # The server's part of a method, perhaps the user's own.
+        return Outcome(None, traceback.format_exc())
 
 
 def _tether(parent: Connection) -> None:

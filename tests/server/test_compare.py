@@ -122,6 +122,52 @@ def test_every_method_runs_and_a_failed_one_does_not_stop_the_rest(compare, monk
     assert reports["local"]["details"]["sites"]["north"]["classes"]["red"]["ppv"] is None
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("torch.linalg.solve", "torch.linalg.slove", "no attribute 'slove'"),
+        (".softmax(-1)", "", "'Ridge' gave probabilities outside 0 to 1"),
+        (".softmax(-1)", ".softmax(-1)[0]", "They need the shape [candidates, "),
+    ],
+)
+def test_a_mistake_in_an_own_method_is_named_and_stops_no_other(
+    compare, ridge, tmp_path, right, wrong, message
+):
+    ridge.write_text(ridge.read_text(encoding="utf-8").replace(right, wrong), encoding="utf-8")
+    result = compare("--methods", "ridge.py:Ridge,simplecil", "--seeds", "1", "--to", "out", code=1)
+    assert message in result.err
+    assert re.search(r"\nsimplecil +1 ", result.out)
+    for name in ("txt", "md", "tex"):
+        text = (tmp_path / "out" / f"comparison.{name}").read_text(encoding="utf-8")
+        assert re.search("failed are left out.*'Ridge, seed 0'", text)
+
+
+def test_the_files_say_which_runs_pair(compare, tmp_path):
+    asked = ("--methods", "simplecil", "--seeds", "4,", "--folds", "2", "--score", "seconds")
+    text = compare(*asked, "--vary", "split.seed=0,1", "--to", "out").out
+    assert "2-fold cross-validation" in text
+    assert "No run of 'simplecil, split.seed=1' pairs" in text
+    assert "fills the feature cache" in text
+    lines = (tmp_path / "out" / "comparison-runs.csv").read_text(encoding="utf-8").splitlines()
+    repeats = [(line["seed"], line["fold"]) for line in csv.DictReader(lines)]
+    assert repeats == [("4", "1"), ("4", "2")] * 2
+
+
+def test_a_label_names_no_value_that_the_study_overrides(compare):
+    asked = ("--study", "components", "--vary", "contrast.intra=2,3", "--seeds", "1")
+    plan = compare(*asked, "--dry-run", "--json")
+    weights = {job["row"]: job["settings"]["contrast"]["intra"] for job in plan}
+    assert weights["dk-ddil, full, contrast.intra=3"] == 3
+    assert [row for row in weights if "without DCL" in row] == ["dk-ddil, without DCL"]
+
+
+def test_a_method_without_an_order_has_one_row_in_the_study_of_orders(compare, pair):
+    write_site(pair / "west", {"pale": 8, "grey": 8}, "2022")
+    asked = ("--study", "orders", "--methods", "fedavg,simplecil", "--seeds", "1")
+    rows = [job["row"] for job in compare(*asked, "--dry-run", "--json")]
+    assert (rows[0], len(rows), rows[-1]) == ("fedavg", 5, "simplecil, reverse")
+
+
 @pytest.mark.parametrize("study", STUDIES)
 def test_the_rows_of_a_study_all_differ(compare, study):
     plan = compare("--study", study, "--seeds", "1", "--dry-run", "--json")
@@ -193,6 +239,7 @@ def test_names_stay_text_in_every_format():
         (["--vary", "train.epoch=1,2"], "Did you mean 'train.epochs'"),
         (["--vary", "train.epochs=1,0"], "train.epochs is 0"),
         (["--vary", "seed=1,2"], "Give --seeds"),
+        (["--study", "fusion", "--vary", "fusion.schedule=step"], "Leave it out of --vary"),
         (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
         (["--seeds", "2", "--devices", "cpu,tpu"], "no device 'tpu'"),
         (["--seeds", "2", "--to", "ridge.py/out"], "Cannot write to"),
