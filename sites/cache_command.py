@@ -23,7 +23,11 @@ def cache(
         Path | None, Option("--cache", metavar="DIR", help="Default: FEDSIM_CACHE, or yours.")
     ] = None,
     clear: Annotated[
-        bool, Option("--clear", help="Erase it. An unfinished run then repeats its last stage.")
+        bool,
+        Option(
+            "--clear",
+            help="Erase it, saved case scores too. An unfinished run then repeats its last stage.",
+        ),
     ] = False,
 ) -> None:
     """Show or erase the cache, which holds data derived from patients' images."""

@@ -100,3 +100,8 @@ def test_reading_commands_do_not_import_torch(unbroken):
         assert "run" in out.lower()
         assert "| typer" in " ".join(imports.split())
         assert "| torch" not in " ".join(imports.split())
+
+
+def test_help_shows_a_default_plainly():
+    out, _ = start_python("-m", "fedsim", "run", "--help").communicate()
+    assert " [default: auto]" in out

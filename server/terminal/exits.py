@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-import typer
+import typer.core
 
 from fedsim.errors import FedsimError
 
@@ -31,6 +31,8 @@ def run_to_exit(app: Callable[[], object]) -> NoReturn:
         stopped = True
         raise KeyboardInterrupt
 
+    # Else Typer escapes a help page's "[default: ...]" for rich, though rich does not print it.
+    typer.core.HAS_RICH = False
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
