@@ -29,6 +29,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if arguments.data and not arguments.data.is_dir():
+        parser.error(f"--data names {arguments.data}, which is not a folder")
     data = arguments.data or demo_folder("lesions", cache_folder())
     print(f"torch {torch.__version__} on the CPU, {torch.get_num_threads()} thread(s)\n")
     print("| Measure | Median | Range | Pairs | Target | Met |\n|---|---|---|---|---|---|")

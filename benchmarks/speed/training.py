@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from lora import Lora
-from pairs import Bench, Row, interleaved, measured, ratios
+from pairs import SHORT_REPEATS, Bench, Row, interleaved, measured, ratios
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedsim.learning.cases import Cases
@@ -30,7 +30,8 @@ def rows(_bench: Bench) -> Iterator[Row]:
     speed = ratios(seconds["peft"], seconds["uncached"])
     yield Row("A training step without the cache: images a second over PEFT's", speed, at_least=1.1)
     peaks = [
-        [measured(__file__, name).peak_megabytes for name in ("uncached", "peft")] for _ in "12"
+        [measured(__file__, name).peak_megabytes for name in ("uncached", "peft")]
+        for _ in range(SHORT_REPEATS)
     ]
     yield Row("The same: peak memory over PEFT's", [a / b for a, b in peaks], at_most=1)
     for name, patches in (("cached", "all"), ("default", "half the")):
