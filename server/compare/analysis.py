@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedsim.config import Settings
 from fedsim.metrics.comparison import holm, paired_test, spread
 from server.reports import Report
 from server.scores import MAIN_SCORE
@@ -25,12 +26,15 @@ _OF_EVERY_TASK = (
     *("before_joining", "router_accuracy", "trainable_parameters", "active_parameters"),
     *("bytes_sent", "seconds"),
 )
+SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
 
 
-def score_names(task: str, *, validation: bool) -> list[str]:
-    """With `validation`, none of them has seen a test case."""
+def score_names(rows: Sequence[Settings], *, validation: bool) -> list[str]:
+    """For rows with these settings. With `validation`, none of the scores has seen a test case."""
+    task = rows[0].task
     chosen = [f"validation_{name}" for name in _VALIDATION[task]]
-    return chosen if validation else [*_FINAL[task], *_OF_EVERY_TASK, *chosen]
+    screening = SCREENING if any(row.positive for row in rows) else ()
+    return chosen if validation else [*_FINAL[task], *_OF_EVERY_TASK, *chosen, *screening]
 
 
 def side_by_side(
@@ -86,6 +90,9 @@ def _value(report: Report, name: str) -> float | None:
         value = report["stages"][-1]["validation"][name.removeprefix("validation_")]
     elif name.startswith("average_") and report["settings"]["schedule"] == "joint":
         value = None  # One stage's score is no mean over a growing federation.
+    elif name in SCREENING:
+        screening = report["details"]["pooled"]["screening"]
+        value = screening and screening[name.removeprefix("patient_")]
     elif name == "seconds":
         value = sum(report["seconds"])
     elif name == "worst_site":

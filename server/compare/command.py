@@ -10,6 +10,7 @@ from fedsim.errors import InputError, RunError, suggest
 from server.terminal import options as shared
 
 if TYPE_CHECKING:
+    from server.compare.design import Row
     from server.compare.jobs import Job
     from server.store.workspace import Workspace
 
@@ -89,7 +90,7 @@ def compare(
     store, federation = Workspace(workspace), Embedded.open(options)
     request = Request(study, methods, orders, varied or [], seeds, folds)
     rows = design(request, options, federation.settings, len(federation.sites))
-    tested, chosen = _score(score, rows[0].runs[0].task, validation), _devices(devices)
+    tested, chosen = _score(score, rows, validation), _devices(devices)
     jobs = plan_jobs(rows, options, federation, store)
     if dry_run:
         display.print_plan(jobs, as_json=as_json)
@@ -114,14 +115,16 @@ def compare(
         )
 
 
-def _score(given: str | None, task: str, validation: bool) -> str:
-    from server.compare.analysis import DEFAULT_SCORE, score_names
+def _score(given: str | None, rows: "list[Row]", validation: bool) -> str:
+    from server.compare.analysis import DEFAULT_SCORE, SCREENING, score_names
 
-    names = score_names(task, validation=validation)
+    task = rows[0].runs[0].task
+    names = score_names([row.runs[0] for row in rows], validation=validation)
     if given is not None and given not in names:
-        raise InputError(
-            f"--score names '{given}', which is no score here. {suggest(given, names)}"
-        )
+        advice = suggest(given, names)
+        if given in SCREENING and task == "classification" and not validation:
+            advice = "Name the malignant classes, as in --set positive=malignant."
+        raise InputError(f"--score names '{given}', which is no score here. {advice}")
     return given or (names[0] if validation else DEFAULT_SCORE[task])
 
 

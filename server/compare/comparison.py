@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from fedsim.files import write_atomically
+from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.compare import tables
 from server.compare.analysis import curve, score_names, side_by_side
 from server.compare.design import Row
@@ -32,7 +33,7 @@ def gather(
     for job in (job for job in jobs if job.finished):
         groups[job.row].append(build_report(workspace, job.run))
     task, papers = rows[0].runs[0].task, published(roster.name, study)
-    names = score_names(task, validation=validation)
+    names = score_names([row.runs[0] for row in rows], validation=validation)
     table = side_by_side(groups, score, names)
     for row, entry in zip(rows, table, strict=True):
         method = row.runs[0].method
@@ -43,7 +44,7 @@ def gather(
     reports = [report for group in groups.values() for report in group]
     failed = [job.title for job in jobs if not job.finished]
     notes = _on_runs(rows, table, failed, score)
-    notes += [] if validation else _on_test_scores(table, score, study)
+    notes += [] if validation else _on_test_scores(table, score, study) + _on_screening(groups)
     notes += dict.fromkeys(caveat for report in reports for caveat in report["caveats"])
     if any(entry["published"] for entry in table):
         notes.append(
@@ -127,3 +128,21 @@ def _on_test_scores(table: list[Report], score: str, study: str | None) -> list[
                 f"Across orders, the mean {tables.in_words(score)} of {method} spans {span:.1f}."
             )
     return notes
+
+
+def _on_screening(groups: dict[str, list[Report]]) -> list[str]:
+    notes = []
+    for report in (report for group in groups.values() for report in group):
+        if not (screening := report["details"]["pooled"].get("screening")):
+            continue
+        notes.append(
+            "Sensitivity and specificity count patients, at a threshold that finds "
+            f"{100 * screening['target_sensitivity']:.4g}% of a run's validation patients with "
+            f"{' or '.join(report['settings']['positive'])}."
+        )
+        if screening["threshold"] is None:
+            notes.append(
+                f"A run with under {FEWEST_PATIENTS} positive validation patients has no "
+                "threshold, and is left out of those two means."
+            )
+    return list(dict.fromkeys(notes))

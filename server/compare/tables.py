@@ -19,6 +19,8 @@ TITLES = {
     "false_alarm_rate": "Alarms",
     "worst_site": "Worst site",
     "forgetting": "Forgetting",
+    "patient_sensitivity": "Sensitivity",
+    "patient_specificity": "Specificity",
     "validation_balanced_accuracy": "Balanced",
     "validation_log_loss": "Log loss",
     "validation_dice": "Dice",

@@ -153,6 +153,24 @@ def test_the_files_say_which_runs_pair(compare, tmp_path):
     assert repeats == [("4", "1"), ("4", "2")] * 2
 
 
+def test_screening_is_compared_where_a_run_has_a_threshold(compare, pair, workspace):
+    asked = ("--methods", "simplecil,finetune", "--seeds", "2", "--set", "positive=pale")
+    asked += ("--score", "patient_specificity")
+    assert "has no threshold" in compare(*asked).out
+    write_site(pair / "west", {"pale": 60, "grey": 30}, "2022")
+    comparison = compare(*asked, "--json")
+    for row in comparison["rows"]:
+        reports = [build_report(Workspace(workspace), run) for run in row["runs"]]
+        counts = [report["details"]["pooled"]["screening"] for report in reports]
+        found = [1 - each["missed"] / each["positive"] for each in counts]
+        cleared = [1 - each["false_alarms"] / each["negative"] for each in counts]
+        assert row["scores"]["patient_sensitivity"]["values"] == pytest.approx(found)
+        assert row["scores"]["patient_specificity"]["values"] == pytest.approx(cleared)
+    assert comparison["rows"][1]["against_first"]["n"] == 2
+    assert "has no threshold" not in tables.as_text(comparison)
+    assert re.search("Sensitivity +Specificity", tables.as_text(comparison))
+
+
 def test_a_label_names_no_value_that_the_study_overrides(compare):
     asked = ("--study", "components", "--vary", "contrast.intra=2,3", "--seeds", "1")
     plan = compare(*asked, "--dry-run", "--json")
@@ -241,6 +259,7 @@ def test_names_stay_text_in_every_format():
         (["--vary", "seed=1,2"], "Give --seeds"),
         (["--study", "fusion", "--vary", "fusion.schedule=step"], "Leave it out of --vary"),
         (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
+        (["--seeds", "2", "--score", "patient_auroc"], "Name the malignant classes"),
         (["--seeds", "2", "--devices", "cpu,tpu"], "no device 'tpu'"),
         (["--seeds", "2", "--to", "ridge.py/out"], "Cannot write to"),
     ],
