@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsim.errors import InputError, first_few
+from fedsim.errors import InputError
 from fedsim.files import write_atomically
-from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.compare import tables
 from server.compare.analysis import curve, score_names, side_by_side
 from server.compare.design import Row
 from server.compare.jobs import Job
+from server.compare.notes import on_runs, on_screening, on_test_scores
 from server.compare.published import published
 from server.reports import Report, build_report
 from server.schedules import Roster
@@ -43,8 +43,8 @@ def gather(
         entry["curve"] = [] if validation else curve(groups[row.label])
     reports = [report for group in groups.values() for report in group]
     failed = [job.title for job in jobs if not job.finished]
-    notes = _on_runs(rows, table, failed, score)
-    notes += [] if validation else _on_test_scores(table, score, study) + _on_screening(groups)
+    notes = on_runs(rows, table, failed, score)
+    notes += [] if validation else on_test_scores(table, score, study) + on_screening(reports)
     notes += dict.fromkeys(caveat for report in reports for caveat in report["caveats"])
     if any(entry["published"] for entry in table):
         notes.append(
@@ -93,56 +93,3 @@ def write_files(comparison: Report, folder: Path) -> None:
         (folder / old).unlink(missing_ok=True)
     for name, content in figures(comparison).items():
         write_atomically(folder / f"comparison-{name}", content)
-
-
-def _on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
-    notes = []
-    if failed:
-        titles = first_few(f"'{title}'" for title in failed)
-        notes.append(f"Runs that failed are left out, which may bias the means: {titles}.")
-    if folds := rows[0].runs[0].split.folds:
-        notes.append(f"Each seed is a {folds}-fold cross-validation, with one run for each fold.")
-    unpaired = (row for row in table[1:] if row["runs"] and not row["against_first"]["n"])
-    if table[0]["runs"] and (labels := first_few(f"'{row['label']}'" for row in unpaired)):
-        notes.append(
-            f"No run of {labels} pairs with one of the first row: that needs the same seed, the "
-            "same split, and a score in both."
-        )
-    if score == "seconds":
-        notes.append(
-            "A run that fills the feature cache counts that time too. To time methods, run again "
-            "in a new --workspace."
-        )
-    return notes
-
-
-def _on_test_scores(table: list[Report], score: str, study: str | None) -> list[str]:
-    notes = []
-    if (largest := table[0]["scores"].get("majority_accuracy", {}).get("mean")) is not None:
-        notes.append(f"Always answering the largest class has a final accuracy of {largest:.1%}.")
-    for method in dict.fromkeys(row["method"] for row in table) if study == "orders" else ():
-        means = (row["scores"][score]["mean"] for row in table if row["method"] == method)
-        if len(defined := [mean for mean in means if mean is not None]) > 1:
-            span = tables.scale_of(score) * (max(defined) - min(defined))
-            notes.append(
-                f"Across orders, the mean {tables.in_words(score)} of {method} spans {span:.1f}."
-            )
-    return notes
-
-
-def _on_screening(groups: dict[str, list[Report]]) -> list[str]:
-    notes = []
-    for report in (report for group in groups.values() for report in group):
-        if not (screening := report["details"]["pooled"].get("screening")):
-            continue
-        notes.append(
-            "Sensitivity and specificity count patients, at a threshold that finds "
-            f"{100 * screening['target_sensitivity']:.4g}% of a run's validation patients with "
-            f"{' or '.join(report['settings']['positive'])}."
-        )
-        if screening["threshold"] is None:
-            notes.append(
-                f"A run with under {FEWEST_PATIENTS} positive validation patients has no "
-                "threshold, and is left out of those two means."
-            )
-    return list(dict.fromkeys(notes))

@@ -1,0 +1,62 @@
+"""What a reader must know about a comparison's table, to print under it."""
+
+from collections.abc import Sequence
+
+from fedsim.errors import first_few
+from fedsim.metrics.intervals import FEWEST_PATIENTS
+from server.compare import tables
+from server.compare.design import Row
+from server.reports import Report
+
+
+def on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
+    notes = []
+    if failed:
+        titles = first_few(f"'{title}'" for title in failed)
+        notes.append(f"Runs that failed are left out, which may bias the means: {titles}.")
+    if folds := rows[0].runs[0].split.folds:
+        notes.append(f"Each seed is a {folds}-fold cross-validation, with one run for each fold.")
+    unpaired = (row for row in table[1:] if row["runs"] and not row["against_first"]["n"])
+    if table[0]["runs"] and (labels := first_few(f"'{row['label']}'" for row in unpaired)):
+        notes.append(
+            f"No run of {labels} pairs with one of the first row: that needs the same seed, the "
+            "same split, and a score in both."
+        )
+    if score == "seconds":
+        notes.append(
+            "A run that fills the feature cache counts that time too. To time methods, run again "
+            "in a new --workspace."
+        )
+    return notes
+
+
+def on_test_scores(table: list[Report], score: str, study: str | None) -> list[str]:
+    notes = []
+    if (largest := table[0]["scores"].get("majority_accuracy", {}).get("mean")) is not None:
+        notes.append(f"Always answering the largest class has a final accuracy of {largest:.1%}.")
+    for method in dict.fromkeys(row["method"] for row in table) if study == "orders" else ():
+        means = (row["scores"][score]["mean"] for row in table if row["method"] == method)
+        if len(defined := [mean for mean in means if mean is not None]) > 1:
+            span = tables.scale_of(score) * (max(defined) - min(defined))
+            notes.append(
+                f"Across orders, the mean {tables.in_words(score)} of {method} spans {span:.1f}."
+            )
+    return notes
+
+
+def on_screening(reports: Sequence[Report]) -> list[str]:
+    notes = []
+    for report in reports:
+        if not (screening := report["details"]["pooled"].get("screening")):
+            continue
+        notes.append(
+            "Sensitivity and specificity count patients, at a threshold that finds "
+            f"{100 * screening['target_sensitivity']:.4g}% of a run's validation patients with "
+            f"{' or '.join(report['settings']['positive'])}."
+        )
+        if screening["threshold"] is None:
+            notes.append(
+                f"A run with under {FEWEST_PATIENTS} positive validation patients has no "
+                "threshold, and is left out of those two means."
+            )
+    return list(dict.fromkeys(notes))
