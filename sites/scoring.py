@@ -138,9 +138,10 @@ class Scorer:
                 f"{whose} gave probabilities of the shape {shape}. They need the shape "
                 f"[candidates, {cases}, {answers}{', *size' if masks else ''}]."
             )
-        if not probabilities.isfinite().all():
+        low, high = torch.stack(probabilities.aminmax()).tolist()  # Both are NaN if any is.
+        if not np.isfinite([low, high]).all():
             raise FloatingPointError("the model's probabilities are not finite")
-        if probabilities.min() < -_ROUNDING or probabilities.max() > 1 + _ROUNDING:
+        if low < -_ROUNDING or high > 1 + _ROUNDING:
             raise ValueError(f"{whose} gave probabilities outside 0 to 1. Apply a softmax.")
 
     def _overlaps(self, chosen: list[Case], scored: list[str]) -> NDArray[np.float64]:
