@@ -43,6 +43,10 @@ class ImageSettings(Section):
     use_file_window: bool = True
     window: Annotated[tuple[float, Positive], _FROM_LIST] | None = None
     percentiles: Annotated[tuple[float, float], _FROM_LIST] = (0.5, 99.5)
+    modality: str | None = Field(None, min_length=1, max_length=16)
+    """DICOM's code for what the images are, such as CT, where the files do not say."""
+    version: Literal[1, 2] = 2
+    """Of the rules from stored values to brightness. A model keeps the one that it learnt under."""
 
     @model_validator(mode="after")
     def _rising(self) -> Self:
@@ -73,6 +77,8 @@ class SplitSettings(Section):
     by: Literal["patient", "image"] = "patient"
     folds: int | None = Field(None, ge=2, le=100)
     fold: int = Field(1, ge=1)
+    version: Literal[1, 2] = 2
+    """Of the rule that gives each patient a split. A run keeps the one that it began with."""
 
     @property
     def test_share(self) -> float:
@@ -142,6 +148,7 @@ class Settings(Section):
     min_class_size: int = Field(3, ge=1)
     skip_bad_files: bool = False
     positive: Names = ()
+    negative: Names = ()
     target_sensitivity: float = Field(0.9, gt=0, le=1)
     subgroups: Names = ()
     save_case_scores: bool = False
@@ -163,6 +170,10 @@ ADDED_SETTINGS: dict[str, Any] = {
     "train.patch_share": 1.0,
     "head.blocks": [],
     "head.adapted": False,
+    "negative": [],
+    "image.modality": None,
+    "image.version": 1,
+    "split.version": 1,
 }
 """Those that some stored runs and models lack, with the values that do what was done then."""
 

@@ -130,6 +130,10 @@ class Description(Header):
     test: dict[Name, Count]
     subgroups: list[Name]
     """Those of the run's columns that its table fills."""
+    modalities: dict[Name, Count] = Field({}, max_length=32)
+    """Cases by DICOM's code for what they are. Those whose files do not say are left out."""
+    series: Name | None = None
+    """The site's own rule for choosing among a study's series."""
     content: Digest
     """Of its images and labels. `data` also covers their split."""
     data: Digest

@@ -31,8 +31,12 @@ class Case:
     mask: str = ""
     subgroups: tuple[tuple[str, str], ...] = ()
     """Column and value, where the run asks for the column and the cell is filled."""
+    together: str = ""
+    """What keeps cases on one side without saying whose they are, such as their study."""
 
     @property
     def patient(self) -> str:
         """Who must stay within one split. A case without an id is its own patient."""
-        return f"id:{self.patient_id}" if self.patient_id else f"file:{self.file}"
+        if self.patient_id:
+            return f"id:{self.patient_id}"
+        return f"with:{self.together}" if self.together else f"file:{self.file}"

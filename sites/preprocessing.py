@@ -17,7 +17,10 @@ _SOFT_TISSUE = (40.0, 400.0)
 
 
 def preprocessing_fingerprint(settings: Settings) -> str:
-    return fingerprint(_VERSION, settings.image.model_dump(), settings.volume.model_dump())
+    image = settings.image.model_dump()
+    if image["version"] == 1:  # Stored runs hold this fingerprint, from before these two settings.
+        del image["version"], image["modality"]
+    return fingerprint(_VERSION, image, settings.volume.model_dump())
 
 
 def preprocess(scan: Scan, settings: Settings) -> Tensor:

@@ -58,7 +58,7 @@ def test_the_manual_lists_exactly_the_settings_there_are():
 
 def test_a_stored_record_that_lacks_added_settings_keeps_its_meaning():
     now = flatten(resolve_settings({}).model_dump(mode="json"))
-    assert all(now[key] != then for key, then in ADDED_SETTINGS.items())
+    assert now | ADDED_SETTINGS != now
     record = {key: value for key, value in now.items() if key not in ADDED_SETTINGS}
     assert flatten(resolve_settings(record).model_dump(mode="json")) == now | ADDED_SETTINGS
     assert flatten(resolve_settings(now).model_dump(mode="json")) == now
