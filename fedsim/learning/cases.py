@@ -17,6 +17,8 @@ class Cases:
     load: Callable[[list[int]], Frozen]
     masks: Callable[[list[int]], Tensor] | None = None
     """In segmentation: at each pixel of the input 0, or 1 + the index of its structure."""
+    outlined: Sequence[bool] = ()
+    """For `joined`: which of the structures its site teaches. Empty means all."""
 
     def __len__(self) -> int:
         return len(self.labels)
