@@ -49,8 +49,8 @@ def moved(tensors: Tensors, device: torch.device) -> Tensors:
     return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
-def to_bytes(tensors: Tensors) -> bytes:
-    return safetensors.torch.save(snapshot(tensors))
+def to_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save(snapshot(tensors), metadata)
 
 
 def from_bytes(content: bytes) -> Tensors:

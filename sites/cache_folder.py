@@ -1,10 +1,13 @@
 """Where a site keeps features and training state. It is patient data, so not in the workspace."""
 
 import os
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock, Timeout
 
 from fedsim.errors import InputError
 
@@ -27,3 +30,46 @@ def cache_folder(given: Path | None = None) -> Path:
             f"Cannot make the cache folder {folder}: {error.strerror}. Name another with --cache."
         ) from error
     return folder
+
+
+@contextmanager
+def in_use(cache: Path) -> Iterator[None]:
+    """Keep `fedsim cache` from erasing anything. Any number of runs may do so at once."""
+    own = cache / "locks" / f"{uuid.uuid4().hex}.user"
+    with _gate(cache):
+        held = FileLock(own).acquire()
+    try:
+        with held:
+            yield
+    finally:
+        with suppress(OSError):
+            own.unlink()
+
+
+@contextmanager
+def unused(cache: Path) -> Iterator[None]:
+    """Refuse if a run uses the cache, and make new ones wait. A killed run holds no lock."""
+    with _gate(cache):
+        for user in (cache / "locks").glob("*.user"):
+            try:
+                FileLock(user).acquire(timeout=0).lock.release()
+            except Timeout:
+                raise InputError(
+                    f"A run or a site's node is using {cache}, so nothing was erased. "
+                    "Wait for it to end, or stop it first."
+                ) from None
+            user.unlink(missing_ok=True)
+        yield
+
+
+@contextmanager
+def _gate(cache: Path) -> Iterator[None]:
+    try:
+        held = FileLock(cache / "locks" / "gate").acquire()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the cache folder {cache}: {error.strerror}. "
+            "Name another with --cache."
+        ) from error
+    with held:
+        yield

@@ -1,7 +1,8 @@
 """Frozen features, computed once and kept on the site's disk in half precision.
 
 An entry is found by the fingerprints of the weights, the preprocessing and the case's content.
-Features are always read back from their entry, so a cold cache gives what a warm one does.
+Features are always read back from their entry, so a cold cache gives what a warm one does. A
+damaged entry is computed again.
 """
 
 import os
@@ -13,15 +14,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
 from fedsim.model.backbone import Backbone, Frozen
 from fedsim.model.device import upload
-from fedsim.tensors import Tensors, from_bytes, to_bytes
+from fedsim.tensors import Tensors
+from sites.cache_entry import Entry
 from sites.cache_limit import limit, trim
 from sites.case import Case
 from sites.decoding import READERS
@@ -47,21 +47,23 @@ class FeatureCache:
         self._root, self._backbone, self._settings = root, backbone, settings
         parts = backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
         key = fingerprint(*parts, "bfloat16") if backbone.in_bfloat16 else fingerprint(*parts)
-        self._folder, self._opened = folder / key[:16], time.time()
-        self._resident, self._limit = resident_on(backbone, self._folder), limit()
+        self._folder, self._key, self._opened = folder, key[:16], time.time()
+        self._resident, self._limit = resident_on(backbone, folder / self._key), limit()
+        self._batches: dict[str, Sequence[Source]] = {}
 
     def known(self, digest: str) -> bool | None:
         """Whether the case with this fingerprint is a volume; None if it is not here."""
-        return next((kind for kind in (False, True) if self._entry(digest, kind).is_file()), None)
+        return next((k for k in (False, True) if self._entry(digest, k).path.is_file()), None)
 
     def fill(self, sources: Sequence[Source]) -> None:
         """Compute what is missing. Batches are the same however much was there, and so are sums."""
         batches = [sources[start : start + _BATCH] for start in range(0, len(sources), _BATCH)]
+        self._batches |= {source.digest: batch for batch in batches for source in batch}
         missing = [batch for batch in batches if not all([*map(self._mark_used, batch)])]
         for batch in missing:
             self._compute(batch)
         if missing:
-            trim(self._folder.parent, self._limit, spare_since=self._opened)
+            trim(self._folder, self._limit, spare_since=self._opened)
 
     def load(self, sources: Sequence[Source]) -> Frozen:
         entries = [self._resident.get(s.digest, partial(self._read, s)) for s in sources]
@@ -72,29 +74,57 @@ class FeatureCache:
     def _mark_used(self, source: Source) -> bool:
         """Whether its entry is there."""
         try:
-            os.utime(self._entry(source.digest, source.is_volume))
+            os.utime(self._entry(source.digest, source.is_volume).path)
         except FileNotFoundError:
             return False
         return True
 
     def _read(self, source: Source) -> Tensors:
         entry = self._entry(source.digest, source.is_volume)
-        try:
-            return from_bytes(entry.read_bytes())
-        except (FileNotFoundError, SafetensorError):
-            self._compute([source])
-            return from_bytes(entry.read_bytes())
+        if (tensors := entry.tensors()) is None:
+            self._compute(self._batches.get(source.digest, [source]))
+            if (tensors := entry.tensors()) is None:
+                raise InputError(
+                    f"{entry.path} does not read back as it was written. Check that disk, or "
+                    "name another cache with --cache."
+                )
+        return tensors
 
-    def _compute(self, sources: Sequence[Source]) -> None:
+    def _compute(self, batch: Sequence[Source]) -> None:
+        """Those that have no sound entry. Blanks keep the others' places, and so the last bits."""
         with ThreadPoolExecutor(READERS) as readers:
-            inputs = list(readers.map(lambda s: preprocess(self.scan(s), self._settings), sources))
-        frozen = self._backbone.encode(upload(torch.stack(inputs), self._backbone.device))
+            inputs = list(readers.map(self._input, batch))
+        if not (needed := [index for index, each in enumerate(inputs) if each is not None]):
+            return
+        blank = torch.zeros_like(next(each for each in inputs if each is not None))
+        stacked = torch.stack([blank if each is None else each for each in inputs])
+        frozen = self._backbone.encode(upload(stacked, self._backbone.device))
         fields = {name: getattr(frozen, name).half().cpu() for name in _KEPT}
-        for index, (_, digest, is_volume) in enumerate(sources):
-            entry = {name: field[index] for name, field in fields.items()}
-            if not all(field.isfinite().all() for field in entry.values()):
+        for index in needed:
+            tensors = {name: field[index] for name, field in fields.items()}
+            if not all(field.isfinite().all() for field in tensors.values()):
                 raise FloatingPointError("the backbone's features are not finite")
-            write_atomically(self._entry(digest, is_volume), to_bytes(entry), durable=False)
+            entry = self._entry(batch[index].digest, batch[index].is_volume)
+            entry.save_tensors(tensors, durable=False)
+
+    def _input(self, source: Source) -> torch.Tensor | None:
+        """For the backbone, or None if the case's entry is sound or must serve."""
+        entry = self._entry(source.digest, source.is_volume)
+        if entry.tensors() is not None:
+            return None
+        try:
+            return preprocess(self.scan(source), self._settings)
+        except DataChangedError as error:
+            # A run of 0.2 may outlive its images, and its entries have no checksum.
+            old = entry.tensors(unchecked=self._settings.image.version == 1)
+            if old is None or not _plausible(old):
+                state = "damaged" if entry.path.exists() else "missing"
+                raise DataChangedError(
+                    f"The cached features of {source.case.file} are {state}, and cannot be "
+                    f"computed again: {error}"
+                ) from error
+            entry.save_tensors(old)
+            return None
 
     def scan(self, source: Source) -> Scan:
         """The case's image, if it is still the one that the run began with."""
@@ -107,5 +137,12 @@ class FeatureCache:
         except InputError as error:
             raise DataChangedError(str(error)) from error
 
-    def _entry(self, digest: str, is_volume: bool) -> Path:
-        return self._folder / digest[:2] / f"{digest}.{'3d' if is_volume else '2d'}.safetensors"
+    def _entry(self, digest: str, is_volume: bool) -> Entry:
+        file = f"{digest}.{'3d' if is_volume else '2d'}.safetensors"
+        return Entry(self._folder, f"{self._key}/{digest[:2]}/{file}")
+
+
+def _plausible(tensors: Tensors) -> bool:
+    """No backbone gives a token of zeros, and a failing disk often does."""
+    sound = (field.isfinite().all() and field.any(-1).all() for field in tensors.values())
+    return tensors.keys() == set(_KEPT) and all(sound)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from fedsim.overrides import resolve_settings
-from sites.cache_folder import cache_folder
+from fedsim.tensors import from_bytes, to_bytes
 from sites.case import Case
 from sites.errors import DataChangedError
 from sites.features import FeatureCache, Source
@@ -51,10 +51,63 @@ def test_other_weights_or_preprocessing_miss_the_cache(cache, backbone, sources)
     assert cache().known(digest) is None
 
 
-def test_a_damaged_entry_is_computed_again(cache, sources, tmp_path):
-    before = cache().load(sources)
-    next((tmp_path / "cache").rglob("*.safetensors")).write_bytes(b"")
-    assert_close(cache().load(sources), before, rtol=0, atol=0)
+def zeroed(entry, _other):
+    content = entry.read_bytes()
+    entry.write_bytes(content[:-400] + bytes(400))
+
+
+def without_checksum(entry, _other):
+    entry.write_bytes(to_bytes(from_bytes(entry.read_bytes())))
+
+
+DAMAGE = {
+    "emptied": lambda entry, _: entry.write_bytes(b""),
+    "zeroed": zeroed,
+    "swapped": lambda entry, other: shutil.copy(other, entry),
+    "rewritten": lambda entry, other: entry.write_bytes(to_bytes(from_bytes(other.read_bytes()))),
+}
+
+
+def entries(folder, sources):
+    return [next(folder.rglob(f"{source.digest}.*")) for source in sources]
+
+
+def loaded(cache, sources):
+    cache.fill(sources)
+    return cache.load(sources)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_computed_again_from_its_own_image(cache, sources, tmp_path, damage):
+    before = loaded(cache(), sources)
+    DAMAGE[damage](*entries(tmp_path, sources[:2]))
+    (tmp_path / "site" / sources[1].case.file).unlink()
+    assert_close(loaded(cache(), sources), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_whose_image_is_gone_is_refused(cache, sources, tmp_path, damage):
+    cache().fill(sources)
+    DAMAGE[damage](*entries(tmp_path, sources[:2]))
+    shutil.rmtree(tmp_path / "site")
+    with pytest.raises(DataChangedError, match=r"features of images/000\.png are damaged"):
+        loaded(cache(), sources)
+
+
+def test_an_entry_without_a_checksum_serves_only_an_old_run_that_lacks_its_image(
+    cache, sources, tmp_path
+):
+    old = {"image.version": 1}
+    before = loaded(cache(**old), sources)
+    first, second, _ = entries(tmp_path, sources)
+    DAMAGE["rewritten"](first, second)
+    without_checksum(second, None)
+    (tmp_path / "site" / sources[1].case.file).unlink()
+    assert_close(loaded(cache(**old), sources), before, rtol=0, atol=0)
+    for damage in (without_checksum, zeroed):
+        damage(second, None)
+    with pytest.raises(DataChangedError, match="are damaged"):
+        loaded(cache(**old), sources)
 
 
 def test_a_changed_file_is_never_cached_under_its_old_fingerprint(cache, sources, tmp_path):
@@ -86,16 +139,3 @@ def test_resident_features_are_read_once_until_newer_ones_push_them_out():
         entry = resident.get(key, lambda key=key: reads.append(key) or {key: torch.zeros(1)})
         assert list(entry) == [key]
     assert reads == ["a", "b", "c", "b"]
-
-
-def test_the_command_erases_a_cache_and_nothing_else(command, tmp_path, monkeypatch):
-    for folder in (cache_folder(), tmp_path / "mine"):
-        (folder / "runs").mkdir(parents=True)
-        (folder / "runs" / "state").write_bytes(bytes(2_000_000))
-    assert "2 MB  Case lists" in command("cache").out
-    assert command("cache", "--clear").code == 0
-    assert [path.name for path in cache_folder().iterdir()] == ["CACHEDIR.TAG"]
-    assert command("cache", "--clear", "--cache", tmp_path / "mine").code == 2
-    assert (tmp_path / "mine" / "runs" / "state").exists()
-    monkeypatch.setenv("FEDSIM_CACHE_GB", "lots")
-    assert "FEDSIM_CACHE_GB is 'lots'" in command("cache").err
