@@ -40,7 +40,7 @@ class ImageSettings(Section):
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     frame: Literal["middle", "first", "last", "mean"] = "middle"
     volume: int | None = Field(None, ge=0)
-    use_file_window: bool = True
+    use_file_window: bool = False
     window: Annotated[tuple[float, Positive], _FROM_LIST] | None = None
     percentiles: Annotated[tuple[float, float], _FROM_LIST] = (0.5, 99.5)
     modality: str | None = Field(None, min_length=1, max_length=16)
