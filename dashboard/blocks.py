@@ -3,8 +3,8 @@
 Every string here is plain text, whoever wrote it.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import altair as alt
@@ -109,6 +109,8 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     shown: bool = True
     """If not, it holds the numbers of the chart above it, and is only offered as a file."""
+    about: Mapping[str, str] = field(default_factory=dict)
+    """What the page says around it. The file, which travels alone, has a column for each."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
+from hashlib import file_digest, sha256
 from itertools import chain
+from pathlib import Path
 
 import altair as alt
 import vl_convert
@@ -35,6 +37,24 @@ _PAGE = Markup("""<!doctype html>
 
 
 def html_report(runs: Runs, run_id: str) -> bytes:
+    page = _page(runs, run_id)
+    return _seal(run_id, sha256(page).hexdigest()) + page
+
+
+def is_report_of(file: Path, run_id: str) -> bool:
+    """Whether `html_report` made it, and nobody has edited it since."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as content:
+        first = content.readline(256)
+        return first == _seal(run_id, file_digest(content, sha256).hexdigest())
+
+
+def _seal(run_id: str, digest: str) -> bytes:
+    return f"<!-- fedsim report of run {run_id}, sha256 {digest} -->\n".encode()
+
+
+def _page(runs: Runs, run_id: str) -> bytes:
     report = runs.report(run_id)
     parts = list(enumerate(_parts(runs, report))) if report["stages"] else []
     link, section = (

@@ -18,9 +18,10 @@ def table_csv(table: Table) -> bytes:
         for index in range(len(table.header))
         for title in dict.fromkeys(title for row in rows for title in row[index])
     ]
-    cells = ([row[index].get(title) for index, title in columns] for row in rows)
+    header = [*(title for _, title in columns), *table.about]
+    cells = ([*(row[i].get(title) for i, title in columns), *table.about.values()] for row in rows)
     # Without the byte order mark Excel misreads names that are not ASCII.
-    return to_csv([title for _, title in columns], cells).encode("utf-8-sig")
+    return to_csv(header, cells).encode("utf-8-sig")
 
 
 def _parts(title: str, cell: Cell) -> dict[str, _Plain]:

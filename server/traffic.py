@@ -1,4 +1,4 @@
-"""What each site sent in the stages that are complete, in bytes by kind."""
+"""The replies of each site that a run has on record, in bytes by kind."""
 
 from collections import Counter
 
@@ -20,16 +20,22 @@ _KINDS = {
 
 
 def bytes_sent(run: Run, site: Description) -> dict[str, int]:
-    sent = Counter({"description and case counts": len(site.model_dump_json().encode())})
+    said = site.model_dump_json(exclude_unset=True)
+    sent = Counter({"description and case counts": len(said.encode())})
+    rounds = Counter[int]()
+    for row in run.rounds:
+        if row.site == site.site:
+            rounds[row.stage] += row.reply_bytes
+    if rounds and site.software.clip:
+        width = 2 * site.software.shape.width + site.software.clip.width
+        sent["statistics for zero-shot use"] = 4 * width * (width + 1)
     for stage in run.stages:
         tensors = stage.training["tensor_bytes"].get(site.site, {})
         for name, size in tensors.items():
             sent[_KINDS.get(name, name)] += size
-        rounds = (row for row in run.rounds if (row.stage, row.site) == (stage.number, site.site))
-        sent["losses and packaging"] += sum(r.reply_bytes for r in rounds) - sum(tensors.values())
+        sent["losses and packaging"] += rounds.pop(stage.number, 0) - sum(tensors.values())
         sent["validation sums"] += stage.calibration["reply_bytes"].get(site.site, 0)
-        if tensors and site.software.clip:
-            width = 2 * site.software.shape.width + site.software.clip.width
-            sent["statistics for zero-shot use"] += 4 * width * (width + 1)
+    # Only a finished stage records which tensors its rounds held.
+    sent["training in an unfinished turn"] = rounds.total()
     sent["test counts"] += sum(row.reply_bytes for row in run.metrics if row.site == site.site)
     return dict(+sent)

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from server.store.workspace import Workspace
 from tests.dashboard.scenes import MARKED_UP
 from tests.helpers import start_python
 
@@ -73,3 +74,24 @@ def test_a_slip_writes_nothing(command, awkward, tmp_path, arguments, hint):
     done = command("report", "--workspace", awkward.workspace, *arguments)
     assert (done.code, hint in done.err) == (2, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_an_unedited_report_of_the_same_run_is_replaced(command, workspace, tmp_path):
+    store, file = Workspace(workspace), tmp_path / "out.html"
+    for run in ("first", "second"):
+        with store.claim(run):
+            store.create(run, {})
+
+    def write(run):
+        return command("report", run, "--html", "--to", file)
+
+    assert write("first").code == 0
+    written = file.read_bytes()
+    store.update("first", status="failed", error="No room.")
+    assert write("first").code == 0
+    assert b"No room." in file.read_bytes()
+    edited = written.replace(b"</body>", b"<p>My notes</p></body>")
+    for run, content in [("second", written), ("first", edited), ("first", b"<p>Mine</p>")]:
+        file.write_bytes(content)
+        done = write(run)
+        assert (done.code, "another name" in done.err, file.read_bytes()) == (2, True, content)
