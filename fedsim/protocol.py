@@ -41,6 +41,8 @@ class Describe(Request):
     kind = "query.describe"
     parent: RunId | None = None
     """The run that this one comes from. A site that was in it keeps the cases that it had there."""
+    trained: list[Name] = []
+    """The sites whose stage is done, and which need their training cases no more."""
 
 
 class Scope(Header):
@@ -105,8 +107,8 @@ class Software(Header):
     """Of a user's own method file."""
 
 
-class Description(Header):
-    """A site's answer to `Describe`. `train`, `validation` and `test` count cases by class.
+class Holdings(Header):
+    """What a site's data is. `train`, `validation` and `test` count cases by class.
 
     In segmentation the classes are structures, and a case has any number of them.
     """
@@ -114,11 +116,14 @@ class Description(Header):
     site: Name
     group: Name | None
     joined: date | None
+    joined_at_most: date | None = None
+    """Where day and month cannot be told apart: the latest that `joined` can truly be."""
     synthetic: bool
     is_volume: bool
     left_out: dict[Name, Count] = Field(max_length=8)
     """Rows that became no case, by reason."""
     patients: Count
+    """Those with an id, and one for each case without."""
     without_patient_id: Count
     min_class_size: Ordinal
     """The run's, or the site's own if that is higher."""
@@ -132,14 +137,19 @@ class Description(Header):
     """Those of the run's columns that its table fills."""
     modalities: dict[Name, Count] = Field({}, max_length=32)
     """Cases by DICOM's code for what they are. Those whose files do not say are left out."""
+    windowed: Count = 0
+    """Cases that are shown through the CT window."""
+    unscaled: Count = 0
+    """Cases whose files say neither what they are nor which values are black and white."""
+    loops: Count = 0
+    """Cine loops, for each of which one frame stands."""
     series: Name | None = None
     """The site's own rule for choosing among a study's series."""
     content: Digest
     """Of its images and labels. `data` also covers their split."""
     data: Digest
-    software: Software
-    libraries: dict[Name, Name] = Field(max_length=16)
-    """Their versions, for the record."""
+    grouping: Digest | None = None
+    """Of which cases share a patient, and of their subgroups."""
 
     @property
     def classes(self) -> dict[str, int]:
@@ -150,6 +160,14 @@ class Description(Header):
     @property
     def taught(self) -> list[str]:
         return taught(self.train, self.min_class_size)
+
+
+class Description(Holdings):
+    """A site's answer to `Describe`."""
+
+    software: Software
+    libraries: dict[Name, Name] = Field(max_length=16)
+    """Their versions, for the record."""
 
 
 def taught(train: Mapping[str, int], min_class_size: int) -> list[str]:

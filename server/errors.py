@@ -57,6 +57,11 @@ def failure_error(failures: Sequence[Failure]) -> FedsimError:
     return StateLostError(message) if codes == {"state_lost"} else RunError(message)
 
 
+def can_resume(reason: str | None) -> bool:
+    """Of a run's stored error. One that diverged would do so again."""
+    return _SENTENCES["diverged"] not in (reason or "")
+
+
 def refusal(site: str, reason: object) -> RunError:
     return RunError(
         f"The reply of site '{site}' was refused: {reason}. Nothing of it was kept. "
