@@ -6,29 +6,51 @@ from pathlib import Path
 from typing import TypeVar
 
 from fedsim.errors import InputError, first_few
-from sites.case import Case
+from sites.imaging.memory import is_out_of_memory, one_scan
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 READERS = 4
 _QUEUED = 256
 
 
-def inspect_each(
-    cases: Sequence[Case], inspect: Callable[[Case], Result]
-) -> Iterator[tuple[Case, Result | InputError]]:
-    """Each case with its result or its error, in order. Results should not hold pixels."""
+def decode_each(items: Sequence[Item], work: Callable[[Item], Result]) -> Iterator[Result]:
+    """The results in order, within the memory that there is. They must not hold the scans.
 
-    def attempt(case: Case) -> Result | InputError:
+    Work that runs out of memory beside other work is done again alone, so the results never
+    depend on what was decoded at the same moment.
+    """
+
+    def attempt(item: Item) -> list[Result]:
         try:
-            return inspect(case)
+            with one_scan():
+                return [work(item)]
+        except Exception as error:
+            if is_out_of_memory(error):
+                return []
+            raise
+
+    for start in range(0, len(items), _QUEUED):
+        batch = items[start : start + _QUEUED]
+        with ThreadPoolExecutor(READERS) as readers:
+            attempts = list(readers.map(attempt, batch))
+        for item, done in zip(batch, attempts, strict=True):
+            yield done[0] if done else work(item)
+
+
+def inspect_each(
+    items: Sequence[Item], inspect: Callable[[Item], Result]
+) -> Iterator[tuple[Item, Result | InputError]]:
+    """As `decode_each`, but each item with its result or with what is wrong with its file."""
+
+    def attempt(item: Item) -> Result | InputError:
+        try:
+            return inspect(item)
         except InputError as error:
             return InputError(str(error))  # Its traceback would keep the pixels alive.
 
-    with ThreadPoolExecutor(READERS) as readers:
-        for start in range(0, len(cases), _QUEUED):
-            batch = cases[start : start + _QUEUED]
-            yield from zip(batch, readers.map(attempt, batch), strict=True)
+    return zip(items, decode_each(items, attempt), strict=True)
 
 
 def mixed_dimensions(site: Path, is_volume: Mapping[str, bool]) -> list[str]:

@@ -87,4 +87,4 @@ def _centred(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     for old, new in zip(reversed(tensor.shape), reversed(shape), strict=False):
         before = int((new - old) / 2)
         margins += [before, new - old - before]
-    return pad(tensor, margins)
+    return pad(tensor, margins) if any(margins) else tensor

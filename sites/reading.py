@@ -1,5 +1,6 @@
 """Read and fingerprint a case, whether it is a file, a folder or files picked from a folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fedsim.config import ImageSettings
@@ -8,16 +9,51 @@ from fedsim.fingerprints import file_fingerprint, fingerprint
 from sites.case import Case
 from sites.imaging import Scan, read_scan
 from sites.imaging.formats import scan_files
+from sites.imaging.scan import Unfit
+from sites.imaging.series import read_series
+from sites.imaging.volumes import as_picture, is_flat
+from sites.intensities import each_frame, is_blank, scaling
 
 
-def read_case(root: Path, case: Case, settings: ImageSettings) -> Scan:
+def read_case(
+    root: Path, case: Case, settings: ImageSettings, *, every_frame: bool = False
+) -> Scan:
+    """A scan that is fit to learn from or to judge. Any other raises `InputError`.
+
+    `every_frame` is for a caller that looks at all of a cine loop, and not at one frame of it.
+    """
+    scan, path = reread_case(root, case, settings), root / case.file
+    for note in scan.notes:
+        if isinstance(note, Unfit):
+            raise InputError(f"{path} cannot be used: {note[0].lower()}{note[1:]}")
+    if next(each_frame(scan, settings), None) is None:
+        if scaling(scan, settings) == "window" and scan.pixels.min() < scan.pixels.max():
+            raise InputError(
+                f"{path} is blank in the CT window: its values run from {scan.measured.min():g} to "
+                f"{scan.measured.max():g}. Save it in Hounsfield units, or give an image.window "
+                "that shows it."
+            )
+        raise InputError(f"{path} is blank: it is one flat colour. Replace it, or leave it out.")
+    if every_frame or scan.frames == 1:
+        return scan
+    if is_blank(scan, settings):
+        raise InputError(
+            f"{path} is a loop whose {settings.frame} frame, which stands for it, is blank. "
+            "Save the frame that shows the finding as a picture, or choose another image.frame."
+        )
+    chosen = "the mean of its frames" if settings.frame == "mean" else f"its {settings.frame} frame"
+    return replace(scan, notes=(*scan.notes, f"It is a loop, and {chosen} alone stands for it."))
+
+
+def reread_case(root: Path, case: Case, settings: ImageSettings) -> Scan:
+    """A case that a run has accepted already."""
     use_window = settings.use_file_window and settings.window is None
-    if not case.parts:
-        return read_scan(root / case.file, volume=settings.volume, use_window=use_window)
-    from sites.imaging.series import read_series  # It loads the DICOM libraries.
-
-    files = [root / part for part in case.parts]
-    return read_series(files, volume=settings.volume, use_window=use_window)
+    if case.parts:
+        files = [root / part for part in case.parts]
+        return read_series(files, volume=settings.volume, use_window=use_window)
+    path = root / case.file
+    scan = read_scan(path, volume=settings.volume, use_window=use_window)
+    return as_picture(scan) if settings.version > 1 and is_flat(scan) else scan
 
 
 def case_fingerprint(root: Path, case: Case) -> str:

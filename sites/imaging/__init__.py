@@ -24,7 +24,8 @@ def read_scan(
     `volume` picks one volume of 4D data, from 0; data with only one ignores it.
     `use_window=False` leaves out a DICOM window or VOI LUT, but not rescaling or inversion.
 
-    Every failure is a `fedsim.errors.InputError` with the file, the cause and the fix.
+    A file that cannot be read raises `fedsim.errors.InputError` with the cause and the fix.
+    Too little memory raises a `MemoryError` that is also a `fedsim.errors.RunError`.
     Several threads may read at once.
     """
     path = Path(path)

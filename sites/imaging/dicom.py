@@ -12,20 +12,24 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError, first_few
 from sites.imaging import display
 from sites.imaging.decoding import decode
-from sites.imaging.dicom_files import frame_attributes, numbers, open_whole
+from sites.imaging.dicom_files import open_whole
 from sites.imaging.guard import reading
 from sites.imaging.headers import summarise
 from sites.imaging.limits import check_size
+from sites.imaging.memory import make_room
 from sites.imaging.planes import Plane, read_planes
-from sites.imaging.scan import Scan
-from sites.imaging.stacking import Stack, is_one_place, stack
+from sites.imaging.scan import Scan, Unfit
+from sites.imaging.stacking import Stack, is_one_place, place_of, stack
 from sites.imaging.volumes import to_ras, zero_undefined
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-_SECTIONAL = ("CT", "MR", "PT")
 _CINE_KEYWORDS = ("FrameTime", "FrameTimeVector", "CineRate")
+_HIDDEN = Unfit(
+    "The file's window hides everything, so the picture is blank. "
+    "Correct its window, or set image.use_file_window=false."
+)
 
 
 def read_dicom(
@@ -46,7 +50,8 @@ def read_dicom(
     if all(plane.is_placed for plane in planes) and not is_one_place(planes):
         scan = _volume(path, stack(path, planes, volume), header)
     else:
-        scan = _frames(path, _in_time_order(path, planes, header), header, use_window)
+        scan = _frames(path, _in_time_order(path, planes), header, use_window)
+        scan = replace(scan, plane=place_of(planes[0]))
         if not _is_cine(planes, header):
             notes.append("Its frames have no positions or times, and were read as a cine loop.")
     summary = summarise(header)
@@ -68,7 +73,7 @@ def _without_locators(planes: list[Plane]) -> tuple[list[Plane], list[str]]:
     return slices, [f"Skipped {name}: it is a localizer." for name in sorted(names)]
 
 
-def _in_time_order(path: Path, planes: list[Plane], header: "Dataset") -> list[Plane]:
+def _in_time_order(path: Path, planes: list[Plane]) -> list[Plane]:
     """The frames of a picture or a cine loop. Other frames that make no volume are refused."""
     files = list(dict.fromkeys(plane.file for plane in planes))
     if len(files) > 1:
@@ -84,12 +89,6 @@ def _in_time_order(path: Path, planes: list[Plane], header: "Dataset") -> list[P
         raise InputError(
             f"{path} holds {len(files)} images that make no volume: {cause}. "
             "Name each file as a case of its own, or keep only the wanted ones."
-        )
-    is_sectional = header.get("Modality") in _SECTIONAL or "RECON" in planes[0].image_type
-    if is_sectional and not _is_cine(planes, header):
-        raise InputError(
-            f"{path} has {len(planes)} frames but no position for each, so its geometry is "
-            "unknown. Export it as a series of slices, or as NIfTI."
         )
     return planes
 
@@ -111,64 +110,75 @@ def _decoded(planes: Sequence[Plane]) -> Iterator[tuple[int, NDArray[Any], "Data
         with reading(file):
             dataset = open_whole(file)
             stored = decode(file, dataset)
+            dataset.pop("PixelData", None)  # The attributes are kept for longer.
         for place in wanted:
             yield place, stored[planes[place].index], dataset
 
 
-def _volume(path: Path, slices: Stack, header: "Dataset") -> Scan:
-    rows, columns, _ = slices.planes[0].shape
-    check_size(path, rows, columns, len(slices.planes))
-    voxels = np.empty((len(slices.planes), rows, columns), np.float32)
-    for place, stored, dataset in _decoded(slices.planes):
-        voxels[place] = display.rescale(stored[..., 0], dataset, slices.planes[place].index)
-    notes = slices.notes + zero_undefined(voxels, "voxels")
-    if display.is_inverted(header):
-        notes.append("The series is marked for inverted display. Its values were kept as measured.")
-    measures = frame_attributes(header, 0, "PixelMeasuresSequence")
-    stated = numbers(measures, "SpacingBetweenSlices")
-    step = np.linalg.norm(slices.affine[:3, 0])
-    # Scanners misuse this attribute too often for a refusal.
-    if stated and step > 1.5 * abs(stated[0]) > 0:
-        notes.append(
-            f"Slices may be missing: they lie {step:.3g} mm apart, and the header says "
-            f"{abs(stated[0]):.3g} mm."
-        )
-    pixels, spacing = to_ras(voxels, slices.affine[:3, :3])
-    # Viewers expect a NIfTI copy to run along a row first, and through the slices last.
-    affine = slices.affine[:, [2, 1, 0, 3]]
-    return Scan(pixels=pixels, spacing=spacing, affine=affine, notes=tuple(notes))
-
-
-def _frames(path: Path, planes: list[Plane], header: "Dataset", use_window: bool) -> Scan:
-    rows, columns, channels = planes[0].shape
-    check_size(path, rows, columns, len(planes), channels)
-    spacing = planes[0].spacing or None
-    pixels = np.empty((len(planes), rows, columns, channels), np.float32)
-    if channels != 1:
-        for place, stored, dataset in _decoded(planes):
-            pixels[place] = display.colours(stored, dataset)
-        return Scan(pixels=pixels, spacing=spacing, display_range=(0.0, display.WHITE))
-
-    sources = {}
+def _grey(path: Path, planes: Sequence[Plane]) -> tuple[Scan, list["Dataset"]]:
+    """Rescaled values as planes x rows x columns x 1, and each plane's attributes."""
+    pixels = _allocate(path, planes)
+    padding, sources = None, {}
     for place, stored, dataset in _decoded(planes):
         pixels[place] = display.rescale(stored, dataset, planes[place].index)
         sources[place] = dataset
-    notes = zero_undefined(pixels, "pixels")
-    windowed = False
+        if (padded := display.padding(stored, dataset)) is not None and padded.any():
+            padding = np.zeros(pixels.shape, bool) if padding is None else padding
+            padding[place] = padded
+    undefined, notes = zero_undefined(pixels, "pixels")
+    scan = Scan(
+        pixels=pixels,
+        padding=undefined if padding is None else padding,
+        is_8_bit=display.is_8_bit(sources[0]),
+        notes=tuple(notes),
+    )
+    return scan, [sources[place] for place in range(len(planes))]
+
+
+def _allocate(path: Path, planes: Sequence[Plane]) -> NDArray[np.float32]:
+    rows, columns, channels = planes[0].shape
+    check_size(path, rows, columns, len(planes), channels)
+    make_room(path, len(planes) * rows * columns * channels)
+    return np.empty((len(planes), rows, columns, channels), np.float32)
+
+
+def _volume(path: Path, slices: Stack, header: "Dataset") -> Scan:
+    scan, _ = _grey(path, slices.planes)
+    notes = [*slices.notes, *scan.notes]
+    if display.is_inverted(header):
+        notes.append("The series is marked for inverted display. Its values were kept as measured.")
+    stored = replace(
+        scan,
+        pixels=scan.pixels[..., 0],
+        padding=None if scan.padding is None else scan.padding[..., 0],
+        # Viewers expect a NIfTI copy to run along a row first, and through the slices last.
+        affine=slices.affine[:, [2, 1, 0, 3]],
+        volumes=slices.volumes,
+        notes=tuple(notes),
+    )
+    return to_ras(stored, slices.affine[:3, :3])
+
+
+def _frames(path: Path, planes: list[Plane], header: "Dataset", use_window: bool) -> Scan:
+    spacing, whole_range = planes[0].spacing or None, (0.0, display.WHITE)
+    if planes[0].shape[2] != 1:
+        pixels = _allocate(path, planes)
+        for place, stored, dataset in _decoded(planes):
+            pixels[place] = display.colours(stored, dataset)
+        return Scan(pixels=pixels, spacing=spacing, display_range=whole_range)
+
+    scan, sources = _grey(path, planes)
+    pixels = scan.pixels
     # Frames must share one scale, so either all are windowed or none.
     if use_window and all(display.has_window(sources[i], p.index) for i, p in enumerate(planes)):
         varied = np.ptp(pixels) > 0
         for place, plane in enumerate(planes):
             pixels[place] = display.window(pixels[place], sources[place], plane.index)
-        if varied and np.ptp(pixels) == 0:
-            notes.append("The file's window hides everything: the picture is blank.")
-        windowed = True
+        hidden = [_HIDDEN] if varied and np.ptp(pixels) == 0 else []
+        scan = replace(scan, display_range=whole_range, notes=(*scan.notes, *hidden))
     if display.is_inverted(header):
         # Without a window the values are mirrored within their own range.
-        np.subtract(display.WHITE if windowed else pixels.min() + pixels.max(), pixels, out=pixels)
-    return Scan(
-        pixels=pixels,
-        spacing=spacing,
-        display_range=(0.0, display.WHITE) if windowed else None,
-        notes=tuple(notes),
-    )
+        mirror = display.WHITE if scan.display_range else float(pixels.min() + pixels.max())
+        np.subtract(mirror, pixels, out=pixels)
+        scan = replace(scan, mirror=mirror)
+    return replace(scan, spacing=spacing)

@@ -22,7 +22,34 @@ def rescale(stored: NDArray[Any], dataset: "Dataset", index: int) -> NDArray[np.
         return _look_up(stored, *_table(dataset, tables[0], "LUT"))
     slope = (numbers(attributes, "RescaleSlope") or (1.0,))[0] or 1.0
     intercept = (numbers(attributes, "RescaleIntercept") or (0.0,))[0]
-    return (stored.astype(np.float64) * slope + intercept).astype(np.float32)
+    if (slope, intercept) == (1, 0):
+        return stored.astype(np.float32)
+    values = stored.astype(np.float64)
+    values *= slope
+    values += intercept
+    return values.astype(np.float32)
+
+
+def padding(stored: NDArray[Any], dataset: "Dataset") -> NDArray[np.bool_] | None:
+    """Where the stored values are declared to be no image data (PS3.3 C.7.5.1.1.2)."""
+    ends = []
+    for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit"):
+        value = dataset.get(keyword)
+        if isinstance(value, bytes):
+            value = int.from_bytes(value, "big" if _is_big_endian(dataset) else "little")
+        if isinstance(value, int):
+            # Writers mix up the signed and the unsigned form of this attribute.
+            ends.append(np.array(value).astype(stored.dtype))
+    return (min(ends) <= stored) & (stored <= max(ends)) if ends else None
+
+
+def is_8_bit(dataset: "Dataset") -> bool:
+    every_byte = np.arange(2**8)
+    return (
+        (dataset.get("BitsStored") or dataset.BitsAllocated) <= 8
+        and not dataset.get("PixelRepresentation")
+        and np.array_equal(rescale(every_byte, dataset, 0), every_byte)
+    )
 
 
 def has_window(dataset: "Dataset", index: int) -> bool:
@@ -62,7 +89,8 @@ def is_inverted(dataset: "Dataset") -> bool:
 def colours(stored: NDArray[Any], dataset: "Dataset") -> NDArray[np.float32]:
     """RGB or palette frames as ... x 3, from 0 to `WHITE`."""
     if stored.shape[-1] == 3:
-        return stored.astype(np.float32) * np.float32(WHITE / (2**dataset.BitsStored - 1))
+        gain = np.float32(WHITE / (2**dataset.BitsStored - 1))
+        return np.asarray(np.multiply(stored, gain, dtype=np.float32))
     if "RedPaletteColorLookupTableData" in dataset:
         tables = [
             _table(dataset, dataset, f"{colour}PaletteColorLookupTable")
@@ -79,6 +107,10 @@ def colours(stored: NDArray[Any], dataset: "Dataset") -> NDArray[np.float32]:
     return _look_up(stored[..., 0], palette * (WHITE / full), first)
 
 
+def _is_big_endian(dataset: "Dataset") -> bool:
+    return dataset.original_encoding[1] is False
+
+
 def _voi_lut(attributes: "Dataset") -> "Dataset | None":
     tables = attributes.get("VOILUTSequence") or []
     return next((table for table in tables if table.get("LUTData")), None)
@@ -90,7 +122,7 @@ def _table(dataset: "Dataset", holder: "Dataset", name: str) -> tuple[NDArray[An
     count = count % 2**16 or 2**16
     entries = holder[f"{name}Data"].value
     if isinstance(entries, bytes):
-        word = ">u2" if dataset.original_encoding[1] is False else "<u2"
+        word = ">u2" if _is_big_endian(dataset) else "<u2"
         entries = np.frombuffer(entries, word if len(entries) >= 2 * count else "u1")
     return np.array(entries, ndmin=1)[:count], int(first)
 

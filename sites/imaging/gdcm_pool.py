@@ -17,6 +17,8 @@ from sites.imaging.gdcm_worker import REPLY, REQUEST
 
 # After these GDCM fills in the rest of the frame, and reports success.
 _DAMAGE = re.compile(r"premature end|bad Huffman|instead of RST", re.IGNORECASE)
+_KILLED = -9
+"""How a process ends when the system takes its memory back."""
 
 
 class _Worker:
@@ -42,6 +44,8 @@ class _Worker:
         printed = self.log.read().decode(errors="replace").strip()
         self.log.seek(0)
         self.log.truncate()
+        if not reply and self.process.wait() == _KILLED:
+            raise MemoryError
         if not pixels or _DAMAGE.search(printed):
             last_line = printed.rpartition("\n")[2]
             raise ValueError(f"the JPEG decoder failed: {last_line}")

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from fedsim.errors import InputError
+from sites.imaging.memory import OutOfMemoryError, is_out_of_memory
 
 _reading = ContextVar("reading", default=False)
 
@@ -30,13 +31,13 @@ for _name in ("nibabel.global", "pydicom", "pydicom.pixels.decoders.base", "pydi
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Inside, no warning is shown and every failure is an `InputError` that names `path`."""
+    """Inside, no warning is shown and every fault of the file is an `InputError` naming it."""
     if not warnings.filters or warnings.filters[0][2] is not _AnyWarningWhileReading:
         warnings.simplefilter("ignore", _AnyWarningWhileReading)
     token = _reading.set(True)
     try:
         yield
-    except InputError:
+    except (InputError, OutOfMemoryError):
         raise
     except FileNotFoundError as error:
         raise InputError(
@@ -44,12 +45,10 @@ def reading(path: Path) -> Iterator[None]:
         ) from error
     except PermissionError as error:
         raise InputError(f"{path} may not be read. Give this user read permission.") from error
-    except MemoryError as error:
-        raise InputError(
-            f"{path} does not fit in memory. Free some memory, or leave it out."
-        ) from error
     # Parsers meet damaged bytes with nearly every type of exception.
     except Exception as error:
+        if is_out_of_memory(error):
+            raise OutOfMemoryError.reading(path) from error
         cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
         raise InputError(
             f"{path} is damaged or incomplete ({cause}). Replace it, or leave it out."

@@ -13,13 +13,18 @@ from fedsim.errors import InputError
 from sites.imaging.formats import GZIP, scan_files
 from sites.imaging.libraries import load
 from sites.imaging.limits import check_size
-from sites.imaging.scan import Scan
+from sites.imaging.memory import make_room
+from sites.imaging.scan import Scan, Unfit
 from sites.imaging.volumes import choose_volume, nearest_axes, to_ras, zero_undefined
 
 _BEST_GZIP_RATIO = 1032
 _QUATERNION_ROUNDING = 1e-3
 _METRE, _MICRON = 1, 3
 _MILLIMETRES = {_METRE: 1000.0, _MICRON: 0.001}
+_NO_ORIENTATION = Unfit(
+    "The file states no orientation, so left and right may be swapped. "
+    "Convert it from the original again, or save it as NIfTI with its true qform or sform."
+)
 
 
 def read_nifti(path: Path, volume: int | None) -> Scan:
@@ -44,7 +49,7 @@ def read_nifti(path: Path, volume: int | None) -> Scan:
     if shape[:3] == (1, 1, 1):
         raise InputError(f"{path} is not a volume: it has no extent in space. Leave it out.")
     check_size(path, *shape[:3])
-    count = math.prod(shape[3:])
+    count = math.prod(max(1, side) for side in shape[3:])  # Some write 0 for an unused axis.
     index = choose_volume(path, count, volume)
     affine, notes = _affine(path, header)
 
@@ -56,16 +61,27 @@ def read_nifti(path: Path, volume: int | None) -> Scan:
     # nibabel sets memory aside before it finds that the file is short.
     if start + length > source.stat().st_size * (_BEST_GZIP_RATIO if _is_packed(source) else 1):
         raise InputError(f"{source} is cut short. Copy it again, or leave it out.")
+    make_room(path, math.prod(shape[:3]))
     slope, intercept = header.get_slope_inter()
+    slope, intercept = float(slope or 1), float(intercept or 0)
     with _open(source) as file:
-        layout = (shape[:3], dtype, start, slope or 1.0, intercept or 0.0)
+        layout = (shape[:3], dtype, start, slope, intercept)
         voxels = np.array(ArrayProxy(file, layout, mmap=False), dtype=np.float32)
         # gzip compares its checksum only on reaching the end.
         if index == count - 1:
             file.read(2**20)
-    notes += zero_undefined(voxels, "voxels")
-    pixels, spacing = to_ras(voxels, affine[:3, :3])
-    return Scan(pixels=pixels, spacing=spacing, affine=affine, format="NIfTI", notes=tuple(notes))
+    padding, undefined = zero_undefined(voxels, "voxels")
+    stored = Scan(
+        pixels=voxels,
+        affine=affine,
+        volumes=count,
+        padding=padding,
+        step=abs(slope),
+        is_8_bit=dtype == np.uint8 and (slope, intercept) == (1, 0),
+        format="NIfTI",
+        notes=(*notes, *undefined),
+    )
+    return to_ras(stored, affine[:3, :3])
 
 
 def _is_packed(path: Path) -> bool:
@@ -108,9 +124,7 @@ def _affine(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
             "Convert it from the original again."
         )
     if not usable:
-        return unit * header.get_base_affine(), [
-            "The file states no orientation. It was read as LAS, so left and right may be swapped."
-        ]
+        return unit * header.get_base_affine(), [_NO_ORIENTATION]
     # With one form, these are the same and agree.
     sform, qform = usable[0][:3, :3], usable[-1][:3, :3]
     lengths = np.linalg.norm([sform, qform], axis=1)

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from fedsim.errors import InputError
 from sites.imaging.limits import MAX_PIXELS, check_size
+from sites.imaging.memory import make_room
 from sites.imaging.scan import Scan
 from sites.imaging.volumes import zero_undefined
 
@@ -32,6 +33,9 @@ def read_picture(path: Path, format: str) -> Scan:
             check_size(path, stored.height, stored.width, len(pages), channels)
             deep = _is_deep(stored)
             narrowed = not deep and any(";16" in str(tile.args) for tile in stored.tile)
+            white_is_zero = getattr(stored, "tag_v2", {}).get(262) == _WHITE_IS_ZERO
+            mirror = (65535.0 if deep else 255.0) if white_is_zero and stored.mode != "F" else None
+            make_room(path, stored.height * stored.width * len(pages) * channels)
             frames = []
             for page in pages:
                 stored.seek(page)
@@ -42,13 +46,18 @@ def read_picture(path: Path, format: str) -> Scan:
             "Crop or downsample it, or leave it out."
         ) from error
     pixels = np.stack(frames) if len(frames) > 1 else frames[0][None]
-    notes = zero_undefined(pixels, "pixels") if deep else []
+    padding, notes = zero_undefined(pixels, "pixels") if deep else (None, [])
     if narrowed and format != "BMP":
         notes.append("Its 16 bits a channel were reduced to the highest 8.")
     if len(frames) > 1:
         notes.append(f"Its {len(frames)} pages were read as frames, not as a volume.")
     return Scan(
-        pixels=pixels, display_range=None if deep else (0, 255), format=format, notes=tuple(notes)
+        pixels=pixels,
+        padding=padding,
+        mirror=mirror,
+        display_range=None if deep else (0, 255),
+        format=format,
+        notes=tuple(notes),
     )
 
 

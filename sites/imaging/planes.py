@@ -50,6 +50,11 @@ class Plane:
     repeat: tuple[object, ...]
     """Orders the frames that share a position and a time. Equal for copies of one frame."""
     image_type: str
+    number: Numbers
+    """Its instance number or, in a file of several frames, its place there."""
+    thickness: Numbers
+    stated_step: Numbers
+    """What the header gives as the millimetres between slices."""
 
     @property
     def is_placed(self) -> bool:
@@ -86,6 +91,9 @@ def _plane(path: Path, header: "Dataset", index: int, shape: tuple[int, int, int
             index,
         ),
         image_type=image_type,
+        number=(index,) if frame_count(header) > 1 else numbers(header, "InstanceNumber"),
+        thickness=find("PixelMeasuresSequence", "SliceThickness"),
+        stated_step=find("PixelMeasuresSequence", "SpacingBetweenSlices"),
     )
 
 

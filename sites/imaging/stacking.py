@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError, first_few
 from sites.imaging.libraries import load
 from sites.imaging.planes import Plane
+from sites.imaging.scan import Unfit
 from sites.imaging.volumes import choose_volume
 
 _SAME_PLACE_MM = 0.002
@@ -23,11 +24,25 @@ class Stack:
     planes: list[Plane]
     affine: NDArray[np.float64]
     """From a slice, a row and a column to RAS millimetres."""
+    volumes: int
     notes: list[str]
 
 
 def is_one_place(planes: Sequence[Plane]) -> bool:
     return bool(np.ptp([plane.position for plane in planes], axis=0).max() < _SAME_PLACE_MM)
+
+
+def place_of(plane: Plane) -> NDArray[np.float64] | None:
+    """From a column, a row and millimetres along the normal to RAS, where the file says."""
+    if not (plane.is_placed and plane.spacing):
+        return None
+    along_row, down_column = np.reshape(plane.orientation, (2, 3))
+    axes = along_row * plane.spacing[1], down_column * plane.spacing[0]
+    affine = np.eye(4)
+    affine[:3] = _LPS_TO_RAS @ np.column_stack(
+        [*axes, np.cross(along_row, down_column), plane.position]
+    )
+    return affine
 
 
 def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:
@@ -46,7 +61,7 @@ def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:
     chosen = [place[index] for place in places]
     step = _even_step(path, chosen)
 
-    notes = []
+    notes = _missing_at_even_steps(chosen, planes, abs(float(step @ normal)))
     tilt = np.degrees(np.arccos(min(1.0, step @ normal / np.linalg.norm(step))))
     if tilt > 3:
         notes.append(f"The gantry was tilted by {tilt:.0f} degrees. The shear was not corrected.")
@@ -54,7 +69,7 @@ def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:
     axes = np.column_stack([step, down_column * first.spacing[0], along_row * first.spacing[1]])
     affine = np.eye(4)
     affine[:3] = _LPS_TO_RAS @ np.column_stack([axes, chosen[0].position])
-    return Stack(chosen, affine, notes)
+    return Stack(chosen, affine, repeats, notes)
 
 
 def _check_alike(path: Path, planes: Sequence[Plane]) -> None:
@@ -116,6 +131,37 @@ def _even_step(path: Path, planes: Sequence[Plane]) -> NDArray[np.float64]:
             f"{_name(planes[widest + 1])}. Export the whole series again, or resample it to NIfTI."
         )
     return np.asarray(step, dtype=np.float64)
+
+
+def _missing_at_even_steps(
+    chosen: Sequence[Plane], every: Sequence[Plane], step: float
+) -> list[str]:
+    """A series that lacks every other slice has no odd gap, so only its header can show it.
+
+    Scanners also leave true gaps between slices, and some give that gap as their spacing.
+    """
+    first = chosen[0]
+    thickness, stated = (
+        abs(given[0]) if given else 0 for given in (first.thickness, first.stated_step)
+    )
+    strides = set(np.diff(sorted(plane.number[0] for plane in every if plane.number)).tolist())
+    skips = len(strides) == 1 and 2 <= min(strides) < 10
+    if stated < thickness and not skips and np.isclose(stated + thickness, step, rtol=0.02):
+        return []
+    if stated:
+        lacks = step > 1.5 * (stated if skips else max(stated, thickness))
+        sign = f"the header says {stated:.3g} mm"
+    elif skips:
+        lacks, sign = step > 1.5 * thickness, f"their numbers rise by {min(strides):g}"
+    else:
+        times = step / thickness if thickness else 1
+        lacks = strides != {1} and times > 1.5 and abs(times - round(times)) < 0.02
+        sign = f"are {thickness:.3g} mm thick"
+    note = Unfit(
+        f"Slices are missing: they lie {step:.3g} mm apart, and {sign}. "
+        "Export the whole series again or, if these are all its slices, convert it to NIfTI."
+    )
+    return [note] if lacks else []
 
 
 def _name(plane: Plane) -> str:

@@ -1,12 +1,15 @@
 """What DICOM and NIfTI share: the choice among volumes, the turn to RAS, and undefined values."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.errors import InputError
 from sites.imaging.libraries import load
+from sites.imaging.scan import Scan, Unfit
 
 
 def choose_volume(path: Path, count: int, volume: int | None) -> int:
@@ -21,20 +24,22 @@ def choose_volume(path: Path, count: int, volume: int | None) -> int:
     )
 
 
-def to_ras(
-    voxels: NDArray[np.float32], axes: NDArray[np.float64]
-) -> tuple[NDArray[np.float32], tuple[float, ...]]:
+def to_ras(scan: Scan, axes: NDArray[np.float64]) -> Scan:
     """Swap and flip, without resampling, so that indices grow to right, anterior and superior.
 
-    Column i of the 3 x 3 `axes` is one step along axis i of `voxels`, in RAS millimetres.
-    Returns the voxels and their spacing.
+    Column i of the 3 x 3 `axes` is one step along axis i of the voxels, in RAS millimetres.
     """
     load("nibabel")
     from nibabel.orientations import apply_orientation
 
     turn = nearest_axes(axes)
     spacing = np.linalg.norm(axes, axis=0)[np.argsort(turn[:, 0])]
-    return np.ascontiguousarray(apply_orientation(voxels, turn)), tuple(spacing.tolist())
+    return replace(
+        scan,
+        pixels=np.ascontiguousarray(apply_orientation(scan.pixels, turn)),
+        padding=None if scan.padding is None else apply_orientation(scan.padding, turn),
+        spacing=tuple(spacing.tolist()),
+    )
 
 
 def nearest_axes(axes: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -47,10 +52,56 @@ def nearest_axes(axes: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(io_orientation(affine), dtype=np.float64)
 
 
-def zero_undefined(values: NDArray[np.float32], unit: str) -> list[str]:
-    """Set NaN and infinity to 0 in place. Returns a note if there were any."""
+def in_file_order(scan: Scan) -> NDArray[np.float32]:
+    """A volume's voxels as NIfTI stores them: `to_ras` undone."""
+    assert scan.affine is not None
+    turn = nearest_axes(scan.affine[:3, :3])
+    backwards = tuple(axis for axis, direction in turn.astype(int) if direction < 0)
+    return np.flip(scan.pixels, backwards).transpose(turn[:, 0].astype(int))
+
+
+def is_flat(scan: Scan) -> bool:
+    """Whether it is a picture in a NIfTI file."""
+    return scan.is_volume and 1 in scan.pixels.shape
+
+
+def as_picture(scan: Scan) -> Scan:
+    """A flat volume as a DICOM viewer shows that plane.
+
+    Where the file does not say how it lies, its first index is the column and its second the row.
+    """
+    assert scan.affine is not None
+    assert scan.spacing is not None
+    scale = np.diag(scan.affine)
+    # Programs that know no orientation write none, or an affine that only scales.
+    unplaced = any(isinstance(note, Unfit) for note in scan.notes) or (
+        scale.min() > 0 and np.array_equal(scan.affine, np.diag(scale))
+    )
+    flat = 2 - scan.pixels.shape[::-1].index(1)
+    steps = [step for axis, step in enumerate(scan.spacing) if axis != flat]
+
+    def turned(voxels: NDArray[Any]) -> NDArray[Any]:
+        if unplaced:
+            plane = in_file_order(replace(scan, pixels=voxels)).take(0, flat)
+        else:
+            plane = np.flip(voxels.take(0, flat))
+        return np.ascontiguousarray(plane.T)[None, :, :, None]
+
+    return replace(
+        scan,
+        pixels=turned(scan.pixels),
+        padding=None if scan.padding is None else turned(scan.padding),
+        spacing=tuple(reversed(steps)),
+        notes=tuple(note for note in scan.notes if not isinstance(note, Unfit)),
+    )
+
+
+def zero_undefined(
+    values: NDArray[np.float32], unit: str
+) -> tuple[NDArray[np.bool_] | None, list[str]]:
+    """Set NaN and infinity to 0 in place. Returns where they were and a note, if there were any."""
     undefined = ~np.isfinite(values)
     if not (count := np.count_nonzero(undefined)):
-        return []
+        return None, []
     values[undefined] = 0
-    return [f"{count} {unit} are NaN or infinite, and were set to 0."]
+    return undefined, [f"{count} {unit} are NaN or infinite, and were set to 0."]

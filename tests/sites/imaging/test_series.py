@@ -40,11 +40,14 @@ def test_each_slice_has_its_own_rescale_in_classic_and_enhanced_files(tmp_path):
         assert scan.spacing == pytest.approx(SPACING)
 
 
-def test_sectional_frames_without_geometry_are_refused(tmp_path):
+@pytest.mark.parametrize("modality", ["CT", "MR"])
+def test_frames_without_positions_are_frames_and_no_volume(tmp_path, modality):
     dataset = enhanced(slices())
+    dataset.Modality = modality
     del dataset.PerFrameFunctionalGroupsSequence
-    with pytest.raises(InputError, match=r"one\.dcm has 6 frames.*geometry"):
-        read_scan(save(dataset, tmp_path / "one.dcm"))
+    scan = read_scan(save(dataset, tmp_path / "one.dcm"))
+    assert_array_equal(scan.pixels[..., 0], dataset.pixel_array)
+    assert (scan.is_volume, scan.spacing, scan.affine) == (False, (2, 1), None)
 
 
 def test_a_spect_reconstruction_is_a_volume(tmp_path):
