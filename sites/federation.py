@@ -1,25 +1,39 @@
 """A federation: a folder with one sub-folder a site, and perhaps a federation.toml."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
+from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods.own import own_method
 from fedsim.overrides import anchor_backbone, explain, read_toml
 from fedsim.protocol import Name
+from fedsim.text import known_encoding
 from sites.case import SPLIT_NAMES
 from sites.dates import DATE_ADVICE, DateOrder, parse_date
 from sites.files import TABLE_NAMES, is_clutter
 from sites.labels import tidy_label
 
 FILE_NAME = "federation.toml"
+
+_NEARLY = re.compile(r"(.+?)\.to?ml(?:\.(?:toml|txt|rtf|docx?))?|(federation)\.(?:txt|ya?ml)")
 
 _Value = (
     Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
@@ -28,6 +42,17 @@ Structures = dict[
     Name, Annotated[list[_Value], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 ]
 """For each structure, the grey values or the colours that stand for it in masks."""
+
+
+def _tidy_aliases(aliases: Mapping[str, str]) -> dict[str, str]:
+    tidy: dict[str, str] = {}
+    for alias, label in aliases.items():
+        if (other := tidy.setdefault(tidy_label(alias), tidy_label(label))) != tidy_label(label):
+            raise ValueError(f"aliases make '{alias}' both '{other}' and '{label}'. Keep one")
+    return tidy
+
+
+_Aliases = Annotated[dict[str, Name], AfterValidator(_tidy_aliases)]
 
 
 class _Table(BaseModel):
@@ -41,6 +66,7 @@ class Columns(_Table):
     label: str | list[str] | None = None
     """A list names one column for each class."""
     patient_id: str | None = None
+    together: str | None = None
     mask: str | None = None
     acquired: str | None = None
     split: str | None = None
@@ -57,7 +83,13 @@ class _SiteEntry(_Table):
     min_class_size: int = Field(1, ge=1)
     """The site's own floor under the setting of that name."""
     structures: Structures = {}
+    aliases: _Aliases = {}
+    """The site's own, which overrule the federation's."""
     table: Path | None = None
+    encoding: str | None = None
+    """Of its table, if that is text without a byte-order mark and not in UTF-8."""
+    ids_in_names: bool = True
+    """Whether the names of files and folders may say whose an image is."""
     series: str | None = None
     date_order: DateOrder | None = None
     columns: Columns = Columns()
@@ -70,6 +102,11 @@ class _SiteEntry(_Table):
         except ValueError as error:
             raise ValueError(f"joined = {error}. {DATE_ADVICE[:-1]}") from None
 
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        return None if name is None else known_encoding(name)
+
     @field_validator("path", "table", mode="before")
     @classmethod
     def _any_slash(cls, value: object) -> object:
@@ -80,7 +117,7 @@ class _FederationFile(_Table):
     name: Name | None = None
     order: list[Name] | None = None
     synthetic: bool = False
-    aliases: dict[str, Name] = {}
+    aliases: _Aliases = {}
     structures: Structures = {}
     settings: dict[str, Any] = {}
     sites: dict[Name, _SiteEntry] = {}
@@ -91,15 +128,10 @@ class SiteSpec(_SiteEntry):
 
     name: Name
     path: Path
-    aliases: dict[str, str] = {}
+    aliases: Annotated[dict[str, str], AfterValidator(_tidy_aliases)] = {}
     synthetic: bool = False
     peers: list["SiteSpec"] = []
     """The other sites, for a simulation of pooling their data."""
-
-    @field_validator("aliases")
-    @classmethod
-    def _tidy(cls, aliases: dict[str, str]) -> dict[str, str]:
-        return {tidy_label(alias): tidy_label(label) for alias, label in aliases.items()}
 
 
 @dataclass(frozen=True)
@@ -113,6 +145,24 @@ class Federation:
     settings: dict[str, Any]
 
 
+def federation_file(folder: Path) -> Path | None:
+    """In any letter case, or with the .txt that an editor added. A near miss is refused."""
+    try:
+        names = sorted(path.name for path in folder.iterdir() if not path.is_dir())
+    except OSError:
+        names = [FILE_NAME] if os.path.lexists(folder / FILE_NAME) else []
+    found = [name for name in names if name.lower().removesuffix(".txt") == FILE_NAME]
+    if found[1:]:
+        raise InputError(f"{folder} holds {' and '.join(found)}. Keep one, as {FILE_NAME}.")
+    for name in () if found else names:
+        stem = (match[1] or match[2]) if (match := _NEARLY.fullmatch(name.lower())) else ""
+        if stem.startswith("federation") or get_close_matches(stem, ["federation"], cutoff=0.8):
+            raise InputError(
+                f"{folder / name} would not be read. Rename it to {FILE_NAME}, or move it away."
+            )
+    return folder / found[0] if found else None
+
+
 def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> Federation:
     """`guests` are further sites, by name, in folders that the federation does not list."""
     folder = folder.expanduser().resolve()
@@ -120,7 +170,7 @@ def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> F
         raise InputError(
             f"{folder} is not a folder. Give the folder that holds one sub-folder for each site."
         )
-    path = folder / FILE_NAME
+    path = federation_file(folder) or folder / FILE_NAME
     try:
         file = _FederationFile.model_validate(read_toml(path) if path.exists() else {})
         sites = _in_order(_find_sites(folder, file), file.order, path)
@@ -170,11 +220,20 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
                 f"{folder / FILE_NAME} names the site '{name}', but {path} is not a folder. "
                 "Correct the name or its path."
             )
+        if name not in file.sites and (stray := federation_file(path)):
+            raise InputError(
+                f"{stray} lies inside a site, where it would not be read. Move it to {folder}; or, "
+                f"if {path} is itself the federation, give that folder."
+            )
+        # A site whose images lie elsewhere may keep its table in the folder of its name.
+        table = entries[name].table
+        if table and table.parts[:1] == (name,) and not (path / table).exists():
+            entries[name] = entries[name].model_copy(update={"table": folder / table})
     return [_spec(name, paths[name], entry, file) for name, entry in entries.items()]
 
 
 def _spec(name: str, path: Path, entry: _SiteEntry, file: _FederationFile) -> SiteSpec:
-    common = {"aliases": file.aliases, "synthetic": file.synthetic}
+    common = {"aliases": file.aliases | entry.aliases, "synthetic": file.synthetic}
     own = {"name": name, "path": path, "structures": entry.structures or file.structures}
     return SiteSpec.model_validate(dict(entry) | common | own)
 

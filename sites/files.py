@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
+from fedsim.errors import InputError
 from sites.imaging.formats import IMAGE_SUFFIXES
 
 TABLE_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
+_DEEPEST = 100
 _NOT_DATA = {"__macosx", "__pycache__", "@eadir", "fedsim-runs", "lost+found", "$recycle.bin"}
 _NOT_DATA |= {"thumbs.db", "desktop.ini", "dicomdir", "system volume information"}
 _OUR_FOLDERS = ("fedsim.db", "CACHEDIR.TAG")  # These mark a workspace and a cache.
@@ -28,22 +30,46 @@ _COMPANIONS = (
 
 def is_clutter(path: Path) -> bool:
     """Whether an operating system or a tool left `path` behind."""
-    if path.name.startswith((".", "~$")) or path.name.lower() in _NOT_DATA:
-        return True
-    return any(os.path.lexists(path / name) for name in _OUR_FOLDERS)
+    return _is_clutter_name(path.name) or any(os.path.lexists(path / n) for n in _OUR_FOLDERS)
 
 
-def site_files(folder: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every file at any depth, from `folder` and with forward slashes. Links are followed."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    for path in sorted(folder.iterdir()):
-        if is_clutter(path):
-            continue
-        if path.is_dir():
-            yield from (f"{path.name}/{file}" for file in site_files(path, (*above, real)))
-        else:
-            yield path.name
+def _is_clutter_name(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _NOT_DATA
+
+
+def site_files(folder: Path, *, unreadable: Callable[[str], None] | None = None) -> Iterator[str]:
+    """Every file at any depth, from `folder` and with forward slashes. Links are followed.
+
+    What cannot be looked into raises `OSError`, or else is handed to `unreadable`.
+    """
+
+    def walk(below: str, above: tuple[str, ...]) -> Iterator[str]:
+        if (real := os.path.realpath(folder / below)) in above:
+            return
+        if len(above) > _DEEPEST:
+            raise InputError(
+                f"{folder / below.partition('/')[0]} holds folders that are nested over "
+                f"{_DEEPEST} deep, which is the limit. Move the images higher up."
+            )
+        with os.scandir(folder / below) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+        for entry in (entry for entry in entries if not _is_clutter_name(entry.name)):
+            try:
+                if not _is_folder(entry):
+                    yield below + entry.name
+                elif not is_clutter(Path(entry)):
+                    yield from walk(f"{below}{entry.name}/", (*above, real))
+            except OSError:
+                if not unreadable:
+                    raise
+                unreadable(below + entry.name)
+
+    return walk("", ())
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # A link that leads in a circle is no folder, and only `Path` says so without an error.
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
 
 
 def without_suffix(file: str) -> str:

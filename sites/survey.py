@@ -1,6 +1,7 @@
 """List a site's cases from its table or its class folders, with all that is wrong on the way."""
 
 from fedsim.config import Task
+from fedsim.errors import InputError
 from sites.errors import DataError
 from sites.federation import SiteSpec
 from sites.folders import list_folders
@@ -30,6 +31,8 @@ def survey(
             list_folders(spec, listing)
     except DataError as error:
         listing.problems += error.problems
+    except InputError as error:
+        listing.problems.append(str(error))
     except OSError as error:
         listing.problems.append(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and permissions."

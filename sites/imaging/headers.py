@@ -1,9 +1,12 @@
 """What a DICOM file says about its patient, study and series, read without its pixels."""
 
+import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 # These may have rows and columns, but hold a dose, a mask or a spectrum.
 _OTHER_GRIDS = ("RT Dose", "Segmentation", "Spectroscopy")
+_WIDEST_STEP_MM = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,7 @@ class DicomHeader:
     """Text that the file lacks is empty."""
 
     patient_id: str = ""
+    patient_name: str = field(default="", compare=False)
     study_date: date | None = None
     accession: str = ""
     study_uid: str = ""
@@ -44,6 +49,9 @@ class DicomHeader:
     frames: int = 1
     is_placed: bool = False
     """Whether it has a position and an orientation in the patient, so that it can be stacked."""
+    position: tuple[float, ...] = field(default=(), compare=False)
+    grid: tuple[float, ...] = field(default=(), compare=False)
+    """Orientation, pixel spacing, rows and columns, which the slices of a stack share."""
 
 
 def read_header(path: Path) -> DicomHeader | None:
@@ -75,6 +83,41 @@ def best_series(headers: Sequence[DicomHeader], series: str | None) -> list[int]
     found = [place for place, header in enumerate(headers) if matches_series(header, series)]
     wanted = series.strip().casefold()
     return [i for i in found if headers[i].series_description.casefold() == wanted] or found
+
+
+def series_keys(headers: Sequence[DicomHeader]) -> list[str]:
+    """A key for each file of one folder, equal for the files of one series.
+
+    An anonymiser that is run file by file gives every slice a series UID of its own. Such slices
+    are one series if they are alike in all else and lie in a row.
+    """
+    keys = [
+        h.series_uid or f"{h.study_uid} {h.series_number} {h.series_description or h.modality}"
+        for h in headers
+    ]
+    counts, alike = Counter(keys), defaultdict(list)
+    for place, h in enumerate(headers):
+        if counts[keys[place]] == 1 and h.is_placed and h.frames == 1:
+            whose = h.patient_id, h.study_date, h.scanner
+            alike[whose, h.series_number, h.series_description, h.modality, h.grid].append(place)
+    for places in alike.values():
+        if _in_a_row([headers[place].position for place in places]):
+            for place in places:
+                keys[place] = keys[places[0]]
+    return keys
+
+
+def _in_a_row(positions: list[tuple[float, ...]]) -> bool:
+    """On one line, and mostly a slice apart. The reader refuses the gaps among them."""
+    end = max(positions, key=lambda position: math.dist(position, positions[0]))
+    row = sorted(positions, key=lambda position: math.dist(position, end))
+    steps = sorted(math.dist(*pair) for pair in pairwise(row))
+    return (
+        bool(steps)
+        and 0 < steps[0] <= _WIDEST_STEP_MM
+        and steps[len(steps) // 2] <= 1.2 * steps[0]
+        and sum(steps) <= 1.01 * math.dist(row[0], row[-1])
+    )
 
 
 def read_tag(path: Path, keyword_or_tag: str) -> str:
@@ -109,11 +152,15 @@ def is_image(dataset: "Dataset") -> bool:
 
 
 def summarise(dataset: "Dataset") -> DicomHeader:
-    position = frame_attributes(dataset, 0, "PlanePositionSequence")
-    orientation = frame_attributes(dataset, 0, "PlaneOrientationSequence")
+    place = frame_attributes(dataset, 0, "PlanePositionSequence")
+    plane = frame_attributes(dataset, 0, "PlaneOrientationSequence")
+    position = numbers(place, "ImagePositionPatient")
+    orientation = numbers(plane, "ImageOrientationPatient")
+    sizes = (n for name in ("PixelSpacing", "Rows", "Columns") for n in numbers(dataset, name))
     maker = (text(dataset, "Manufacturer"), text(dataset, "ManufacturerModelName"))
     return DicomHeader(
         patient_id=text(dataset, "PatientID"),
+        patient_name=text(dataset, "PatientName"),
         study_date=_parse_date(text(dataset, "StudyDate")),
         accession=text(dataset, "AccessionNumber"),
         study_uid=text(dataset, "StudyInstanceUID"),
@@ -123,8 +170,9 @@ def summarise(dataset: "Dataset") -> DicomHeader:
         modality=text(dataset, "Modality"),
         scanner=" ".join(maker).strip(),
         frames=frame_count(dataset),
-        is_placed=len(numbers(position, "ImagePositionPatient")) == 3
-        and len(numbers(orientation, "ImageOrientationPatient")) == 6,
+        is_placed=len(position) == 3 and len(orientation) == 6,
+        position=position,
+        grid=tuple(round(number, 3) for number in (*orientation, *sizes)),
     )
 
 

@@ -33,7 +33,10 @@ _SYNONYMS = {
         "patient patientnum patientnumber patientno patid pid mrn subject subjectid participantid",
         "lesionid",
         "caseid",
+        *("patientcode", "patientkey", "ptid", "personid", "subjectnumber", "participant"),
+        *("medicalrecordnumber", "nhsnumber", "hospitalnumber", "pseudonym", "patientname"),
     ),
+    "together": ("together",),
     "mask": ("mask", "maskfile maskpath maskfilename maskname masks segmentation"),
     "acquired": (
         "acquired",
