@@ -5,13 +5,14 @@ from datetime import UTC
 from statistics import fmean
 from typing import Any
 
-from fedsim.errors import first_few
+from fedsim.config import ADDED_SETTINGS
 from fedsim.fingerprints import fingerprint
-from fedsim.methods import CAVEATS
+from fedsim.overrides import flatten
 from fedsim.protocol import Description
+from server.caveats import caveats
 from server.plan import Plan
 from server.results import Results
-from server.scores import changes
+from server.scores import split_by_image
 from server.store.tables import Run, Stage
 from server.store.workspace import Workspace
 from server.traffic import bytes_sent
@@ -20,6 +21,7 @@ Report = dict[str, Any]
 
 FORMAT = 1
 _SHOWN_ELSEWHERE = ("tensor_bytes", "similarity", "inherits")
+_LISTED_ANYWAY = ("method", "task", "seed", "split.folds", "split.fold")
 
 
 def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
@@ -28,15 +30,16 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
     results = Results(run)
     plan, stages = results.plan, run.stages[: results.done]
     first = next(iter(plan.sites.values()), None)
-    return {
+    report = {
         "format": FORMAT,
         **_head(workspace, run, results),
         "error": run.error,
         "parent": run.parent,
         "change": run.change,
-        "caveats": _caveats(run, plan),
         "order": list(plan.sites),
         "classes": plan.scope(results.done).classes,
+        "negative": results.negative(),
+        "copies": sum(site.left_out.get("copies", 0) for site in plan.sites.values()),
         "sites": {name: _site(run, site) for name, site in plan.sites.items()},
         "gaps": [{"site": g.site, "stage": g.stage, "taught": g.taught} for g in run.gaps],
         "stages": [_stage(run, results, stage) for stage in stages],
@@ -47,37 +50,70 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
         "software": first
         and first.software.model_dump(mode="json") | {"libraries": first.libraries},
     }
+    return report | {"caveats": caveats(report)}
 
 
 def list_runs(workspace: Workspace) -> list[Report]:
     """The head of each run's report, oldest first."""
-    heads = []
+    heads, alike = [], defaultdict(list)
     for run in map(workspace.load, workspace.run_ids()):
         results = Results(run)
-        heads.append(_head(workspace, run, results) | {"stages_done": results.done})
+        heads.append(head := _head(workspace, run, results) | {"stages_done": results.done})
+        alike[head["federation"], head["task"], head["method"]].append((head, _traits(run, head)))
+    for group in alike.values():
+        keys = _telling([traits for _, traits in group])
+        for head, traits in group:
+            head["differs"] = {key: traits.get(key) for key in keys}
     return heads
 
 
 def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None:
-    """The change from `other` to this run at their ends, on the same draws of patients.
+    """The change from `other` to this run at their ends, at the sites that both tested.
 
-    None if either is unfinished, or if they were not tested on the same cases.
+    It is paired where the test cases are the same. None if either run is unfinished, or if they
+    share no task or no site.
     """
     old, new = (Results(workspace.load(workspace.find(each))) for each in (other, run_id))
-    if not (old.complete and new.complete) or _fingerprints(old.plan) != _fingerprints(new.plan):
+    both = [s for s in new.plan.sites if old.at(old.done, [s]) and new.at(new.done, [s])]
+    if not (old.complete and new.complete and both and old.task == new.task):
         return None
-    before, after = (each.at(each.done, list(new.plan.sites)) for each in (old, new))
-    both = [name for name in after if name in before]
+    before, after = old.test(old.done, both), new.test(new.done, both)
+    return {
+        "paired": after.pairs_with(before),
+        "pooled": after.changes(before),
+        "sites": {s: new.test(new.done, [s]).changes(old.test(old.done, [s])) for s in both},
+    }
 
-    def between(sites: list[str]) -> Report:
-        return changes(new.task, [before[s] for s in sites], [after[s] for s in sites])
 
-    return {"pooled": between(both), "sites": {name: between([name]) for name in both}}
+def _traits(run: Run, head: Report) -> Report:
+    """What may tell a run from others, the most telling first."""
+    settings = flatten(run.settings)
+    settings |= {key: value for key, value in ADDED_SETTINGS.items() if key not in settings}
+    return {
+        "change": run.change and "{action} {site}".format_map(run.change),
+        **{key: value for key, value in settings.items() if key not in _LISTED_ANYWAY},
+        "data": (head["fingerprints"]["data"] or "")[:6] or None,
+        "weights": run.sites[0].description["software"]["weights"][:6] if run.sites else None,
+        "version": run.version,
+    }
+
+
+def _telling(traits: list[Report]) -> list[str]:
+    """Each key that tells more of the runs apart than those before it."""
+    keys: list[str] = []
+
+    def kinds(by: list[str]) -> int:
+        return len({fingerprint([each.get(key) for key in by]) for each in traits})
+
+    for key in dict.fromkeys(key for each in traits for key in each):
+        if kinds([*keys, key]) > kinds(keys):
+            keys.append(key)
+    return keys
 
 
 def _head(workspace: Workspace, run: Run, results: Results) -> Report:
     created = run.created if run.created.tzinfo else run.created.replace(tzinfo=UTC)
-    sites = results.plan.sites.values()
+    sites, split = list(results.plan.sites.values()), run.settings.get("split", {})
     costs = _costs(run, results.plan)
     return {
         "run": run.id,
@@ -88,6 +124,8 @@ def _head(workspace: Workspace, run: Run, results: Results) -> Report:
         "method": run.settings.get("method"),
         "task": results.task,
         "seed": run.settings.get("seed"),
+        "fold": {"number": split["fold"], "of": split["folds"]} if split.get("folds") else None,
+        "split_by_image": split_by_image(run.settings, sites),
         "fingerprints": _fingerprints(results.plan),
         "stages_planned": len(results.plan.stages),
         "summary": results.summary() | (costs if results.complete else dict.fromkeys(costs)),
@@ -112,29 +150,14 @@ def _costs(run: Run, plan: Plan) -> Report:
     } | {"bytes_sent": sum(sum(bytes_sent(run, s).values()) for s in plan.sites.values())}
 
 
-def _caveats(run: Run, plan: Plan) -> list[str]:
-    method = run.settings.get("method")
-    caveats = [CAVEATS[method]] if method in CAVEATS else []
-    if run.settings.get("split", {}).get("by") == "image":
-        caveats.append(
-            "LEAKY: the split is by image, so a patient can be in both training and test. "
-            "These scores are inflated, and serve only to compare with tables made that way."
-        )
-    elif unnamed := [name for name, site in plan.sites.items() if site.without_patient_id]:
-        caveats.append(
-            f"Some cases at {first_few(unnamed)} have no patient id. If one patient has several, "
-            "the model may be tested on patients that it learnt from, which inflates the scores."
-        )
-    return caveats
-
-
 def _site(run: Run, site: Description) -> Report:
     return {
         "joined": site.joined.isoformat() if site.joined else None,
         "group": site.group,
         "cases": sum(site.splits.values()),
-        "patients": site.patients,
+        "patients": site.patients - site.without_patient_id,
         "without_patient_id": site.without_patient_id,
+        "split_by_image": split_by_image(run.settings, [site]),
         "classes": site.classes,
         "splits": site.splits,
         "fingerprint": site.data,

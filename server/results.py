@@ -1,10 +1,11 @@
 """A run's stored test counts, and the scores that are read from them."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from fedsim.metrics import continual
 from fedsim.metrics.comparison import spread
-from fedsim.metrics.intervals import Scores, found
+from fedsim.metrics.intervals import Scores
 from fedsim.metrics.screening import Threshold, choose_threshold
 from fedsim.protocol import Evaluation
 from server import scores
@@ -36,6 +37,7 @@ class Results:
             self._results[row.stage][row.site] = scores.parse_counts(self.task, row.counts)
         self.done = len(self._results)
         """How many stages are evaluated."""
+        self._thresholds = {stage: self._threshold(stage) for stage in self._results}
 
     @property
     def complete(self) -> bool:
@@ -46,26 +48,32 @@ class Results:
         given = self._results.get(stage, {}) if self.plan.scores_all(stage) or not sites[1:] else {}
         return {name: given[name] for name in sites if name in given}
 
-    def scores(self, stage: int, sites: list[str]) -> Scores:
+    def test(self, stage: int, sites: list[str]) -> scores.Test:
         given = self.at(stage, sites)
-        described = [(self.plan.sites[name], result) for name, result in given.items()]
-        overall = scores.scorer(self.task, list(given.values())).overall()
-        return overall | scores.model_scores(described)
+        described = [self.plan.sites[name] for name in given]
+        threshold = self._thresholds.get(stage)
+        return scores.Test(self.task, self._settings, described, list(given.values()), threshold)
+
+    def scores(self, stage: int, sites: list[str]) -> Scores:
+        return self.test(stage, sites).scores()
 
     def details(self) -> Scores | None:
         if not (stage := self.done):
             return None
-        columns, threshold = self._settings["subgroups"], self._threshold(stage)
-
-        def of(sites: list[str]) -> Scores:
-            given = list(self.at(stage, sites).values())
-            return scores.details(self.task, given, columns, threshold)
-
         return {
             "stage": stage,
-            "pooled": of(self.plan.joined(stage)),
-            "sites": {s: of([s]) | {"changes": self._changes(s)} for s in self.plan.sites},
+            "pooled": self.test(stage, self.plan.joined(stage)).details(),
+            "sites": {s: self.test(stage, [s]).details() | self._past(s) for s in self.plan.sites},
         }
+
+    def negative(self) -> list[str]:
+        """The classes that count as negative in the latest stage."""
+        if not (positive := self._settings.get("positive")):
+            return []
+        classes = {label for site in self.plan.sites.values() for label in site.classes}
+        if "negative" in self._settings:  # The sites of a record without it counted every class.
+            classes &= {*self.plan.scope(self.done).classes, *self._settings["negative"]}
+        return sorted(classes - {*positive})
 
     def summary(self) -> Scores:
         task, plan, main = self.task, self.plan, scores.MAIN_SCORE[self.task]
@@ -91,14 +99,14 @@ class Results:
         }
 
     def _main(self, stage: int, sites: list[str]) -> float | None:
-        return scores.main_score(self.task, list(self.at(stage, sites).values()))
+        return self.test(stage, sites).scorer.values()[scores.MAIN_SCORE[self.task]]
 
     def _within_sites(self) -> Scores:
         """Unlike the pooled score, it gains nothing from knowing which classes a site has."""
         if self.task != "classification":
             return {}
         given = self.at(self.done, list(self.plan.sites)).values()
-        each = (found(scores.scorer(self.task, [r]).series()["balanced_accuracy"]) for r in given)
+        each = (scores.scorer(self.task, [result]).by_class().value() for result in given)
         return {"site_mean_balanced": spread(each).mean}
 
     def _sequence(self, matrix: continual.Matrix) -> Scores:
@@ -119,18 +127,49 @@ class Results:
         return sum(site.test.get(label, 0) for label in known) / len(known) / site.splits["test"]
 
     def _threshold(self, stage: int) -> Threshold | None:
-        if not self._settings["positive"]:
+        if not (self._settings["positive"] and self.plan.scores_all(stage)):
             return None
         given = self.at(stage, self.plan.joined(stage)).values()
         positives = (r.validation_positives for r in given if isinstance(r, Evaluation))
         return choose_threshold(positives, self._settings["target_sensitivity"])
 
-    def _changes(self, site: str) -> Scores:
-        own = next(stage for stage in self.plan.stages if site in self.plan.joined(stage))
+    def _past(self, site: str) -> Scores:
+        """What changed at a site in its own turn, and since."""
+        turn = next(stage for stage in self.plan.stages if site in self.plan.joined(stage))
+        tests = {stage: self.test(stage, [site]) for stage in range(turn - 1, self.done + 1)}
+        tests = {stage: test for stage, test in tests.items() if test.results}
+        periods = {"on_joining": (turn - 1, turn), "since_joining": (turn, self.done)}
 
-        def between(first: int, second: int) -> Scores | None:
-            before, after = (list(self.at(stage, [site]).values()) for stage in (first, second))
-            known = first < second and before and after
-            return scores.changes(self.task, before, after) if known else None
+        def over(changes: Callable[[scores.Test, scores.Test], Scores]) -> Scores:
+            return {
+                name: changes(tests[end], tests[start])
+                if start < end and {start, end} <= tests.keys()
+                else None
+                for name, (start, end) in periods.items()
+            }
 
-        return {"on_joining": between(own - 1, own), "since_joining": between(own, self.done)}
+        states = {
+            "waiting": turn > self.done,
+            "no_cases": not self.plan.sites[site].splits["test"],
+            "untested": not {turn, self.done} <= tests.keys(),
+            "latest": turn == self.done,
+            "compared": True,
+        }
+        state = next(name for name, holds in states.items() if holds)
+        since = {stage: test.scorer.values() for stage, test in tests.items() if stage >= turn}
+        return {
+            "changes": over(scores.Test.changes),
+            "class_changes": over(scores.Test.class_changes),
+            "history": {"turn": turn, "state": state, "best": _best(since, self.done)},
+        }
+
+
+def _best(by_stage: dict[int, dict[str, float | None]], latest: int) -> Scores:
+    """For each score, the first stage that had its highest value, and how far it is below that."""
+    best = {}
+    for name, now in by_stage.get(latest, {}).items():
+        if now is not None:
+            values = {stage: scores[name] or 0.0 for stage, scores in by_stage.items()}
+            stage = max(values, key=values.__getitem__)
+            best[name] = {"stage": stage, "score": values[stage], "below": values[stage] - now}
+    return best

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim import protocol
-from fedsim.metrics.intervals import resample
 from fedsim.metrics.ranking import ranking
 from fedsim.metrics.reliability import confidence_bins
+from fedsim.metrics.shares import resample
 
 FEWEST_IN_GROUP, FEWEST_PATIENTS_IN_GROUP = 10, 3
 
@@ -25,6 +25,7 @@ def class_counts(
     patients: NDArray[Any],
     seed: int,
     positive: Collection[str] = (),
+    negative: Collection[str] = (),
 ) -> protocol.ClassCounts:
     """`probabilities` [n, classes] are the model's, and `labels` [n] may name other classes."""
     answers = np.array(classes)[probabilities.argmax(axis=1)]
@@ -50,7 +51,7 @@ def class_counts(
         },
         confidence=confidence_bins(probabilities.max(axis=1), labels == answers),
         screening=(
-            patient_ranking(labels, probabilities, classes, patients, positive)
+            patient_ranking(labels, probabilities, classes, patients, positive, negative)
             if positive
             else None
         ),
@@ -63,13 +64,19 @@ def patient_ranking(
     classes: Sequence[str],
     patients: NDArray[Any],
     positive: Collection[str],
+    negative: Collection[str] = (),
 ) -> protocol.Ranking:
-    """A patient is as positive, and looks as suspicious, as the worst of their cases."""
+    """A patient is as positive, and looks as suspicious, as the worst of their cases.
+
+    Only the model's other classes and `negative` are negative. A patient who is not positive but
+    has a case of any further class may be either, and is left out.
+    """
     names, owners = np.unique(patients, return_inverse=True)
-    suspicion, truth = np.zeros(len(names)), np.zeros(len(names), dtype=bool)
+    suspicion, (truth, unknown) = np.zeros(len(names)), np.zeros((2, len(names)), dtype=bool)
     np.maximum.at(suspicion, owners, probabilities[:, np.isin(classes, list(positive))].sum(axis=1))
     np.logical_or.at(truth, owners, np.isin(labels, list(positive)))
-    return ranking(suspicion, truth)
+    np.logical_or.at(unknown, owners, ~np.isin(labels, [*classes, *negative]))
+    return ranking(suspicion[truth | ~unknown], truth[truth | ~unknown])
 
 
 def mask_counts(

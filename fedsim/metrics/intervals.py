@@ -1,102 +1,96 @@
-"""95% intervals from resampling patients, which sites do on their own and the server adds up.
+"""95% intervals for scores between 0 and 1, and the form in which a report gives them."""
 
-A series is a float array [1 + RESAMPLES]: a quantity as it was found, and then in each draw. It
-holds NaN where the quantity is undefined.
-"""
-
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from fedsim.protocol import RESAMPLES
-
-Series = NDArray[np.float64]
 Interval = list[float]
 Scores = dict[str, Any]
 
-FEWEST_PATIENTS = 5
-_TAIL = 0.025
+FEWEST_PATIENTS = 10
+TAIL = 0.025
 
 
-def resample(values: NDArray[Any], patients: NDArray[Any], seed: int) -> NDArray[np.float64]:
-    """The sums [k, RESAMPLES] of `values` [n, k] when `patients` [n] are drawn with replacement."""
-    names, owners = np.unique(patients, return_inverse=True)
-    sums, count = np.zeros((len(names), values.shape[1])), len(names)
-    np.add.at(sums, owners, values)
-    generator = np.random.default_rng(seed)
-    times = (
-        np.bincount(generator.integers(max(count, 1), size=count), minlength=count)
-        for _ in range(RESAMPLES)
-    )
-    return np.stack([drawn @ sums for drawn in times], axis=1)
+class Estimate(NamedTuple):
+    value: float | None
+    interval: Interval | None
 
 
-def ratio(part: Series, whole: Series) -> Series:
-    return np.where(whole > 0, part / np.where(whole > 0, whole, 1), np.nan)
+UNDEFINED = Estimate(None, None)
 
 
-def defined_mean(rows: Series) -> Series:
-    """Over the first axis, of the entries that are not NaN."""
-    return ratio(np.nansum(rows, axis=0), np.isfinite(rows).sum(axis=0))
+def bounded_interval(mean: float, variance: float, patients: float) -> Interval:
+    """For a mean over `patients` values in 0 to 1, where `variance` is that of the mean.
 
+    Few patients may hide a kind that fails, or one that succeeds. So each bound adds one patient
+    at 0 or at 1, and is a quantile of the Beta with the moments of the randomly weighted mean.
+    Where all values are 0 or 1, that is Clopper and Pearson's interval.
+    """
+    among = min(variance * patients, mean * (1 - mean))
 
-def found(series: Series) -> float | None:
-    return None if np.isnan(series[0]) else float(series[0])
+    def bound(added: float, quantile: float) -> float:
+        centre = (patients * mean + added) / (patients + 1)
+        if abs(mean - added) < 1e-12:
+            return added
+        squares = patients * (among + (mean - centre) ** 2) + (added - centre) ** 2
+        size = centre * (1 - centre) * (patients + 1) * (patients + 2) / squares - 1
+        return float(betaincinv(size * centre, size * (1 - centre), quantile))
+
+    return [bound(0.0, TAIL), bound(1.0, 1 - TAIL)]
 
 
 def exact_interval(share: float, trials: float) -> Interval:
     """Clopper and Pearson's."""
-    hits, misses = share * trials, (1 - share) * trials
-    return [
-        float(betaincinv(hits, misses + 1, _TAIL)) if hits else 0.0,
-        float(betaincinv(hits + 1, misses, 1 - _TAIL)) if misses else 1.0,
-    ]
+    return bounded_interval(share, share * (1 - share) / trials, trials)
 
 
-def estimates(series: dict[str, tuple[Series, float]], patients: int) -> Scores:
-    """Each share with its interval. The second of a pair is how many patients it rests on."""
-    scores = {name: found(each) for name, (each, _) in series.items()}
-    intervals: dict[str, Interval | None] = dict.fromkeys(series)
-    if patients < FEWEST_PATIENTS:
-        return scores | {"intervals": intervals, "undefined": {"intervals": _too_few(patients)}}
-    for name, (each, trials) in series.items():
-        if (score := scores[name]) is not None:
-            middle = _middle(each)
-            spread = middle is not None and middle[1] - middle[0] > 1e-12
-            intervals[name] = middle if spread else exact_interval(score, trials)
-    return scores | {"intervals": intervals, "undefined": {}}
+def exact(hits: float, trials: float) -> Estimate:
+    return Estimate(hits / trials, exact_interval(hits / trials, trials)) if trials else UNDEFINED
 
 
-def explained(scores: Scores, reasons: dict[str, str]) -> Scores:
-    """With the reason for each of these scores that is None."""
-    missing = {name: reason for name, reason in reasons.items() if scores[name] is None}
-    return scores | {"undefined": scores["undefined"] | missing}
+def mean_of(parts: Sequence[Estimate], inflation: float = 1.0) -> Estimate:
+    """The mean of those that are defined. Their distances to each bound add up in squares.
+
+    `inflation` multiplies the squares: 1 for independent parts, their number for parts that
+    always err together.
+    """
+    if not (given := [part for part in parts if part.value is not None]):
+        return UNDEFINED
+    values = np.array([part.value for part in given])
+    mean = float(values.mean())
+    if not all(part.interval for part in given):
+        return Estimate(mean, None)
+    gaps = np.abs(np.array([part.interval for part in given]) - values[:, None])
+    below, above = np.minimum(np.sqrt(inflation * (gaps**2).sum(0)), gaps.sum(0)) / len(given)
+    return Estimate(mean, [mean - float(below), mean + float(above)])
 
 
-def change(before: Series, after: Series, patients: int) -> Scores:
-    """Both series must come from the same draws of the same patients."""
-    difference = found(after - before)
-    enough = difference is not None and patients >= FEWEST_PATIENTS
-    interval = _middle(after - before) if enough else None
-    return {
-        "before": found(before),
-        "after": found(after),
-        "difference": difference,
-        "interval": interval,
-        "verdict": interval and _verdict(*interval),
+def unit_of(cases: int, without_id: float, units: int) -> str:
+    """What to call the `units` that were drawn, if so many of the `cases` have no patient id."""
+    if not without_id:
+        return "patients"
+    if without_id < cases:
+        return "patients or images"
+    return "images" if units == cases else "studies or images"
+
+
+def reported(
+    estimates: Mapping[str, Estimate], reasons: Mapping[str, str], units: int, unit: str
+) -> Scores:
+    """With `intervals`, and in `undefined` the reason for whatever is None."""
+    enough = units >= FEWEST_PATIENTS
+    undefined = {name: reasons[name] for name, each in estimates.items() if each.value is None}
+    if not enough:
+        undefined["intervals"] = (
+            f"An interval needs {FEWEST_PATIENTS} test {unit}, and this rests on {units}."
+        )
+    return {name: each.value for name, each in estimates.items()} | {
+        "intervals": {name: each.interval if enough else None for name, each in estimates.items()},
+        "undefined": undefined,
     }
 
 
-def _verdict(low: float, high: float) -> str:
-    return "better" if low > 1e-12 else "worse" if high < -1e-12 else "noise"
-
-
-def _middle(series: Series) -> Interval | None:
-    draws = series[1:][np.isfinite(series[1:])]
-    return np.quantile(draws, [_TAIL, 1 - _TAIL]).tolist() if len(draws) else None
-
-
-def _too_few(patients: int) -> str:
-    return f"An interval needs {FEWEST_PATIENTS} test patients, and this rests on {patients}."
+def estimate_in(scores: Scores, name: str) -> Estimate:
+    return Estimate(scores[name], scores["intervals"][name])

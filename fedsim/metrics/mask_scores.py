@@ -5,17 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsim.metrics import segmentation
-from fedsim.metrics.intervals import (
-    FEWEST_PATIENTS,
-    Scores,
-    Series,
-    defined_mean,
-    estimates,
-    exact_interval,
-    explained,
-    ratio,
-)
-from fedsim.metrics.screening import Threshold
+from fedsim.metrics.intervals import Estimate, Scores, exact_interval
+from fedsim.metrics.scorer import TaskScores
+from fedsim.metrics.shares import Shares
 from fedsim.protocol import RESAMPLES, MaskCounts
 
 _REASONS = {
@@ -24,44 +16,39 @@ _REASONS = {
 }
 
 
-class MaskScores:
-    def __init__(self, parts: Sequence[MaskCounts]) -> None:
-        self.cases = sum(part.cases for part in parts)
-        self.patients = sum(part.patients for part in parts)
+class MaskScores(TaskScores):
+    def __init__(self, parts: Sequence[MaskCounts], unit: str = "patients") -> None:
+        super().__init__(parts, unit)
         self._table = segmentation.pooled(part.structures for part in parts)
-        sums = np.zeros((2, len(self._table), 1 + RESAMPLES))
-        for index, (name, overlap) in enumerate(self._table.items()):
-            sums[:, index, 0] = overlap.dice, overlap.present
-            for draws in (part.draws[name] for part in parts if name in part.draws):
-                sums[:, index, 1:] += np.array([draws.dice, draws.present])
-        self._dice = ratio(*sums)
+        names = list(self._table)
+        dice, present = sums = np.zeros((2, len(parts), len(names), 1 + RESAMPLES))
+        for own, part in zip(sums.swapaxes(0, 1), parts, strict=True):
+            for name, overlap in part.structures.items():
+                own[:, names.index(name), 0] = overlap.dice, overlap.present
+                own[:, names.index(name), 1:] = part.draws[name].dice, part.draws[name].present
+        self._dice = Shares(names, dice, present, parts, binary=False, graded=True)
 
-    def series(self) -> dict[str, Series]:
-        return {"dice": defined_mean(self._dice)}
+    def by_class(self) -> Shares:
+        return self._dice.defined()
+
+    def means(self) -> dict[str, Shares]:
+        return {"dice": self.by_class()}
 
     def overall(self) -> Scores:
+        each = self._dice.each()
         structures = {
-            name: self._scores(dice, {name: overlap})
+            name: self._scores(each[name], {name: overlap})
             | {"present": overlap.present, "absent": overlap.absent}
-            for (name, overlap), dice in zip(self._table.items(), self._dice, strict=True)
+            for name, overlap in self._table.items()
         }
-        scores = self._scores(self.series()["dice"], self._table)
-        return {"n": self.cases, "patients": self.patients, **scores, "structures": structures}
+        scores = self._scores(self.by_class().mean(), self._table)
+        return self._sizes() | scores | {"structures": structures}
 
-    def details(self, threshold: Threshold | None = None) -> Scores:
-        return {}
-
-    def _scores(self, dice: Series, table: segmentation.Overlaps) -> Scores:
-        present = max((overlap.present for overlap in table.values()), default=0)
-        absent = max((overlap.absent for overlap in table.values()), default=0)
-        scores = estimates({"dice": (dice, self._as_patients(present))}, self.patients)
-        scores["false_alarm_rate"] = rate = segmentation.false_alarm_rate(table)
-        scores["intervals"]["false_alarm_rate"] = (
-            exact_interval(rate, self._as_patients(absent))
-            if rate is not None and self.patients >= FEWEST_PATIENTS
-            else None
-        )
-        return explained(scores, _REASONS)
-
-    def _as_patients(self, cases: int) -> float:
-        return max(cases * self.patients / max(self.cases, 1), 1)
+    def _scores(self, dice: Estimate, table: segmentation.Overlaps) -> Scores:
+        alarms = Estimate(segmentation.false_alarm_rate(table), None)
+        if alarms.value is not None:
+            # No draw counts these, so they are taken to be as bunched as the most bunched cases.
+            bunch = max(self.cases / self.patients, *(self._dice.totals / self._dice.patients))
+            patients = max(overlap.absent for overlap in table.values()) / float(bunch)
+            alarms = alarms._replace(interval=exact_interval(alarms.value, max(patients, 1)))
+        return self._reported({"dice": dice, "false_alarm_rate": alarms}, _REASONS)

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores, exact_interval, explained
+from fedsim.metrics.intervals import UNDEFINED, Scores, exact, reported
 from fedsim.metrics.ranking import EDGES, Curve, summed
 from fedsim.protocol import Histogram, Ranking
+
+FEWEST_POSITIVES = 5
+"""Among the validation patients, to choose a threshold by."""
 
 
 class Threshold(NamedTuple):
@@ -20,52 +23,49 @@ class Threshold(NamedTuple):
 def choose_threshold(validation: Iterable[Histogram], target: float) -> Threshold:
     """The highest that flags at least `target` of the positive validation patients."""
     flagged = summed(validation)[::-1].cumsum()[::-1]
-    if (patients := int(flagged[0])) < FEWEST_PATIENTS:
+    if (patients := int(flagged[0])) < FEWEST_POSITIVES:
         return Threshold(target, None, patients)
     return Threshold(target, int(np.flatnonzero(flagged / patients >= target)[-1]), patients)
 
 
-def screening(parts: Iterable[Ranking], threshold: Threshold) -> Scores:
+def screening(parts: Iterable[Ranking], threshold: Threshold, unit: str = "patients") -> Scores:
     curve = Curve(parts)
-    area, ups, downs = curve.area(), int(curve.positive.sum()), int(curve.negative.sum())
-    scores: Scores = {
-        "target_sensitivity": threshold.target,
-        "positive": ups,
-        "negative": downs,
-        "auroc": area and area.value,
-        "roc": curve.points(),
+    ups, downs = int(curve.positive.sum()), int(curve.negative.sum())
+    reasons = {
+        "sensitivity": f"None of the test {unit} is positive.",
+        "specificity": f"None of the test {unit} is negative.",
+        "ppv": f"None of the test {unit} was flagged.",
+        "npv": f"None of the test {unit} was cleared.",
     }
-    shares = dict.fromkeys(("sensitivity", "specificity", "ppv", "npv"), (0, 0))
+    counts: Scores = dict.fromkeys(("threshold", "missed", "false_alarms"))
+    estimates, unchosen = dict.fromkeys(reasons, UNDEFINED), {}
     if threshold.bin is None:
-        scores |= dict.fromkeys(("threshold", "missed", "false_alarms"))
         reason = (
-            f"Choosing a threshold needs {FEWEST_PATIENTS} positive validation patients, and the "
+            f"Choosing a threshold needs {FEWEST_POSITIVES} positive validation {unit}, and the "
             f"sites so far have {threshold.patients}."
         )
-        reasons = dict.fromkeys(("threshold", "missed", "false_alarms", *shares), reason)
+        reasons, unchosen = dict.fromkeys(reasons, reason), dict.fromkeys(counts, reason)
     else:
         missed = int(curve.positive[: threshold.bin].sum())
         alarms = int(curve.negative[threshold.bin :].sum())
-        scores |= {
-            "threshold": float(EDGES[threshold.bin]),
-            "missed": missed,
-            "false_alarms": alarms,
+        found, cleared = ups - missed, downs - alarms
+        counts |= {"threshold": float(EDGES[threshold.bin]), "missed": missed}
+        counts["false_alarms"] = alarms
+        estimates = {
+            "sensitivity": exact(found, ups),
+            "specificity": exact(cleared, downs),
+            "ppv": exact(found, found + alarms),
+            "npv": exact(cleared, cleared + missed),
         }
-        shares = {
-            "sensitivity": (ups - missed, ups),
-            "specificity": (downs - alarms, downs),
-            "ppv": (ups - missed, ups - missed + alarms),
-            "npv": (downs - alarms, downs - alarms + missed),
-        }
-        reasons = {
-            "sensitivity": "No test patient is positive.",
-            "specificity": "No test patient is negative.",
-            "ppv": "No patient was flagged.",
-            "npv": "Every patient was flagged.",
-        }
-    scores |= {name: hits / n if n else None for name, (hits, n) in shares.items()}
-    scores["intervals"] = {"auroc": area and area.interval(1)} | {
-        name: exact_interval(hits / n, n) if n else None for name, (hits, n) in shares.items()
+    reasons["auroc"] = f"AUROC needs both positive and negative test {unit}."
+    scores = reported(estimates | {"auroc": curve.area()}, reasons, ups + downs, unit)
+    return {
+        "target_sensitivity": threshold.target,
+        "unit": unit,
+        "positive": ups,
+        "negative": downs,
+        **counts,
+        **scores,
+        "undefined": scores["undefined"] | unchosen,
+        "roc": curve.points(),
     }
-    reasons["auroc"] = "AUROC needs both positive and negative test patients."
-    return explained(scores | {"undefined": {}}, reasons)

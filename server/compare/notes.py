@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedsim.errors import first_few
-from fedsim.metrics.intervals import FEWEST_PATIENTS
+from fedsim.metrics.screening import FEWEST_POSITIVES
 from server.compare import tables
 from server.compare.design import Row
 from server.reports import Report
@@ -56,7 +56,7 @@ def on_screening(reports: Sequence[Report]) -> list[str]:
         )
         if screening["threshold"] is None:
             notes.append(
-                f"A run with under {FEWEST_PATIENTS} positive validation patients has no "
+                f"A run with under {FEWEST_POSITIVES} positive validation patients has no "
                 "threshold, and is left out of those two means."
             )
     return list(dict.fromkeys(notes))

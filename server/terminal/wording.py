@@ -5,13 +5,28 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from fedsim.errors import first_few
 from server.store.workspace import Workspace
+
+_MISSING = {
+    "not_recorded": "Not recorded at {}.",
+    "too_few": "Recorded at {}, but no row has those cases: the groups there are too small to send.",
+    "partly": "Some cases at {} are in no row: they are blank, or would give a small group away.",
+}
 
 
 def percent(score: float | None) -> str:
     return "-" if score is None else f"{100 * score:.1f}"
+
+
+def missing_from(subgroups: Mapping[str, Any]) -> list[str]:
+    """Sentences on the sites whose test cases are in no row of a column's subgroups."""
+    named = ((text, subgroups[key]) for key, text in _MISSING.items())
+    return [text.format(first_few(sites, 20)) for text, sites in named if sites]
 
 
 def command_line(workspace: Workspace, *words: str) -> str:

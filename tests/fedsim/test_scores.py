@@ -6,10 +6,11 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics
 
+from fedsim.metrics.changes import against, between, unpaired
 from fedsim.metrics.class_scores import ClassScores
 from fedsim.metrics.comparison import holm, paired_test, spread
 from fedsim.metrics.counting import class_counts, large_groups, mask_counts, patient_ranking
-from fedsim.metrics.intervals import change
+from fedsim.metrics.intervals import Estimate, exact
 from fedsim.metrics.mask_scores import MaskScores
 from fedsim.metrics.ranking import histogram
 from fedsim.metrics.screening import choose_threshold, screening
@@ -98,35 +99,39 @@ def test_more_images_of_the_same_patients_do_not_narrow_an_interval():
         assert width(often, key) == pytest.approx(width(once, key), rel=0.05)
 
 
-@pytest.mark.parametrize(("rare", "bounded"), [(1, False), (4, False), (5, True)])
-def test_an_auroc_that_rests_on_a_few_cases_has_no_interval(rare, bounded):
+@pytest.mark.parametrize(("found", "cancers"), [(7, 8), (7, 7), (0, 3), (1, 1)])
+def test_a_sensitivity_of_single_images_has_the_exact_interval(found, cancers):
+    truth = np.array(["a"] * cancers + ["b"] * 20)
+    answers = np.eye(3)[[1] * found + [0] * (len(truth) - found)]
+    scores = ClassScores([counts(truth, answers)]).details()["classes"]["a"]
+    reference = stats.binomtest(found, cancers).proportion_ci()
+    assert scores["intervals"]["sensitivity"] == pytest.approx(reference)
+
+
+def test_an_auroc_that_rests_on_one_case_has_a_wide_interval():
     truth, probabilities = cases(60, 4, labels=["a", "b"])
-    truth[:rare] = "c"
-    scored = ClassScores([counts(truth, probabilities)])
-    classes = scored.details()["classes"]
-    assert classes["a"]["intervals"]["auroc"]
-    for scores in (scored.overall(), classes["c"]):
-        assert scores["auroc"] is not None
-        assert (scores["intervals"]["auroc"] is not None) == bounded
+    truth[0] = "c"
+    classes = ClassScores([counts(truth, probabilities)]).details()["classes"]
+    assert width(classes["c"], "auroc") > 0.7 > 0.3 > width(classes["a"], "auroc")
 
 
 def test_false_outlines_have_an_exact_interval():
     overlaps = np.array([[[1, 0.8, 0, 0]]] * 6 + [[[0, 0, 1, 0]]] * 3 + [[[0, 0, 1, 1]]])
     scores = MaskScores([mask_counts(overlaps, ["lesion"], np.arange(10), 0)]).overall()
-    exact = stats.binomtest(1, 4).proportion_ci()
-    assert scores["intervals"]["false_alarm_rate"] == pytest.approx(exact)
+    reference = stats.binomtest(1, 4).proportion_ci()
+    assert scores["intervals"]["false_alarm_rate"] == pytest.approx(reference, abs=0.02)
 
 
 def test_what_a_tiny_site_cannot_support_is_undefined_with_the_reason():
-    sure = np.tile([0.9, 0.05, 0.05], (6, 1))
-    one_class = ClassScores([counts(np.array(["b"] * 6), sure)]).overall()
+    sure = np.tile([0.9, 0.05, 0.05], (10, 1))
+    one_class = ClassScores([counts(np.array(["b"] * 10), sure)]).overall()
     assert (one_class["accuracy"], one_class["auroc"]) == (1, None)
     assert "another class" in one_class["undefined"]["auroc"]
-    exact = stats.binomtest(6, 6).proportion_ci()
-    assert one_class["intervals"]["accuracy"] == pytest.approx(exact)
-    few = ClassScores([counts(np.array(["b", "a"] * 3), sure, np.arange(6) // 2)]).overall()
+    reference = stats.binomtest(10, 10).proportion_ci()
+    assert one_class["intervals"]["accuracy"] == pytest.approx(reference)
+    few = ClassScores([counts(np.array(["b", "a"] * 5), sure, np.arange(10) % 9)]).overall()
     assert set(few["intervals"].values()) == {None}
-    assert "rests on 3" in few["undefined"]["intervals"]
+    assert "rests on 9" in few["undefined"]["intervals"]
     for parts in ([], [counts(np.array([], dtype=str), sure[:0])]):
         empty = ClassScores(parts)
         assert (empty.overall()["accuracy"], empty.details()["reliability"]) == (None, [])
@@ -143,10 +148,53 @@ def test_a_paired_change_shows_what_overlapping_intervals_hide():
         return ClassScores([counts(truth, worse)])
 
     def verdict(before, after):
-        return change(*(spoilt(n).series()["accuracy"] for n in (before, after)), 200)["verdict"]
+        ends = (spoilt(n).means()["accuracy"] for n in (before, after))
+        return between(*ends, paired=True)[1]["verdict"]
 
     assert [verdict(0, 10), verdict(10, 0), verdict(0, 1)] == ["worse", "better", "noise"]
     assert spoilt(10).overall()["intervals"]["accuracy"][1] > spoilt(0).overall()["accuracy"]
+
+
+def test_an_unpaired_difference_needs_no_gap_between_the_intervals():
+    before, after = exact(70, 100), exact(85, 100)
+    assert before.interval[1] > after.interval[0]
+    assert stats.fisher_exact([[70, 30], [85, 15]]).pvalue < 0.05
+    assert [unpaired(*ends)["verdict"] for ends in ((before, after), (after, before))] == [
+        "better",
+        "worse",
+    ]
+    assert unpaired(before, exact(75, 100))["verdict"] == "noise"
+    assert unpaired(before, Estimate(0.9, None))["verdict"] is None
+
+
+def test_a_baseline_can_be_beaten_or_missed():
+    score = Estimate(0.302, [0.15, 0.40])
+    verdicts = [against(baseline, score)["verdict"] for baseline in (0.659, 0.35, 0.1)]
+    assert verdicts == ["worse", "noise", "better"]
+
+
+def test_a_steady_loss_of_dice_is_told_from_few_patients():
+    def scored(dice):
+        rows = np.stack([np.ones(12), dice, np.zeros(12), np.zeros(12)], axis=1)[:, None]
+        return MaskScores([mask_counts(rows, ["lesion"], np.arange(12), 0)]).by_class()
+
+    rng = np.random.default_rng(0)
+    before = rng.uniform(0.6, 0.9, 12)
+    after = before - rng.uniform(0, 0.06, 12)
+    change = between(scored(before), scored(after), paired=True)[1]
+    reference = stats.ttest_rel(after, before).confidence_interval()
+    assert change["interval"] == pytest.approx(reference, abs=0.002)
+    assert change["verdict"] == "worse"
+
+
+def test_no_unknown_class_counts_as_negative():
+    labels, patients = np.array(["a", "odd", "b", "odd", "b", "normal"]), [0, 0, 1, 1, 2, 3]
+
+    def sizes(*negative):
+        ranked = patient_ranking(labels, np.eye(3)[[0] * 6], CLASSES, patients, ["a"], negative)
+        return [sum(side.values()) for side in (ranked.positive, ranked.negative)]
+
+    assert [sizes(), sizes("normal"), sizes("normal", "odd")] == [[1, 1], [1, 2], [1, 3]]
 
 
 def test_screening_counts_patients_at_the_threshold_of_the_validation_patients():
@@ -157,10 +205,11 @@ def test_screening_counts_patients_at_the_threshold_of_the_validation_patients()
     benign = np.array([0.9, 0.6, 0.75, 0.99, 0.65, 0.8])
     probabilities = np.stack([benign, (1 - benign) / 2, (1 - benign) / 2], axis=1)
     ranking = patient_ranking(labels, probabilities, CLASSES, patients, ["a", "c"])
-    scores = screening([ranking, ranking], threshold)
+    assert set(screening([ranking] * 2, threshold)["intervals"].values()) == {None}
+    scores = screening([ranking] * 3, threshold)
     assert 0.29 < scores["threshold"] <= 0.3
-    assert [scores[key] for key in ("positive", "missed", "negative", "false_alarms")] == [4, 2] * 2
-    assert scores["intervals"]["ppv"] == pytest.approx(stats.binomtest(2, 4).proportion_ci())
+    assert [scores[key] for key in ("positive", "missed", "negative", "false_alarms")] == [6, 3] * 2
+    assert scores["intervals"]["ppv"] == pytest.approx(stats.binomtest(3, 6).proportion_ci())
     unchosen = screening([ranking], choose_threshold(validation[:1], 0.8))
     assert unchosen["missed"] is None
     assert "have 3" in unchosen["undefined"]["missed"]

@@ -94,14 +94,16 @@ def test_the_report_tells_what_was_sent_and_names_no_case(scored, command):
     assert "By Sex" in text
 
 
-def test_runs_are_compared_only_on_the_same_split(scored):
+def test_runs_are_paired_only_on_the_same_split(scored):
     report, store = scored.report, Workspace(scored.workspace)
     same, other = (scored.run(method="simplecil", seed=seed) for seed in (0, 1))
     change = compare_runs(store, report["run"], same["run"])["pooled"]["accuracy"]
     ends = [each["summary"]["final_accuracy"] for each in (same, report)]
     assert [change["before"], change["after"]] == ends
-    assert compare_runs(store, same["run"], same["run"])["pooled"]["accuracy"]["interval"] == [0, 0]
-    assert compare_runs(store, report["run"], other["run"]) is None
+    paired, apart = (compare_runs(store, same["run"], each["run"]) for each in (same, other))
+    assert (paired["paired"], apart["paired"]) == (True, False)
+    assert paired["pooled"]["accuracy"]["interval"] == pytest.approx([0, 0], abs=0.06)
+    assert np.ptp(apart["pooled"]["accuracy"]["interval"]) > 0.25
     assert report["fingerprints"]["data"] == other["fingerprints"]["data"]
 
 

@@ -1,0 +1,148 @@
+"""Shares of cases, whose errors are told by resampling patients. Sites draw, and send only sums.
+
+A series is a float array [1 + RESAMPLES]: a sum as it was found, and then in each draw.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from fedsim.metrics.intervals import TAIL, UNDEFINED, Estimate, bounded_interval, mean_of
+from fedsim.protocol import RESAMPLES, Counts
+
+Floats = NDArray[np.float64]
+
+
+def resample(values: NDArray[Any], patients: NDArray[Any], seed: int) -> Floats:
+    """The sums [k, RESAMPLES] of `values` [n, k] when `patients` [n] are drawn with replacement."""
+    names, owners = np.unique(patients, return_inverse=True)
+    sums, count = np.zeros((len(names), values.shape[1])), len(names)
+    np.add.at(sums, owners, values)
+    generator = np.random.default_rng(seed)
+    times = (
+        np.bincount(generator.integers(max(count, 1), size=count), minlength=count)
+        for _ in range(RESAMPLES)
+    )
+    return np.stack([drawn @ sums for drawn in times], axis=1)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """`part` over `whole`, each [sites, names, series], where sites add up."""
+
+    names: Sequence[str]
+    part: Floats
+    whole: Floats
+    sites: Sequence[Counts]
+    binary: bool = True
+    """Whether a case adds either 0 or 1 to each sum."""
+    graded: bool = False
+    """Whether a case's score moves by degrees, and does not just flip."""
+
+    def only(self, names: Collection[str]) -> Self:
+        rows = [row for row, name in enumerate(self.names) if name in names]
+        kept = [self.names[row] for row in rows]
+        return replace(self, names=kept, part=self.part[:, rows], whole=self.whole[:, rows])
+
+    def defined(self) -> Self:
+        return self.only({name for name, n in zip(self.names, self.totals, strict=True) if n})
+
+    @cached_property
+    def totals(self) -> Floats:
+        return np.asarray(self.whole[..., 0].sum(axis=0))
+
+    @cached_property
+    def hits(self) -> Floats:
+        return np.asarray(self.part[..., 0].sum(axis=0))
+
+    @cached_property
+    def values(self) -> Floats:
+        """0 where there is no case."""
+        return np.minimum(self.hits / self.totals.clip(min=1), 1)
+
+    @cached_property
+    def patients(self) -> Floats:
+        """How many of equal weight each share rests on (Kish's effective number)."""
+        if self._independent:
+            return self.totals.clip(min=1)
+        most = np.minimum(self.totals, sum(site.patients for site in self.sites))
+        return np.minimum(1 / self._squares(self._weights).clip(min=1e-12), most).clip(min=1)
+
+    def value(self) -> float | None:
+        """The mean of the shares that have cases."""
+        return float(self.values[self.totals > 0].mean()) if self.totals.any() else None
+
+    def each(self) -> dict[str, Estimate]:
+        variances = self._squares(self._residuals)
+        if self._independent:
+            variances = self.values * (1 - self.values) / self.patients
+        rows = np.stack([self.values, variances, self.patients], axis=1).tolist()
+        return {
+            name: Estimate(row[0], bounded_interval(*row)) if total else UNDEFINED
+            for name, total, row in zip(self.names, self.totals, rows, strict=True)
+        }
+
+    def mean(self) -> Estimate:
+        return mean_of(list(self.each().values()), self._inflation(self._residuals))
+
+    def pairs_with(self, other: Self) -> bool:
+        """Whether both come from the same draws of as many patients, with the same classes."""
+        return self.names == other.names and np.array_equal(self.whole, other.whole)
+
+    def gains(self, before: Self) -> tuple[dict[str, Estimate], Estimate]:
+        """Each share less that of `before` on the same draws, and their mean. All need cases."""
+        residuals = self._residuals - before._residuals
+        patients = np.minimum(self.patients, before.patients)
+        rows = np.stack([self.values - before.values, self._squares(residuals), patients], axis=1)
+        gain = _graded_gain if self.graded else _flipped_gain
+        each = {name: gain(*row) for name, row in zip(self.names, rows.tolist(), strict=True)}
+        return each, mean_of(list(each.values()), self._inflation(residuals))
+
+    @property
+    def _independent(self) -> bool:
+        return self.binary and all(site.cases == site.patients for site in self.sites)
+
+    @cached_property
+    def _weights(self) -> Floats:
+        return self.whole / self.totals.clip(min=1)[:, None]
+
+    @cached_property
+    def _residuals(self) -> Floats:
+        """The sums whose variance is that of the shares."""
+        return self.part / self.totals.clip(min=1)[:, None] - self.values[:, None] * self._weights
+
+    def _squares(self, sums: Floats) -> Floats:
+        """[names]: the squares of what each patient adds to `sums`, added up.
+
+        A site's draws vary by its patients' distances from their own mean, which is put back.
+        """
+        patients = np.array([max(site.patients, 1) for site in self.sites])[:, None]
+        spread = ((sums[..., 1:] - sums[..., :1]) ** 2).mean(axis=-1)
+        return np.asarray((spread + sums[..., 0] ** 2 / patients).sum(axis=0))
+
+    def _inflation(self, residuals: Floats) -> float:
+        """Shares err together as far as is seen, or as far as they share patients."""
+        ratios = (
+            self._squares(sums.sum(axis=1, keepdims=True))[0] / apart
+            for sums in (residuals, self._weights)
+            if (apart := self._squares(sums).sum()) > 1e-12
+        )
+        return max([1.0, *map(float, ratios)])
+
+
+def _flipped_gain(gain: float, variance: float, patients: float) -> Estimate:
+    bounds = bounded_interval((1 + gain) / 2, variance / 4, patients)
+    return Estimate(gain, [2 * bound - 1 for bound in bounds])
+
+
+def _graded_gain(gain: float, variance: float, patients: float) -> Estimate:
+    """Student's. Allowing for a patient who goes from 0 to 1 would hide a steady loss in all."""
+    half = 2.0
+    if (freedom := patients - 1) > 0.5:
+        half = float(stdtrit(freedom, 1 - TAIL) * np.sqrt(variance * patients / freedom))
+    return Estimate(gain, [max(gain - half, -1.0), min(gain + half, 1.0)])
