@@ -1,7 +1,8 @@
 """The settings that every method has, and the presets.
 
 A method adds sections of its own by subclassing `Settings`, so a setting that the chosen method
-would not read is refused like any other unknown key.
+would not read is refused like any other unknown key. So is one that is idle: known, but without
+effect beside the others.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -21,12 +22,27 @@ Names = Annotated[
     BeforeValidator(lambda v: tuple(map(str, v if isinstance(v, list | tuple) else [v]))),
 ]
 """A list, or one name. Classes are often called by numbers."""
+Idle = dict[str, str]
+"""Settings that would change nothing, each with the reason. A name may end in *, as in `head.*`."""
+
+
+def idle_if(condition: object, reason: str, *names: str) -> Idle:
+    return dict.fromkeys(names if condition else (), reason)
 
 
 class Section(BaseModel):
     """A frozen group of settings that refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    def idle_keys(self) -> Idle:
+        """Its own, and its sections', as far as its values tell."""
+        return {
+            f"{name}.{key}": reason
+            for name, section in self
+            if isinstance(section, Section)
+            for key, reason in section.idle_keys().items()
+        }
 
 
 class BackboneSettings(Section):
@@ -53,6 +69,11 @@ class ImageSettings(Section):
         if not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
             raise ValueError("image.percentiles must rise within 0 to 100, as in [0.5, 99.5]")
         return self
+
+    def idle_keys(self) -> Idle:
+        other = self.modality and self.modality.upper() != "CT"
+        idle = idle_if(other, f"it is for CT, and image.modality is {self.modality}", "window")
+        return idle | idle_if(self.window, "image.window takes its place", "use_file_window")
 
 
 class VolumeSettings(Section):
@@ -92,6 +113,11 @@ class SplitSettings(Section):
         if self.fold > (self.folds or 1):
             raise ValueError("split.fold needs split.folds, and must not exceed it")
         return self
+
+    def idle_keys(self) -> Idle:
+        if self.folds:
+            return {"test": "with split.folds, one fold is the test set"}
+        return {"fold": "split.folds is not set"}
 
 
 class TrainSettings(Section):
@@ -138,6 +164,9 @@ class ZeroShotSettings(Section):
             raise ValueError("zero_shot.weights needs zero_shot.model, such as ViT-B-32")
         return self
 
+    def idle_keys(self) -> Idle:
+        return idle_if(not self.model, "zero_shot.model is not set", "weights", "ridge")
+
 
 class Settings(Section):
     method: str = "routed"
@@ -164,6 +193,16 @@ class Settings(Section):
     @property
     def split_seed(self) -> int:
         return self.seed if self.split.seed is None else self.split.seed
+
+    def idle_keys(self) -> Idle:
+        screening, turns = ("negative", "target_sensitivity"), ("rotation", "evaluation.every")
+        masks, joint = self.task == "segmentation", self.schedule == "joint"
+        return (
+            super().idle_keys()
+            | idle_if(not self.positive, "positive names no malignant class", *screening)
+            | idle_if(masks, "segmentation has no classes", "positive", *screening)
+            | idle_if(joint, "under the schedule joint all sites train in one stage", *turns)
+        )
 
 
 ADDED_SETTINGS: dict[str, Any] = {

@@ -3,18 +3,21 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from fedsim.config import ADDED_SETTINGS, PRESETS, TASK_DEFAULTS, Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
+from fedsim.methods.idle import PATCH_SHARE, idle_settings, needs_all_patches, refuse_idle
 from fedsim.methods.own import own_method
+
+if TYPE_CHECKING:
+    from fedsim.methods.base import Method
 
 PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
 """Those that name weights either on a hub or on this machine's disk."""
-_PATCH_SHARE = "train.patch_share"
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -77,45 +80,21 @@ def preset_values(preset: str) -> dict[str, Any]:
 def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Settings:
     """The chosen method's settings: its defaults, then the preset, then `values`.
 
-    A stored record names every setting of its day. It keeps its meaning when settings are added.
+    Each of `values` must act. A stored record is exempt, as it names every setting of its day.
+    It keeps its meaning when settings are added.
     """
     given = flatten(values)
+    chosen, known = _method_of(given)
     method = given.get("method", Settings().method)
-    if not isinstance(method, str):
-        raise InputError(f"Bad setting: method is {method!r}, but it should be one name.")
-    task = str(given.get("task", Settings().task))
-    if task not in TASK_DEFAULTS:
-        raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")
-    chosen = method_type(method, task)
-    schema = chosen.settings_type
-    known = flatten(schema().model_dump())
     for key in given:
         if key not in known:
             siblings = [name for name in known if name.startswith(key.split(".")[0] + ".")]
             raise InputError(
                 f"The method '{method}' has no setting '{key}'. {suggest(key, siblings or known)}"
             )
-    if known.keys() - given.keys() <= ADDED_SETTINGS.keys():
-        given = ADDED_SETTINGS | given
-    if not chosen.sequential:
-        given.setdefault("schedule", "joint")
-    nested: dict[str, Any] = {}
-    tuned = dict(chosen.tuned_settings) if (task, preset) == ("classification", "default") else {}
-    if reason := _needs_all_patches(method, chosen.tuned_settings, task, given):
-        tuned.pop(_PATCH_SHARE, None)
-    for key, value in (tuned | TASK_DEFAULTS[task] | preset_values(preset) | given).items():
-        if key in known:
-            *sections, name = key.split(".")
-            table = nested
-            for part in sections:
-                table = table.setdefault(part, {})
-            table[name] = value
-    try:
-        settings = schema.model_validate(nested)
-    except ValidationError as error:
-        raise InputError(f"Bad setting: {explain(error)}.") from error
-    if reason and settings.train.patch_share < 1:
-        raise InputError(f"{reason} needs all patches. Leave {_PATCH_SHARE} out, or give 1.")
+    settings = _layered(given, preset)
+    if (reason := needs_all_patches(chosen, settings)) and settings.train.patch_share < 1:
+        raise InputError(f"{reason} needs all patches. Leave {PATCH_SHARE} out, or give 1.")
     if settings.schedule == "joint" and not chosen.joint:
         raise InputError(
             f"In the method '{method}' sites take turns, so it has no joint schedule. "
@@ -125,18 +104,65 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
         raise InputError(
             f"In the method '{method}' all sites train at once. Give --schedule joint."
         )
+    refuse_idle(
+        idle_settings(chosen, settings, known),
+        {key: given[key] for key in sorted(given_keys(given))},
+    )
     return settings
 
 
-def _needs_all_patches(
-    method: str, tuned: Mapping[str, Any], task: str, given: Mapping[str, Any]
-) -> str | None:
-    """What stands in the way of patch dropout, if anything does."""
-    if task == "segmentation":
-        return "Segmentation"
-    if _PATCH_SHARE not in tuned:
-        return f"The method '{method}'"
-    return "An attention bias" if given.get("attention_bias.enabled") else None
+def given_keys(values: Mapping[str, Any]) -> set[str]:
+    """The dotted names that somebody chose to give: none, if `values` is a stored record."""
+    given = flatten(values)
+    return set() if _is_record(given, _method_of(given)[1]) else set(given)
+
+
+def acting(values: Mapping[str, Any], preset: str = "default") -> set[str]:
+    """The dotted names of all settings that act beside `values`, which may hold any others too."""
+    given = flatten(values)
+    chosen, known = _method_of(given)
+    settings = _layered(given if chosen.sequential else given | {"schedule": "joint"}, preset)
+    return known - idle_settings(chosen, settings, known).keys()
+
+
+def _method_of(given: Mapping[str, Any]) -> "tuple[type[Method[Any]], set[str]]":
+    """With the dotted names of its settings."""
+    method = given.get("method", Settings().method)
+    if not isinstance(method, str):
+        raise InputError(f"Bad setting: method is {method!r}, but it should be one name.")
+    task = str(given.get("task", Settings().task))
+    if task not in TASK_DEFAULTS:
+        raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")
+    chosen = method_type(method, task)
+    return chosen, set(flatten(chosen.settings_type().model_dump()))
+
+
+def _is_record(given: Mapping[str, Any], known: set[str]) -> bool:
+    return known - given.keys() <= ADDED_SETTINGS.keys()
+
+
+def _layered(given: Mapping[str, Any], preset: str) -> Settings:
+    """Keys that the method lacks are passed over."""
+    chosen, known = _method_of(given)
+    task = given.get("task", Settings().task)
+    tuned = dict(chosen.tuned_settings) if (task, preset) == ("classification", "default") else {}
+    if given.get("attention_bias.enabled"):
+        tuned.pop(PATCH_SHARE, None)
+    values = tuned | TASK_DEFAULTS[task] | preset_values(preset)
+    values |= {} if chosen.sequential else {"schedule": "joint"}
+    values |= ADDED_SETTINGS if _is_record(given, known) else {}
+    nested: dict[str, Any] = {}
+    for key, value in {**values, **given}.items():
+        if key in known:
+            *sections, name = key.split(".")
+            table = nested
+            for part in sections:
+                table = table.setdefault(part, {})
+            table[name] = value
+    try:
+        return chosen.settings_type.model_validate(nested)
+    except ValidationError as error:
+        raise InputError(f"Bad setting: {explain(error)}.") from error
 
 
 def explain(error: ValidationError) -> str:

@@ -8,7 +8,6 @@ damaged entry is computed again.
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,11 +23,11 @@ from fedsim.tensors import Tensors
 from sites.cache_entry import Entry
 from sites.cache_limit import limit, trim
 from sites.case import Case
-from sites.decoding import READERS
+from sites.decoding import decode_each
 from sites.errors import DataChangedError
 from sites.imaging import Scan
 from sites.preprocessing import preprocess, preprocessing_fingerprint
-from sites.reading import case_fingerprint, read_case
+from sites.reading import case_fingerprint, reread_case
 from sites.resident import resident_on
 
 _BATCH = 16
@@ -92,8 +91,7 @@ class FeatureCache:
 
     def _compute(self, batch: Sequence[Source]) -> None:
         """Those that have no sound entry. Blanks keep the others' places, and so the last bits."""
-        with ThreadPoolExecutor(READERS) as readers:
-            inputs = list(readers.map(self._input, batch))
+        inputs = list(decode_each(batch, self._input))
         if not (needed := [index for index, each in enumerate(inputs) if each is not None]):
             return
         blank = torch.zeros_like(next(each for each in inputs if each is not None))
@@ -133,7 +131,7 @@ class FeatureCache:
                 raise InputError(
                     f"{self._root / source.case.file} has changed since the run began."
                 )
-            return read_case(self._root, source.case, self._settings.image)
+            return reread_case(self._root, source.case, self._settings.image)
         except InputError as error:
             raise DataChangedError(str(error)) from error
 

@@ -12,7 +12,7 @@ import fedsim
 from fedsim import cli
 from fedsim.config import BackboneSettings, VolumeSettings
 from fedsim.model.loading import load_backbone
-from tests.helpers import SIDE, outcome, write_federation, write_tiny_weights
+from tests.helpers import SIDE, for_method, outcome, write_federation, write_tiny_weights
 
 # The tiny ViT gains nothing from threads, and child processes must match this one bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -87,7 +87,9 @@ def federation(tmp_path):
 @pytest.fixture
 def simulate(tiny):
     def run(data, settings=None, **options):
-        return fedsim.simulate(data, settings=tiny | (settings or {}), device="cpu", **options)
+        given = (settings or {}) | options
+        base = for_method(tiny, given.get("method"), given.get("task"))
+        return fedsim.simulate(data, settings=base | (settings or {}), device="cpu", **options)
 
     return run
 

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from fedsim.overrides import acting
 from fedsim.tensors import from_bytes
 from server.store.journal import Journal
 from server.store.workspace import Workspace
@@ -122,6 +123,12 @@ def outcome(report, workspace):
     return {
         key: value for key, value in report.items() if key not in ("run", "created", "seconds")
     }, model
+
+
+def for_method(values, method, task=None):
+    """Without those that the method would refuse."""
+    accepted = acting({"method": method or "routed", "task": task or "classification"})
+    return {key: value for key, value in values.items() if key in accepted}
 
 
 def set_flags(settings):

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from pydantic import Field
 
-from fedsim.config import Section
+from fedsim.config import Idle, Section, idle_if
 from fedsim.tensors import Tensors
 
 
@@ -25,6 +25,11 @@ class FusionSettings(Section):
     factor: Literal["input", "output"] = "input"
     warm_start: bool = False
     """Ours: begin from all that the site before left, in place of the common draw."""
+
+    def idle_keys(self) -> Idle:
+        idle = idle_if(self.alpha_init == 0.5, "at fusion.alpha_init 0.5 alpha stays", "schedule")
+        parts = ("schedule", "alpha_init", "factor")
+        return idle | idle_if(not self.enabled, "fusion.enabled is false", *parts)
 
 
 def fusion_alpha(epoch: int, epochs: int, settings: FusionSettings) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
+from fedsim.config import Idle, idle_if
 from fedsim.learning.cases import Cases
 from fedsim.learning.meta import LOG_RATE, MetaSettings, outer_gradients
 from fedsim.learning.optimiser import Optimiser
@@ -31,6 +32,17 @@ class _RouterSettings(RouterSettings):
 class DcrmSettings(ModulatedSettings):
     router: _RouterSettings = _RouterSettings()
     meta: MetaSettings = MetaSettings()
+
+    def idle_keys(self) -> Idle:
+        fixed = self.schedule != "joint" or self.router.kind != "learned"
+        reason = "sites train the router only if it is learned and the schedule is joint"
+        outer = ["meta.query", "meta.log_rate_step", *(["meta.outer_rate"] if fixed else [])]
+        return (
+            super().idle_keys()
+            | {"train.epochs_per_round": "meta.rounds_per_epoch takes its place"}
+            | idle_if(fixed, reason, "meta.domain_weight")
+            | idle_if(not self.meta.enabled, "meta.enabled is false", *outer)
+        )
 
 
 def inner_part(parameters: Tensors, settings: DcrmSettings) -> Tensors:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from fedsim.config import Idle, idle_if
 from fedsim.learning.cases import Cases
 from fedsim.learning.contrast import ContrastSettings, contrast_loss, contrast_terms
 from fedsim.learning.fusion import FusionSettings
@@ -21,6 +22,10 @@ class FusedSettings(ExpertSettings):
     """The settings of a method that gives each site a DK-DDIL adapter."""
 
     fusion: FusionSettings = FusionSettings()
+
+    def idle_keys(self) -> Idle:
+        reason = "alpha moves between rounds, and train.epochs makes only one"
+        return idle_if(self.train.rounds == 1, reason, "fusion.schedule") | super().idle_keys()
 
 
 class AdaptedSettings(FusedSettings):

@@ -165,6 +165,14 @@ class Method(ABC, Generic[SettingsT]):
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape
 
+    @classmethod
+    def idle_settings(cls, settings: SettingsT) -> dict[str, str]:
+        """Those that this method does not act on, each with the reason. Giving one is refused.
+
+        Names are dotted, and may end in *.
+        """
+        return {}
+
     @property
     def rounds(self) -> int:
         """In each stage."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fedsim.config import Idle, Settings
 from fedsim.methods.base import (
     Candidate,
     Contribution,
@@ -24,9 +25,17 @@ from fedsim.model.readout import with_background
 from fedsim.protocol import Scope
 from fedsim.tensors import Tensors, numbered, prefixed
 
+_IDLE = dict.fromkeys(
+    ("fusion.*", "router.*", "contrast.negative_cross"), "in the method 'local' each site is alone"
+)
+
 
 class Local(Routed):
     inherits, told_site = "nothing", True
+
+    @classmethod
+    def idle_settings(cls, settings: Settings) -> Idle:
+        return _IDLE
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         return super().send(turn, [], returned)
@@ -43,6 +52,10 @@ class Local(Routed):
 
 class LocalMasks(RoutedMasks):
     inherits, told_site = "nothing", True
+
+    @classmethod
+    def idle_settings(cls, settings: Settings) -> Idle:
+        return _IDLE
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         return super().send(turn, [], returned)

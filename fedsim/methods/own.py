@@ -1,5 +1,6 @@
 """A user's own method, named as FILE.py:CLASS. Loading it runs the file."""
 
+import ast
 import inspect
 import sys
 import traceback
@@ -12,6 +13,9 @@ from fedsim.fingerprints import fingerprint
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
+
+_LIBRARIES = {"numpy", "pydantic", "scipy", "sklearn", "timm", "torch", *sys.stdlib_module_names}
+_READ_ANY = {"model_dump", "model_dump_json", "getattr", "attrgetter", "vars", "__dict__"}
 
 
 def own_method(name: object) -> tuple[Path, str] | None:
@@ -45,6 +49,22 @@ def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
         missing = ", ".join(sorted(method.__abstractmethods__))
         raise InputError(f"The method '{attribute}' in {path} must also define: {missing}.")
     return method
+
+
+def names_in(path: Path) -> set[str] | None:
+    """The attributes that the file reads, or None if it may read settings that it does not name."""
+    names, imported = set(), []
+    for node in ast.walk(ast.parse(source_of(path))):
+        match node:
+            case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()):
+                names.add(name)
+            case ast.Import(names=aliases):
+                imported += [alias.name for alias in aliases]
+            case ast.ImportFrom(module=module, names=aliases):
+                imported += [f"{module}.{alias.name}" for alias in aliases]
+    foreign = [name for name in imported if name.partition(".")[0] not in _LIBRARIES]
+    public = ("fedsim.extend", "fedsim.errors")
+    return None if names & _READ_ANY or any(not n.startswith(public) for n in foreign) else names
 
 
 def _module(path: Path) -> ModuleType:

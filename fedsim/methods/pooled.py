@@ -3,14 +3,25 @@
 It takes over whatever `routed` does at a single site. Fusion and routing have nothing to act on.
 """
 
+from fedsim.config import Idle, Settings
 from fedsim.methods.base import Model, Predictor
 from fedsim.methods.routed import Routed
 from fedsim.methods.routed_masks import RoutedMasks
 from fedsim.model.backbone import Backbone
 
+# `router.block` still says which images are unfamiliar.
+_IDLE = dict.fromkeys(
+    ("fusion.*", "router.kind", "router.by", "router.shrinkage", "contrast.negative_cross"),
+    "the method 'pooled' trains as one site",
+)
+
 
 class Pooled(Routed):
     sequential, joint, pools = False, True, True
+
+    @classmethod
+    def idle_settings(cls, settings: Settings) -> Idle:
+        return _IDLE
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         return _unrouted(super().predictor(backbone, model))
@@ -18,6 +29,10 @@ class Pooled(Routed):
 
 class PooledMasks(RoutedMasks):
     sequential, joint, pools = False, True, True
+
+    @classmethod
+    def idle_settings(cls, settings: Settings) -> Idle:
+        return _IDLE
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         return _unrouted(super().predictor(backbone, model))

@@ -15,7 +15,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.config import Section
+from fedsim.config import Idle, Section
 from fedsim.learning.cases import Cases
 from fedsim.learning.statistics import as_reply, check_moments, from_reply, measure, pool
 from fedsim.methods.base import (
@@ -44,6 +44,9 @@ class ProjectionSettings(Section):
 
 class RanPacSettings(LoraSettings):
     projection: ProjectionSettings = ProjectionSettings()
+
+    def idle_keys(self) -> Idle:
+        return super().idle_keys() | {"train.epochs_per_round": "'ranpac' trains in one round"}
 
 
 class RanPac(LoraMethod[RanPacSettings]):

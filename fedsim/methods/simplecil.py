@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fedsim.config import Settings
+from fedsim.config import Idle, Settings, TrainSettings
 from fedsim.learning.cases import Cases
 from fedsim.learning.prototypes import PrototypeMeter, check_prototypes, cosine
 from fedsim.methods.base import (
@@ -26,6 +26,12 @@ from fedsim.tensors import Shapes, Tensors, moved
 
 class SimpleCil(Method[Settings]):
     inherits = "nothing"
+
+    @classmethod
+    def idle_settings(cls, settings: Settings) -> Idle:
+        training = TrainSettings.model_fields.keys() - {"batch_size", "logit_scale"}
+        keys = ["backbone.top_blocks", *(f"train.{name}" for name in training)]
+        return dict.fromkeys(keys, "the method 'simplecil' trains nothing")
 
     @property
     def rounds(self) -> int:

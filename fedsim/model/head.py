@@ -12,7 +12,7 @@ from pydantic import BeforeValidator
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedsim.config import Section
+from fedsim.config import Idle, Section, idle_if
 from fedsim.errors import InputError
 from fedsim.learning.cases import Cases
 from fedsim.learning.statistics import as_reply, measure, pool
@@ -39,6 +39,9 @@ class HeadSettings(Section):
     enabled: bool = True
     blocks: Annotated[tuple[int, ...], BeforeValidator(_block_numbers)] | None = None
     adapted: bool = True
+
+    def idle_keys(self) -> Idle:
+        return idle_if(not self.enabled, "head.enabled is false", "blocks", "adapted")
 
 
 class Head:

@@ -18,7 +18,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.config import Section, Settings
+from fedsim.config import Idle, Section, Settings, idle_if
 from fedsim.model.backbone import BlockDelta, Frozen
 from fedsim.model.expert import BiasSettings
 from fedsim.model.synthesiser import SynthesiserSettings, new_synthesiser, synthesise
@@ -46,6 +46,15 @@ class ModulatedSettings(Settings):
     modulation: ModulationSettings = ModulationSettings()
     synthesiser: _Synthesiser = _Synthesiser()
     attention_bias: _Bias = _Bias()
+
+    def idle_keys(self) -> Idle:
+        off = not self.modulation.enabled
+        parts = ("modulation.rank", "modulation.rescale", "synthesiser.*")
+        idle = super().idle_keys() | idle_if(off, "modulation.enabled is false", *parts)
+        decayed = ["train.weight_decay"] if self.task == "classification" else []
+        reason = "modulation.enabled and attention_bias.enabled are false"
+        neither = off and not self.attention_bias.enabled
+        return idle | idle_if(neither, reason, "modulation.pull", *decayed)
 
 
 class Modulated(NamedTuple):

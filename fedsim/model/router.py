@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fedsim.config import Section
+from fedsim.config import Idle, Section, idle_if
 from fedsim.errors import InputError
 from fedsim.fingerprints import derive_seed
 from fedsim.learning.cases import Cases
@@ -32,6 +32,9 @@ class RouterSettings(Section):
     by: Literal["site", "group"] = "site"
     block: int | None = Field(None, ge=1)
     shrinkage: float = Field(0.1, ge=1e-3, le=1)
+
+    def idle_keys(self) -> Idle:
+        return idle_if(self.kind == "uniform", "router.kind is uniform", "shrinkage")
 
 
 class Route(NamedTuple):

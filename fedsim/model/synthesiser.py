@@ -13,13 +13,16 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
-from fedsim.config import Section
+from fedsim.config import Idle, Section, idle_if
 from fedsim.tensors import Tensors, uniform
 
 
 class SynthesiserSettings(Section):
     enabled: bool = False
     bottleneck: int = Field(120, ge=1, le=4096)
+
+    def idle_keys(self) -> Idle:
+        return idle_if(not self.enabled, "synthesiser.enabled is false", "bottleneck")
 
 
 def new_synthesiser(

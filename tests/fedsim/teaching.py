@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import torch
 
 from fedsim.learning.cases import Cases, joined
-from fedsim.methods import build_method, method_type
+from fedsim.methods import build_method
 from fedsim.methods.base import Contribution, Model, Returns, Turn, pooled_turn
-from fedsim.overrides import resolve_settings
+from fedsim.overrides import acting, resolve_settings
 from fedsim.protocol import Scope
 from fedsim.tensors import check_tensors, from_bytes, to_bytes
 from server.averaging import average
@@ -39,8 +39,7 @@ def everything(cases):
 
 def make_method(backbone, name="routed", **values):
     base = {"method": name, "train.epochs": 3, "train.batch_size": 4, "train.learning_rate": 0.02}
-    if not method_type(name).sequential:
-        base["schedule"] = "joint"
+    base = {key: value for key, value in base.items() if key in acting(base | values)}
     return build_method(resolve_settings(base | values), backbone.shape)
 
 

@@ -5,7 +5,7 @@ import pytest
 import fedsim
 from server.export import write_export
 from server.store.workspace import Workspace
-from tests.helpers import write_masked_federation, write_site
+from tests.helpers import for_method, write_masked_federation, write_site
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +21,8 @@ def export_run(tmp_path_factory, tiny):
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("FEDSIM_DATABASE_URL", raising=False)
             options |= {"workspace": made.workspace, "cache": made.cache, "device": "cpu"}
-            made.report = fedsim.simulate(made.data, settings=tiny | (settings or {}), **options)
+            base = for_method(tiny, options.get("method"), options.get("task"))
+            made.report = fedsim.simulate(made.data, settings=base | (settings or {}), **options)
             write_export(Workspace(made.workspace), None, made.model)
         return made
 

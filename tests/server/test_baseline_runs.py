@@ -12,7 +12,14 @@ from server.deploy.runtime import OnGrid
 from server.options import Options
 from server.progress import Listener
 from server.store.workspace import Workspace
-from tests.helpers import artefact, outcome, write_masked_federation, write_site, write_table
+from tests.helpers import (
+    artefact,
+    for_method,
+    outcome,
+    write_masked_federation,
+    write_site,
+    write_table,
+)
 from tests.server.test_resume import stop_at_commit
 from tests.server.test_segmentation import MASKS
 
@@ -25,7 +32,7 @@ BASELINES = [name for name in METHODS if name not in ("routed", "dk-ddil", "dcrm
 def test_it_learns_and_resumes_to_the_same_model(
     simulate, federation, workspace, monkeypatch, method
 ):
-    settings = {"method": method, "train.learning_rate": 0.02}
+    settings = for_method({"method": method, "train.learning_rate": 0.02}, method)
     report = simulate(federation, settings)
     assert report["summary"]["final_balanced_accuracy"] > 0.6
     stop_at_commit(monkeypatch, 3)
