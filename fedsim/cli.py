@@ -87,12 +87,16 @@ def dashboard(
     address: Annotated[
         str, Option(metavar="ADDR", help="Where to listen. There is no login, so keep it private.")
     ] = "127.0.0.1",
+    names: Annotated[
+        list[str] | None,
+        Option("--name", metavar="HOST", help="A name that it may be opened under. Repeatable."),
+    ] = None,
 ) -> None:
     """Show the results in your browser, while a run goes on or after it."""
     from dashboard.serve import serve
     from server.store.workspace import Workspace
 
-    serve(Workspace(workspace), port, address)
+    serve(Workspace(workspace), port, address, names or [])
 
 
 def main() -> None:
