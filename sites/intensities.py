@@ -75,7 +75,7 @@ def is_blank(scan: Scan, settings: ImageSettings) -> bool:
 def _fixed_range(scan: Scan, settings: ImageSettings) -> tuple[float, float] | None:
     """The values of `pixels` that become black and white; None where percentiles decide."""
     if scan.display_range is not None:
-        return scan.display_range
+        return scan.display_range if settings.version > 1 else _BYTE
     centre, width = settings.window or _SOFT_TISSUE
     ranges = {"fixed": _BYTE, "window": (centre - width / 2, centre + width / 2)}
     ends = ranges.get(scaling(scan, settings))

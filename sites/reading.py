@@ -8,7 +8,9 @@ from fedsim.errors import InputError
 from fedsim.fingerprints import file_fingerprint, fingerprint
 from sites.case import Case
 from sites.imaging import Scan, read_scan
-from sites.imaging.formats import scan_files
+from sites.imaging.formats import detect_format, scan_files
+from sites.imaging.guard import reading
+from sites.imaging.pictures import read_picture
 from sites.imaging.scan import Unfit
 from sites.imaging.series import read_series
 from sites.imaging.volumes import as_picture, is_flat
@@ -52,6 +54,9 @@ def reread_case(root: Path, case: Case, settings: ImageSettings) -> Scan:
         files = [root / part for part in case.parts]
         return read_series(files, volume=settings.volume, use_window=use_window)
     path = root / case.file
+    if settings.version == 1 and (format := detect_format(path)) in ("PNG", "TIFF"):
+        with reading(path):
+            return read_picture(path, format, version=1)
     scan = read_scan(path, volume=settings.volume, use_window=use_window)
     return as_picture(scan) if settings.version > 1 and is_flat(scan) else scan
 

@@ -40,12 +40,14 @@ def decode(path: Path, dataset: "Dataset") -> NDArray[Any]:
             "Export it again, or leave it out."
         )
     dataset.NumberOfFrames = frame_count(dataset)
-    # Files older than DICOM 3 leave these out.
-    dataset.setdefault("SamplesPerPixel", 1)
-    if dataset.SamplesPerPixel == 1:
-        dataset.setdefault("PhotometricInterpretation", "MONOCHROME2")
-    else:
-        dataset.setdefault("PlanarConfiguration", 0)
+    # Files older than DICOM 3 leave these out, and anonymisers empty them.
+    dataset.SamplesPerPixel = dataset.get("SamplesPerPixel") or 1
+    if "PixelData" in dataset:
+        dataset.BitsStored = dataset.get("BitsStored") or dataset.get("BitsAllocated")
+    if dataset.SamplesPerPixel != 1:
+        dataset.PlanarConfiguration = dataset.get("PlanarConfiguration") or 0
+    elif not dataset.get("PhotometricInterpretation"):
+        dataset.PhotometricInterpretation = "MONOCHROME2"
 
     syntax = dataset.file_meta.TransferSyntaxUID
     try:
@@ -73,11 +75,11 @@ def _check_stream_sizes(dataset: "Dataset") -> None:
     from pydicom.encaps import generate_frames
 
     for stream in generate_frames(dataset.PixelData, number_of_frames=dataset.NumberOfFrames):
-        if _stream_size(stream) not in (None, (dataset.Rows, dataset.Columns)):
+        if stream_size(stream) not in (None, (dataset.Rows, dataset.Columns)):
             raise ValueError("a compressed frame is not the size that the header gives")
 
 
-def _stream_size(stream: bytes) -> tuple[int, ...] | None:
+def stream_size(stream: bytes) -> tuple[int, ...] | None:
     """Rows and columns of a JPEG, JPEG-LS or JPEG 2000 stream; None if they are not found."""
     if stream.startswith(b"\xff\xd8"):
         at = 2

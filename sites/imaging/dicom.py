@@ -165,6 +165,9 @@ def _frames(path: Path, planes: list[Plane], header: "Dataset", use_window: bool
         pixels = _allocate(path, planes)
         for place, stored, dataset in _decoded(planes):
             pixels[place] = display.colours(stored, dataset)
+        if header.get("SamplesPerPixel") == 3 and header.get("BitsStored") == 16:
+            unit = display.WHITE / (2**16 - 1)
+            whole_range = (0.0, unit * (2 ** display.bits_in_use(pixels.max() / unit) - 1))
         return Scan(pixels=pixels, spacing=spacing, display_range=whole_range)
 
     scan, sources = _grey(path, planes)

@@ -107,6 +107,11 @@ def colours(stored: NDArray[Any], dataset: "Dataset") -> NDArray[np.float32]:
     return _look_up(stored[..., 0], palette * (WHITE / full), first)
 
 
+def bits_in_use(brightest: float) -> int:
+    """Cameras fill 10 to 14 of a colour's 16 bits without saying so, so the values decide."""
+    return next((bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits), 32)
+
+
 def _is_big_endian(dataset: "Dataset") -> bool:
     return dataset.original_encoding[1] is False
 

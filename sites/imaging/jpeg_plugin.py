@@ -3,6 +3,7 @@
 from io import BytesIO
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
 from sites.imaging.gdcm_pool import decode_with_gdcm
@@ -10,7 +11,8 @@ from sites.imaging.gdcm_pool import decode_with_gdcm
 if TYPE_CHECKING:
     from pydicom.pixels.decoders.base import DecodeRunner
 
-_LOSSY = ("1.2.840.10008.1.2.4.50", "1.2.840.10008.1.2.4.51")
+_BASELINE = "1.2.840.10008.1.2.4.50"
+_LOSSY = (_BASELINE, "1.2.840.10008.1.2.4.51")
 _LOSSLESS = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
 
 
@@ -21,6 +23,8 @@ def is_available(uid: str) -> bool:
 def decode_frame(frame: bytes, runner: "DecodeRunner") -> bytes:
     # Both decoders return samples pixel by pixel, whatever the header says.
     runner.set_option("planar_configuration", 0)
+    if runner.transfer_syntax == _BASELINE and runner.bits_allocated == 16:
+        return np.frombuffer(_decode_with_pillow(frame, runner), np.uint8).astype("<u2").tobytes()
     if runner.transfer_syntax in _LOSSY and runner.bits_allocated == 8:
         return _decode_with_pillow(frame, runner)
     layout = (

@@ -13,6 +13,13 @@ from sites.imaging.pictures import read_picture
 from sites.imaging.scan import Scan
 
 _ZIP = b"PK\x03\x04"
+_OTHER_PICTURES = {
+    "a WebP picture": b"WEBP",
+    "a GIF": b"GIF8",
+    "a HEIC picture": b"ftyphei",
+    "an AVIF picture": b"ftypavi",
+    "a JPEG 2000 picture outside DICOM": b"jP  \r\n",
+}
 _PACKED_NIFTI = (".nii.gz", ".hdr.gz", ".img.gz")
 
 
@@ -40,9 +47,12 @@ def _unknown(path: Path) -> InputError:
     path.stat()
     if path.is_file():
         with path.open("rb") as file:
-            head = file.read(4)
+            head = file.read(12)
         if not head:
             return InputError(f"{path} is empty. Copy it again, or leave it out.")
+        for name, signature in _OTHER_PICTURES.items():
+            if signature in head:
+                return InputError(f"{path} is {name}, which is not read. Save it as PNG.")
         if head.startswith((GZIP, _ZIP)) and not path.name.lower().endswith(_PACKED_NIFTI):
             return InputError(f"{path} is a gzip or zip archive. Unpack it first.")
     if path.name.lower().endswith((".img", ".img.gz")):
