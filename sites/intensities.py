@@ -87,9 +87,10 @@ def _fixed_range(scan: Scan, settings: ImageSettings) -> tuple[float, float] | N
 def _padding(scan: Scan, settings: ImageSettings) -> NDArray[np.bool_] | None:
     if settings.version == 1:
         return None
-    if scan.padding is None and scan.display_range is None and scan.pixels.min() == _LOWEST_INT16:
-        return np.asarray(scan.pixels == _LOWEST_INT16)
-    return scan.padding
+    if scan.padding is not None or scan.display_range is not None:
+        return scan.padding
+    values = scan.measured
+    return np.asarray(values == _LOWEST_INT16) if values.min() == _LOWEST_INT16 else None
 
 
 def _fits_a_byte(scan: Scan, settings: ImageSettings) -> bool:

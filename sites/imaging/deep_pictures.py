@@ -91,7 +91,9 @@ def _channels(path: Path, page: "TiffPage") -> int:
     """1 or 3. One more sample may follow, as transparency."""
     channels = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3}.get(page.photometric, 0)
     is_real = page.dtype is not None and page.dtype.kind in "biuf"
-    if not (channels and is_real and page.imagedepth == 1 and page.samplesperpixel - channels in (0, 1)):
+    if not (
+        channels and is_real and page.imagedepth == 1 and page.samplesperpixel - channels in (0, 1)
+    ):
         raise InputError(
             f"{path} is a TIFF whose values are neither grey nor RGB. Save it as one of those."
         )

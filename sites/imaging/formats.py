@@ -55,11 +55,17 @@ def scan_files(path: Path) -> list[Path]:
 
 def folder_files(folder: Path) -> list[Path]:
     """The sorted files at any depth, without those that operating systems leave behind."""
-    return sorted(
-        file
-        for file in folder.rglob("*")
-        if file.is_file() and not any(map(_is_clutter, file.relative_to(folder).parts))
-    )
+    files, folders = [], [folder]
+    # `rglob` would pass over a folder that it may not read, and with it over slices.
+    while folders:
+        for entry in folders.pop().iterdir():
+            if _is_clutter(entry.name):
+                continue
+            if entry.is_file():
+                files.append(entry)
+            elif entry.is_dir() and not entry.is_symlink():
+                folders.append(entry)
+    return sorted(files)
 
 
 def _is_clutter(name: str) -> bool:

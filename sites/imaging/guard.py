@@ -25,7 +25,14 @@ class _AnyWarningWhileReading(Warning, metaclass=_MatchWhileReading):
     """
 
 
-for _name in ("nibabel.global", "pydicom", "pydicom.pixels.decoders.base", "pydicom.pixels.utils", "tifffile", "imagecodecs"):
+for _name in (
+    "nibabel.global",
+    "pydicom",
+    "pydicom.pixels.decoders.base",
+    "pydicom.pixels.utils",
+    "tifffile",
+    "imagecodecs",
+):
     logging.getLogger(_name).addFilter(lambda _: not _reading.get())
 
 

@@ -46,12 +46,15 @@ def read_nifti(path: Path, volume: int | None) -> Scan:
             f"{path} holds colour or complex voxels. Save it with one real value a voxel."
         )
     shape = (*map(int, header.get_data_shape()), 1, 1, 1)
+    shape = (*shape[:2], *(side or 1 for side in shape[2:]))  # Some write 0 for an unused axis.
     if shape[:3] == (1, 1, 1):
         raise InputError(f"{path} is not a volume: it has no extent in space. Leave it out.")
     check_size(path, *shape[:3])
-    count = math.prod(max(1, side) for side in shape[3:])  # Some write 0 for an unused axis.
+    if min(shape) < 1:
+        raise ValueError("its header gives a negative size")
+    count = math.prod(shape[3:])
     index = choose_volume(path, count, volume)
-    affine, notes = _affine(path, header)
+    affine, notes = _affine(path, header, is_flat=shape[2] == 1)
 
     # Some writers leave the offset at 0, though the voxels follow the header.
     start = header.get_data_offset() or (header.single_vox_offset if single else 0)
@@ -62,6 +65,8 @@ def read_nifti(path: Path, volume: int | None) -> Scan:
     if start + length > source.stat().st_size * (_BEST_GZIP_RATIO if _is_packed(source) else 1):
         raise InputError(f"{source} is cut short. Copy it again, or leave it out.")
     make_room(path, math.prod(shape[:3]))
+    if "scl_inter" in header:
+        header["scl_inter"] = np.nan_to_num(header["scl_inter"])
     slope, intercept = header.get_slope_inter()
     slope, intercept = float(slope or 1), float(intercept or 0)
     with _open(source) as file:
@@ -108,7 +113,7 @@ def _read_header(path: Path) -> Any:
     return Spm2AnalyzeHeader(head[:348])
 
 
-def _affine(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
+def _affine(path: Path, header: Any, *, is_flat: bool) -> tuple[NDArray[np.float64], list[str]]:
     """From stored indices to RAS millimetres; and notes."""
     stated, unit = [], np.ones((4, 1))
     if "sform_code" in header:
@@ -117,6 +122,9 @@ def _affine(path: Path, header: Any) -> tuple[NDArray[np.float64], list[str]]:
             stated.append(header.get_sform())
         if header["qform_code"]:
             stated.append(_qform(header))
+    for form in stated:
+        if is_flat and not form[:3, 2].any():  # A picture has no thickness.
+            form[:3, 2] = np.cross(form[:3, 0], form[:3, 1])
     usable = [f for f in stated if np.isfinite(f[:3, :3]).all() and np.linalg.det(f[:3, :3]) != 0]
     if stated and not usable:
         raise InputError(

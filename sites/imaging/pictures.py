@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
 
 from fedsim.errors import InputError
-from sites.imaging.deep_pictures import read_deep_jpeg, read_deep_png, read_deep_tiff, unlike_pages, upright
+from sites.imaging.deep_pictures import (
+    read_deep_jpeg,
+    read_deep_png,
+    read_deep_tiff,
+    unlike_pages,
+    upright,
+)
 from sites.imaging.limits import MAX_PIXELS, check_size
 from sites.imaging.memory import make_room
 from sites.imaging.scan import Scan

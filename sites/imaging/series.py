@@ -11,7 +11,7 @@ from sites.imaging.dicom import read_dicom
 from sites.imaging.dicom_files import open_header
 from sites.imaging.formats import detect_format, folder_files
 from sites.imaging.guard import reading
-from sites.imaging.headers import DicomHeader, best_series, is_image, summarise
+from sites.imaging.headers import DicomHeader, best_series, is_image, series_keys, summarise
 from sites.imaging.scan import Scan
 from sites.imaging.single import read_file
 
@@ -39,16 +39,18 @@ def read_folder(folder: Path, series: str | None, volume: int | None, use_window
 def _read(
     path: Path, files: Sequence[Path], series: str | None, volume: int | None, use_window: bool
 ) -> Scan:
-    groups: dict[str, dict[Path, Dataset]] = defaultdict(dict)
-    summaries, notes = {}, []
+    headers, found, notes = {}, [], []
     for file in files:
         with reading(file):
             if (header := _image_header(file)) is None:
                 notes.append(f"Skipped {file.name}: it is not a DICOM image.")
                 continue
-            summary = summarise(header)
-        key = summary.series_uid or f"{summary.study_uid} {_describe(summary)}"
-        groups[key][file] = header
+            headers[file] = header
+            found.append(summarise(header))
+    groups: dict[str, dict[Path, Dataset]] = defaultdict(dict)
+    summaries = {}
+    for file, summary, key in zip(headers, found, series_keys(found), strict=True):
+        groups[key][file] = headers[file]
         summaries[key] = summary
     with reading(path):
         scan = read_dicom(path, groups[_choose(path, summaries, series)], volume, use_window)

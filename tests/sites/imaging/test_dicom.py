@@ -189,3 +189,15 @@ def test_video_and_mosaics_are_refused_by_name(read):
         read(encapsulated(image(RAMP), [b"film"], uid.MPEG4HP41))
     with pytest.raises(InputError, match="is a mosaic"):
         read(image(RAMP, ImageType=["ORIGINAL", "PRIMARY", "M", "MOSAIC"]))
+
+
+@pytest.mark.parametrize("keyword", ["BitsStored", "SamplesPerPixel", "PhotometricInterpretation"])
+def test_an_emptied_attribute_with_one_meaning_is_no_damage(read, keyword):
+    assert_array_equal(grey(read(image(RAMP, **{keyword: None}))), RAMP)
+
+
+def test_baseline_jpeg_may_be_declared_with_16_bits_allocated(read):
+    Image.fromarray(BARS[..., 0]).save(stream := BytesIO(), "JPEG", quality=100)
+    dataset = image(BARS[..., 0].astype(np.uint16), BitsStored=8)
+    scan = read(encapsulated(dataset, [stream.getvalue()], uid.JPEGBaseline8Bit))
+    assert_allclose(grey(scan), BARS[..., 0], atol=1)

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 from fedsim.errors import InputError
 from sites.imaging import read_scan
 from sites.imaging.formats import scan_files
+from sites.imaging.volumes import in_file_order
 from tests.sites.imaging.builders import PHANTOM, SPACING
 
 RAS = np.diag([*SPACING, 1])
@@ -101,3 +102,25 @@ def test_a_half_turn_may_be_written_with_few_decimals(tmp_path):
     header["qform_code"], header["quatern_b"], header["quatern_c"] = 1, 0.70711, 0.70711
     (tmp_path / "a.nii").write_bytes(header.binaryblock + bytes(4) + PHANTOM.tobytes("F"))
     assert_array_equal(read_scan(tmp_path / "a.nii").pixels, PHANTOM.swapaxes(0, 1)[:, :, ::-1])
+
+
+@pytest.mark.parametrize(
+    ("fields", "voxels"),
+    [
+        ({"dim": [4, 4, 5, 6, 0, 0, 0, 0]}, PHANTOM),
+        ({"dim": [3, 4, 5, 0, 0, 0, 0, 0]}, PHANTOM[..., :1]),
+        ({"srow_z": 0}, PHANTOM[..., :1]),
+        ({"scl_slope": 1, "scl_inter": np.nan}, PHANTOM),
+    ],
+)
+def test_fields_that_a_writer_left_unused_are_no_damage(tmp_path, fields, voxels):
+    header = nib.Nifti1Image(voxels, RAS).header
+    for name, value in fields.items():
+        header[name] = value
+    (tmp_path / "a.nii").write_bytes(header.binaryblock + bytes(4) + voxels.tobytes("F"))
+    assert_array_equal(read_scan(tmp_path / "a.nii").pixels, voxels)
+
+
+@pytest.mark.parametrize("affine", [RAS, LPS, SLA])
+def test_the_turn_to_ras_can_be_undone(read, affine):
+    assert_array_equal(in_file_order(read(nib.Nifti1Image(PHANTOM, affine))), PHANTOM)

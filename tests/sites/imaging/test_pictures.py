@@ -1,9 +1,11 @@
 import sys
 
+import imagecodecs
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-from PIL import ExifTags, Image
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from fedsim.errors import InputError
 from sites.imaging import read_scan
@@ -61,3 +63,70 @@ def test_tiff_pages_are_frames_if_they_are_alike(tmp_path):
     first.save(path, save_all=True, append_images=[first.resize((2, 2))])
     with pytest.raises(InputError, match="2 pages that differ"):
         read_scan(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">", "compression": "lzw"}])
+@pytest.mark.parametrize("dtype", ["i1", "i2", "u4", "i4", "f2", "f4", "f8"])
+def test_any_grey_tiff_reads_back_its_values(tmp_path, dtype, options):
+    values = (RAMP // 10).astype(dtype) - (dtype != "u4") * 50
+    tifffile.imwrite(tmp_path / "a.tif", values, **options)
+    assert_array_equal(read_scan(tmp_path / "a.tif").pixels[0, ..., 0], values)
+
+
+@pytest.mark.parametrize("form", ["png", "tiff", "planes"])
+@pytest.mark.parametrize("gain", [1, 4, 16, 257])
+def test_16_bit_colour_is_reduced_by_the_bits_that_it_uses(tmp_path, form, gain):
+    deep, path = COLOUR.astype(np.uint16) * gain, tmp_path / "a"
+    if form == "png":
+        path.write_bytes(imagecodecs.png_encode(deep))
+    else:
+        stored = np.moveaxis(deep, -1, 0) if form == "planes" else deep
+        tifffile.imwrite(path, stored, photometric="rgb", planarconfig=1 + (form == "planes"))
+    assert_array_equal(read_scan(path).pixels[0], COLOUR)
+
+
+def test_deep_grey_keeps_its_values_in_any_wrapping(tmp_path):
+    opaque = np.full_like(RAMP, 65535)
+    for content in (
+        imagecodecs.png_encode(np.dstack([RAMP] * 3)),
+        imagecodecs.png_encode(np.dstack([RAMP, opaque])),
+        imagecodecs.jpeg8_encode(RAMP, lossless=True, bitspersample=12),
+    ):
+        (tmp_path / "a").write_bytes(content)
+        assert_array_equal(read_scan(tmp_path / "a").pixels[0], RAMP[..., None])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_turn_is_that_of_a_viewer(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(COLOUR).save(tmp_path / "a.png", exif=exif)
+    floats = COLOUR.astype(np.float32) / 255
+    tifffile.imwrite(
+        tmp_path / "a.tif", floats, photometric="rgb", extratags=[(274, 3, 1, orientation)]
+    )
+    with Image.open(tmp_path / "a.png") as stored:
+        shown = np.asarray(ImageOps.exif_transpose(stored))
+    for name in ("a.png", "a.tif"):
+        assert_allclose(read_scan(tmp_path / name).pixels[0], shown, atol=1e-3)
+
+
+def test_long_or_malformed_metadata_is_no_damage(tmp_path):
+    history = PngImagePlugin.PngInfo()
+    history.add_text("history", "edited " * 500_000, zip=True)
+    for options in ({"pnginfo": history}, {"exif": b"not exif"}):
+        Image.fromarray(COLOUR).save(tmp_path / "a.png", **options)
+        assert_array_equal(read_scan(tmp_path / "a.png").pixels[0], COLOUR)
+
+
+def test_an_animated_png_is_a_loop(tmp_path):
+    second = Image.fromarray(255 - COLOUR)
+    Image.fromarray(COLOUR).save(tmp_path / "a.png", save_all=True, append_images=[second])
+    assert_array_equal(read_scan(tmp_path / "a.png").pixels, [COLOUR, 255 - COLOUR])
+
+
+@pytest.mark.parametrize(("format", "name"), [("WEBP", "WebP"), ("GIF", "GIF")])
+def test_another_format_under_a_known_name_is_not_called_damaged(tmp_path, format, name):
+    Image.fromarray(COLOUR).save(tmp_path / "a.jpg", format)
+    with pytest.raises(InputError, match=rf"is a {name}.*Save it as PNG"):
+        read_scan(tmp_path / "a.jpg")

@@ -185,3 +185,10 @@ def test_frames_that_may_be_slices_are_noted(tmp_path):
     assert read_scan(save(image(PHANTOM, FrameTime=40), tmp_path / "loop")).notes == ()
     (note,) = read_scan(save(image(PHANTOM), tmp_path / "capture")).notes
     assert "no positions or times" in note
+
+
+def test_slices_that_an_anonymiser_gave_a_uid_each_are_one_volume(tmp_path):
+    series = slices()
+    for number, dataset in enumerate(series):
+        dataset.SeriesInstanceUID = dataset.StudyInstanceUID = f"1.9.{number}"
+    assert_array_equal(read_scan(save_all(series, tmp_path)).pixels, PHANTOM)
