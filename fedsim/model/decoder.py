@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.functional import gelu, group_norm, interpolate, layer_norm
+from torch.nn.functional import adaptive_avg_pool1d, gelu, group_norm, interpolate, layer_norm
 
 from fedsim.config import Section
 from fedsim.protocol import BackboneShape
@@ -78,10 +78,22 @@ def decode(
     tokens = torch.cat([layer_norm(part, part.shape[-1:]) for part in (trunk, top)], dim=2)
     x = activate(unfold(tokens.mT.unflatten(2, grid), decoder["unfold"], stride=_UNFOLD), 0)
     sides = [min(n, max(_SIDE, 2 * m)) for n, m in zip(pixels.shape[2:], x.shape[2:], strict=True)]
-    small = interpolate(pixels, sides, mode="area")
+    small = shrunk(pixels, sides)
     edges = gelu(group_norm(convolve(small, decoder["stem"], stride=2, padding=1), _GROUPS))
     x = torch.cat([interpolate(x, edges.shape[2:], mode=mode), edges], dim=1)
     x = activate(convolve(x, decoder["first"], padding=1), 1)
     x = activate(convolve(x, decoder["second"], padding=1), 2)
     weight = outputs[:, :-1].reshape(len(outputs), -1, *[1] * len(grid))
     return interpolate(_GAIN * convolve(x, weight, outputs[:, -1]), pixels.shape[2:], mode=mode)
+
+
+def shrunk(pixels: Tensor, sides: Sequence[int]) -> Tensor:
+    """`interpolate(mode="area")` as one product with a matrix for each axis.
+
+    Apple's MPS has that mode only for images, and only for sizes that divide.
+    """
+    for axis, side in enumerate(sides, start=2):
+        if side != pixels.shape[axis]:
+            means = adaptive_avg_pool1d(torch.eye(pixels.shape[axis]), side).to(pixels)
+            pixels = (pixels.movedim(axis, -1) @ means).movedim(-1, axis)
+    return pixels.contiguous()
