@@ -70,7 +70,7 @@ class Segmentation:
         )
 
     def check_tested(self, reply: protocol.MaskEvaluation, site: Description, scope: Scope) -> None:
-        expected = dict.fromkeys(scope.classes, 0) | site.test
+        expected = dict.fromkeys(site.classes.keys() & scope.classes, 0) | site.test
         _check_structures(reply.structures, expected, site, "test")
         for counts in _all_counts(reply, site):
             if counts.draws.keys() != counts.structures.keys() or any(
@@ -113,7 +113,7 @@ def _check_class_counts(counts: protocol.ClassCounts, scope: Scope) -> None:
         sizes != {c: (support.get(c, 0), counts.cases - support.get(c, 0)) for c in scope.classes}
         or not sum(support.values()) == sum(each.cases for each in bins) == counts.cases
         or any(max(each.correct, each.probability - 0.01) > each.cases for each in bins)
-        or (screened and sum(n for _, side in screened for n in side.values()) != counts.patients)
+        or (screened and sum(n for _, side in screened for n in side.values()) > counts.patients)
     ):
         raise ValueError("its histograms do not count its test cases")
     if counts.draws.keys() != {*counts.confusion, *answers} or any(

@@ -96,11 +96,22 @@ class Scorer:
             for case, row in zip(chosen, probabilities, strict=True)
         ]
         return lambda among: counting.class_counts(
-            labels[among], probabilities[among], classes, patients[among], seed, positive
+            labels[among],
+            probabilities[among],
+            classes,
+            patients[among],
+            seed,
+            positive,
+            self._settings.negative,
         )
 
     def _test_masks(self, chosen: list[Case], seed: int) -> _Count:
-        scored = sorted({*self._data.manifest.counts("test"), *self._model.scope.classes})
+        """A structure that no mask at the site has is unknown there, and is not scored."""
+        manifest = self._data.manifest
+        outlined = {name for case in manifest.cases for name in manifest.classes_of(case)}
+        scored = sorted(
+            {*manifest.counts("test"), *outlined.intersection(self._model.scope.classes)}
+        )
         found, patients = self._overlaps(chosen, scored), _patients(chosen)
         self._rows = [["file", "patient_id", "structure", "dice", "false_alarm"]] + [
             [case.file, case.patient_id, name, *((dice, None) if present else (None, int(alarm)))]
