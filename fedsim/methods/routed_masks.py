@@ -4,12 +4,12 @@
     tokens = top with h = W x + sum_d p_d * delta_d(x)                  one pass
     answer = sum_d p_d * softmax(decoder_d(tokens))
 
+A decoder has no say on a structure that its site did not teach: see `model/mask_mixture.py`.
 There are no prototypes, so no contrastive loss and no shared head.
 """
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from fedsim.learning.cases import Cases
@@ -34,13 +34,11 @@ from fedsim.model.adapter import sparsity_loss
 from fedsim.model.backbone import Backbone, Frozen
 from fedsim.model.decoder import DecoderSettings, decode
 from fedsim.model.expert import expert_deltas, mixer
+from fedsim.model.mask_mixture import mix_masks
 from fedsim.model.readout import MaskReadout, with_background
 from fedsim.model.router import Router, RouterSettings
 from fedsim.protocol import BackboneShape
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, shapes_of, snapshot
-
-# A decoder with less weight than this cannot change a pixel's answer, and is not run.
-_LEAST_WEIGHT = 1e-4
 
 
 class RoutedMaskSettings(FusedSettings):
@@ -61,8 +59,12 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         return None if self.settings.synthesiser.enabled else self._router.block
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        decoder = section("decoder", returned) or self._first_decoder(turn, earlier)
-        return super().send(turn, earlier, returned) | prefixed("decoder", decoder)
+        # A site that has not met a structure has learnt to overlook it, and that is hard to undo.
+        # So a warm start takes the latest site that has met all of this one's.
+        donors = [part for part in earlier if set(turn.classes) <= set(part.classes)][-1:]
+        others = [part for part in earlier if not any(part is donor for donor in donors)]
+        decoder = section("decoder", returned) or self._first_decoder(turn, donors)
+        return super().send(turn, others + donors, returned) | prefixed("decoder", decoder)
 
     def train(
         self,
@@ -113,6 +115,8 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         for index, part in enumerate(contributions):
             own = {k: v for k, v in part.tensors.items() if not k.startswith("router.")}
             own["channels"] = with_background(places_of(part.classes, classes))
+            if unknown := [name for name in classes if name not in part.classes]:
+                own["unknown"] = 1 + places_of(unknown, classes)
             tensors |= prefixed(f"site.{index}", own)
         return tensors
 
@@ -120,29 +124,32 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         tensors = moved(model.tensors, backbone.device)
         sites, router = numbered("site", tensors), section("router", tensors)
         mix = mixer([section("adapter", site) for site in sites], self.settings.adapter)
+        channels = [site["channels"] for site in sites]
+        # A model that was stored without `unknown` lets every decoder vote on every structure.
+        unknown = [site.get("unknown", site["channels"][:0]) for site in sites]
 
         def predict(frozen: Frozen) -> Prediction:
             route = self._router.route(router, backbone, frozen)
             deltas, pixels = mix(frozen, route.sites), frozen.pixels
             trunk = backbone.patches(frozen.tokens)
             top = backbone.top_patches(frozen.tokens, deltas)
-            answer = pixels.new_zeros(len(pixels), 1 + len(model.scope.classes), *pixels.shape[2:])
-            for site, weight in zip(sites, route.sites.T, strict=True):
-                if len(own := torch.nonzero(weight > _LEAST_WEIGHT)[:, 0]):
-                    decoder = section("decoder", site)
-                    inputs = trunk[own], top[own], pixels[own]
-                    local = decode(decoder, decoder["rows"], *inputs, self.shape.grid).softmax(1)
-                    weighted = torch.einsum("n,n...->n...", weight[own], local)
-                    answer[own[:, None], site["channels"]] += weighted
-            answer /= answer.sum(1, keepdim=True)
+
+            def decoded(index: int, own: Tensor) -> Tensor:
+                decoder = section("decoder", sites[index])
+                inputs = trunk[own], top[own], pixels[own]
+                return decode(decoder, decoder["rows"], *inputs, self.shape.grid).softmax(1)
+
+            shape = (1 + len(model.scope.classes), *pixels.shape[2:])
+            answer = mix_masks(decoded, route.sites, channels, unknown, shape)
             return Prediction(answer[None], route.sites, route.strangeness, deltas)
 
         return predict
 
-    def _first_decoder(self, turn: Turn, earlier: Sequence[Contribution]) -> Tensors:
-        # A decoder that has not met a structure calls it background, and hardly unlearns that.
-        known = earlier[-1].classes if earlier else []
-        if not (self.settings.fusion.warm_start and set(turn.classes) <= set(known)):
+    def _first_decoder(self, turn: Turn, donors: Sequence[Contribution]) -> Tensors:
+        if not (self.settings.fusion.warm_start and donors):
             return self._readout.new(turn.classes)
-        last = section("decoder", earlier[-1].tensors)
-        return last | {"rows": last["rows"][with_background(places_of(turn.classes, known))]}
+        last, places = (
+            section("decoder", donors[0].tensors),
+            places_of(turn.classes, donors[0].classes),
+        )
+        return last | {"rows": last["rows"][with_background(places)]}
