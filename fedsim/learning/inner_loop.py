@@ -8,6 +8,7 @@ synthesiser trains in the inner loop too.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -75,6 +76,7 @@ class InnerLoop:
     readout: Readout
     loss: Loss
     parameters: Tensors
+    received: Tensors
     places: Tensor
     domain: int
     domains: int
@@ -118,8 +120,15 @@ class InnerLoop:
         deltas, distance = modulate(self.parameters, frozen, weights, blocks)
         deltas = drop_paths(deltas, frozen, modulation.drop_path, self.generator)
         readout = section("readout", self.parameters)
-        logits = self.readout.logits(readout, self.backbone, frozen, deltas, self.places)
-        task, pull = self.loss(logits, targets), modulation.pull * distance
+        trained = partial(self.readout.logits, readout, self.backbone, frozen, deltas)
+
+        def received(places: Tensor | None) -> Tensor:
+            first = modulate(self.received, frozen, weights, blocks).deltas
+            readout = section("readout", self.received)
+            return self.readout.logits(readout, self.backbone, frozen, first, places)
+
+        task = self.readout.site_loss(self.loss, trained, received, targets, self.places)
+        pull = modulation.pull * distance
         return {"loss": task + domain + pull, "task": task, "domain": domain, "pull": pull}
 
     def _route(self, frozen: Frozen) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,7 @@ class DcrmVit(Method[DcrmSettings]):
             self._readout,
             self._readout.loss(cases),
             parameters=moved(snapshot(received), backbone.device),
+            received=start,
             places=turn.places,
             domain=int(owners[turn.scope.sites.index(turn.site)]),
             domains=int(owners.max()) + 1,

@@ -5,6 +5,7 @@ An image from anywhere else gets the mean answer of all the sites' models.
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fedsim.config import Idle, Settings
@@ -21,6 +22,7 @@ from fedsim.methods.base import (
 from fedsim.methods.routed import Routed
 from fedsim.methods.routed_masks import RoutedMasks
 from fedsim.model.backbone import Backbone, Frozen
+from fedsim.model.mask_mixture import mix_masks
 from fedsim.model.readout import with_background
 from fedsim.protocol import Scope
 from fedsim.tensors import Tensors, numbered, prefixed
@@ -91,11 +93,20 @@ def _own_or_mean(alone: Routed | RoutedMasks, backbone: Backbone, model: Model) 
             )
 
     def widened(answer: Tensor, places: Tensor) -> Tensor:
-        shape = (*answer.shape[:2], masks + len(scope.classes), *answer.shape[3:])
-        return answer.new_zeros(shape).index_copy(2, places, answer)
+        return answer.new_zeros(*answer.shape[:2], len(scope.classes)).index_copy(2, places, answer)
+
+    def predict_masks(frozen: Frozen) -> Prediction:
+        answers = [own(frozen).probabilities[0] for own, _ in members]
+        channels = [places for _, places in members]
+        taught = torch.cat(channels).unique()
+        unknown = [taught[~torch.isin(taught, places)] for places in channels]
+        weights = answers[0].new_full((len(answers[0]), len(members)), 1 / len(members))
+        shape = (1 + len(scope.classes), *answers[0].shape[2:])
+        mixed = mix_masks(lambda index, own: answers[index][own], weights, channels, unknown, shape)
+        return Prediction(mixed[None])
 
     def predict(frozen: Frozen) -> Prediction:
         first, *rest = (widened(own(frozen).probabilities, places) for own, places in members)
         return Prediction(sum(rest, first) / len(members))
 
-    return predict
+    return predict_masks if masks else predict

@@ -1,10 +1,11 @@
 """What the plain baselines share: one LoRA of fixed rank on the top, under one readout.
 
 It sits where `routed`'s adapters do, and trains with the same optimiser and class weights. A site
-trains only the rows of its own classes.
+teaches only its own classes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -89,7 +90,8 @@ class LoraMethod(Method[LoraT]):
 
         def objective(frozen: Frozen, targets: Tensor, _progress: float) -> Tensors:
             frozen = backbone.thinned(frozen, self.settings.train.patch_share, generator)
-            task = loss(self._logits(trained, backbone, frozen, turn.places), targets)
+            now, before = (partial(self._logits, t, backbone, frozen) for t in (trained, start))
+            task = self._readout.site_loss(loss, now, before, targets, turn.places)
             terms = self.penalties(trained, start)
             return {"loss": sum(terms.values(), task), **terms}
 
@@ -129,7 +131,7 @@ class LoraMethod(Method[LoraT]):
         return predict
 
     def _logits(
-        self, tensors: Tensors, backbone: Backbone, frozen: Frozen, places: Tensor
+        self, tensors: Tensors, backbone: Backbone, frozen: Frozen, places: Tensor | None
     ) -> Tensor:
         readout = section("readout", tensors)
         return self._readout.logits(readout, backbone, frozen, self.deltas(tensors), places)
