@@ -58,9 +58,9 @@ class Entry:
         except ValidationError:
             return None
 
-    def save_record(self, record: BaseModel) -> None:
+    def save_record(self, record: BaseModel, *, durable: bool = True) -> None:
         """Its class needs a field, and must ignore unknown keys, as pydantic does by default."""
-        self._write(f'{{"sha256":"{_BLANK}",{record.model_dump_json()[1:]}'.encode(), durable=True)
+        self._write(f'{{"sha256":"{_BLANK}",{record.model_dump_json()[1:]}'.encode(), durable)
 
     def _read(self, unchecked: bool) -> bytes:
         """Empty, unless it is sound."""
