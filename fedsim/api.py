@@ -83,33 +83,41 @@ class Model:
         *,
         masks: _Path = None,
         attention: _Path = None,
+        series: str | Iterable[str] = (),
     ) -> list[dict[str, Any]]:
         """Do what `fedsim predict --json` does, for one file or folder or for several.
 
-        `masks` and `attention` are folders to write into. The row of an image that cannot be read
-        has the reason as its `error`.
+        `masks` and `attention` are folders to write into. `series` names the DICOM series to read,
+        in place of the model's own rule. The row of an image that gets no answer has the reason
+        as its `error`.
         """
         from sites.inference.inputs import find_inputs
         from sites.inference.rows import predicted_rows
+        from sites.inference.series import SeriesRule
 
         named = [files] if isinstance(files, str | PathLike) else files
         paths = [Path(file).expanduser() for file in named]
-        inputs = find_inputs(paths, volumes=self._trained.manifest.is_volume)
+        manifest = self._trained.manifest
+        rule = SeriesRule.of(manifest, [series] if isinstance(series, str) else list(series))
+        inputs = find_inputs(paths, rule, volumes=manifest.is_volume)
         for note in inputs.notes:
             logging.getLogger("sites").warning("%s", note)
-        return list(predicted_rows(self._trained, inputs.cases, _path(masks), _path(attention)))
+        return list(predicted_rows(self._trained, inputs.found, _path(masks), _path(attention)))
 
 
-def load_model(folder: _File, *, backbone: _Path = None, device: str = "auto") -> Model:
+def load_model(
+    folder: _File, *, backbone: _Path = None, device: str = "auto", ct_window: bool | None = None
+) -> Model:
     """Open the folder that `fedsim export` wrote.
 
     `backbone` is a folder with the backbone's weights, if they are not where the run had them.
+    `ct_window` says whether a model that does not record it learnt from CT in DICOM files.
 
     Raises `fedsim.errors.InputError` for a damaged folder, a newer format or another backbone.
     """
     from sites.inference.trained import TrainedModel
 
-    return Model(TrainedModel.open(Path(folder), _path(backbone), device))
+    return Model(TrainedModel.open(Path(folder), _path(backbone), device, ct_window))
 
 
 def _path(value: _Path) -> Path | None:

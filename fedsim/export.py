@@ -20,7 +20,7 @@ from fedsim.overrides import anchor_method, explain, resolve_settings
 from fedsim.protocol import Scope
 from fedsim.tensors import Tensors, from_bytes, to_bytes
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, TENSORS, CARD = "manifest.json", "model.safetensors", "MODEL_CARD.md"
 
 
@@ -29,6 +29,22 @@ class Weights(BaseModel, frozen=True):
 
     name: str
     fingerprint: str
+
+
+class Files(BaseModel, frozen=True):
+    """What the model learnt from. How it was scaled is in the setting `image`."""
+
+    modalities: list[str]
+    """DICOM's codes, as far as the files or the settings gave any."""
+    series: dict[str, str | None]
+    """For each site with DICOM files: its rule for choosing among a study's series."""
+
+
+class SiteData(BaseModel, frozen=True):
+    """Fingerprints of all of a site's cases together, as in its `Description`."""
+
+    content: str
+    data: str
 
 
 class ModelManifest(BaseModel):
@@ -41,6 +57,9 @@ class ModelManifest(BaseModel):
     sites: list[str]
     groups: list[str]
     is_volume: bool
+    files: Files | None = None
+    """None if the run did not record it, as none in format 1 did."""
+    data: dict[str, SiteData] = {}
     synthetic: bool
     results: dict[str, Any]
     """The final scores over all sites' test cases, under the report's keys."""
@@ -70,18 +89,15 @@ class Export:
 
     def write(self, folder: Path, card: str) -> None:
         """The manifest goes last, so that a folder which has one is whole."""
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-            raise InputError(f"{folder} exists already. Give --to a new or empty folder.")
         content = to_bytes(self.tensors)
         record = {"format": FORMAT, **self.manifest.model_dump(), "tensors": _digest(content)}
         record["checksum"] = fingerprint(record)
         text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        files = {TENSORS: content, CARD: card.encode(), MANIFEST: text.encode()}
         try:
-            for name, data in {
-                TENSORS: content,
-                CARD: card.encode(),
-                MANIFEST: text.encode(),
-            }.items():
+            if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+                raise InputError(f"{folder} exists already. Give --to a new or empty folder.")
+            for name, data in files.items():
                 write_atomically(folder / name, data)
         except OSError as error:
             raise InputError(

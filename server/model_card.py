@@ -1,7 +1,7 @@
 """A model card in Markdown: what an exported model is, what was measured, and its limits."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fedsim.export import Export
 from fedsim.methods import method_name
@@ -30,8 +30,10 @@ def _about(export: Export, report: Report) -> list[str]:
     own, run = export.manifest, export.settings
     kind = "3D volumes" if own.is_volume else "2D images"
     task = "Outlines {} in {}" if report["task"] == "segmentation" else "Sorts {1} into {0}"
+    fold = report["fold"] and "fold {number} of {of}".format(**report["fold"])
+    file = "scan.nii.gz" if own.is_volume else "image.png"
     return [
-        f"# Model of {_text(report['federation'])}",
+        f"# Model of {_text(report['federation'])}" + (f", {fold}" if fold else ""),
         task.format(_names(own.classes), kind) + ". **For research, not for diagnosis.**",
         _table(
             ["Made by", f"fedsim {own.version}"],
@@ -41,10 +43,24 @@ def _about(export: Export, report: Report) -> list[str]:
                 ["Seed", str(run.seed)],
                 ["Backbone", f"{_text(own.backbone.name)} ({own.backbone.fingerprint[:12]})"],
                 ["Sites, in order", _names(own.sites)],
+                *_taught_input(export),
             ],
         ),
-        '```python\nimport fedsim\n\nfedsim.load_model("THIS FOLDER").predict("image.png")\n```',
+        f'```python\nimport fedsim\n\nfedsim.load_model("THIS FOLDER").predict("{file}")\n```',
     ]
+
+
+def _taught_input(export: Export) -> Iterator[list[str]]:
+    files, image = export.manifest.files, export.settings.image
+    yield ["Modality", _names(files.modalities if files else []) or "not recorded"]
+    if image.modality == "CT" and not image.use_file_window:
+        window = image.window and "centre {:g}, width {:g}".format(*image.window)
+        yield ["CT window", window or "soft tissue"]
+    if rules := [
+        f"{rule} at {site}" for site, rule in (files.series if files else {}).items() if rule
+    ]:
+        yield ["Series", _names(rules)]
+    yield ["Preprocessing", f"version {image.version}"]
 
 
 def _results(report: Report) -> list[str]:
@@ -53,7 +69,9 @@ def _results(report: Report) -> list[str]:
     pooled = last["pooled"] | report["details"]["pooled"]
     blocks = [
         "## Measured results",
-        "In %, on test cases, which steered no choice. In brackets are 95% intervals.",
+        "In %, on test cases, which steered no choice"
+        + (", **split by image**." if report["split_by_image"] else ".")
+        + (" In brackets are 95% intervals." if any(pooled["intervals"].values()) else ""),
         _scores("Site", sites | {"**All sites**": pooled}, scores | {"Unfamiliar": "unfamiliar"}),
     ]
     if report["task"] == "segmentation":
@@ -64,10 +82,10 @@ def _results(report: Report) -> list[str]:
     if (screening := pooled["screening"]) and screening["threshold"] is not None:
         positive = " or ".join(map(_text, report["settings"]["positive"]))
         blocks.append(
-            f"Flagging a patient once the probability of {positive} "
-            f"reaches {screening['threshold']:.4g} in any image missed {screening['missed']} of "
-            f"{screening['positive']}, with {screening['false_alarms']} false alarms among "
-            f"{screening['negative']}. That threshold was chosen on validation patients."
+            f"Flagging once the probability of {positive} reaches {screening['threshold']:.4g} in "
+            f"any image missed {screening['missed']} of {screening['positive']} positive "
+            f"{screening['unit']}, with {screening['false_alarms']} false alarms among "
+            f"{screening['negative']} negative. That threshold was chosen on validation cases."
         )
     return blocks
 
@@ -76,15 +94,20 @@ def _limits(export: Export, report: Report) -> list[str]:
     limits = [
         "The results hold for these sites. Before use anywhere else, measure them there with "
         "`fedsim evaluate`.",
-        "The model knows only the classes above, and gives an answer for any image.",
-        "An image that resembles no site is flagged as unfamiliar. One that is not flagged may "
-        "still be of a kind that the model has never seen."
+        f"The model knows only {_names(export.manifest.classes)}, and answers with no other.",
+        "An image that lies far from every site's images is flagged as unfamiliar. One that is not "
+        "flagged may still be of a kind that the model has never seen."
         if THRESHOLD in export.tensors
         else "This model cannot tell that an image is unfamiliar.",
         "The folder holds no image and no site's scatter matrix. It does hold trained weights "
         "and means over patients, and there is no differential privacy.",
         "The backbone's weights are not in this folder, and have a licence of their own.",
     ]
+    if not export.manifest.is_volume and export.settings.image.frame == "middle":
+        limits.append(
+            "Every score and threshold here comes from single frames. `fedsim predict` judges all "
+            "the frames of a cine loop, so measure that with `fedsim evaluate`."
+        )
     if report["synthetic"]:
         limits.insert(0, "**It learnt from synthetic images**, so it says nothing about patients.")
     for name, site in report["sites"].items():

@@ -1,6 +1,5 @@
 """The commands `fedsim predict`, `fedsim zero-shot` and `fedsim evaluate`."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -10,7 +9,7 @@ from typer import Argument, Option
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
-    from sites.case import Case
+    from sites.inference.inputs import Input
     from sites.inference.trained import TrainedModel
 
 _Item = TypeVar("_Item")
@@ -24,6 +23,18 @@ BackboneOption = Annotated[
 ]
 DeviceOption = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 _Files = Annotated[list[Path], Argument(metavar="FILE...", help="Images, volumes or folders.")]
+_Series = Annotated[
+    list[str] | None,
+    Option(metavar="TEXT", help="The DICOM series to read, in place of the model's own rule."),
+]
+_CtWindow = Annotated[
+    bool | None,
+    Option(
+        "--ct-window/--no-ct-window",
+        help="For a model that does not record it: whether it learnt from CT in DICOM files.",
+        show_default=False,
+    ),
+]
 _Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 _Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
 
@@ -37,6 +48,8 @@ def predict(
     attention: Annotated[
         Path | None, Option(metavar="DIR", help="Write each image under its attention map here.")
     ] = None,
+    series: _Series = None,
+    ct_window: _CtWindow = None,
     backbone: BackboneOption = None,
     device: DeviceOption = "auto",
     as_json: _Json = False,
@@ -44,10 +57,12 @@ def predict(
 ) -> None:
     """Classify or segment images with an exported model."""
     from sites.inference.rows import predicted_rows
+    from sites.inference.trained import TrainedModel
 
     style = _style(as_json, as_csv)
-    model, cases = _open(folder, files, backbone, device)
-    rows = list(_tracked(predicted_rows(model, cases, masks, attention), len(cases)))
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    inputs = _find(model, files, series)
+    rows = list(_tracked(predicted_rows(model, inputs, masks, attention), len(inputs)))
     if model.segments and not masks:
         _note("To get the masks themselves, give --masks DIR.")
     for kind, written in (("Masks", masks), ("Attention maps", attention)):
@@ -66,6 +81,8 @@ def zero_shot(
         Path | None,
         Option(metavar="PATH", help="CLIP's folder or checkpoint, if not where the run had it."),
     ] = None,
+    series: _Series = None,
+    ct_window: _CtWindow = None,
     backbone: BackboneOption = None,
     device: DeviceOption = "auto",
     as_json: _Json = False,
@@ -73,12 +90,14 @@ def zero_shot(
 ) -> None:
     """Classify images by text prompts, through CLIP."""
     from sites.inference.rows import zero_shot_rows
+    from sites.inference.trained import TrainedModel
     from sites.inference.zero_shot import Prompts
 
     style = _style(as_json, as_csv)
-    model, cases = _open(folder, files, backbone, device)
-    rows = zero_shot_rows(model, cases, Prompts(model, prompts, clip))
-    _finish(list(_tracked(rows, len(cases))), style)
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    inputs = _find(model, files, series)
+    rows = zero_shot_rows(model, inputs, Prompts(model, prompts, clip))
+    _finish(list(_tracked(rows, len(inputs))), style)
 
 
 def evaluate(
@@ -87,29 +106,43 @@ def evaluate(
         Path, Argument(metavar="DIR", help="Your labelled images, laid out as a site.")
     ],
     to: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("evaluation.html"),
+    positive: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS", help="A class that the model lacks, and screening should flag."),
+    ] = None,
+    negative: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS", help="A class that it lacks, and screening should not flag."),
+    ] = None,
+    skip_bad_files: Annotated[
+        bool, Option("--skip-bad-files", help="Leave out the cases that get no answer.")
+    ] = False,
+    series: Annotated[
+        str | None, Option(metavar="TEXT", help="The DICOM series, in place of the model's rule.")
+    ] = None,
+    ct_window: _CtWindow = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="The sites' cache, if the run had another.")
+    ] = None,
     backbone: BackboneOption = None,
     device: DeviceOption = "auto",
     as_json: _Json = False,
 ) -> None:
     """Score an exported model on your own labelled data. Nothing is sent."""
     from fedsim.console import print_json
-    from fedsim.files import write_atomically
     from sites.inference import evaluation
     from sites.inference.display import print_evaluation
-    from sites.inference.page import evaluation_page, is_evaluation_page
+    from sites.inference.own_data import Choices
+    from sites.inference.page import check_place, write_page
     from sites.inference.trained import TrainedModel
 
-    if to.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"Give --to a file whose name ends in .html, not {to}.")
-    if to.is_dir() or not (to.parent.is_dir() and os.access(to.parent, os.W_OK)):
-        raise InputError(f"Cannot write {to}. Give --to a file in a folder that you may write to.")
-    if to.exists() and not is_evaluation_page(to):
-        raise InputError(f"{to} exists already, and is no evaluation. Give --to another name.")
-    model = TrainedModel.open(folder, backbone, device)
-    result = evaluation.evaluate(model, data, lambda batches: _tracked(batches, len(batches)))
-    write_atomically(to, evaluation_page(result).encode())
+    check_place(to)
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    choices = Choices(positive or [], negative or [], skip_bad_files, series, cache)
+    result = evaluation.evaluate(model, data, choices, lambda cases: _tracked(cases, len(cases)))
+    kept = write_page(to, result)
     (print_json if as_json else print_evaluation)(result)
-    _note(f"The page is in {to}.")
+    _note(f"The page is in {to}." + (f" The one that was there is kept as {kept}." if kept else ""))
 
 
 def _style(as_json: bool, as_csv: bool) -> str:
@@ -118,17 +151,15 @@ def _style(as_json: bool, as_csv: bool) -> str:
     return "json" if as_json else "csv" if as_csv else "table"
 
 
-def _open(
-    folder: Path, files: list[Path], backbone: Path | None, device: str
-) -> "tuple[TrainedModel, list[Case]]":
+def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) -> "list[Input]":
     from sites.inference.inputs import find_inputs
-    from sites.inference.trained import TrainedModel
+    from sites.inference.series import SeriesRule
 
-    model = TrainedModel.open(folder, backbone, device)
-    inputs = find_inputs(files, volumes=model.manifest.is_volume)
+    rule = SeriesRule.of(model.manifest, series or ())
+    inputs = find_inputs(files, rule, volumes=model.manifest.is_volume)
     for note in inputs.notes:
         _note(note)
-    return model, inputs.cases
+    return inputs.found
 
 
 def _tracked(items: Iterable[_Item], total: int) -> Iterable[_Item]:
@@ -156,7 +187,7 @@ def _finish(rows: list[dict[str, Any]], style: str) -> None:
         print_rows(rows)
     if errors := [row["error"] for row in rows if row["error"]]:
         count = [f"No answer for {len(errors)} of {len(rows)} images."] if rows[1:] else []
-        raise InputError("\n".join([*count, *errors]))
+        raise InputError("\n".join([*count, *dict.fromkeys(errors)]))
 
 
 def _note(text: str) -> None:

@@ -1,8 +1,9 @@
-"""Score an exported model on a hospital's labelled cases, all of them, as a run scores a site."""
+"""Score the answers that `predict` gives on a hospital's labelled cases."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,121 +11,147 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedsim.config import Settings
 from fedsim.errors import InputError
+from fedsim.fingerprints import derive_seed
+from fedsim.metrics import counting
+from fedsim.metrics.changes import unpaired_mean
 from fedsim.metrics.class_scores import ClassScores
-from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores, exact_interval
+from fedsim.metrics.intervals import (
+    FEWEST_PATIENTS,
+    Estimate,
+    Scores,
+    estimate_in,
+    exact_interval,
+    unit_of,
+)
 from fedsim.metrics.mask_scores import MaskScores
 from fedsim.metrics.ranking import EDGES
 from fedsim.metrics.screening import Threshold
-from fedsim.overrides import read_toml
-from sites.case import SPLIT_NAMES, Case
+from fedsim.protocol import Evaluation
+from sites.case import Case
 from sites.dataset import Dataset
+from sites.errors import DataError
 from sites.features import FeatureCache
-from sites.federation import FILE_NAME, SiteSpec, read_federation
-from sites.files import TABLE_NAMES
+from sites.inference.answer import Answer
+from sites.inference.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
 from sites.inference.trained import TrainedModel
-from sites.labels import tidy_label
-from sites.manifest import Manifest, build_manifest
 from sites.scoring import Scorer
 
 FORMAT = 1
-Track = Callable[[Sequence[list[Case]]], Iterable[list[Case]]]
-"""Hands batches on, and may show how far they are."""
-
-_BATCH = 32
+Track = Callable[[Sequence[Case]], Iterable[Case]]
+"""Hands cases on, and may show how far they are."""
 
 
-def evaluate(model: TrainedModel, folder: Path, track: Track = iter) -> Scores:
+@dataclass
+class _Judged:
+    """The cases of a site that got an answer."""
+
+    cases: list[Case] = field(default_factory=list)
+    probabilities: list[list[list[float]]] = field(default_factory=list)
+    """[cases, 2, classes]: those of the answer, and of its most suspicious frame."""
+    unfamiliar: list[bool | None] = field(default_factory=list)
+    series: Counter[str] = field(default_factory=Counter)
+    loops: int = 0
+    counts: Any = None
+
+    def add(self, answer: Answer) -> None:
+        both = (answer.probabilities or {}, answer.worst or {})
+        self.probabilities.append([list(each.values()) for each in both])
+        self.unfamiliar.append(answer.unfamiliar)
+
+
+def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track = iter) -> Scores:
     """`folder` is one site, or a federation of several. docs/models.md has the keys."""
     folder, own = folder.expanduser().resolve(), model.manifest
-    manifests = [(spec, _manifest(model, spec)) for spec in _sites_in(folder, own.classes)]
-    counts = {spec.name: _count(model, spec, manifest, track) for spec, manifest in manifests}
-    cases = [(manifest, case) for _, manifest in manifests for case in manifest.cases]
-    labels = Counter(label for manifest, case in cases for label in manifest.classes_of(case))
-    left_out = sum((Counter(manifest.left_out) for _, manifest in manifests), Counter[str]())
+    data = own_data(model, folder, choices)
+    judged = {site.spec.name: _judge(model, data.settings, site, track) for site in data.sites}
+    labels, left_out = Counter[str](), data.left_out.copy()
+    for site in data.sites:
+        cases = judged[site.spec.name].cases
+        labels.update(name for case in cases for name in site.manifest.classes_of(case))
+        left_out += Counter(unreadable=len(site.manifest.cases) - len(cases))
+    pooled, by_image = _scores(model, list(judged.values())), model.settings.split.by == "image"
+    results = {"split_by_image": by_image} | own.results
     return {
         "format": FORMAT,
         "name": folder.name,
         "task": model.settings.task,
-        "model": own.model_dump(include={"run", "classes", "sites", "synthetic", "results"}),
-        "positive": list(model.settings.positive),
+        "model": own.model_dump(include={"run", "classes", "sites", "synthetic"})
+        | {"results": results},
+        "positive": list(data.settings.positive),
+        "negative": list(data.settings.negative),
         "new_classes": {
             label: n for label, n in sorted(labels.items()) if label not in own.classes
         },
         "left_out": dict(left_out),
-        "without_patient_id": sum(not case.patient_id for _, case in cases),
-        "pooled": _scores(model, list(counts.values())),
-        "sites": {name: _scores(model, [each]) for name, each in counts.items()},
+        "unchecked": data.unchecked,
+        "series": dict(sum((each.series for each in judged.values()), Counter[str]())),
+        "loops": sum(each.loops for each in judged.values()),
+        "frame": "all" if model.every_frame and not model.segments else model.settings.image.frame,
+        "without_patient_id": _without_id(judged.values()),
+        "comparison": _comparison(model, pooled),
+        "pooled": pooled,
+        "sites": {name: _scores(model, [each]) for name, each in judged.items()},
     }
 
 
-def _sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the one with your labelled images.")
-    if (folder / FILE_NAME).exists():
-        _refuse_a_site(folder, classes)
-    if _is_federation(folder, {*classes, *SPLIT_NAMES}):
-        return read_federation(folder).sites
-    # The federation around a site may say what its columns, labels and mask values mean.
-    around = read_federation(folder.parent).sites if (folder.parent / FILE_NAME).exists() else []
-    listed = [spec for spec in around if spec.path == folder]
-    return listed or [SiteSpec(name=folder.name, path=folder)]
+def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track) -> _Judged:
+    judged, problems = _Judged(), []
+    for case in track(site.manifest.cases):
+        try:
+            series = site.series_of(case)
+            scan = model.read(case, site.spec.path)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        judged.cases.append(case)
+        judged.series.update([series] if series else [])
+        judged.loops += scan.frames > 1
+        if not model.segments:
+            judged.add(model.answer(scan))
+    if problems and not (settings.skip_bad_files and judged.cases):
+        raise DataError(problems, SKIP_ADVICE if judged.cases else "")
+    for problem in problems:
+        logging.getLogger("sites").warning("Skipped: %s", problem)
+    count = _count_masks if model.segments else _count_classes
+    judged.counts = count(model, settings, site, judged)
+    return judged
 
 
-def _refuse_a_site(folder: Path, classes: list[str]) -> None:
-    """With a federation.toml inside it, a site's class folders would be taken for sites."""
-    file = read_toml(folder / FILE_NAME)
-    aliases = file["aliases"] if isinstance(file.get("aliases"), dict) else {}
-    telling = {*TABLE_NAMES, *classes, *map(tidy_label, aliases)}
-    if not file.keys() & {"sites", "order"} and _names_in(folder) & telling:
-        raise InputError(
-            f"{folder} is one site, and a {FILE_NAME} belongs beside a site, not in it. "
-            f"Move that file to {folder.parent}."
-        )
-
-
-def _is_federation(folder: Path, telling: set[str]) -> bool:
-    """`telling` are the names of folders that lie in a site."""
-
-    def is_site(path: Path) -> bool:
-        return bool(_names_in(path) & {*TABLE_NAMES, *telling})
-
-    return (folder / FILE_NAME).exists() or (
-        not is_site(folder) and any(map(is_site, folder.iterdir()))
-    )
-
-
-def _names_in(path: Path) -> set[str]:
-    return {tidy_label(child.name) for child in path.iterdir()} if path.is_dir() else set()
-
-
-def _manifest(model: TrainedModel, spec: SiteSpec) -> Manifest:
-    settings = model.settings.model_copy(update={"skip_bad_files": True, "subgroups": ()})
-    manifest = build_manifest(spec, settings, lambda _digest: None)
-    if manifest.is_volume != model.manifest.is_volume:
-        kinds = ("2D images", "3D volumes")
-        raise InputError(
-            f"{spec.path} holds {kinds[manifest.is_volume]}, and this model reads "
-            f"{kinds[model.manifest.is_volume]}. Give another folder or another model."
-        )
-    return manifest.model_copy(update={"cases": [replace(c, split="test") for c in manifest.cases]})
+def _count_classes(model: TrainedModel, settings: Settings, site: OwnSite, judged: _Judged) -> Any:
+    cases, classes, digests = judged.cases, model.manifest.classes, site.manifest.digests
+    labels = np.array([case.label for case in cases], dtype=str)
+    patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
+    answered, worst = np.array(judged.probabilities).swapaxes(0, 1)
+    seed = derive_seed(0, "draws", [digests[case.file] for case in cases])
+    fields = dict(counting.class_counts(labels, answered, classes, patients, seed))
+    if settings.positive:
+        sides = settings.positive, settings.negative
+        fields["screening"] = counting.patient_ranking(labels, worst, classes, patients, *sides)
+    flags = [flag for flag in judged.unfamiliar if flag is not None]
+    return Evaluation(**fields, unfamiliar=sum(flags) if flags else None)
 
 
 @torch.no_grad()
-def _count(model: TrainedModel, spec: SiteSpec, manifest: Manifest, track: Track) -> Any:
+def _count_masks(model: TrainedModel, settings: Settings, site: OwnSite, judged: _Judged) -> Any:
     """Features are patient data, so they last no longer than they are needed."""
-    settings, cases = model.settings, manifest.cases
+    cases = [replace(case, split="test") for case in judged.cases]
+    manifest = site.manifest.model_copy(update={"cases": cases})
     with TemporaryDirectory() as scratch:
-        features = FeatureCache(Path(scratch), spec.path, model.backbone, settings)
-        data = Dataset(spec.path, manifest, features, Path(scratch), settings)
-        labels = sorted({case.label for case in cases})
-        for batch in track([cases[i : i + _BATCH] for i in range(0, len(cases), _BATCH)]):
-            data.cases(batch, labels)
+        features = FeatureCache(Path(scratch), site.spec.path, model.backbone, settings)
+        data = Dataset(site.spec.path, manifest, features, Path(scratch), settings)
         return Scorer(data, model.model, model.predictor, settings).test()
 
 
-def _scores(model: TrainedModel, counts: list[Any]) -> Scores:
-    scorer = MaskScores(counts) if model.segments else ClassScores(counts)
+def _without_id(sites: Iterable[_Judged]) -> int:
+    return sum(not case.patient_id for site in sites for case in site.cases)
+
+
+def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
+    counts, unnamed = [site.counts for site in sites], _without_id(sites)
+    unit = unit_of(sum(c.cases for c in counts), unnamed, sum(c.patients for c in counts))
+    scorer = MaskScores(counts, unit) if model.segments else ClassScores(counts, unit)
     scores = scorer.overall() | scorer.details(_threshold(model))
     share = interval = None
     if all(each.unfamiliar is not None for each in counts):
@@ -133,7 +160,30 @@ def _scores(model: TrainedModel, counts: list[Any]) -> Scores:
         enough = scorer.patients >= FEWEST_PATIENTS
         interval = exact_interval(share, scorer.patients) if enough else None
     intervals = scores["intervals"] | {"unfamiliar": interval}
-    return scores | {"unfamiliar": share, "intervals": intervals}
+    return scores | {"unfamiliar": share, "intervals": intervals, "split_by_image": unnamed > 0}
+
+
+def _comparison(model: TrainedModel, here: Scores) -> Scores:
+    """From the model's own sites to here, in the mean over the learnt classes that both have."""
+    kind, key = ("structures", "dice") if model.segments else ("classes", "sensitivity")
+    there = model.manifest.results
+    shared = [
+        name
+        for name in sorted(model.manifest.classes)
+        if all(side[kind].get(name, {}).get(key) is not None for side in (here, there))
+    ]
+    before = [_at_least_exact(there[kind][name], key) for name in shared]
+    after = [estimate_in(here[kind][name], key) for name in shared]
+    return {"classes": shared} | unpaired_mean(before, after)
+
+
+def _at_least_exact(scores: Scores, key: str) -> Estimate:
+    """Format 1 holds intervals of sensitivity that can be narrower than the exact ones."""
+    value, interval = estimate_in(scores, key)
+    if value is None or not interval or key != "sensitivity":
+        return Estimate(value, interval)
+    low, high = exact_interval(value, scores["n"])
+    return Estimate(value, [min(low, interval[0]), max(high, interval[1])])
 
 
 def _threshold(model: TrainedModel) -> Threshold | None:

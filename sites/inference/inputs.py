@@ -1,50 +1,72 @@
 """The images among the files and folders that a user names."""
 
-from collections import Counter
-from collections.abc import Iterable
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from fedsim.errors import InputError, first_few
 from sites.case import Case
 from sites.files import folder_of, masks_among, site_files, without_suffix
 from sites.imaging.formats import detect_format
 from sites.imaging.headers import read_header
+from sites.inference.series import SeriesRule, series_name
 from sites.listing import Listing
-from sites.pacs import find_series
+from sites.pacs import Series, find_series
 
 ATTENTION_SUFFIX = ".attention.png"
 
 
+class Input(NamedTuple):
+    case: Case
+    """With paths from the working folder. Reading a bad one says what is wrong."""
+    series: str | None = None
+    problem: str | None = None
+    """Why it gets no answer, where that is known before it is read."""
+
+
 @dataclass
 class Inputs:
-    cases: list[Case] = field(default_factory=list)
-    """Each once, with paths from the working folder. Reading a bad one says what is wrong."""
+    found: list[Input] = field(default_factory=list)
+    """Each once."""
     notes: list[str] = field(default_factory=list)
     """What was passed over."""
 
 
-def find_inputs(paths: Iterable[Path], *, volumes: bool) -> Inputs:
+def find_inputs(paths: Iterable[Path], rule: SeriesRule, *, volumes: bool) -> Inputs:
     """A file is always a case. In a folder, DICOM slices are stacked if `volumes` are wanted."""
     inputs = Inputs()
     for path in paths:
-        if not path.is_dir():
-            inputs.cases.append(Case(str(path), ""))
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises in a locked folder.
+            inputs.found += _cases(path, path.parent, [path.name], rule, volumes, inputs.notes)
             continue
-        try:
-            files = list(site_files(path))
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
-            ) from error
-        images = _images(path, files, inputs.notes)
-        cases = _stacked(path, images) if volumes else [Case(str(path / f), "") for f in images]
+        files, found = _files(path)
+        found += _cases(path, path, _images(path, files, inputs.notes), rule, volumes, inputs.notes)
         # An empty folder stays as a case, and is reported like any other that cannot be read.
-        inputs.cases += sorted(cases, key=lambda case: case.file) or [Case(str(path), "")]
-    inputs.cases = list(dict.fromkeys(inputs.cases))
-    if not inputs.cases:
+        inputs.found += sorted(found, key=lambda each: each.case.file) or [
+            Input(Case(str(path), ""))
+        ]
+    inputs.found = list(dict.fromkeys(inputs.found))
+    if not inputs.found:
         raise InputError("Name at least one image file or folder.")
     return inputs
+
+
+def _files(folder: Path) -> tuple[list[str], list[Input]]:
+    """Those below it, and the folders that cannot be looked into."""
+    locked: list[str] = []
+    try:
+        files = list(site_files(folder, unreadable=locked.append))
+    except InputError as error:
+        return [], [Input(Case(str(folder), ""), problem=str(error))]
+    except OSError:
+        files, locked = [], [""]
+    return files, [
+        Input(Case(str(path), ""), problem=f"Cannot read {path}. Check its permissions.")
+        for path in (folder / name for name in locked)
+    ]
 
 
 def _images(folder: Path, files: list[str], notes: list[str]) -> list[str]:
@@ -60,30 +82,60 @@ def _images(folder: Path, files: list[str], notes: list[str]) -> list[str]:
 
 
 def _is_image(folder: Path, file: str) -> bool:
-    """One that is damaged counts, so that it is reported."""
+    """One that is damaged or locked counts, so that it is reported."""
     found = detect_format(folder / file)
     if found != "DICOM":
-        return bool(found) or without_suffix(file) != file
+        return bool(found) or without_suffix(file) != file or not os.access(folder / file, os.R_OK)
     try:
         return read_header(folder / file) is not None
     except InputError:
         return True
 
 
-def _stacked(folder: Path, images: list[str]) -> list[Case]:
-    stacks = [series for series in find_series(folder, images, Listing()) if series.is_stack]
-    slices = {file for series in stacks for file in series.files}
-    rest = [file for file in images if file not in slices]
-    homes = Counter(folder_of(series.files[0]) for series in stacks)
-    cases = []
-    for series in stacks:
-        home = folder_of(series.files[0])
-        name = home if homes[home] == 1 else f"{home}/series {series.header.series_uid}"
-        # A damaged file beside the slices may be the first or last of them, which leaves no gap.
-        beside = [file for file in rest if folder_of(file) == home and _is_damaged(folder, file)]
-        parts = tuple(str(folder / file) for file in (*series.files, *beside))
-        cases.append(Case(str(folder / name), "", parts=parts))
-    return cases + [Case(str(folder / file), "") for file in rest]
+def _cases(
+    named: Path, folder: Path, images: list[str], rule: SeriesRule, volumes: bool, notes: list[str]
+) -> Iterator[Input]:
+    """`images` lie below `folder`, and `named` is what the user called them."""
+    found = find_series(folder, images, Listing())
+    in_series = {file for series in found for file in series.files}
+    rest = [file for file in images if file not in in_series]
+    yield from (Input(Case(str(folder / file), "")) for file in rest)
+    homes = Counter(folder_of(series.files[0]) for series in found if series.is_stack)
+    passed = []
+    for study in _studies(found):
+        # Scouts and screen captures lie beside a study's volumes.
+        fitting = [series for series in study if series.is_volume or not volumes] or study
+        try:
+            places = rule.choose([series.header for series in fitting], volumes=volumes)
+            chosen, problem = [fitting[place] for place in places], None
+        except ValueError as error:
+            chosen, problem = fitting, f"{named} {error}"
+        passed += [series for series in study if series not in chosen]
+        for series in chosen:
+            cases = [Case(str(folder / file), "") for file in series.files]
+            if volumes and series.is_stack:
+                cases = [_stacked(folder, series, homes, rest)]
+            yield from (Input(case, series_name(series.header), problem) for case in cases)
+    if passed:
+        names = dict.fromkeys(f"'{series_name(s.header) or s.files[0]}'" for s in passed)
+        notes.append(f"Passed over other series in {named}: {first_few(names)}.")
+
+
+def _studies(found: list[Series]) -> Iterable[list[Series]]:
+    studies = defaultdict(list)
+    for series in found:
+        header = series.header
+        studies[header.patient_id, header.study_uid or folder_of(series.files[0])].append(series)
+    return studies.values()
+
+
+def _stacked(folder: Path, series: Series, homes: Counter[str], rest: list[str]) -> Case:
+    home = folder_of(series.files[0])
+    name = home if homes[home] == 1 else f"{home}/series {series.header.series_uid}"
+    # A damaged file beside the slices may be the first or last of them, which leaves no gap.
+    beside = [file for file in rest if folder_of(file) == home and _is_damaged(folder, file)]
+    parts = tuple(str(folder / file) for file in (*series.files, *beside))
+    return Case(str(folder / name), "", parts=parts)
 
 
 def _is_damaged(folder: Path, file: str) -> bool:

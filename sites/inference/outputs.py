@@ -40,18 +40,18 @@ class OutputFolder:
     def write_mask(self, case: Case, scan: Scan, mask: NDArray[np.uint8]) -> Path:
         if scan.is_volume:
             return self._write(case, ".mask.nii.gz", _nifti(scan, mask))
-        # With a palette the values stay 0, 1, 2, and still show in a viewer.
-        picture = Image.fromarray(mask)
-        colours = [(0, 0, 0), *map(structure_colour, range(1, 256))]
-        picture.putpalette([round(255 * part) for colour in colours for part in colour])
-        return self._write(case, ".mask.png", _png(picture))
+        if mask.ndim == 2:
+            return self._write(case, ".mask.png", _png(_coloured(mask)))
+        file, (first, *rest) = BytesIO(), map(_coloured, mask)
+        first.save(file, "TIFF", save_all=True, append_images=rest, compression="packbits")
+        return self._write(case, ".mask.tif", file.getvalue())
 
     def _write(self, case: Case, suffix: str, content: bytes) -> Path:
         *folders, name = _parts(case)[self._shared :]
         path = self._folder.joinpath(*folders, name + suffix)
         try:
             # It may have been corrected by hand, or belong to another patient's image of this name.
-            if path.exists() and path.read_bytes() != content:
+            if os.path.lexists(path) and path.read_bytes() != content:
                 raise InputError(
                     f"{path} exists already, with other content. Remove it, or name another folder."
                 )
@@ -67,6 +67,14 @@ def _parts(case: Case) -> list[str]:
     """Of the absolute path, with no root, and with '..' worked out but links left as named."""
     path = Path(os.path.normpath(Path(case.file).absolute()))
     return [path.drive.strip(":\\"), *path.parts[1:]]
+
+
+def _coloured(mask: NDArray[np.uint8]) -> Image.Image:
+    """With a palette the values stay 0, 1, 2, and still show in a viewer."""
+    picture = Image.fromarray(mask)
+    colours = [(0, 0, 0), *map(structure_colour, range(1, 256))]
+    picture.putpalette([round(255 * part) for colour in colours for part in colour])
+    return picture
 
 
 def _png(picture: Image.Image) -> bytes:

@@ -1,13 +1,17 @@
 """An evaluation as one HTML page, which names no file or patient and loads nothing."""
 
+import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 
 from markupsafe import Markup
 
+from fedsim.errors import InputError
+from fedsim.files import write_atomically
 from fedsim.metrics.intervals import Scores
-from sites.inference.verdict import Table, cautions, findings, tables
+from sites.inference.verdict import Table, cautions, findings, has_intervals, size, tables
 
 _MARK = Markup('<meta name="generator" content="fedsim evaluate">')
 _PAGE = Markup("""<!doctype html>
@@ -33,23 +37,53 @@ tr > :first-child {{ text-align: left; padding-left: 0 }}
 @media print {{ body {{ font-size: 10.5pt; margin: 0 auto }} }}
 </style></head><body>
 <header><h1>{title}</h1>
-<p>The model of run {run}, taught by {sites}. Scored on {day}: {n} cases of {patients} patients.</p>
+<p>The model of run {run}, taught by {sites}. Scored on {day}: {size}.</p>
 </header>
 <ul>{findings}</ul>
 {cautions}
 {tables}
-<footer>{terms} In brackets are 95% intervals, which take a patient's cases together. A dash is a
-score that these cases leave undefined. An image is unfamiliar if it resembles none of the model's
-sites. Nothing was sent anywhere. For research, not for diagnosis.</footer>
+<footer>{terms} {brackets} A dash is a score that the cases leave undefined. An image is unfamiliar
+if it resembles none of the model's sites. No image or score was sent anywhere. For research, not
+for diagnosis.</footer>
 </body></html>
 """)
 _TERMS = {
     "classification": "Sensitivity is the share of a class's cases that the model found, and "
     "specificity the share of the other cases that it did not give this class. Balanced accuracy "
-    "is the mean of the sensitivities.",
+    "is the mean of the sensitivities of the classes that have cases.",
     "segmentation": "Dice is the overlap with your outline, over the cases that have the "
     "structure. A false alarm is a case that lacks it, in which the model drew it.",
 }
+_BRACKETS = "In brackets are 95% intervals, which take the cases of one patient id together."
+
+
+def check_place(file: Path) -> None:
+    """Before the work is done: whether `write_page` may write there."""
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Give --to a file whose name ends in .html, not {file}.")
+    try:
+        if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+            raise InputError(_unwritable(file))
+        if os.path.lexists(file) and _MARK.encode() not in file.read_bytes():
+            raise InputError(
+                f"{file} exists already, and is no evaluation. Give --to another name."
+            )
+    except OSError as error:
+        raise InputError(_unwritable(file)) from error
+
+
+def write_page(file: Path, result: Scores) -> Path | None:
+    """An earlier page that differs is kept under another name, which is returned."""
+    check_place(file)
+    page, kept = evaluation_page(result).encode(), None
+    try:
+        if file.exists() and file.read_bytes() != page:
+            names = (file.with_stem(f"{file.stem}-{number}") for number in count(1))
+            kept = file.rename(next(name for name in names if not os.path.lexists(name)))
+        write_atomically(file, page)
+    except OSError as error:
+        raise InputError(_unwritable(file)) from error
+    return kept
 
 
 def evaluation_page(result: Scores) -> str:
@@ -59,17 +93,17 @@ def evaluation_page(result: Scores) -> str:
         run=result["model"]["run"],
         sites=", ".join(result["model"]["sites"]),
         day=datetime.now(UTC).astimezone().date().isoformat(),
-        n=result["pooled"]["n"],
-        patients=result["pooled"]["patients"],
+        size=size(result),
         findings=_tagged("li", findings(result)),
         cautions=_tagged("aside", cautions(result)),
         tables=_tagged("section", map(_table, tables(result))),
         terms=_TERMS[result["task"]],
+        brackets=_BRACKETS * has_intervals(result),
     )
 
 
-def is_evaluation_page(file: Path) -> bool:
-    return _MARK.encode() in file.read_bytes()
+def _unwritable(file: Path) -> str:
+    return f"Cannot write {file}. Give --to a file in a folder that you may write to."
 
 
 def _table(table: Table) -> Markup:

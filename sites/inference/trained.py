@@ -1,9 +1,9 @@
 """An exported model on its backbone: a scan in, an answer out."""
 
 import threading
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.export import Export
 from fedsim.methods import build_method
@@ -22,34 +23,41 @@ from fedsim.model.loading import load_backbone
 from sites.case import Case
 from sites.geometry import Geometry
 from sites.imaging import Scan
+from sites.inference.answer import Answer, named, suspicion, votes
+from sites.inference.intake import admit
+from sites.intensities import each_frame, scaling
 from sites.preprocessing import preprocess
 from sites.reading import read_case
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Answer:
-    """What the task or the method does not give is None. Arrays have the scan's own shape."""
-
-    features: Tensor
-    """[2d] from the frozen backbone, if the model has a map into CLIP's space."""
-    site_weights: dict[str, float] | None
-    unfamiliar: bool | None
-    label: str | None = None
-    probabilities: dict[str, float] | None = None
-    positive: bool | None = None
-    """Whether the run's `positive` classes together reach the threshold that it chose."""
-    mask: NDArray[np.uint8] | None = None
-    """0, or 1 + the place of a structure among the model's classes."""
-    structures: dict[str, int] | None = None
-    """The pixels or voxels of each."""
-    attention: NDArray[np.float32] | None = None
-    """From 0 to 1, where 1 is the most."""
+_BATCH = 16
+_SAME_PROBABILITY = 0.05
+_CLEARLY_STRANGER = 1.5
+_BELOW_FAT = -20
+"""In Hounsfield units. Magnitude images have no such value, even when standardised."""
 
 
 class TrainedModel:
-    def __init__(self, export: Export, backbone: Path | None = None, device: str = "auto") -> None:
-        """`backbone` is a folder with the weights, if they are not where the run had them."""
+    def __init__(
+        self,
+        export: Export,
+        backbone: Path | None = None,
+        device: str = "auto",
+        ct_window: bool | None = None,
+    ) -> None:
+        """`backbone` is a folder with the weights, if they are not where the run had them.
+
+        `ct_window` says whether a model that does not record it learnt from CT DICOM.
+        """
         self.manifest, self.model, self.settings = export.manifest, export.model, export.settings
+        image = self.settings.image
+        self._unsure = self.manifest.files is None and not (image.window or image.modality)
+        if ct_window is not None:
+            if not self._unsure:
+                raise InputError(
+                    "This model records how it scaled its images. Leave out --ct-window and "
+                    "--no-ct-window."
+                )
+            self.settings, self._unsure = _windowed(self.settings, ct_window), False
         own, settings, target = self.manifest.backbone, self.settings, choose_device(device)
         name = _backbone_name(own.name, backbone)
         chosen = settings.backbone.model_copy(update={"name": name})
@@ -68,82 +76,142 @@ class TrainedModel:
         self._lock = threading.Lock()
 
     @classmethod
-    def open(cls, folder: Path, backbone: Path | None, device: str) -> Self:
-        return cls(Export.read(folder.expanduser()), backbone, device)
+    def open(
+        cls, folder: Path, backbone: Path | None, device: str, ct_window: bool | None = None
+    ) -> Self:
+        return cls(Export.read(folder.expanduser()), backbone, device, ct_window)
 
     @property
     def segments(self) -> bool:
         return self.settings.task == "segmentation"
 
-    def read(self, case: Case) -> Scan:
-        """As the sites read theirs. The case's paths are from the working folder."""
-        scan = read_case(Path(), case, self.settings.image)
-        if scan.is_volume != self.manifest.is_volume:
-            fault = "a 2D image, and this model reads 3D volumes. Give a NIfTI file or a series"
-            if scan.is_volume:
-                fault = "a 3D volume, and this model reads 2D images. Give single slices"
-            raise InputError(f"{case.file} is {fault}.")
-        return scan
+    @property
+    def every_frame(self) -> bool:
+        """The default frame stands for any. Another was chosen for what it shows."""
+        return self.settings.image.frame == "middle"
 
-    def read_upload(self, name: str, content: bytes) -> Scan:
-        """The readers need a file, so there is one, for this user alone, while they read."""
-        with TemporaryDirectory() as folder:
-            path = Path(folder, "upload")
-            path.write_bytes(content)
-            try:
-                return self.read(Case(str(path), ""))
-            except InputError as error:
-                raise InputError(str(error).replace(str(path), name)) from None
+    def read(self, case: Case, root: Path = Path()) -> Scan:
+        """As the sites read theirs. Raises InputError for one that is unfit or of another kind."""
+        scan = read_case(root, case, self.settings.image, every_frame=self.every_frame)
+        admit(self.manifest, self.settings.image, str(root / case.file), scan)
+        if self._unsure:
+            self._doubt_window(str(root / case.file), self._views(scan)[0][1])
+        return scan
 
     @torch.no_grad()
     def answer(self, scan: Scan, *, attention: bool = False) -> Answer:
+        numbers, views = zip(*self._views(scan), strict=True)
         geometry, classes = Geometry.of(scan, self.settings), self.manifest.classes
-        with self._lock, memory_errors():
-            frozen = self._encode(scan)
-            prediction = self.predictor(frozen)
-            looks = self._attention(frozen, prediction, geometry) if attention else None
-        probabilities, weights = prediction.probabilities[0, 0].cpu(), prediction.site_weights
-        if not probabilities.isfinite().all():
-            raise FloatingPointError("the model's probabilities are not finite")
+        features, results, predictions = [], [], []
+        for frozen, prediction in self._passes(views, self.settings):
+            each = prediction.probabilities[0].cpu()
+            features.append(frozen.final)
+            results += map(geometry.restore_mask, each) if self.segments else each
+            predictions.append((prediction.site_weights, prediction.strangeness))
+        weights, strangeness = map(_joined, zip(*predictions, strict=True))
         answer = Answer(
-            features=frozen.final[0],
-            site_weights=None if weights is None else _named(self.manifest.sites, weights[0]),
-            unfamiliar=self._is_unfamiliar(prediction),
-            attention=looks,
+            features=torch.cat(features),
+            site_weights=None if weights is None else named(self.manifest.sites, weights.mean(0)),
+            unfamiliar=self._is_unfamiliar(strangeness),
+            frames=len(views) if scan.frames > 1 else None,
+            shown=scan,
         )
+        each, loop = torch.stack(results), scan.frames > 1 and self.every_frame
         if self.segments:
-            mask = geometry.restore_mask(probabilities)
-            sizes = torch.bincount(mask.flatten(), minlength=1 + len(classes))[1:].tolist()
-            structures = dict(zip(classes, sizes, strict=True))
-            return replace(answer, mask=mask.numpy(), structures=structures)
-        label = classes[int(probabilities.argmax())]
-        named = _named(classes, probabilities)
-        return replace(answer, label=label, probabilities=named, positive=self._is_positive(named))
+            sizes = torch.stack([m.flatten().bincount(minlength=1 + len(classes)) for m in each])
+            structures = dict(zip(classes, sizes[:, 1:].sum(0).tolist(), strict=True))
+            mask = np.zeros((scan.frames if loop else 1, *each.shape[1:]), np.uint8)
+            mask[list(numbers)] = each.numpy()
+            answer = replace(answer, mask=mask if loop else mask[0], structures=structures)
+            telling = int(sizes[:, 1:].sum(1).argmax())
+        else:
+            answer, telling = self._classified(answer, each, loop=loop)
+        if loop:
+            answer = replace(answer, shown=views[telling], frame=numbers[telling])
+        if attention:
+            answer = replace(answer, attention=self._attention(answer.shown, geometry))
+        return answer
 
-    def _encode(self, scan: Scan) -> Frozen:
-        """Rounded as in a site's feature cache, from which the model learnt and was scored."""
-        pixels = preprocess(scan, self.settings)[None].to(self.backbone.device)
-        frozen = self.backbone.encode(pixels, self._blocks)
-        return Frozen(*(field.half().float() for field in frozen))
+    def _views(self, scan: Scan) -> list[tuple[int, Scan]]:
+        return list(each_frame(scan, self.settings.image)) if self.every_frame else [(0, scan)]
 
-    def _attention(
-        self, frozen: Frozen, prediction: Prediction, geometry: Geometry
-    ) -> NDArray[np.float32]:
+    def _passes(
+        self, views: Sequence[Scan], settings: Settings
+    ) -> Iterator[tuple[Frozen, Prediction]]:
+        for start in range(0, len(views), _BATCH):
+            pixels = torch.stack([preprocess(v, settings) for v in views[start : start + _BATCH]])
+            with self._lock, memory_errors():
+                frozen = self.backbone.encode(pixels.to(self.backbone.device), self._blocks)
+                # As in a site's feature cache, from which the model learnt and was scored.
+                frozen = Frozen(*(field.half().float() for field in frozen))
+                prediction = self.predictor(frozen)
+            if not prediction.probabilities.isfinite().all():
+                raise FloatingPointError("the model's probabilities are not finite")
+            yield frozen, prediction
+
+    def _classified(self, answer: Answer, each: Tensor, *, loop: bool) -> tuple[Answer, int]:
+        """From the probabilities [frames, classes]; and the frame that tells most."""
+        classes, threshold = self.manifest.classes, self.manifest.screening_threshold
+        mean, suspect = each.mean(0), suspicion(classes, each, self.settings.positive)
+        positive = None if threshold is None else float(suspect.max()) >= threshold
+        answer = replace(
+            answer,
+            label=classes[int(mean.argmax())],
+            probabilities=named(classes, mean),
+            frame_labels=votes(classes, each) if loop else None,
+            worst=named(classes, each[suspect.argmax()]),
+            positive=positive,
+        )
+        return answer, int((suspect if positive else each[:, mean.argmax()]).argmax())
+
+    def _attention(self, view: Scan, geometry: Geometry) -> NDArray[np.float32]:
+        ((frozen, prediction),) = self._passes([view], self.settings)
         deltas = prediction.deltas or [BlockDelta()] * self._shape.top_blocks
-        looks = self.backbone.attention(frozen.tokens, deltas)[0].cpu()
+        with self._lock, memory_errors():
+            looks = self.backbone.attention(frozen.tokens, deltas)[0].cpu()
         restored = geometry.restore(looks.view(self._shape.grid))
         return (restored / restored.max()).numpy()
 
-    def _is_positive(self, probabilities: dict[str, float]) -> bool | None:
-        if (threshold := self.manifest.screening_threshold) is None:
-            return None
-        return sum(probabilities.get(name, 0) for name in {*self.settings.positive}) >= threshold
-
-    def _is_unfamiliar(self, prediction: Prediction) -> bool | None:
+    def _is_unfamiliar(self, strangeness: Tensor | None) -> bool | None:
+        """A loop is, if half of its frames are."""
         threshold = self.model.tensors.get(THRESHOLD)
-        if threshold is None or prediction.strangeness is None:
+        if threshold is None or strangeness is None:
             return None
-        return bool(prediction.strangeness.cpu() > threshold)
+        return 2 * int((strangeness > threshold).sum()) >= len(strangeness)
+
+    @torch.no_grad()
+    def _doubt_window(self, name: str, scan: Scan) -> None:
+        """Format 1 does not say whether CT came as DICOM, with a window, or as NIfTI, without.
+
+        The scan is tried both ways, and refused if that matters and the model's own statistics
+        speak against its format, or if there are none.
+        """
+        if (way := scaling(scan, self.settings.image)) not in ("window", "unknown"):
+            return
+        ((_, own),) = self._passes([scan], self.settings)
+        ((_, other),) = self._passes([scan], _windowed(self.settings, way != "window"))
+        if (own.probabilities - other.probabilities).abs().max() < _SAME_PROBABILITY:
+            return
+        if own.strangeness is not None and other.strangeness is not None:
+            if own.strangeness < _CLEARLY_STRANGER * other.strangeness:
+                return
+        elif way == "unknown" and scan.pixels.min() > _BELOW_FAT:
+            return
+        raise InputError(
+            f"The answer for {name} depends on the CT window, and this model does not record "
+            "whether it learnt with one. Give --ct-window if it learnt from CT in DICOM files, "
+            "and --no-ct-window if from anything else."
+        )
+
+
+def _windowed(settings: Settings, ct_window: bool) -> Settings:
+    image = settings.image.model_copy(update={"modality": "CT" if ct_window else "OT"})
+    return settings.model_copy(update={"image": image})
+
+
+def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
+    given = [part.cpu() for part in parts if part is not None]
+    return torch.cat(given) if given else None
 
 
 def _backbone_name(own: str, given: Path | None) -> str:
@@ -158,7 +226,3 @@ def _backbone_name(own: str, given: Path | None) -> str:
             "Give --backbone a copy of that folder."
         )
     return own
-
-
-def _named(names: list[str], values: Tensor) -> dict[str, float]:
-    return dict(zip(names, values.tolist(), strict=True))

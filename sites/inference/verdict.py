@@ -10,6 +10,11 @@ _MAIN = {
     "classification": ("balanced_accuracy", "Balanced accuracy"),
     "segmentation": ("dice", "Dice"),
 }
+_VERDICTS = {
+    "worse": "so it does worse here",
+    "better": "so it does better here",
+    "noise": "which may be chance",
+}
 
 
 class Table(NamedTuple):
@@ -23,41 +28,56 @@ def findings(result: Scores) -> Iterator[str]:
     here, there = result["pooled"], result["model"]["results"]
     key, name = _MAIN[result["task"]]
     if here[key] is not None:
-        own = "" if there[key] is None else f", against {there[key]:.1%} at the model's own sites"
-        yield f"{name} on your cases is {_score(here, key, '%')}{own}."
-        yield from _comparison(here["intervals"][key], there["intervals"][key])
+        yield f"{name} on your cases is {_score(here, key, '%')}."
+        yield _comparison(result["comparison"])
     if here["unfamiliar"] is None:
         yield "This model cannot tell whether your images are unfamiliar to it."
     else:
-        own = "" if there["unfamiliar"] is None else f", against {there['unfamiliar']:.1%} there"
+        share = there["unfamiliar"]
+        own = "" if share is None else f", against {share:.1%} at its own sites"
         yield f"{_score(here, 'unfamiliar', '%')} of your images look unfamiliar to the model{own}."
-    if new := result["new_classes"]:
-        yield (
-            f"The model has not learnt {first_few((f'{k} ({n})' for k, n in new.items()), 12)}, so "
-            "it gets these cases wrong. Joining can teach it. If they are other names for "
-            f"{first_few(result['model']['classes'], 12)}, give them as aliases in a "
-            "federation.toml beside the site's folder."
-        )
+    yield from _unshared(result)
+    if result["positive"] and not here.get("screening"):
+        yield "The run chose no threshold for screening, so no misses or false alarms are counted."
 
 
 def cautions(result: Scores) -> Iterator[str]:
-    model = result["model"]
-    if taught := [site for site in result["sites"] if site in model["sites"]]:
+    model, here = result["model"], result["pooled"]
+    if result["unchecked"]:
         yield (
-            f"The model learnt from {first_few(taught)}. If these are the same cases, the scores "
-            "are inflated."
+            f"This computer does not know which images the model learnt from at "
+            f"{first_few(result['unchecked'])}. If any of them, or their patients, are among these "
+            "cases, the scores are inflated."
         )
     if model["synthetic"]:
         yield "The model learnt from synthetic images."
+    if model["results"]["split_by_image"]:
+        yield (
+            "The scores at the model's own sites are split by image: a patient may have been in "
+            "both training and test, which inflates them."
+        )
     if result["left_out"]:
         yield f"Left out: {', '.join(f'{n} {why}' for why, n in result['left_out'].items())}."
-    if result["pooled"]["patients"] < FEWEST_PATIENTS:
-        yield f"There are no intervals: they need {FEWEST_PATIENTS} patients."
-    elif unnamed := result["without_patient_id"]:
+    if series := result["series"]:
+        yield f"Series that were read: {first_few(f'{k} ({n})' for k, n in series.items())}."
+    if loops := result["loops"]:
+        yield f"Cine loops ({loops}) were judged by {_frames(result)}."
+    if here["units"] < FEWEST_PATIENTS:
+        yield f"There are no intervals: they need {FEWEST_PATIENTS} {here['unit']}."
+    if unnamed := result["without_patient_id"]:
         yield (
-            f"There is no patient id for {unnamed} of the cases. If a patient has several, the "
-            "intervals are too narrow."
+            f"These scores are split by image: {unnamed} of the {here['n']} cases have no patient "
+            "id. A patient with several counts several times, and may have taught the model."
         )
+
+
+def size(result: Scores) -> str:
+    here = result["pooled"]
+    return f"{here['n']} cases" + (f" of {here['patients']} patients" if here["patients"] else "")
+
+
+def has_intervals(result: Scores) -> bool:
+    return bool(result["pooled"]["units"] >= FEWEST_PATIENTS)
 
 
 def tables(result: Scores) -> Iterator[Table]:
@@ -78,15 +98,45 @@ def tables(result: Scores) -> Iterator[Table]:
         yield Table("Each of your sites, in %", ["Site", "Cases", name, "Unfamiliar"], rows)
 
 
-def _comparison(here: list[float] | None, there: list[float] | None) -> Iterator[str]:
-    if not (here and there):
-        return
-    if here[1] < there[0]:
-        yield "It does clearly worse here. Joining trains a part of the model on your own images."
-    elif here[0] > there[1]:
-        yield "It does clearly better here."
-    else:
-        yield "The intervals here and there overlap, so these cases show no clear difference."
+def _comparison(change: Scores) -> str:
+    if not change["classes"]:
+        return "Nothing here was also tested at the model's own sites, so there is no comparison."
+    sentence = (
+        f"Over what both have ({first_few(change['classes'], 12)}) it is {change['after']:.1%} "
+        f"here and {change['before']:.1%} at the model's own sites."
+    )
+    if not change["interval"]:
+        return f"{sentence} There are too few patients to tell whether that is chance."
+    points = (f"{100 * value:+z.1f}" for value in (change["difference"], *change["interval"]))
+    difference = "The difference is {} points ({} to {})".format(*points)
+    return f"{sentence} {difference}, {_VERDICTS[change['verdict']]}."
+
+
+def _unshared(result: Scores) -> Iterator[str]:
+    classes, segments = result["model"]["classes"], result["task"] == "segmentation"
+    if new := result["new_classes"]:
+        effect = "outlines none of them" if segments else "gives these cases another label"
+        fix = "name them so under [structures]" if segments else "give them as aliases"
+        yield (
+            f"The model has not learnt {first_few((f'{k} ({n})' for k, n in new.items()), 12)}, so "
+            f"it {effect}. If they are other names for {first_few(classes, 12)}, {fix} in a "
+            "federation.toml beside the site's folder."
+        )
+    if segments and (rest := [n for n in classes if n not in result["pooled"]["structures"]]):
+        yield f"The model also outlines {first_few(rest, 12)}. No mask here has that to score it by."
+
+
+def _frames(result: Scores) -> str:
+    if result["frame"] == "all":
+        return (
+            "all of their frames, as in predict. The run's own scores rest on one frame of each"
+        )
+    what = (
+        "the mean of their frames"
+        if result["frame"] == "mean"
+        else f"their {result['frame']} frame"
+    )
+    return f"{what} alone, as at the model's own sites"
 
 
 def _classes(here: Scores, there: Scores) -> Table:
@@ -121,8 +171,8 @@ def _screening(scores: Scores, positive: list[str]) -> Table:
         *(_score(scores, key) for key in ("sensitivity", "specificity")),
     ]
     return Table(
-        f"Patients with {' or '.join(positive)}, flagged from the model's own threshold of "
-        f"{scores['threshold']:.2g}",
+        f"{scores['unit'].capitalize()} with {' or '.join(positive)}, flagged from the model's own "
+        f"threshold of {scores['threshold']:.2g}",
         ["Missed", "False alarms", "Sensitivity in %", "Specificity in %"],
         [row],
     )

@@ -23,8 +23,8 @@ class Prompts:
                 "This model has no map into CLIP's space. Train one with zero_shot.model set, as "
                 "in --set zero_shot.model=ViT-B-32 --set zero_shot.weights=laion2b_s34b_b79k."
             )
-        self._texts = list(dict.fromkeys(text.strip() for text in texts))
-        if len(self._texts) < 2 or not all(self._texts):
+        self.texts = list(dict.fromkeys(text.strip() for text in texts))
+        if len(self.texts) < 2 or not all(self.texts):
             raise InputError(
                 "Give two or more different prompts, none of them empty, as in "
                 "--prompt 'a benign mass' --prompt 'a malignant mass'."
@@ -43,10 +43,10 @@ class Prompts:
                 "Give --clip the folder or checkpoint with those weights."
             )
         with torch.no_grad():
-            self._embeddings, self._scale = loaded.embed_texts(self._texts), loaded.logit_scale
+            self._embeddings, self._scale = loaded.embed_texts(self.texts), loaded.logit_scale
         self._alignment = moved(section("zero_shot", model.model.tensors), device)
 
-    def probabilities(self, features: Tensor) -> dict[str, float]:
-        """CLIP's own softmax over the prompts. Nothing has calibrated it."""
-        cosines = cosine(align(self._alignment, features[None]), self._embeddings)[0]
-        return dict(zip(self._texts, (self._scale * cosines).softmax(0).tolist(), strict=True))
+    def probabilities(self, features: Tensor) -> Tensor:
+        """[frames, texts]: CLIP's own softmax over the prompts. Nothing has calibrated it."""
+        cosines = cosine(align(self._alignment, features), self._embeddings)
+        return (self._scale * cosines).softmax(1).cpu()

@@ -32,7 +32,7 @@ def test_a_newcomers_scores_are_those_of_its_predictions(
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it went online"))
     before = {*tmp_path.rglob("*")}
-    result = evaluate(classifier.model, site)
+    result = evaluate(classifier.model, site, "--negative", "<b>", "--skip-bad-files")
     assert {*tmp_path.rglob("*")} - before == {tmp_path / "evaluation.html"}
 
     answers = fedsim.load_model(classifier.model).predict(site / row["file"] for row in rows)

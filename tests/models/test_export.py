@@ -87,6 +87,16 @@ def test_the_card_has_the_measured_results_and_keeps_names_as_text(
     assert "cannot tell that an image is unfamiliar" in card
 
 
+def test_the_card_of_a_fold_split_by_image_says_so(command, simulate, federation, tmp_path):
+    for settings, name in (({}, "whole"), ({"split.folds": 3, "split.by": "image"}, "fold")):
+        simulate(federation, settings, method="simplecil")
+        assert command("export", "--to", name).code == 0
+        card = (tmp_path / name / "MODEL_CARD.md").read_text(encoding="utf-8")
+        title, _, rest = card.partition("\n")
+        results = rest.partition("## Limits")[0]
+        assert ("fold 1 of 3" in title, "split by image" in results) == (name == "fold",) * 2
+
+
 def test_export_overwrites_nothing_and_needs_a_finished_run(
     command, classifier, workspace, tmp_path
 ):
@@ -125,7 +135,7 @@ def flip_a_bit(folder):
         (lambda folder: (folder / "manifest.json").write_text("[]"), "names no format"),
         (flip_a_bit, "not the file that was exported"),
         (rewrite(classes=["slate", "red", "ash", "blue"]), "has been changed"),
-        (rewrite(format=2), "from a newer fedsim"),
+        (rewrite(format=3), "from a newer fedsim"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(classifier, tmp_path, harm, message):

@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -17,6 +19,7 @@ from sites.imaging import Scan, read_scan
 from sites.inference.outputs import OutputFolder
 from sites.inference.pictures import attention_picture, mask_picture
 from sites.inference.trained import TrainedModel
+from sites.inference.uploads import read_upload
 from sites.inference.zero_shot import Prompts
 from sites.preprocessing import preprocess
 from tests.server.test_volumes import VOLUME, write_volumes
@@ -57,6 +60,29 @@ def test_a_bad_file_is_reported_and_the_rest_go_on(command, classifier, red, tmp
     assert all(name in result.err for name in bad)
     assert "this model reads 2D images" in result.err
     assert red.name in command("predict", classifier.model, "torn.png", red).out
+
+
+def test_a_locked_folder_is_reported_and_the_rest_go_on(classifier, red, tmp_path, monkeypatch):
+    for folder in ("locked", "open"):
+        (tmp_path / "new" / folder).mkdir(parents=True)
+        shutil.copy(red, tmp_path / "new" / folder)
+
+    def guarded(list_folder):
+        def listing(path):
+            if Path(path).name == "locked":
+                raise PermissionError(13, "Permission denied", str(path))
+            return list_folder(path)
+
+        return listing
+
+    model = fedsim.load_model(classifier.model)
+    with monkeypatch.context() as patch:  # Permissions do not stop root.
+        for name in ("listdir", "scandir"):
+            patch.setattr(os, name, guarded(getattr(os, name)))
+        locked, fine = model.predict("new")
+        (alone,) = model.predict("new/locked")
+    assert ("permissions" in locked["error"], fine["label"]) == (True, "red")
+    assert "permissions" in alone["error"]
 
 
 def test_csv_has_a_column_for_each_class_and_no_formula(command, classifier, red, tmp_path):
@@ -100,10 +126,10 @@ def test_overlays_mark_the_right_place():
 
 def test_an_upload_is_read_under_its_own_name(classifier, red):
     model = TrainedModel.open(classifier.model, None, "cpu")
-    answer = model.answer(model.read_upload("scan", red.read_bytes()), attention=True)
+    answer = model.answer(read_upload(model, "scan", red.read_bytes())[0], attention=True)
     assert (answer.label, answer.attention.shape, answer.attention.max()) == ("red", (16, 16), 1)
     with pytest.raises(InputError, match=r"^torn\.png is damaged"):
-        model.read_upload("torn.png", b"nothing")
+        read_upload(model, "torn.png", b"nothing")
 
 
 def test_a_series_and_its_nifti_copy_get_one_answer(export_run, tmp_path):

@@ -1,0 +1,72 @@
+"""What a model says of one scan, and how the frames of a cine loop make one answer."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sites.imaging import Scan
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Answer:
+    """What the task or the method does not give is None."""
+
+    features: Tensor
+    """[frames, 2d] from the frozen backbone, if the model has a map into CLIP's space."""
+    site_weights: dict[str, float] | None
+    unfamiliar: bool | None
+    frames: int | None
+    """Of a cine loop: how many were judged."""
+    shown: Scan
+    """The scan; of a loop that is judged frame by frame, the one that tells most."""
+    frame: int | None = None
+    """Which that is, from 0."""
+    label: str | None = None
+    probabilities: dict[str, float] | None = None
+    frame_labels: dict[str, int] | None = None
+    """In how many frames each class is the likeliest."""
+    worst: dict[str, float] | None = None
+    """The probabilities of the frame in which the run's `positive` classes have most."""
+    positive: bool | None = None
+    """Whether these reach the threshold that the run chose."""
+    mask: NDArray[np.uint8] | None = None
+    """0, or 1 + the place of a structure among the model's classes. It has the scan's own shape,
+    with the frames first if there is a `frame`."""
+    structures: dict[str, int] | None = None
+    """The pixels or voxels of each."""
+    attention: NDArray[np.float32] | None = None
+    """Over `shown`, from 0 to 1, where 1 is the most."""
+
+
+def named(names: Sequence[str], values: Tensor) -> dict[str, float]:
+    return dict(zip(names, values.tolist(), strict=True))
+
+
+def suspicion(classes: Sequence[str], each: Tensor, positive: Collection[str]) -> Tensor:
+    """[frames] from the probabilities [frames, classes]."""
+    return each[:, [name in positive for name in classes]].double().sum(1)
+
+
+def votes(classes: Sequence[str], each: Tensor) -> dict[str, int]:
+    counts = Counter(each.argmax(1).tolist())
+    return {name: counts[place] for place, name in enumerate(classes)}
+
+
+def loop_note(scan: Scan, answer: Answer, taught_frame: str) -> list[str]:
+    """How a cine loop was judged, in a sentence."""
+    if answer.frames is None:
+        return []
+    if answer.frame is None:
+        what = "their mean" if taught_frame == "mean" else f"the {taught_frame}"
+        return [f"Of its {scan.frames} frames only {what} was judged, as the model learnt it."]
+    blank = scan.frames - answer.frames
+    which = f"All {scan.frames} frames{f' but {blank} blank' if blank else ''}"
+    if answer.frame_labels is None:
+        return [f"{which} were outlined, and the sizes are sums over them."]
+    counts = ", ".join(f"{n} {name}" for name, n in Counter(answer.frame_labels).most_common() if n)
+    flag = "" if answer.positive is None else ", and screening goes by the most suspicious frame"
+    return [f"{which} were judged: {counts}. The probabilities are their mean{flag}."]

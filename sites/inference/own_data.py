@@ -1,0 +1,145 @@
+"""The cases on which a model may be evaluated: of its kind, of known classes, and new to it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from fedsim.config import Settings
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.export import ModelManifest
+from sites.case import Case
+from sites.errors import DataError
+from sites.federation import FILE_NAME, SiteSpec
+from sites.imaging.formats import scan_files
+from sites.imaging.headers import read_header
+from sites.inference.layout import sites_in
+from sites.inference.series import SeriesRule, series_name
+from sites.inference.trained import TrainedModel
+from sites.labels import tidy_label
+from sites.manifest import Manifest, build_manifest
+from sites.survey import survey
+
+SKIP_ADVICE = "To leave these cases out, give --skip-bad-files."
+
+
+class Choices(NamedTuple):
+    """The options of `fedsim evaluate`."""
+
+    positive: Sequence[str] = ()
+    negative: Sequence[str] = ()
+    skip_bad_files: bool = False
+    series: str | None = None
+    cache: Path | None = None
+
+
+class OwnSite(NamedTuple):
+    spec: SiteSpec
+    manifest: Manifest
+    rule: SeriesRule
+
+    def series_of(self, case: Case) -> str | None:
+        """Its name. Raises InputError for a series that `predict` would refuse."""
+        path = self.spec.path / case.file
+        files = [self.spec.path / part for part in case.parts] or scan_files(path)
+        if not (header := next(filter(None, map(read_header, files)), None)):
+            return None
+        try:
+            self.rule.choose([header], volumes=False)
+        except ValueError as error:
+            raise InputError(f"{path} {error}") from None
+        return series_name(header)
+
+
+class OwnData(NamedTuple):
+    settings: Settings
+    """The model's, with the classes that the user has declared."""
+    sites: list[OwnSite]
+    left_out: Counter[str]
+    unchecked: list[str]
+    """The model's sites whose training cases could not be looked for."""
+
+
+def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
+    own = model.manifest
+    settings = _declared(model.settings, own.classes, choices)
+    sites = [_site(own, spec, settings, choices.series) for spec in sites_in(folder, own.classes)]
+    if not model.segments:
+        _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
+    left_out = sum((Counter(site.manifest.left_out) for site in sites), Counter[str]())
+    return OwnData(settings, sites, left_out, own.sites)
+
+
+def _declared(settings: Settings, classes: list[str], choices: Choices) -> Settings:
+    sides = {"positive": settings.positive, "negative": settings.negative}
+    for side, names in zip(list(sides), (choices.positive, choices.negative), strict=True):
+        if names and not settings.positive:
+            raise InputError(f"This model was trained without 'positive'. Leave out --{side}.")
+        for name in map(tidy_label, names):
+            known = name in (*classes, *sides["positive"], *sides["negative"])
+            if not known:
+                sides[side] += (name,)
+            elif (name in sides["positive"]) != (side == "positive"):
+                other = "negative" if side == "positive" else "positive"
+                raise InputError(f"'{name}' counts as {other} already. Leave it out of --{side}.")
+    return settings.model_copy(
+        update=sides | {"skip_bad_files": choices.skip_bad_files, "subgroups": ()}
+    )
+
+
+def _site(model: ModelManifest, spec: SiteSpec, settings: Settings, series: str | None) -> OwnSite:
+    given = spec.series if series is None else series
+    rule = SeriesRule.of(model, [] if given is None else [given])
+    spec = _under_rule(spec, rule, settings)
+    try:
+        manifest = build_manifest(spec, settings, lambda _digest: model.is_volume)
+    except DataError as error:
+        raise DataError(error.problems) from error
+    if manifest.is_volume != model.is_volume:
+        kinds = ("2D images", "3D volumes")
+        raise InputError(
+            f"{spec.path} holds {kinds[manifest.is_volume]}, and this model reads "
+            f"{kinds[model.is_volume]}. Give another folder or another model."
+        )
+    # A class keeps the spelling of the fedsim that learnt it.
+    spelt = {tidy_label(name): name for name in model.classes}
+    cases = [replace(case, label=spelt.get(case.label, case.label)) for case in manifest.cases]
+    return OwnSite(spec, manifest.model_copy(update={"cases": cases}), rule)
+
+
+def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpec:
+    """A site has one rule, so it takes that which suits it best."""
+    rules = [*rule.wanted, *[None] * rule.or_only]
+    specs = [spec.model_copy(update={"series": each}) for each in rules]
+
+    def fit(candidate: SiteSpec) -> tuple[bool, bool, int]:
+        listing = survey(candidate, settings.task)
+        return not listing.problems, bool(candidate.series), len(listing.cases)
+
+    return max(specs, key=fit) if specs[1:] else specs[0]
+
+
+def _check_classes(
+    classes: list[str], settings: Settings, sites: list[OwnSite], declared: list[str]
+) -> None:
+    labels = {site.spec.name: {case.label for case in site.manifest.cases} for site in sites}
+    present = {label for own in labels.values() for label in own}
+    for name in declared:
+        if tidy_label(name) not in present:
+            raise InputError(f"No case has the class '{name}'. {suggest(name, present)}")
+    known = {*classes, *settings.positive, *settings.negative}
+    mapping = (
+        f"If they are other names for {first_few(classes, 12)}, give them as aliases in a "
+        f"{FILE_NAME} beside the site's folder"
+    )
+    for site, own in labels.items():
+        unknown = first_few(sorted(own - known), 12)
+        if not own & known:
+            raise InputError(f"{site} has none of the model's classes, only {unknown}. {mapping}.")
+        if unknown and settings.positive:
+            raise InputError(
+                f"The model does not know {unknown} at {site}, so these cases count neither as "
+                f"{' or '.join(settings.positive)} nor as free of it. {mapping}. If not, declare "
+                "each with --positive or --negative."
+            )
