@@ -54,6 +54,7 @@ class Byline:
 
     facts: Sequence[str] = ()
     synthetic: bool = False
+    split_by_image: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dashboard.markup import markup, style
 from dashboard.reading import main_metric
 from dashboard.runs import Runs
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
-from dashboard.wording import DISCLAIMER, SYNTHETIC
+from dashboard.wording import stamps
 from server.reports import Report
 
 _WIDTH = 900
@@ -55,32 +55,35 @@ def _seal(run_id: str, digest: str) -> bytes:
 
 
 def _page(runs: Runs, run_id: str) -> bytes:
-    report = runs.report(run_id)
-    parts = list(enumerate(_parts(runs, report))) if report["stages"] else []
+    report = runs.report(run_id, every_round=True)
+    sections = list(enumerate(parts(runs, report)))
     link, section = (
         Markup('<a href="#part-{}">{}</a> '),
         Markup('<section id="part-{}"><h1>{}</h1>{}</section>\n'),
     )
     return _PAGE.format(
-        footer=DISCLAIMER + (f" {SYNTHETIC}" if report["synthetic"] else ""),
+        footer=" ".join(stamps(state.byline(report))),
         title=f"{report['federation'] or run_id}: results",
         style=style("blocks.css", "document.css"),
         head=_html(chain(state.identity(report), state.caveats(report), state.unfinished(report))),
-        links=Markup().join(link.format(number, title) for number, (title, _) in parts),
+        links=Markup().join(link.format(number, title) for number, (title, _) in sections),
         sections=Markup().join(
-            section.format(number, title, _html(blocks)) for number, (title, blocks) in parts
+            section.format(number, title, _html(blocks)) for number, (title, blocks) in sections
         ),
     ).encode()
 
 
-def _parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
-    metric, alone = main_metric(report), runs.against_alone(report)
+def parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
+    if not report["stages"]:
+        yield "What left each hospital", sent.account(report)
+        return
+    metric, gain = main_metric(report), runs.gain(report)
     curves = overview.curves(report, metric)
     yield "Overview", chain(overview.summary(report), curves, overview.by_hospital(report))
     turns = chain(forgetting.turn_by_turn(report, metric), forgetting.since_joining(report))
     yield "Did it get worse?", chain(forgetting.summary(report), turns)
     for name in (None, *report["order"]):
-        yield name or hospital.TOGETHER, hospital.results(report, name, alone)
+        yield name or hospital.TOGETHER, hospital.results(report, name, gain)
     yield "What left each hospital", sent.account(report)
     yield "Inside the model", inside.workings(report)
 

@@ -4,9 +4,10 @@ from functools import partial
 
 import streamlit as st
 
-from dashboard.address import choose
+from dashboard.address import SHOWN, address, go, offer
 from dashboard.blocks import Byline, Notice
 from dashboard.document import html_report
+from dashboard.following import Following
 from dashboard.markup import style
 from dashboard.pages import PAGES, Page
 from dashboard.runs import Entry, Runs
@@ -40,36 +41,53 @@ def show(workspace: Workspace) -> None:
     current.run()
     # Streamlit's own menu would drop the run and the hospital from the address.
     for page in menu:
-        links.page_link(page, query_params=st.query_params.to_dict())
+        links.page_link(page, query_params=address())
 
 
 def _page(workspace: Workspace, page: Page) -> None:
     st.title(page.title, anchor=False)
     try:
         runs = Runs(workspace)
-        if runs.entries:
-            _run(runs, page)
-        else:
+        run_id = _follow(runs)
+        if run_id in runs.entries:
+            _run(runs, run_id, page)
+            return
+        if run_id is None:
             draw([Byline(), *state.no_runs(workspace)])
-            _watch(runs, None)
+        else:
+            # Showing another run in its place would pass for the results that were shared.
+            draw([Byline(), Notice("warning", f"This workspace has no run '{run_id}'.")])
+            if latest := runs.default():
+                st.button("Show the latest run", on_click=go, args=("run", latest))
+        _watch(runs, None, page)
     except FedsimError as error:
         draw([Byline(), Notice("error", str(error))])
 
 
-def _run(runs: Runs, page: Page) -> None:
+def _follow(runs: Runs) -> str | None:
+    following: Following = st.session_state.setdefault("following", Following(set(runs.entries)))
     asked = st.query_params.get("run")
-    if asked is not None and asked not in runs.entries:
-        # Showing another run in its place would pass for the results that were shared.
-        draw([Byline(), Notice("warning", f"This workspace has no run '{asked}'.")])
-        st.button("Show the latest run", on_click=st.query_params.clear)
-        return
+    run_id = st.session_state[SHOWN] = following.pick(runs, asked)
+    if asked not in (None, run_id):
+        del st.query_params["run"]
+    if following.refused:
+        draw(state.refused(following.refused))
+    for new in following.news(runs)[:1]:
+        draw([Notice("info", f"There is a new run: {_title(runs.entries[new])}.")])
+        with st.container(horizontal=True):
+            st.button("Show it", on_click=go, args=("run", new))
+            st.button("Dismiss", on_click=following.known.update, args=(runs.entries,))
+    return run_id
+
+
+def _run(runs: Runs, run_id: str, page: Page) -> None:
     with st.sidebar:
         st.divider()
-        run_id = choose("run", "Run", {run: _title(entry) for run, entry in runs.entries.items()})
-        report = runs.report(run_id)
+        offer("run", "Run", {run: _title(entry) for run, entry in runs.entries.items()}, run_id)
+        report = runs.report(run_id, every_round=page.counts_rounds)
         st.download_button(
             "Download the report",
-            partial(html_report, runs, run_id),
+            lambda: html_report(Runs(runs.workspace), run_id),
             file_name=f"{run_id}.html",
             mime="text/html",
             on_click="ignore",
@@ -79,20 +97,20 @@ def _run(runs: Runs, page: Page) -> None:
         )
     with st.container(key=f"state-{report['status']}"):
         draw(state.identity(report))
-        _watch(runs, report)
+        _watch(runs, report, page)
         draw(state.caveats(report) if page.has_scores else [])
-    if report["stages"]:
+    if report["stages"] or page.counts_rounds:
         page.show(runs, report)
 
 
 @st.fragment(run_every=_WATCH_SECONDS)
-def _watch(shown: Runs, report: Report | None) -> None:
+def _watch(shown: Runs, report: Report | None, page: Page) -> None:
     """Only this part is redrawn by the clock. The page follows when there is news."""
     try:
         now = Runs(shown.workspace)
     except FedsimError:
         st.rerun()
-    if now.entries != shown.entries:
+    if now.entries != shown.entries or (page.counts_rounds and now.steps != shown.steps):
         st.rerun()
     if report and report["status"] == "running":
         draw(state.progress(report, now.latest_round(report["run"])))
@@ -101,11 +119,10 @@ def _watch(shown: Runs, report: Report | None) -> None:
 
 
 def _title(entry: Entry) -> str:
-    if not entry.settings:
-        return entry.run
-    facts = [
-        method_name(entry.settings["method"]),
-        f"seed {entry.settings['seed']}",
-        entry.federation,
-    ]
-    return ", ".join(filter(None, [_STATES.get(entry.status), *facts, entry.run]))
+    """The id comes first, as it alone tells two runs apart where the title is cut."""
+    facts = [entry.run, _STATES.get(entry.status)]
+    if settings := entry.settings:
+        split = settings["split"]
+        fold = f"fold {split['fold']} of {split['folds']}" if split.get("folds") else None
+        facts += [method_name(settings["method"]), f"seed {settings['seed']}", fold]
+    return ", ".join(filter(None, [*facts, entry.federation]))

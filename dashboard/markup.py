@@ -23,7 +23,7 @@ from dashboard.blocks import (
     Table,
     Written,
 )
-from dashboard.wording import DISCLAIMER, SYNTHETIC, amount, bounds, remark
+from dashboard.wording import amount, bounds, remark, stamps
 
 
 def style(*sheets: str) -> Markup:
@@ -33,10 +33,9 @@ def style(*sheets: str) -> Markup:
 
 def markup(block: Written) -> Markup:
     match block:
-        case Byline(facts, synthetic):
-            stamps = _each("<b>{}</b> ", [DISCLAIMER, *([SYNTHETIC] if synthetic else [])])
-            line = " \N{MIDDLE DOT} ".join(facts)
-            return Markup('<p class="fs-byline">{}<span>{}</span></p>').format(stamps, line)
+        case Byline(facts):
+            line, marks = " \N{MIDDLE DOT} ".join(facts), _each("<b>{}</b> ", stamps(block))
+            return Markup('<p class="fs-byline">{}<span>{}</span></p>').format(marks, line)
         case Heading(text):
             return Markup('<h2 class="fs-heading">{}</h2>').format(text)
         case Sentences(lines):

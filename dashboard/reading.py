@@ -4,15 +4,19 @@ from dataclasses import replace
 
 from dashboard.blocks import Score, Unit
 from dashboard.wording import METRICS, when
-from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.reports import Report
+
+ALONE = "local"
+"""The method in which each hospital trains a model of its own."""
+FEWEST_CASES = 5
+"""Of a diagnosis, for a share of them to be worth judging."""
 
 _VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
 
 
 def score(scores: Report, key: str) -> Score:
     value, interval = scores.get(key), scores["intervals"].get(key)
-    if value is None and scores.get("patients") == 0:
+    if value is None and scores.get("units") == 0:
         return Score(None, note="not tested")
     if value is None:
         return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
@@ -25,28 +29,36 @@ def share(scores: Report, key: str, among: int, note: str = "") -> Score:
     found = score(scores, key)
     if found.value is None:
         return found
-    return replace(found, note=note, unsure=found.unsure or among < FEWEST_PATIENTS)
+    return replace(found, note=note, unsure=found.unsure or among < FEWEST_CASES)
 
 
 def rare(details: Report) -> list[str]:
     """The diagnoses that have test cases, but too few to judge."""
     classes = details.get("classes", {})
-    return [name for name, found in classes.items() if 0 < found["n"] < FEWEST_PATIENTS]
+    return [name for name, found in classes.items() if 0 < found["n"] < FEWEST_CASES]
 
 
 def change(found: Report | None) -> Score | None:
     """One score's entry in a report's `changes`."""
     if found is None or found["difference"] is None:
         return None
-    if found["interval"] == [0, 0]:
-        return Score(0, note="no change", unit="points")
     verdict = _VERDICTS.get(found["verdict"], "")
     return Score(found["difference"], found["interval"], verdict, "points", unsure=not verdict)
 
 
-def changes(report: Report, name: str, period: str) -> Report:
-    """By score, `on_joining` or `since_joining`. Empty if that has not happened."""
-    return report["details"]["sites"][name]["changes"][period] or {}
+def changes(report: Report, name: str, period: str, kind: str = "changes") -> Report:
+    """By score or class, `on_joining` or `since_joining`. Empty if that has not happened."""
+    return report["details"]["sites"][name][kind][period] or {}
+
+
+def unplottable(report: Report, metric: str) -> list[str]:
+    """The hospitals that have this score, but never with an interval."""
+    rows = {n: [score(s["sites"][n], metric) for s in report["stages"]] for n in report["order"]}
+    return [
+        name
+        for name, row in rows.items()
+        if any(found.unsure for found in row) and not any(found.interval for found in row)
+    ]
 
 
 def main_metric(report: Report) -> str:
@@ -55,6 +67,10 @@ def main_metric(report: Report) -> str:
 
 def is_joint(report: Report) -> bool:
     return bool(report["settings"]["schedule"] == "joint")
+
+
+def is_alone(report: Report) -> bool:
+    return bool(report["method"] == ALONE)
 
 
 def turns_since_joining(report: Report, stage: Report, name: str) -> int:
@@ -66,6 +82,16 @@ def turns_since_joining(report: Report, stage: Report, name: str) -> int:
 def joined(report: Report) -> list[str]:
     last = report["stages"][-1]
     return [name for name in report["order"] if turns_since_joining(report, last, name) >= 0]
+
+
+def earlier(report: Report) -> list[str]:
+    """The hospitals after whose turn another has had one."""
+    return [] if is_joint(report) else joined(report)[:-1]
+
+
+def own_stage(report: Report, name: str) -> Report:
+    stage: Report = report["stages"][0 if is_joint(report) else report["order"].index(name)]
+    return stage
 
 
 def turn_labels(report: Report) -> dict[str | None, str]:

@@ -3,27 +3,59 @@
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
+from dashboard.reading import ALONE
+from fedsim.config import ADDED_SETTINGS
+from fedsim.overrides import flatten
+from server.options import Options
 from server.reports import Report, build_report, compare_runs, list_runs
-from server.store.tables import Metric, Round, Run
+from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 from server.store.workspace import Workspace
 
-_ALONE = "local"
+_YARDSTICKS = (ALONE, "pooled")
+OF_THE_INPUT = ("backbone.", "image.", "volume.")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A run's report is read again once its entry has changed."""
+    """A run's scores are read again once its entry has changed."""
 
     run: str
     federation: str | None
     status: str
+    error: str | None
     begun: bool
     evaluations: int
+    gaps: int
+    steps: int = field(compare=False)
+    """The descriptions, rounds and calibrations on record. They change no score."""
+    parent: str | None = field(compare=False)
+    options: dict[str, Any] = field(compare=False)
     settings: dict[str, Any] = field(compare=False)
+
+    @property
+    def method(self) -> str | None:
+        """Known from the start, if it was asked for."""
+        method: str | None = (self.settings or self.options.get("values", {})).get("method")
+        return method
+
+
+class Gain(NamedTuple):
+    """From a run in which each hospital trained alone to one in which they taught one model."""
+
+    alone: str
+    together: str
+    changes: Report
+    unlike: list[str]
+    """The settings of training in which they differ."""
+
+
+def settings_of(run: Report) -> dict[str, Any]:
+    """By dotted name, with those that were added after it was stored."""
+    return ADDED_SETTINGS | flatten(run["settings"])
 
 
 class Runs:
@@ -32,26 +64,54 @@ class Runs:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.entries = {entry.run: entry for entry in _entries(workspace)}
+        self.steps = [entry.steps for entry in self.entries.values()]
 
-    def report(self, run_id: str) -> Report:
-        return _report(self.workspace.folder, self.entries[run_id])
+    def default(self) -> str | None:
+        """The latest run; or, if that is only a yardstick, the latest that it measures."""
+        if not (latest := next(iter(self.entries.values()), None)):
+            return None
+        models = (
+            entry.run
+            for entry in self.entries.values()
+            if entry.method not in _YARDSTICKS and latest.federation in (entry.federation, None)
+        )
+        return next(models, latest.run)
+
+    def report(self, run_id: str, *, every_round: bool = False) -> Report:
+        """As of the latest evaluation; with `every_round`, what was sent since counts too."""
+        entry = self.entries[run_id]
+        steps = entry.steps if every_round or entry.status != "running" else None
+        return _report(self.workspace.folder, entry, steps)
+
+    def options(self, run_id: str) -> Options:
+        return Options.model_validate(self.entries[run_id].options)
 
     def finished(self) -> list[Report]:
-        """As `list_runs` gives them, each with its `settings`."""
+        """As `list_runs` gives them, each with its `settings` and `parent`."""
         done = tuple(entry for entry in self.entries.values() if entry.status == "finished")
         return _finished(self.workspace.folder, done)
 
     def against(self, run_id: str, other: str) -> Report | None:
         return _against(self.workspace.folder, self.entries[run_id], self.entries[other])
 
-    def against_alone(self, report: Report) -> Report | None:
-        """Against the latest run in which each hospital trained alone, on the same split."""
-        methods = [entry.settings.get("method") for entry in self.entries.values()]
-        if report["method"] == _ALONE or _ALONE not in methods:
+    def gain(self, report: Report) -> Gain | None:
+        """With the latest run that has the same cases and input, and trained the other way."""
+        methods = {entry.method for entry in self.entries.values()}
+        if report["status"] != "finished" or ALONE not in methods:
             return None
+        own, is_alone = settings_of(report), report["method"] == ALONE
         for other in reversed(self.finished()):
-            if other["method"] == _ALONE and other["fingerprints"] == report["fingerprints"]:
-                return self.against(report["run"], other["run"])
+            unlike = [k for k, value in settings_of(other).items() if own.get(k, value) != value]
+            if (
+                (other["method"] not in _YARDSTICKS if is_alone else other["method"] == ALONE)
+                and (other["fingerprints"], other["task"])
+                == (report["fingerprints"], report["task"])
+                and not any(key.startswith(OF_THE_INPUT) for key in unlike)
+            ):
+                alone, together = (report, other) if is_alone else (other, report)
+                changes = self.against(together["run"], alone["run"])
+                training = [key for key in unlike if key.startswith(("train.", "adapter."))]
+                return Gain(alone["run"], together["run"], changes, training) if changes else None
         return None
 
     def latest_round(self, run_id: str) -> tuple[int, int] | None:
@@ -66,19 +126,33 @@ def _entries(workspace: Workspace) -> list[Entry]:
     """Newest first."""
     if not workspace.run_ids():
         return []
-    begun = select(Round.run_id).where(Round.run_id == Run.id).exists()
-    evaluations = select(func.count()).where(Metric.run_id == Run.id).scalar_subquery()
-    query = select(Run, begun, evaluations).order_by(Run.created.desc(), Run.id.desc())
+    counts = (
+        select(func.count()).where(table.run_id == Run.id).scalar_subquery()
+        for table in (Metric, Gap, Round, Site, Stage)
+    )
+    query = select(Run, *counts).order_by(Run.created.desc(), Run.id.desc())
     with workspace.reading() as session:
         rows = session.execute(query).all()
     return [
-        Entry(run.id, run.federation.get("name"), workspace.status(run), any_, count, run.settings)
-        for run, any_, count in rows
+        Entry(
+            run=run.id,
+            federation=run.federation.get("name"),
+            status=workspace.status(run),
+            error=run.error,
+            begun=rounds > 0,
+            evaluations=evaluations,
+            gaps=gaps,
+            steps=rounds + sites + stages,
+            parent=run.parent,
+            options=run.options,
+            settings=run.settings,
+        )
+        for run, evaluations, gaps, rounds, sites, stages in rows
     ]
 
 
 @lru_cache(maxsize=8)
-def _report(folder: Path, entry: Entry) -> Report:
+def _report(folder: Path, entry: Entry, _steps: int | None) -> Report:
     return build_report(Workspace(folder), entry.run)
 
 
@@ -89,6 +163,7 @@ def _against(folder: Path, entry: Entry, other: Entry) -> Report | None:
 
 @lru_cache(maxsize=1)
 def _finished(folder: Path, done: tuple[Entry, ...]) -> list[Report]:
-    settings = {entry.run: entry.settings for entry in done}
-    heads = (head for head in list_runs(Workspace(folder)) if head["run"] in settings)
-    return [head | {"settings": settings[head["run"]]} for head in heads]
+    more = {entry.run: {"settings": entry.settings, "parent": entry.parent} for entry in done}
+    return [
+        head | more[head["run"]] for head in list_runs(Workspace(folder)) if head["run"] in more
+    ]

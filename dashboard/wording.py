@@ -3,17 +3,23 @@
 from collections.abc import Iterable
 from datetime import date
 
-from dashboard.blocks import Score
+from dashboard.blocks import Byline, Score
 from fedsim.methods import method_name
+from server.reports import Report
 
 DISCLAIMER = "For research. Not for diagnosis."
 SYNTHETIC = "Synthetic data: invented hospitals and images."
+BY_IMAGE = "split by image"
 EVERYONE = "All hospitals so far"
 BASELINE = "Always the commonest diagnosis"
 
 RARE = (
     "A diagnosis with few cases weighs as much as any other in balanced accuracy and AUROC, so one "
     "case can swing them."
+)
+CHANCE = (
+    "Both were tested on the same cases. A change counts as better or worse only if its 95% "
+    "confidence interval leaves out zero. One that could be chance may still be real."
 )
 
 TITLES = {
@@ -39,6 +45,8 @@ METRICS = {
     "segmentation": ("dice", "false_alarm_rate"),
 }
 """What each task can show. The first is its main score."""
+JUDGED = {"classification": ("accuracy", "balanced_accuracy"), "segmentation": ("dice",)}
+"""The scores whose changes are tested against chance."""
 
 _METHODS = {
     "local": "each hospital alone",
@@ -47,6 +55,11 @@ _METHODS = {
     "fedavg": "federated averaging",
     "fedprox": "federated averaging, restrained",
 }
+
+
+def stamps(byline: Byline) -> list[str]:
+    by_image = f"{BY_IMAGE.capitalize()}."
+    return [DISCLAIMER, *[SYNTHETIC] * byline.synthetic, *[by_image] * byline.split_by_image]
 
 
 def amount(score: Score) -> str:
@@ -70,7 +83,7 @@ def spoken(score: Score) -> str:
     """A score for the middle of a sentence."""
     if score.interval:
         return f"{amount(score)} (95% CI {bounds(score)})"
-    return f"{amount(score)} (too few patients to judge)" if score.unsure else amount(score)
+    return f"{amount(score)} (too few to judge)" if score.unsure else amount(score)
 
 
 def in_sentence(metric: str) -> str:
@@ -81,6 +94,26 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def in_units(count: int, scores: Report) -> str:
+    """So many patients; or, where these scores' cases lack patient ids, what stands for them."""
+    unit: str = scores["unit"]
+    singular = " or ".join(w.replace("ies", "y").removesuffix("s") for w in unit.split(" or "))
+    return f"{count:,} {singular if count == 1 else unit}"
+
+
+def diseases(report: Report) -> str:
+    return listed(report["settings"]["positive"], "or")
+
+
+def target(screening: Report) -> str:
+    return f"{100 * screening['target_sensitivity']:g}%"
+
+
+def labelled(title: str, scores: Report) -> str:
+    """A score's title, which says so if a patient may be in both training and test."""
+    return f"{title}, {BY_IMAGE}" if scores["split_by_image"] else title
+
+
 def listed(names: Iterable[str], last_word: str = "and", most: int = 6) -> str:
     words = list(names)
     if len(words) > most:
@@ -88,9 +121,8 @@ def listed(names: Iterable[str], last_word: str = "and", most: int = 6) -> str:
     return f" {last_word} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def not_plotted(names: Iterable[str], metric: str) -> str:
-    cases = "cases of a diagnosis" if metric == "auroc" else "patients"
-    return f"Too few test {cases} to plot: {listed(names, most=30)}."
+def not_plotted(names: Iterable[str]) -> str:
+    return f"The test set is too small to plot at {listed(names, most=30)}."
 
 
 def when(iso_date: str | None) -> str:

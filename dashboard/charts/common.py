@@ -1,6 +1,7 @@
 """What several charts share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from textwrap import wrap
 from typing import Any
 
 import altair as alt
@@ -12,27 +13,48 @@ Row = Mapping[str, Any]
 
 PANEL_COLUMNS = 5
 PANEL_WIDTH = 140
-_ROOM_IN_LETTERS = 130
-"""About how many letters fit side by side under a chart."""
+LETTER, LINE = 6.5, 14
+"""About a label's width for each letter and height for each line, in pixels."""
+NARROWEST = 600
+"""A chart of all turns is never drawn narrower: on a small screen it scrolls. See screen.css."""
+LINES = r"split(datum.value, '\n')"
 
 
 def chart_of(rows: Sequence[Row]) -> alt.Chart:
     return alt.Chart(pd.DataFrame(rows))
 
 
-def slanted(labels: Sequence[str]) -> bool:
-    longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
-    return (longest + 1) * len(labels) > _ROOM_IN_LETTERS
+def folded(label: str, letters: int) -> str:
+    """Names are folded and never cut, because two may differ only in their ends."""
+    return "\n".join(part for line in label.split("\n") for part in wrap(line, letters))
 
 
-def name_axis(labels: Sequence[str], slant: bool, **more: Any) -> alt.Axis:
-    """Labels of one or two lines. Slanted, each is put on one line."""
+def breadth(labels: Iterable[str]) -> float:
+    """Of the longest line, in pixels."""
+    return LETTER * max((len(line) for label in labels for line in label.split("\n")), default=0)
+
+
+def name_axis(labels: Sequence[str], slant: bool) -> alt.Axis:
+    """Labels side by side. Slanted, each is put on one line."""
     return alt.Axis(
-        labelAngle=(-45 if len(labels) <= 15 else -90) if slant else 0,
-        labelExpr=r"replace(datum.value, '\n', ', ')" if slant else r"split(datum.value, '\n')",
+        labelAngle=(-45 if len(labels) <= 15 and breadth(labels) < 150 else -90) if slant else 0,
+        labelExpr=r"replace(datum.value, regexp('\n', 'g'), ' ')" if slant else LINES,
         labelOverlap=False,
-        labelLimit=190,
-        **more,
+        labelLimit=0,
+    )
+
+
+def side_axis() -> alt.Axis:
+    """Labels one below another, each of any number of lines."""
+    centred = alt.ExprRef(f"{-LINE / 2} * (length({LINES}) - 1)")
+    return alt.Axis(
+        labelExpr=LINES,
+        labelOffset=centred,
+        labelLineHeight=LINE,
+        labelOverlap=False,
+        labelFlush=False,
+        labelLimit=0,
+        maxExtent=1000,
     )
 
 
@@ -43,15 +65,17 @@ def diagonal() -> alt.Chart:
 
 
 def panels(layers: Sequence[alt.Chart], rows: Sequence[Row]) -> alt.FacetChart:
-    """One for each `hospital`, by its `place` from 0. The number tells cut names apart."""
+    """One for each `hospital`, by its `place` from 0."""
     header = alt.Header(
-        labelLimit=PANEL_WIDTH, labelFontSize=12, labelColor="currentColor", labelPadding=2
+        labelExpr=LINES, labelFontSize=12, labelColor="currentColor", labelPadding=2
     )
     facet = alt.Facet(
         "panel:N", title=None, header=header, sort=alt.EncodingSortField("place", op="min")
     )
     columns = min(len({row["hospital"] for row in rows}), PANEL_COLUMNS)
     width = min(2 * PANEL_WIDTH, PANEL_WIDTH * PANEL_COLUMNS // columns)
-    panel = alt.LayerChart(data=pd.DataFrame(rows), layer=list(layers), width=width, height=120)
-    chart = panel.facet(facet, columns=columns, spacing=14)
-    return chart.transform_calculate(panel="datum.place + 1 + '. ' + datum.hospital")
+    data = pd.DataFrame(rows)
+    titles = (f"{row['place'] + 1}. {row['hospital']}" for row in rows)
+    data["panel"] = [folded(title, int(width / LETTER)) for title in titles]
+    panel = alt.LayerChart(data=data, layer=list(layers), width=width, height=120)
+    return panel.facet(facet, columns=columns, spacing=14)

@@ -7,13 +7,23 @@ from math import floor
 import altair as alt
 
 from dashboard.blocks import Drawing, Score
-from dashboard.charts.common import Row, chart_of, name_axis, panels, slanted
+from dashboard.charts.common import (
+    LETTER,
+    NARROWEST,
+    Row,
+    breadth,
+    chart_of,
+    folded,
+    name_axis,
+    panels,
+)
 from dashboard.colours import GREY, INK, SHAPES, hospitals
 from dashboard.reading import score, turn_labels, turns_since_joining
-from dashboard.wording import BASELINE, EVERYONE, TITLES, listed, spoken
+from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
 from server.reports import Report
 
 _DASH = "M-1.2,-0.25H1.2V0.25H-1.2Z"
+_PLOT = NARROWEST - 70
 _BEFORE, _AFTER = "datum.since <= 0", "datum.since >= 0"
 
 
@@ -21,7 +31,7 @@ def curves_together(
     report: Report, metric: str, names: Sequence[str], pooled: bool = True
 ) -> Drawing:
     """The named hospitals over the baseline: of all that have joined if `pooled`, or their own."""
-    turns, stages = turn_labels(report), report["stages"]
+    (turns, slant), stages = _turns(report), report["stages"]
     reference = [stage["pooled"] if pooled else stage["sites"][names[0]] for stage in stages]
     rows, floors = _hospital_rows(report, metric, names), []
     for stage, scores in zip(stages, reference, strict=True):
@@ -33,8 +43,9 @@ def curves_together(
     shapes = dict(zip(report["order"], cycle(SHAPES), strict=False))
     colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
     room = 40 if any(stage["new_classes"] for stage in stages[1:]) else 12
+    columns = max(1, int(_PLOT // (breadth(colours) + 20)))
     legend = alt.Legend(
-        title=None, orient="top", offset=room, columns=5, symbolOpacity=1, labelLimit=220
+        title=None, orient="top", offset=room, columns=columns, symbolOpacity=1, labelLimit=0
     )
     colour = alt.Color("hospital:N", legend=legend)
     colour = colour.scale(domain=list(colours), range=list(colours.values()))
@@ -43,9 +54,9 @@ def curves_together(
         range=[(shapes | {BASELINE: _DASH}).get(n, "circle") for n in colours],
     )
     labels = list(turns.values())
-    x = alt.X("turn:O", title="After the turn of", axis=name_axis(labels, slanted(labels)))
+    x = alt.X("turn:O", title="After the turn of", axis=name_axis(labels, slant))
     x = x.scale(type="band", domain=labels, paddingInner=0.7, paddingOuter=0.35)
-    y = _y(metric, rows + floors)
+    y = _y(metric, rows + floors).title(labelled(TITLES[metric], reference[0]))
     picked = alt.selection_point(name="picked", fields=["hospital"], bind="legend")
 
     def strength(opacity: float) -> Row:
@@ -71,8 +82,8 @@ def curves_together(
         dots.transform_filter("datum.since < 0").mark_point(size=40, strokeWidth=1.3, filled=False),
         dots.transform_filter(_AFTER).mark_point(size=80, filled=True).add_params(picked),
     ]
-    height = (480 if pooled else 360) + (110 if slanted(labels) else 0)
-    return alt.layer(*layers, height=height)
+    fit = alt.AutoSizeParams(type="fit-x", contains="padding")
+    return alt.layer(*layers, height=340 if pooled else 240, autosize=fit)
 
 
 def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.FacetChart:
@@ -91,8 +102,17 @@ def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.Facet
     return panels(layers, rows)
 
 
+def _turns(report: Report) -> tuple[dict[str | None, str], bool]:
+    """Their labels, and whether those must be slanted."""
+    turns = turn_labels(report)
+    letters = int(_PLOT / len(turns) / LETTER)
+    if letters < 10 < breadth(turns.values()) / LETTER or letters < 8:
+        return turns, True
+    return {site: folded(label, letters) for site, label in turns.items()}, False
+
+
 def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Row]:
-    turns, known = turn_labels(report), hospitals(report)
+    turns, known = _turns(report)[0], hospitals(report)
     return [
         {
             **row,
@@ -128,7 +148,7 @@ def _tooltip(metric: str) -> list[alt.Tooltip]:
 
 def _new_diagnoses(report: Report, x: alt.X) -> list[alt.Chart]:
     """All are new at the first turn, so it has no mark."""
-    turns = turn_labels(report)
+    turns, _ = _turns(report)
     rows = [
         {"turn": turns[stage["site"]], "text": f"New: {listed(stage['new_classes'], most=3)}"}
         for stage in report["stages"][1:]
@@ -138,7 +158,7 @@ def _new_diagnoses(report: Report, x: alt.X) -> list[alt.Chart]:
         return []
     tooltip = alt.Tooltip("text:N", title="Taught first here")
     marks = chart_of(rows).encode(x, y=alt.value(-12), tooltip=tooltip)
-    room = max(70, 800 // len(turns)) if len(rows) > 1 else 260
+    room = max(50, _PLOT // len(turns)) if len(rows) > 1 else 260
     return [
         marks.mark_point(shape="triangle-down", color=INK, filled=True, size=50, opacity=0.7),
         marks.mark_text(dy=-13, fontSize=12, color=INK, limit=room).encode(text="text:N"),

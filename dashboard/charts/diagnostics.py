@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import altair as alt
 
 from dashboard.blocks import Drawing
-from dashboard.charts.common import Row, chart_of, diagonal
+from dashboard.charts.common import LINES, Row, breadth, chart_of, diagonal, folded
 from dashboard.colours import INK
 
 _HEIGHT = 380
@@ -15,12 +15,20 @@ _DASHES = [[1, 0], [7, 3], [2, 2], [8, 3, 2, 3]]
 
 
 def roc_curves(curves: Mapping[str, Sequence[Sequence[float]]]) -> Drawing:
-    rows = [
-        {"diagnosis": name, "x": x, "y": y, "step": step}
+    rows: list[Row] = [
+        {"diagnosis": folded(name, 30), "x": x, "y": y, "step": step}
         for name, points in curves.items()
         for step, (x, y) in enumerate(points)
     ]
-    legend = alt.Legend(title=None, orient="bottom", columns=2, symbolType="stroke", symbolSize=400)
+    legend = alt.Legend(
+        title=None,
+        orient="bottom",
+        columns=2 if breadth(row["diagnosis"] for row in rows) < 90 else 1,
+        symbolType="stroke",
+        symbolSize=400,
+        labelExpr=LINES,
+        labelLimit=0,
+    )
     lines = (
         chart_of(rows)
         .mark_line(strokeWidth=2)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import altair as alt
 
 from dashboard.blocks import Drawing
-from dashboard.charts.common import Row, chart_of
+from dashboard.charts.common import LINE, Row, chart_of, folded, side_axis
 from dashboard.colours import GREY, INK
 
 
@@ -23,7 +23,8 @@ def spread_chart(groups: Sequence[Repeats], title: str, own: str | None) -> Draw
     runs: list[Row] = []
     for name, values, mean, deviation in sorted(groups, key=lambda group: -(group.mean or 0)):
         if mean is not None:
-            row = {"group": f"{name} (this run)" if name == own else name}
+            mark = " (with this run)" if values[1:] else " (this run)"
+            row = {"group": folded(name + mark * (name == own), 40)}
             row |= {"colour": INK if name == own else GREY}
             span = {"low": mean - (deviation or 0), "high": mean + (deviation or 0)}
             means.append({**row, **span, "score": mean})
@@ -34,7 +35,8 @@ def spread_chart(groups: Sequence[Repeats], title: str, own: str | None) -> Draw
     scale = alt.Scale(domain=domain, zero=False)
     x = alt.X("score:Q", title=None, scale=scale).axis(format="%", grid=True, tickCount=6)
     y = alt.Y("group:N", title=None).scale(domain=[row["group"] for row in means])
-    y = y.axis(labelLimit=420, labelOverlap=False, labelFlush=False)
+    y = y.axis(side_axis())
+    lines = max((row["group"].count("\n") for row in means), default=0)
     colour = alt.Color("colour:N", scale=None)
     tooltip = [
         alt.Tooltip("group:N", title="Method"),
@@ -47,5 +49,6 @@ def spread_chart(groups: Sequence[Repeats], title: str, own: str | None) -> Draw
         ),
         chart_of(runs).mark_circle(size=40, opacity=0.6).encode(x, y, colour, tooltip=tooltip),
         centres.mark_circle(size=200, opacity=1),
-        height=50 + 36 * len(means),
+        height=(36 + LINE * lines) * len(means),
+        autosize=alt.AutoSizeParams(type="fit-x", contains="padding"),
     )

@@ -4,46 +4,45 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dashboard.blocks import Blocks, Cell, Chart, Command, Heading, Note, Notice, Score, Table
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Table
 from dashboard.charts.dots import Repeats, spread_chart
 from dashboard.colours import hospitals
 from dashboard.reading import main_metric
-from dashboard.views.findings import JUDGED
-from dashboard.views.hospital import CHANCE, before_and_after
-from dashboard.wording import EVERYONE, TITLES, in_sentence, method_title
+from dashboard.runs import settings_of
+from dashboard.views.hospital import before_and_after
+from dashboard.wording import CHANCE, EVERYONE, JUDGED, TITLES, in_sentence, labelled, method_title
 from fedsim.metrics.comparison import spread
-from fedsim.overrides import flatten
 from server.reports import Report
-from server.store.workspace import Workspace
-from server.terminal.wording import command_line
 
 PAIRED = Heading("This run against another, hospital by hospital")
 
 _REPEATING = ("seed", "split.seed", "split.fold")
 _NOT_OF_THE_MODEL = (
-    *("positive", "target_sensitivity", "subgroups", "save_case_scores"),
+    *("positive", "negative", "target_sensitivity", "subgroups", "save_case_scores"),
     *("absence.deadline", "absence.policy"),
 )
 
 
-def side_by_side(report: Report, runs: Sequence[Report], workspace: Workspace) -> Blocks:
+def side_by_side(report: Report, runs: Sequence[Report]) -> Blocks:
     """`runs` are finished, and of the report's task."""
     if not any(run["run"] != report["run"] for run in runs):
-        yield Notice("info", "There is no other finished run to compare this one with.")
-        yield Note("To see what each hospital would achieve alone, run this with the same data:")
-        yield Command(command_line(workspace, "run", "--data", "FOLDER", "--method", "local"))
+        yield Notice(
+            "info", "There is no other finished run of this task and data to compare with."
+        )
         return
-    groups, metrics = _groups(runs), JUDGED[report["task"]]
+    groups, metrics = _groups(runs, report["run"]), JUDGED[report["task"]]
     yield from _warnings(groups)
-    traits = _traits(report)
-    own = next((title for title, group in groups.items() if _traits(group[0]) == traits), None)
+    own = next(
+        (t for t, group in groups.items() if report["run"] in {r["run"] for r in group}), None
+    )
     for metric in metrics:
         rows = [_repeats(title, group, f"final_{metric}") for title, group in groups.items()]
         yield Heading(f"{TITLES[metric]} at the end, over all hospitals")
         yield Chart(f"{TITLES[metric]} of each run", spread_chart(rows, TITLES[metric], own))
     yield Note(
         "A small dot is a run, and a large one the mean of its repeats. The line spans one "
-        "standard deviation either way: a gap smaller than that may be luck."
+        "standard deviation either way. It shows how much repeats vary, and is no test of a gap: "
+        "'fedsim compare' makes one."
     )
     keys = {f"final_{metric}": TITLES[metric] for metric in metrics} | {
         "forgetting": "Lost to forgetting"
@@ -57,11 +56,13 @@ def side_by_side(report: Report, runs: Sequence[Report], workspace: Workspace) -
         ],
     )
     yield Note(
-        "Forgetting is how far the earlier hospitals ended below their best: lower is better."
+        "Forgetting is how far the earlier hospitals ended, on average, below their best before "
+        "the last turn. Lower is better, but a gain at one hospital cancels a loss at another."
     )
 
 
-def paired(report: Report, found: Report | None) -> Blocks:
+def paired(report: Report, before: Report, after: Report, found: Report | None) -> Blocks:
+    """`found` is the change from the run `before` to the run `after`. One of them is `report`."""
     if found is None:
         yield Notice("info", "These two runs cannot be compared case by case.")
         return
@@ -70,9 +71,12 @@ def paired(report: Report, found: Report | None) -> Blocks:
         *((hospital, found["sites"].get(name)) for name, hospital in hospitals(report).items()),
         (EVERYONE, found["pooled"]),
     ]
+    old, new = (
+        "this run" if r["run"] == report["run"] else "the other run" for r in (before, after)
+    )
     yield Table(
         "against",
-        ["Hospital", f"{TITLES[main]} in the other run", f"{TITLES[main]} in this run"]
+        ["Hospital", f"{TITLES[main]} in {old}", f"{TITLES[main]} in {new}"]
         + [f"Change in {in_sentence(metric)}" for metric in metrics],
         [
             [place, *before_and_after(report, each)]
@@ -80,33 +84,40 @@ def paired(report: Report, found: Report | None) -> Blocks:
             if each and each.get(main)
         ],
     )
-    yield Note(CHANCE)
+    yield Note(
+        f"The change is from {old}, {method_title(before['method'])}, to {new}, "
+        f"{method_title(after['method'])}. {CHANCE}"
+    )
 
 
-def _groups(runs: Sequence[Report]) -> dict[str, list[Report]]:
+def _groups(runs: Sequence[Report], own_run: str) -> dict[str, list[Report]]:
     """Titled by the method, and by whatever else tells its groups apart."""
     alike: dict[str, dict[tuple[int, str], Report]] = defaultdict(dict)
     for run in runs:
         # The same run twice is no repeat: counting it would shrink the spread.
         repeat = run["seed"], run["fingerprints"]["split"]
-        alike[json.dumps(_traits(run), sort_keys=True)][repeat] = run
+        repeats = alike[json.dumps(_traits(run), sort_keys=True)]
+        if repeats.get(repeat, {}).get("run") != own_run:
+            repeats[repeat] = run
     groups = [list(repeats.values()) for repeats in alike.values()]
     traits = [_traits(group[0]) for group in groups]
     titles = []
-    for own in traits:
+    for own, group in zip(traits, groups, strict=True):
         method = method_title(own["method"])
         peers = [other for other in traits if method_title(other["method"]) == method]
         keys = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
         if "data" not in keys and any(other["data"] != own["data"] for other in traits):
             keys.append("data")
-        titles.append(", ".join([method, *(f"{k} {own[k]}" for k in keys)]))
+        facts = (f"{key} {own[key]}" for key in keys if (key, own[key]) != ("from", None))
+        titles.append(labelled(", ".join([method, *facts]), group[0]))
     return dict(zip(titles, groups, strict=True))
 
 
 def _traits(run: Report) -> Report:
     ignored = (*_REPEATING, *_NOT_OF_THE_MODEL)
-    settings = {key: value for key, value in flatten(run["settings"]).items() if key not in ignored}
-    return settings | {"data": f"{run['federation']} ({run['fingerprints']['data'][:6]})"}
+    settings = {key: value for key, value in settings_of(run).items() if key not in ignored}
+    data = f"{run['federation']} ({run['fingerprints']['data'][:6]})"
+    return settings | {"data": data, "from": run["parent"]}
 
 
 def _warnings(groups: dict[str, list[Report]]) -> Blocks:
@@ -122,7 +133,7 @@ def _warnings(groups: dict[str, list[Report]]) -> Blocks:
     elif differ("split"):
         yield Notice(
             "warning",
-            "These runs were not all tested on the same patients, so part of any gap is luck.",
+            "These runs were not all tested on the same cases, so part of any gap is luck.",
         )
 
 

@@ -17,8 +17,8 @@ from dashboard.blocks import (
 )
 from dashboard.charts.diagnostics import calibration_curve, roc_curves
 from dashboard.charts.grids import Square, grid
-from dashboard.reading import score, share
-from dashboard.wording import counted, listed
+from dashboard.reading import share
+from dashboard.wording import diseases, in_units, listed, target
 from server.reports import Report
 
 # With fewer cases than these a curve is mostly luck.
@@ -27,28 +27,46 @@ _FEWEST_IN_BIN = 10
 
 
 def screening(report: Report, found: Report | None) -> Blocks:
-    if not found:
+    if not report["settings"]["positive"]:
         return
-    yield Heading(f"Screening: {listed(report['settings']['positive'], 'or')}")
-    if not report["stages"][-1]["pooled"]["n"]:
+    yield Heading(f"Screening: {diseases(report)}")
+    if not found:
         yield Notice("info", "This is worked out when the model is next tested at every hospital.")
         return
     if found["missed"] is None:
-        yield Notice("info", f"{score(found, 'sensitivity').note}.")
+        yield Notice("info", found["undefined"]["missed"])
         return
-    ill, well = (counted(found[key], "patient") for key in ("positive", "negative"))
-    counts: dict[str, Cell] = {
-        "Missed": Count(found["missed"], f"of {ill}"),
-        "False alarms": Count(found["false_alarms"], f"of {well}"),
-    }
-    yield Figures(counts | screening_rates(found))
-    yield Note(
-        "These count patients, not images: a patient is flagged if any of their images is "
-        "suspicious enough. That threshold was set on other patients, to aim at a sensitivity of "
-        f"{found['target_sensitivity']:.0%}. The other figures on this page take the "
-        "model's likeliest diagnosis for each image, so they can differ. PPV and NPV are the "
-        "positive and negative predictive values."
+    cells: dict[str, Cell] = {**screening_errors(found), **screening_rates(found)}
+    yield Figures(cells)
+    counting = (
+        "These count images, as no patient id is given"
+        if found["unit"] == "images"
+        else f"These count {found['unit']}: one flagged image flags all that belong with it"
     )
+    yield Note(
+        f"{counting}. An image is flagged from a threshold that was set on cases held back from "
+        f"training and testing, to aim at a sensitivity of {target(found)}. Accuracy and the table "
+        "of diagnoses take the model's likeliest answer for each image, so they can differ. PPV "
+        "and NPV are the positive and negative predictive values."
+    )
+    if found["left_out"]:
+        others = in_units(found["left_out"], found)
+        yield Note(f"Left out: {others} with a diagnosis that is neither positive nor negative.")
+    yield Table(
+        "screening",
+        ["Screening for", "Positive", "Negative", *cells],
+        [[diseases(report), found["positive"], found["negative"], *cells.values()]],
+        shown=False,
+    )
+
+
+def screening_errors(found: Report | None) -> dict[str, Count]:
+    if not found or found["missed"] is None or not found["positive"] + found["negative"]:
+        return {}
+    return {
+        "Missed": Count(found["missed"], f"of {in_units(found['positive'], found)}"),
+        "False alarms": Count(found["false_alarms"], f"of {in_units(found['negative'], found)}"),
+    }
 
 
 def screening_rates(found: Report | None) -> dict[str, Score]:
@@ -77,7 +95,9 @@ def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
             rate("specificity", "true_negatives", "false_positives"),
             rate("ppv", "true_positives", "false_positives"),
             rate("npv", "true_negatives", "false_negatives"),
-            score(found, "auroc"),
+            share(
+                found, "auroc", min(found["n"], found["true_negatives"] + found["false_positives"])
+            ),
         ]
 
     absent = [name for name, found in classes.items() if not found["n"] + found["false_positives"]]
@@ -92,7 +112,7 @@ def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
         "negative predictive values (PPV, NPV) hold only where the diagnosis is as common as here."
         + (f" No test case here had, or was given, {listed(absent, 'or')}." if absent else "")
     )
-    if unknown := [name for name in classes if name not in learnt]:
+    if unknown := [name for name, found in classes.items() if found["n"] and name not in learnt]:
         yield Notice(
             "warning",
             f"The model has not been taught {listed(unknown)}, so it gets every such case wrong.",
@@ -151,6 +171,7 @@ def _calibration(details: Report, scores: Report) -> Blocks:
     hidden = len(bins) < len(details["reliability"])
     yield Note(
         "Each dot is a group of cases with like confidence. Below the diagonal the model is surer "
-        f"than it should be. The mean gap is {100 * scores['calibration_error']:.1f} points."
+        f"than it should be. Over all test cases, the mean gap is "
+        f"{100 * scores['calibration_error']:.1f} points."
         + (f" Groups of under {_FEWEST_IN_BIN} cases are not plotted." if hidden else "")
     )

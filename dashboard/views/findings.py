@@ -1,102 +1,128 @@
-"""The plain sentences that open a page. Each repeats numbers of the report."""
+"""The plain sentences on how well the model works. Each repeats numbers of the report."""
 
 from collections.abc import Iterator
 
 from dashboard.blocks import Score
-from dashboard.reading import change, changes, is_joint, joined, main_metric, rare, score
-from dashboard.wording import amount, counted, in_sentence, listed, spoken
+from dashboard.reading import FEWEST_CASES, is_alone, joined, rare, score
+from dashboard.wording import (
+    BY_IMAGE,
+    amount,
+    counted,
+    diseases,
+    in_sentence,
+    in_units,
+    listed,
+    spoken,
+    target,
+)
 from server.reports import Report
 
-JUDGED = {"classification": ("accuracy", "balanced_accuracy"), "segmentation": ("dice",)}
-"""The scores whose changes are tested against chance."""
+# Plain accuracy would flatter a hospital whose cases nearly all have one diagnosis.
+_RANKED_BY = {"classification": "balanced_accuracy", "segmentation": "dice"}
+_AGAINST_BASELINE = {
+    "better": "better, by more than chance",
+    "worse": "worse, by more than chance",
+}
 
-_MOST_NAMED = 3
 
-
-def how_well(scores: Report, task: str) -> Iterator[str]:
-    cases = counted(scores["n"], "test case")
-    if task == "segmentation":
+def how_well(report: Report, scores: Report) -> Iterator[str]:
+    cases = counted(scores["n"], "test case") + (f", {BY_IMAGE}" * scores["split_by_image"])
+    who = _subject(report)
+    if report["task"] == "segmentation":
         if scores["dice"] is not None:
             dice = spoken(score(scores, "dice"))
-            yield f"On {cases}, the model's outlines overlap the true ones with a Dice of {dice}."
+            yield f"On {cases}, the outlines of {who} overlap the true ones with a Dice of {dice}."
         if scores["false_alarm_rate"]:
             alarms = spoken(score(scores, "false_alarm_rate"))
-            yield f"Where a structure is absent, the model still draws it in {alarms} of cases."
-        return
-    if scores["accuracy"] is None:
-        return
-    accuracy = score(scores, "accuracy")
-    overall, by_hospital = scores["majority_accuracy"], scores["site_majority_accuracy"]
-    yield f"The model is right in {spoken(accuracy)} of {cases}."
-    text = f"Always answering the commonest diagnosis would score {amount(Score(overall))}"
-    if by_hospital > overall:
-        text += f", or {amount(Score(by_hospital))} with each hospital's own commonest"
-    unclear = accuracy.interval and accuracy.interval[0] <= by_hospital
-    yield text + (". By this score the model is not clearly better." if unclear else ".")
+            yield f"Where a structure is absent, {who} still draws it in {alarms} of cases."
+    elif scores["accuracy"] is not None:
+        yield f"{who.capitalize()} is right in {spoken(score(scores, 'accuracy'))} of {cases}."
+        yield _against_baseline(scores, who)
 
 
 def misses(report: Report, details: Report) -> Iterator[str]:
-    screening = details.get("screening")
-    if screening and screening["missed"] is not None:
-        diseases = listed(report["settings"]["positive"], "or")
-        yield (
-            f"In screening, the model misses {screening['missed']:,} of the "
-            f"{counted(screening['positive'], 'patient')} whose diagnosis is {diseases}, and "
-            f"raises a false alarm for {screening['false_alarms']:,} of the other "
-            f"{screening['negative']:,}."
-        )
+    who, positive = _subject(report), report["settings"]["positive"]
+    if report["task"] == "segmentation":
         return
-    judged = {
-        name: found
-        for name, found in details.get("classes", {}).items()
-        if score(found, "sensitivity").interval and name not in rare(details)
-    }
-    if len(judged) > 1:
-        name = min(judged, key=lambda name: judged[name]["sensitivity"])
-        if missed := judged[name]["false_negatives"]:
-            cases = counted(judged[name]["n"], "case")
-            among = "Rare diagnoses aside, the" if rare(details) else "The"
-            yield f"{among} model most often misses {name}: {missed:,} of {cases}."
+    rows = [row for truth, row in details["confusion"].items() if truth in positive]
+    if cases := sum(n for row in rows for n in row.values()):
+        missed = sum(n for row in rows for answer, n in row.items() if answer not in positive)
+        yield (
+            f"By its likeliest answer, which accuracy counts, {who} misses {missed:,} of "
+            f"{counted(cases, 'case')} of {diseases(report)}."
+        )
+    else:
+        yield from _most_missed(details, who)
+    if (found := details["screening"]) and found["missed"] is not None:
+        yield (
+            f"Screening has a threshold of its own, set to aim at a sensitivity of "
+            f"{target(found)}. It misses {found['missed']:,} of "
+            f"{in_units(found['positive'], found)} with {diseases(report)}, and raises a false "
+            f"alarm for {found['false_alarms']:,} of {found['negative']:,} without."
+        )
 
 
 def where_worst(report: Report) -> Iterator[str]:
-    metric, sites = main_metric(report), report["stages"][-1]["sites"]
+    metric, sites = _RANKED_BY[report["task"]], report["stages"][-1]["sites"]
     scores = {name: score(sites[name], metric) for name in joined(report)}
-    values = {name: found.value for name, found in scores.items() if found.value is not None}
+    values = {n: s.value for n, s in scores.items() if s.value is not None and not s.unsure}
     if len(set(values.values())) > 1:
         lowest = [name for name, value in values.items() if value == min(values.values())]
         figure = spoken(scores[lowest[0]]) if len(lowest) == 1 else amount(scores[lowest[0]])
-        yield f"The model does worst at {listed(lowest)}, with {in_sentence(metric)} {figure}."
+        among = "that can be judged" if len(values) < len(scores) else "that have had their turn"
+        yield (
+            f"Of the hospitals {among}, {in_sentence(metric)} is lowest at {listed(lowest)}: "
+            f"{figure}."
+        )
+    if few := [name for name, found in scores.items() if found.unsure]:
+        sizes = (f"{name} ({in_units(sites[name]['units'], sites[name])})" for name in few)
+        yield f"The test set is too small to judge at {listed(sizes)}."
 
 
-def who_got_worse(report: Report) -> Iterator[str]:
-    since = {name: changes(report, name, "since_joining") for name in report["order"]}
-    verdicts = {
-        name: {key: found[key]["verdict"] for key in JUDGED[report["task"]] if found.get(key)}
-        for name, found in since.items()
-        if found
-    }
-    worse = {
-        name: next(key for key in by_score if by_score[key] == "worse")
-        for name, by_score in verdicts.items()
-        if "worse" in by_score.values()
-    }
-    unknown = [name for name, by_score in verdicts.items() if not any(by_score.values())]
-    earlier = [] if is_joint(report) else joined(report)[:-1]
-    untested = [name for name in earlier if not since[name]]
-    if untested:
-        yield f"The latest model was not tested at {listed(untested)}, so it may be worse there."
-    if unknown:
-        yield f"There are too few test patients to tell whether it got worse at {listed(unknown)}."
-    if len(worse) > _MOST_NAMED:
-        yield f"As others joined, results got worse by more than chance at {listed(worse)}."
-    elif worse:
-        for name, key in worse.items():
-            drop = spoken(change(since[name][key]) or Score(None))
-            yield (
-                f"As others joined, results got worse by more than chance at {name}: "
-                f"{in_sentence(key)} changed by {drop}."
-            )
-    elif len(unknown) < len(verdicts):
-        none = "No other hospital's" if untested or unknown else "No hospital's"
-        yield f"{none} results got worse as others joined, beyond what chance could explain."
+def blind_spots(report: Report) -> Iterator[str]:
+    """Failures that a good accuracy can hide."""
+    flagged, missed = [], []
+    for name in joined(report) if report["task"] == "classification" else []:
+        scores = report["stages"][-1]["sites"][name]
+        found = scores["screening"]
+        if found and found["false_alarms"] == found["negative"] > 0:
+            flagged.append(f"{name} ({in_units(found['negative'], found)})")
+        missed += [
+            f"{label} at {name} ({counted(each['n'], 'case')})"
+            for label, each in scores["missed"].items()
+            if each["missed"] == each["n"] >= FEWEST_CASES
+        ]
+    if flagged:
+        yield f"Screening flags everyone without {diseases(report)} at {listed(flagged)}."
+    if missed:
+        yield f"{_subject(report).capitalize()} misses every test case of {listed(missed)}."
+
+
+def _subject(report: Report) -> str:
+    return "a hospital's own model" if is_alone(report) else "the model"
+
+
+def _against_baseline(scores: Report, who: str) -> str:
+    overall, by_hospital = scores["majority_accuracy"], scores["site_majority_accuracy"]
+    text = f"Always answering the commonest diagnosis would score {amount(Score(overall))}"
+    if by_hospital > overall + 1e-9:
+        text += f", or {amount(Score(by_hospital))} with each hospital's own commonest"
+    test = scores["against_baseline"]["accuracy"]
+    side = "higher" if test["difference"] > 0 else "lower"
+    doubt = "the gap could be chance" if test["verdict"] else "on too small a test set to judge"
+    verdict = _AGAINST_BASELINE.get(test["verdict"], f"{side}, but {doubt}")
+    same = abs(test["difference"]) < 1e-9
+    return f"{text}. Against that, {who} scores {'the same' if same else verdict}."
+
+
+def _most_missed(details: Report, who: str) -> Iterator[str]:
+    judged = {name: c for name, c in details["classes"].items() if c["n"] >= FEWEST_CASES}
+    lowest = min((found["sensitivity"] for found in judged.values()), default=1)
+    if len(judged) > 1 and lowest < 1:
+        worst = (
+            f"{name} ({found['false_negatives']:,} of {counted(found['n'], 'case')})"
+            for name, found in judged.items()
+            if found["sensitivity"] == lowest
+        )
+        start = f"Rare diagnoses aside, {who}" if rare(details) else who.capitalize()
+        yield f"{start} misses the largest share of {listed(worst)}."

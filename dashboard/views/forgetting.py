@@ -1,53 +1,68 @@
 """Whether the model got worse at a hospital as later ones taught it."""
 
-from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Sentences, Table
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.grids import Square, grid
 from dashboard.colours import hospitals
 from dashboard.reading import (
     changes,
+    earlier,
+    is_alone,
     is_joint,
+    joined,
     main_metric,
+    own_stage,
     score,
     turn_labels,
     turns_since_joining,
+    unplottable,
 )
-from dashboard.views import findings
-from dashboard.views.hospital import CHANCE, before_and_after
-from dashboard.wording import MEANINGS, TITLES, amount, in_sentence, not_plotted, spoken
+from dashboard.views import setbacks
+from dashboard.views.hospital import SCREENING, before_and_after, counts_before_and_after
+from dashboard.wording import (
+    CHANCE,
+    JUDGED,
+    MEANINGS,
+    TITLES,
+    amount,
+    in_sentence,
+    labelled,
+    listed,
+    not_plotted,
+    spoken,
+)
 from server.reports import Report
 
 
 def summary(report: Report) -> Blocks:
-    if verdicts := list(findings.who_got_worse(report)):
-        yield Sentences([*verdicts, *_on_average(report)])
+    if verdicts := list(setbacks.who_got_worse(report)):
+        yield Sentences(verdicts)
     elif is_joint(report):
         yield Notice("info", "All hospitals trained together, so no later one could do harm.")
     else:
-        yield Notice("info", "No hospital has been tested again since its own turn.")
+        yield Notice("info", "Only one hospital has had a turn, so there is nothing to compare.")
     yield Note(
-        "A model that learns at a new hospital can lose what it learnt at earlier ones. This is "
-        "called forgetting."
+        "Each hospital has a model of its own, which later hospitals do not teach. Its scores can "
+        "still move, because all hospitals share one calibration."
+        if is_alone(report)
+        else "A model that learns at a new hospital can lose what it learnt at earlier ones. This "
+        "is called forgetting."
     )
     yield Heading("Turn by turn")
 
 
 def since_joining(report: Report) -> Blocks:
-    since = {h: changes(report, name, "since_joining") for name, h in hospitals(report).items()}
-    if not any(since.values()):
+    if not earlier(report):
         return
-    main, metrics = main_metric(report), findings.JUDGED[report["task"]]
-    yield Heading("From each hospital's own turn to now")
+    main, metrics = main_metric(report), JUDGED[report["task"]]
+    yield Heading(labelled("From each hospital's own turn to now", report))
     yield Table(
         "forgetting",
         ["Hospital", f"{TITLES[main]} after its turn", f"{TITLES[main]} now"]
         + [f"Change in {in_sentence(metric)}" for metric in metrics],
-        [
-            [hospital, *before_and_after(report, found)]
-            for hospital, found in since.items()
-            if found.get(main)
-        ],
+        [[hospital, *_since(report, name)] for name, hospital in hospitals(report).items()],
     )
-    yield Note(f"{CHANCE} Among twenty such changes, expect one false verdict.")
+    yield Note(f"{CHANCE} Among many changes, a few are called better or worse by luck alone.")
+    yield from _by_class(report)
 
 
 def turn_by_turn(report: Report, metric: str) -> Blocks:
@@ -70,28 +85,53 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
     if squares:
         legend = ".2f" if metric == "auroc" else ".0%"
         turns = [labels[stage["site"]] for stage in stages]
-        chart = grid(squares, "Tested at", "After the turn of", title, legend, turns)
-        yield Chart(f"{title} at each hospital after each turn", chart)
-        reading = (
-            "Read a row from left to right: it is one hospital as time passes. Small boxes are "
-            "from before that hospital joined. "
+        chart = grid(
+            squares, "Tested at", "After the turn of", labelled(title, report), legend, turns
         )
+        yield Chart(f"{title} at each hospital after each turn", chart)
+        reading = "Read a row from left to right: it is one hospital as time passes. "
+        if any(square.small for square in squares):
+            reading += "Small boxes are from before that hospital's turn. "
         yield Note(("" if is_joint(report) else reading) + MEANINGS[metric])
-    if unsure := [name for name, row in scores.items() if row[-1].unsure]:
-        yield Notice("info", not_plotted(unsure, metric))
+        yield from _short_of_best(squares, turns[-1], metric)
+    if unsure := unplottable(report, metric):
+        yield Notice("info", not_plotted(unsure))
     header = ["Tested at", *(f"{title} after {stage['site'] or 'all'}" for stage in stages)]
     rows: list[list[Cell]] = [[name, *row] for name, row in scores.items()]
     yield Table("turns", header, rows, shown=False)
 
 
-def _on_average(report: Report) -> list[str]:
-    lost = report["summary"]["forgetting"]
-    if lost is None:
-        return []
-    if round(100 * lost, 1) == 0:
-        return ["On average, the earlier hospitals ended level with their best since joining."]
-    side = "below" if lost >= 0 else "above"
-    return [
-        f"On average, {in_sentence(main_metric(report))} at the earlier hospitals ended "
-        f"{100 * abs(lost):.1f} points {side} the best that each had seen since joining."
-    ]
+def _short_of_best(squares: list[Square], last_turn: str, metric: str) -> Blocks:
+    """Read off the very squares that are drawn, so that the words cannot contradict them."""
+    pick, short = min if metric == "false_alarm_rate" else max, []
+    for end in (square for square in squares if square.column == last_turn and not square.small):
+        row = (square for square in squares if square.row == end.row and not square.small)
+        if (best := pick(row, key=lambda square: square.shade)).text != end.text:
+            short.append(f"{end.row} ({end.text} against {best.text})")
+    if short:
+        yield Sentences([f"Now short of the best since its own turn: {listed(short, most=30)}."])
+
+
+def _since(report: Report, name: str) -> list[Cell]:
+    main, last = main_metric(report), report["stages"][-1]["sites"][name]
+    if last["n"] and (found := changes(report, name, "since_joining")):
+        return before_and_after(report, found)
+    blanks: list[Cell] = [None] * (len(JUDGED[report["task"]]) - 1)
+    if name not in joined(report):
+        return [None, None, Score(None, note="it has not had its turn"), *blanks]
+    reason = "not tested since" if name in earlier(report) else "no turn has followed its own"
+    then = own_stage(report, name)["sites"][name]
+    return [Score(then[main]), Score(last[main]), Score(None, note=reason), *blanks]
+
+
+def _by_class(report: Report) -> Blocks:
+    masks, rows = report["task"] == "segmentation", []
+    for name, hospital in hospitals(report).items():
+        since = changes(report, name, "since_joining")
+        classes = changes(report, name, "since_joining", "class_changes")
+        found = [(f"{'Dice' if masks else 'Sensitivity'}: {c}", f) for c, f in classes.items()]
+        found += [(title, since[key]) for key, title in SCREENING.items() if since.get(key)]
+        rows += [[hospital, title, *counts_before_and_after(each)] for title, each in found]
+    if rows:
+        yield Heading("The same for each structure" if masks else "The same for each diagnosis")
+        yield Table("each", ["Hospital", "Score", "After its turn", "Now", "Change"], rows)

@@ -16,32 +16,47 @@ from dashboard.blocks import (
     Table,
 )
 from dashboard.charts.curves import curves_together
-from dashboard.reading import change, changes, is_joint, joined, main_metric, rare, score
+from dashboard.reading import change, changes, is_alone, is_joint, joined, main_metric, rare, score
+from dashboard.runs import Gain
 from dashboard.views import diagnoses, findings
-from dashboard.wording import MEANINGS, METRICS, RARE, TITLES, counted, listed
+from dashboard.wording import (
+    BY_IMAGE,
+    CHANCE,
+    JUDGED,
+    MEANINGS,
+    METRICS,
+    RARE,
+    TITLES,
+    counted,
+    in_units,
+    labelled,
+    listed,
+)
 from server.reports import Report
+from server.terminal.wording import missing_from
 
 TOGETHER = "All hospitals together"
+SCREENING = {
+    "patient_sensitivity": "Sensitivity in screening",
+    "patient_specificity": "Specificity in screening",
+}
 
 _FEW_PATIENTS = 20
-CHANCE = (
-    "Both models were tested on the same patients. A change counts as better or worse only if its "
-    "95% confidence interval leaves out zero."
-)
 
 
-def results(report: Report, name: str | None, alone: Report | None) -> Blocks:
-    """`alone` compares the run with one in which each hospital trained alone."""
+def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     scores, details = (_of(part, name) for part in (report["stages"][-1], report["details"]))
     if name is not None and name not in joined(report):
-        yield Notice("info", f"{name} has not had its turn: the model has learnt nothing from it.")
+        yield Notice(
+            "info", f"{name} has not had its turn: the model scored here learnt nothing from it."
+        )
     if not scores or not details or not scores["n"]:
         yield Notice("info", "The latest model has not been tested here.")
         return
-    yield Sentences([*findings.how_well(scores, report["task"]), *findings.misses(report, details)])
-    if scores["patients"] < _FEW_PATIENTS:
-        patients = counted(scores["patients"], "patient")
-        yield Notice("warning", f"Tested on only {patients}, so every figure here is rough.")
+    yield Sentences([*findings.how_well(report, scores), *findings.misses(report, details)])
+    if scores["units"] < _FEW_PATIENTS:
+        tested = in_units(scores["units"], scores)
+        yield Notice("warning", f"Tested on only {tested}, so every figure here is rough.")
     elif few := rare(details):
         yield Notice("warning", f"There are too few test cases of {listed(few)} to judge. {RARE}")
     yield _figures(report, name, scores)
@@ -49,25 +64,40 @@ def results(report: Report, name: str | None, alone: Report | None) -> Blocks:
         yield from _structures(scores["structures"])
     else:
         yield from diagnoses.screening(report, details["screening"])
-        yield from diagnoses.each_diagnosis(details["classes"], report["classes"])
+        yield from diagnoses.each_diagnosis(details["classes"], _learnt(report, name))
         yield from diagnoses.confusion(details["confusion"])
         yield from diagnoses.roc_and_calibration(details, scores)
     yield from _subgroups(report, details["subgroups"])
     if name is not None and not is_joint(report):
         yield from _joining(report, name)
-    if alone and (found := _of(alone, name)):
-        yield Heading("Against training alone")
-        yield Table("alone", ["Score", "Alone", "In this run", "Change"], _rows(report, found))
+    if gain and (found := _of(gain.changes, name)):
+        joining = "Together" if is_alone(report) else "In this run"
+        yield Heading("Against training together" if is_alone(report) else "Against training alone")
+        yield Table("alone", ["Score", "Alone", joining, "Change"], _rows(report, found))
+        unlike = f" The two also differ in {listed(gain.unlike)}." if gain.unlike else ""
         yield Note(
-            f"Alone, each hospital has a model that learnt from its own cases only. {CHANCE}"
+            f"The change is from run {gain.alone}, in which each hospital's model learnt from its "
+            f"own cases only, to run {gain.together}.{unlike} {CHANCE}"
         )
 
 
 def before_and_after(report: Report, found: Report) -> list[Cell]:
     """The main score at two times, and then the change in each judged score."""
     main = found[main_metric(report)]
-    differences = (change(found.get(key)) for key in findings.JUDGED[report["task"]])
+    differences = (change(found.get(key)) for key in JUDGED[report["task"]])
     return [Score(main["before"]), Score(main["after"]), *differences]
+
+
+def counts_before_and_after(found: Report) -> list[Cell]:
+    """A share at two times, each with its errors where they are counted, and then its change."""
+
+    def at(time: str) -> Score:
+        if not (errors := found.get("missed")):
+            return Score(found[time])
+        among = errors.get(f"of_{time}", errors["of"])
+        return Score(found[time], note=f"wrong for {errors[time]:,} of {among:,}")
+
+    return [at("before"), at("after"), change(found)]
 
 
 def _of(part: Report, name: str | None) -> Report | None:
@@ -75,17 +105,24 @@ def _of(part: Report, name: str | None) -> Report | None:
     return found
 
 
+def _learnt(report: Report, name: str | None) -> list[str]:
+    if is_alone(report) and name in joined(report):
+        site = report["sites"][name]
+        return [label for label in site["classes"] if label not in site["withheld"]]
+    return list(report["classes"])
+
+
 def _figures(report: Report, name: str | None, scores: Report) -> Figures:
     sites = [report["sites"][each] for each in (joined(report) if name is None else [name])]
-    cases, patients = (sum(site[key] for site in sites) for key in ("cases", "patients"))
+    cases, patients, unnamed = (
+        sum(site[key] for site in sites) for key in ("cases", "patients", "without_patient_id")
+    )
+    whose = [f"{cases - unnamed:,} from {counted(patients, 'patient')}"] * (unnamed < cases)
+    whose += [f"{unnamed:,} without a patient id"] * (unnamed > 0)
+    tested = in_units(scores["units"], scores) + f", {BY_IMAGE}" * scores["split_by_image"]
     return Figures(
-        {
-            "Cases in all": Count(cases, f"from {counted(patients, 'patient')}"),
-            "Kept for testing": Count(
-                scores["n"], f"from {counted(scores['patients'], 'patient')}"
-            ),
-        }
-        | {TITLES[metric]: score(scores, metric) for metric in METRICS[report["task"]]}
+        {"Cases in all": Count(cases, ", ".join(whose)), "Test cases": Count(scores["n"], tested)}
+        | {labelled(TITLES[m], scores): score(scores, m) for m in METRICS[report["task"]]}
     )
 
 
@@ -105,7 +142,7 @@ def _structures(structures: Report) -> Blocks:
 def _subgroups(report: Report, subgroups: Report) -> Blocks:
     if not subgroups:
         return
-    metrics = findings.JUDGED[report["task"]]
+    metrics = JUDGED[report["task"]]
     groups = [(c, v, g) for c, found in subgroups.items() for v, g in found["groups"].items()]
     screened = ["Sensitivity", "Specificity"] if any(g.get("screening") for *_, g in groups) else []
 
@@ -121,13 +158,15 @@ def _subgroups(report: Report, subgroups: Report) -> Blocks:
     for column, found in subgroups.items():
         if found["withheld"]:
             cases = counted(found["withheld"], "test case")
-            yield Note(f"Not shown: {cases} whose '{column}' is not recorded, or very rare.")
+            yield Note(" ".join([f"In no row of '{column}': {cases}.", *missing_from(found)]))
 
 
 def _joining(report: Report, name: str) -> Blocks:
     metric = main_metric(report)
-    yield Heading("Before and after joining")
-    if not score(report["stages"][-1]["sites"][name], metric).unsure:
+    yield Heading("Before and after its turn")
+    notes = ["It came first, so there was no model before it."] * (name == report["order"][0])
+    if any(score(stage["sites"][name], metric).interval for stage in report["stages"]):
+        notes += ["The line is dashed until its turn."] * (name != report["order"][0])
         chart = curves_together(report, metric, [name], pooled=False)
         yield Chart(f"{TITLES[metric]} at this hospital after each turn", chart)
     periods = {"on_joining": "over its own turn", "since_joining": "from its turn to now"}
@@ -138,13 +177,14 @@ def _joining(report: Report, name: str) -> Blocks:
     ]
     if rows:
         yield Table("joining", ["Score", "Before", "After", "Change"], rows)
-    first = " It came first, so there was no model before it." if name == report["order"][0] else ""
-    yield Note(f"The line is dashed until this hospital joins.{first} {CHANCE if rows else ''}")
+        notes.append(CHANCE)
+    yield Note(" ".join(notes) or "There is nothing to compare yet.")
 
 
 def _rows(report: Report, found: Report) -> list[Sequence[Cell]]:
+    titles = {key: TITLES[key] for key in JUDGED[report["task"]]} | SCREENING
     return [
-        [TITLES[key], Score(found[key]["before"]), Score(found[key]["after"]), change(found[key])]
-        for key in findings.JUDGED[report["task"]]
+        [title, *counts_before_and_after(found[key])]
+        for key, title in titles.items()
         if found.get(key)
     ]

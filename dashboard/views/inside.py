@@ -1,10 +1,12 @@
 """How the model is put together. A part that the run's method lacks is left out."""
 
-from dashboard.blocks import Blocks, Cell, Chart, Heading, Lead, Note, Score, Table
+from collections.abc import Iterator
+
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Lead, Note, Table
 from dashboard.charts.grids import Square, grid
 from dashboard.charts.training import fusion_curve, loss_panels
-from dashboard.reading import joined
-from dashboard.wording import amount, counted
+from dashboard.reading import is_alone, joined
+from dashboard.wording import counted
 from server.reports import Report
 
 _PROJECTIONS = ("Query", "Key", "Value", "Output")
@@ -16,7 +18,7 @@ def workings(report: Report) -> Blocks:
     yield Lead(
         "You do not need this page to judge the results. The model starts from a general-purpose "
         "image network, which never changes."
-        + (" Hospitals teach only small additions to it, called adapters." if adapted else "")
+        + (" Hospitals teach small additions to it, called adapters." if adapted else "")
     )
     for part in (_routing, _prototypes, _losses, _fusion, _ranks):
         yield from part(report)
@@ -25,7 +27,8 @@ def workings(report: Report) -> Blocks:
 def _routing(report: Report) -> Blocks:
     sites = report["details"]["sites"]
     routed = {name: found["routing"] for name, found in sites.items() if found["routing"]}
-    if not routed:
+    # With equal weights, the hospital that comes first would seem to be picked.
+    if not routed or report["settings"].get("router", {}).get("kind") == "uniform":
         return
     targets = joined(report)
     rows = {name: [counts.get(target, 0) for target in targets] for name, counts in routed.items()}
@@ -34,18 +37,11 @@ def _routing(report: Report) -> Blocks:
         for name, row in rows.items()
         for target, count in zip(targets, row, strict=True)
     ]
-    share = report["stages"][-1]["pooled"]["router_accuracy"]
     yield Heading("Which hospital does each image look like?")
-    yield Lead(
-        "Nobody tells the model where an image came from. A router judges which hospitals it "
-        "resembles, and the model leans on what it learnt there."
-        + (
-            f" It picks the true hospital for {amount(Score(share))} of test images."
-            if share
-            else ""
-        )
+    yield Lead(" ".join(_routing_in_words(rows, targets)))
+    yield Chart(
+        "Which hospital each image is taken for", grid(squares, "Image from", "Taken for", "Images")
     )
-    yield Chart("Where the router sends images", grid(squares, "Image from", "Taken for", "Images"))
     yield Note(
         "Mixing up two hospitals is not an error in itself: their images may simply look alike."
     )
@@ -54,8 +50,25 @@ def _routing(report: Report) -> Blocks:
     )
 
 
+def _routing_in_words(rows: dict[str, list[int]], targets: list[str]) -> Iterator[str]:
+    yield "Nobody tells the model where an image came from. It judges which hospital it resembles."
+    if len(targets) == 1:
+        yield f"Only {targets[0]} has had a turn, so every image is taken for one of theirs."
+        return
+    own = {name: row for name, row in rows.items() if name in targets}
+    right = sum(row[targets.index(name)] for name, row in own.items())
+    images, others = (sum(map(sum, part.values())) for part in (own, rows))
+    if images:
+        yield f"It picks the true one for {right:,} of {counted(images, 'test image')}."
+    if others := others - images:
+        yield (
+            f"That leaves out {counted(others, 'image')} from hospitals that have not had their "
+            "turn, which can only be taken for another's."
+        )
+
+
 def _prototypes(report: Report) -> Blocks:
-    if not report["prototypes"]:
+    if not report["prototypes"] or is_alone(report):
         return
     labels, matrix = report["prototypes"]["labels"], report["prototypes"]["similarity"]
     names = [f"{label}\n{site}" for site, label in labels]
@@ -68,8 +81,8 @@ def _prototypes(report: Report) -> Blocks:
     yield Heading("Do the hospitals mean the same by a diagnosis?")
     yield Lead(
         "Each hospital leaves a prototype of each diagnosis: the average of its cases as the model "
-        "sees them. Dark blocks along the diagonal mean that a diagnosis looks alike everywhere. "
-        "A dark square between two diagnoses means that they are easily confused."
+        "sees them. The darker a square, the more alike its two prototypes are. They are sorted by "
+        "diagnosis, so one that looks alike everywhere makes a dark block on the diagonal."
     )
     chart = grid(squares, "Prototype", "Compared with", "Similarity", legend=".1f")
     yield Chart("The similarity of every two prototypes", chart)
@@ -91,10 +104,11 @@ def _losses(report: Report) -> Blocks:
         return
     terms = list(dict.fromkeys(term for *_, figures in rounds for term in figures))
     yield Heading("Did training settle?")
-    yield Lead(
-        "The loss measures the model's errors while it learns, and should fall. If it rises on the "
-        "cases held back for checking (dashed), the model has begun to learn by heart."
-    )
+    checked = (
+        " If it rises on the cases held back for checking (dashed), the model may have begun to "
+        "learn by heart."
+    ) * ("validation_loss" in terms)
+    yield Lead(f"The loss measures the model's errors while it learns, and should fall.{checked}")
     yield Chart("The loss in each round of training", loss_panels(report, rounds))
     rows = [[name, number, *map(figures.get, terms)] for name, number, figures in rounds]
     yield Table("losses", ["Hospital", "Round", *terms], rows, shown=False)
@@ -128,13 +142,14 @@ def _ranks(report: Report) -> Blocks:
         for name, blocks in ranks.items()
         for number, block in enumerate(blocks, start=1)
     ]
+    room = len(_PROJECTIONS) * report["settings"]["adapter"]["max_rank"]
     squares = [Square(n, str(layer), sum(block), str(sum(block))) for n, layer, block in layers]
     yield Heading("Where did each hospital change the network?")
     yield Lead(
-        "An adapter has room for a number of changes, called ranks, in each of the network's last "
-        "layers. Training switches off those that it does not need. These stayed on."
+        f"An adapter has room for {room} changes, called ranks, in each of the network's last "
+        "layers. Training may switch some of them off. These stayed on."
     )
-    chart = grid(squares, "Adapter of", f"Layer, of {depth}", "Ranks", legend="d")
+    chart = grid(squares, "Adapter of", f"Layer, of {depth}", "Ranks", "d", span=(0, room))
     yield Chart("The ranks in use, by hospital and layer", chart)
     rows = [[name, layer, *block] for name, layer, block in layers]
     yield Table("ranks", ["Hospital", "Layer", *_PROJECTIONS], rows, shown=False)

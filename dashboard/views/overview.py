@@ -1,17 +1,32 @@
 """How well the model works, and how that changed as hospitals joined."""
 
-from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
+from dashboard.blocks import (
+    Blocks,
+    Cell,
+    Chart,
+    Count,
+    Heading,
+    Note,
+    Notice,
+    Score,
+    Sentences,
+    Table,
+)
 from dashboard.charts.curves import curve_panels, curves_together
 from dashboard.colours import PALETTE, hospitals
-from dashboard.reading import is_joint, joined, rare, score
-from dashboard.views import findings
+from dashboard.reading import is_alone, is_joint, joined, rare, score, unplottable
+from dashboard.views import findings, setbacks
+from dashboard.views.diagnoses import screening_errors
 from dashboard.wording import (
     BASELINE,
+    BY_IMAGE,
     EVERYONE,
     MEANINGS,
     METRICS,
     RARE,
     TITLES,
+    diseases,
+    in_units,
     listed,
     not_plotted,
     when,
@@ -22,27 +37,28 @@ from server.reports import Report
 def summary(report: Report) -> Blocks:
     yield Sentences(
         [
-            *findings.how_well(report["stages"][-1]["pooled"], report["task"]),
+            *findings.how_well(report, report["stages"][-1]["pooled"]),
             *findings.misses(report, report["details"]["pooled"]),
             *findings.where_worst(report),
-            *findings.who_got_worse(report),
+            *findings.blind_spots(report),
+            *setbacks.who_got_worse(report),
         ]
     )
     if not report["stages"][-1]["pooled"]["n"]:
         yield Notice("info", "The latest model has not been tested at every hospital.")
-    yield Heading("After training together" if is_joint(report) else "As hospitals joined")
+    turns = "As each hospital trained alone" if is_alone(report) else "As hospitals joined"
+    yield Heading("After training together" if is_joint(report) else turns)
 
 
 def curves(report: Report, metric: str) -> Blocks:
     stages = report["stages"]
-    sites = stages[-1]["sites"]
-    unsure = [name for name in report["order"] if score(sites[name], metric).unsure]
+    unsure = unplottable(report, metric)
     names = [name for name in report["order"] if name not in unsure]
     title = f"{TITLES[metric]} after each hospital's turn"
     together = len(names) <= len(PALETTE) or is_joint(report)
     parts = (part for s in stages for part in (s["pooled"], *(s["sites"][n] for n in names)))
     if not any(score(part, metric).interval for part in parts):
-        reason = stages[-1]["pooled"]["undefined"].get(metric, "There are too few test cases.")
+        reason = stages[0]["pooled"]["undefined"].get(metric, "The test sets are too small.")
         yield Notice("info", f"Nothing can be plotted. {reason}")
         return
     if together:
@@ -50,12 +66,6 @@ def curves(report: Report, metric: str) -> Blocks:
     else:
         yield Chart(title, curves_together(report, metric, []))
         yield Chart(f"{title}, a panel for each hospital", curve_panels(report, metric, names))
-    turns = "a turn" if all(stage["pooled"]["n"] for stage in stages) else "some turns"
-    reading = (
-        "All hospitals taught one model together, which was then tested at each"
-        if is_joint(report)
-        else f"The hospitals teach one model in turn. After {turns} it is tested at all of them"
-    )
     spans = "Vertical lines" if together else "Vertical lines and shading"
     thing = "structure" if report["task"] == "segmentation" else "diagnosis"
     marked = any(stage["new_classes"] for stage in stages[1:])
@@ -64,31 +74,41 @@ def curves(report: Report, metric: str) -> Blocks:
         if marked
         else ""
     )
-    dashes = "" if is_joint(report) else " A line is dashed until its hospital joins."
+    dashes = "" if is_joint(report) else " A line is dashed until its hospital's turn."
     yield Note(
-        f"{reading}, on cases that it never learnt from.{dashes} {spans} are 95% "
+        f"{_procedure(report)} Test cases are kept out of training.{dashes} {spans} are 95% "
         f"confidence intervals.{new} {MEANINGS[metric]}"
     )
     if unsure:
-        yield Notice("info", not_plotted(unsure, metric))
+        yield Notice("info", not_plotted(unsure))
 
 
 def by_hospital(report: Report) -> Blocks:
     last, metrics = report["stages"][-1], METRICS[report["task"]]
     baseline = [BASELINE] if "accuracy" in metrics else []
+    screened = ["Missed", "False alarms"] if baseline and report["settings"]["positive"] else []
 
     def cells(scores: Report) -> list[Cell]:
         floor = [Score(scores["majority_accuracy"])] if baseline else []
-        return [scores["n"] or None, *(score(scores, metric) for metric in metrics), *floor]
+        tested = in_units(scores["units"], scores) + f", {BY_IMAGE}" * scores["split_by_image"]
+        return [
+            Count(scores["n"], tested) if scores["n"] else None,
+            *(score(scores, metric) for metric in metrics),
+            *floor,
+            *(screening_errors(scores["screening"]).get(title) for title in screened),
+        ]
 
     def date(name: str) -> str:
         return (when(report["sites"][name]["joined"]) or "yes") if name in taught else "not yet"
 
     taught = joined(report)
-    yield Heading("The latest model at each hospital")
+    yield Heading(
+        "Each hospital alone" if is_alone(report) else "The latest model at each hospital"
+    )
+    titles = [*(TITLES[metric] for metric in metrics), *baseline, *screened]
     yield Table(
         "hospitals",
-        ["Hospital", "Joined", "Test cases", *(TITLES[metric] for metric in metrics), *baseline],
+        ["Hospital", "Joined", "Test cases", *titles],
         [
             *([h, date(h.name), *cells(last["sites"][h.name])] for h in hospitals(report).values()),
             [EVERYONE, None, *cells(last["pooled"])],
@@ -97,5 +117,22 @@ def by_hospital(report: Report) -> Blocks:
     yield Note(
         " ".join(["In brackets: 95% confidence intervals.", *map(MEANINGS.__getitem__, metrics)])
     )
+    if screened:
+        yield Note(f"Missed and false alarms are those of screening for {diseases(report)}.")
     if few := [name for name in report["order"] if rare(report["details"]["sites"][name])]:
         yield Note(f"{RARE} That is so at {listed(few)}.")
+
+
+def _procedure(report: Report) -> str:
+    if is_alone(report):
+        return (
+            "Each hospital trains a model of its own. Until its turn it is scored with the mean "
+            "answer of the earlier hospitals' models."
+        )
+    if report["method"] == "pooled":
+        return "One model learnt from all hospitals' images in one place, and was tested at each."
+    if is_joint(report):
+        return "All hospitals taught one model together, which was then tested at each."
+    turns = "a turn" if all(stage["pooled"]["n"] for stage in report["stages"]) else "some turns"
+    where = "those that answer" if report["gaps"] else "all of them"
+    return f"The hospitals teach one model in turn. After {turns} it is tested at {where}."

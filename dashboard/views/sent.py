@@ -1,8 +1,11 @@
-"""What each hospital sent to the server, and what it kept back."""
+"""What each hospital sent to the server, who else received it, and what it kept back."""
+
+from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
 from dashboard.colours import hospitals
 from dashboard.wording import counted, listed
+from fedsim.methods import METHODS
 from server.reports import Report
 
 # By a word that occurs in the report's kinds.
@@ -11,29 +14,71 @@ _MEANINGS = {
     "Gradients": "the direction in which its cases would change the model",
     "Averages": "the typical case of each diagnosis, as a list of numbers and not a picture",
     "Statistics": "the mean and spread of what the model measures in the images",
+    "Unfinished turn": "all that its rounds of training have sent so far",
     "Validation sums": "how well various settings did on cases held back from training",
-    "Test counts": "how many answers were right and wrong, from which these pages are made",
+    "Test counts": "how many answers were right and wrong, and how sure, from which these pages "
+    "are made",
 }
 _LEFT_OUT = {
-    "unlabelled": "had no diagnosis",
-    "unmatched": "matched no image",
-    "unreadable": "could not be read",
+    "unlabelled": "without a diagnosis",
+    "unmatched": "that matched no image",
+    "unreadable": "that could not be read",
+    "copies": "whose image is a copy of another",
 }
 
 
 def account(report: Report) -> Blocks:
+    if not report["sites"]:
+        yield Lead("The server has nothing on record from any hospital.")
+        return
+    yield Sentences(list(_in_short(report)))
+    yield from _bytes(report)
+    yield from _text(report)
+    yield Heading("Withheld")
+    if lines := [line for name in report["order"] for line in _withheld(report, name)]:
+        yield Sentences(lines)
+    else:
+        yield Lead("No hospital has withheld a diagnosis or a subgroup for having too few cases.")
+    left_out = [
+        f"At {name}: {counted(count, 'record')} {_LEFT_OUT.get(reason, f'({reason})')}."
+        for name, site in report["sites"].items()
+        for reason, count in site["left_out"].items()
+        if count
+    ]
+    if left_out:
+        yield Heading("Not used")
+        yield Sentences(left_out)
+        yield Note("At the hospital, 'fedsim check' names them.")
+
+
+def _in_short(report: Report) -> Iterator[str]:
+    if report["method"] == "pooled":
+        yield "As a yardstick, this method pools all hospitals' images. The table leaves them out."
+    elif report["method"] in METHODS:
+        yield "No image, file name, patient id or list of cases left any hospital."
+    else:
+        yield "This method is not one of fedsim's. Only its code shows what its numbers hold."
+    yield (
+        "The server gets the numbers of the first table, and the names and dates of the second, "
+        "as the hospital wrote them."
+    )
+    if len(report["sites"]) > 1:
+        kinds = {kind for site in report["sites"].values() for kind in site["sent"]}
+        passed = sorted(kind for kind in kinds if kind.endswith(("weights", "averages")))
+        held = f"It holds their {listed(passed)}, as sent or blended, and" if passed else "It holds"
+        yield (
+            f"Every hospital receives the model that is made from what the others sent. {held} "
+            "the names of the hospitals and their diagnoses."
+        )
+    yield (
+        "None of this is anonymous. Whoever holds the sums or the model, and a patient's image, "
+        "may be able to tell whether it was learnt from. A tiny count can describe one patient."
+    )
+
+
+def _bytes(report: Report) -> Blocks:
     sites = report["sites"]
     kinds = list(dict.fromkeys(kind for site in sites.values() for kind in site["sent"]))
-    yield Sentences(
-        [
-            "This method pools every hospital's images, as a yardstick. The table leaves them out."
-            if report["method"] == "pooled"
-            else "No image, file name, patient id or list of cases left any hospital. Only model "
-            "weights, sums and counts did.",
-            "These are not anonymous. Whoever holds the sums and a patient's image may be able to "
-            "tell whether the model learnt from it, and a tiny count can describe one patient.",
-        ]
-    )
     yield Heading("Sent to the server")
     rows: list[list[Cell]] = []
     for name, hospital in hospitals(report).items():
@@ -45,41 +90,62 @@ def account(report: Report) -> Blocks:
     )
     used = (word for word in _MEANINGS if any(word.lower() in kind for kind in kinds))
     yield Note("\n".join(f"{word}: {_MEANINGS[word]}." for word in used))
+    yield Note(
+        "These are the replies that the server kept. Those that were lost, refused or sent again "
+        "are only in a hospital's own ledger ('fedsim site ledger')."
+    )
     gone = [gap["site"] for gap in report["gaps"]]
     if change := report["change"]:
         gone += [change["site"], *change["traces"]]
+    uncounted = [f"the tests and validation of run {report['parent']}"] if change else []
     if gone := [name for name in dict.fromkeys(gone) if name not in sites]:
-        names = listed(gone, most=30)
-        yield Notice("info", f"Not counted here: whatever {names} sent before leaving.")
-    yield Heading("Withheld")
-    if lines := [line for name in report["order"] for line in _withheld(report, name)]:
-        yield Sentences(lines)
-    else:
-        yield Lead(
-            "No hospital had to withhold a diagnosis or a subgroup for having too few cases."
-        )
-    left_out = [
-        f"At {name}, {counted(count, 'record')} {_LEFT_OUT.get(reason, f'were {reason}')}."
-        for name, site in sites.items()
-        for reason, count in site["left_out"].items()
-    ]
-    if left_out:
-        yield Heading("Not used")
-        yield Sentences(left_out)
-        yield Note("At the hospital, 'fedsim check' names them.")
+        uncounted.append(f"whatever {listed(gone, most=30)} sent before leaving")
+    if uncounted:
+        yield Notice("info", f"Not counted here: {'; '.join(uncounted)}.")
+
+
+def _text(report: Report) -> Blocks:
+    columns = report["settings"]["subgroups"]
+
+    def row(name: str) -> list[Cell]:
+        site, found = report["sites"][name], _subgroups(report, name)
+        values = (", ".join(found[c]["groups"]) if c in found else None for c in columns)
+        return [
+            site["joined"],
+            site["group"],
+            ", ".join(site["classes"]),
+            *(v or None for v in values),
+        ]
+
+    classes = "Structures" if report["task"] == "segmentation" else "Diagnoses"
+    yield Heading("Sent as text")
+    yield Table(
+        "text",
+        ["Hospital", "Date", "Group", classes, *(f"Values of '{column}'" for column in columns)],
+        [[hospital, *row(name)] for name, hospital in hospitals(report).items()],
+    )
+    yield Note(
+        "The date is that of the earliest image, unless the hospital gave one. Each also sends "
+        "fingerprints of its data and weights, the versions of its software, the kinds of its "
+        "images, and its rule for choosing a series if it has one."
+    )
+
+
+def _subgroups(report: Report, name: str) -> Report:
+    return report["details"]["sites"][name]["subgroups"] if report["details"] else {}
 
 
 def _withheld(report: Report, name: str) -> list[str]:
-    site, details = report["sites"][name], report["details"]["sites"][name]
+    site = report["sites"][name]
     lines = [
         f"{name} reported no '{column}' subgroup for {counted(found['withheld'], 'test case')}: "
-        "it was not recorded, or the group was so small that it could reveal a patient."
-        for column, found in details["subgroups"].items()
+        "it was not recorded, or telling it could reveal a small group of patients."
+        for column, found in _subgroups(report, name).items()
         if found["withheld"]
     ]
     if site["withheld"]:
         lines.append(
-            f"{name} taught the model nothing about {listed(site['withheld'], 'or', most=30)}: it "
-            f"had under {site['min_class_size']} cases to learn from. Its counts were still sent."
+            f"{name} teaches the model nothing about {listed(site['withheld'], 'or', most=30)}: it "
+            f"has under {site['min_class_size']} cases to learn from. Its counts were still sent."
         )
     return lines

@@ -2,7 +2,9 @@
 
 from dashboard.blocks import Blocks, Byline, Command, Note, Notice
 from dashboard.reading import is_joint, joined
-from dashboard.wording import method_title
+from dashboard.wording import BY_IMAGE, method_title
+from server.caveats import on_method, on_split
+from server.errors import can_resume
 from server.lineage import origin
 from server.reports import Report
 from server.store.workspace import Workspace
@@ -24,18 +26,43 @@ def no_runs(workspace: Workspace) -> Blocks:
     yield Note("This page will follow the run by itself.")
 
 
-def identity(report: Report) -> Blocks:
+def refused(run_id: str) -> Blocks:
+    yield Notice(
+        "warning",
+        f"Run {run_id} is gone, and had no results. Its input was refused, or someone deleted it. "
+        "A refusal and its remedy are in the terminal that started it. This page will follow the "
+        "next run.",
+    )
+
+
+def byline(report: Report) -> Byline:
     facts = [report["federation"], f"run {report['run']}"]
     if report["settings"]:
         facts += [f"method {method_title(report['method'])}", f"seed {report['seed']}"]
-    yield Byline([*filter(None, facts)], report["synthetic"])
+    if fold := report["fold"]:
+        facts.append(f"fold {fold['number']} of {fold['of']}")
+    return Byline([*filter(None, facts)], report["synthetic"], report["split_by_image"])
+
+
+def provenance(report: Report, hospital: str | None = None) -> dict[str, str]:
+    """What a downloaded table must say of itself."""
+    scores = report["sites"].get(hospital, report)
+    split = BY_IMAGE if scores["split_by_image"] else "split by patient"
+    return {"Run": report["run"], "Split": split}
+
+
+def identity(report: Report) -> Blocks:
+    yield byline(report)
     if history := origin(report):
         yield Notice("info", " ".join(history))
 
 
 def caveats(report: Report) -> Blocks:
-    for caveat in report["caveats"]:
+    grave = [*on_method(report), *on_split(report)]
+    for caveat in grave:
         yield Notice("warning", caveat)
+    if others := [caveat for caveat in report["caveats"] if caveat not in grave]:
+        yield Note(" ".join(others))
     for gap in report["gaps"]:
         loss = (
             "has no scores from then on, so the figures for all hospitals leave it out"
@@ -55,8 +82,10 @@ def progress(report: Report, latest_round: tuple[int, int] | None) -> Blocks:
 
 
 def ending(report: Report, workspace: Workspace) -> Blocks:
-    if report["status"] != "finished":
-        yield from unfinished(report)
+    yield from unfinished(report)
+    if not can_resume(report["error"]):
+        yield Note("Resuming would fail in the same way, so this needs a new run.")
+    elif report["status"] != "finished":
         yield Note("Nothing that it finished is lost. To go on from there, run this in a terminal:")
         yield Command(command_line(workspace, "run", "--resume", report["run"]))
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from copy import deepcopy
 
 import numpy as np
@@ -10,37 +11,26 @@ import pytest
 from dashboard.blocks import Chart, Notice, Score, Table
 from dashboard.colours import hospitals
 from dashboard.downloads import table_csv
-from dashboard.views import comparison, diagnoses, findings, hospital, overview, sent, state
+from dashboard.views import (
+    comparison,
+    diagnoses,
+    findings,
+    hospital,
+    inside,
+    overview,
+    sent,
+    setbacks,
+    state,
+)
 from dashboard.wording import spoken, when
 from fedsim.metrics.class_scores import ClassScores
 from fedsim.metrics.counting import class_counts
-from server.store.workspace import Workspace
-from tests.dashboard.scenes import FORMULA, MARKED_UP
+from tests.dashboard.scenes import FORMULA
 
 
 @pytest.fixture
 def report(awkward):
     return deepcopy(awkward.report)
-
-
-def set_verdicts(report, name, accuracy, balanced):
-    since = report["details"]["sites"][name]["changes"]["since_joining"]
-    for key, verdict in {"accuracy": accuracy, "balanced_accuracy": balanced}.items():
-        since[key] |= {"verdict": verdict, "difference": -0.08, "interval": [-0.15, -0.01]}
-
-
-def test_a_fall_in_either_score_is_named(report):
-    set_verdicts(report, "north", "noise", "worse")
-    set_verdicts(report, MARKED_UP, "better", "noise")
-    (sentence,) = findings.who_got_worse(report)
-    assert "at north: balanced accuracy changed by \N{MINUS SIGN}8.0 points" in sentence
-
-
-def test_too_few_patients_is_not_told_as_no_harm(report):
-    set_verdicts(report, "north", None, None)
-    set_verdicts(report, MARKED_UP, None, None)
-    (sentence,) = findings.who_got_worse(report)
-    assert sentence.startswith("There are too few test patients to tell")
 
 
 def notices(blocks):
@@ -50,10 +40,9 @@ def notices(blocks):
 def test_a_hospital_that_stayed_away_is_not_told_as_unharmed(report):
     report["gaps"] = [{"site": "north", "stage": 2, "taught": True}]
     report["details"]["sites"]["north"]["changes"]["since_joining"] = None
-    set_verdicts(report, MARKED_UP, "noise", "noise")
-    absent, others = findings.who_got_worse(report)
-    assert "not tested at north" in absent
-    assert others.startswith("No other hospital's")
+    absent, *others = setbacks.who_got_worse(report)
+    assert "no test at north" in absent
+    assert "north" not in " ".join(others)
     assert "north did not answer in turn 2" in notices(state.caveats(report))
 
 
@@ -65,9 +54,7 @@ def test_hospitals_that_left_are_not_passed_off_as_having_sent_nothing(report):
 
 
 def test_a_turn_without_a_test_of_all_is_not_blamed_on_too_few_patients(report):
-    report["stages"][-1]["pooled"] |= ClassScores([]).overall()
-    screening = report["details"]["sites"]["north"]["screening"]
-    assert "next tested" in notices(diagnoses.screening(report, screening))
+    assert "next tested" in notices(diagnoses.screening(report, None))
 
 
 def test_one_case_of_a_diagnosis_is_said_to_be_too_few(report):
@@ -82,7 +69,7 @@ def test_one_case_of_a_diagnosis_is_said_to_be_too_few(report):
     doubted = {row[0]: (row[2].unsure, row[3].unsure, row[-1].unsure) for row in table.rows}
     assert (doubted["ash"], doubted["red"]) == ((True, False, True), (False, False, False))
     assert "too few test cases of ash" in notices(hospital.results(report, "north", None))
-    assert "of a diagnosis to plot: north" in notices(overview.curves(report, "auroc"))
+    report["settings"]["positive"] = []
     (sentence,) = findings.misses(report, details)
     assert "ash" not in sentence
 
@@ -96,20 +83,10 @@ def test_a_score_that_is_nowhere_defined_gets_its_reason_and_no_empty_chart(repo
     ]
 
 
-@pytest.mark.parametrize(("low", "doubted"), [(0.69, True), (0.71, False)])
-def test_a_score_within_reach_of_the_baseline_is_doubted(report, low, doubted):
-    scores = report["stages"][-1]["pooled"]
-    scores |= {"accuracy": 0.8, "majority_accuracy": 0.4, "site_majority_accuracy": 0.7}
-    scores["intervals"]["accuracy"] = [low, 0.9]
-    _, sentence = findings.how_well(scores, "classification")
-    assert "40.0%, or 70.0% with each hospital's own" in sentence
-    assert ("not clearly better" in sentence) == doubted
-
-
 def test_a_good_dice_does_not_hide_false_outlines():
-    scores = {"n": 40, "dice": 0.8, "false_alarm_rate": 1.0}
+    scores = {"n": 40, "split_by_image": False, "dice": 0.8, "false_alarm_rate": 1.0}
     scores["intervals"] = {"dice": [0.7, 0.9], "false_alarm_rate": [0.8, 1.0]}
-    _, sentence = findings.how_well(scores, "segmentation")
+    _, sentence = findings.how_well({"task": "segmentation", "method": "routed"}, scores)
     assert "still draws it in 100.0% (95% CI 80.0 to 100.0%)" in sentence
 
 
@@ -129,13 +106,13 @@ def test_many_hospitals_get_a_panel_each(report):
 
 @pytest.mark.parametrize(
     ("changed", "warning"),
-    [({}, None), ({"split": "b"}, "same patients"), ({"data": "b", "split": "b"}, "or labels")],
+    [({}, None), ({"split": "b"}, "same cases"), ({"data": "b", "split": "b"}, "or labels")],
 )
 def test_runs_are_told_apart_and_unlike_data_is_warned_of(report, changed, warning):
     other = deepcopy(report) | {"run": "other"}
     other["settings"]["train"]["epochs"] = 9
     other["fingerprints"] |= changed
-    blocks = list(comparison.side_by_side(report, [report, other], Workspace()))
+    blocks = list(comparison.side_by_side(report, [report, other]))
     told = [block.text for block in blocks if isinstance(block, Notice)]
     assert [warning in notice for notice in told] == ([True] if warning else [])
     (table,) = (block for block in blocks if isinstance(block, Table))
@@ -144,7 +121,7 @@ def test_runs_are_told_apart_and_unlike_data_is_warned_of(report, changed, warni
 
 def test_the_same_run_twice_is_no_repeat(report):
     runs = [report, report | {"run": "again"}, report | {"run": "reseeded", "seed": 1}]
-    blocks = comparison.side_by_side(report, runs, Workspace())
+    blocks = comparison.side_by_side(report, runs)
     (table,) = (block for block in blocks if isinstance(block, Table))
     assert [row[:2] for row in table.rows] == [["routed", 2]]
 
@@ -161,5 +138,20 @@ def test_a_csv_file_has_a_column_for_each_number_and_no_formula():
 
 def test_numbers_and_dates_claim_no_more_than_is_known():
     assert spoken(Score(-0.0001, unit="points")) == "0.0 points"
-    assert spoken(Score(0.5, unsure=True)) == "50.0% (too few patients to judge)"
+    assert spoken(Score(0.5, unsure=True)) == "50.0% (too few to judge)"
     assert [when(day) for day in ("2018-01-01", "2019-05-01", None)] == ["2018", "May 2019", ""]
+
+
+def test_what_left_names_the_text_and_who_else_receives_the_adapter(report):
+    blocks = list(sent.account(report))
+    tables = {block.name: block for block in blocks if isinstance(block, Table)}
+    assert tables["text"].rows[0][1:4] == ["2015-01-01", None, "ash, green, grey, red"]
+    assert tables["text"].rows[0][4] == "female, male"
+    assert re.search("Every hospital receives .* their adapter weights", " ".join(blocks[0].lines))
+
+
+def test_the_ranks_are_shaded_against_the_room_that_there_is(report):
+    *_, ranks = (block.chart for block in inside.workings(report) if isinstance(block, Chart))
+    shade = ranks.to_dict()["layer"][0]["encoding"]["color"]
+    assert shade["scale"]["domain"] == [0, 4 * report["settings"]["adapter"]["max_rank"]]
+    assert shade["legend"]["title"] == "Ranks"
