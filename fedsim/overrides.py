@@ -1,5 +1,6 @@
 """Turn presets, TOML files and KEY=VALUE flags into validated settings."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,12 +13,17 @@ from fedsim.errors import InputError, suggest
 from fedsim.methods import method_type
 from fedsim.methods.idle import PATCH_SHARE, idle_settings, needs_all_patches, refuse_idle
 from fedsim.methods.own import own_method
+from fedsim.text import read_text
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
 
 PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
 """Those that name weights either on a hub or on this machine's disk."""
+_TOKENS = re.compile(r"""#.*|'[^']*'|"(?:\\.|[^"\\])*"?""")
+# No name or path holds a tab or a line break, so "D:\new\table" can only be a mistake.
+_MEANT_ESCAPES = re.compile(r'\\(?:[\\"]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})')
+_CURLY = re.compile("[\\u2018-\\u201f]")
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -43,14 +49,23 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    lines = text.split("\n")
+    for number, line in enumerate(lines, start=1):
+        quoted = [token for token in _TOKENS.findall(line) if token.startswith('"')]
+        if any("\\" in _MEANT_ESCAPES.sub("", token) for token in quoted):
+            raise InputError(
+                f"{path}, line {number}: a backslash between double quotes starts an escape in "
+                "TOML. Write the path with forward slashes, or between single quotes: "
+                r"'C:\Users\me'."
+            )
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+        place = re.search(r"at line (\d+)", str(error))
+        line = (lines[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]).strip()
+        advice = "Use straight quotation marks in" if _CURLY.search(line) else "Mend"
+        raise InputError(f"{path} is not valid TOML: {error}. {advice}: {line[:200]}") from error
 
 
 def anchor_backbone(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import InputError, suggest
 from fedsim.fingerprints import fingerprint
+from fedsim.text import read_text
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
@@ -25,11 +26,8 @@ def own_method(name: object) -> tuple[Path, str] | None:
 
 
 def source_of(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise InputError(f"Cannot read the method in {path}: {cause}. Check the path.") from error
+    """With the same line ends on every system, and so the same fingerprint."""
+    return read_text(path).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def load_method(path: Path, attribute: str) -> "type[Method[Any]]":

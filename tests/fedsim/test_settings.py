@@ -5,7 +5,7 @@ import pytest
 from fedsim.config import ADDED_SETTINGS, PRESETS
 from fedsim.errors import InputError
 from fedsim.methods import METHODS, build_method, method_type
-from fedsim.overrides import flatten, parse_assignment, resolve_settings
+from fedsim.overrides import flatten, parse_assignment, read_toml, resolve_settings
 from tests.helpers import ROOT
 
 
@@ -80,6 +80,30 @@ def test_head_blocks_may_be_one_number(given):
 
 
 def test_a_stored_record_keeps_its_calibration_grid(backbone):
-    grid = build_method(resolve_settings(ADDED_SETTINGS), backbone.shape).candidates()
+    old = {key: value for key, value in ADDED_SETTINGS.items() if key.startswith("head.")}
+    grid = build_method(resolve_settings(old), backbone.shape).candidates()
     assert {row["shrinkage"] for row in grid} == {0.03, 0.1, 0.3, 0.6}
     assert {row["head_temperature"] for row in grid} == {1, 2, 4, 8}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (r'path = "C:\Users\me"', "line 2: a backslash"),
+        (r'path = "D:\new\table"', "line 2: a backslash"),
+        (r'paths = ["fine", "data\north"]', "line 2: a backslash"),
+        (r'path = "D:\"', "is not valid TOML"),
+        ("name = \u201cnorth\u201d", "straight quotation marks"),
+        ("name = north", "Mend: name = north"),
+    ],
+)
+def test_toml_as_people_mistype_it_is_refused_with_the_line(tmp_path, line, message):
+    (tmp_path / "a.toml").write_text(f"seed = 1\n{line}\n", encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        read_toml(tmp_path / "a.toml")
+
+
+def test_backslashes_that_are_meant_are_read(tmp_path):
+    lines = [r"""a = 'C:\new "x\t"' # "D:\old" """, r'b = "C:\\new\u00e9\""']
+    (tmp_path / "a.toml").write_text("\r\n".join(lines), encoding="utf-16", newline="")
+    assert read_toml(tmp_path / "a.toml") == {"a": r'C:\new "x\t"', "b": 'C:\\new\u00e9"'}
