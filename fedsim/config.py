@@ -49,6 +49,8 @@ class BackboneSettings(Section):
     name: str = Field("facebook/dinov2-small", min_length=1)
     top_blocks: int | None = Field(None, ge=1)
     precision: Precision = "auto"
+    version: Literal[1, 2] = 2
+    """Of the rules for reading a checkpoint. A model keeps the one that it learnt under."""
 
 
 class ImageSettings(Section):
@@ -157,6 +159,8 @@ class ZeroShotSettings(Section):
     model: str | None = Field(None, min_length=1)
     weights: str | None = Field(None, min_length=1)
     ridge: float = Field(100.0, gt=0)
+    version: Literal[1, 2] = 2
+    """As `backbone.version`. Under 1 the name alone decides between GELU and QuickGELU."""
 
     @model_validator(mode="after")
     def _weights_of_a_model(self) -> Self:
@@ -165,7 +169,7 @@ class ZeroShotSettings(Section):
         return self
 
     def idle_keys(self) -> Idle:
-        return idle_if(not self.model, "zero_shot.model is not set", "weights", "ridge")
+        return idle_if(not self.model, "zero_shot.model is not set", "weights", "ridge", "version")
 
 
 class Settings(Section):
@@ -213,6 +217,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "image.modality": None,
     "image.version": 1,
     "split.version": 1,
+    "backbone.version": 1,
+    "zero_shot.version": 1,
 }
 """Those that some stored runs and models lack, with the values that do what was done then."""
 

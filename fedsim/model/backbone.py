@@ -20,6 +20,8 @@ from fedsim.protocol import BackboneShape
 if TYPE_CHECKING:
     from timm.models.vision_transformer import VisionTransformer
 
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, by which Pillow makes a picture grey.
+
 
 class Frozen(NamedTuple):
     """What the unadapted backbone makes of cases. It never changes, so sites cache it."""
@@ -29,7 +31,7 @@ class Frozen(NamedTuple):
     style: Tensor
     """[n, depth, 2d]: mean and deviation of the patch tokens after each block."""
     final: Tensor
-    """[n, 2d]: the class token and the mean patch token, after the last norm."""
+    """[n, 2d]: the pooled feature, mostly the class token, and the mean patch token; normed."""
     pixels: Tensor
     """The input itself. Where only a decoder would read it, a site gives [n, 0]."""
 
@@ -54,10 +56,15 @@ class Pretrained(NamedTuple):
 
     vit: "VisionTransformer"
     mean: Sequence[float]
+    """For each channel that it reads, three or one, of values from 0 to 1."""
     std: Sequence[float]
     positions: Tensor
     """[patches, d], at the size that the checkpoint was trained for."""
     fingerprint: str
+    own_head: bool
+    """Whether timm's head pools the tokens. If not, it is the class token or else the mean."""
+    patch_norm: nn.Module | None
+    """For a volume's patches, before their positions are added."""
 
 
 class Backbone(nn.Module):
@@ -79,9 +86,9 @@ class Backbone(nn.Module):
             grid=vit.patch_embed.grid_size,
             tokens=vit.num_prefix_tokens + vit.patch_embed.num_patches,
         )
-        self.register_buffer("mean", torch.tensor(pretrained.mean).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(pretrained.std).view(3, 1, 1))
-        self._positions, self._volume_settings = pretrained.positions, volume
+        self.register_buffer("mean", torch.tensor(pretrained.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(pretrained.std).view(-1, 1, 1))
+        self._pretrained, self._volume_settings = pretrained, volume
         self._volume_embedding: nn.Module | None = None
         self._precision: Precision = precision
 
@@ -137,7 +144,7 @@ class Backbone(nn.Module):
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top."""
         with self._steered(deltas) as (blocks, _):
             x, last = blocks[:-1](tokens.flatten(0, 1)), deltas[-1]
-            if self.vit.global_pool == "token" and has_shortcut(blocks[-1]):
+            if self._pools_first_token and has_shortcut(blocks[-1]):
                 bias = None if last.bias is None else _by_sequence(last.bias[:, 0], x)
                 token = class_token(blocks[-1], x, last.qkv, bias)
                 x = token if last.keep is None else _kept(x[:, :1], token, last.keep)
@@ -188,6 +195,11 @@ class Backbone(nn.Module):
         looks = self.patches(rows.mean(1).view(*tokens.shape[:3], 1))[..., 0]
         return looks / looks.sum(1, keepdim=True)
 
+    @property
+    def _pools_first_token(self) -> bool:
+        distilled = self._pretrained.own_head and hasattr(self.vit, "dist_token")
+        return self.vit.global_pool == "token" and not distilled
+
     @contextmanager
     def _steered(self, deltas: Sequence[BlockDelta]) -> Iterator[tuple[Any, ExitStack]]:
         blocks: Any = self.vit.blocks[-self.shape.top_blocks :]
@@ -212,6 +224,8 @@ class Backbone(nn.Module):
         )
 
     def _embed(self, images: Tensor) -> Tensor:
+        if len(self.mean) == 1:
+            images = (images * images.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))
 
     def _embed_volumes(self, volumes: Tensor) -> Tensor:
@@ -225,14 +239,17 @@ class Backbone(nn.Module):
     def _inflate(self) -> nn.Module:
         from fedsim.model.volume import VolumeEmbedding
 
-        # The 2D layer for a grey image, with the normalisation of its three channels folded in.
+        # The 2D layer for a grey image, with the normalisation of its channels folded in.
         layer = self.vit.patch_embed.proj
         weight = layer.weight / self.std
         bias = (0 if layer.bias is None else layer.bias) - (weight * self.mean).sum((1, 2, 3))
         grey = weight.sum(1, keepdim=True)
-        return VolumeEmbedding(self._volume_settings, grey.cpu(), bias.cpu(), self._positions)
+        positions, norm = self._pretrained.positions, self._pretrained.patch_norm
+        return VolumeEmbedding(self._volume_settings, grey.cpu(), bias.cpu(), positions, norm)
 
     def _pool(self, x: Tensor) -> Tensor:
+        if self._pretrained.own_head:
+            return self.vit.forward_head(x, pre_logits=True).float()
         return x[:, 0] if self.vit.global_pool == "token" else self._mean_patch(x)
 
     def _mean_patch(self, x: Tensor) -> Tensor:
@@ -245,10 +262,14 @@ def _adding(delta: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 
 def _biasing(bias: Tensor) -> Callable[..., tuple[Any, dict[str, Any]]]:
-    return lambda _module, inputs, options: (
-        inputs,
-        options | {"attn_mask": _by_sequence(bias, inputs[0])[:, None]},
-    )
+    def hook(_module: nn.Module, inputs: Any, options: dict[str, Any]) -> Any:
+        x, *rest = inputs
+        if bias.requires_grad and not x.requires_grad:
+            # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
+            x = x.detach().requires_grad_()
+        return (x, *rest), options | {"attn_mask": _by_sequence(bias, x)[:, None]}
+
+    return hook
 
 
 def _keeping(keep: Tensor) -> Callable[..., Tensor]:

@@ -20,16 +20,22 @@ from fedsim.config import VolumeSettings
 
 class VolumeEmbedding(nn.Module):
     def __init__(
-        self, settings: VolumeSettings, weight: Tensor, bias: Tensor, positions: Tensor
+        self,
+        settings: VolumeSettings,
+        weight: Tensor,
+        bias: Tensor,
+        positions: Tensor,
+        norm: nn.Module | None,
     ) -> None:
-        """From the 2D layer for grey images, `weight` [d, 1, p, p] and `bias` [d], and the
-        pretrained `positions` [g * g, d] of a square of patches."""
+        """From the 2D layer for grey images, `weight` [d, 1, p, p] and `bias` [d], the `norm` that
+        may follow it, and the pretrained `positions` [g * g, d] of a square of patches."""
         from monai.networks.blocks.patchembedding import PatchEmbeddingBlock  # Takes seconds.
 
         super().__init__()
         size, patch, width = settings.size[::-1], settings.patch[::-1], len(bias)
         slabs, rows, columns = (voxels // step for voxels, step in zip(size, patch, strict=True))
         self._sequences = slabs if settings.embedding == "slices" else 1
+        self._norm = norm
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self.block = PatchEmbeddingBlock(1, size, patch, width, num_heads=1)
@@ -50,5 +56,8 @@ class VolumeEmbedding(nn.Module):
 
     def forward(self, volumes: Tensor) -> Tensor:
         """[n, 1, slices, rows, columns] -> [n, sequences, patches, d]."""
-        tokens: Tensor = self.block(volumes).unflatten(1, (self._sequences, -1))
-        return tokens
+        tokens: Tensor = self.block(volumes)
+        if self._norm is not None:
+            positions = self.block.position_embeddings
+            tokens = self._norm(tokens - positions) + positions
+        return tokens.unflatten(1, (self._sequences, -1))

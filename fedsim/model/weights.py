@@ -10,6 +10,7 @@ import timm
 
 from fedsim.errors import InputError
 from fedsim.fingerprints import file_fingerprint, fingerprint
+from fedsim.text import read_text
 
 _FOLDER_ADVICE = "a folder that holds config.json and model.safetensors"
 
@@ -22,6 +23,15 @@ class Checkpoint:
     config: dict[str, Any]
     processor: dict[str, Any]
     weights: Path
+
+    @property
+    def from_timm(self) -> bool:
+        return "architecture" in self.config
+
+    @property
+    def timm_input(self) -> dict[str, Any]:
+        """What timm says of the input. Its early files say it at their top level."""
+        return dict(self.config.get("pretrained_cfg", self.config))
 
     def fingerprint(self) -> str:
         return fingerprint(file_fingerprint(self.weights), self.config, self.processor)
@@ -89,6 +99,6 @@ def _fetch(source: Path | str, file: str) -> Path:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
+        return dict(json.loads(read_text(path)))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a JSON object. Download it again.") from error

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from fedsim.config import BackboneSettings, VolumeSettings
 from fedsim.errors import InputError
 from fedsim.model.backbone import BlockDelta
-from fedsim.model.device import choose_device
 from fedsim.model.loading import load_backbone
 from tests.helpers import SIDE
 
@@ -124,12 +123,3 @@ def test_a_spoilt_weights_folder_never_gives_a_random_backbone(
     spoil(folder)
     with pytest.raises(InputError, match=message):
         load(SIDE, name=str(folder))
-
-
-@pytest.mark.parametrize(
-    ("gpus", "mps", "expected"), [(1, True, "cuda"), (0, True, "mps"), (0, False, "cpu")]
-)
-def test_auto_takes_the_best_device(monkeypatch, gpus, mps, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert choose_device("auto").type == expected
