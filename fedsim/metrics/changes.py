@@ -38,7 +38,7 @@ def between(before: Shares, after: Shares, *, paired: bool) -> tuple[dict[str, S
     ends = [*zip(was.values(), now.values(), strict=True), (old.mean(), new.mean())]
     if paired:
         each, mean = new.gains(old)
-        intervals = [gain.interval for gain in (*each.values(), mean)]
+        intervals = [gain.interval for gain in (*each, mean)]
     else:
         intervals = [unpaired(*pair)["interval"] for pair in ends]
     *rows, overall = (

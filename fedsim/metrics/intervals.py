@@ -10,7 +10,7 @@ Interval = list[float]
 Scores = dict[str, Any]
 
 FEWEST_PATIENTS = 10
-TAIL = 0.025
+_TAIL = 0.025
 
 
 class Estimate(NamedTuple):
@@ -38,7 +38,7 @@ def bounded_interval(mean: float, variance: float, patients: float) -> Interval:
         size = centre * (1 - centre) * (patients + 1) * (patients + 2) / squares - 1
         return float(betaincinv(size * centre, size * (1 - centre), quantile))
 
-    return [bound(0.0, TAIL), bound(1.0, 1 - TAIL)]
+    return [bound(0.0, _TAIL), bound(1.0, 1 - _TAIL)]
 
 
 def exact_interval(share: float, trials: float) -> Interval:

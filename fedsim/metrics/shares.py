@@ -3,6 +3,7 @@
 A series is a float array [1 + RESAMPLES]: a sum as it was found, and then in each draw.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
-from fedsim.metrics.intervals import TAIL, UNDEFINED, Estimate, bounded_interval, mean_of
+from fedsim.metrics.intervals import UNDEFINED, Estimate, bounded_interval, mean_of
 from fedsim.protocol import RESAMPLES, Counts
 
 Floats = NDArray[np.float64]
@@ -94,14 +94,13 @@ class Shares:
         """Whether both come from the same draws of as many patients, with the same classes."""
         return self.names == other.names and np.array_equal(self.whole, other.whole)
 
-    def gains(self, before: Self) -> tuple[dict[str, Estimate], Estimate]:
+    def gains(self, before: Self) -> tuple[list[Estimate], Estimate]:
         """Each share less that of `before` on the same draws, and their mean. All need cases."""
         residuals = self._residuals - before._residuals
         patients = np.minimum(self.patients, before.patients)
         rows = np.stack([self.values - before.values, self._squares(residuals), patients], axis=1)
-        gain = _graded_gain if self.graded else _flipped_gain
-        each = {name: gain(*row) for name, row in zip(self.names, rows.tolist(), strict=True)}
-        return each, mean_of(list(each.values()), self._inflation(residuals))
+        each = [_gain(*row, graded=self.graded) for row in rows.tolist()]
+        return each, mean_of(each, self._inflation(residuals))
 
     @property
     def _independent(self) -> bool:
@@ -135,14 +134,13 @@ class Shares:
         return max([1.0, *map(float, ratios)])
 
 
-def _flipped_gain(gain: float, variance: float, patients: float) -> Estimate:
-    bounds = bounded_interval((1 + gain) / 2, variance / 4, patients)
-    return Estimate(gain, [2 * bound - 1 for bound in bounds])
+def _gain(gain: float, variance: float, patients: float, *, graded: bool) -> Estimate:
+    """An unseen patient may flip either way, or if `graded` lie three standard deviations out.
 
-
-def _graded_gain(gain: float, variance: float, patients: float) -> Estimate:
-    """Student's. Allowing for a patient who goes from 0 to 1 would hide a steady loss in all."""
-    half = 2.0
-    if (freedom := patients - 1) > 0.5:
-        half = float(stdtrit(freedom, 1 - TAIL) * np.sqrt(variance * patients / freedom))
-    return Estimate(gain, [max(gain - half, -1.0), min(gain + half, 1.0)])
+    Allowing for one whose Dice goes from 0 to 1 would hide a steady loss in all the others.
+    """
+    reach = 3 * math.sqrt(variance * patients) + 1e-13 if graded and patients > 2.5 else 2.0
+    low, high = max(gain - reach, -1.0), min(gain + reach, 1.0)
+    span = high - low
+    bounds = bounded_interval((gain - low) / span, variance / span**2, patients)
+    return Estimate(gain, [low + span * bound for bound in bounds])

@@ -183,7 +183,7 @@ def test_a_steady_loss_of_dice_is_told_from_few_patients():
     after = before - rng.uniform(0, 0.06, 12)
     change = between(scored(before), scored(after), paired=True)[1]
     reference = stats.ttest_rel(after, before).confidence_interval()
-    assert change["interval"] == pytest.approx(reference, abs=0.002)
+    assert change["interval"] == pytest.approx(reference, abs=0.006)
     assert change["verdict"] == "worse"
 
 
