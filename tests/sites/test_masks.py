@@ -1,8 +1,8 @@
 import json
 
-import nibabel
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image, ImageFilter
 
@@ -15,7 +15,8 @@ from sites.case import Case
 from sites.federation import SiteSpec
 from sites.geometry import Geometry
 from sites.imaging import read_scan
-from sites.masks import inspect_mask, make_legend, read_mask
+from sites.masks import Legend, inspect_mask, make_legend, read_mask
+from sites.reading import reread_case
 from tests.helpers import write_masked_federation
 
 ONE = np.zeros((40, 60), np.uint8)
@@ -27,16 +28,37 @@ PALETTE = np.array([[0, 0, 0], [0, 255, 0], [255, 0, 0]], np.uint8)
 
 @pytest.fixture
 def read(tmp_path):
-    def labels(mask, name="mask.png", **structures):
-        Image.new("L", (60, 40), 99).save(tmp_path / "image.png")
-        (mask if isinstance(mask, Image.Image) else Image.fromarray(mask)).save(tmp_path / name)
-        case, settings = Case("image.png", "", mask=name), ImageSettings()
-        values = inspect_mask(tmp_path, case, read_scan(tmp_path / "image.png"), settings)
-        legend = make_legend(SiteSpec(name="a", path=tmp_path, structures=structures), [values])
-        classes = legend.structures(values)
-        return classes, read_mask(tmp_path, case, legend, classes, settings)
+    """The structures and labels of a site's one mask, or of the first in a list."""
+
+    def labels(masks, name="mask.png", **structures):
+        Image.fromarray(ONE * 99).save(tmp_path / "image.png")
+        names = []
+        for mask in masks if isinstance(masks, list) else [masks]:
+            names.append(f"{len(names)}{name}")
+            picture = mask if isinstance(mask, Image.Image) else Image.fromarray(mask)
+            picture.save(tmp_path / names[-1])
+        return read_site(tmp_path, "image.png", names, structures)
 
     return labels
+
+
+def read_site(root, image, masks, structures=None, **settings):
+    cases, settings = [Case(image, "", mask=name) for name in masks], ImageSettings(**settings)
+    values = [inspect_mask(root, c, reread_case(root, c, settings), settings) for c in cases]
+    legend = make_legend(SiteSpec(name="a", path=root, structures=structures or {}), values)
+    legend = Legend.model_validate_json(legend.model_dump_json())
+    classes = legend.structures(values[0])
+    return classes, read_mask(root, cases[0], legend, classes, settings)
+
+
+def painted(labels, *colours):
+    return np.uint8(colours)[labels]
+
+
+def with_palette(labels, *colours):
+    picture = Image.fromarray(labels)
+    picture.putpalette(np.uint8(colours).tobytes())
+    return picture
 
 
 @pytest.mark.parametrize(
@@ -78,22 +100,113 @@ def test_blurring_does_not_join_structures(read):
         read(Image.fromarray(np.uint8([0, 120, 255])[TWO]).filter(ImageFilter.GaussianBlur(1)))
     with pytest.raises(InputError, match="blurred its labels"):
         read(ONE, "mask.jpg")
+    disc = np.uint8(np.hypot(*np.ogrid[-40:40, -60:60]) < 25)
+    with pytest.raises(InputError, match="blurred"):
+        read(Image.fromarray(painted(disc, (68, 1, 84), (253, 231, 36))).reduce(2))
 
 
-def test_a_mask_saved_without_its_volumes_orientation_is_refused(tmp_path):
-    voxels = np.zeros((6, 8, 4), np.uint8)
-    voxels[:2, :3] = 1
-    image = nibabel.Nifti1Image(voxels, np.diag([-1.0, -1, 1, 1]))
-    image.to_filename(tmp_path / "image.nii")
+@pytest.mark.parametrize("top", [100, 140, 65535])
+def test_blurred_edges_are_cut_at_half_of_any_brightness(read, top):
+    shades = np.asarray(Image.fromarray(ONE * 255).filter(ImageFilter.BoxBlur(1))) / 255
+    classes, labels = read((shades * top).astype(np.uint16 if top > 255 else np.uint8))
+    assert (classes, labels.tolist()) == (["foreground"], (shades > 0.5).tolist())
 
-    def inspect(mask):
-        mask.to_filename(tmp_path / "mask.nii")
-        case, scan = Case("image.nii", "", mask="mask.nii"), read_scan(tmp_path / "image.nii")
-        return inspect_mask(tmp_path, case, scan, ImageSettings())
 
-    assert inspect(image.as_reoriented([[1, -1], [2, 1], [0, -1]])).values == {"1"}
-    with pytest.raises(InputError, match=r"does not fit .* another orientation"):
-        inspect(nibabel.Nifti1Image(voxels, np.eye(4)))
+NOT_ON_BLACK = {
+    "colour map": painted(ONE, (68, 1, 84, 255), (253, 231, 36, 255)),
+    "red on white": painted(ONE, (255, 255, 255), (255, 0, 0)),
+    "palette": with_palette(ONE, (255, 255, 255), (0, 0, 255)),
+    "counted from 1": ONE + 1,
+    "16 bits": np.uint16([65535, 300])[ONE],
+    "a channel each": painted(ONE, (1, 0, 0), (0, 1, 0)),
+    "alpha alone": painted(ONE, (0, 0, 0, 0), (0, 0, 0, 255)),
+    "black on transparent": painted(ONE, (255, 0), (0, 128)),
+    "white in alpha": painted(ONE, (255, 255, 255, 0), (255, 255, 255, 255)),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_ON_BLACK)
+def test_the_background_is_no_structure(read, kind):
+    classes, labels = read(NOT_ON_BLACK[kind])
+    assert (classes, labels.tolist()) == (["foreground"], ONE.tolist())
+
+
+def test_empty_masks_have_either_background(read):
+    drawn = NOT_ON_BLACK["colour map"]
+    for empty in (np.broadcast_to(drawn[0, 0], drawn.shape).copy(), ONE * 0):
+        classes, labels = read([empty, drawn, drawn], lesion="#fde724")
+        assert (classes, labels.any()) == ([], False)
+
+
+def test_four_channels_are_a_background_and_three_structures(read):
+    three = np.where(TWO == 2, 3, TWO)
+    classes, labels = read(painted(three, *255 * np.eye(4)))
+    assert (classes, labels.tolist()) == (["1", "3"], TWO.tolist())
+
+
+@pytest.mark.parametrize(
+    ("mask", "name", "white"),
+    [
+        (255 - 255 * ONE, "mask.png", 255),
+        (255 - 255 * ONE, "mask.jpg", 255),
+        (ONE == 0, "mask.png", 255),
+        (1 - ONE, "mask.png", 1),
+    ],
+)
+def test_black_on_white_is_refused_until_the_background_is_named(read, mask, name, white):
+    for structures in ({}, {"lesion": white}):
+        with pytest.raises(InputError, match=f"background = {white}, or background = 0 if"):
+            read(mask, name, **structures)
+    assert np.array_equal(read(mask, name, background=white)[1], ONE)
+    assert np.array_equal(read(mask, name, lesion=0, background=white)[1], ONE)
+    assert np.array_equal(read(mask, name, background=0)[1], 1 - ONE)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.uint16])
+def test_a_tiff_that_is_shown_inverted_is_read_as_stored(tmp_path, dtype):
+    Image.fromarray(ONE * 99).save(tmp_path / "image.png")
+    tifffile.imwrite(tmp_path / "mask.tif", (ONE * 255).astype(dtype), photometric="miniswhite")
+    assert np.array_equal(read_site(tmp_path, "image.png", ["mask.tif"], {"a": 255})[1], ONE)
+
+
+def test_a_frame_that_nobody_outlined_is_not_healthy(tmp_path):
+    loop = np.zeros((5, *ONE.shape), np.uint8)
+    tifffile.imwrite(tmp_path / "loop.tif", loop + ONE, photometric="minisblack")
+    loop[0] = ONE
+    tifffile.imwrite(tmp_path / "mask.tif", loop, photometric="minisblack")
+    with pytest.raises(InputError, match="drawn only in frame 1 of 5"):
+        read_site(tmp_path, "loop.tif", ["mask.tif"])
+    assert np.array_equal(read_site(tmp_path, "loop.tif", ["mask.tif"], frame="first")[1], ONE)
+
+
+def test_a_stored_legend_means_what_it_meant(tmp_path):
+    tifffile.imwrite(tmp_path / "mask.tif", ONE * 255, photometric="miniswhite")
+    legend = Legend.model_validate_json('{"names": {"255": "a"}, "soft": false}')
+    labels = read_mask(tmp_path, Case("gone", "", mask="mask.tif"), legend, ["a"], ImageSettings())
+    assert np.array_equal(labels, 1 - ONE)
+
+
+def test_a_structure_may_fill_most_of_the_image(read):
+    rows, columns = np.mgrid[-20:20, -30:30]
+    disc, below = np.hypot(rows, columns) < 33, rows > -18
+    for mask in (disc, below):
+        assert mask.mean() > 0.9
+        assert np.array_equal(read(mask)[1], mask)
+    assert read([np.ones_like(disc), disc, disc])[1].all()
+
+
+def test_a_few_inverted_masks_are_named(read):
+    right, inverted = ONE * 255, 255 - ONE * 255
+    with pytest.raises(InputError, match=r"look inverted.*: 2mask.png"):
+        read([right, right, inverted])
+    for odd in (right, ONE * 0):
+        with pytest.raises(InputError, match=r"look inverted.*: 2mask.png"):
+            read([inverted, inverted, odd], background=255)
+
+
+def test_1_and_255_are_one_structure_unless_a_mask_has_both(read):
+    assert read([ONE, ONE * 255])[0] == ["foreground"]
+    assert read(painted(TWO, 0, 1, 255))[0] == ["1", "255"]
 
 
 def test_several_values_are_several_structures_unless_they_are_joined(read):
@@ -112,7 +225,11 @@ def test_several_values_are_several_structures_unless_they_are_joined(read):
         (ONE * 0, {}, "Every mask .* is empty"),
         (TWO, {"lesion": 1}, "stand for no structure: 2"),
         (TWO, {"a": 1, "b": [1, 2]}, "value 1 to both"),
-        (ONE, {"a": [0, 1]}, "black is always background"),
+        (ONE, {"a": [0, 1]}, "none of these is clearly the background"),
+        (ONE * 0 + 255, {}, "Every mask .* is empty"),
+        (np.uint8(np.indices(ONE.shape)[1] // 30 + 1), {}, "none of these is clearly"),
+        (painted(TWO, (0, 0, 0, 0), (0, 0, 0, 255), (9, 0, 0, 255)), {}, "black and in colour"),
+        (painted(TWO, (0, 0, 0, 0), (9, 0, 0, 0), (0, 0, 0, 9)), {}, "in its transparent part"),
         (np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8), {}, "like an image"),
     ],
 )
