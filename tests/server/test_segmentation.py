@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.helpers import outcome, set_flags, write_masked_federation, write_table
+from tests.helpers import (
+    outcome,
+    set_flags,
+    write_masked_federation,
+    write_masked_site,
+    write_table,
+)
 from tests.server.test_resume import stop_at_commit
 
 MASKS = {
@@ -63,3 +69,25 @@ def test_volumes_whose_masks_are_stored_another_way_round(simulate, tmp_path):
     write_table(site / "labels.csv", rows)
     volume = {"volume.size": [16, 16, 8], "volume.patch": [4, 4, 4]}
     assert simulate(tmp_path / "data", MASKS | volume)["summary"]["final_dice"] > 0.8
+
+
+@pytest.mark.parametrize("method", ["routed", "finetune", "dcrm-vit", "fedavg", "pooled"])
+def test_a_structure_that_a_site_never_outlined_is_unknown_there(simulate, tmp_path, method):
+    """The sites' images are alike and all show both squares. Only the first outlines the green."""
+    data = tmp_path / "data"
+    for year, name in enumerate("abc", start=2015):
+        write_masked_site(data / name, {"red": 1, "green": 2}, border=40)
+        splits = ["train"] * 16 + ["test"] * 4
+        rows = [
+            {"file": f"{i}.png", "mask": f"{i}_mask.png", "acquired": year, "split": split}
+            for i, split in enumerate(splits)
+        ]
+        write_table(data / name / "labels.csv", rows)
+    for path in data.glob("[bc]/*_mask.png"):
+        Image.fromarray(np.uint8(np.asarray(Image.open(path)) == 1)).save(path)
+    (data / "federation.toml").write_text("[structures]\nred = 1\ngreen = 2\n")
+    own = {"dcrm-vit": {"meta.rounds_per_epoch": 1}, "fedavg": {"train.epochs": 6}}.get(method, {})
+    sites = simulate(data, MASKS | own, method=method)["stages"][-1]["sites"]
+    assert sites["a"]["structures"]["green"]["dice"] > 0.7
+    assert list(sites["b"]["structures"]) == ["red"]
+    assert sites["b"]["dice"] > 0.8
