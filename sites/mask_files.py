@@ -1,6 +1,7 @@
 """Read what was drawn in a mask's file, which is not always what a viewer shows of it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -140,12 +141,8 @@ def _numbered(channels: Iterable[NDArray[np.float32]]) -> NDArray[np.float32] | 
 
 def _with_transparency(path: Path, mask: Scan) -> tuple[Scan, int | None]:
     """`mask` was laid over black, which loses what is drawn in black, or in alpha alone."""
-    if mask.format not in ("PNG", "TIFF") or mask.display_range != (0, 255) or mask.frames > 1:
+    if mask.format not in ("PNG", "TIFF") or mask.frames > 1 or (rgba := _rgba(path)) is None:
         return mask, None
-    with reading(path), path.open("rb") as file, Image.open(file) as stored:
-        if not stored.has_transparency_data:
-            return mask, None
-        rgba = np.asarray(ImageOps.exif_transpose(stored).convert("RGBA"), np.float32)
     colours, alpha = rgba[..., :3], rgba[..., 3]
     if alpha.all():
         return mask, None
@@ -166,3 +163,16 @@ def _with_transparency(path: Path, mask: Scan) -> tuple[Scan, int | None]:
             "Save it without transparency, with one value for each structure."
         )
     return replace(mask, pixels=alpha[None, ..., None]), None
+
+
+def _rgba(path: Path) -> NDArray[np.float32] | None:
+    """Of a picture with transparency. Some TIFF files that are read otherwise are beyond Pillow."""
+    with (
+        reading(path),
+        suppress(Image.UnidentifiedImageError, SyntaxError, ValueError),
+        path.open("rb") as file,
+        Image.open(file) as stored,
+    ):
+        if stored.has_transparency_data and not stored.mode.startswith("I"):
+            return np.asarray(ImageOps.exif_transpose(stored).convert("RGBA"), np.float32)
+    return None

@@ -16,7 +16,7 @@ from fedsim.errors import InputError, first_few
 from fedsim.protocol import SOLE_STRUCTURE
 from sites.case import Case
 from sites.federation import SiteSpec
-from sites.imaging import Scan, read_scan
+from sites.imaging import Scan
 from sites.labels import class_name
 from sites.mask_background import BACKGROUND, BLACK, Layout, backgrounds
 from sites.mask_edges import BRIGHT, Edges, inspect_edges, is_two_tone, rim
@@ -123,7 +123,8 @@ def read_mask(
 ) -> NDArray[np.uint8]:
     """At each pixel 1 + its structure's place in `classes`, or 0. The shape is the image's own."""
     if legend.version == 1:
-        shown = read_scan(root / case.mask, volume=settings.volume, use_window=False)
+        then = settings.model_copy(update={"version": 1, "use_file_window": False})
+        shown = reread_case(root, Case(case.mask, ""), then)
         pixels = shown.pixels[..., None] if shown.is_volume else frame(shown.pixels, settings)
         codes = 255 * (pixels.max(-1) >= 128) if legend.soft else _codes(np.rint(pixels))
     else:

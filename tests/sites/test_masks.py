@@ -169,6 +169,14 @@ def test_a_tiff_that_is_shown_inverted_is_read_as_stored(tmp_path, dtype):
     assert np.array_equal(read_site(tmp_path, "image.png", ["mask.tif"], {"a": 255})[1], ONE)
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_colours_may_have_more_than_8_bits(tmp_path, dtype):
+    Image.fromarray(ONE * 99).save(tmp_path / "image.png")
+    tifffile.imwrite(tmp_path / "mask.tif", PALETTE[TWO].astype(dtype) * 257, photometric="rgb")
+    classes, labels = read_site(tmp_path, "image.png", ["mask.tif"])
+    assert (classes, labels.tolist()) == (["#00ff00", "#ff0000"], TWO.tolist())
+
+
 def test_a_frame_that_nobody_outlined_is_not_healthy(tmp_path):
     loop = np.zeros((5, *ONE.shape), np.uint8)
     tifffile.imwrite(tmp_path / "loop.tif", loop + ONE, photometric="minisblack")
