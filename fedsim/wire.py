@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 
 from fedsim.config import BackboneSettings
 from fedsim.methods import METHODS
-from fedsim.overrides import PATH_SETTINGS
+from fedsim.overrides import PATH_SETTINGS, acting, flatten
 
 MAX_HEADER_BYTES = 8 * 2**20
 MAX_MESSAGE_BYTES = 2**30
@@ -38,6 +38,12 @@ def named_models(settings: Mapping[str, Any]) -> dict[str, Any]:
     if (method := settings.get("method")) is not None and method not in list(METHODS):
         named["method"] = method
     return named
+
+
+def planned(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a deployment's or a kit's settings that act. A run may choose another method."""
+    used = acting(settings)
+    return {key: value for key, value in flatten(settings).items() if key in used}
 
 
 def model_path(source: str, folder: Path) -> tuple[Path, str] | None:

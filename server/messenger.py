@@ -27,11 +27,11 @@ _POLL_SECONDS = 0.3
 # A request outlives the deadline a little, so that it is the deadline that names a site.
 _LEEWAY_SECONDS = 10
 _LOST = (
+    ErrorCode.NODE_UNAVAILABLE,
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
-    ErrorCode.CLIENT_APP_CRASHED,
 )
-_LOSSES = 3
+_CRASHES = 3
 
 
 class Reply(NamedTuple, Generic[HeaderT]):
@@ -103,7 +103,7 @@ class Messenger:
         assert self._nodes is not None, "discover comes first"
         deadline, waiting = time.monotonic() + self._deadline, list(sites)
         sent: dict[str, tuple[Node, str]] = {}
-        losses: Counter[str] = Counter()
+        crashes: Counter[str] = Counter()
         announced: set[str] = set()
         while waiting:
             self._check()
@@ -125,10 +125,9 @@ class Messenger:
                     continue
                 del sent[sender]
                 code = message.error.code if message.has_error() else None
-                losses[sender] += code in _LOST
-                if code != ErrorCode.NODE_UNAVAILABLE and (
-                    code not in _LOST or losses[sender] == _LOSSES
-                ):
+                crashed = code == ErrorCode.CLIENT_APP_CRASHED
+                crashes[sender] += crashed
+                if code not in _LOST and (not crashed or crashes[sender] == _CRASHES):
                     waiting.remove(sender)
                     yield sender, message
             if not waiting or last_chance:

@@ -34,6 +34,7 @@ def serve(
 ) -> None:
     """Join the server, and answer its runs until stopped."""
     from fedsim.processes import bypass_proxy_on_loopback, log_to_stderr
+    from sites.cache_folder import cache_folder, in_use
     from sites.node.kit import Kit
 
     paths = {"kit": kit, "data": data, "cache": cache}
@@ -42,14 +43,15 @@ def serve(
     opened = Kit.open(config)
     bypass_proxy_on_loopback()
     log_to_stderr("sites")
-    if dry_run:
-        from sites.node.rehearsal import rehearse
+    with in_use(cache_folder(opened.cache)):
+        if dry_run:
+            from sites.node.rehearsal import rehearse
 
-        rehearse(opened)
-    else:
-        from sites.node.service import Service
+            rehearse(opened)
+        else:
+            from sites.node.service import Service
 
-        Service(opened, config).run(wait)
+            Service(opened, config).run(wait)
 
 
 @app.command()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fedsim.errors import InputError
 from fedsim.methods.own import own_method
 from fedsim.overrides import explain, flatten, read_toml, resolve_settings
-from fedsim.wire import Address, model_path, named_models
+from fedsim.wire import Address, model_path, named_models, planned
 from sites.federation import SiteSpec
 
 FILE_NAME = "site.toml"
@@ -97,7 +97,16 @@ class Kit:
 
     def localise(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """A run's settings, if allowed, with this site's source in place of each model's name."""
+        return self._with_listed_columns(self._with_own_sources(settings))
+
+    def plan(self) -> dict[str, Any]:
+        """The same for the kit's own `settings`."""
+        # Sources first: to see which settings act is to run the method's file.
+        return self._with_listed_columns(planned(self._with_own_sources(self.settings)))
+
+    def _with_own_sources(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         flat = flatten(settings)
+        tag = flat.get("zero_shot.weights")
         for key, name in named_models(flat).items():
             if not isinstance(name, str) or _label(name) not in self.models:
                 raise NotAllowedError(
@@ -105,6 +114,15 @@ class Kit:
                     f"under [models] in {self.folder / FILE_NAME}."
                 )
             flat[key] = self.models[_label(name)]
+        if tag and tag != flat["zero_shot.weights"] and flat.get("zero_shot.model"):
+            from fedsim.model.clip import exact_name
+
+            # A tag also says which activation its weights need. The site's file of them does not.
+            clip = resolve_settings(planned(flat)).zero_shot
+            flat["zero_shot.model"] = exact_name(clip.model_copy(update={"weights": tag}))
+        return flat
+
+    def _with_listed_columns(self, flat: dict[str, Any]) -> dict[str, Any]:
         for column in resolve_settings(flat).subgroups:
             if column not in self.subgroups:
                 raise NotAllowedError(

@@ -40,7 +40,7 @@ def rehearse(kit: Kit) -> None:
 
 
 def _what_would_leave(kit: Kit) -> list[str]:
-    values, cache = kit.localise(kit.settings), cache_folder(kit.cache)
+    values, cache = kit.plan(), cache_folder(kit.cache)
     try:
         find_checkpoint(values["backbone.name"])
     except InputError as error:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from flwr.app import Context, Message
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim.processes import log_to_stderr
 from sites import app
@@ -23,6 +22,8 @@ _WATCH_SECONDS = 3
 
 class Workers:
     def __init__(self) -> None:
+        # Else they would import from the current folder first, which may be a kit or the data.
+        os.environ["PYTHONSAFEPATH"] = "1"
         self._processes = multiprocessing.get_context("spawn")
         if sys.platform == "linux":
             from multiprocessing import forkserver
@@ -43,8 +44,7 @@ class Workers:
     ) -> Message | None:
         """The ClientApp's reply, or None as soon as it is no longer `wanted`."""
         ours, theirs = self._processes.Pipe(duplex=False)
-        arguments = (message, context, TaskIdentity.task_id, theirs)
-        process = self._processes.Process(target=_work, args=arguments)
+        process = self._processes.Process(target=_work, args=(message, context, theirs))
         process.start()
         theirs.close()
         try:
@@ -65,12 +65,10 @@ class Workers:
         return reply
 
 
-def _work(message: Message, context: Context, task: int, parent: Connection) -> None:
+def _work(message: Message, context: Context, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     log_to_stderr("sites")
-    TaskIdentity.run_id, TaskIdentity.node_id = context.run_id, context.node_id
-    TaskIdentity.task_id = task
     parent.send(app.app(message, context))
 
 

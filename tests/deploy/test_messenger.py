@@ -55,6 +55,20 @@ def test_losing_each_round_once_changes_nothing(
     assert len(lost) == 9
 
 
+def test_a_reply_is_asked_for_again_however_often_it_is_lost(
+    simulate, federation, workspace, unbroken, monkeypatch
+):
+    codes = [ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE] * 3
+
+    def change(request, reply):
+        lose = codes and request.metadata.message_type == "train.round"
+        return Message(Error(codes.pop()), reply_to=request) if lose else reply
+
+    change_replies(monkeypatch, change)
+    assert outcome(simulate(federation), workspace) == unbroken.outcome
+    assert not codes
+
+
 def test_a_node_that_has_joined_anew_is_asked_again(
     simulate, federation, workspace, unbroken, monkeypatch
 ):

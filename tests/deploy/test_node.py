@@ -19,6 +19,7 @@ from server.checks import check_federation
 from server.deploy.deployment import Deployment
 from sites import app
 from sites.node import ledger
+from sites.node.kit import Kit
 from sites.site import Site, release_backbone
 from tests.helpers import set_flags
 
@@ -29,6 +30,7 @@ def kit(command, federation, tiny, tmp_path):
     command(
         "deploy", "init", "server", "--data", federation, "--address", address, *set_flags(tiny)
     )
+    command("site", "key", "server/kits/north")
     yield tmp_path / "server" / "kits" / "north"
     release_backbone()
 
@@ -113,6 +115,16 @@ def test_a_model_is_loaded_from_where_the_site_says(kit, tiny, tiny_weights):
     assert said(ask(kit, describe(tiny | {"backbone.name": "maker/model"})))["software"] == expected
 
 
+def test_a_sites_file_of_clip_weights_gets_the_activation_of_the_tag(kit, tiny):
+    (kit / "clip.pt").touch()
+    listed = {"ViT-B-32": "ViT-B-32", "openai": "clip.pt", "laion2b_s34b_b79k": "clip.pt"}
+    configure(kit, lambda table: table["models"].update(listed))
+    for tag, name in (("openai", "ViT-B-32-quickgelu"), ("laion2b_s34b_b79k", "ViT-B-32")):
+        asked = tiny | {"zero_shot.model": "ViT-B-32", "zero_shot.weights": tag}
+        used = Kit.open({"kit": kit}).localise(asked)
+        assert (used["zero_shot.model"], used["zero_shot.weights"]) == (name, str(kit / "clip.pt"))
+
+
 def test_a_method_file_runs_only_once_the_site_has_listed_it(command, federation, tiny, tmp_path):
     code = "from fedsim.methods.routed import Routed\nclass Mine(Routed): ...\n"
     (tmp_path / "mine.py").write_text(code)
@@ -125,6 +137,22 @@ def test_a_method_file_runs_only_once_the_site_has_listed_it(command, federation
     (tmp_path / "mine.py").rename(kit / "read.py")
     configure(kit, lambda table: table["models"].update({"mine.py:Mine": "read.py:Mine"}))
     assert said(ask(kit, describe(planned)))["software"]["method"]
+
+
+def test_a_dry_run_does_not_run_a_method_file_that_only_the_settings_name(kit, command):
+    (kit / "sent.py").write_text(f"open({str(kit / 'ran')!r}, 'w')")
+    configure(kit, lambda table: table["settings"].update(method=f"{kit / 'sent.py'}:Mine"))
+    shown = command("site", "serve", kit, "--dry-run", "--device", "cpu")
+    assert (shown.code, "list it with its source" in shown.err) == (2, True)
+    assert not (kit / "ran").exists()
+
+
+def test_planned_settings_that_do_not_act_stop_no_dry_run_and_no_new_kit(kit, command):
+    configure(kit, lambda table: table["settings"].update(method="simplecil"))
+    assert "'simplecil', this would" in command("site", "serve", kit, "--dry-run").out
+    server = Deployment(kit.parents[1])
+    server.write(server.read().model_copy(update={"settings": Kit.open({"kit": kit}).settings}))
+    assert command("deploy", "add", server.folder, "west").code == 0
 
 
 def test_a_sites_aliases_may_have_capitals(kit, tiny):
