@@ -1,6 +1,7 @@
 """The key that says which site a node is: ECDSA in OpenSSH's format, as Flower reads it."""
 
 import os
+import tempfile
 from base64 import b64encode
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from fedsim.errors import InputError
 
 
 def write_secret(path: Path, content: bytes) -> None:
-    """A file that only its owner can read, from its first byte."""
-    path.unlink(missing_ok=True)
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    """A file that only its owner can read, from its first byte. It replaces `path` in one step."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
         file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    Path(file.name).replace(path)
 
 
 def create_key(path: Path) -> str:
@@ -32,7 +35,8 @@ def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
         key = serialization.load_ssh_private_key(path.read_bytes(), None)
     except OSError as error:
         raise InputError(
-            f"Cannot read the key {path}: {error.strerror}. Make one with 'fedsim site key'."
+            f"Cannot read the key {path}: {error.strerror}. Make one with 'fedsim site key', "
+            "and send what that prints to the server's operator."
         ) from error
     except (ValueError, TypeError, UnsupportedAlgorithm):
         key = None

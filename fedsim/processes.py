@@ -2,15 +2,14 @@
 
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,28 +18,36 @@ from fedsim.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 
+# What a SuperLink complains of in normal use: a site that signs off to be sure, and our credential.
+_ROUTINE = ("[/v1/fleet/deactivate-node]", "EXPERIMENTAL: SuperExec authentication")
+
 
 @contextmanager
 def tethered(
-    program: str, arguments: Sequence[object], home: Path, grace: float, **environment: str
+    program: str,
+    arguments: Sequence[object],
+    home: Path,
+    grace: float,
+    *,
+    quiet: bool = False,
+    environment: Mapping[str, str] | None = None,
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run one of Flower's programs for as long as the block lasts, with its files in `home`.
+    """Run MODULE:FUNCTION for as long as the block lasts, with Flower's files in `home`.
 
     It stops when its standard input closes, which the system sees to even if we are killed.
-    It then has `grace` seconds to end in good order.
+    It then has `grace` seconds to end in good order. Every user can read its `arguments`.
     """
-    # Flower starts its own helpers by name, and our environment need not be the active one.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    output = subprocess.DEVNULL if quiet else sys.stderr
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, str(grace), program, *map(str, arguments)],
         stdin=subprocess.PIPE,
-        stdout=sys.stderr,
+        stdout=output,
+        stderr=output,
         env={
             "FLWR_LOG_LEVEL": "WARNING",
             **os.environ,
-            "PATH": path,
             "FLWR_HOME": str(home),
-            **environment,
+            **(environment or {}),
         },
     )
     try:
@@ -93,8 +100,19 @@ def free_port() -> int:
     return port
 
 
-def _stop_when_released(grace: float) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _take_tether() -> int:
+    """Move the pipe out of standard input, where libraries and child processes would find it.
+
+    On Windows, whoever touches a pipe that a thread is reading waits until that read ends.
+    """
+    tether = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return tether
+
+
+def _stop_when_released(tether: int, grace: float) -> None:
+    os.read(tether, 1)
     if sys.platform == "win32":
         signal.raise_signal(signal.SIGTERM)
     else:  # Unlike a signal to this thread, it wakes the main one from its sleep.
@@ -104,14 +122,14 @@ def _stop_when_released(grace: float) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A site signs off after its SuperNode to be sure, and a SuperLink calls that an error."""
-    return not record.getMessage().startswith("[/v1/fleet/deactivate-node]")
+    return not record.getMessage().startswith(_ROUTINE)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_stop_when_released, args=[float(sys.argv[1])], daemon=True).start()
+    watched = _take_tether(), float(sys.argv[1])
+    threading.Thread(target=_stop_when_released, args=watched, daemon=True).start()
     del sys.argv[:2]
     if os.environ["FLWR_LOG_LEVEL"] == "WARNING":
-        logging.disable(logging.INFO)  # A SuperNode's web server does not heed that variable.
+        logging.disable(logging.INFO)  # Flower's web server does not heed that variable.
         logging.getLogger("flwr").addFilter(_is_news)
-    entry_points(group="console_scripts")[sys.argv[0]].load()()
+    pkgutil.resolve_name(sys.argv[0])()

@@ -20,6 +20,13 @@ SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting for every run. Repeatable."),
 ]
+KeysOption = Annotated[
+    bool,
+    Option(
+        "--own-keys/--make-keys",
+        help="Each hospital makes its own key. If you run the sites yourself, have them made here.",
+    ),
+]
 
 
 @app.command()
@@ -54,9 +61,7 @@ def init(
         ),
     ] = None,
     assignments: SetOption = None,
-    own_keys: Annotated[
-        bool, Option("--own-keys", help="Make no keys: each hospital sends its public key.")
-    ] = False,
+    own_keys: KeysOption = True,
     control_port: Annotated[
         int, Option(min=1, max=65535, metavar="N", help="The SuperLink's port, on loopback.")
     ] = 8000,
@@ -78,10 +83,7 @@ def init(
     kits = initialise(folder, plan, address, control_port, with_keys=not own_keys)
     for site, kit in kits.items():
         print(f"{site}: {kit}")
-    if own_keys:
-        print("Send each hospital its kit, and enter the key it returns with 'fedsim deploy add'.")
-    else:
-        print("Each kit holds a private key. Send it to its hospital safely, then delete it here.")
+    print(_how_to_enrol(folder, "SITE") if own_keys else "Each kit holds its site's private key.")
     print(f"Start the server with: {fedsim_command('deploy', 'serve', str(folder))}")
 
 
@@ -90,18 +92,23 @@ def add(
     folder: FolderArgument,
     site: SiteArgument,
     key: Annotated[
-        Path | None, Option(metavar="FILE", help="The site's own public key. Default: make one.")
+        Path | None, Option(metavar="FILE", help="What 'fedsim site key' printed at the site.")
     ] = None,
+    own_keys: KeysOption = True,
 ) -> None:
     """Let a site in, or change its key. A running server follows at once."""
     from server.deploy.deployment import Deployment
     from server.deploy.enrolment import add_site
 
+    if key and not own_keys:
+        raise InputError("Give either --key or --make-keys.")
     deployment = Deployment.open(folder)
-    kit = add_site(deployment, site, key)
-    print(f"{site} has the key {deployment.read().fingerprint(site)}.")
-    if kit:
-        print(f"Send it its kit: {kit}")
+    if kit := add_site(deployment, site, key, with_key=not own_keys):
+        print(f"{site}: {kit}")
+    if fingerprint := deployment.read().fingerprint(site):
+        print(f"{site} has the key {fingerprint}.")
+    else:
+        print(_how_to_enrol(folder, site))
 
 
 @app.command()
@@ -151,8 +158,21 @@ def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
         return
     table = new_table(["site", "connected", "key"], [])
     for site in sites:
-        table.add_row(site, "yes" if site in online else "no", record.fingerprint(site) or "-")
+        table.add_row(
+            site, "yes" if site in online else "no", record.fingerprint(site) or "none yet"
+        )
     print_whole(plain_console(), table)
+
+
+def _how_to_enrol(folder: Path, site: str) -> str:
+    from server.terminal.wording import fedsim_command
+
+    return (
+        "Send each kit to its hospital, which makes its key and returns the public half:\n"
+        "  fedsim site key KIT > site.pub\n"
+        "Enter that with:\n"
+        f"  {fedsim_command('deploy', 'add', str(folder), site, '--key', 'site.pub')}"
+    )
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.overrides import resolve_settings
 from fedsim.wire import model_path, named_models
-from server.deploy.compose_files import Hospital, Project
+from server.deploy.compose_files import SIGNATURE, Hospital, Project
 from server.deploy.naming import slug
 from server.deploy.plan import Plan
 from server.embedded import Embedded
@@ -31,7 +31,7 @@ def demo_project(plan: Plan, demo: str) -> Project:
 def write_project(options: Options, folder: Path) -> Plan:
     """The compose files, the plan, and the code to build the image from."""
     folder = folder.expanduser().resolve()
-    if folder.is_file() or (not (folder / PLAN).exists() and any(folder.glob("*"))):
+    if folder.is_file() or (any(folder.glob("*")) and not _is_project(folder)):
         raise InputError(f"{folder} is a file, or holds other files. Name a new folder with --to.")
     plan = Plan.of_federation(options)
     for site, file in Embedded.open(options).files_outside(resolve_settings(plan.settings)).items():
@@ -44,7 +44,10 @@ def write_project(options: Options, folder: Path) -> Plan:
         specs[site], mounts = _contained_site(plan, site)
         hospitals.append(Hospital(service, mounts))
     settings, models, model_mounts = _contained_models(plan)
-    contained = Plan(roster=plan.roster, specs=specs, settings=settings, models=models)
+    inputs = _stamp([*model_mounts.values(), *(p for h in hospitals for p in h.data.values())])
+    contained = Plan(
+        roster=plan.roster, specs=specs, settings=settings, models=models, inputs=inputs
+    )
     written = contained.model_dump_json(indent=2)
     project = Project(
         # Volumes go by this name, and two federations must never share theirs.
@@ -62,6 +65,20 @@ def write_project(options: Options, folder: Path) -> Plan:
         (folder / name).write_text(text, encoding="utf-8")
     _copy_code(folder / "image")
     return plan
+
+
+def _is_project(folder: Path) -> bool:
+    """Whether we wrote it, and so may write over it."""
+    main = folder / "compose.yaml"
+    ours = main.is_file() and main.read_bytes().startswith(SIGNATURE.encode())
+    return ours and (folder / PLAN).is_file()
+
+
+def _stamp(mounted: list[Path]) -> str:
+    files = (file for path in mounted for file in [path, *sorted(path.rglob("*"))])
+    states = {file: file.stat() for file in files if file.is_file()}
+    stamps = (f"{file!r} {state.st_size} {state.st_mtime_ns}" for file, state in states.items())
+    return fingerprint(fedsim.__version__, *stamps)
 
 
 def _services(plan: Plan) -> list[str]:

@@ -11,8 +11,10 @@ import yaml
 Mounts = Mapping[str, Path]
 """Paths in a container, and the host's paths that appear there, read-only."""
 
+SIGNATURE = "# Written by `fedsim deploy compose`."
+
 _HEAD = """\
-# Written by `fedsim deploy compose`. Start it with `docker compose up`.
+{signature} Start it with `docker compose up`.
 name: {project}
 
 x-fedsim: &fedsim
@@ -205,6 +207,7 @@ class Project:
         arguments = {"SITES": len(self.hospitals), **self.user}
         awaited = (f"{site.service}: {{condition: service_healthy}}\n" for site in self.hospitals)
         return _HEAD.format(
+            signature=SIGNATURE,
             project=self.name,
             context=self.context,
             build_arguments=", ".join(f"{name}: {value}" for name, value in arguments.items()),

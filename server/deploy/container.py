@@ -39,7 +39,8 @@ def prepare(source: str) -> None:
     plan = plan.model_copy(update={"settings": patience | plan.settings})
     kits = {site: _SITES / str(n) / "kit" for n, site in enumerate(plan.roster.sites, start=1)}
     options = {"cache": "cache", "lock": "/turns/lock"}
-    create(Deployment(_SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options)
+    # One person runs all these hospitals. Each key goes to a volume that only its own one mounts.
+    create(Deployment(_SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options, with_keys=True)
     write_atomically(stamp, datetime.now(UTC).isoformat().encode())
 
 

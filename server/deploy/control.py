@@ -10,16 +10,20 @@ from typing import Any, NamedTuple, Self
 import httpx
 import tomli_w
 from flwr.app import UserConfig
+from flwr.cli import constant as cli
 from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import Status
+from flwr.common.constant import AuthnType, Status
 from flwr.common.serde import user_config_from_proto, user_config_to_proto
 from flwr.proto import control_pb2 as api
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.constant import NodeStatus
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.credential_store.file_credential_store import FileCredentialStore
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 
 import fedsim
 from fedsim.errors import RunError
+from fedsim.files import write_atomically
 from fedsim.processes import LOOPBACK, bypass_proxy_on_loopback
 from server.deploy.deployment import Deployment
 
@@ -42,19 +46,34 @@ class Node(NamedTuple):
     online: bool
 
 
+class _Bearer(NamedTuple):
+    """Reads the credential for each call, as the server may have been started again."""
+
+    file: Path
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        with suppress(FileNotFoundError):  # It has never been started.
+            context.request.headers["authorization"] = f"Bearer {self.file.read_text('ascii')}"
+        return call_next(context)
+
+
 class Control:
-    def __init__(self, address: str, authority: Path | None = None) -> None:
+    def __init__(
+        self, address: str, authority: Path | None = None, credential: Path | None = None
+    ) -> None:
         self.address = address
         bypass_proxy_on_loopback()
         self._api = ControlHttpClient(
             f"{'https' if authority else 'http'}://{address}",
+            interceptors=[_Bearer(credential)] if credential else [],
             verify=ssl.create_default_context(cafile=authority),
             timeout=15,
         )
 
     @classmethod
     def of(cls, deployment: Deployment) -> Self:
-        return cls(f"{LOOPBACK}:{deployment.read().control_port}", deployment.authority)
+        address = f"{LOOPBACK}:{deployment.read().control_port}"
+        return cls(address, deployment.authority, deployment.credential)
 
     def close(self) -> None:
         self._api.close()
@@ -112,9 +131,22 @@ class Control:
         try:
             yield
         except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            lacking = " without its credential" if status == httpx.codes.UNAUTHORIZED else ""
             raise ControlError(
-                f"{self.address} refuses a control request (HTTP {error.response.status_code})."
+                f"{self.address} refuses a control request{lacking} (HTTP {status})."
             ) from error
         except (httpx.HTTPError, ValueError) as error:
             cause = str(error).rstrip(".") or type(error).__name__
             raise ControlError(f"No SuperLink answers at {self.address} ({cause}).") from error
+
+
+def describe_for_flwr(deployment: Deployment, address: str, credential: str) -> None:
+    """With FLWR_HOME at the state folder, Flower's own commands then find it and are let in."""
+    connection = {"address": address, "root-certificates": str(deployment.authority)}
+    table = {"superlink": {"default": "fedsim", "fedsim": connection}}
+    write_atomically(deployment.state / "config.toml", tomli_w.dumps(table).encode())
+    store = FileCredentialStore(deployment.state / "credentials.yaml")
+    store.set(cli.AUTHN_TYPE_STORE_KEY % address, AuthnType.OIDC.encode())
+    for key in (cli.ACCESS_TOKEN_STORE_KEY, cli.REFRESH_TOKEN_STORE_KEY):
+        store.set(key % address, credential.encode())

@@ -1,10 +1,13 @@
 """A deployment's folder: its address, its certificates, and each site's name and public key."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import tomli_w
+from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedsim import keys
@@ -79,12 +82,23 @@ class Deployment:
     def state(self) -> Path:
         return self.folder / "state"
 
+    @property
+    def credential(self) -> Path:
+        """What lets a command into the control port. It is new each time that the server starts."""
+        return self.state / "credential"
+
     def read(self) -> Record:
         """As it is now: sites come and go while the server runs."""
         table = read_toml(self.folder / FILE_NAME)
         if isinstance(table.get("settings"), dict):
             table["settings"] = flatten(table["settings"])
         return self.validate(table)
+
+    @contextmanager
+    def changing(self) -> Iterator[Record]:
+        """Read it to write it back. Else two commands at once could let a removed site in again."""
+        with FileLock(self.folder / ".lock"):
+            yield self.read()
 
     def validate(self, table: dict[str, Any]) -> Record:
         try:

@@ -1,7 +1,9 @@
 """Set a deployment up, and let sites in and out. Each site gets a kit: a folder to join with."""
 
+import difflib
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from fedsim.errors import InputError, suggest
 from fedsim.files import write_atomically
 from fedsim.methods.own import own_method
 from fedsim.overrides import resolve_settings
-from fedsim.wire import split_address
+from fedsim.text import read_text
+from fedsim.wire import planned, split_address
 from server.deploy import certificates
 from server.deploy.deployment import FILE_NAME, Deployment, Record
 from server.deploy.naming import slug
@@ -54,7 +57,7 @@ def create(
     kits: Mapping[str, Path],
     kit_options: Mapping[str, str],
     *,
-    with_keys: bool = True,
+    with_keys: bool,
 ) -> None:
     """deployment.toml is written last, so a set-up that has one is complete."""
     try:
@@ -67,6 +70,8 @@ def create(
     table = {"format": 1, "address": address, "control_port": control_port}
     record = deployment.validate(about | table | {"settings": plan.settings})
     deployment.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # It is another user's, or on a disk without permissions.
+        deployment.folder.chmod(0o700)
     certificates.create_authority(deployment.folder)
     deployment.issue_certificate(record)
     sites = {}
@@ -76,32 +81,46 @@ def create(
     deployment.write(record.model_copy(update={"sites": sites}))
 
 
-def add_site(deployment: Deployment, site: str, key_file: Path | None) -> Path | None:
+def add_site(
+    deployment: Deployment, site: str, key_file: Path | None, *, with_key: bool
+) -> Path | None:
     """Let a site in, or give it another key. Returns the kit, if the site is new."""
     check_name(site)
-    record = deployment.read()
-    if site in record.sites and key_file is None:
-        raise InputError(f"'{site}' is a site already. To change its key, give --key.")
     line = _read_public_key(key_file) if key_file else ""
-    deployment.validate(dict(record) | {"sites": record.sites | {site: line}})
-    kit = None
-    if site not in record.sites:
-        kits = deployment.folder / "kits"
-        kit = kits / slug(site, [path.name for path in kits.glob("*")])
-        models = _without_code(models_of(record.settings))
-        _write_kit(kit, deployment, record, {"name": site}, models, {})
-        line = line or keys.create_key(kit / "site.key")
-    deployment.write(record.model_copy(update={"sites": record.sites | {site: line}}))
+    with deployment.changing() as record:
+        if site in record.sites and not line:
+            raise InputError(f"'{site}' is a site already. To enter or change its key, give --key.")
+        awaited = [name for name, key in record.sites.items() if not key]
+        if line and site not in record.sites and (meant := _nearest(site, awaited)):
+            raise InputError(
+                f"There is no site '{site}'. Did you mean '{meant}', which has no key yet? "
+                "To let a new site of that name in, add it without --key first."
+            )
+        deployment.validate(dict(record) | {"sites": record.sites | {site: line}})
+        kit = None
+        if site not in record.sites:
+            kits = deployment.folder / "kits"
+            kit = kits / slug(site, [path.name for path in kits.glob("*")])
+            models = _without_code(models_of(planned(record.settings)))
+            _write_kit(kit, deployment, record, {"name": site}, models, {})
+            line = keys.create_key(kit / "site.key") if with_key else line
+        deployment.write(record.model_copy(update={"sites": record.sites | {site: line}}))
     return kit
 
 
 def remove_site(deployment: Deployment, site: str) -> None:
-    record = deployment.read()
-    if site not in record.sites:
-        hint = suggest(site, record.sites) if record.sites else ""
-        raise InputError(f"{deployment.folder / FILE_NAME} has no site '{site}'. {hint}")
-    rest = {name: key for name, key in record.sites.items() if name != site}
-    deployment.write(record.model_copy(update={"sites": rest}))
+    with deployment.changing() as record:
+        if site not in record.sites:
+            hint = suggest(site, record.sites) if record.sites else ""
+            raise InputError(f"{deployment.folder / FILE_NAME} has no site '{site}'. {hint}")
+        rest = {name: key for name, key in record.sites.items() if name != site}
+        deployment.write(record.model_copy(update={"sites": rest}))
+
+
+def _nearest(site: str, names: list[str]) -> str | None:
+    """Also the name that a kit's folder stands for."""
+    slugs = {slug(name): name for name in names}
+    return next((slugs[s] for s in difflib.get_close_matches(slug(site), slugs, 1, 0.75)), None)
 
 
 def _without_code(models: Mapping[str, str]) -> dict[str, str]:
@@ -110,13 +129,9 @@ def _without_code(models: Mapping[str, str]) -> dict[str, str]:
 
 
 def _read_public_key(path: Path) -> str:
+    text = read_text(path.expanduser())
     try:
-        # PowerShell redirects to UTF-16.
-        content = path.expanduser().read_bytes()
-        text = content.decode("utf-16" if content[:2] == b"\xff\xfe" else "utf-8-sig", "replace")
         return keys.public_line(keys.parse_public_key(text))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
         raise InputError(
             f"{path} cannot be used: {error}. Ask the site for what 'fedsim site key' prints."
@@ -133,13 +148,13 @@ def _write_kit(
 ) -> None:
     kit.mkdir(mode=0o700, parents=True, exist_ok=True)
     shutil.copyfile(deployment.authority, kit / certificates.AUTHORITY)
-    planned = resolve_settings(record.settings)
-    floor = planned.min_class_size
+    settings = resolve_settings(planned(record.settings))
+    floor = settings.min_class_size
     table = {
         "format": 1,
         "server": record.address,
         **options,
-        "subgroups": planned.subgroups,
+        "subgroups": settings.subgroups,
         "site": {"name": spec["name"], "path": "data", "min_class_size": floor, **spec},
         "models": models,
         "settings": record.settings,

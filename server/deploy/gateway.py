@@ -1,14 +1,14 @@
 """The one public port. It passes the fleet calls of registered sites on, and nothing else.
 
-The SuperLink serves its control API, which has no authentication, on the same port as the fleet's.
-So it stays on loopback, behind this.
+The SuperLink serves its control API on the same port as the fleet's. So it stays on loopback,
+behind this.
 """
 
 import socket
 import ssl
 import threading
 from base64 import b64encode
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 import uvicorn
-from flwr.proto.fleet_pb2 import PushMessagesRequest
+from flwr.proto.fleet_pb2 import PullMessagesResponse, PushMessagesRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 from google.protobuf.message import DecodeError
 from starlette.requests import ClientDisconnect, Request
@@ -31,7 +31,10 @@ MAX_BODY_BYTES = 2 * MAX_HEADER_BYTES
 """Flower sends a header whole, and tensors in pieces of 5 MiB."""
 
 _PUSH_MESSAGES, _PUSH_OBJECT = "/v1/fleet/push-messages", "/v1/fleet/push-object"
+_PULL_MESSAGES, _PULL_OBJECT = "/v1/fleet/pull-messages", "/v1/fleet/pull-object"
 _PATHS = {
+    _PULL_MESSAGES,
+    _PULL_OBJECT,
     _PUSH_MESSAGES,
     _PUSH_OBJECT,
     "/v1/fleet/activate-node",
@@ -39,8 +42,6 @@ _PATHS = {
     "/v1/fleet/deactivate-node",
     "/v1/fleet/get-fab",
     "/v1/fleet/get-run",
-    "/v1/fleet/pull-messages",
-    "/v1/fleet/pull-object",
     "/v1/fleet/send-node-heartbeat",
 }
 
@@ -52,10 +53,13 @@ class Gateway:
         self._superlink = superlink
         self._keys: set[str] | None = None
         self._uploaded: Counter[str] = Counter()
+        self._offers: defaultdict[str, dict[bytes, bytes]] = defaultdict(dict)
 
     def admit(self, keys: Iterable[bytes] | None) -> None:
         """From now on, the holders of these keys. With None, all are told to come back later."""
         self._keys = None if keys is None else {b64encode(key).decode() for key in keys}
+        if keys is None:  # The next SuperLink knows nothing of them.
+            self._offers = defaultdict(dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -96,9 +100,22 @@ class Gateway:
             self._uploaded[key] = 0
         elif answer.is_success and path == _PUSH_OBJECT:
             self._uploaded[key] += len(body)
-        return Response(
-            answer.content, answer.status_code, None, answer.headers.get("content-type")
-        )
+        content = answer.content
+        if answer.is_success and path == _PULL_MESSAGES:
+            content = self._oldest_offer(key, content)
+        elif answer.status_code != HTTPStatus.UNAUTHORIZED and path == _PULL_OBJECT:
+            for name in [name for name in self._offers[key] if name in body]:
+                del self._offers[key][name]
+        return Response(content, answer.status_code, None, answer.headers.get("content-type"))
+
+    def _oldest_offer(self, key: str, answer: bytes) -> bytes:
+        """The SuperLink offers a request once, and that answer may never reach the site.
+
+        So it is offered again until the site asks for its content by its id.
+        """
+        for message in PullMessagesResponse.FromString(answer).messages_list:
+            self._offers[key][message.metadata.message_id.encode()] = answer
+        return next(iter(self._offers[key].values()), answer)
 
 
 def _only_own_replies(body: bytes) -> bool:
@@ -114,11 +131,14 @@ def _only_own_replies(body: bytes) -> bool:
 
 
 @contextmanager
-def open_gateway(public: socket.socket, folder: Path, control_port: int) -> Iterator[Gateway]:
+def open_gateway(
+    public: socket.socket, folder: Path, control_port: int, credential: str
+) -> Iterator[Gateway]:
     """Serve on a thread, with the certificates in `folder`."""
     superlink = httpx.AsyncClient(
         base_url=f"https://{LOOPBACK}:{control_port}",
         verify=ssl.create_default_context(cafile=folder / certificates.AUTHORITY),
+        headers={"authorization": f"Bearer {credential}"},
         trust_env=False,
         timeout=60,
         # Shorter than the SuperLink's, which could close a connection just as we use it.

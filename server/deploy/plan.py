@@ -23,6 +23,8 @@ class Plan(BaseModel, frozen=True):
     settings: dict[str, Any]
     models: dict[str, str]
     """The models that the settings name, and where the sites find each."""
+    inputs: str = ""
+    """For a Compose project, a stamp of its files and its version. With another, it runs anew."""
 
     @classmethod
     def of_federation(cls, options: Options) -> Self:

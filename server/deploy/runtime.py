@@ -1,7 +1,7 @@
 """The deployment runtime: submit a run to a SuperLink, and follow it to its end."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -64,13 +64,15 @@ class Deployed(_Remote):
     control: Control
     advice: str
     """For when no SuperLink answers."""
+    keyless: Sequence[str] = ()
 
     @classmethod
     def open(cls, options: Options) -> Self:
         if options.deployment:
             advice = "Start it with 'fedsim deploy serve', on this machine."
-            control = Control.of(Deployment.open(options.deployment))
-            return cls(*_federation(options), control, advice)
+            deployment = Deployment.open(options.deployment)
+            keyless = [site for site, key in deployment.read().sites.items() if not key]
+            return cls(*_federation(options), Control.of(deployment), advice, keyless)
         advice = "Start it; or, for one that 'fedsim deploy serve' runs, give its folder."
         return cls(*_federation(options), Control(str(options.superlink)), advice)
 
@@ -84,6 +86,11 @@ class Deployed(_Remote):
             self.control.nodes()
         except ControlError as error:
             raise InputError(f"{error} {self.advice}") from error
+        if self.keyless:
+            listener.note(
+                f"No key has been entered for {first_few(self.keyless)}. A site can connect "
+                "once you have entered its key with 'fedsim deploy add --key'."
+            )
         fruitless = 0
         while True:
             before = _steps(workspace, run_id)

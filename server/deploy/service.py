@@ -5,22 +5,24 @@ so one that has died is simply replaced.
 """
 
 import logging
+import secrets
 import socket
 import time
 from contextlib import closing
 from subprocess import Popen
 from typing import NoReturn
 
-import tomli_w
-
 from fedsim.errors import InputError, RunError
+from fedsim.keys import write_secret
 from fedsim.processes import LOOPBACK, service_folder, tethered
 from fedsim.wire import split_address
 from server.deploy import certificates
-from server.deploy.control import Control, ControlError
+from server.deploy.control import Control, ControlError, describe_for_flwr
 from server.deploy.deployment import Deployment, Record
+from server.deploy.executor import Executor
 from server.deploy.gateway import Gateway, open_gateway
 
+_SUPERLINK = "server.deploy.superlink:main"
 _POLL_SECONDS = 1
 _GRACE_SECONDS = 2
 _FAILED_STARTS = 3
@@ -36,36 +38,36 @@ def serve(deployment: Deployment, listen: str | None) -> NoReturn:
         _listen(control_address, "control_port in deployment.toml").close()
         public = _listen(listen, "--listen")
         deployment.issue_certificate(record)
-        _describe_for_flwr(deployment, record)
-        with open_gateway(public, deployment.folder, record.control_port) as gateway:
+        credential = secrets.token_hex(32)
+        write_secret(deployment.credential, credential.encode())
+        describe_for_flwr(deployment, control_address, credential)
+        with open_gateway(public, deployment.folder, record.control_port, credential) as gateway:
             _log.info("Listening on %s for sites that dial %s.", listen, record.address)
             watch, failed = _Watch(deployment, record, gateway), 0
+            arguments = _arguments(deployment, record)
             while failed < _FAILED_STARTS:
                 with (
-                    tethered(
-                        "flower-superlink",
-                        _arguments(deployment, record),
-                        deployment.state,
-                        _GRACE_SECONDS,
-                        FEDSIM_DEPLOYMENT=str(deployment.folder),
-                    ) as superlink,
+                    tethered(_SUPERLINK, arguments, deployment.state, _GRACE_SECONDS) as superlink,
                     # Closed first: a SuperLink that is stopping waits for open connections.
-                    closing(Control(control_address, deployment.authority)) as control,
+                    closing(
+                        Control(control_address, deployment.authority, deployment.credential)
+                    ) as control,
+                    closing(Executor(deployment, control_address, credential)) as executor,
                 ):
-                    failed = 0 if watch.follow(superlink, control) else failed + 1
+                    failed = 0 if watch.follow(superlink, control, executor) else failed + 1
                 _log.warning("The SuperLink has ended.")
     raise RunError("The SuperLink does not start. Its own messages are above.")
 
 
 class _Watch:
-    """Keeps the SuperLink's keys those of deployment.toml, and logs who comes and goes."""
+    """Keeps the SuperLink's keys those of deployment.toml, starts its runs, and logs who joins."""
 
     def __init__(self, deployment: Deployment, record: Record, gateway: Gateway) -> None:
         self._deployment, self._gateway = deployment, gateway
         self._alive = deployment.state / "alive"
         self._keys, self._complaint = record.registered(), ""
 
-    def follow(self, superlink: Popen[bytes], control: Control) -> bool:
+    def follow(self, superlink: Popen[bytes], control: Control, executor: Executor) -> bool:
         """Until it ends, or has to. Returns whether it had come up."""
         registered: dict[bytes, str] | None = None
         withdrawn: set[bytes] = set()
@@ -83,6 +85,7 @@ class _Watch:
                 before, online = online, {n.site for n in control.nodes() if n.online}
                 for site in sorted(before ^ online):
                     _log.info("'%s' has %s.", site, "joined" if site in online else "left")
+                executor.step()
                 self._alive.touch()
             except ControlError:
                 pass  # Starting, or about to end.
@@ -105,25 +108,19 @@ def _listen(address: str, option: str) -> socket.socket:
     try:
         host, port = split_address(address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listening = socket.create_server((host, port), family=family)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot listen on {address}: {error}. Change {option}.") from error
+    # Connections inherit it. Else each of a message's many answers waits 40 ms for its last piece.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listening
 
 
 def _arguments(deployment: Deployment, record: Record) -> list[object]:
     return [
         *("--host", LOOPBACK, "--port", record.control_port, "--enable-supernode-auth"),
+        *("--isolation", "process", "--superexec-auth-secret-file", deployment.credential),
         *("--ssl-ca-certfile", deployment.authority),
         *("--ssl-certfile", deployment.folder / certificates.CERTIFICATE),
         *("--ssl-keyfile", deployment.folder / certificates.KEY),
     ]
-
-
-def _describe_for_flwr(deployment: Deployment, record: Record) -> None:
-    """With FLWR_HOME at the state folder, Flower's own commands then find this SuperLink."""
-    connection = {
-        "address": f"{LOOPBACK}:{record.control_port}",
-        "root-certificates": str(deployment.authority),
-    }
-    content = tomli_w.dumps({"superlink": {"default": "fedsim", "fedsim": connection}})
-    (deployment.state / "config.toml").write_text(content, encoding="utf-8")

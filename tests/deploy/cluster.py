@@ -15,9 +15,11 @@ from flwr.proto.fleet_pb2 import PullMessagesRequest
 from flwr.proto.node_pb2 import Node
 from PIL import Image
 
+from fedsim import keys
 from fedsim.processes import free_port
 from server.deploy.control import Control
 from server.deploy.deployment import Deployment
+from server.deploy.enrolment import add_site
 from sites.datasets.capture import write_capture
 from sites.node import ledger
 from tests.deploy.programs import Program, Proxy, Tap, wait_for
@@ -58,6 +60,9 @@ class Cluster:
             *("deploy", "init", self.deployment, "--data", self.data, *set_flags(self.settings)),
             *("--address", f"localhost:{self.tap.port}", "--control-port", free_port()),
         ).wait()
+        for site in SITES:
+            (self.folder / "site.pub").write_text(keys.create_key(self.kit(site) / "site.key"))
+            add_site(Deployment(self.deployment), site, self.folder / "site.pub", with_key=False)
         self.tap.forward(self.deployment, self.port)
         self.server = self.fedsim(
             "deploy", "serve", self.deployment, "--listen", f"127.0.0.1:{self.port}"
@@ -94,12 +99,12 @@ class Cluster:
         return sorted(node.site for node in self.control.nodes() if node.online)
 
     def has_joined(self):
-        """A site is also online for a moment before its SuperNode starts, to try its key."""
-        started = all(site.family("flower-supernode") for site in self.sites.values())
+        """The server holds the place of one that was killed, so each must show life itself."""
+        started = all((self.kit(site) / "state" / "alive").exists() for site in SITES)
         return started and self.online() == list(SITES)
 
     def await_poll(self, site):
-        """Only then does a SuperNode surely know that it has joined."""
+        """Only then does a site surely know that it has joined."""
         (number,) = (node.id for node in self.control.nodes() if node.site == site)
         poll = PullMessagesRequest(node=Node(node_id=number)).SerializeToString()
         heard = threading.Event()

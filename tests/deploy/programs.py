@@ -99,13 +99,16 @@ class Program:
 class Tap:
     """Stands before a deployment's public port with its certificate, and keeps all that sites send.
 
-    A piece for which `swallow` is true never arrives, and sets `swallowed`.
+    A piece for which `swallow` is true never arrives, and sets `swallowed`. `cut` gets a call's
+    name, a piece, and whether that is of the answer: if true, the connection closes in its place.
+    While `down` is true, so does each new one, in its TLS handshake.
     """
 
     def __init__(self):
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.port = self._socket.getsockname()[1]
         self.streams, self.swallow, self.swallowed = [], lambda _: False, threading.Event()
+        self.cut, self.down = lambda *_: False, lambda: False
 
     def forward(self, deployment, port):
         front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -124,7 +127,12 @@ class Tap:
                 threading.Thread(target=self._relay, args=(site, *arguments), daemon=True).start()
 
     def _relay(self, plain, front, back, port):
+        if self.down():
+            plain.recv(1 << 16)
+            plain.close()
+            return
         self.streams.append(stream := bytearray())
+        call = ""
         with (
             suppress(OSError),
             front.wrap_socket(plain, server_side=True) as site,
@@ -132,6 +140,8 @@ class Tap:
                 socket.create_connection(("127.0.0.1", port)), server_hostname="127.0.0.1"
             ) as server,
         ):
+            for end in (site, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while True:
                 for source in select.select([site, server], [], [])[0]:
                     source.setblocking(False)
@@ -141,7 +151,9 @@ class Tap:
                         continue
                     finally:
                         source.setblocking(True)
-                    if not piece:
+                    if begun := re.match(rb"POST /v1/fleet/(\S+)", piece):
+                        call = begun[1].decode()
+                    if not piece or self.cut(call, piece, source is server):
                         return
                     if source is server:
                         site.sendall(piece)

@@ -5,8 +5,8 @@ from base64 import b64encode
 
 import httpx
 import pytest
-from flwr.proto.fleet_pb2 import PushMessagesRequest
-from flwr.proto.message_pb2 import Message, Metadata
+from flwr.proto.fleet_pb2 import PullMessagesResponse, PushMessagesRequest
+from flwr.proto.message_pb2 import Message, Metadata, PullObjectRequest
 from flwr.proto.node_pb2 import Node
 
 from server.deploy import gateway
@@ -66,3 +66,37 @@ def test_a_request_and_a_message_are_limited_in_size(door, monkeypatch):
     assert [door("/v1/fleet/push-object", bytes(100)) for _ in range(4)] == [200, 200, 200, 413]
     door("/v1/fleet/push-messages", reply(7))
     assert door("/v1/fleet/push-object", bytes(100)) == 200
+
+
+def test_a_request_is_offered_until_the_site_itself_asks_for_its_content():
+    first, second = (
+        PullMessagesResponse(messages_list=[Message(metadata=Metadata(message_id=name))])
+        for name in ("a" * 64, "b" * 64)
+    )
+    queue = [first.SerializeToString(), second.SerializeToString()]
+
+    def superlink(request):
+        if "flwr-signature" not in request.headers:
+            return httpx.Response(401)
+        polled = queue and request.url.path.endswith("pull-messages")
+        return httpx.Response(200, content=queue.pop(0) if polled else b"")
+
+    behind = httpx.AsyncClient(transport=httpx.MockTransport(superlink), base_url="https://link")
+    (app := gateway.Gateway(behind)).admit([KEY])
+
+    def call(name, about="", signed=True):
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="https://door")
+        headers = {"flwr-public-key": b64encode(KEY).decode()}
+        headers |= {"flwr-signature": "good"} if signed else {}
+        body = PullObjectRequest(object_id=about * 64).SerializeToString()
+        answer = asyncio.run(client.post(f"/v1/fleet/{name}", content=body, headers=headers))
+        return PullMessagesResponse.FromString(answer.content)
+
+    assert call("pull-messages") == first
+    assert not call("pull-messages", signed=False).messages_list
+    call("pull-object", "a", signed=False)
+    assert call("pull-messages") == first
+    call("pull-object", "a")
+    assert call("pull-messages") == second
+    call("pull-object", "b")
+    assert not call("pull-messages").messages_list

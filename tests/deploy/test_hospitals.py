@@ -9,21 +9,24 @@ import sys
 import threading
 import time
 import tomllib
+from functools import partial
+from pathlib import Path
 
 import httpx
 import pytest
 import tomli_w
+from fastapi.routing import iter_route_contexts
 from filelock import FileLock
+from flwr.superlink.main import create_app
 from safetensors.torch import load_file, save_file
 
 import fedsim
-from fedsim.processes import free_port
 from server.deploy.control import Control, ControlError
 from server.reports import build_report
 from server.store.workspace import Workspace
 from tests.deploy.cluster import MARKER, SITES, Cluster
 from tests.deploy.programs import PATIENCE, wait_for
-from tests.helpers import ROOT, outcome, set_flags
+from tests.helpers import ROOT, for_method, outcome, set_flags
 
 pytestmark = [
     pytest.mark.processes,
@@ -55,6 +58,7 @@ def cluster(_cluster):
     yield _cluster
     _cluster.tap.swallow = lambda _: False
     _cluster.tap.swallowed.clear()
+    _cluster.tap.cut, _cluster.tap.down = lambda *_: False, lambda: False
     for program in _cluster.programs[earlier:]:  # A failed test's run must not spoil the next.
         program.kill_all()
 
@@ -103,16 +107,6 @@ def test_a_site_that_is_stopped_while_it_joins_signs_off(cluster):
     assert cluster.online() == ["central", "east"]
 
 
-def test_a_site_signs_off_even_if_its_supernode_does_not(cluster):
-    north = cluster.sites["north"]
-    cluster.await_poll("north")
-    cluster.tap.swallow = lambda piece: (
-        b"/deactivate-node" in piece and bool(north.family("flower-supernode"))
-    )
-    north.stop()
-    wait_for(lambda: "north" not in cluster.online(), "north to be signed off", 15)
-
-
 def test_a_site_that_could_not_sign_off_starts_again_at_once(cluster):
     north = cluster.sites["north"]
     cluster.await_poll("north")
@@ -151,7 +145,8 @@ def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
 
 
 def test_a_site_joins_a_finished_run(cluster, command, workspace):
-    fedsim.simulate(cluster.data, settings=cluster.settings, method="simplecil", device="cpu")
+    settings = for_method(cluster.settings, "simplecil")
+    fedsim.simulate(cluster.data, settings=settings, method="simplecil", device="cpu")
     pair = outcome(json.loads(command("withdraw", "central", "--json").out), workspace)
     assert command("withdraw", "east").code == 0
     places = "--superlink", cluster.deployment, "--workspace", workspace
@@ -180,8 +175,18 @@ def test_an_error_about_a_file_names_it_only_at_the_site(cluster, workspace):
 
 
 def stopped(cluster, workspace):
-    wait_for(lambda: not cluster.server.family("flwr-serverapp"), "the ServerApp to end", 60)
+    wait_for(lambda: not cluster.server.family("flwr_serverapp"), "the ServerApp to end", 60)
     return build_report(Workspace(workspace))["status"]
+
+
+def assert_no_secret_shows(cluster):
+    """During a run. Every user can read a command line."""
+    state = cluster.deployment / "state"
+    (token,) = state.glob("task-*")
+    shown = b"".join(Path(f"/proc/{n}/cmdline").read_bytes() for n in cluster.server.family())
+    for secret in (token, state / "credential", state / "credentials.yaml"):
+        assert secret.stat().st_mode & 0o077 == 0
+        assert secret.read_bytes() not in shown
 
 
 def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, workspace):
@@ -211,7 +216,7 @@ def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, w
     cluster.sites["east"].start()
 
     run.wait_to_say("Stage 2 of 3, east: testing")
-    (superlink,) = cluster.server.family("flower-superlink")
+    (superlink,) = cluster.server.family("server.deploy.superlink")
     os.kill(superlink, signal.SIGKILL)
 
     assert finished(run, workspace) == embedded
@@ -223,12 +228,41 @@ def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, w
     assert rounds[1].sha256 == rounds[2].sha256
 
 
+def test_a_failing_network_loses_nothing_and_repeats_no_work(cluster, embedded, workspace):
+    calls = ["pull-object", "confirm-message-received", "push-messages", "push-object"]
+    # Each call is lost once on its way and once on its way back. A cut handshake follows each.
+    faults = [(call, back) for call in calls for back in (False, True)] + [("pull-messages", True)]
+    handshakes, outage = [], []
+
+    def cut(call, piece, back):
+        if not (faults or outage) and call == "push-object":
+            outage.append(time.monotonic() + 15)
+        if (call, back) in faults and (call != "pull-messages" or b"train.round" in piece):
+            faults.remove((call, back))
+            handshakes.append(True)
+            return True
+        return bool(outage) and time.monotonic() < outage[0]
+
+    cluster.tap.cut = cut
+    cluster.tap.down = lambda: handshakes.pop() if handshakes else cut("", b"", False)
+    before = {name: len(site.err) for name, site in cluster.sites.items()}
+    run = cluster.run(workspace)
+    assert finished(run, workspace) == embedded
+    assert (faults, handshakes, len(outage)) == ([], [], 1)
+    for name, site in cluster.sites.items():
+        assert site.process.poll() is None
+        assert "Traceback" not in site.err[before[name] :]
+        sent = cluster.sent(name, json.loads(run.out)["run"])
+        assert [entry.round for entry in sent if entry.round] == [1, 2]
+
+
 def test_ctrl_c_stops_the_run_and_the_work_at_the_sites(cluster, workspace):
     # While we hold its lock, north is busy with its first message for as long as we like.
     north, lock = cluster.sites["north"], cluster.folder / "turns"
     with cluster.configured("north", lambda kit: kit.update(lock=str(lock))), FileLock(lock):
         run = cluster.run(workspace)
         wait_for(lambda: len(north.family("forkserver")) == 2, "north to set to work")
+        assert_no_secret_shows(cluster)
         run.process.send_signal(signal.SIGINT)
         assert "To resume" in run.wait(130).err
         assert stopped(cluster, workspace) == "interrupted"
@@ -255,12 +289,6 @@ def test_an_unregistered_key_is_refused_until_it_is_added(cluster, tmp_path):
     )
     (tmp_path / "west.pub").write_text(cluster.fedsim("site", "key", kit).wait().out)
     assert "does not know this site's key" in cluster.fedsim("site", "serve", kit).wait(2).err
-    # Nor does the SuperLink itself take it, from Flower's own node.
-    node = cluster.program(
-        *("flower-supernode", "--superlink", cluster.control.address, "--port", free_port()),
-        *("--root-certificates", kit / "ca.crt", "--auth-supernode-private-key", kit / "site.key"),
-    )
-    assert "Failed to activate" in node.wait(1).err
 
     cluster.fedsim(
         "deploy", "add", cluster.deployment, "west", "--key", tmp_path / "west.pub"
@@ -301,6 +329,22 @@ def test_the_public_port_serves_no_control_request(cluster):
         assert web.post("/v1/runtime/acquire-task").status_code == 404
 
 
+def test_the_control_port_serves_nobody_without_the_credential(cluster, tmp_path):
+    (tmp_path / "wrong").write_text("0" * 64)
+    authority = cluster.deployment / "ca.crt"
+    for credential in (None, tmp_path / "wrong"):
+        other = Control(cluster.control.address, authority, credential)
+        for request in (other.nodes, partial(other.start, {}), partial(other.stop, "run")):
+            with pytest.raises(ControlError, match="without its credential"):
+                request()
+    address, trust = cluster.control.address, ssl.create_default_context(cafile=authority)
+    with httpx.Client(base_url=f"https://{address}", verify=trust, trust_env=False) as web:
+        routes = [route.path for route in iter_route_contexts(create_app().routes)]
+        assert {"/v1/runtime/acquire-task", "/v1/control/start-run"} <= set(routes)
+        empty = {"content-type": "application/protobuf"}
+        assert {p: s for p in routes if (s := web.post(p, headers=empty).status_code) != 401} == {}
+
+
 def test_code_in_a_runs_bundle_is_not_run_at_a_site(cluster, workspace, tmp_path):
     app = tmp_path / "app"
     app.mkdir()
@@ -319,6 +363,7 @@ def test_code_in_a_runs_bundle_is_not_run_at_a_site(cluster, workspace, tmp_path
     wait_for(lambda: store.run_ids() and store.load(store.find(None)).sites, "the sites to answer")
     cluster.program("flwr", "stop", flower_run, FLWR_HOME=home).wait()
     assert not ran.exists()
+    assert b"/get-fab" not in b"".join(cluster.tap.streams)
 
 
 def test_a_site_behind_a_proxy_has_asked_it_for_the_server_alone(cluster):

@@ -7,12 +7,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 import yaml
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
 import fedsim
 from fedsim import keys
+from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.processes import free_port
 from server.deploy.attempt import AbandonedError, Attempt
@@ -20,6 +22,8 @@ from server.deploy.compose import demo_project
 from server.deploy.control import FLOWER_APP
 from server.deploy.deployment import Deployment
 from server.deploy.plan import Plan
+from server.embedded import Embedded
+from server.options import Options
 from server.progress import Listener
 from server.store.workspace import Workspace
 from sites.datasets.hospitals import HOSPITALS
@@ -32,7 +36,7 @@ ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "supe
 @pytest.fixture
 def deployment(command, tmp_path):
     sites = [word for name in ODD_NAMES for word in ("--site", name)]
-    options = ["--address", "fedsim.example.org:443", "--control-port", free_port()]
+    options = ["--address", "fedsim.example.org:443", "--control-port", free_port(), "--make-keys"]
     assert command("deploy", "init", "trial", *sites, *options).code == 0
     return Deployment(tmp_path / "trial")
 
@@ -49,6 +53,28 @@ def test_each_site_gets_a_kit_with_its_own_registered_key(deployment, tmp_path):
         assert os.name == "nt" or secret.stat().st_mode & 0o077 == 0
 
 
+def test_all_that_a_federation_says_of_a_site_travels_in_its_kit(command, federation, tmp_path):
+    north = {
+        "joined": "2019",
+        "group": "coast",
+        "min_class_size": 4,
+        "series": "venous",
+        "encoding": "windows-1251",
+        "ids_in_names": False,
+        "table": "labels.csv",
+        "aliases": {"красный": "red"},
+        "columns": {"patient_id": ""},
+        "structures": {"cyst": "#ff0000"},
+    }
+    table = {"aliases": {"vert": "green"}, "sites": {"north": north}}
+    (federation / "federation.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+    assert command("deploy", "init", "trial", "--data", federation, "--address", "a:1").code == 0
+    for site in Embedded.open(Options(data=federation)).sites:
+        floor = {"min_class_size": 4 if site.name == "north" else Settings().min_class_size}
+        kit = Kit.open({"kit": tmp_path / "trial" / "kits" / site.name})
+        assert kit.site.model_dump() == site.model_dump() | floor
+
+
 def test_the_certificate_is_for_the_address_that_sites_dial(deployment):
     authority, certificate = (
         x509.load_pem_x509_certificate((deployment.folder / name).read_bytes())
@@ -59,20 +85,29 @@ def test_the_certificate_is_for_the_address_that_sites_dial(deployment):
     assert chain == [certificate, authority]
 
 
-def test_a_hospital_can_keep_its_key_to_itself(command, tmp_path):
-    command("deploy", "init", "trial", "--site", "a", "--address", "host:1", "--own-keys")
+@pytest.mark.parametrize("flags", [[], ["--own-keys"]])
+def test_each_hospital_makes_its_own_key(command, tmp_path, flags):
+    made = command("deploy", "init", "trial", "--site", "a", "--address", "host:1", *flags)
+    added = command("deploy", "add", "trial", "west", *flags)
+    assert "fedsim site key KIT" in made.out
+    assert "fedsim deploy add trial west --key" in added.out
     assert not list(tmp_path.glob("trial/kits/*/*.key"))
     assert command("site", "key", "trial/kits/b").code == 2
     line = command("site", "key", "trial/kits/a").out
     assert command("site", "key", "trial/kits/a").out == line
     Path("a.pub").write_text(line, encoding="utf-16")
+    mistyped = command("deploy", "add", "trial", "Wesst", "--key", "a.pub")
+    assert (mistyped.code, "Did you mean 'west'" in mistyped.err) == (2, True)
     assert command("deploy", "add", "trial", "a", "--key", "a.pub").code == 0
-    assert Deployment(tmp_path / "trial").read().sites == {"a": line.strip()}
+    assert Deployment(tmp_path / "trial").read().sites == {"a": line.strip(), "west": ""}
     assert command("site", "key", "trial/kits/a", "--replace").out != line
 
 
 def test_mistakes_are_explained_and_change_nothing(command, deployment, federation):
     Path("taken.pub").write_text(deployment.read().sites["superlink"])
+    Path("mine").mkdir()
+    for name in ("plan.json", "compose.yaml"):
+        Path("mine", name).write_text("{}")
     private, before = "trial/kits/superlink/site.key", deployment.read()
     new = ["init", "new", "--address"]
     for arguments, message in [
@@ -90,6 +125,8 @@ def test_mistakes_are_explained_and_change_nothing(command, deployment, federati
         (["serve", federation], "holds no deployment.toml"),
         (["compose", federation, "--to", federation / "out"], "would count as a site"),
         (["compose", federation, "--to", "trial"], "holds other files"),
+        (["compose", federation, "--to", "mine"], "holds other files"),
+        (["add", "trial", "b", "--key", "taken.pub", "--make-keys"], "either --key or"),
         (["compose", federation, "--to", "taken.pub"], "is a file"),
         (["compose", federation, "--set", "method=pooled"], "only a simulation"),
         ([*new, "host:1", "--site", "a", "--set", "method=pooled"], "only a simulation"),
@@ -185,6 +222,17 @@ def test_a_users_compose_file_mounts_each_sites_data_at_that_site_alone(command,
     assert str(tmp_path.parent) not in json.dumps(plan)
     assert (out / "image" / "sites" / "app.py").is_file()
     assert (out / "image" / "Dockerfile").is_file()
+
+
+def test_a_compose_project_starts_anew_only_once_its_data_has_changed(command, federation):
+    def written():
+        assert command("deploy", "compose", federation).code == 0
+        return [Path("fedsim-compose", name).read_bytes() for name in ("plan.json", "compose.yaml")]
+
+    first, table = written(), federation / "north" / "labels.csv"
+    assert written() == first
+    table.write_text(table.read_text().replace("red", "green", 1))
+    assert not set(written()) & set(first)
 
 
 def test_files_that_a_container_would_not_see_are_refused(command, federation, tmp_path):
