@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Literal
 
+from sites.patient_ids import patient_key
+
 Split = Literal["train", "validation", "test"]
 
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -24,6 +26,7 @@ class Case:
     """From the site's folder, with forward slashes."""
     label: str
     patient_id: str = ""
+    """As the site spelt it. Blank where nothing says whose the case is."""
     acquired: date | None = None
     split: Split | None = None
     parts: tuple[str, ...] = ()
@@ -38,5 +41,5 @@ class Case:
     def patient(self) -> str:
         """Who must stay within one split. A case without an id is its own patient."""
         if self.patient_id:
-            return f"id:{self.patient_id}"
+            return f"id:{patient_key(self.patient_id)}"
         return f"with:{self.together}" if self.together else f"file:{self.file}"

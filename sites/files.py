@@ -108,3 +108,8 @@ def _owners(stem: str) -> Iterator[str]:
 
 def folder_of(file: str) -> str:
     return str(PurePosixPath(file).parent)
+
+
+def is_outside(file: str) -> bool:
+    """Whether the path leaves the site's folder, whose surroundings may have any names."""
+    return file.startswith("../") or Path(file).is_absolute()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fedsim.errors import first_few
+from sites.aliases import site_classes
 from sites.case import SPLIT_NAMES, Case
 from sites.errors import DataError
 from sites.federation import SiteSpec
@@ -17,7 +18,6 @@ from sites.files import (
 )
 from sites.imaging.formats import detect_format
 from sites.imaging.headers import matches_series
-from sites.labels import class_name, is_blank
 from sites.listing import Listing
 from sites.pacs import find_series, pick_series, tagged
 
@@ -42,6 +42,8 @@ def list_folders(spec: SiteSpec, listing: Listing) -> None:
     folders = defaultdict(list)
     for file in files:
         folders[folder_of(file)].append(file)
+    typed = (file.split("/")[depth - 1] for file in files if file.count("/") >= depth)
+    classes, unlabelled = site_classes(typed, spec, listing), set()
     for folder, members in folders.items():
         names = members[0].split("/")[:-1]
         if len(names) < depth:
@@ -50,16 +52,22 @@ def list_folders(spec: SiteSpec, listing: Listing) -> None:
             ]
             continue
         split = SPLIT_NAMES[names[0].lower()] if by_split else None
-        case = Case(folder, class_name(names[depth - 1], spec.aliases), split=split)
+        case = Case(folder, classes[names[depth - 1]], split=split)
         try:
             cases = _cases(spec, case, members, listing, may_be_series=len(names) > depth)
         except ValueError as error:
             listing.problems.append(f"{spec.path / folder}: {error}")
             continue
-        if is_blank(case.label):
-            listing.left_out["unlabelled"] += len(cases)
-        else:
+        if case.label:
             listing.cases += cases
+        else:
+            listing.left_out["unlabelled"] += len(cases)
+            unlabelled.add(f"'{names[depth - 1]}'")
+    if unlabelled:
+        listing.warnings.append(
+            f"{spec.path}: the images in {first_few(sorted(unlabelled))} are left out, as that "
+            "names no class. Move them into their classes' folders to use them."
+        )
     _doubt_classes(spec, listing)
 
 
@@ -131,7 +139,9 @@ def _cases(
     cases = [replace(case, file=file) for file in files if not may_be_dicom(file)]
     for series in found:
         if not spec.series or matches_series(series.header, spec.series):
-            cases += [tagged(spec.path, replace(case, file=file)) for file in series.files]
+            own = [tagged(spec.path, replace(case, file=file)) for file in series.files]
+            # Slices that were given a study each are still one scan.
+            cases += [replace(c, together=own[0].together) for c in own] if series.is_stack else own
     # A picture or a NIfTI file may have lost its extension, or been given DICOM's.
     return cases + [
         replace(case, file=file)

@@ -2,24 +2,27 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+_BLANK = {"", "n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "\\n", "#nv", "#n/d", "#n/b"}
+_NO_VALUE = re.compile(r"[-\u2013\u2014]+|[?.]+|#[\w/]{3,}[!?]|#n/a")
 # 'None', 'normal' and 'unknown' are findings, and stay labels.
-_BLANK = {"", "n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "-", "--", "\u2013", "\u2014", "?"}
-_BLANK |= {"#n/a", "#ref!", "#value!", "#name?", "#div/0!", "\\n"}
-# What anonymisers put in place of every patient's id.
-_NOBODY = {"anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "removed", "n/a"}
+_UNDECIDED = re.compile(
+    r"(?:.*\W)?(?:pending|awaiting|awaited)(?:\W.*)?|t\.?b\.?[acd]\.?|to ?do|missing|ausstehend"
+    r"|to be (?:determined|confirmed|reviewed|labell?ed)|un(?:labell?ed|read|reported|sorted)"
+    r"|not (?:yet )?(?:available|done|reported|recorded|labell?ed|read|reviewed)"
+    r"|no (?:label|data|result|report)|in progress"
+)
 _WHOLE = re.compile(r"(\d+)[.,]0+")
+# 1,000 may be one or a thousand, and stays as it is.
+_NUMBER = re.compile(r"([+-]?)(\d{0,30})(?:(?:\.|,(?!\d{3}$))(\d+))?")
+_DASHES = str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212", "------")
+_PLUS_GRADE = re.compile(r"\d?\(?\++\)?|\+/?-|-/\+|\u00b1")
 
 
 def is_blank(text: str) -> bool:
     """Whether a cell says only that it has no value."""
-    return text.lower() in _BLANK
-
-
-def patient_id(text: str) -> str:
-    """Blank for a word that would make one patient of many."""
-    return "" if text.lower() in _NOBODY else text
+    return (text := text.lower()) in _BLANK or bool(_NO_VALUE.fullmatch(text))
 
 
 def plain_number(text: str) -> str:
@@ -28,11 +31,32 @@ def plain_number(text: str) -> str:
 
 
 def tidy_label(text: str) -> str:
-    """Lower case with single spaces: 'Benign ' and 'benign' are one class."""
-    return plain_number(" ".join(unicodedata.normalize("NFC", text).lower().split()))
+    """'Benign ' and 'benign' are one class, as are full-width and plain letters, or 01 and 1.0."""
+    text = " ".join(unicodedata.normalize("NFKC", text).translate(_DASHES).lower().split())
+    if not (match := _NUMBER.fullmatch(text)) or not (match[2] or match[3]):
+        return text
+    number = f"{int(match[2] or 0)}.{match[3] or ''}".rstrip("0").rstrip(".")
+    return f"-{number}" if match[1] == "-" and number != "0" else number
 
 
 def class_name(text: str, aliases: Mapping[str, str]) -> str:
     """The tidy name, or the one it is an alias of. `aliases` are tidy already."""
     label = tidy_label(text)
     return aliases.get(label, label)
+
+
+def names_no_class(label: str) -> bool:
+    """Whether a tidy label is blank, or says that the diagnosis is still to come."""
+    return is_blank(label) or bool(_UNDECIDED.fullmatch(label.replace("_", " ")))
+
+
+def classes_of(typed: Iterable[str], aliases: Mapping[str, str]) -> dict[str, str]:
+    """The class for each text of one column, or blank. An alias for itself makes any a class."""
+    labels = {text: class_name(text, aliases) for text in set(typed)}
+    kept = {alias for alias, label in aliases.items() if alias == label}
+    if any(map(_PLUS_GRADE.fullmatch, {*labels.values(), *map(tidy_label, labels)})):
+        kept |= {"-", "--", "---"}
+    return {
+        text: label if label in kept or not names_no_class(label) else ""
+        for text, label in labels.items()
+    }

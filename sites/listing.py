@@ -15,6 +15,10 @@ class Listing:
     subgroups: tuple[str, ...] = ()
     """Further columns to read."""
     cases: list[Case] = field(default_factory=list)
+    missing: set[str] = field(default_factory=set)
+    """The `file` of each case that is listed, and is not there."""
+    labels: set[str] = field(default_factory=set)
+    """Every label that the site typed: tidy, and before any alias."""
     problems: list[str] = field(default_factory=list)
     """These stop a run."""
     unreadable: list[str] = field(default_factory=list)

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from sites.case import Case
-from sites.dates import DUMMY_YEAR
+from sites.dates import is_plausible
 from sites.federation import SiteSpec
 from sites.files import folder_of, may_be_dicom, site_files, without_suffix
 from sites.imaging.formats import detect_format
-from sites.imaging.headers import DicomHeader, best_series, read_header
-from sites.labels import patient_id
+from sites.imaging.headers import DicomHeader, best_series, read_header, series_keys
 from sites.listing import Listing
+from sites.patient_ids import patient_id
 
 STUDY_AS_PATIENT = "DICOM study "
-"""Begins the stand-in for a patient id that is gone: the images of one study are one person's."""
+"""Begins the `together` of a case whose patient id is gone: a study is one person's."""
 
 
 @dataclass
@@ -45,14 +45,21 @@ class Export:
 
     def __init__(self, site: Path, listing: Listing) -> None:
         self._by_key: dict[tuple[str, str], list[Series]] = defaultdict(list)
-        for series in find_series(site, site_files(site), listing):
+        # A row may name one slice by its UID, so slices with a UID each are not joined here.
+        for series in _by_uid(site, site_files(site), listing):
             for key in ("series_uid", "study_uid", "accession"):
-                self._by_key[key, getattr(series.header, key).casefold()].append(series)
+                value = getattr(series.header, key).casefold()
+                for spelling in {value, value.lstrip("0")}:
+                    self._by_key[key, spelling].append(series)
 
     def series_of(self, keys: Mapping[str, str]) -> list[Series]:
-        """By the first of `keys`. Raises ValueError if they belong to several patients."""
+        """By the first of `keys`, even if a spreadsheet dropped its leading zeros.
+
+        Raises ValueError if they belong to several patients.
+        """
         key, value = next(iter(keys.items()))
         found = self._by_key.get((key, value.casefold()), [])
+        found = [series for series in found if getattr(series.header, key) == value] or found
         if len({series.header.patient_id for series in found}) > 1:
             raise ValueError(f"'{value}' belongs to several patients. Give the study UID.")
         return found
@@ -60,6 +67,21 @@ class Export:
 
 def find_series(site: Path, files: Iterable[str], listing: Listing) -> list[Series]:
     """Files that are no DICOM image are passed over. Damaged ones go into `listing`."""
+    found, lone = [], defaultdict(list)
+    for series in _by_uid(site, files, listing):
+        found.append(series)
+        if len(series.files) == 1:
+            lone[folder_of(series.files[0])].append(series)
+    for members in lone.values():
+        firsts: dict[str, Series] = {}
+        for key, series in zip(series_keys([s.header for s in members]), members, strict=True):
+            if (first := firsts.setdefault(key, series)) is not series:
+                first.files.append(series.files.pop())
+                first.placed += series.placed
+    return [series for series in found if series.files]
+
+
+def _by_uid(site: Path, files: Iterable[str], listing: Listing) -> list[Series]:
     found: dict[str, Series] = {}
     for file in filter(may_be_dicom, files):
         try:
@@ -113,11 +135,14 @@ def tagged(site: Path, case: Case) -> Case:
 
 
 def with_tags(case: Case, header: DicomHeader) -> Case:
-    patient = patient_id(header.patient_id)
-    day = header.study_date if header.study_date and header.study_date.year > DUMMY_YEAR else None
-    study = STUDY_AS_PATIENT + header.study_uid if header.study_uid else ""
+    day = header.study_date if header.study_date and is_plausible(header.study_date) else None
+    case = replace(case, acquired=case.acquired or day)
+    if case.patient_id:
+        return case
     return replace(
-        case, patient_id=case.patient_id or patient or study, acquired=case.acquired or day
+        case,
+        patient_id=patient_id(header.patient_id) or patient_id(header.patient_name.strip("^")),
+        together=case.together or (header.study_uid and STUDY_AS_PATIENT + header.study_uid),
     )
 
 

@@ -7,6 +7,7 @@ from sites.federation import SiteSpec
 from sites.folders import list_folders
 from sites.listing import Listing
 from sites.pacs import doubt_series
+from sites.patients import find_patients
 from sites.tables.cases import list_table
 from sites.tables.choice import choose_table
 from sites.tables.finder import FileFinder
@@ -39,6 +40,7 @@ def survey(
         )
     doubt_series(spec, listing)
     listing.cases.sort(key=lambda case: case.file)
+    find_patients(spec, listing)
     listing.problems += [
         f"{spec.path}: the label {label[:40]!r} is too long or holds control characters. "
         "Rename the class."

@@ -80,7 +80,8 @@ def write_hospitals(
     for hospital in hospitals:
         rng = np.random.default_rng(derive_seed(seed, hospital.name))
         _write_hospital(folder / hospital.name, hospital, rng)
-    write_synthetic_toml(folder, "Seven hospitals", {h.name: h.joined for h in hospitals}, task)
+    joined = {hospital.name: hospital.joined for hospital in hospitals}
+    write_synthetic_toml(folder, "Seven hospitals", joined, task, positive=["carcinoma"])
 
 
 def write_masked_hospitals(folder: Path) -> None:

@@ -21,9 +21,14 @@ def write_labels(site: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def write_synthetic_toml(
-    folder: Path, name: str, joined: Mapping[str, date], task: Task = "classification"
+    folder: Path,
+    name: str,
+    joined: Mapping[str, date],
+    task: Task = "classification",
+    positive: Sequence[str] = (),
 ) -> None:
     sites = {site: {"joined": day} for site, day in joined.items()}
-    settings = {} if task == "classification" else {"settings": _FOR_MASKS}
+    screening = {"settings": {"positive": positive}} if positive else {}
+    settings = screening if task == "classification" else {"settings": _FOR_MASKS}
     content = tomli_w.dumps({"name": name, "synthetic": True, **settings, "sites": sites})
     (folder / "federation.toml").write_text(content, encoding="utf-8")

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedsim.errors import first_few
 from sites.case import Case
 from sites.federation import SiteSpec
-from sites.files import looks_like_mask, may_be_dicom, site_files
+from sites.files import is_outside, looks_like_mask, may_be_dicom, site_files
 from sites.listing import Listing
 from sites.pacs import Export, find_series, pick_series, tagged
 from sites.tables.columns import read_table
@@ -40,9 +40,9 @@ def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing)
         (listing.warnings if claims else listing.problems).append(
             f"{path}: unmatched rows are left out, {len(unmatched)} in all, as no DICOM image"
             f"{series} belongs to them ({first_few(unmatched)}). Export those studies, or "
-            "correct the rows; a spreadsheet may have dropped leading zeros."
+            "correct the rows."
         )
-    if masks := [file for file in claims if not Path(file).is_absolute() and looks_like_mask(file)]:
+    if masks := [file for file in claims if looks_like_mask(file) and not is_outside(file)]:
         listing.warnings.append(
             f"{path} lists as images what look like masks: {first_few(masks)}. "
             "If they are, remove their rows."
@@ -58,6 +58,9 @@ def _cases(
     if export and row.keys:
         return pick_series(export.series_of(row.keys), case, spec, listing)
     case = replace(case, file=finder.find(case.file))
+    if not finder.has(case.file):
+        listing.missing.add(case.file)
+        return [case]
     if not may_be_dicom(case.file):
         return [case]
     path = spec.path / case.file

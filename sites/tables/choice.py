@@ -3,16 +3,18 @@
 from itertools import islice
 from pathlib import Path
 
-from fedsim.errors import first_few
+from fedsim.errors import InputError, first_few
+from sites.case import Case
 from sites.errors import DataError
 from sites.federation import SiteSpec
 from sites.files import TABLE_NAMES, is_clutter
 from sites.listing import Listing
-from sites.tables.columns import names_cases
+from sites.tables.columns import names_cases, read_table, sheets_of
 from sites.tables.finder import FileFinder
-from sites.tables.sheets import read_sheets
+from sites.tables.rows import read_rows
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx")
+_AS_TEXT = ("labels.txt", "labels.csv.txt", "labels.tsv.txt")
 _UNREAD_SUFFIXES = (".xls", ".ods", ".numbers")
 _SAMPLED_LINES = 30
 
@@ -26,10 +28,11 @@ def choose_table(spec: SiteSpec, finder: FileFinder, listing: Listing) -> Path |
         return path
     files = [p for p in sorted(spec.path.iterdir()) if not is_clutter(p) and p.is_file()]
     if usual := [path for name in TABLE_NAMES for path in files if path.name.lower() == name]:
-        if others := first_few(path.name for path in usual[1:]):
-            listing.warnings.append(f"{usual[0]} is read, and {others} is not. Choose {advice}.")
+        if usual[1:] and any(_says(path, spec) != _says(usual[0], spec) for path in usual[1:]):
+            names = " and ".join(path.name for path in usual)
+            raise DataError([f"{spec.path}: {names} differ. Keep one, or choose it {advice}."])
         return usual[0]
-    tables = [p for p in files if p.suffix.lower() in _SUFFIXES or p.name.lower() == "labels.txt"]
+    tables = [p for p in files if p.suffix.lower() in _SUFFIXES or p.name.lower() in _AS_TEXT]
     listers = [path for path in tables if _lists_images(path, spec, finder)]
     if len(listers) > 1:
         names = first_few(path.name for path in listers)
@@ -53,8 +56,12 @@ def _lists_images(path: Path, spec: SiteSpec, finder: FileFinder) -> bool:
         return any(
             names_cases(line, spec)
             or any("." in file for cell in line.cells for file in finder.matches(cell))
-            for sheet in read_sheets(path)
+            for sheet in sheets_of(path, spec)
             for line in islice(sheet.lines, _SAMPLED_LINES)
         )
-    except DataError:
+    except InputError:
         return True
+
+
+def _says(path: Path, spec: SiteSpec) -> set[Case]:
+    return {row.case for row in read_rows(read_table(path, spec), spec, Listing())}

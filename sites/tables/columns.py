@@ -9,7 +9,8 @@ from pathlib import Path
 from fedsim.errors import first_few
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.tables.sheets import Line, Sheet, read_sheets
+from sites.tables.lines import Line, Sheet
+from sites.tables.sheets import read_sheets
 
 PACS_KEYS = ("series_uid", "study_uid", "accession")
 """The most exact first."""
@@ -65,10 +66,18 @@ class Table:
     """Those below the header."""
 
 
+def sheets_of(path: Path, spec: SiteSpec) -> list[Sheet]:
+    stating = (
+        f'with encoding = "..." under [sites.{spec.name}] in federation.toml, or under [site] in '
+        "site.toml"
+    )
+    return read_sheets(path, spec.encoding, stating)
+
+
 def read_table(path: Path, spec: SiteSpec) -> Table:
     """The header is the row, of any sheet or with any delimiter, that names the most columns."""
     found = []
-    for sheet in read_sheets(path):
+    for sheet in sheets_of(path, spec):
         if top := _top(sheet, spec):
             place = max(range(len(top)), key=lambda index: _score(top[index], spec))
             found.append((sheet, top[place], top[place + 1 :]))
@@ -83,6 +92,13 @@ def read_table(path: Path, spec: SiteSpec) -> Table:
             raise DataError([f"{problem} Join them, or call the one to use 'labels'."])
     sheet, header, below = max(found, key=lambda f: (_score(f[1], spec), len(f[1].cells)))
     lines = [line for line in (*below, *sheet.lines) if line.cells != header.cells]
+    if hidden := [str(line.number) for line in lines if line.hidden]:
+        raise DataError(
+            [
+                f"{path} has rows that are hidden or filtered out (line {first_few(hidden)}). "
+                "Show them to use them, or delete them."
+            ]
+        )
     return Table(path, header.cells, _columns(path, header.cells, spec), lines)
 
 

@@ -21,9 +21,7 @@ class FileFinder:
     def find(self, typed: str, *, mask: bool = False) -> str:
         """From the site's folder; as typed if nothing fits. Raises ValueError if several do."""
         name = PurePosixPath(typed.replace("\\", "/")).as_posix()
-        # Unlike Path.exists, this takes a name that is too long for one that is not there.
-        path = self._site / name
-        if os.path.lexists(path) and not (path.is_dir() and name in self._wrappers):
+        if self.has(name) and not ((self._site / name).is_dir() and name in self._wrappers):
             return name
         if re.match(r"/|[A-Za-z]:/", name) or name.startswith(f"{self._site.name}/"):
             return self._moved(name, mask)
@@ -36,6 +34,10 @@ class FileFinder:
                 f"'{typed}' could be {first_few(fitting)}. Give its folder and its extension."
             )
         return fitting[0] if fitting else name
+
+    def has(self, name: str) -> bool:
+        # Unlike Path.exists, this takes a name that is too long for one that is not there.
+        return os.path.lexists(self._site / name)
 
     def matches(self, name: str) -> list[str]:
         return self._index.get(_key(name), [])

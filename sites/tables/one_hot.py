@@ -4,7 +4,7 @@ from fedsim.errors import first_few
 from sites.federation import SiteSpec
 from sites.labels import is_blank, plain_number
 from sites.tables.columns import Table, no_column, places_of
-from sites.tables.sheets import Line
+from sites.tables.lines import Line
 
 _ON = {"1", "x", "true", "yes", "y"}
 _OFF = {"0", "false", "no", "n"}
@@ -59,7 +59,7 @@ def _holds_flags(table: Table, index: int) -> bool:
 
 
 def doubt_marks(table: Table, places: list[int], spec: SiteSpec) -> list[str]:
-    """A warning if guessed class columns, such as male and female, may hide the real label."""
+    """A problem if guessed class columns, such as male and female, may hide the real label."""
     rivals = [
         name
         for index, name in enumerate(table.header)
@@ -68,8 +68,8 @@ def doubt_marks(table: Table, places: list[int], spec: SiteSpec) -> list[str]:
     if spec.columns.label or not (places and rivals):
         return []
     return [
-        f"{table.path} has no label column, so the classes are taken to be "
-        f"{first_few(table.header[index] for index in places)}, and not the values of "
+        f"{table.path} has no label column, and the classes could be "
+        f"{first_few(table.header[index] for index in places)}, or else the values of "
         f'{first_few(rivals)}. Settle it with label = "{rivals[0]}", or a list of the class '
         f"columns, under [sites.{spec.name}.columns] in federation.toml."
     ]

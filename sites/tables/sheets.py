@@ -2,56 +2,47 @@
 
 import csv
 import io
-import re
-import warnings
-import zipfile
 from collections.abc import Iterator
-from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from charset_normalizer import from_bytes
-
+from fedsim.text import read_text
 from sites.errors import DataError
-
-MAX_ROWS = 1_000_000
-MAX_BYTES = 1_000_000_000
+from sites.tables.lines import INVISIBLE, MAX_BYTES, Line, Sheet, refuse_rows, refuse_size
+from sites.tables.workbook import read_workbook
 
 _DELIMITERS = ",;\t|"
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 
 
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
-
-
-class Sheet(NamedTuple):
-    """A worksheet, or a text file as one delimiter would divide it."""
-
-    name: str
-    """Blank for a text file."""
-    lines: Iterator[Line]
-    """Without the empty ones."""
-
-
-def read_sheets(path: Path) -> list[Sheet]:
-    _refuse_size(path, path.stat().st_size)
-    data = path.read_bytes()
-    if data.startswith(b"PK\x03\x04") or path.suffix.lower() == ".xlsx":
-        return _worksheets(path, data)
-    _refuse_rows(path, max(data.count(b"\n"), data.count(b"\r")))
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    best = from_bytes(data, cp_isolation=encodings, threshold=99, preemptive_behaviour=False).best()
-    if best is None or "\0" in (text := str(best)):
-        raise DataError([f"{path} is not a table that can be read. Save it as CSV UTF-8 or XLSX."])
-    lines = io.StringIO(text.translate(_INVISIBLE), newline=None).readlines()
+def read_sheets(path: Path, encoding: str | None, stating: str) -> list[Sheet]:
+    """`stating` tells the user where an encoding is given."""
+    refuse_size(path, path.stat().st_size)
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == b"PK\x03\x04" or path.suffix.lower() == ".xlsx":
+        return read_workbook(path)
+    if start == b"\xd0\xcf\x11\xe0":
+        raise DataError([f"{path} is an XLS workbook, which is not read. Save it as XLSX or CSV."])
+    text = read_text(
+        path,
+        encoding,
+        f"Save it as 'CSV UTF-8' or XLSX, or state its encoding {stating}: windows-1252 in Western "
+        "Europe, windows-1250 in Central Europe, windows-1251 for Cyrillic, gbk for Chinese.",
+    )
+    refuse_rows(path, max(text.count("\n"), text.count("\r")))
+    csv.field_size_limit(MAX_BYTES)  # A column that is not read may hold whole reports.
+    lines = io.StringIO(text.translate(INVISIBLE), newline=None).readlines()
     return [Sheet("", _delimited(path, lines, delimiter)) for delimiter in _DELIMITERS]
 
 
 def _delimited(path: Path, lines: list[str], delimiter: str) -> Iterator[Line]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    done = 0
+    done, width = 0, 0
+
+    def fed() -> Iterator[str]:
+        for index, line in enumerate(lines):
+            is_ditto = index == done and _has_only_ditto_marks(line, delimiter, width)
+            yield line.replace('"', "\u3003") if is_ditto else line
+
+    reader = csv.reader(fed(), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
             if reader.line_num > done + 1:
@@ -59,6 +50,7 @@ def _delimited(path: Path, lines: list[str], delimiter: str) -> Iterator[Line]:
                 record = [line.rstrip() for line in lines[done : reader.line_num]]
                 list(csv.reader(record, delimiter=delimiter, skipinitialspace=True, strict=True))
             if any(cells := [_tidy(cell) for cell in cells]):
+                width = len(cells)
                 yield Line(done + 1, cells)
             done = reader.line_num
     except csv.Error as error:
@@ -66,63 +58,15 @@ def _delimited(path: Path, lines: list[str], delimiter: str) -> Iterator[Line]:
         raise DataError([problem]) from error
 
 
+def _has_only_ditto_marks(line: str, delimiter: str, width: int) -> bool:
+    """Whether it is a whole row in which each quotation mark is a cell, as typed in an editor."""
+    if '"' not in line:
+        return False
+    cells = [cell.strip() for cell in line.split(delimiter)]
+    return len(cells) == width and cells.count('"') == line.count('"')
+
+
 def _tidy(cell: str) -> str:
     cell = cell.strip()
     # ="007" is how an export keeps a spreadsheet from dropping the zeros.
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
-
-
-def _worksheets(path: Path, data: bytes) -> list[Sheet]:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive, warnings.catch_warnings(action="ignore"):
-            _refuse_size(path, sum(part.file_size for part in archive.infolist()))
-            merged = False
-            for name in archive.namelist():
-                if "worksheets/" in name:
-                    xml = archive.read(name)
-                    _refuse_rows(path, xml.count(b"</row>"))
-                    merged |= b"mergeCell " in xml
-            # The fast, read-only mode does not know of merged cells.
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=not merged, data_only=True)
-            shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            return [Sheet(sheet.title, iter(_worksheet(sheet, merged))) for sheet in shown]
-    except DataError:
-        raise
-    except Exception as error:  # Damage surfaces as any error of the zip and XML parsers.
-        problem = f"{path} is damaged, locked by a password, or no XLSX workbook. Save it again."
-        raise DataError([problem]) from error
-
-
-def _worksheet(sheet: Any, merged: bool) -> list[Line]:
-    if not merged:
-        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
-    rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]
-    for area in sheet.merged_cells.ranges if merged else ():
-        for row in rows[area.min_row : area.max_row]:
-            row[area.min_col - 1] = rows[area.min_row - 1][area.min_col - 1]
-    return [Line(number, cells) for number, cells in enumerate(rows, start=1) if any(cells)]
-
-
-def _cell_text(cell: Any) -> str:
-    """As the spreadsheet shows it: 7 in the format 000 is 007."""
-    value = cell.value
-    if isinstance(value, date):
-        return value.isoformat()[:10]
-    if type(value) in (int, float) and value % 1 == 0:
-        width = len(cell.number_format) if re.fullmatch("0+", cell.number_format or "") else 0
-        return str(int(value)).zfill(width)
-    return "" if value is None else str(value).translate(_INVISIBLE).strip()
-
-
-def _refuse_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        problem = f"{path} is over the limit of {MAX_BYTES // 10**6:,} MB for a table."
-        raise DataError([f"{problem} Remove the columns that are not needed, or divide the site."])
-
-
-def _refuse_rows(path: Path, lines: int) -> None:
-    if lines > MAX_ROWS + 1:
-        problem = f"{path} has {lines:,} lines, over the limit of {MAX_ROWS:,} rows."
-        raise DataError([f"{problem} Divide the site into several."])

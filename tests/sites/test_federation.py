@@ -45,6 +45,9 @@ def test_a_site_entry_gives_path_date_columns_and_aliases(tmp_path):
         ('order = ["a", "b", "c"]', "names 'c'"),
         ("[sites.c]", "is not a folder"),
         ('sites.a.joined = "spring"', "is not a date"),
+        ("sites.a.joined = 9999-12-31", "a placeholder"),
+        ('sites.a.encoding = "ansi-ish"', "is no encoding"),
+        ('aliases = {01 = "a", 1 = "b"}', "both 'a' and 'b'"),
         ('sites.a.joined = "01/02/2024"', "is an ambiguous date"),
     ],
 )
@@ -97,3 +100,26 @@ def test_the_splits_of_one_site_are_not_taken_for_sites(tmp_path):
 def test_a_workspace_or_cache_among_the_sites_is_no_site(federation, simulate):
     report = simulate(federation, workspace=federation / "results", cache=federation / "kept")
     assert report["order"] == ["north", "east", "central"]
+
+
+@pytest.mark.parametrize("name", ["Federation.toml", "federation.TOML", "federation.toml.txt"])
+def test_the_federation_file_is_read_as_an_editor_named_and_saved_it(tmp_path, name):
+    make(tmp_path)
+    (tmp_path / "data" / "federation.toml").unlink()
+    (tmp_path / "data" / name).write_text('order = ["b", "a"]', encoding="utf-16")
+    assert [site.name for site in read_federation(tmp_path / "data").sites] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    "name", ["federation (1).toml", "fedration.toml", "federation.txt", "a/federation.toml"]
+)
+def test_a_federation_file_that_would_not_be_read_is_refused(tmp_path, name):
+    make(tmp_path)
+    (tmp_path / "data" / "federation.toml").rename(tmp_path / "data" / name)
+    with pytest.raises(InputError, match="would not be read"):
+        read_federation(tmp_path / "data")
+
+
+def test_a_sites_own_aliases_overrule_the_federations(tmp_path):
+    sites = make(tmp_path, 'aliases.x = "cyst"\nsites.b.aliases.X = "mass"').sites
+    assert {site.name: list_cases(site)[0].label for site in sites} == {"a": "cyst", "b": "mass"}

@@ -16,7 +16,7 @@ from sites.dates import parse_date
 from sites.federation import SiteSpec
 from sites.manifest import list_cases
 from sites.survey import survey
-from sites.tables import sheets
+from sites.tables.lines import MAX_ROWS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 
@@ -50,7 +50,7 @@ def workbook(*pages):
         st.tuples(
             st.sampled_from(["naïve", "none", "a, b", "c; d", 'the "e" sign', "bénin", "größe"]),
             st.sampled_from(["", "007", "7", "Müller", "P 1"]),
-            st.dates(date(1990, 1, 1), date(2030, 1, 1)),
+            st.dates(date(1990, 1, 1), date(2025, 1, 1)),
         ),
         min_size=1,
         max_size=12,
@@ -83,7 +83,8 @@ def test_a_table_reads_the_same_however_it_is_saved(
             grid.append(["", "", "", ""])
         grid.append([cells[place] for place in places])
     with tempfile.TemporaryDirectory() as folder:
-        spec = site(Path(folder), None, *(case.file for case in expected))
+        stated = encoding if encoding == "cp1252" else None
+        spec = site(Path(folder), None, *(case.file for case in expected), encoding=stated)
         if form == "xlsx":
             workbook(grid).save(spec.path / "labels.xlsx")
         else:
@@ -151,7 +152,7 @@ def test_class_columns_can_be_listed_and_a_column_ignored(tmp_path):
     assert labels(spec) == {"a": "cyst", "b": "mass"}
 
 
-def test_a_patient_is_one_in_any_letter_case_but_zeros_count(tmp_path):
+def test_an_id_is_shown_in_one_letter_case_and_with_its_zeros(tmp_path):
     text = 'file,label,patient\na,x,P1\nb,x,p1\nc,x,P1\nd,x,="007"\ne,x,7\nf,x,N/A'
     ids = [case.patient_id for case in list_cases(site(tmp_path, text))]
     assert ids == ["P1", "P1", "P1", "007", "7", ""]
@@ -201,7 +202,7 @@ def test_which_file_is_the_table(tmp_path):
 
 
 def test_too_many_rows_are_refused_at_once(tmp_path):
-    spec = site(tmp_path, "file,label\n" + "a,x\n" * (sheets.MAX_ROWS + 1))
+    spec = site(tmp_path, "file,label\n" + "a,x\n" * (MAX_ROWS + 1))
     start = time.process_time()
     with pytest.raises(InputError, match="limit of 1,000,000 rows"):
         list_cases(spec)
@@ -213,6 +214,7 @@ def test_too_many_rows_are_refused_at_once(tmp_path):
     [
         *("2019-05-31T10:00:00+02:00", "31/05/2019", "5/31/19", "31.05.2019 14:30", "31-May-19"),
         *("Friday, May 31st, 2019", "20190531", "20190531143000", "43616", "5/31/2019 2:30 PM"),
+        *("31MAY2019:00:00:00", "31MAY19:10:30:00.000", "31may2019", "2019\u5e745\u670831\u65e5"),
     ],
 )
 def test_spellings_of_a_day(text):
@@ -243,17 +245,20 @@ def test_a_folder_named_for_an_image_leads_to_the_image(tmp_path):
     assert labels(spec) == {"IMD1/IMD1.bmp": "x"}
 
 
-@pytest.mark.parametrize("day", ["1900-01-01", "0201-03-01", "30/12/1899"])
+@pytest.mark.parametrize(
+    "day",
+    ["1900-01-01", "0201-03-01", "30/12/1899", "1970-01-01", "9999-12-31", "2091-03-05", "21613"],
+)
 def test_a_placeholder_or_a_slip_does_not_date_a_site(tmp_path, day):
     with pytest.raises(InputError, match=f"line 2: '{day}' is not a date"):
         list_cases(site(tmp_path, f"file,label,date\na.png,x,{day}", "a.png"))
 
 
-@pytest.mark.parametrize(("given", "warnings"), [(None, 1), (["male", "female"], 0), ("Result", 0)])
-def test_guessed_class_columns_are_doubted_beside_a_column_of_words(tmp_path, given, warnings):
+@pytest.mark.parametrize(("given", "problems"), [(None, 1), (["male", "female"], 0), ("Result", 0)])
+def test_guessed_class_columns_are_refused_beside_a_column_of_words(tmp_path, given, problems):
     text = "file,Result,male,female\na,cyst,1,0\nb,mass,1,0\nc,cyst,0,1\nd,mass,0,1"
     listing = survey(site(tmp_path, text, *"abcd", columns={"label": given}))
-    assert ['label = "Result"' in warning for warning in listing.warnings] == [True] * warnings
+    assert ['label = "Result"' in problem for problem in listing.problems] == [True] * problems
 
 
 @pytest.mark.parametrize("folder", ["study-images_and_masks", "images_masks", "scans with masks"])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedsim.errors import InputError
+from fedsim.text import read_text
 from sites.datasets.importers.download import VOLUMES, Download, folder_and_stem
 from sites.datasets.importers.plan import DCRM_VIT, ONE_SITE, Entry, Plan
 from sites.datasets.importers.rows import pick
@@ -20,7 +21,7 @@ def read(download: Download) -> Plan:
     plan = Plan(_SITE, ONE_SITE, structures=_STRUCTURES)
     plan.expect(f"{DCRM_VIT} (150 patients, here with two cases each)", {_SITE: 300})
     for patient, path in infos.items():
-        info = _read_info(path)
+        info = _read_info(path, download.encoding)
         for phase in ("ed", "es"):
             name = f"{patient}_frame{int(info[phase]):02d}"
             key = f"{patient}/{name}".lower()
@@ -39,9 +40,9 @@ def read(download: Download) -> Plan:
     return plan
 
 
-def _read_info(path: Path) -> dict[str, str]:
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    pairs = (line.partition(":") for line in lines)
+def _read_info(path: Path, encoding: str | None) -> dict[str, str]:
+    text = read_text(path, encoding, "Save it as UTF-8, or state its encoding with --encoding.")
+    pairs = (line.partition(":") for line in text.splitlines())
     info = {key.strip().lower(): value.strip() for key, _, value in pairs}
     if not all(info.get(phase, "").isdecimal() for phase in ("ed", "es")):
         raise InputError(

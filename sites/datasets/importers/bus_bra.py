@@ -16,7 +16,7 @@ def read(download: Download) -> Plan:
         paper=f"{DCRM_VIT} (1,064 patients)",
         paper_total=1_875,
     )
-    for row in read_rows(table, "id", "case", "pathology", "device"):
+    for row in read_rows(download, table, "id", "case", "pathology", "device"):
         name = stem(row["id"])
         device = row["device"].partition("@")[0].strip()
         if not (row["pathology"] and device):

@@ -20,7 +20,7 @@ def read(download: Download) -> Plan:
     masks = download.index(PICTURES, near=table, where=in_mask_folder)
     plan = Plan(_SITE, ONE_SITE)
     plan.expect(f"{DCRM_VIT} (38 patients)", {_SITE: 683})
-    for row in read_rows(table, "image", "label"):
+    for row in read_rows(download, table, "image", "label"):
         name = stem(row["image"])
         if not row["label"]:
             plan.left_out["without a label"] += 1

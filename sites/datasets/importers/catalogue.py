@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsim.errors import InputError, first_few, suggest
+from fedsim.text import known_encoding
 from sites.datasets.importers import (
     acdc,
     bus_bra,
@@ -50,6 +51,7 @@ class Options:
     by_tag: str | None
     cut_dates: list[str]
     deal: int | None
+    encoding: str | None = None
 
 
 def plan_import(dataset: str, source: Path, options: Options) -> Plan:
@@ -60,16 +62,20 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
         raise InputError(f"--variant is for {' and '.join(_VARIANTS)}, not {name}. Leave it out.")
     if not source.is_dir():
         raise InputError(f"{source} is not a folder. Unpack the download and give its folder.")
+    try:
+        known_encoding(options.encoding or "utf-8")
+    except ValueError as error:
+        raise InputError(f"--encoding: {error}.") from None
     cut = options.by_column, options.by_tag, options.cut_dates, options.deal
     if name == "site":
-        return one_site.read(source, *cut)
+        return one_site.read(source, *cut, options.encoding)
     if cut != (None, None, [], None):
         raise InputError(
             f"--by-column, --by-tag, --cut-date and --deal are not for {name}. Import it without "
             "them, then split one of its sites with: fedsim import site"
         )
     read = _importer(name, options.variant)
-    plan = read(download := Download(source))
+    plan = read(download := Download(source, options.encoding))
     plan.notes += download.notes
     if any(plan.sites.values()):
         return plan

@@ -38,6 +38,10 @@ def import_dataset(
         int | None,
         Option(metavar="N", min=2, max=200, help="site: deal its patients at random into N sites."),
     ] = None,
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Of tables that are not in UTF-8, as windows-1251 or gbk."),
+    ] = None,
 ) -> None:
     """Turn a download into a federation, without copying its images."""
     from sites.datasets.importers.catalogue import Options, plan_import
@@ -46,5 +50,6 @@ def import_dataset(
 
     source, dest = source.expanduser().resolve(), dest.expanduser().resolve()
     check_destination(dest, source)
-    plan = plan_import(dataset, source, Options(variant, by_column, by_tag, cut_dates or [], deal))
+    options = Options(variant, by_column, by_tag, cut_dates or [], deal, encoding)
+    plan = plan_import(dataset, source, options)
     print_summary(plan, write_federation(plan, dest), dest)

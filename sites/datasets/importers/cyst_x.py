@@ -29,7 +29,7 @@ def read(download: Download, sequence: str = "t1") -> Plan:
     else:
         plan.sites = {centre: [] for centre in _PAPER}
     images, masks = _volumes(download, table, sequence, plan)
-    for name, risk in _risks(table):
+    for name, risk in _risks(download, table):
         centre = _CENTRES.get(re.split(r"[^a-z]", name.lower(), maxsplit=1)[0])
         label = _RISKS.get(risk.removesuffix(".0"))
         if not label:
@@ -46,8 +46,8 @@ def read(download: Download, sequence: str = "t1") -> Plan:
 VARIANTS = {sequence: partial(read, sequence=sequence) for sequence in ("t1", "t2")}
 
 
-def _risks(table: Path) -> list[tuple[str, str]]:
-    header, *rows = read_grid(table)
+def _risks(download: Download, table: Path) -> list[tuple[str, str]]:
+    header, *rows = read_grid(download, table)
     if _RISK_COLUMN in header:
         place = header.index(_RISK_COLUMN)
     elif len(header) > _RISK_PLACE:

@@ -18,8 +18,10 @@ _MOST_FILES = 2_000_000
 class Download:
     """Names match without regard to letter case, which tables and archives rarely agree on."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, encoding: str | None = None) -> None:
         self.root = root
+        self.encoding = encoding
+        """Of its text files, where the user stated one."""
         self.files = _list_files(root)
         """Shallowest first, and by name within a folder."""
         self.notes: list[str] = []

@@ -17,7 +17,7 @@ def read(download: Download) -> Plan:
         paper=f"{DCRM_VIT} (1,792 patients)",
         paper_total=12_400,
     )
-    for row in read_rows(table, "image_name", "patient_num", "plane", "us_machine"):
+    for row in read_rows(download, table, "image_name", "patient_num", "plane", "us_machine"):
         if not (row["plane"] and row["us_machine"]):
             plan.left_out["without a plane or a scanner"] += 1
         elif image := images.get(stem(row["image_name"])):

@@ -74,15 +74,15 @@ def _by_plane(download: Download) -> Plan:
     )
     if not images:
         raise download.lacks("images in AC_PLANE, BPD_PLANE, FL_PLANE or NO_PLANE")
-    plan = Plan("FPUS23 plane", ONE_SITE, groups="groups")
+    plan = Plan("FPUS23 plane", ONE_SITE, groups="streams")
     for name, image in images.items():
         stream = _STREAM.search(name)
         label = folder_name(image).replace("_", " ")
-        plan.add(_SITE, Entry(image, label, stream[0] if stream else name))
+        plan.add(_SITE, Entry(image, label, stream[0] if stream else ""))
     if loose := sum(not _STREAM.search(name) for name in images):
         plan.notes.append(
-            f"Images that name no stream: {loose:,}. Their near-copies can fall in both training "
-            "and test, which inflates the scores."
+            f"Images that name no stream: {loose:,}. They are split by image, so near-copies can "
+            "fall in both training and test, which inflates the scores."
         )
     return plan
 

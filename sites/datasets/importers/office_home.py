@@ -10,9 +10,7 @@ _DOMAINS = {site.lower().replace("-", ""): site for site in _PAPER}
 
 
 def read(download: Download) -> Plan:
-    plan = Plan(
-        "Office-Home", convention("the styles are as the DK-DDIL paper lists them"), groups="groups"
-    )
+    plan = Plan("Office-Home", convention("the styles are as the DK-DDIL paper lists them"))
     plan.expect(DK_DDIL, _PAPER)
     seen = set()
     for file in download.files:
@@ -20,7 +18,7 @@ def read(download: Download) -> Plan:
         name = folder_and_stem(file)
         if site and file.suffix.lower() in PICTURES and (site, name) not in seen:
             seen.add((site, name))
-            plan.add(site, Entry(file, file.parent.name.replace("_", " "), name))
+            plan.add(site, Entry(file, file.parent.name.replace("_", " "), ""))
     if not seen:
         raise download.lacks("Art, Clipart, Product or Real World, with images in class folders")
     return plan

@@ -1,6 +1,5 @@
 """Any one site, cut into several by a column, a DICOM tag, dates or chance."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from sites.datasets.importers import cuts
 from sites.datasets.importers.plan import Entry, Plan, convention
 from sites.datasets.importers.site_rows import SiteRow, rows_of
 from sites.errors import DataError
-from sites.federation import FILE_NAME, Columns, SiteSpec, read_federation
+from sites.federation import Columns, SiteSpec, federation_file, read_federation
 from sites.files import TABLE_NAMES, is_clutter
 from sites.imaging.headers import read_header
 from sites.labels import tidy_label
@@ -22,7 +21,12 @@ _LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM im
 
 
 def read(
-    source: Path, column: str | None, tag: str | None, cut_dates: list[str], deal: int | None
+    source: Path,
+    column: str | None,
+    tag: str | None,
+    cut_dates: list[str],
+    deal: int | None,
+    encoding: str | None,
 ) -> Plan:
     if sum(map(bool, (column, tag, cut_dates, deal))) != 1:
         raise InputError(
@@ -30,6 +34,7 @@ def read(
             "--cut-date DATE and --deal N."
         )
     spec, settings = _spec(source)
+    spec = spec.model_copy(update={"encoding": encoding or spec.encoding})
     plan = Plan(
         spec.name,
         "The order is a chronology: it follows the cut dates.",
@@ -37,7 +42,9 @@ def read(
         synthetic=spec.synthetic,
         structures=spec.structures,
         settings=settings,
-        site_keys=spec.model_dump(include={"group", "min_class_size"}, exclude_defaults=True),
+        site_keys=spec.model_dump(
+            include={"group", "min_class_size", "ids_in_names"}, exclude_defaults=True
+        ),
         no_columns=[role for role, name in spec.columns if name == ""],
     )
     cases = _present_cases(spec, plan)
@@ -68,7 +75,7 @@ def read(
     if any(entry.series_uid for entries in plan.sites.values() for entry in entries):
         plan.export = spec.path
     if loose := sum(not entry.patient_id for entries in plan.sites.values() for entry in entries):
-        plan.notes.append(f"Cases without a patient id: {loose:,}. Each is split on its own.")
+        plan.notes.append(f"Cases without a patient id: {loose:,}. They are split by image.")
     return plan
 
 
@@ -76,7 +83,7 @@ def _spec(source: Path) -> tuple[SiteSpec, dict[str, Any]]:
     """As its federation describes it, if it is in one; and that federation's settings."""
     folder = _site_folder(source)
     for holder in (folder, folder.parent):
-        if (holder / FILE_NAME).is_file():
+        if federation_file(holder):
             federation = read_federation(holder)
             sites = federation.sites
             for spec in sites:
@@ -98,7 +105,7 @@ def _site_folder(source: Path) -> Path:
         if len(children) != 1 or not children[0].is_dir():
             break
         folder = children[0]
-        if any((folder / name).is_file() for name in (*TABLE_NAMES, FILE_NAME)):
+        if federation_file(folder) or any((folder / name).is_file() for name in TABLE_NAMES):
             return folder
     return source
 
@@ -106,19 +113,15 @@ def _site_folder(source: Path) -> Path:
 def _present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
     listing = survey(spec)
     if listing.problems:
-        raise DataError(listing.problems)
+        advice = "Here, --encoding NAME states it too."
+        raise DataError(listing.problems, advice * any("encoding =" in p for p in listing.problems))
     for reason, count in listing.left_out.items():
         plan.left_out[_LEFT_OUT.get(reason, reason)] += count
     plan.notes += listing.notes
     if listing.unreadable:
         plan.notes.append(f"Damaged files: {len(listing.unreadable):,}. {listing.unreadable[0]}")
-    cases = []
-    for case in listing.cases:
-        # Unlike Path.exists, this takes a name that is too long for one that is not there.
-        if case.parts or os.path.lexists(spec.path / case.file):
-            cases.append(case)
-        else:
-            plan.not_found.append(case.file)
+    plan.not_found += sorted(listing.missing)
+    cases = [case for case in listing.cases if case.file not in listing.missing]
     if not cases:
         raise InputError(
             f"Looked in {spec.path} for its images ({first_few(plan.not_found, 3)}), and found "
@@ -139,9 +142,10 @@ def _further_columns(table: Table | None) -> dict[str, int]:
 def _entry(case: Case, spec: SiteSpec, row: SiteRow | None, further: dict[str, int]) -> Entry:
     file, series_uid = spec.path / case.file, ""
     if case.parts:
-        header = read_header(first := spec.path / case.parts[0])
-        series_uid = header.series_uid if header else ""
-        # Slices without a UID were grouped by their folder.
+        first, last = spec.path / case.parts[0], spec.path / case.parts[-1]
+        uids = {header.series_uid for header in map(read_header, (first, last)) if header}
+        series_uid = uids.pop() if len(uids) == 1 else ""
+        # Slices without a common UID were grouped by their folder.
         file = file if series_uid else first.parent
     day = case.acquired.isoformat() if case.acquired else ""
     return Entry(
@@ -153,6 +157,7 @@ def _entry(case: Case, spec: SiteSpec, row: SiteRow | None, further: dict[str, i
         acquired=row.typed_date if row and len(row.days) > 1 else day,
         split=case.split or "",
         series_uid=series_uid,
+        together=case.together,
         extras={name: row.cells[place] for name, place in further.items()} if row else {},
     )
 

@@ -14,13 +14,13 @@ class Entry:
     file: Path
     label: str
     patient_id: str
-    """The patient, or else the lesion, stream or image. Public data sets never leave it blank:
-    the split would then follow the file's path, and differ between two copies of a download."""
+    """The patient, or else the lesion or stream. Blank where the data set names none."""
     mask: Path | None = None
     acquired: str = ""
     split: str = ""
     series_uid: str = ""
     """Stands in for `file` where a DICOM series may share its folder with others."""
+    together: str = ""
     extras: dict[str, str] = field(default_factory=dict)
 
 

@@ -5,26 +5,28 @@ from itertools import islice, zip_longest
 from pathlib import Path
 
 from fedsim.errors import InputError, first_few
+from sites.datasets.importers.download import Download
 from sites.labels import is_blank
-from sites.tables.sheets import Line, read_sheets
+from sites.tables.lines import UNCALCULATED, Line
+from sites.tables.sheets import read_sheets
 
 _HEADER_WITHIN = 100
 
 
-def read_rows(path: Path, *needed: str) -> list[dict[str, str]]:
+def read_rows(download: Download, path: Path, *needed: str) -> list[dict[str, str]]:
     """The rows below the header that has the `needed` columns. Names are in lower case."""
-    header, *rows = read_grid(path, *needed)
+    header, *rows = read_grid(download, path, *needed)
     return [dict(zip_longest(header, row[: len(header)], fillvalue="")) for row in rows]
 
 
-def read_grid(path: Path, *needed: str) -> list[list[str]]:
+def read_grid(download: Download, path: Path, *needed: str) -> list[list[str]]:
     """The first row with several cells, the `needed` among them, and the rows below it."""
     widest: list[str] = []
-    for sheet in read_sheets(path):
+    for sheet in read_sheets(path, download.encoding, "with --encoding"):
         for line in _top(sheet.lines):
             header = [" ".join(cell.lower().split()) for cell in line.cells]
             if sum(map(bool, header)) > 1 and set(needed) <= set(header):
-                return [header, *(below.cells for below in sheet.lines)]
+                return [header, *(_cells(path, below) for below in sheet.lines)]
             widest = max(widest, header, key=len)
     lacking = [name for name in needed if name not in widest] or ["of labels"]
     raise InputError(
@@ -37,6 +39,12 @@ def pick(row: Mapping[str, str], **columns: str) -> dict[str, str]:
     """Optional cells under new names."""
     cells = {name: row.get(column, "") for name, column in columns.items()}
     return {name: "" if is_blank(cell) else cell for name, cell in cells.items()}
+
+
+def _cells(path: Path, line: Line) -> list[str]:
+    if UNCALCULATED in line.doubts.values():
+        raise InputError(f"{path}, line {line.number}: a cell {UNCALCULATED}.")
+    return line.cells
 
 
 def _top(lines: Iterator[Line]) -> Iterator[Line]:

@@ -9,6 +9,7 @@ from sites.dates import parse_dates
 from sites.federation import SiteSpec
 from sites.listing import Listing
 from sites.pacs import Export
+from sites.tables.cells import readable_lines
 from sites.tables.choice import choose_table
 from sites.tables.columns import Table, read_table
 from sites.tables.finder import FileFinder
@@ -31,7 +32,7 @@ def rows_of(cases: list[Case], spec: SiteSpec) -> tuple[Table | None, dict[str, 
         return None, {}
     table = read_table(path, spec)
     rows = read_rows(table, spec, unheard)
-    cells = {line.number: line.cells + [""] * len(table.header) for line in table.lines}
+    cells = {line.number: line.cells for line in readable_lines(table, (), spec)}
     days = parse_dates((row.date for row in rows if row.date), spec.date_order)
     export = Export(spec.path, unheard) if any(row.keys for row in rows) else None
     by_file: dict[str, SiteRow] = {}

@@ -27,12 +27,17 @@ def print_summary(plan: Plan, folders: dict[str, str], dest: Path) -> None:
 
 
 def _patients(entries: Sequence[Entry]) -> int:
-    return len({entry.patient_id or entry.file for entry in entries})
+    return len({entry.patient_id for entry in entries} - {""})
 
 
 def _counts(entries: Sequence[Entry], patients: int, paper: int | None) -> list[str]:
     classes = len({entry.label for entry in entries if entry.label})
-    return [f"{patients:,}", str(classes), f"{len(entries):,}", f"{paper:,}" if paper else "-"]
+    return [
+        f"{patients:,}" if patients else "-",
+        str(classes),
+        f"{len(entries):,}",
+        f"{paper:,}" if paper else "-",
+    ]
 
 
 def _paper_line(plan: Plan) -> str:

@@ -1,6 +1,7 @@
 """Write a plan as a federation, whole or not at all."""
 
 import csv
+import os
 import re
 import shutil
 import textwrap
@@ -13,6 +14,7 @@ from fedsim.errors import InputError
 from sites.datasets.importers.names import folder_names
 from sites.datasets.importers.plan import Entry, Plan
 from sites.federation import FILE_NAME
+from sites.labels import names_no_class
 
 _FORMULA = re.compile(r"[=@]|[+-](?!\d+(\.\d+)?$)")
 
@@ -35,7 +37,9 @@ def write_federation(plan: Plan, dest: Path) -> dict[str, str]:
     try:
         for site, folder in folders.items():
             (partial / folder).mkdir(parents=True)
-            _write_table(partial / folder / "labels.csv", plan.sites[site])
+            _write_table(
+                partial / folder / "labels.csv", plan.sites[site], plan.export or dest / folder
+            )
         description = _description(plan, list(folders.values()), dest)
         (partial / FILE_NAME).write_text(description, encoding="utf-8")
         if existed:
@@ -66,29 +70,32 @@ def _move_all(names: list[str], partial: Path, dest: Path) -> None:
 
 def _description(plan: Plan, order: list[str], dest: Path) -> str:
     comment = [
-        "Written by `fedsim import`. The tables point at the original images: if those move, "
-        "import again.",
+        "Written by `fedsim import`. The paths lead from here to the original images: move both "
+        "together, or import again.",
         plan.order_note,
     ]
     lines = [f"# {line}\n" for text in comment for line in textwrap.wrap(_printable(text), 98)]
     content: dict[str, object] = {"name": _printable(plan.name)[:200], "order": order}
     if plan.synthetic:
         content["synthetic"] = True
+    labels = {entry.label for entries in plan.sites.values() for entry in entries}
+    if plain := sorted(label for label in labels if label and names_no_class(label)):
+        content["aliases"] = {label: label for label in plain}
     if plan.structures:
         content["structures"] = plan.structures
     if plan.settings:
         content["settings"] = plan.settings
-    if sites := {site: keys for site in order if (keys := _site_keys(plan, dest / site))}:
+    if sites := {site: keys for site in order if (keys := _site_keys(plan, site, dest))}:
         content["sites"] = sites
     return "".join(lines) + tomli_w.dumps(content)
 
 
-def _site_keys(plan: Plan, folder: Path) -> dict[str, object]:
+def _site_keys(plan: Plan, site: str, dest: Path) -> dict[str, object]:
     keys = dict(plan.site_keys)
     if plan.hospital:
         keys["hospital"] = _printable(plan.hospital)[:200]
     if plan.export:
-        keys |= {"path": plan.export.as_posix(), "table": (folder / "labels.csv").as_posix()}
+        keys |= {"path": _relative(plan.export, dest), "table": f"{site}/labels.csv"}
     if off := {"label", "mask", "acquired", "split"}.intersection(plan.no_columns):
         keys["columns"] = dict.fromkeys(sorted(off), "")
     return keys
@@ -98,8 +105,8 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _write_table(path: Path, entries: list[Entry]) -> None:
-    rows = [_cells(entry) for entry in entries]
+def _write_table(path: Path, entries: list[Entry], site: Path) -> None:
+    rows = [_cells(entry, site) for entry in entries]
     filled = {column for row in rows for column, cell in row.items() if cell}
     filled |= {"file", "patient_id"}
     columns = [name for name in dict.fromkeys(n for row in rows for n in row) if name in filled]
@@ -109,13 +116,22 @@ def _write_table(path: Path, entries: list[Entry]) -> None:
         writer.writerows(rows)
 
 
-def _cells(entry: Entry) -> dict[str, str]:
+def _relative(path: Path, folder: Path) -> str:
+    try:
+        name = Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # Windows has no way from one drive to another.
+        return path.as_posix()
+    return _as_text(name, "./")
+
+
+def _cells(entry: Entry, site: Path) -> dict[str, str]:
     cells = {
-        "file": "" if entry.series_uid else entry.file.as_posix(),
+        "file": "" if entry.series_uid else _relative(entry.file, site),
         # fedsim strips the space on reading, whereas an apostrophe would change a class or an id.
         "label": _as_text(entry.label, " "),
         "patient_id": _as_text(entry.patient_id, " "),
-        "mask": entry.mask.as_posix() if entry.mask else "",
+        "together": _as_text(entry.together, " "),
+        "mask": _relative(entry.mask, site) if entry.mask else "",
         "acquired": _as_text(entry.acquired, " "),
         "split": entry.split,
         "series_uid": entry.series_uid,

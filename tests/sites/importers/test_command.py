@@ -100,7 +100,7 @@ def test_of_two_copies_the_table_and_its_own_images_are_read(source, imported):
     (source / "b/deep/down").mkdir(parents=True)
     (source / "b/Images").rename(source / "b/deep/down/Images")
     result = imported("bus-bra")
-    assert all(Path(row["file"]).is_relative_to(source / "b") for row in result.everything)
+    assert all(row["file"].startswith("../../downloads/b/") for row in result.everything)
     assert "namesake" in result.out
 
 

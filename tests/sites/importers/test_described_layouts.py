@@ -7,7 +7,6 @@ import pytest
 
 from fedsim.errors import InputError
 from sites.manifest import list_cases
-from sites.masks import MaskValues, make_legend
 from tests.sites.importers.layouts import touch, workbook, write
 
 
@@ -212,9 +211,7 @@ def test_mm_whs_is_cut_by_modality(source, imported):
     assert result.sizes == [("CT", 1), ("MR", 1)]
     assert result.rows["MR"][0]["mask"].endswith("mr_train_1001_label.nii.gz")
     assert "Left out 1 row without a mask" in result.out
-    mask = MaskValues(frozenset({"420", "421"}), bright=True, soft=False, tones=frozenset())
-    legend = make_legend(result.specs["MR"], [mask])
-    assert legend.names["420"] == legend.names["421"] == "left atrium"
+    assert {420, 421} <= set(result.specs["MR"].structures["left atrium"])
 
 
 @pytest.mark.parametrize("real", ["Real World", "Real_World"])

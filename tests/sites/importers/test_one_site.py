@@ -1,3 +1,4 @@
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ def test_a_column_gives_sites_in_order_of_their_dates(north, imported):
     assert {spec.hospital for spec in result.specs.values()} == {"north"}
     case = list_cases(result.specs["Ward-B"])[0]
     assert (case.label, case.patient_id, str(case.acquired)) == ("benign", "007", "2021-06-30")
-    assert Path(case.file).samefile(north / "images/a.png")
+    assert (result.specs["Ward-B"].path / case.file).samefile(north / "images/a.png")
     assert result.rows["Ward-B"][0]["Note"] == "'=A1"
     for words in ("is a chronology", "1 row without a label", "1 row without a value", "found: 1"):
         assert words in result.out
@@ -171,3 +172,29 @@ def test_a_label_column_that_was_switched_off_stays_off(source, imported):
     touch(source / "north", [f"{name}.png" for name in "abmn"])
     result = imported("site", source / "north", by_column="ward")
     assert [case.label for case in list_cases(result.specs["A"])] == [""]
+
+
+def test_a_federation_moves_with_its_images(source, north, imported, tmp_path):
+    write(source / "pacs/labels.csv", "Accession,label,ward", "A0,ill,w0", "A1,well,w1")
+    for number, index in product(range(2), repeat=2):
+        tags = {"AccessionNumber": f"A{number}", "SeriesInstanceUID": f"1.2.{number}"}
+        dicom(source / f"pacs/IM{index}{number}", index, **tags)
+    for name in ("north", "pacs"):
+        imported("site", source / name, dest=f"cut-{name}", by_column="ward")
+    (moved := tmp_path / "moved").mkdir()
+    for name in ("downloads", "cut-north", "cut-pacs"):
+        (tmp_path / name).rename(moved / name.replace("cut-", "new-"))
+    for name, count in (("new-north", 3), ("new-pacs", 2)):
+        sites = read_federation(moved / name).sites
+        files = [s.path / (c.parts or [c.file])[0] for s in sites for c in list_cases(s)]
+        assert [file.exists() for file in files] == [True] * count
+
+
+def test_a_stated_encoding_ditto_marks_and_grades_survive_the_cut(source, imported):
+    text = "file,label,ward\na,-,\u5317\nb,-,ditto\nc,+,\u5357"
+    (source / "labels.csv").write_bytes(text.encode("gbk"))
+    touch(source, [f"{name}.png" for name in "abc"])
+    with pytest.raises(InputError, match="--encoding"):
+        imported("site", by_column="ward")
+    result = imported("site", by_column="ward", encoding="gbk")
+    assert [case.label for case in list_cases(result.specs["\u5317"])] == ["-", "-"]

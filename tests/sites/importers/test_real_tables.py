@@ -1,9 +1,7 @@
 from collections import Counter
 from pathlib import Path
 
-from fedsim.config import SplitSettings
 from sites.manifest import list_cases
-from sites.splits import split_cases
 from tests.sites.importers.layouts import real_listing, real_table, touch
 
 
@@ -32,12 +30,9 @@ def test_fetal_planes_has_four_scanners_whose_shared_patients_do_not_leak(source
     result = imported("fetal-planes")
     sizes = {"Voluson-E6": 5862, "Aloka": 5114, "Voluson-S10": 1082, "Other": 342}
     assert result.sizes == list(sizes.items())
-    placed = {
-        (case.patient_id, case.split)
-        for name, spec in result.specs.items()
-        for case in split_cases(list_cases(spec), SplitSettings(), 0, name, spec.hospital)
-    }
-    assert len(placed) == 1792
+    assert {spec.hospital for spec in result.specs.values()} == {"fetal-planes"}
+    cases = [case for spec in result.specs.values() for case in list_cases(spec)]
+    assert len({case.patient for case in cases}) == 1792
     assert len(labels(result.everything)) == 6
     assert {row["published_split"] for row in result.everything} == {"train", "test"}
 
@@ -77,6 +72,8 @@ def test_busi_takes_no_mask_for_an_image(source, imported):
     assert sum(row["further_masks"].count(".png") for row in rows) == 18
     patients = {Path(case.file).stem: case.patient for case in list_cases(result.specs["BUSI"])}
     assert patients["benign (433)"] == patients["malignant (145)"]
+    assert len(set(patients.values())) == 779
+    assert not any(case.patient_id for case in list_cases(result.specs["BUSI"]))
 
 
 def test_skin_reads_ham10000_once_and_has_one_vocabulary(source, imported):

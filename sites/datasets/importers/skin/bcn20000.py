@@ -24,7 +24,7 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
             acquired=_day(row.get("capture_date", "")),
             extras=pick(row, age="age_approx", body_site="anatom_site_general", sex="sex"),
         )
-        for row in read_rows(table, "bcn_filename", "diagnosis", "lesion_id")
+        for row in read_rows(download, table, "bcn_filename", "diagnosis", "lesion_id")
     ]
 
 

@@ -24,5 +24,5 @@ def read(download: Download) -> list[Listed]:
             row["case_num"],
             extras=pick(row, sex="sex", body_site="location", subtype="diagnosis"),
         )
-        for row in read_rows(table, "case_num", "diagnosis", "derm")
+        for row in read_rows(download, table, "case_num", "diagnosis", "derm")
     ]

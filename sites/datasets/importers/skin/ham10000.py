@@ -23,5 +23,5 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
             mask=pictures.get(f"{stem(row['image_id'])}_segmentation"),
             extras=pick(row, age="age", body_site="localization", sex="sex", origin="dataset"),
         )
-        for row in read_rows(table, "lesion_id", "image_id", "dx")
+        for row in read_rows(download, table, "lesion_id", "image_id", "dx")
     ]

@@ -20,7 +20,9 @@ def read_training(download: Download, pictures: dict[str, Path]) -> dict[str, li
         metadata = _metadata(download, "ISIC_2019_Training_Metadata")
         if not metadata:
             raise download.lacks("ISIC_2019_Training_Metadata.csv, which tells the sites apart")
-        for row in _join(truth, read_rows(metadata, "image", "lesion_id"), pictures):
+        for row in _join(
+            download, truth, read_rows(download, metadata, "image", "lesion_id"), pictures
+        ):
             sites[_SITES.get(row.lesion[:3].upper(), "MSK")].append(row)
     return sites
 
@@ -30,7 +32,9 @@ def read_test(download: Download, pictures: dict[str, Path]) -> list[Listed]:
     if not truth:
         return []
     metadata = _metadata(download, "ISIC_2019_Test_Metadata")
-    return _join(truth, read_rows(metadata, "image") if metadata else [], pictures)
+    return _join(
+        download, truth, read_rows(download, metadata, "image") if metadata else [], pictures
+    )
 
 
 def _metadata(download: Download, name: str) -> Path | None:
@@ -39,10 +43,12 @@ def _metadata(download: Download, name: str) -> Path | None:
     return download.find(f"{name}.csv", *copies)
 
 
-def _join(truth: Path, metadata: list[dict[str, str]], pictures: dict[str, Path]) -> list[Listed]:
+def _join(
+    download: Download, truth: Path, metadata: list[dict[str, str]], pictures: dict[str, Path]
+) -> list[Listed]:
     about = {_plain(row["image"]): row for row in metadata}
     listed = []
-    for row in read_rows(truth, "image", "mel", "nv"):
+    for row in read_rows(download, truth, "image", "mel", "nv"):
         name = _plain(row["image"])
         facts = about.get(name, {})
         extras = pick(facts, age="age_approx", body_site="anatom_site_general")

@@ -15,7 +15,9 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
     if not truth:
         return []
     metadata = download.require("MILK10k_Training_Metadata.csv", "metadata.csv")
-    labels = {row["lesion_id"]: one_hot_diagnosis(row) for row in read_rows(truth, "lesion_id")}
+    labels = {
+        row["lesion_id"]: one_hot_diagnosis(row) for row in read_rows(download, truth, "lesion_id")
+    }
     return [
         Listed(
             row["isic_id"],
@@ -26,6 +28,6 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
                 row, age="age_approx", body_site="site", sex="sex", skin_tone="skin_tone_class"
             ),
         )
-        for row in read_rows(metadata, "lesion_id", "image_type", "isic_id")
+        for row in read_rows(download, metadata, "lesion_id", "image_type", "isic_id")
         if row["image_type"].lower() == "dermoscopic"
     ]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedsim.errors import InputError
+from fedsim.text import read_text
 from sites.datasets.importers.download import Download, stem
 from sites.datasets.importers.rows import read_rows
 from sites.datasets.importers.skin.listing import Listed
@@ -10,6 +11,7 @@ from sites.datasets.importers.skin.vocabulary import diagnosis
 
 TABLES = ("PH2_dataset.txt", "PH2_dataset.xlsx")
 
+_PUBLISHED_IN = "latin-1"
 _KINDS = {"0": "common nevus", "1": "atypical nevus", "2": "melanoma"}
 
 
@@ -17,7 +19,7 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
     table = download.find(*TABLES)
     if not table:
         return []
-    kinds = _in_text(table) if table.suffix.lower() == ".txt" else _in_workbook(table)
+    kinds = (_in_text if table.suffix.lower() == ".txt" else _in_workbook)(download, table)
     if not kinds:
         raise InputError(f"{table} has no row for an image such as IMD002. Download it again.")
     return [
@@ -25,7 +27,7 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
             name,
             pictures.get(stem(name)),
             diagnosis(kind),
-            name,
+            "",
             mask=pictures.get(f"{stem(name)}_lesion"),
             extras={"subtype": kind},
         )
@@ -33,17 +35,17 @@ def read(download: Download, pictures: dict[str, Path]) -> list[Listed]:
     ]
 
 
-def _in_text(table: Path) -> list[tuple[str, str]]:
-    lines = table.read_text(encoding="latin-1").splitlines()
+def _in_text(download: Download, table: Path) -> list[tuple[str, str]]:
+    lines = read_text(table, download.encoding or _PUBLISHED_IN).splitlines()
     rows = [[cell.strip() for cell in line.replace("||", "|").split("|")[1:]] for line in lines]
     return [
         (row[0], _KINDS.get(row[2], "")) for row in rows if len(row) > 2 and row[0][:3] == "IMD"
     ]
 
 
-def _in_workbook(table: Path) -> list[tuple[str, str]]:
+def _in_workbook(download: Download, table: Path) -> list[tuple[str, str]]:
     found = []
-    for row in read_rows(table, "image name", *_KINDS.values()):
+    for row in read_rows(download, table, "image name", *_KINDS.values()):
         if row["image name"].startswith("IMD"):
             marked = [kind for kind in _KINDS.values() if row[kind].lower() == "x"]
             found.append((row["image name"], marked[0] if len(marked) == 1 else ""))

@@ -1,6 +1,6 @@
 """Whichever of the seven sources are there, in the paper's order and with no image twice."""
 
-from sites.datasets.importers.download import PICTURES, Download, outside_mask_folder, stem
+from sites.datasets.importers.download import PICTURES, Download, outside_mask_folder
 from sites.datasets.importers.plan import DK_DDIL, Entry, Plan, convention
 from sites.datasets.importers.skin import bcn20000, derm7pt, ham10000, isic, milk10k, ph2
 from sites.datasets.importers.skin.listing import Listed
@@ -42,9 +42,8 @@ def read(download: Download) -> Plan:
             elif not row.image:
                 plan.not_found.append(row.name)
             else:
-                lesion = row.lesion or stem(row.name)
                 entry = Entry(
-                    row.image, row.label, lesion, row.mask, row.acquired, extras=row.extras
+                    row.image, row.label, row.lesion, row.mask, row.acquired, extras=row.extras
                 )
                 plan.add(site, entry)
     _warn_of_leaks(plan, sites)
@@ -89,7 +88,7 @@ def _warn_of_leaks(plan: Plan, sites: dict[str, list[Listed]]) -> None:
     for site, rows in sites.items():
         if loose := sum(bool(row.image and row.label and not row.lesion) for row in rows):
             plan.notes.append(
-                f"Images of {site} that name no lesion: {loose:,}. Each is split on its own."
+                f"Images of {site} that name no lesion: {loose:,}. Each is split by image."
             )
     if plan.sites["HAM10000"] and plan.sites["MILK10k"]:
         plan.notes.append(
