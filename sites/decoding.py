@@ -11,7 +11,7 @@ from sites.imaging.memory import is_out_of_memory, one_scan
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-READERS = 4
+_READERS = 4
 _QUEUED = 256
 
 
@@ -33,7 +33,7 @@ def decode_each(items: Sequence[Item], work: Callable[[Item], Result]) -> Iterat
 
     for start in range(0, len(items), _QUEUED):
         batch = items[start : start + _QUEUED]
-        with ThreadPoolExecutor(READERS) as readers:
+        with ThreadPoolExecutor(_READERS) as readers:
             attempts = list(readers.map(attempt, batch))
         for item, done in zip(batch, attempts, strict=True):
             yield done[0] if done else work(item)

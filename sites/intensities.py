@@ -24,7 +24,7 @@ def brightness(scan: Scan, settings: ImageSettings) -> NDArray[np.float32]:
     pixels = scan.pixels if scan.is_volume else one_frame(scan.pixels, settings)
     padding = _padding(standing(scan, settings), settings)
     if padding is not None and not scan.is_volume:
-        padding = padding.any(0)
+        padding = np.asarray(padding.any(0))
     black, white = _fixed_range(scan, settings) or _percentiles(pixels, padding, settings)
     scaled = pixels - black  # The one copy of what may be a very large picture.
     scaled /= (white - black) or 1

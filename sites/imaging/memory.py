@@ -41,8 +41,8 @@ class OutOfMemoryError(RunError, MemoryError):
     @classmethod
     def reading(cls, path: Path, figures: str = "") -> "OutOfMemoryError":
         return cls(
-            f"There is not enough memory to read {path}{figures}. Nothing is wrong with the file: "
-            "close other programs, give fedsim more memory, or save the image smaller."
+            f"There is not enough memory to read {path}{figures}. "
+            "Close other programs, give fedsim more memory, or save the image smaller."
         )
 
 

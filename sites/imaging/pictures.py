@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from fedsim.errors import InputError
 from sites.imaging.deep_pictures import (
@@ -46,7 +46,7 @@ def read_picture(path: Path, format: str, version: int = 2) -> Scan:
                 scan = read_deep_tiff(path)
             else:
                 scan = _read(path, stored, version)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         if format not in ("JPEG", "TIFF"):
             raise ValueError(f"its {format} header cannot be read") from error
         scan = read_deep_tiff(path) if format == "TIFF" else read_deep_jpeg(path)
