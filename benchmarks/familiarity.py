@@ -26,7 +26,7 @@ from sites.cache_folder import cache_folder
 from sites.dataset import Dataset
 from sites.features import FeatureCache
 from sites.federation import read_federation
-from sites.manifest import build_manifest
+from sites.gate import admit_site
 from sites.site import shared_backbone
 
 Splits = dict[str, Cases]
@@ -38,7 +38,7 @@ def read_sites(folder: Path, settings: Settings) -> dict[str, Splits]:
     backbone, cache, sites = shared_backbone(settings, "auto"), cache_folder() / "features", {}
     for spec in read_federation(folder).sites:
         features = FeatureCache(cache, spec.path, backbone, settings)
-        manifest = build_manifest(spec, settings, features.known)
+        manifest = admit_site(spec, settings, cache.parent).manifest
         data = Dataset(spec.path, manifest, features, cache / "derived", settings)
         classes = taught(manifest.counts("train"), settings.min_class_size)
         labels = sorted({case.label for case in manifest.cases})

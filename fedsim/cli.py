@@ -20,12 +20,14 @@ from sites.check.command import check
 from sites.datasets.importers.command import import_dataset
 from sites.inference.command import evaluate, predict, zero_shot
 from sites.node.command import app as site
+from sites.splits.command import split
 
 app = new_app("Hospitals teach one imaging model in turn, without sharing or keeping images.")
 app.command()(run)
 app.command()(compare)
 app.command()(repeat)
 app.command()(check)
+app.command()(split)
 app.command()(cache)
 app.command("import")(import_dataset)
 app.command()(export)

@@ -130,6 +130,8 @@ class Holdings(Header):
     training_cases: Count
     """Those that it will learn from."""
     splits: dict[SplitName, Count] = Field(min_length=3)
+    given_splits: list[SplitName] = Field([], max_length=3)
+    """Those that the site gives itself, if it gives every case one."""
     train: dict[Name, Count]
     validation: dict[Name, Count]
     test: dict[Name, Count]
@@ -141,6 +143,8 @@ class Holdings(Header):
     """Cases that are shown through the CT window."""
     unscaled: Count = 0
     """Cases whose files say neither what they are nor which values are black and white."""
+    stretched: Count = 0
+    """Cases that are scaled by their own percentiles, those included."""
     loops: Count = 0
     """Cine loops, for each of which one frame stands."""
     series: Name | None = None

@@ -3,12 +3,16 @@
 Every step reads what it needs from the journal, so a resumed run takes the very same path.
 """
 
+from dataclasses import replace
+
 from fedsim import protocol
+from fedsim.admission import check_federation
+from fedsim.config import Settings
 from fedsim.errors import first_few
 from fedsim.methods import build_method
-from fedsim.overrides import resolve_settings
+from fedsim.overrides import given_keys, resolve_settings
 from server import checks
-from server.errors import AbsentError
+from server.errors import AbsentError, failure_error
 from server.messenger import Messenger
 from server.plan import Plan
 from server.progress import Listener
@@ -37,17 +41,30 @@ def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> Non
     plan = Plan.of(run)
     roster = roster.model_copy(update={"sites": plan.present(roster.sites)})
     data = {name: site.data for name, site in plan.sites.items()}
-    request = protocol.Describe(run=run.id, parent=run.parent, settings=run.settings, data=data)
+    request = protocol.Describe(
+        run=run.id,
+        parent=run.parent,
+        settings=run.settings,
+        data=data,
+        trained=sorted(_trained(run, plan, settings)),
+    )
     listener.working("Checking the sites' images")
     sites = messenger.discover(
         request, roster.sites, lambda site: listener.working(f"Checked the images of {site}")
     )
+    new = {name: site for name, site in sites.items() if name not in plan.sites}
+    trimmed = {name: site for name, site in sites.items() if site.data != data.get(name, site.data)}
+    if new or trimmed:
+        given = () if run.sites else given_keys(run.options["values"])
+        ordered = roster.ordered or bool(run.sites)
+        everyone = plan.sites | sites
+        check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)
     checks.check_software(sites)
     checks.check_unchanged(plan.sites, sites)
-    if not (new := {name: site for name, site in sites.items() if name not in plan.sites}):
+    _record_trimmed(journal, run, trimmed, listener)
+    if not new:
         return
     checks.check_software(plan.sites | sites)
-    checks.check_federation(plan.sites | sites, settings)
     order = list(new)
     if not run.sites:
         joined = {name: site.joined for name, site in sites.items()}
@@ -62,6 +79,28 @@ def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> Non
     )
 
 
+def _record_trimmed(
+    journal: Journal, run: tables.Run, sites: checks.Descriptions, listener: Listener
+) -> None:
+    """A run that comes from another begins without the cases that a site has since removed."""
+    for row in (row for row in run.sites if row.name in sites):
+        if run.metrics or not run.parent:
+            raise failure_error([protocol.Failure(site=row.name, code="data_changed")])
+        site = sites[row.name]
+        with journal.workspace.writing() as session:
+            session.merge(replace(row, description=site.model_dump(mode="json")))
+        gone = sum(row.description["splits"].values()) - sum(site.splits.values())
+        listener.note(f"Left out: {gone} of the cases at {row.name}, which it no longer lists.")
+
+
+def _trained(run: tables.Run, plan: Plan, settings: Settings) -> set[str]:
+    """The sites that have done all their rounds."""
+    if not plan.sites:
+        return set()
+    rounds = build_method(settings, next(iter(plan.sites.values())).software.shape).rounds
+    return {row.site for row in run.rounds if row.number >= rounds}
+
+
 def _leave_out(journal: Journal, error: AbsentError) -> None:
     """Record that sites are asked nothing more, or raise if the run may not go on without them.
 
@@ -72,10 +111,7 @@ def _leave_out(journal: Journal, error: AbsentError) -> None:
     left = set(plan.present(run.federation["sites"])) - set(error.sites)
     if settings.absence.policy == "stop" or not left:
         raise error
-    rounds = 1
-    if plan.sites and not plan.joint:
-        rounds = build_method(settings, next(iter(plan.sites.values())).software.shape).rounds
-    taught = {row.site for row in run.rounds if row.number >= rounds}
+    taught = {row.site for row in run.rounds} if plan.joint else _trained(run, plan, settings)
     for stage in {row.stage for row in run.rounds if row.site in set(error.sites) - taught}:
         journal.forget_rounds(stage)
     stage = 1 + len({row.stage for row in run.metrics})

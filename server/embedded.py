@@ -5,21 +5,31 @@ It is the one part of the server that may import `sites`. The two still meet onl
 
 import shutil
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.methods import build_method, method_type
+from fedsim.overrides import given_keys
+from fedsim.protocol import Description, Failure
+from server.errors import failure_error
 from server.options import Options
+from server.plan import Plan
 from server.progress import Listener
-from server.schedules import Roster
+from server.schedules import Roster, order_sites
+from server.store.tables import Run
 from server.store.workspace import Workspace
-from sites.cache_folder import cache_folder
+from sites.cache_folder import cache_folder, in_use
 from sites.datasets.demos import demo_folder
 from sites.federation import SiteSpec, read_federation
+
+if TYPE_CHECKING:
+    from sites.gate import Admission, Kept
 
 
 @dataclass(frozen=True)
@@ -53,16 +63,19 @@ class Embedded:
             )
         return replace(self, sites=[site for site in self.sites if site.name in names])
 
-    def fingerprints(self, settings: Settings) -> dict[str, str]:
-        """What each site would now give as `Description.data`."""
-        from sites.manifest import build_manifest
+    def describe(self, settings: Settings, device: str) -> dict[str, Description]:
+        """What each site would say at the start of a run. Raises what the run would raise."""
+        from sites.site import described
 
-        # Only decoding tells which files a run would skip.
-        known = None if settings.skip_bad_files else False
-        return {
-            site.name: build_manifest(site, settings, lambda _: known).fingerprint()
-            for site in self.sites
-        }
+        holdings = self._admit(self.sites, settings, Listener()).holdings
+        check_federation(holdings, settings, ordered=self.roster.ordered)
+        joined = {name: site.joined for name, site in holdings.items()}
+        order_sites(settings.schedule, self.roster, joined, settings.seed)
+        return {name: described(site, settings, device) for name, site in holdings.items()}
+
+    def fingerprints(self, settings: Settings) -> dict[str, str]:
+        sites = self._admit(self.sites, settings, Listener()).holdings
+        return {name: site.data for name, site in sites.items()}
 
     def files_outside(self, settings: Settings) -> dict[str, Path]:
         """For each site that has any: one of its files that does not lie in its own folder."""
@@ -102,7 +115,10 @@ class Embedded:
             # Every site would refuse a bad backbone or setting alike. Say it once, and first.
             build_method(settings, shared_backbone(settings, device).shape)
             shared_clip(settings, device)
-            run_locally(create_server(listener), create_client(errors.__setitem__), nodes, config)
+            with in_use(self.cache):
+                self._settle(workspace.load(run_id), settings, listener)
+                client = create_client(errors.__setitem__)
+                run_locally(create_server(listener), client, nodes, config)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):
                 if isinstance(cause, InputError):
@@ -113,8 +129,59 @@ class Embedded:
         finally:
             release_backbone()
 
+    def _settle(self, run: Run, settings: Settings, listener: Listener) -> None:
+        """Split the sites that have no list of cases yet: together, so that copies meet."""
+        from sites.gate import kept_by
+        from sites.state import RunState
+
+        known = Plan.of(run).sites
+        kept = {
+            site.name: found
+            for site in self.sites
+            if site.name in known
+            and (
+                found := kept_by(run.id, site, self.cache) or kept_by(run.parent, site, self.cache)
+            )
+        }
+        if not (fresh := [site for site in self.sites if site.name not in kept]):
+            return
+        admission = self._admit(fresh, settings, listener, list(kept.values()))
+        admission.log_warnings()
+        if not known:
+            given = given_keys(self.settings | run.options["values"])
+            check_federation(admission.holdings, settings, ordered=self.roster.ordered, given=given)
+        for name, manifest in admission.manifests.items():
+            if name in known and known[name].data != manifest.fingerprint():
+                raise failure_error([Failure(site=name, code="data_changed")])
+            state = RunState(self.cache, run.id, name)
+            state.save_manifest(manifest, admission.sites[name].pictures)
+
+    def _admit(
+        self,
+        sites: list[SiteSpec],
+        settings: Settings,
+        listener: Listener,
+        kept: "Sequence[Kept]" = (),
+    ) -> "Admission":
+        from sites.gate import LookCache, admit, examine
+
+        examined = []
+        for site in sites:
+            listener.working(f"Checking the images of {site.name}")
+            examined.append(examine(site, settings, LookCache(self.cache, settings.image)))
+        admission = admit(examined, settings, self.cache, kept)
+        if errors := sorted(admission.errors().items()):
+            error = failure_error(
+                [Failure(site=name, code="bad_input", count=len(e.problems)) for name, e in errors]
+            )
+            for _, cause in errors:
+                error.add_note(str(cause))
+            raise error
+        return admission
+
 
 def forget_run(run_id: str, cache: Path | None) -> None:
-    """Remove what the sites kept for a run that will never go on."""
+    """Remove what the sites kept for a run that will never go on, with its case scores."""
     with suppress(InputError):
-        shutil.rmtree(cache_folder(cache) / "runs" / run_id, ignore_errors=True)
+        for kind in ("runs", "scores"):
+            shutil.rmtree(cache_folder(cache) / kind / run_id, ignore_errors=True)

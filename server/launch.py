@@ -9,9 +9,10 @@ from typing import Any, Protocol, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
-from fedsim.overrides import flatten, preset_values, resolve_settings
+from fedsim.overrides import flatten, given_keys, preset_values, resolve_settings
 from server.checks import check_deployable
 from server.embedded import Embedded, forget_run
+from server.errors import DivergedError, can_resume
 from server.options import Options
 from server.progress import Listener
 from server.schedules import Roster
@@ -91,6 +92,8 @@ def resume(
             _refuse_changes(run_id, resolve_settings(run.settings), own.demo, options)
             listener.note(f"Run {run_id} is finished already.")
             return run_id
+        if not can_resume(run.error):
+            raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
         own = moved(own, options)
         runtime, settings = _prepare(workspace, run_id, own, listener, open_runtime)
         _refuse_changes(run_id, settings, own.demo, options)
@@ -135,6 +138,11 @@ def _prepare(
         settings = resolve_settings(run.settings)
     else:
         settings = resolve_settings(runtime.settings | options.values, options.preset or "default")
+        for key in given_keys(options.values) & {*_CHANGEABLE} if not options.superlink else ():
+            raise InputError(
+                f"The setting {key} would do nothing: in a simulation no site stays away. "
+                "Leave it out, or give --superlink."
+            )
     if not isinstance(runtime, Embedded):
         check_deployable(settings)
     if run.settings:

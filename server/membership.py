@@ -4,17 +4,18 @@ The new run begins with copies of the stages that it keeps, and is then resumed 
 it calibrates and evaluates every stage anew, and does not need its parent again.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods import method_type
-from fedsim.overrides import resolve_settings
+from fedsim.overrides import flatten, resolve_settings
 from fedsim.protocol import Description
 from server import launch
-from server.checks import check_federation
 from server.embedded import forget_run
 from server.lineage import Change, Traces, heirs_of, joining, withdrawing
 from server.options import Options
@@ -25,6 +26,8 @@ from server.store import tables
 from server.store.journal import Journal
 from server.store.workspace import Workspace, new_run, new_run_id
 
+_CHANGEABLE = ("positive", "negative", "skip_bad_files", "image.modality")
+
 
 def join(
     workspace: Workspace,
@@ -34,7 +37,9 @@ def join(
     device: str,
     listener: Listener,
 ) -> str:
-    """`newcomer` is a site's name or its folder. `places` may say where folders have moved."""
+    """`newcomer` is a site's name or its folder. `places` may say where folders have moved, and
+    give the settings that a newcomer can make necessary.
+    """
     parent = _parent(workspace, run_id)
     options = launch.moved(Options.model_validate(parent.options), places)
     order, site = list(Plan.of(parent).sites), newcomer
@@ -47,7 +52,7 @@ def join(
     if site in order:
         raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
     child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
-    child.settings = parent.settings | {"schedule": "listed", "rotation": 0}
+    child.settings = _with_changes(parent, places.values) | {"schedule": "listed", "rotation": 0}
     return _carry_out(workspace, parent, child, device, listener)
 
 
@@ -61,12 +66,14 @@ def withdraw(
     *,
     retrain: bool,
 ) -> str:
-    """With `retrain`, `site` may also be one that has withdrawn before and left traces."""
+    """Without `retrain`, later sites keep what they inherited from it. With it, `site` may also
+    be one that has withdrawn in that way before.
+    """
     parent = _parent(workspace, run_id)
     sites, traces = Plan.of(parent).sites, _traces(parent)
     settings = resolve_settings(parent.settings)
     if site not in sites and not (retrain and site in traces):
-        again = "It has withdrawn already. Give --retrain to remove what others inherited from it."
+        again = "It has withdrawn already. Leave --no-retrain out to remove what others inherited."
         advice = again if site in traces else suggest(site, sites)
         raise InputError(f"Run {parent.id} has no site '{site}'. {advice}")
     if not (rest := {name: each for name, each in sites.items() if name != site}):
@@ -75,13 +82,13 @@ def withdraw(
             "Remove the run with 'fedsim runs delete'."
         )
     scoring = _scoring_left(settings, rest.values())
-    check_federation(rest, settings.model_copy(update=scoring))
+    check_federation(rest, settings.model_copy(update=scoring), members=rest)
     inherits = method_type(settings.method, settings.task).inherits
     heirs = [] if inherits == "nothing" else heirs_of(site, list(sites), traces)
     if heirs and inherits == "model" and not retrain:
         raise InputError(
             f"In the method '{settings.method}' {first_few(heirs)} went on training the model "
-            f"that '{site}' left, so its part cannot be taken out. Give --retrain."
+            f"that '{site}' left, so its part cannot be taken out. Leave --no-retrain out."
         )
     options = launch.moved(Options.model_validate(parent.options), places)
     guests = {name: folder for name, folder in options.guests.items() if name != site}
@@ -91,7 +98,16 @@ def withdraw(
     for name, left in scoring.items():
         if lost := [each for each in getattr(settings, name) if each not in left]:
             listener.note(f"Without {site}, the setting {name} loses {first_few(lost)}.")
-    return _carry_out(workspace, parent, child, device, listener)
+    try:
+        return _carry_out(workspace, parent, child, device, listener)
+    except InputError as error:
+        if heirs and retrain:
+            error.add_note(
+                f"{first_few(heirs)} inherited from {site}, and need their training images to "
+                "learn again without it. If those are gone, withdraw these sites first, from the "
+                f"last one back; or give --no-retrain, and part of what {site} taught remains."
+            )
+        raise
 
 
 def runs_holding(workspace: Workspace, site: str, *, besides: str) -> list[str]:
@@ -110,13 +126,39 @@ def _parent(workspace: Workspace, run_id: str | None) -> tables.Run:
     return run
 
 
+def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The parent's settings, with those that leave all that its sites learnt as it is."""
+    if not values:
+        return parent.settings
+    for key in sorted(values.keys() - _CHANGEABLE):
+        raise InputError(
+            f"A newcomer takes the settings of run {parent.id}, so leave out '{key}'. "
+            f"Only these may be given: {', '.join(_CHANGEABLE)}."
+        )
+    before = resolve_settings(parent.settings)
+    after = resolve_settings(flatten(before.model_dump(mode="json")) | values)
+    if after.negative and not after.positive:
+        raise InputError("negative would do nothing without positive. Give both, or neither.")
+    if (modality := after.image.modality) != before.image.modality:
+        other = "unscaled" if (modality or "").upper() == "CT" else "windowed"
+        alters = any(getattr(site, other) for site in Plan.of(parent).sites.values())
+        if alters or before.image.modality or before.image.version == 1:
+            raise InputError(
+                f"image.modality = {modality!r} could change how the images look that run "
+                f"{parent.id} learnt from. Leave it out, or start a new run."
+            )
+    return after.model_dump(mode="json")
+
+
 def _scoring_left(settings: Settings, sites: Collection[Description]) -> dict[str, list[str]]:
     """The settings that name classes and columns, as far as these sites can still be scored."""
     labels = {label for site in sites for label in site.classes}
     columns = {name for site in sites for name in site.subgroups}
     positive = [name for name in settings.positive if name in labels]
+    positive = positive if labels - {*positive} else []
     return {
-        "positive": positive if labels - {*positive} else [],
+        "positive": positive,
+        "negative": [name for name in settings.negative if positive and name in labels],
         "subgroups": [name for name in settings.subgroups if name in columns],
     }
 
@@ -157,10 +199,7 @@ def _carry_out(
         if not {row.site for row in run.rounds} & {*Change.model_validate(run.change).trained}:
             workspace.delete(run_id)
             forget_run(run_id, cache)
-            error.add_note(
-                f"No run was made. The settings are those of run {parent.id}, and only "
-                "'fedsim run' takes others."
-            )
+            error.add_note(f"No run was made, and run {parent.id} is as it was.")
         raise
 
 

@@ -18,6 +18,7 @@ from server.reports import Report, build_report
 from server.store.workspace import Workspace
 
 _MOVABLE = (*PATH_SETTINGS, "method")
+_DERIVED = {"intervals", "undefined", "patients"}
 _SAME = {
     "weights": "backbone weights",
     "preprocessing": "preprocessing",
@@ -72,7 +73,7 @@ def repeat(
 
 
 def verdict(record: Record, report: Report) -> str:
-    if report["stages"][: len(record.stages)] == record.stages:
+    if _scores(record.stages).items() <= _scores(report["stages"]).items():
         return f"Every score equals that of run {record.run}."
     before, now = (
         {"fedsim": software.get("version"), **software.get("libraries", {})}
@@ -81,6 +82,12 @@ def verdict(record: Record, report: Report) -> str:
     changed = [f"{name} was {before.get(name)}" for name in now if before.get(name) != now[name]]
     cause = ", ".join(changed) or "the device or the number of threads may have been another"
     return f"The results differ from those of run {record.run}, where {cause}."
+
+
+def _scores(stages: list[Report]) -> dict[str, str]:
+    """By dotted name. Intervals and the like are worked out anew by each version."""
+    values = flatten({str(number): stage for number, stage in enumerate(stages)})
+    return {k: json.dumps(v) for k, v in values.items() if _DERIVED.isdisjoint(k.split("."))}
 
 
 def _from_file(path: Path, now: Options) -> Record:

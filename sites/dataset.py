@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
 from fedsim.learning.cases import Cases
 from fedsim.model.backbone import Frozen
 from fedsim.model.clip import Clip
 from fedsim.tensors import Tensors, from_bytes, to_bytes
+from sites.cache_entry import Entry
 from sites.case import Case
 from sites.errors import DataChangedError
 from sites.features import FeatureCache, Source
@@ -47,7 +46,7 @@ class Dataset:
         self._folder, self._settings = folder, settings
 
     def cases(self, chosen: Sequence[Case], classes: list[str]) -> Cases:
-        """Labelled by their place in `classes`. Other structures count as background."""
+        """Labelled by their place in `classes`. Other structures are 0: none of these."""
         sources = [self._source(case) for case in chosen]
         self._features.fill(sources)
 
@@ -114,13 +113,18 @@ class Dataset:
     def _cached(self, case: Case, key: object, compute: Callable[[], Tensors]) -> Tensors:
         digest = self.manifest.digests[case.file]
         name = fingerprint(digest, preprocessing_fingerprint(self._settings), key)
-        path = self._folder / name[:2] / f"{name}.safetensors"
+        entry = Entry(self._folder, f"{name[:2]}/{name}.safetensors")
+        if (tensors := entry.tensors()) is not None:
+            return tensors
         try:
-            return from_bytes(path.read_bytes())
-        except (FileNotFoundError, SafetensorError):
-            content = to_bytes(compute())
-            write_atomically(path, content, durable=False)
-            return from_bytes(content)
+            tensors = compute()
+        except DataChangedError:
+            # What fedsim 0.2 kept has no checksum, and must do where the image is gone.
+            if self._settings.image.version > 1 or not (tensors := entry.tensors(unchecked=True)):
+                raise
+            return tensors
+        entry.save_tensors(tensors, durable=False)
+        return from_bytes(to_bytes(tensors))
 
     def _source(self, case: Case) -> Source:
         return Source(case, self.manifest.digests[case.file], self.manifest.is_volume)

@@ -1,27 +1,18 @@
 """A site's cases as a run first found them: checked, split and fingerprinted."""
 
-import logging
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
 from datetime import date
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from fedsim import protocol
 from fedsim.config import Settings
-from fedsim.errors import InputError, first_few
 from fedsim.fingerprints import fingerprint
-from sites.case import Case, Split
-from sites.decoding import inspect_each, mixed_dimensions
-from sites.errors import DataChangedError, DataError
+from sites.case import SPLITS, Case, Split
+from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.masks import Legend, MaskValues, inspect_mask, make_legend
-from sites.reading import case_fingerprint, mask_fingerprint, read_case
-from sites.splits import split_cases
+from sites.masks import Legend
 from sites.survey import survey
-
-SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
 
 
 class Masks(BaseModel):
@@ -40,9 +31,17 @@ class Manifest(BaseModel):
     """In segmentation."""
     is_volume: bool = False
     left_out: dict[str, int] = {}
-    """How many rows or files were "unlabelled", "unmatched" or "unreadable", where any were."""
+    """How many were "unlabelled", "unmatched", "unreadable", "copies" or "removed", if any."""
     earliest_at_most: date | None = None
     """Where day and month cannot be told apart: the latest that `earliest` can truly be."""
+    modalities: dict[str, int] = {}
+    scalings: dict[str, int] = {}
+    loops: int = 0
+    given_splits: list[Split] = []
+    version: int = 1
+    """Of the rule that gave the splits."""
+    trimmed_from: str | None = None
+    """The fingerprint that it had in a parent run, before cases were removed."""
 
     def fingerprint(self) -> str:
         """Changes with any image, label or split, and tells nothing of file names or patients."""
@@ -55,7 +54,8 @@ class Manifest(BaseModel):
     def content(self) -> str:
         """The same for every split of the same images, labels and masks."""
         masks = self.masks.digests if self.masks else {}
-        return fingerprint([(self.digests[c.file], c.label, masks.get(c.file)) for c in self.cases])
+        cases = [(self.digests[c.file], c.label, masks.get(c.file)) for c in self.cases]
+        return fingerprint(cases if self.version == 1 else sorted(cases))
 
     def classes_of(self, case: Case) -> list[str]:
         return self.masks.structures[case.file] if self.masks else [case.label]
@@ -75,11 +75,40 @@ class Manifest(BaseModel):
     def earliest(self) -> date | None:
         return min((case.acquired for case in self.cases if case.acquired), default=None)
 
-
-class _Found(NamedTuple):
-    digest: str
-    is_volume: bool
-    mask: tuple[str, MaskValues] | None = None
+    def holdings(self, spec: SiteSpec, settings: Settings) -> protocol.Holdings:
+        """What the site tells the server of these cases."""
+        floor, train = max(settings.min_class_size, spec.min_class_size), self.counts("train")
+        ids = [case.patient if case.patient_id else "" for case in self.cases]
+        numbers: dict[str, int] = {}
+        grouping = [(numbers.setdefault(c.patient, len(numbers)), c.subgroups) for c in self.cases]
+        return protocol.Holdings(
+            site=spec.name,
+            group=spec.group,
+            joined=spec.joined or self.earliest(),
+            joined_at_most=None if spec.joined else self.earliest_at_most,
+            synthetic=spec.synthetic,
+            is_volume=self.is_volume,
+            left_out=self.left_out,
+            patients=len({*ids} - {""}) + ids.count(""),
+            without_patient_id=ids.count(""),
+            min_class_size=floor,
+            training_cases=len(self.select("train", protocol.taught(train, floor))),
+            splits={split: len(self.select(split)) for split in SPLITS},
+            given_splits=self.given_splits,
+            train=train,
+            validation=self.counts("validation"),
+            test=self.counts("test"),
+            subgroups=sorted({name for case in self.cases for name, _ in case.subgroups}),
+            modalities=self.modalities,
+            windowed=self.scalings.get("window", 0),
+            unscaled=self.scalings.get("unknown", 0),
+            stretched=sum(self.scalings.get(rule, 0) for rule in ("unknown", "percentiles")),
+            loops=self.loops,
+            series=spec.series or None,
+            content=self.content(),
+            data=self.fingerprint(),
+            grouping=fingerprint(grouping),
+        )
 
 
 def list_cases(spec: SiteSpec) -> list[Case]:
@@ -90,83 +119,7 @@ def list_cases(spec: SiteSpec) -> list[Case]:
     return listing.cases
 
 
-def build_manifest(
-    spec: SiteSpec, settings: Settings, known: Callable[[str], bool | None]
-) -> Manifest:
-    """Decode every image now, so that none fails in mid-run.
+def build_manifest(spec: SiteSpec, settings: Settings, _known: object) -> Manifest:
+    from sites.gate import admit_site
 
-    `known` says of a digest whether it is a volume, or None if it has not been decoded before.
-    """
-    listing = survey(spec, settings.task, settings.subgroups)
-    segments = settings.task == "segmentation"
-    if listing.cases and not (segments or any(case.label for case in listing.cases)):
-        problem = f"{spec.path} has masks but no labels, and classification needs them."
-        raise DataError([f"{problem} Give --task segmentation, or fill in a label column."])
-
-    def inspect(case: Case) -> _Found:
-        digest = case_fingerprint(spec.path, case)
-        if not segments and (volume := known(digest)) is not None:
-            return _Found(digest, volume)
-        scan = read_case(spec.path, case, settings.image)
-        if not segments:
-            return _Found(digest, scan.is_volume)
-        values = inspect_mask(spec.path, case, scan, settings.image)
-        return _Found(digest, scan.is_volume, (mask_fingerprint(spec.path, case), values))
-
-    found, unreadable = {}, listing.unreadable
-    for case, result in inspect_each(listing.cases, inspect):
-        if isinstance(result, InputError):
-            unreadable.append(str(result))
-        else:
-            found[case.file] = result
-    unreadable = list(dict.fromkeys(unreadable))  # A damaged slice also fails its series.
-    is_volume = {file: each.is_volume for file, each in found.items()}
-    problems = listing.problems + mixed_dimensions(spec.path, is_volume)
-    if unreadable and not (settings.skip_bad_files and found):
-        raise DataError(problems + unreadable, advice=SKIP_ADVICE if found else "")
-    if problems:
-        raise DataError(problems)
-    for warning in (*listing.warnings, *(f"Skipped: {problem}" for problem in unreadable)):
-        logging.getLogger("sites").warning("%s", warning)
-    cases = [case for case in listing.cases if case.file in found]
-    digests = {file: each.digest for file, each in found.items()}
-    masks = _masks(spec, found) if segments else None
-    strata = cases
-    if masks:  # Labels stratify where there are any, so that both tasks have the same split.
-        strata = [replace(c, label=c.label or "+".join(masks.structures[c.file])) for c in cases]
-    strata = split_cases(
-        strata, settings.split, settings.split_seed, spec.name, spec.hospital, digests
-    )
-    return Manifest(
-        cases=[replace(c, split=split.split) for c, split in zip(cases, strata, strict=True)],
-        digests=digests,
-        masks=masks,
-        is_volume=any(is_volume.values()),
-        left_out=dict(listing.left_out + Counter(unreadable=len(unreadable))),
-        earliest_at_most=listing.earliest_at_most,
-    )
-
-
-def check_labels_unchanged(manifest: Manifest, spec: SiteSpec, settings: Settings) -> None:
-    """Refuse to go on under labels that have since been corrected. Images may have gone."""
-    now = {case.file: case for case in survey(spec, settings.task).cases}
-
-    def differs(old: Case, new: Case) -> bool:
-        masks = manifest.masks if (spec.path / new.mask).exists() else None
-        redrawn = masks is not None and mask_fingerprint(spec.path, new) != masks.digests[old.file]
-        return redrawn or (new.label, new.patient) != (old.label, old.patient)
-
-    if changed := [c.file for c in manifest.cases if c.file in now and differs(c, now[c.file])]:
-        raise DataChangedError(
-            f"{spec.path}: the label, mask or patient of {first_few(changed)} has changed."
-        )
-
-
-def _masks(spec: SiteSpec, found: dict[str, _Found]) -> Masks:
-    masks = {file: each.mask for file, each in found.items() if each.mask}
-    legend = make_legend(spec, [values for _, values in masks.values()])
-    return Masks(
-        legend=legend,
-        digests={file: digest for file, (digest, _) in masks.items()},
-        structures={file: legend.structures(values) for file, (_, values) in masks.items()},
-    )
+    return admit_site(spec, settings).manifest

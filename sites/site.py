@@ -16,7 +16,6 @@ from fedsim import protocol
 from fedsim.config import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
-from fedsim.fingerprints import fingerprint
 from fedsim.learning.cases import Cases, joined
 from fedsim.learning.statistics import as_reply, measure, pool
 from fedsim.methods import build_method, method_fingerprint
@@ -32,9 +31,11 @@ from sites.dataset import Dataset
 from sites.errors import DataChangedError
 from sites.features import FeatureCache
 from sites.federation import SiteSpec
-from sites.manifest import Manifest, build_manifest, check_labels_unchanged
+from sites.gate import admit_site, kept_by, revised
+from sites.manifest import Manifest
 from sites.preprocessing import preprocessing_fingerprint
 from sites.scoring import Scorer
+from sites.splits.memory import SplitMemory, patient_key
 from sites.state import RunState
 
 Reply = tuple[protocol.Header, Tensors]
@@ -67,6 +68,27 @@ def _clip(settings: ZeroShotSettings, device: str) -> Clip:
     return Clip(settings, choose_device(device))
 
 
+def described(holdings: protocol.Holdings, settings: Settings, device: str) -> protocol.Description:
+    """With the software that would work on them. Raises for settings that it rules out."""
+    backbone, clip = shared_backbone(settings, device), shared_clip(settings, device)
+    method = build_method(settings, backbone.shape_for(is_volume=holdings.is_volume))
+    # A newcomer may bring the first files that need it, and the others must not seem changed.
+    image = settings.image.model_copy(update={"modality": None})
+    return protocol.Description(
+        **dict(holdings),
+        libraries={"python": platform.python_version()}
+        | {library.__name__: str(library.__version__) for library in (np, timm, torch)},
+        software=protocol.Software(
+            version=fedsim.__version__,
+            weights=backbone.fingerprint,
+            preprocessing=preprocessing_fingerprint(settings.model_copy(update={"image": image})),
+            shape=method.shape,
+            clip=clip.shape if clip else None,
+            method=method_fingerprint(settings.method),
+        ),
+    )
+
+
 class Site:
     def __init__(self, spec: SiteSpec, cache: Path, device: str, request: protocol.Request) -> None:
         self._spec, self._cache, self._device, self._request = spec, cache, device, request
@@ -74,44 +96,21 @@ class Site:
         self._floor = max(settings.min_class_size, spec.min_class_size)
         self._backbone = shared_backbone(settings, device)
         self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
-        self._state = self._state_in(request.run)
+        self._state = RunState(cache, request.run, spec.name)
 
     def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
-        if request.parent and self._spec.name in request.data and not self._state.manifest():
-            self._keep_cases_of(request.parent)
-        if stored := self._state.manifest():
-            check_labels_unchanged(stored, self._spec, self._settings)
-        manifest, clip = self._manifest, shared_clip(self._settings, self._device)
-        description = protocol.Description(
-            site=self._spec.name,
-            group=self._spec.group,
-            joined=self._spec.joined or manifest.earliest(),
-            synthetic=self._spec.synthetic,
-            is_volume=manifest.is_volume,
-            left_out=manifest.left_out,
-            patients=len({case.patient for case in manifest.cases}),
-            without_patient_id=sum(not case.patient_id for case in manifest.cases),
-            min_class_size=self._floor,
-            training_cases=len(manifest.select("train", self._taught)),
-            splits={split: len(manifest.select(split)) for split in SPLITS},
-            train=manifest.counts("train"),
-            validation=manifest.counts("validation"),
-            test=manifest.counts("test"),
-            subgroups=sorted({name for case in manifest.cases for name, _ in case.subgroups}),
-            content=manifest.content(),
-            data=manifest.fingerprint(),
-            libraries={"python": platform.python_version()}
-            | {library.__name__: str(library.__version__) for library in (np, timm, torch)},
-            software=protocol.Software(
-                version=fedsim.__version__,
-                weights=self._backbone.fingerprint,
-                preprocessing=preprocessing_fingerprint(self._settings),
-                shape=self._method.shape,
-                clip=clip.shape if clip else None,
-                method=method_fingerprint(self._settings.method),
-            ),
-        )
-        return description, {}
+        spec, settings = self._spec, self._settings
+        own = kept_by(request.run, spec, self._cache)
+        # Listing the parent's cases anew would read the training images, which may be gone by now.
+        parent = request.parent if spec.name in request.data else None
+        if kept := own or kept_by(parent, spec, self._cache):
+            self._check_unchanged(kept.manifest)
+            manifest = revised(
+                kept, settings, trained=spec.name in request.trained, may_trim=not own
+            )
+            if not own or manifest != own.manifest:
+                self._state.save_manifest(manifest, kept.pictures)
+        return described(self._manifest.holdings(spec, settings), settings, self._device), {}
 
     @torch.no_grad()
     def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
@@ -129,6 +128,8 @@ class Site:
     def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
         state = self._state.before_round(request.stage, request.round)
         sites = [self, *self._peers(request.scope)]
+        for site in sites if request.round == 1 else ():
+            site._remember_splits()
         turn = self._turn(request)
         if self._method.pools:
             turn = pooled_turn([site._turn(request) for site in sites])
@@ -159,13 +160,20 @@ class Site:
             write_atomically(folder / f"stage-{request.stage}.csv", scorer.case_scores().encode())
         return reply, {}
 
-    def _state_in(self, run: str) -> RunState:
-        return RunState(self._cache / "runs" / run / fingerprint(self._spec.name)[:16])
+    def _remember_splits(self) -> None:
+        manifest, rule = self._manifest, self._settings.split
+        SplitMemory(self._cache, self._spec.path, self._settings).add(
+            {
+                patient_key(case, manifest.digests[case.file], rule): split
+                for split in SPLITS
+                for case in manifest.select(split)
+            }
+        )
 
-    def _keep_cases_of(self, run: str) -> None:
-        """Listing them anew would read the training images, which may be gone by now."""
-        if manifest := self._state_in(run).manifest():
-            self._state.save_manifest(manifest)
+    def _check_unchanged(self, manifest: Manifest) -> None:
+        expected = self._request.data.get(self._spec.name)
+        if expected not in (None, manifest.fingerprint(), manifest.trimmed_from):
+            raise DataChangedError(f"The data in {self._spec.path} has changed.")
 
     def _turn(self, request: protocol.Train) -> Turn:
         counts = self._manifest.counts("train")
@@ -180,7 +188,8 @@ class Site:
         )
 
     def _cases(self, split: Split, classes: list[str]) -> Cases:
-        return self._data.cases(self._manifest.select(split, self._taught), classes)
+        cases = self._data.cases(self._manifest.select(split, self._taught), classes)
+        return replace(cases, outlined=[name in self._taught for name in classes])
 
     def _peers(self, scope: protocol.Scope) -> list["Site"]:
         """The sites whose cases this one trains on besides its own."""
@@ -200,12 +209,12 @@ class Site:
 
     @cached_property
     def _manifest(self) -> Manifest:
-        stored = self._state.manifest()
-        manifest = stored or build_manifest(self._spec, self._settings, self._features.known)
-        if self._request.data.get(self._spec.name) not in (None, manifest.fingerprint()):
-            raise DataChangedError(f"The data in {self._spec.path} has changed.")
-        if not stored:
-            self._state.save_manifest(manifest)
+        if stored := self._state.manifest():
+            self._check_unchanged(stored)
+            return stored
+        _, manifest, pictures = admit_site(self._spec, self._settings, self._cache)
+        self._check_unchanged(manifest)
+        self._state.save_manifest(manifest, pictures)
         return manifest
 
     @cached_property

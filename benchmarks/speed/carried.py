@@ -19,7 +19,7 @@ from fedsim.learning.training import AdaptedSettings
 from fedsim.model.loading import load_backbone
 from sites.case import SPLITS
 from sites.federation import read_federation
-from sites.manifest import build_manifest
+from sites.gate import admit_site
 from sites.preprocessing import preprocess
 from sites.reading import read_case
 
@@ -43,7 +43,7 @@ def run(data: Path, order: Sequence[str], seed: int) -> float:
 
 def _read(data: Path, settings: AdaptedSettings) -> tuple[dict[str, dict[str, Split]], int]:
     specs = read_federation(data).sites
-    manifests = [build_manifest(spec, settings, lambda _: False) for spec in specs]
+    manifests = [admit_site(spec, settings).manifest for spec in specs]
     classes = sorted({case.label for manifest in manifests for case in manifest.cases})
     sites: dict[str, dict[str, Split]] = {spec.name: {} for spec in specs}
     for spec, manifest in zip(specs, manifests, strict=True):

@@ -16,6 +16,7 @@ import fedsim
 import sites.site
 from fedsim.methods.routed import Routed
 from fedsim.model.backbone import Backbone
+from server.embedded import Embedded
 from sites.features import FeatureCache
 
 # Whatever runs outside these is federation, storage and metrics. The innermost one counts.
@@ -23,7 +24,7 @@ _PARTS = {
     "training": (Routed, "train"),
     "the frozen pass": (Backbone, "encode"),
     "loading the backbone": (sites.site, "load_backbone"),
-    "checking files": (sites.site, "build_manifest"),
+    "checking files": (Embedded, "_settle"),
     "decoding and caching": (FeatureCache, "_compute"),
 }
 _OVERHEAD = "federation, storage and metrics"

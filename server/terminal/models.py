@@ -1,6 +1,7 @@
 """The commands that take a finished run further."""
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,6 +40,14 @@ def export(
 def join(
     site: Annotated[str, Argument(metavar="SITE", help="The newcomer's name, or its folder.")],
     run_id: RunArgument = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="positive, negative, skip_bad_files or image.modality. Repeatable.",
+        ),
+    ] = None,
     data: _Data = None,
     device: DeviceOption = "auto",
     workspace: WorkspaceOption = None,
@@ -51,7 +60,7 @@ def join(
     from server.store.workspace import Workspace
     from server.terminal.running import show_run
 
-    store, places = Workspace(workspace), _places(data, cache, superlink)
+    store, places = Workspace(workspace), _places(data, cache, superlink, assignments or [])
     show_run(store, partial(membership.join, store, run_id, site, places, device), as_json=as_json)
 
 
@@ -59,8 +68,8 @@ def withdraw(
     site: Annotated[str, Argument(metavar="SITE", help="The name of the site that leaves.")],
     run_id: RunArgument = None,
     retrain: Annotated[
-        bool, Option("--retrain", help="Repeat the later stages, which inherited from it.")
-    ] = False,
+        bool, Option(help="Repeat the later stages, so that nothing inherited from it remains.")
+    ] = True,
     data: _Data = None,
     device: DeviceOption = "auto",
     workspace: WorkspaceOption = None,
@@ -79,7 +88,7 @@ def withdraw(
     report = show_run(store, leave, as_json=as_json)
     note = partial(print, file=sys.stderr)
     if heirs := report["change"]["traces"].get(site):
-        again = command_line(store, "withdraw", site, report["run"], "--retrain")
+        again = command_line(store, "withdraw", site, report["run"])
         note(f"\nTo train {', '.join(heirs)} again without what came from {site}: {again}")
     if holders := membership.runs_holding(store, site, besides=report["run"]):
         note(f"\nThese other runs still hold what {site} sent or taught. To remove them:")
@@ -87,7 +96,10 @@ def withdraw(
             note(f"  {command_line(store, 'runs', 'delete', holder)}")
 
 
-def _places(data: Path | None, cache: Path | None, superlink: str | None) -> "Options":
+def _places(
+    data: Path | None, cache: Path | None, superlink: str | None, assignments: Sequence[str] = ()
+) -> "Options":
+    from fedsim.overrides import parse_assignment
     from server.options import Options
 
     return Options.gather(
@@ -95,7 +107,7 @@ def _places(data: Path | None, cache: Path | None, superlink: str | None) -> "Op
         demo=None,
         preset=None,
         config=None,
-        settings={},
+        settings=dict(map(parse_assignment, assignments)),
         flags={},
         cache=cache,
         superlink=superlink,

@@ -20,20 +20,24 @@ def check(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="A setting, as for fedsim run. Repeatable."),
     ] = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's cache, which remembers earlier splits.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what each site holds, and every problem, before any training."""
     from rich.text import Text
 
     from fedsim.console import plain_console, print_json
-    from fedsim.overrides import parse_assignment
+    from fedsim.overrides import anchor_backbone, parse_assignment
     from sites.check.display import print_findings
     from sites.check.federation import check_federation
 
-    given = dict(map(parse_assignment, assignments or [])) | ({"task": task} if task else {})
+    given = anchor_backbone(dict(map(parse_assignment, assignments or [])), Path())
+    given |= {"task": task} if task else {}
     with plain_console(stderr=True).status("") as status:
         findings = check_federation(
-            folder, lambda site: status.update(Text(f"Reading {site}")), given
+            folder, lambda site: status.update(Text(f"Reading {site}")), given, cache
         )
     if as_json:
         print_json(findings.as_json())

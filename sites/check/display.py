@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from fedsim.console import new_table, plain_console, print_whole
 from fedsim.errors import first_few
-from sites.check.findings import Findings, Problem, SiteFindings
-from sites.manifest import SKIP_ADVICE
+from sites.check.findings import Findings, SiteFindings
+from sites.gate import SKIP_ADVICE, Problem
 
 _SHOWN = 20
 _CLASSES_SHOWN = 100
@@ -18,8 +18,9 @@ def print_findings(findings: Findings) -> None:
     table = new_table(["Site", "Date", "Formats"], ["Cases", "Patients", "Classes"])
     for site in findings.sites:
         formats = _DIMENSIONS[site.is_volume] + ", ".join(sorted(site.formats))
-        day = f"{site.joined or '-'}{'?' if site.earliest_at_most else ''}"
-        counts = (len(site.cases), site.patients, len(site.classes))
+        day = f"{site.joined or '-'}{'?' if site.examined.listing.earliest_at_most else ''}"
+        patients = f"{site.patients or ''}{'+?' if site.without_patient_id else ''}".lstrip("+")
+        counts = (len(site.cases), patients or 0, len(site.classes))
         table.add_row(site.spec.name, day, formats or "-", *map(str, counts))
     if findings.sites:
         print_whole(console, table)
@@ -59,10 +60,10 @@ def _verdict(findings: Findings) -> str:
     errors = {problem for problem in problems if problem.stops}
     counts = f"Errors: {len(errors)}. Warnings: {len(set(problems) - errors)}."
     if not errors:
-        needs = " ".join(sorted({flag for site in findings.sites for flag in site.needs}))
+        needs = " ".join(findings.needs)
         return f"{counts} A run can start{f' with {needs}' if needs else ''}."
     would_help = any(error.kind == "unreadable" for error in errors) and all(
-        site.pixels for site in findings.sites if site.cases
+        site.examined.looks for site in findings.sites if site.cases
     )
     advice = f" {SKIP_ADVICE}" if would_help else ""
     return f"{counts} A run would stop.{advice}"

@@ -1,48 +1,105 @@
-"""Check a whole federation."""
+"""Take a whole federation through the gate of a run, and report all that it finds."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fedsim.admission import refusals
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.overrides import resolve_settings
+from fedsim.overrides import given_keys, resolve_settings
+from fedsim.protocol import Holdings
+from sites.cache_folder import cache_folder
 from sites.check import across
-from sites.check.findings import Findings, Problem
+from sites.check.findings import Findings
 from sites.check.within import check_site
-from sites.federation import FILE_NAME, read_federation
+from sites.federation import FILE_NAME, Federation, read_federation
+from sites.gate import Problem, admit, examine
+
+# No backbone rules one of these out, so none is loaded or downloaded for them.
+_OF_THE_DATA = ("task", "schedule", "seed", "split.", "positive", "negative", "subgroups")
+_OF_THE_DATA += ("min_class_size", "skip_bad_files", "image.modality", "image.window")
 
 
 def check_federation(
-    folder: Path, progress: Callable[[str], object] = str, given: dict[str, Any] | None = None
+    folder: Path,
+    progress: Callable[[str], object] = str,
+    given: dict[str, Any] | None = None,
+    cache: Path | None = None,
 ) -> Findings:
     """Nothing in the data makes this raise. `progress` gets each site's name in turn.
 
     `given` are settings that overrule the federation's own.
     """
-    findings, settings = Findings(), Settings()
     try:
         federation = read_federation(folder)
     except InputError as error:
         return Findings(problems=[Problem("federation", str(error), stops=True)])
+    values = federation.settings | (given or {})
+    findings = _check(federation, values, progress, cache_folder(cache))
+    if "task" not in values and all(_has_only_masks(site.problems) for site in findings.sites):
+        findings = _check(
+            federation, values | {"task": "segmentation"}, progress, cache_folder(cache)
+        )
+        findings.needs.append("--task segmentation")
+    return findings
+
+
+def _has_only_masks(problems: list[Problem]) -> bool:
+    return any(problem.kind == "task" for problem in problems)
+
+
+def _check(
+    federation: Federation, values: dict[str, Any], progress: Callable[[str], object], cache: Path
+) -> Findings:
+    findings, settings, keys = Findings(), Settings(), set()
     try:
-        if federation.settings:  # Resolving them loads the method, and torch with it.
-            settings = resolve_settings(federation.settings)
+        if values:  # Resolving them loads the method, and torch with it.
+            settings, keys = resolve_settings(values), given_keys(values)
     except InputError as error:
-        findings.problems.append(Problem("settings", f"{folder / FILE_NAME}: {error}", stops=True))
-    if given:
-        settings = resolve_settings(({} if findings.problems else federation.settings) | given)
+        where = f"{FILE_NAME}: " if values == federation.settings else ""
+        findings.problems.append(Problem("settings", f"{where}{error}", stops=True))
+    examined = []
     for spec in federation.sites:
         progress(spec.name)
-        findings.sites.append(check_site(spec, settings))
-    across.check_dimensions(findings.sites)
-    across.check_duplicates(findings.sites)
+        examined.append(examine(spec, settings))
+    admission = admit(examined, settings, cache)
+    sites = {name: check_site(name, admission, settings) for name in admission.sites}
+    findings.sites = list(sites.values())
+    across.check_copies(findings.sites, admission.copies)
     across.check_patients(findings.sites)
     across.check_class_names(findings.sites)
     if settings.schedule == "chronological" and not federation.ordered and federation.sites[1:]:
-        across.check_chronology(findings.sites)
-    # After any other error the classes may be incomplete.
-    if not any(problem.stops for problem in findings.all_problems):
-        texts = across.check_classes(findings.sites, settings.task)
-        findings.problems += [Problem("classes", text, stops=True) for text in texts]
+        _check_dates(findings)
+
+    complete = not any(problem.stops for problem in findings.all_problems)
+    holdings, ordered = admission.holdings, federation.ordered
+    for refusal in refusals(holdings, settings, ordered=ordered, given=keys, complete=complete):
+        for problems in [sites[name].problems for name in refusal.sites] or [findings.problems]:
+            problems.append(Problem(refusal.kind, refusal.text, stops=True))
+    if holdings and not all(key.startswith(_OF_THE_DATA) for key in keys):
+        findings.problems += _check_model(next(iter(holdings.values())), settings)
     return findings
+
+
+def _check_dates(findings: Findings) -> None:
+    for site in (site for site in findings.sites if site.cases and not site.joined):
+        site.warn(
+            "date",
+            f"{site.spec.name} has no date, so a chronological run would be refused. Give "
+            "order or joined in federation.toml, add an acquired column, or run with "
+            "--schedule listed.",
+        )
+        findings.needs = ["--schedule listed"]
+
+
+def _check_model(site: Holdings, settings: Settings) -> list[Problem]:
+    from sites.site import described, release_backbone
+
+    try:
+        described(site, settings, "cpu")
+    except InputError as error:
+        return [Problem("settings", str(error), stops=True)]
+    finally:
+        release_backbone()
+    return []

@@ -3,57 +3,59 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any, NamedTuple
+from typing import Any
 
 from sites.case import Case
 from sites.federation import SiteSpec
-from sites.masks import Legend, MaskValues
-
-
-class Problem(NamedTuple):
-    kind: str
-    """A long list is cut short kind by kind, so that no kind hides another."""
-    text: str
-    stops: bool = False
-    """Whether a run would stop for it. Otherwise it is a warning."""
+from sites.gate import Examination, Problem
 
 
 @dataclass
 class SiteFindings:
-    spec: SiteSpec
-    cases: list[Case]
-    """All that are listed, readable or not."""
-    left_out: Counter[str]
-    notes: list[str]
-    earliest_at_most: date | None
-    problems: list[Problem] = field(default_factory=list)
-    formats: Counter[str] = field(default_factory=Counter)
-    scanners: Counter[str] = field(default_factory=Counter)
-    is_volume: bool | None = None
-    """None if no image could be read, or if there are both kinds."""
-    pixels: dict[str, bytes] = field(default_factory=dict)
-    """A hash of the decoded pixels of each readable case, by file."""
-    masks: dict[str, MaskValues] = field(default_factory=dict)
-    """In segmentation, by each readable case's file."""
-    legend: Legend | None = None
-    needs: list[str] = field(default_factory=list)
-    """Flags without which a run would be refused."""
+    examined: Examination
+    problems: list[Problem]
+    left_out: dict[str, int]
+    notes: list[str] = field(default_factory=list)
 
-    def classes_of(self, case: Case) -> list[str]:
-        """Its label, or in segmentation its structures."""
-        if not self.masks:
-            return [case.label] if case.label else []
-        mask = self.masks.get(case.file)
-        return self.legend.structures(mask) if self.legend and mask else []
+    @property
+    def spec(self) -> SiteSpec:
+        return self.examined.spec
+
+    @property
+    def cases(self) -> list[Case]:
+        """All that are listed, readable or not."""
+        return self.examined.listing.cases
 
     @property
     def classes(self) -> dict[str, int]:
-        counts = Counter(name for case in self.cases for name in self.classes_of(case))
-        return dict(sorted(counts.items()))
+        """In segmentation, the structures."""
+        names = [case.label for case in self.cases if case.label]
+        if masks := self.examined.masks:
+            names = [name for structures in masks.structures.values() for name in structures]
+        return dict(sorted(Counter(names).items()))
 
     @property
     def patients(self) -> int:
-        return len({case.patient for case in self.cases})
+        """Those with an id."""
+        return len({case.patient for case in self.cases if case.patient_id})
+
+    @property
+    def without_patient_id(self) -> int:
+        return sum(not case.patient_id for case in self.cases)
+
+    @property
+    def formats(self) -> Counter[str]:
+        return Counter(look.format for look in self.examined.looks.values())
+
+    @property
+    def scanners(self) -> Counter[str]:
+        return Counter(look.scanner for look in self.examined.looks.values() if look.scanner)
+
+    @property
+    def is_volume(self) -> bool | None:
+        """None if no image could be read, or if there are both kinds."""
+        kinds = {look.is_volume for look in self.examined.looks.values()}
+        return kinds.pop() if len(kinds) == 1 else None
 
     @property
     def joined(self) -> date | None:
@@ -63,19 +65,17 @@ class SiteFindings:
     def warn(self, kind: str, *texts: str) -> None:
         self.problems += [Problem(kind, text) for text in texts]
 
-    def stop(self, kind: str, *texts: str) -> None:
-        self.problems += [Problem(kind, text, stops=True) for text in texts]
-
     def as_json(self) -> dict[str, Any]:
         return {
             "cases": len(self.cases),
-            "patients": self.patients,
+            "patients": self.patients + self.without_patient_id,
+            "without_patient_id": self.without_patient_id,
             "classes": self.classes,
             "formats": dict(sorted(self.formats.items())),
             "scanners": dict(sorted(self.scanners.items())),
             "is_volume": self.is_volume,
             "date": self.joined.isoformat() if self.joined else None,
-            "left_out": dict(+self.left_out),
+            "left_out": self.left_out,
             "notes": self.notes,
             **_problems_as_json(self.problems),
         }
@@ -86,6 +86,8 @@ class Findings:
     sites: list[SiteFindings] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     """Those of no one site."""
+    needs: list[str] = field(default_factory=list)
+    """Flags without which a run would be refused."""
 
     @property
     def all_problems(self) -> list[Problem]:
@@ -94,6 +96,7 @@ class Findings:
     def as_json(self) -> dict[str, Any]:
         return {
             "can_run": not any(problem.stops for problem in self.all_problems),
+            "needs": self.needs,
             "sites": {site.spec.name: site.as_json() for site in self.sites},
             **_problems_as_json(self.problems),
         }

@@ -12,7 +12,7 @@ from fedsim.errors import InputError
 from sites.check import command as module
 from sites.check.federation import check_federation
 from sites.federation import SiteSpec
-from sites.manifest import build_manifest
+from sites.gate import admit_site
 from tests.helpers import start_python, write_masked_federation, write_site, write_table
 from tests.sites.test_pacs import write_series
 
@@ -28,7 +28,7 @@ def write(folder, counts=None, acquired="2020"):
 def write_volumes(folder, label="cyst"):
     folder.mkdir(parents=True, exist_ok=True)
     for index in range(6):
-        volume = np.random.default_rng(index).random((4, 4, 4), dtype=np.float32)
+        volume = np.random.default_rng([index, len(folder.parent.name)]).random((4, 4, 4), dtype=np.float32)
         nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / f"{index}.nii")
     return [{"file": f"{index}.nii", "label": label} for index in range(6)]
 
@@ -105,6 +105,7 @@ def test_every_problem_is_shown_at_once(tmp_path, printed):
         ("normal", "abnormal", False),
         ("birads 4a", "birads 4b", False),
         ("her2+", "her2-", False),
+        ("-1", "1", False),
     ],
 )
 def test_near_identical_class_names(tmp_path, one, other, alike):
@@ -130,9 +131,9 @@ def test_small_sites_mixed_dimensions_and_bad_settings(tmp_path):
     write_volumes(tmp_path / "solid" / "cyst")
     (tmp_path / "federation.toml").write_text("[settings]\ntrain.epoch = 2")
     report = check(tmp_path)
-    assert "too few training cases" in said(report, "small")
+    assert "Too few training cases" in said(report, "small")
     assert "mixes 2D images" in said(report, "mixed")
-    assert "2D sites (small) with 3D sites (solid)" in said(report, "solid")
+    assert "2D images (at small) and 3D volumes (at solid)" in said(report, "solid")
     assert "train.epochs" in report["problems"][0]
 
 
@@ -145,14 +146,13 @@ def test_a_change_of_scanner(tmp_path):
     assert (report["can_run"], report["sites"]["north"]["date"]) == (True, "2020-03-01")
 
 
-def test_masks_without_labels_pass_but_cannot_be_classified(tmp_path):
-    rows = write_volumes(tmp_path / "north", label="")
-    write_table(tmp_path / "north" / "labels.csv", [row | {"mask": "0.nii"} for row in rows])
-    report = check(tmp_path)
-    assert (report["can_run"], report["sites"]["north"]["cases"]) == (True, 6)
-    assert "no labels" in report["sites"]["north"]["notes"][0]
-    with pytest.raises(InputError, match="has masks but no labels"):
-        build_manifest(SiteSpec(name="north", path=tmp_path / "north"), Settings(), lambda _: None)
+def test_masks_without_labels_are_checked_as_masks(tmp_path, printed):
+    data = write_masked_federation(tmp_path / "data")
+    report = check(data)
+    assert (report["can_run"], report["needs"]) == (True, ["--task segmentation"])
+    assert not check_federation(data, given={"task": "classification"}).as_json()["can_run"]
+    (data / "north/1_mask.png").write_text("no mask")
+    assert "1_mask.png" in printed(data).err
 
 
 def test_a_bad_file_stops_a_run_unless_it_is_skipped(tmp_path, caplog):
@@ -160,15 +160,15 @@ def test_a_bad_file_stops_a_run_unless_it_is_skipped(tmp_path, caplog):
     (tmp_path / "north" / rows[0]["file"]).write_text("not a picture")
     spec = SiteSpec(name="north", path=tmp_path / "north")
     with pytest.raises(InputError, match="skip_bad_files=true"):
-        build_manifest(spec, Settings(), lambda _: None)
-    manifest = build_manifest(spec, Settings(skip_bad_files=True), lambda _: None)
+        admit_site(spec, Settings())
+    manifest = admit_site(spec, Settings(skip_bad_files=True)).manifest
     assert (len(manifest.cases), manifest.left_out) == (11, {"unreadable": 1})
     assert "000.png" in caplog.text
     (tmp_path / "federation.toml").write_text("settings.skip_bad_files = true")
     assert check(tmp_path)["can_run"]
     shutil.rmtree(tmp_path / "north" / "images")
     with pytest.raises(InputError, match="does not exist"):
-        build_manifest(spec, Settings(skip_bad_files=True), lambda _: None)
+        admit_site(spec, Settings(skip_bad_files=True))
 
 
 def test_a_folder_that_is_no_federation_still_gets_its_json(tmp_path, printed):

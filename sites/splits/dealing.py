@@ -1,26 +1,26 @@
-"""Split a site's cases into train, validation and test: by patient, stratified by class."""
+"""Version 1 of the split, with which older runs find theirs again. It must never change.
+
+It deals a site's patients out class by class, so that one more or fewer moves many others.
+"""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from fedsim.config import SplitSettings
-from fedsim.errors import first_few
 from fedsim.fingerprints import derive_seed
 from sites.case import Case, Split
-from sites.errors import DataError
+from sites.pacs import STUDY_AS_PATIENT
+from sites.splits.drawing import Part, part_at
 
 Shares = dict[Split, float]
 Patients = dict[str, list[Case]]
-Part = TypeVar("Part")
-"""A split, or a fold."""
 
 
-def split_cases(
+def deal(
     cases: Sequence[Case],
     settings: SplitSettings,
     seed: int,
@@ -36,8 +36,8 @@ def split_cases(
     patient's split is drawn from the id alone, and so is stratified only on average.
     """
     if settings.by == "image":
-        apart = [replace(case, patient_id="") for case in cases]
-        dealt = split_cases(apart, settings.model_copy(update={"by": "patient"}), seed, site, None)
+        apart = [replace(case, patient_id="", together="") for case in cases]
+        dealt = deal(apart, settings.model_copy(update={"by": "patient"}), seed, site, None)
         return [replace(case, split=new.split) for case, new in zip(cases, dealt, strict=True)]
     if settings.folds:
         cases = [replace(case, split=None) for case in cases]
@@ -47,12 +47,13 @@ def split_cases(
         return derive_seed(seed, "split", hospital or site, patient, *stream) / 2**60
 
     def divide(names: list[str], shares: Mapping[Part, float], *stream: int) -> dict[str, Part]:
-        known = [name for name in names if hospital and patients[name][0].patient_id]
-        drawn = {name: _at(draw(name, *stream), shares) for name in known}
+        known = [name for name in names if hospital and _key(patients[name][0]).startswith("id:")]
+        drawn = {name: part_at(draw(name, *stream), shares) for name in known}
         rest = sorted((n for n in names if n not in drawn), key=lambda n: draw(n, *stream))
         return drawn | _stratify({name: patients[name] for name in rest}, shares)
 
-    given, stream = _given_splits(patients), (settings.fold,) if settings.folds else ()
+    given = {name: case.split for name, own in patients.items() for case in own if case.split}
+    stream = (settings.fold,) if settings.folds else ()
     if settings.folds:
         folds = divide([*patients], dict.fromkeys(range(settings.folds), settings.test_share))
         given = {name: "test" if k + 1 == settings.fold else "train" for name, k in folds.items()}
@@ -67,47 +68,27 @@ def split_cases(
         share = settings.validation / (1 - settings.test_share)
         shares = {"train": 1 - share, "validation": share}
         chosen |= divide([n for n, split in given.items() if split == "train"], shares, *stream)
-    splits = {case.patient: chosen[name] for name, own in patients.items() for case in own}
-    return [replace(case, split=splits[case.patient]) for case in cases]
+    splits = {_key(case): chosen[name] for name, own in patients.items() for case in own}
+    return [replace(case, split=splits[_key(case)]) for case in cases]
+
+
+def _key(case: Case) -> str:
+    name = case.patient_id or (case.together if case.together.startswith(STUDY_AS_PATIENT) else "")
+    return f"id:{name}" if name else f"file:{case.file}"
 
 
 def _patients(cases: Sequence[Case], digests: Mapping[str, str]) -> Patients:
-    groups = DisjointSet(case.patient for case in cases)
-    given = {case.patient for case in cases if case.split}
+    groups = DisjointSet(_key(case) for case in cases)
+    given = {_key(case) for case in cases if case.split}
     owners: dict[str, str] = {}
     for case in cases:
-        if case.file in digests and case.patient not in given:
-            groups.merge(case.patient, owners.setdefault(digests[case.file], case.patient))
+        if case.file in digests and _key(case) not in given:
+            groups.merge(_key(case), owners.setdefault(digests[case.file], _key(case)))
     names = {patient: min(group) for group in groups.subsets() for patient in group}
     patients: Patients = defaultdict(list)
     for case in cases:
-        patients[names[case.patient]].append(case)
+        patients[names[_key(case)]].append(case)
     return patients
-
-
-def _given_splits(patients: Patients) -> dict[str, Split]:
-    given, problems = {}, []
-    for name, cases in patients.items():
-        splits = sorted({case.split for case in cases if case.split})
-        if len(splits) > 1:
-            problems.append(
-                f"Patient '{cases[0].patient_id}' is in {' and '.join(splits)} "
-                f"({first_few(case.file for case in cases)}), which would inflate the scores. "
-                "Give all of a patient's rows one split, or remove the split column."
-            )
-        elif splits:
-            given[name] = splits[0]
-    if problems:
-        raise DataError(problems)
-    return given
-
-
-def _at(position: float, shares: Mapping[Part, float]) -> Part:
-    """The split whose stretch of the interval from 0 to 1 holds `position`."""
-    for split in reversed([*shares]):
-        if (position := position - shares[split]) < 0:
-            return split
-    return next(iter(shares))
 
 
 def _stratify(patients: Patients, shares: Mapping[Part, float]) -> dict[str, Part]:

@@ -1,0 +1,148 @@
+"""Split the sites that were examined, and hold them against the rules and against each other."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+from fedsim.admission import MOST_CLASSES, Refusal
+from fedsim.config import Settings
+from fedsim.errors import first_few
+from fedsim.metrics.counting import FEWEST_IN_GROUP
+from fedsim.protocol import Holdings
+from sites.case import Split
+from sites.errors import DataError
+from sites.federation import SiteSpec
+from sites.gate.examination import Examination, Problem, examine, refusal
+from sites.gate.keeping import Kept
+from sites.gate.looks import LookCache
+from sites.manifest import Manifest
+from sites.splits.memory import SplitMemory
+from sites.splits.sides import Cohort, Place, choose_sides, find_copies
+
+
+@dataclass(frozen=True)
+class Admission:
+    """By site. One that has no readable case has no manifest and no holdings."""
+
+    sites: dict[str, Examination]
+    problems: dict[str, list[Problem]]
+    manifests: dict[str, Manifest]
+    holdings: dict[str, Holdings]
+    copies: list[list[Place]]
+
+    def errors(self) -> dict[str, DataError]:
+        found = {name: refusal(site, self.problems[name]) for name, site in self.sites.items()}
+        return {name: error for name, error in found.items() if error}
+
+    def log_warnings(self) -> None:
+        _log(each for problems in self.problems.values() for each in problems)
+
+
+def admit(
+    sites: Sequence[Examination], settings: Settings, cache: Path | None, kept: Sequence[Kept] = ()
+) -> Admission:
+    """Nothing is written. `kept` are the sites that the run has already, whose splits stay."""
+    problems = {site.spec.name: list(site.problems) for site in sites}
+    cohorts = [site.cohort() for site in kept]
+    for site in sites:
+        spec, remembered = site.spec, {}
+        try:
+            remembered = SplitMemory(cache, spec.path, settings).read() if cache else {}
+        except DataError as error:
+            problems[spec.name].append(Problem("splits", str(error), stops=True))
+        digests = {file: look.digest for file, look in site.looks.items()}
+        cohorts.append(
+            Cohort(spec.name, spec.hospital, site.strata(), digests, site.pictures, remembered)
+        )
+    for refused in _hospitals_disagree(cohorts, settings):
+        for name in problems.keys() & {*refused.sites}:
+            problems[name].append(Problem("splits", refused.text, stops=True))
+    copies = find_copies(cohorts)
+    splits: dict[str, dict[str, Split]] = defaultdict(dict)
+    for place, split in choose_sides(cohorts, copies, settings.split, settings.split_seed).items():
+        splits[place.site][place.file] = split
+
+    manifests, holdings = {}, {}
+    for site in sites:
+        name, own = site.spec.name, problems[site.spec.name]
+        # After these the classes or the counts would be wrong, and all that follows from them.
+        if not site.looks or any(p.stops and p.kind in ("listing", "task", "masks") for p in own):
+            continue
+        manifests[name] = site.manifest(splits[name], settings.split.version)
+        holdings[name] = manifests[name].holdings(site.spec, settings)
+        own += _copies_left_out(site, splits[name])
+        own += _too_many_subgroups(name, manifests[name])
+    return Admission(
+        {site.spec.name: site for site in sites}, problems, manifests, holdings, copies
+    )
+
+
+def admit_site(spec: SiteSpec, settings: Settings, cache: Path | None = None) -> Kept:
+    """A site by itself. Raises `DataError` for all that stops it."""
+    site = examine(spec, settings, LookCache(cache, settings.image) if cache else None)
+    admission = admit([site], settings, cache)
+    for error in admission.errors().values():
+        raise error
+    admission.log_warnings()
+    return Kept(spec, admission.manifests[spec.name], site.pictures)
+
+
+def admit_for_testing(spec: SiteSpec, settings: Settings, *, every_frame: bool = False) -> Kept:
+    """With every case a test case. Raises like `admit_site`, and keeps nothing on disk."""
+    site = examine(spec, settings, every_frame=every_frame)
+    problems = [problem for problem in site.problems if problem.kind != "splits"]
+    if error := refusal(site, problems):
+        raise error
+    _log(problems)
+    manifest = site.manifest(dict.fromkeys(site.looks, "test"), settings.split.version)
+    return Kept(spec, manifest, site.pictures)
+
+
+def _log(warnings: Iterable[Problem]) -> None:
+    for warning in warnings:
+        prefix = "Skipped: " if warning.kind == "unreadable" else ""
+        logging.getLogger("sites").warning("%s%s", prefix, warning.text)
+
+
+def _hospitals_disagree(cohorts: Sequence[Cohort], settings: Settings) -> Iterator[Refusal]:
+    if settings.split.by == "image" or settings.split.folds:
+        return
+    tested = [
+        (cohort, {c.patient: c for c in cohort.cases if c.patient_id and c.split})
+        for cohort in cohorts
+        if cohort.hospital
+    ]
+    for (one, ours), (other, theirs) in combinations(tested, 2):
+        pairs = ((ours[key], theirs[key]) for key in sorted(ours.keys() & theirs.keys()))
+        both = [a.patient_id for a, b in pairs if (a.split == "test") != (b.split == "test")]
+        if both and one.hospital == other.hospital:
+            text = (
+                f"Patients of {one.hospital} are given different splits at {one.site} and "
+                f"{other.site}: {first_few(both)}. Give each one split, or remove the split "
+                "columns."
+            )
+            yield Refusal("splits", text, (one.site, other.site))
+
+
+def _copies_left_out(site: Examination, splits: Mapping[str, Split]) -> list[Problem]:
+    files = [file for file in site.looks if file not in splits]
+    text = (
+        f"Left out at {site.spec.name}, as the same picture is on another side of the split: "
+        f"{first_few(files)}."
+    )
+    return [Problem("left out", text)] if files else []
+
+
+def _too_many_subgroups(name: str, manifest: Manifest) -> list[Problem]:
+    """Each brings counts for every class, and a reply has only so much room."""
+    sizes = Counter(value for case in manifest.select("test") for value in case.subgroups)
+    groups = sum(size >= FEWEST_IN_GROUP for size in sizes.values())
+    classes = len({label for case in manifest.cases for label in manifest.classes_of(case)})
+    text = (
+        f"{name} has {groups} subgroups and {classes} classes, and the two multiplied may be "
+        f"{MOST_CLASSES} at most. Name fewer columns in subgroups, or join some of their values."
+    )
+    return [Problem("size", text, stops=True)] if groups * classes > MOST_CLASSES else []

@@ -1,0 +1,178 @@
+"""List a site's cases and decode every image, so that none fails in mid-run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from fedsim.admission import MOST_CLASSES, too_many_classes
+from fedsim.config import Settings
+from fedsim.errors import InputError, first_few
+from sites.case import SPLITS, Case, Split
+from sites.decoding import inspect_each, mixed_dimensions
+from sites.errors import DataError
+from sites.federation import SiteSpec
+from sites.gate.looks import Look, LookCache, look_at
+from sites.likeness import Picture
+from sites.listing import Listing
+from sites.manifest import Manifest, Masks
+from sites.masks import MaskValues, inspect_mask, make_legend
+from sites.reading import case_fingerprint, mask_fingerprint, read_case
+from sites.survey import survey
+
+SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
+
+
+class Problem(NamedTuple):
+    kind: str
+    """A long list is cut short kind by kind, so that no kind hides another."""
+    text: str
+    stops: bool = False
+    """Whether a run stops for it. Otherwise it is a warning."""
+
+
+class _Found(NamedTuple):
+    look: Look
+    notes: tuple[str, ...] = ()
+    mask: tuple[str, MaskValues] | None = None
+
+
+@dataclass(frozen=True)
+class Examination:
+    spec: SiteSpec
+    listing: Listing
+    looks: dict[str, Look] = field(default_factory=dict)
+    """Of each readable case, by file."""
+    noted: dict[str, list[str]] = field(default_factory=dict)
+    """The reader's notes, with the files that have each. Only of those that were decoded now."""
+    masks: Masks | None = None
+    problems: list[Problem] = field(default_factory=list)
+    skipped: int = 0
+
+    @property
+    def cases(self) -> list[Case]:
+        """Those that can be read."""
+        return [case for case in self.listing.cases if case.file in self.looks]
+
+    @property
+    def pictures(self) -> dict[str, Picture]:
+        return {look.digest: look.picture for look in self.looks.values()}
+
+    def strata(self) -> list[Case]:
+        """Labels stratify where there are any, so that both tasks have the same split."""
+        if not (masks := self.masks):
+            return self.cases
+        return [replace(c, label=c.label or "+".join(masks.structures[c.file])) for c in self.cases]
+
+    def manifest(self, splits: Mapping[str, Split], version: int) -> Manifest:
+        """Of the files in `splits`. The others are copies."""
+        cases = [replace(c, split=splits[c.file]) for c in self.cases if c.file in splits]
+        looks = [self.looks[case.file] for case in cases]
+        given = {case.split for case in self.cases}
+        lost = Counter(unreadable=self.skipped, copies=len(self.looks) - len(cases))
+        return Manifest(
+            cases=cases,
+            digests={case.file: look.digest for case, look in zip(cases, looks, strict=True)},
+            masks=self.masks,
+            is_volume=any(look.is_volume for look in looks),
+            left_out=dict(self.listing.left_out + lost),
+            earliest_at_most=self.listing.earliest_at_most,
+            modalities=dict(sorted(Counter(filter(None, (k.modality for k in looks))).items())),
+            scalings=dict(Counter(look.scaling for look in looks)),
+            loops=sum(look.is_loop for look in looks),
+            given_splits=[] if None in given else [each for each in SPLITS if each in given],
+            version=version,
+        )
+
+
+def examine(
+    spec: SiteSpec, settings: Settings, known: LookCache | None = None, *, every_frame: bool = False
+) -> Examination:
+    """Nothing in the data makes this raise. Images that are `known` are not decoded again."""
+    listing = survey(spec, settings.task, settings.subgroups)
+    problems = [Problem("listing", text, stops=True) for text in listing.problems]
+    problems += [Problem("left out", text) for text in listing.warnings]
+    segments, labels = settings.task == "segmentation", {case.label for case in listing.cases}
+    if len(labels) > MOST_CLASSES and not segments:
+        limit = Problem("classes", too_many_classes(spec.name, labels), stops=True)
+        return Examination(spec, listing, problems=[*problems, limit])
+    if labels == {""} and not segments:
+        text = (
+            f"{spec.path} has masks but no labels, and classification needs them. "
+            "Give --task segmentation, or fill in a label column."
+        )
+        problems.append(Problem("task", text, stops=True))
+
+    found, noted, unreadable = {}, defaultdict(list), list(listing.unreadable)
+    find = partial(_find, spec, settings, known, every_frame)
+    for case, result in inspect_each(listing.cases, find):
+        if isinstance(result, InputError):
+            unreadable.append(str(result))
+            continue
+        found[case.file] = result
+        for note in result.notes:
+            noted[note].append(case.file)
+    unreadable = list(dict.fromkeys(unreadable))  # A damaged slice also fails its series.
+    skips = settings.skip_bad_files and bool(found)
+    problems += [Problem("unreadable", text, stops=not skips) for text in unreadable]
+    mixed = mixed_dimensions(spec.path, {file: each.look.is_volume for file, each in found.items()})
+    problems += [Problem("dimensions", text, stops=True) for text in mixed]
+    problems += [Problem("splits", text, stops=True) for text in _two_splits(listing, settings)]
+    masks = None
+    try:
+        masks = _masks(spec, found) if segments and found else None
+    except InputError as error:
+        problems.append(Problem("masks", str(error), stops=True))
+    looks = {file: each.look for file, each in found.items()}
+    return Examination(spec, listing, looks, noted, masks, problems, skips * len(unreadable))
+
+
+def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
+    stops = [problem for problem in problems if problem.stops]
+    would_help = site.looks and any(problem.kind == "unreadable" for problem in stops)
+    advice = SKIP_ADVICE if would_help else ""
+    return DataError([problem.text for problem in stops], advice) if stops else None
+
+
+def _find(
+    spec: SiteSpec, settings: Settings, known: LookCache | None, every_frame: bool, case: Case
+) -> _Found:
+    digest, segments = case_fingerprint(spec.path, case), settings.task == "segmentation"
+    if (look := known and known.get(digest)) and not segments:
+        return _Found(look)
+    scan = read_case(spec.path, case, settings.image, every_frame=every_frame)
+    if not look:
+        look = look_at(scan, digest, settings.image)
+        if known:
+            known.put(look)
+    if not segments:
+        return _Found(look, scan.notes)
+    values = inspect_mask(spec.path, case, scan, settings.image)
+    return _Found(look, scan.notes, (mask_fingerprint(spec.path, case), values))
+
+
+def _masks(spec: SiteSpec, found: dict[str, _Found]) -> Masks:
+    masks = {file: each.mask for file, each in found.items() if each.mask}
+    legend = make_legend(spec, [values for _, values in masks.values()])
+    return Masks(
+        legend=legend,
+        digests={file: digest for file, (digest, _) in masks.items()},
+        structures={file: legend.structures(values) for file, (_, values) in masks.items()},
+    )
+
+
+def _two_splits(listing: Listing, settings: Settings) -> list[str]:
+    patients = defaultdict(list)
+    for case in listing.cases if settings.split.by == "patient" else ():
+        patients[case.patient].append(case)
+    problems = []
+    for cases in () if settings.split.folds else patients.values():
+        if len(splits := sorted({case.split for case in cases if case.split})) > 1:
+            who = f"Patient '{cases[0].patient_id}'" if cases[0].patient_id else "One study or scan"
+            problems.append(
+                f"{who} is in {' and '.join(splits)} ({first_few(case.file for case in cases)}), "
+                "which would inflate the scores. Give all of a patient's images one split, or "
+                "give none and leave it to fedsim."
+            )
+    return problems

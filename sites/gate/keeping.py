@@ -1,0 +1,112 @@
+"""A run keeps the cases that it began with. Hold those against what the site lists today."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedsim.config import Settings
+from fedsim.errors import InputError, first_few
+from sites.case import Case
+from sites.errors import DataChangedError, DataError
+from sites.federation import SiteSpec
+from sites.labels import tidy_label
+from sites.likeness import Picture
+from sites.manifest import Manifest
+from sites.reading import case_fingerprint, mask_fingerprint
+from sites.splits.sides import Cohort
+from sites.state import RunState
+from sites.survey import survey
+
+
+class Kept(NamedTuple):
+    spec: SiteSpec
+    manifest: Manifest
+    pictures: Mapping[str, Picture]
+
+    def cohort(self) -> Cohort:
+        own, spec = self.manifest, self.spec
+        return Cohort(spec.name, spec.hospital, own.cases, own.digests, self.pictures, settled=True)
+
+
+def kept_by(run: str | None, spec: SiteSpec, cache: Path) -> Kept | None:
+    """None if the cache has lost the run's list of this site's cases, or never had it."""
+    state = RunState(cache, run or "", spec.name)
+    manifest = state.manifest() if run else None
+    return Kept(spec, manifest, state.pictures()) if manifest else None
+
+
+def revised(kept: Kept, settings: Settings, *, trained: bool, may_trim: bool) -> Manifest:
+    """With renamed files followed. Raises if a label, mask or patient has been corrected.
+
+    A case that is needed and no longer listed is taken out if `may_trim`, and else refused. Once a
+    site has `trained`, its training cases may go, as the method promises.
+    """
+    spec, manifest, _ = kept
+    listing = survey(spec, settings.task)
+    now = _counterparts(kept, listing.cases)
+    if changed := [
+        c.file for c in manifest.cases if c.file in now and _differs(kept, c, now[c.file])
+    ]:
+        raise DataChangedError(
+            f"{spec.path}: the label, mask or patient of {first_few(changed)} has changed."
+        )
+    needed = [case for case in manifest.cases if case.split != "train" or not trained]
+    gone = {case.file for case in needed if case.file not in now}
+    if gone and (problems := listing.problems + listing.unreadable):
+        raise DataError(problems)
+    if gone and not may_trim:
+        raise DataChangedError(f"{spec.path} no longer lists {first_few(sorted(gone))}.")
+    left = _with(
+        manifest, {c.file: now.get(c.file, c) for c in manifest.cases if c.file not in gone}
+    )
+    if not gone:
+        return left
+    left_out = dict(Counter(manifest.left_out) + Counter(removed=len(gone)))
+    return left.model_copy(update={"left_out": left_out, "trimmed_from": manifest.fingerprint()})
+
+
+def _counterparts(kept: Kept, listed: list[Case]) -> dict[str, Case]:
+    """By the file that each had: under that name, or under a new one with the same content."""
+    digests, now = kept.manifest.digests, {case.file: case for case in listed}
+    found = {file: now[file] for file in digests if file in now}
+    missing = {digest: file for file, digest in digests.items() if file not in now}
+    for case in (case for case in listed if missing and case.file not in digests):
+        with suppress(InputError):  # It is none of ours.
+            if file := missing.pop(case_fingerprint(kept.spec.path, case), None):
+                found[file] = case
+    return found
+
+
+def _differs(kept: Kept, old: Case, new: Case) -> bool:
+    spec, manifest, _ = kept
+    masks = manifest.masks if (spec.path / new.mask).exists() else None
+    if masks and mask_fingerprint(spec.path, new) != masks.digests[old.file]:
+        return True
+    if manifest.version == 1:  # Those runs spelt labels, and found patients, by other rules.
+        return tidy_label(old.label) != new.label
+    return (new.label, new.patient_id) != (old.label, old.patient_id)
+
+
+def _with(manifest: Manifest, places: Mapping[str, Case]) -> Manifest:
+    """With only the cases whose files `places` names, each where it lies now."""
+
+    def moved(by_file: Mapping[str, Any]) -> dict[str, Any]:
+        return {new.file: by_file[file] for file, new in places.items()}
+
+    cases = [
+        replace(case, file=new.file, parts=new.parts, mask=new.mask)
+        for case in manifest.cases
+        if (new := places.get(case.file))
+    ]
+    masks = manifest.masks and manifest.masks.model_copy(
+        update={
+            "digests": moved(manifest.masks.digests),
+            "structures": moved(manifest.masks.structures),
+        }
+    )
+    return manifest.model_copy(
+        update={"cases": cases, "digests": moved(manifest.digests), "masks": masks}
+    )

@@ -1,0 +1,93 @@
+"""Know a picture again after it was saved in another format, quality or size.
+
+A sketch sums up where a picture is brighter or darker than just around, on a fine and a coarse
+grid. Saving as JPEG leaves the cosine of two sketches near 1. Between different lesions it stays
+under 0.6.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy.ndimage import uniform_filter
+
+from sites.imaging import Scan
+
+_GRIDS, _SLICES, _WIDTH = (32, 16), 3, 256
+_FULL_DETAIL = 0.003
+"""The share of the picture's range beyond which an edge counts no more, so that none prevails."""
+_ALIKE = 0.8
+_CROWD, _CLEAR = 10, 0.5
+"""A copy is nearer than `_CLEAR` times the way to the `_CROWD`th neighbour. That matters where all
+pictures look alike, such as brains that were registered to one atlas."""
+_BLOCK = 1024
+
+
+class Picture(NamedTuple):
+    """Neither part can be turned back into the image."""
+
+    pixels: str
+    """A hash of the decoded values."""
+    sketch: str = ""
+    """Empty for a picture without detail."""
+
+
+def picture_of(scan: Scan) -> Picture:
+    pixels = scan.pixels
+    if not scan.is_volume and (pixels[..., 1:] == pixels[..., :1]).all():
+        pixels = pixels[..., :1]  # A grey picture is the same picture when it is saved in colour.
+    digest = hashlib.sha256(str(pixels.shape).encode())
+    digest.update(np.ascontiguousarray(pixels).data)
+    return Picture(digest.hexdigest(), _sketch(pixels).hex())
+
+
+def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
+    """Pairs of places that show one picture: enough of them to link every copy with its fellows."""
+    places = defaultdict(list)
+    for place, picture in enumerate(pictures):
+        places[picture.pixels].append(place)
+    for first, *others in places.values():
+        yield from ((first, other) for other in others)
+    distinct = [first for first, *_ in places.values()]
+    joined = b"".join(bytes.fromhex(pictures[p].sketch) or bytes(_WIDTH) for p in distinct)
+    rows = np.frombuffer(joined, np.int8).reshape(-1, _WIDTH).astype(np.float32)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(1)
+    for start in range(0, len(rows), _BLOCK):
+        for row, cosines in enumerate(rows[start : start + _BLOCK] @ rows.T, start):
+            cosines[row] = 0
+            if cosines.max() > _ALIKE:
+                crowd = np.partition(cosines, -_CROWD)[-_CROWD] if len(rows) > _CROWD else 0
+                near = np.flatnonzero(cosines > max(_ALIKE, 1 - _CLEAR * (1 - crowd) + 1e-4))
+                yield from ((distinct[row], distinct[other]) for other in near)
+
+
+def _sketch(pixels: NDArray[np.float32]) -> bytes:
+    if pixels.ndim == 3:
+        depths = (pixels.shape[2] * place // (_SLICES + 1) for place in range(1, _SLICES + 1))
+        planes = [pixels[:, :, depth, None] for depth in depths]
+    else:
+        planes = [pixels[len(pixels) // 2]]
+    detail = np.concatenate([_detail(plane, grid) for plane in planes for grid in _GRIDS])
+    signs = np.frombuffer(hashlib.shake_128(b"sketch").digest(len(detail)), np.uint8) % 2 * 2.0 - 1
+    sums = (detail * signs).reshape(-1, _WIDTH).sum(0)
+    peak = np.abs(sums).max()
+    return np.rint(sums * 127 / peak).astype(np.int8).tobytes() if peak else b""
+
+
+def _detail(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
+    """Of rows x columns x channels: `grid` squared values, of length 1 together."""
+    # JPEG keeps this mixture of the colours best.
+    weights = (0.299, 0.587, 0.114) if plane.shape[2] == 3 else (1.0,)
+    small = np.zeros((grid, grid))
+    for channel, weight in enumerate(weights):
+        image = Image.fromarray(plane[..., channel])
+        small += weight * np.asarray(image.resize((grid, grid), Image.Resampling.BILINEAR))
+    if not np.ptp(small):
+        return np.zeros(grid * grid)
+    detail = (small - uniform_filter(small, 3, mode="nearest")) / (_FULL_DETAIL * np.ptp(small))
+    detail = detail.clip(-1, 1).ravel()
+    return np.asarray(detail / (np.linalg.norm(detail) or 1))
