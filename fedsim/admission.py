@@ -68,7 +68,7 @@ def refusals(
     if settings.task == "segmentation":
         yield from _structures(sites, labels)
     else:
-        yield from _classes(sites, labels)
+        yield from _classes(labels)
         named = [*_codes(sites, newcomers)] or [*_named_classes(settings, labels)]
         yield from named or _unknown_classes(sites, newcomers, settings)
     for name in settings.subgroups:
@@ -181,19 +181,12 @@ def _structures(sites: Sites, labels: set[str]) -> Iterator[Refusal]:
         )
 
 
-def _classes(sites: Sites, labels: set[str]) -> Iterator[Refusal]:
-    taught = {label for site in sites.values() for label in site.taught}
+def _classes(labels: set[str]) -> Iterator[Refusal]:
     if len(labels) == 1:
         yield Refusal(
             "classes",
             f"Every case has the label '{min(labels)}', so there is nothing to tell apart. "
             "Check the label column, or the class folders.",
-        )
-    elif len(taught) == 1:
-        yield Refusal(
-            "classes",
-            f"Only '{min(taught)}' has enough training cases at any site, so the model could give "
-            "no other answer. Add cases of another class, or lower min_class_size.",
         )
     if len(labels) > MOST_CLASSES:
         yield Refusal("classes", too_many_classes("The federation", labels))

@@ -5,7 +5,7 @@ It is the one part of the server that may import `sites`. The two still meet onl
 
 import shutil
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,12 +63,14 @@ class Embedded:
             )
         return replace(self, sites=[site for site in self.sites if site.name in names])
 
-    def describe(self, settings: Settings, device: str) -> dict[str, Description]:
+    def describe(
+        self, settings: Settings, device: str, given: Collection[str] = ()
+    ) -> dict[str, Description]:
         """What each site would say at the start of a run. Raises what the run would raise."""
         from sites.site import described
 
         holdings = self._admit(self.sites, settings, Listener()).holdings
-        check_federation(holdings, settings, ordered=self.roster.ordered)
+        check_federation(holdings, settings, ordered=self.roster.ordered, given=given)
         joined = {name: site.joined for name, site in holdings.items()}
         order_sites(settings.schedule, self.roster, joined, settings.seed)
         return {name: described(site, settings, device) for name, site in holdings.items()}
@@ -97,6 +99,7 @@ class Embedded:
         from server.app import create_app as create_server
         from server.local_grid import run_locally
         from sites.app import create_app as create_client
+        from sites.imaging.memory import OutOfMemoryError
         from sites.site import release_backbone, shared_backbone, shared_clip
 
         errors: dict[str, Exception] = {}
@@ -121,7 +124,7 @@ class Embedded:
                 run_locally(create_server(listener), client, nodes, config)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):
-                if isinstance(cause, InputError):
+                if isinstance(cause, InputError | OutOfMemoryError):
                     error.add_note(str(cause))
                 elif not isinstance(cause, RunError | FloatingPointError | MemoryError):
                     error.add_note("".join(traceback.format_exception(cause)))
@@ -168,7 +171,12 @@ class Embedded:
         examined = []
         for site in sites:
             listener.working(f"Checking the images of {site.name}")
-            examined.append(examine(site, settings, LookCache(self.cache, settings.image)))
+            try:
+                examined.append(examine(site, settings, LookCache(self.cache, settings.image)))
+            except MemoryError as cause:
+                failure = failure_error([Failure(site=site.name, code="out_of_memory")])
+                failure.add_note(str(cause))
+                raise failure from cause
         admission = admit(examined, settings, self.cache, kept)
         if errors := sorted(admission.errors().items()):
             error = failure_error(

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -12,12 +12,14 @@ from fedsim.config import Settings
 from fedsim.errors import first_few
 from fedsim.metrics.counting import FEWEST_IN_GROUP
 from fedsim.protocol import Holdings
+from sites.aliases import idle_aliases
 from sites.case import Split
 from sites.errors import DataError
 from sites.federation import SiteSpec
 from sites.gate.examination import Examination, Problem, examine, refusal
 from sites.gate.keeping import Kept
 from sites.gate.looks import LookCache
+from sites.labels import tidy_label
 from sites.manifest import Manifest
 from sites.splits.memory import SplitMemory
 from sites.splits.sides import Cohort, Place, choose_sides, find_copies
@@ -46,6 +48,11 @@ def admit(
 ) -> Admission:
     """Nothing is written. `kept` are the sites that the run has already, whose splits stay."""
     problems = {site.spec.name: list(site.problems) for site in sites}
+    if settings.task == "classification":
+        misspelt, idle = idle_aliases((site.spec, site.listing) for site in sites)
+        problems[sites[0].spec.name] += [Problem("aliases", text, stops=True) for text in misspelt]
+        if len(sites) > 1:  # Else they may be another site's.
+            problems[sites[0].spec.name] += [Problem("aliases", text) for text in idle]
     cohorts = [site.cohort() for site in kept]
     for site in sites:
         spec, remembered = site.spec, {}
@@ -71,7 +78,7 @@ def admit(
         # After these the classes or the counts would be wrong, and all that follows from them.
         if not site.looks or any(p.stops and p.kind in ("listing", "task", "masks") for p in own):
             continue
-        manifests[name] = site.manifest(splits[name], settings.split.version)
+        manifests[name] = _spelt_like(kept, site.manifest(splits[name], settings.split.version))
         holdings[name] = manifests[name].holdings(site.spec, settings)
         own += _copies_left_out(site, splits[name])
         own += _too_many_subgroups(name, manifests[name])
@@ -99,6 +106,14 @@ def admit_for_testing(spec: SiteSpec, settings: Settings, *, every_frame: bool =
     _log(problems)
     manifest = site.manifest(dict.fromkeys(site.looks, "test"), settings.split.version)
     return Kept(spec, manifest, site.pictures)
+
+
+def _spelt_like(kept: Sequence[Kept], manifest: Manifest) -> Manifest:
+    """A class keeps the spelling of the fedsim that first learnt it."""
+    labels = {case.label for site in kept for case in site.manifest.cases}
+    spelt = {tidy_label(label): label for label in sorted(labels)}
+    cases = [replace(case, label=spelt.get(case.label, case.label)) for case in manifest.cases]
+    return manifest.model_copy(update={"cases": cases})
 
 
 def _log(warnings: Iterable[Problem]) -> None:

@@ -22,6 +22,7 @@ from sites.reading import case_fingerprint, mask_fingerprint, read_case
 from sites.survey import survey
 
 SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
+_NAMED = 20
 
 
 class Problem(NamedTuple):
@@ -90,6 +91,8 @@ def examine(
     spec: SiteSpec, settings: Settings, known: LookCache | None = None, *, every_frame: bool = False
 ) -> Examination:
     """Nothing in the data makes this raise. Images that are `known` are not decoded again."""
+    if settings.split.version == 1:  # It knew no ids but those of tables and DICOM.
+        spec = spec.model_copy(update={"ids_in_names": False})
     listing = survey(spec, settings.task, settings.subgroups)
     problems = [Problem("listing", text, stops=True) for text in listing.problems]
     problems += [Problem("left out", text) for text in listing.warnings]
@@ -106,7 +109,9 @@ def examine(
 
     found, noted, unreadable = {}, defaultdict(list), list(listing.unreadable)
     find = partial(_find, spec, settings, known, every_frame)
-    for case, result in inspect_each(listing.cases, find):
+    for case, result in inspect_each(
+        [c for c in listing.cases if c.file not in listing.missing], find
+    ):
         if isinstance(result, InputError):
             unreadable.append(str(result))
             continue
@@ -116,6 +121,7 @@ def examine(
     unreadable = list(dict.fromkeys(unreadable))  # A damaged slice also fails its series.
     skips = settings.skip_bad_files and bool(found)
     problems += [Problem("unreadable", text, stops=not skips) for text in unreadable]
+    problems += [Problem("unreadable", text, stops=not skips) for text in _missing(spec, listing)]
     mixed = mixed_dimensions(spec.path, {file: each.look.is_volume for file, each in found.items()})
     problems += [Problem("dimensions", text, stops=True) for text in mixed]
     problems += [Problem("splits", text, stops=True) for text in _two_splits(listing, settings)]
@@ -125,7 +131,8 @@ def examine(
     except InputError as error:
         problems.append(Problem("masks", str(error), stops=True))
     looks = {file: each.look for file, each in found.items()}
-    return Examination(spec, listing, looks, noted, masks, problems, skips * len(unreadable))
+    skipped = skips * (len(unreadable) + len(listing.missing))
+    return Examination(spec, listing, looks, noted, masks, problems, skipped)
 
 
 def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
@@ -150,6 +157,18 @@ def _find(
         return _Found(look, scan.notes)
     values = inspect_mask(spec.path, case, scan, settings.image)
     return _Found(look, scan.notes, (mask_fingerprint(spec.path, case), values))
+
+
+def _missing(spec: SiteSpec, listing: Listing) -> list[str]:
+    files = sorted(listing.missing)
+    if len(files) > _NAMED:
+        return [
+            f"{len(files):,} files that the table names do not exist in {spec.path}: "
+            f"{first_few(files)}. Restore them, or correct their names."
+        ]
+    return [
+        f"{spec.path / f} does not exist. Restore the file, or correct its name." for f in files
+    ]
 
 
 def _masks(spec: SiteSpec, found: dict[str, _Found]) -> Masks:

@@ -15,6 +15,8 @@ from sites.federation import SiteSpec
 from sites.labels import tidy_label
 from sites.likeness import Picture
 from sites.manifest import Manifest
+from sites.pacs import STUDY_AS_PATIENT
+from sites.patient_ids import patient_id
 from sites.reading import case_fingerprint, mask_fingerprint
 from sites.splits.sides import Cohort
 from sites.state import RunState
@@ -85,9 +87,11 @@ def _differs(kept: Kept, old: Case, new: Case) -> bool:
     masks = manifest.masks if (spec.path / new.mask).exists() else None
     if masks and mask_fingerprint(spec.path, new) != masks.digests[old.file]:
         return True
-    if manifest.version == 1:  # Those runs spelt labels, and found patients, by other rules.
-        return tidy_label(old.label) != new.label
-    return (new.label, new.patient_id) != (old.label, old.patient_id)
+    other = old.patient != new.patient and bool(old.patient_id or new.patient_id)
+    if manifest.version == 1:  # Those runs took placeholders and studies for patients.
+        real = patient_id(old.patient_id) and not old.patient_id.startswith(STUDY_AS_PATIENT)
+        other = other and bool(real and new.patient_id)
+    return other or tidy_label(old.label) != tidy_label(new.label)
 
 
 def _with(manifest: Manifest, places: Mapping[str, Case]) -> Manifest:

@@ -19,7 +19,7 @@ def test_sites_learn_in_the_order_of_their_dates(unbroken):
     assert (report["format"], report["status"], report["method"]) == (1, "finished", "routed")
     assert report["order"] == [s["site"] for s in report["stages"]] == ["north", "east", "central"]
     assert report["classes"] == ["green", "red", "blue"]
-    assert [stage["pooled"]["n"] for stage in report["stages"]] == [4, 8, 14]
+    assert [stage["pooled"]["n"] for stage in report["stages"]] == [6, 13, 22]
     # Sites still to come are scored too, and a class that the model lacks counts against it.
     assert report["stages"][0]["sites"]["east"]["accuracy"] <= 0.5
     summary = report["summary"]
@@ -102,7 +102,7 @@ def test_nothing_identifying_leaves_a_site(simulate, tmp_path, workspace, monkey
     with pytest.raises(InputError) as refusal:
         simulate(tmp_path / "data")
     assert "MARKER" in refusal.value.__notes__[0]
-    assert "bad_input" in "".join(replies)
+    assert '"site":"only"' in "".join(replies)
     assert "MARKER" not in "".join(replies) + str(refusal.value)
     assert not any(b"MARKER" in p.read_bytes() for p in workspace.rglob("*") if p.is_file())
 
