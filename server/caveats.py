@@ -10,7 +10,7 @@ _Report = Mapping[str, Any]
 
 
 def caveats(report: _Report) -> list[str]:
-    kinds = (on_method, on_split, on_fold, on_copies, on_negatives)
+    kinds = (on_method, on_split, on_fold, on_copies, on_loops, on_negatives)
     return [sentence for kind in kinds for sentence in kind(report)]
 
 
@@ -46,11 +46,20 @@ def on_fold(report: _Report) -> Iterator[str]:
 
 
 def on_copies(report: _Report) -> Iterator[str]:
-    if total := report["copies"]:
+    if report["copies"]:
         counts = ((name, site["left_out"].get("copies")) for name, site in report["sites"].items())
         where = first_few(f"{n} at {name}" for name, n in counts if n)
-        what = "1 copy of another image was" if total == 1 else f"{total} copies of images were"
-        yield f"{what} left out: {where}."
+        yield f"Copies left out, as the same picture is on another side of the split: {where}."
+
+
+def on_loops(report: _Report) -> Iterator[str]:
+    counts = [
+        f"{site['loops']} at {name}" for name, site in report["sites"].items() if site["loops"]
+    ]
+    if counts:
+        frame = report["settings"]["image"]["frame"]
+        judged = "the mean of its frames" if frame == "mean" else f"its {frame} frame alone"
+        yield f"A cine loop is judged by {judged}. Loops: {first_few(counts)}."
 
 
 def on_negatives(report: _Report) -> Iterator[str]:

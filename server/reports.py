@@ -5,6 +5,8 @@ from datetime import UTC
 from statistics import fmean
 from typing import Any
 
+from pydantic import ValidationError
+
 from fedsim.config import ADDED_SETTINGS
 from fedsim.fingerprints import fingerprint
 from fedsim.overrides import flatten
@@ -27,7 +29,7 @@ _LISTED_ANYWAY = ("method", "task", "seed", "split.folds", "split.fold")
 def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
     """The report of a run, by default the latest. An unfinished run has the stages it has done."""
     run = workspace.load(workspace.find(run_id))
-    results = Results(run)
+    results = _results(workspace, run)
     plan, stages = results.plan, run.stages[: results.done]
     first = next(iter(plan.sites.values()), None)
     report = {
@@ -57,7 +59,7 @@ def list_runs(workspace: Workspace) -> list[Report]:
     """The head of each run's report, oldest first."""
     heads, alike = [], defaultdict(list)
     for run in map(workspace.load, workspace.run_ids()):
-        results = Results(run)
+        results = _results(workspace, run)
         heads.append(head := _head(workspace, run, results) | {"stages_done": results.done})
         alike[head["federation"], head["task"], head["method"]].append((head, _traits(run, head)))
     for group in alike.values():
@@ -73,7 +75,7 @@ def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None
     It is paired where the test cases are the same. None if either run is unfinished, or if they
     share no task or no site.
     """
-    old, new = (Results(workspace.load(workspace.find(each))) for each in (other, run_id))
+    old, new = (_results(workspace, workspace.load(workspace.find(r))) for r in (other, run_id))
     both = [s for s in new.plan.sites if old.at(old.done, [s]) and new.at(new.done, [s])]
     if not (old.complete and new.complete and both and old.task == new.task):
         return None
@@ -83,6 +85,13 @@ def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None
         "pooled": after.changes(before),
         "sites": {s: new.test(new.done, [s]).changes(old.test(old.done, [s])) for s in both},
     }
+
+
+def _results(workspace: Workspace, run: Run) -> Results:
+    try:
+        return Results(run)
+    except ValidationError as error:
+        raise workspace.damaged(run.id) from error
 
 
 def _traits(run: Run, head: Report) -> Report:
@@ -158,6 +167,7 @@ def _site(run: Run, site: Description) -> Report:
         "patients": site.patients - site.without_patient_id,
         "without_patient_id": site.without_patient_id,
         "split_by_image": split_by_image(run.settings, [site]),
+        "loops": site.loops,
         "classes": site.classes,
         "splits": site.splits,
         "fingerprint": site.data,

@@ -22,7 +22,7 @@ from server.facts import stage_facts
 from server.messenger import Messenger, Reply
 from server.plan import Plan
 from server.progress import Listener
-from server.scores import headline
+from server.scores import headline, split_by_image
 from server.store import tables
 from server.store.journal import Journal
 from server.tasks import TASKS, Validation
@@ -199,8 +199,11 @@ class Stages:
         )
         self._listener.advanced(self._workload.evaluation(stage))
         if plan.scores_all(stage):
-            seen = [replies[name].header for name in plan.present(plan.joined(stage))]
-            self._listener.note(f"{plan.title(stage)}: {headline(self._settings.task, seen)}")
+            seen = plan.present(plan.joined(stage))
+            text = headline(self._settings.task, [replies[name].header for name in seen])
+            if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):
+                text += " (split by image)"
+            self._listener.note(f"{plan.title(stage)}: {text}")
 
     def _alignment(self, stage: int) -> Tensors:
         if not self._software.clip:

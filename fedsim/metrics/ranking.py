@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from fedsim.metrics.intervals import UNDEFINED, Estimate, bounded_interval
 from fedsim.protocol import BINS, Histogram, Ranking

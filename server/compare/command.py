@@ -67,6 +67,7 @@ def compare(
     from fedsim.overrides import parse_assignment
     from server.compare import comparison, display
     from server.compare.design import Request, design
+    from server.compare.folder import Folder
     from server.compare.jobs import plan_jobs
     from server.compare.tables import print_comparison
     from server.embedded import Embedded
@@ -91,12 +92,16 @@ def compare(
     request = Request(study, methods, orders, varied or [], seeds, folds)
     rows = design(request, options, federation.settings, len(federation.sites))
     tested, chosen = _score(score, rows, validation), _devices(devices)
-    jobs = plan_jobs(rows, options, federation, store)
+    labels, split = [row.label for row in rows], "validation" if validation else "test"
+    folder = to and Folder(to, federation.roster.name, rows[0].runs[0].task, labels, split)
+    if folder:
+        folder.check()
+    jobs = plan_jobs(rows, options, federation, store, chosen[0])
     if dry_run:
         display.print_plan(jobs, as_json=as_json)
         return
-    if to:
-        comparison.prepare_folder(to)
+    if folder:
+        folder.prepare()
     _finish(jobs, store, chosen)
     result = comparison.gather(
         store, rows, jobs, federation.roster, study=study, score=tested, validation=validation
@@ -105,8 +110,8 @@ def compare(
         print_json(result)
     else:
         print_comparison(plain_console(), result)
-    if to:
-        comparison.write_files(result, to)
+    if folder:
+        folder.write(result)
         print(f"Tables and figures are in {to}.", file=sys.stderr)
     if result["failed"]:
         raise RunError(

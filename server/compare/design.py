@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 from fedsim.config import Settings
 from fedsim.errors import InputError, suggest
 from fedsim.methods import METHODS, method_name, method_type
-from fedsim.overrides import anchor_method, flatten, parse_assignment, resolve_settings
+from fedsim.overrides import acting, anchor_method, flatten, parse_assignment, resolve_settings
 from server.compare.studies import Study, Values, find_study
 from server.options import Options
 
 _MOST_SEEDS = 1000
-_OWN_OPTIONS = {"method": "--methods", "seed": "--seeds", "split.fold": "--folds"}
+_OWN_OPTIONS = {
+    "method": "--methods",
+    "seed": "--seeds",
+    "split.fold": "--folds",
+    "split.folds": "--folds",
+}
 _ORDERS = ("chronological", "listed", "reverse", "shuffled", "joint")
 
 
@@ -39,39 +44,45 @@ class Row(NamedTuple):
 
 
 def design(request: Request, options: Options, given: Mapping[str, Any], sites: int) -> list[Row]:
-    """`given` are the federation's own settings."""
-    study = find_study(request.study) if request.study else Study((Settings().method,))
+    """`given` are the federation's own settings. A setting goes to the rows on which it acts."""
+    usual = Study((given.get("method", Settings().method),))
+    study = find_study(request.study) if request.study else usual
     varied = dict(map(_parse_varied, request.varied))
     for key in _OWN_OPTIONS.keys() & {*options.values, *varied}:
         raise InputError(f"A comparison sets '{key}' itself. Give {_OWN_OPTIONS[key]}.")
     base, preset = {**given, **study.values, **options.values}, options.preset or "default"
     task = str(base.get("task", Settings().task))
     methods = [anchor_method(name) for name in _items(request.methods or "")]
-    methods = methods or [m for m in study.methods if task in METHODS[m]] or [*study.methods]
-    repeats = _repeats(request)
+    methods = methods or [m for m in study.methods if task in METHODS.get(m, ())]
     orders: list[Values] = [{"schedule": order} for order in _orders(request.orders)] or [{}]
+    asked = [*base.items(), *((key, value) for key in varied for value in varied[key])]
+    asked += [item for order in orders for item in order.items()]
     rows: list[Row] = []
-    read: set[str] = set()
-    for method in methods:
-        known = flatten(resolve_settings({"method": method, "task": task}).model_dump()).keys()
-        read |= known
-        own = {key: value for key, value in base.items() if key in known} | {"method": method}
-        if not (sequential := method_type(method, task).sequential):
-            own["schedule"] = "joint"
-        variants = study.variants(flatten(resolve_settings(own, preset).model_dump()), sites)
-        for key in (key for key in varied if all(key in each for each in variants.values())):
-            raise InputError(f"The study '{request.study}' sets '{key}'. Leave it out of --vary.")
-        axes = [
-            [{key: value} for value in values] for key, values in varied.items() if key in known
-        ]
+    acted: set[str] = set()
+    studied = []
+    for method in methods or study.methods:
+        sequential = method_type(method, task).sequential
+        own = base | {"method": method} | ({} if sequential else {"schedule": "joint"})
+        plainest = _resolve(own, preset)
+        variants = study.variants(flatten(plainest.model_dump()), sites)
+        repeats = _repeats(request.seeds, request.folds or plainest.split.folds)
+        for key in [*varied, *options.values]:
+            if all(key in each for each in variants.values()):
+                flag = "--vary" if key in varied else "--set and --config"
+                raise InputError(
+                    f"The study '{request.study}' sets '{key}'. Leave it out of {flag}."
+                )
+        axes = [[{key: value} for value in values] for key, values in varied.items()]
+        kept = set()
         for (name, variant), order, *chosen in product(
             variants.items(), orders if sequential else [{}], *axes
         ):
             extra = {key: value for each in chosen for key, value in each.items()}
-            values = own | order | extra | variant
-            if values.get("schedule") == "joint" and not sequential:
-                values["rotation"] = 0
-            runs = [resolve_settings(values | repeat, preset) for repeat in repeats]
+            values = own | order | extra | variant | ({} if sequential else {"schedule": "joint"})
+            keys = acting(values | repeats[0], preset) - (set() if sequential else {"schedule"})
+            acted |= keys
+            extra = {key: value for key, value in extra.items() if key in keys}
+            runs = [_resolve(values | repeat, preset) for repeat in repeats]
             words = [method_name(method), name]
             words += order.values() if orders[1:] and "schedule" not in variant else ()
             words += [f"{k}={_shown(value)}" for k, value in extra.items() if k not in variant]
@@ -79,13 +90,38 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
             if all(runs != row.runs for row in rows):
                 label = ", ".join(filter(None, words))
                 rows.append(Row(label, None if extra or order else plain, runs))
-    for key in (key for key in (*base, *varied) if key not in read):
-        raise InputError(f"None of these methods has a setting '{key}'. {suggest(key, read)}")
+                kept.add(name)
+        studied.append(len(kept) > 1)
+    _refuse_idle([(key, value) for key, value in asked if key not in acted], rows)
+    if study.variants is not usual.variants and not any(studied):
+        raise InputError(
+            f"The study '{request.study}' changes nothing in these methods, with these settings "
+            "and sites. Choose another study, or other --methods."
+        )
     if len({row.label for row in rows}) < len(rows):
         raise InputError("Two of the methods have the same name. Rename the class of one.")
     if len({row.runs[0].task for row in rows}) > 1:
         raise InputError("Scores of two tasks cannot be compared. Choose one with --task.")
     return rows
+
+
+def _resolve(values: Values, preset: str) -> Settings:
+    keys = acting(values, preset)
+    return resolve_settings({key: values[key] for key in values.keys() & keys}, preset)
+
+
+def _refuse_idle(idle: list[tuple[str, Any]], rows: Sequence[Row]) -> None:
+    """Settings that act on no row get the refusal of a single run."""
+    records = [flatten(row.runs[0].model_dump()) for row in rows]
+    for key, value in idle:
+        if not (record := next((record for record in records if key in record), None)):
+            known = {name for each in records for name in each}
+            raise InputError(f"None of these methods has a setting '{key}'. {suggest(key, known)}")
+        keys = acting(record)
+        try:
+            resolve_settings({name: record[name] for name in keys} | {key: value})
+        except InputError as error:
+            raise InputError(f"'{key}' acts on no row of this comparison. {error}") from None
 
 
 def _items(text: str) -> list[str]:
@@ -99,9 +135,9 @@ def _orders(text: str | None) -> list[str]:
     return orders
 
 
-def _repeats(request: Request) -> list[Values]:
-    seeds = _seeds(request.seeds or ("1" if request.folds else "3"))
-    folds = [{"split.folds": request.folds, "split.fold": k + 1} for k in range(request.folds or 0)]
+def _repeats(typed: str | None, count: int | None) -> list[Values]:
+    seeds = _seeds(typed or ("1" if count else "3"))
+    folds = [{"split.folds": count, "split.fold": k + 1} for k in range(count or 0)]
     return [{"seed": seed} | fold for seed in seeds for fold in folds or [{}]]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import altair as alt
 import vl_convert
 
-from server.compare.tables import in_words, scale_of, title
+from server.compare.tables import in_words, label_of, scale_of, title
 from server.reports import Report
 from server.scores import MAIN_SCORE
 
@@ -17,6 +17,8 @@ _MOST_BANDS = 4
 
 def figures(comparison: Report) -> dict[str, bytes]:
     """By file name."""
+    rows = [row | {"label": label_of(row, comparison)} for row in comparison["rows"]]
+    comparison = comparison | {"rows": rows}
     charts = {"scores": _scores(comparison)}
     if any(row["curve"][1:] for row in comparison["rows"]):
         charts["stages"] = _stages(comparison)

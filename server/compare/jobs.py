@@ -34,7 +34,7 @@ class Job:
 
 
 def plan_jobs(
-    rows: Sequence[Row], options: Options, federation: Embedded, workspace: Workspace
+    rows: Sequence[Row], options: Options, federation: Embedded, workspace: Workspace, device: str
 ) -> list[Job]:
     """Seed by seed, so that a comparison which is stopped has whole pairs."""
     candidates: dict[str, list[str]] = {}

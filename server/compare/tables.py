@@ -114,7 +114,7 @@ def as_csv(comparison: Report) -> str:
     rows, parts = comparison["rows"], ("mean", "deviation")
     names = list(rows[0]["scores"])
     header = ["row", "runs", *(f"{name}_{part}" for name in names for part in parts)]
-    header += ["tested", "pairs", "difference", "low", "high", "p", "corrected_p"]
+    header += ["tested", "pairs", "difference", "low", "high", "p", "corrected_p", "split_by_image"]
 
     def cells(row: Report) -> list[str | float | None]:
         test = row["against_first"] or {}
@@ -123,7 +123,7 @@ def as_csv(comparison: Report) -> str:
             *(row["scores"][name][part] for name in names for part in parts),
             *(comparison["score"], test.get("n"), test.get("difference")),
             *(test.get("interval") or (None, None)),
-            *(test.get("p"), test.get("corrected_p")),
+            *(test.get("p"), test.get("corrected_p"), int(row["split_by_image"])),
         ]
 
     return to_csv(header, map(cells, rows))
@@ -135,18 +135,29 @@ def runs_csv(comparison: Report) -> str:
         [
             *(row["label"], run),
             *(row["scores"][name]["values"][place] for name in names),
-            *(row["seeds"][place], row["folds"][place]),
+            *(row["seeds"][place], row["folds"][place], int(row["split_by_image"])),
         ]
         for row in comparison["rows"]
         for place, run in enumerate(row["runs"])
     )
-    return to_csv(["row", "run", *names, "seed", "fold"], lines)
+    return to_csv(["row", "run", *names, "seed", "fold", "split_by_image"], lines)
 
 
 def title(comparison: Report) -> str:
     data = comparison["federation"] + (" (synthetic data)" if comparison["synthetic"] else "")
     study = f", study {comparison['study']}" if comparison["study"] else ""
-    return f"{data}{study}: {'validation' if comparison['validation'] else 'test'} scores"
+    split = "validation" if comparison["validation"] else "test"
+    return f"{data}{study}: {split} scores{', split by image' if _all_by_image(comparison) else ''}"
+
+
+def label_of(row: Report, comparison: Report) -> str:
+    """With what the title cannot say of all rows."""
+    marked = row["split_by_image"] and not _all_by_image(comparison)
+    return f"{row['label']}{' (split by image)' if marked else ''}"
+
+
+def _all_by_image(comparison: Report) -> bool:
+    return {row["split_by_image"] for row in comparison["rows"] if row["runs"]} == {True}
 
 
 def _scores(comparison: Report) -> _Table:
@@ -164,7 +175,7 @@ def _scores(comparison: Report) -> _Table:
     return _Table(
         header,
         [
-            [row["label"], str(len(row["runs"]))]
+            [label_of(row, comparison), str(len(row["runs"]))]
             + [_with_deviation(name, row["scores"][name]) for name in names]
             + [_number(name, row["published"].get(name)) for name in quoted]
             for row in rows
@@ -184,9 +195,9 @@ def _tests(comparison: Report) -> _Table | None:
         test = row["against_first"]
         bounds = " to ".join(_number(score, bound, "+") for bound in test["interval"] or ()) or "-"
         difference = _number(score, test["difference"], "+")
-        rows.append([row["label"], str(test["n"]), difference, bounds])
+        rows.append([label_of(row, comparison), str(test["n"]), difference, bounds])
         rows[-1] += map(_probability, (test["p"], test["corrected_p"]))
-    heading = f"{_heading(score, comparison)}, against {first['label']}"
+    heading = f"{_heading(score, comparison)}, against {label_of(first, comparison)}"
     header = [heading, "Pairs", "Difference", "95% interval", "p", "Holm's p"]
     return _Table(header, rows) if rows else None
 
@@ -194,7 +205,10 @@ def _tests(comparison: Report) -> _Table | None:
 def _notes(comparison: Report) -> list[str]:
     notes = ["Mean ± standard deviation over the runs. Shares are in %."]
     if comparison["rows"][1:]:
-        notes[0] += " The tests are paired t-tests over runs with the same seed and split."
+        notes[0] += (
+            " The tests are paired t-tests over runs with the same seed and split. All runs draw "
+            "on the same cases, so a test says nothing of chance in which cases the sites have."
+        )
     return [*notes, *comparison["notes"]]
 
 

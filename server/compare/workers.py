@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from typing import NamedTuple
 from fedsim.errors import InputError, RunError
 from server import launch
 from server.compare.jobs import Job
+from server.embedded import Embedded
+from server.options import Options
 from server.progress import Listener
 from server.store.workspace import Workspace
 
@@ -74,13 +77,18 @@ def _do(job: Job, folder: Path, device: str, listener: Listener) -> Outcome:
     try:
         if job.run:
             return Outcome(launch.resume(workspace, job.run, job.options, device, listener))
-        return Outcome(launch.start(workspace, job.options, device, listener))
+        return Outcome(launch.start(workspace, job.options, device, listener, _without_settings))
     except RunError as error:
         return Outcome(None, "\n".join([str(error), *getattr(error, "__notes__", ())]))
     except (InputError, OSError):
         raise
     except Exception:  # The server's part of a method, perhaps the user's own.
         return Outcome(None, traceback.format_exc())
+
+
+def _without_settings(options: Options) -> Embedded:
+    """A job has those of federation.toml's settings already that act on its method."""
+    return replace(Embedded.open(options), settings={})
 
 
 def _tether(parent: Connection) -> None:

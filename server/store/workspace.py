@@ -10,14 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-from sqlalchemy import URL, Engine, delete, select, text, update
+from filelock import FileLock, Timeout, lock_descriptor, unlock_descriptor
+from sqlalchemy import URL, Engine, delete, select, update
+from sqlalchemy.exc import NoResultFound
 from sqlalchemy.orm import Session, selectinload
 
 import fedsim
 from fedsim.errors import InputError, suggest
-from server.store.database import for_writing, open_database
-from server.store.tables import Run, Status
+from server.store.database import check_pages, damaged, for_writing, open_database
+from server.store.tables import Artefact, Run, Status
 
 DEFAULT_FOLDER = "fedsim-runs"
 
@@ -65,6 +66,11 @@ class Workspace:
             rows = session.execute(select(Run.id, Run.settings).order_by(Run.created, Run.id))
             return {row.id: row.settings for row in rows}
 
+    def children(self, run_id: str) -> list[str]:
+        """The runs that a site's joining or withdrawing made of this one."""
+        with self.reading() as session:
+            return list(session.scalars(select(Run.id).where(Run.parent == run_id)))
+
     def find(self, run_id: str | None) -> str:
         """`run_id` if there is such a run, or without one the latest."""
         known = self.run_ids()
@@ -82,7 +88,18 @@ class Workspace:
         """The run with its sites, rounds, stages, metrics and gaps."""
         children = (Run.sites, Run.rounds, Run.stages, Run.metrics, Run.gaps)
         with self.reading() as session:
-            return session.get_one(Run, run_id, options=[*map(selectinload, children)])
+            try:
+                return session.get_one(Run, run_id, options=[*map(selectinload, children)])
+            except NoResultFound:
+                raise InputError(
+                    f"Run {run_id} is not in {self.folder}: it was just deleted, or the database "
+                    "is damaged. See 'fedsim runs'."
+                ) from None
+            except (ValueError, TypeError) as error:  # A date or a key that is none.
+                raise self.damaged(run_id) from error
+
+    def damaged(self, run_id: str) -> InputError:
+        return damaged(self._engine.url, f"the record of run {run_id} makes no sense")
 
     def load_finished(self, run_id: str | None) -> Run:
         """As `load`, by default the latest run. One that has no final model is refused."""
@@ -99,21 +116,22 @@ class Workspace:
         """A killed process cannot record its end, but it lets go of the run's lock."""
         if run.status != "running":
             return run.status
-        try:
-            with self._lock(run.id).acquire(timeout=0), self.reading() as session:
-                status = session.get_one(Run, run.id).status
-        except OSError:  # Taken (a Timeout), or on a disk that we may only read.
+        if self._is_claimed(run.id):
             return "running"
+        with self.reading() as session:  # It may have ended since it was read.
+            status = session.scalar(select(Run.status).where(Run.id == run.id)) or run.status
         return "interrupted" if status == "running" else status
 
     @contextmanager
     def claim(self, run_id: str) -> Iterator[None]:
-        """Be the one process that drives this run."""
+        """Be the one process that drives this run. Nothing is added to a damaged database."""
+        if self._file.exists():
+            check_pages(self._engine)
         try:
             # For its owner alone: the sites' sums are not anonymous.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Readers hold the lock for an instant, to see whether it is free.
-            held = self._lock(run_id).acquire(timeout=2)
+            held = FileLock(self._lock_file(run_id)).acquire(timeout=2)
         except Timeout:
             raise InputError(
                 f"Run {run_id} is going on in another process. Wait for it, or stop it first."
@@ -137,14 +155,17 @@ class Workspace:
     def delete(self, run_id: str) -> None:
         """The tensors go first: a run that is left on record can be deleted again."""
         folder = self.run_folder(run_id)
-        for file in folder.glob("*.safetensors"):
+        for file in (*folder.glob("*.safetensors"), *folder.glob(".*.partial")):
             file.unlink()
         with self.writing() as session:
-            if session.get_bind().dialect.name == "sqlite":
-                # Or the rows would stay readable in the file's free pages.
-                session.execute(text("PRAGMA secure_delete = ON"))
             session.execute(delete(Run).where(Run.id == run_id))
         shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a lock file that is held.
+
+    def has_files_elsewhere(self, run_id: str) -> bool:
+        """Workspaces can share a database, and each keeps the files of its own runs."""
+        with self.reading() as session:
+            any_file = session.scalar(select(Artefact.file).where(Artefact.run_id == run_id))
+        return bool(self._url and any_file) and not self.run_folder(run_id).exists()
 
     def run_folder(self, run_id: str) -> Path:
         return self.folder / "runs" / run_id
@@ -160,7 +181,20 @@ class Workspace:
 
     @cached_property
     def _engine(self) -> Engine:
+        emptied = not self._url and self._file.exists() and not self._file.stat().st_size
+        if emptied and any(self.folder.glob("runs/*/*.safetensors")):
+            raise damaged(self._file, "it is empty, although the workspace holds runs")
         return open_database(self._url or URL.create("sqlite", database=str(self._file)))
 
-    def _lock(self, run_id: str) -> FileLock:
-        return FileLock(self.run_folder(run_id) / "lock")
+    def _lock_file(self, run_id: str) -> Path:
+        return self.run_folder(run_id) / "lock"
+
+    def _is_claimed(self, run_id: str) -> bool:
+        """Writes nothing, so that it also works in a workspace that we may only read."""
+        try:
+            with self._lock_file(run_id).open("rb") as file:
+                if free := lock_descriptor(file.fileno(), blocking=False):
+                    unlock_descriptor(file.fileno())
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return not free

@@ -4,8 +4,9 @@ from rich.console import Console
 from rich.table import Table
 
 from fedsim.console import new_table, print_whole
+from fedsim.errors import first_few
 from server.reports import Report
-from server.terminal.wording import percent
+from server.terminal.wording import by_image, missing_from, percent
 
 _OF_A_CLASS = {"Sensitivity": "sensitivity", "Specificity": "specificity"}
 _OF_A_GROUP = {
@@ -21,20 +22,21 @@ def with_interval(scores: Report, key: str) -> str:
 
 
 def print_details(console: Console, report: Report) -> None:
-    details = report["details"]
-    pooled, tables = details["pooled"], []
+    pooled = report["details"]["pooled"]
     if "classes" in pooled:
-        tables.append(_class_table(pooled["classes"]))
-    tables += [
-        _subgroup_table(column, each, _OF_A_GROUP[report["task"]])
-        for column, each in pooled["subgroups"].items()
-    ]
-    for table in tables:
-        console.print()
-        print_whole(console, table)
+        console.print(f"\nEach class, by the model's likeliest answer, in %{by_image(report)}")
+        print_whole(console, _class_table(pooled["classes"]))
+    for column, each in pooled["subgroups"].items():
+        if each["groups"]:
+            console.print(f"\nBy {column}, in %{by_image(report)}")
+            print_whole(console, _subgroup_table(each, _OF_A_GROUP[report["task"]]))
+        else:
+            console.print(f"\nBy {column}: no group can be shown.")
+        for sentence in missing_from(each):
+            console.print(sentence)
     if pooled.get("screening"):
         console.print()
-        _print_screening(console, details, report["settings"]["positive"])
+        _print_screening(console, report)
 
 
 def _class_table(classes: Report) -> Table:
@@ -48,32 +50,36 @@ def _class_table(classes: Report) -> Table:
     return table
 
 
-def _subgroup_table(column: str, subgroups: Report, keys: dict[str, str]) -> Table:
-    table = new_table([f"By {column}"], ["Cases", *keys])
+def _subgroup_table(subgroups: Report, keys: dict[str, str]) -> Table:
+    table = new_table(["Group"], ["Cases", *keys])
+    table.add_column("From")
     for value, scores in subgroups["groups"].items():
-        table.add_row(value, str(scores["n"]), *(with_interval(scores, k) for k in keys.values()))
+        cells = (with_interval(scores, key) for key in keys.values())
+        table.add_row(value, str(scores["n"]), *cells, first_few(scores["sites"], 4))
     if subgroups["withheld"]:
-        table.add_row("Blank, or too few to tell", str(subgroups["withheld"]), style="dim")
+        table.add_row("In no row", str(subgroups["withheld"]), style="dim")
     return table
 
 
-def _print_screening(console: Console, details: Report, positive: list[str]) -> None:
+def _print_screening(console: Console, report: Report) -> None:
+    details = report["details"]
     pooled = details["pooled"]["screening"]
-    title = f"Patients with {' or '.join(positive)}"
-    if pooled["threshold"] is None:
+    title = f"{pooled['unit'].capitalize()} with {' or '.join(report['settings']['positive'])}"
+    if (threshold := pooled["threshold"]) is None:
         console.print(f"{title}: {pooled['undefined']['threshold']}")
         return
+    shown = f"{threshold:.2g}" if threshold < 0.99 else f"1 - {1 - threshold:.2g}"
     console.print(
-        f"{title}, flagged from a probability of {pooled['threshold']:.2g}, which found at least "
-        f"{pooled['target_sensitivity']:.0%} of them in validation"
+        f"{title}, flagged from a probability of {shown}, which found at least "
+        f"{100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
     )
     table = new_table(["Site"], ["Missed", "False alarms", *_OF_A_CLASS])
     rows = [(name, each["screening"]) for name, each in details["sites"].items()]
     for name, scores in (*rows, ("Together", pooled)):
+        errors = (("missed", "positive"), ("false_alarms", "negative"))
         table.add_row(
             name,
-            f"{scores['missed']} of {scores['positive']}",
-            f"{scores['false_alarms']} of {scores['negative']}",
+            *(f"{scores[key]} of {scores[of]}" if scores[of] else "-" for key, of in errors),
             *(with_interval(scores, key) for key in _OF_A_CLASS.values()),
         )
     print_whole(console, table)

@@ -57,7 +57,10 @@ class ProgressDisplay(Listener):
         for stage, site in enumerate(order, start=1):
             cases = sum(site.splits.values())
             classes = first_few((f"{label} {n}" for label, n in site.classes.items()), 12)
-            self.note(f"{stage} {site.site}: {cases} cases, {site.patients} patients; {classes}")
+            unnamed = site.without_patient_id
+            whose = [f"{site.patients - unnamed} patients"] if unnamed < cases else []
+            whose += [f"{unnamed} cases without a patient id"] if unnamed else []
+            self.note(f"{stage} {site.site}: {cases} cases, {' and '.join(whose)}; {classes}")
         self._bars.reset(self._task, total=total, completed=int(done))
         self._bars.advance(self._task, 0)  # Starts the clock of the estimate.
 

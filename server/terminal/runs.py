@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from fedsim.errors import InputError
+from fedsim.errors import InputError, first_few
 from server.terminal.exits import new_app
 from server.terminal.options import JsonOption, WorkspaceOption
 
@@ -20,7 +20,7 @@ def runs(context: Context, workspace: WorkspaceOption = None, as_json: JsonOptio
     from fedsim.console import print_json
     from server.reports import list_runs
     from server.store.workspace import Workspace
-    from server.terminal.tables import print_runs
+    from server.terminal.run_list import print_runs
 
     store = Workspace(workspace)
     if as_json:
@@ -43,13 +43,28 @@ def delete(
 
     store = Workspace(workspace or context.obj)
     run = store.load(store.find(run_id))
+    if store.has_files_elsewhere(run.id):
+        raise InputError(
+            f"The files of run {run.id} are not in {store.folder}. Give --workspace the folder "
+            f"that has them; or, if they are lost, make the folder {store.run_folder(run.id)}."
+        )
+    options = Options.model_validate(run.options)
     sites = ", ".join(site.name for site in run.sites) or "no site yet"
-    if not (yes or _confirmed(f"Delete run {run.id} ({sites}) for good?")):
+    saved = run.settings.get("save_case_scores") and not options.deployment
+    question = f"Delete run {run.id} ({sites}){' and its saved case scores' if saved else ''}"
+    if not (yes or _confirmed(f"{question} for good?")):
         raise InputError(f"Run {run.id} was not deleted. Answer y, or give --yes.")
     with store.claim(run.id):
+        forget_run(run.id, options.cache)  # First: a run left on record can be deleted again.
         store.delete(run.id)
-    forget_run(run.id, Options.model_validate(run.options).cache)
-    print(f"Run {run.id} is deleted. Its exports and the sites' feature caches are not.")
+    print(
+        f"Run {run.id} is deleted. Its exports are not. Nor are the features and splits in the "
+        "sites' caches, which 'fedsim cache --erase-patient-data' erases."
+    )
+    if options.superlink:
+        print("It ran on a SuperLink, so each site may still have its list of cases and scores.")
+    if heirs := store.children(run.id):
+        print(f"Runs that were made from it keep their own copy: {first_few(heirs, 20)}.")
 
 
 def _confirmed(question: str) -> bool:

@@ -1,6 +1,6 @@
-"""Reports and lists of runs as tables."""
+"""A report as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -8,26 +8,22 @@ from rich.text import Text
 
 from fedsim.console import new_table, plain_console, print_whole
 from fedsim.errors import first_few
+from fedsim.metrics.intervals import FEWEST_PATIENTS
+from server.errors import can_resume
 from server.lineage import origin
 from server.reports import Report
 from server.scores import MAIN_SCORE
 from server.store.workspace import Workspace
+from server.terminal.changes import print_changes
 from server.terminal.details import print_details, with_interval
-from server.terminal.wording import command_line, percent
+from server.terminal.wording import by_image, command_line, federation_title, percent
 
-_LISTED = {
-    "classification": {
-        "Accuracy": "final_accuracy",
-        "Balanced": "final_balanced_accuracy",
-        "Largest": "majority_accuracy",
-    },
-    "segmentation": {"Dice": "final_dice", "Alarms": "false_alarm_rate"},
-}
 _WORDS = {"classification": "accuracy", "segmentation": "Dice"}
 _SECOND_SCORE = {
     "classification": ("Balanced", "balanced_accuracy"),
     "segmentation": ("Alarms", "false_alarm_rate"),
 }
+_AGAINST = {"better": "better than", "worse": "worse than", "noise": "not clearly different from"}
 _BASELINES = {
     "classification": {"Largest class": "majority_", "Site's largest": "site_majority_"},
     "segmentation": {},
@@ -36,28 +32,20 @@ _BASELINES = {
 
 def print_report(report: Report, workspace: Workspace) -> None:
     console = plain_console()
-    console.print(f"\n{_federation(report)}", style="bold")
-    console.print(f"Run {report['run']}, {report['status']}")
+    console.print(f"\n{federation_title(report)}", style="bold")
+    fold = ", fold {number} of {of}".format_map(report["fold"]) if report["fold"] else ""
+    console.print(f"Run {report['run']}, {report['status']}{fold}")
     if settings := report["settings"]:
         console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))
     if report["stages"]:
         _print_stages(console, report)
     if report["summary"][f"final_{MAIN_SCORE[report['task']]}"] is not None:
         _print_summary(console, report)
+    elif report["details"]:
+        print_changes(console, report)
     _print_unfamiliar(console, report)
     console.print()
-    for name, site in report["sites"].items():
-        if site["withheld"]:
-            console.print(
-                f"{name} withheld {', '.join(site['withheld'])} from training: fewer than "
-                f"{site['min_class_size']} training cases. Test cases still count."
-            )
-        if site["left_out"]:
-            counts = ", ".join(f"{n} {reason}" for reason, n in site["left_out"].items())
-            console.print(f"{name} left out {counts}. 'fedsim check' names them.")
-        if not site["splits"]["test"]:
-            console.print(f"{name} has no test case, so it has no score.")
-    for sentence in origin(report):
+    for sentence in (*_on_sites(report), *origin(report)):
         console.print(sentence)
     for gap in report["gaps"]:
         loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
@@ -66,33 +54,31 @@ def print_report(report: Report, workspace: Workspace) -> None:
         console.print(caveat)
     if report["error"]:
         console.print(report["error"])
-    if report["status"] in ("failed", "interrupted"):
+    if report["status"] in ("failed", "interrupted") and can_resume(report["error"]):
         console.print(f"Resume it: {command_line(workspace, 'run', '--resume', report['run'])}")
     console.print(f"See the curves: {command_line(workspace, 'dashboard')}")
 
 
-def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
-    console = plain_console()
-    if not runs:
-        console.print(f"No runs in {workspace.folder}. Start one: {command_line(workspace, 'run')}")
-        return
-    for federation, task in dict.fromkeys((_federation(run), run["task"]) for run in runs):
-        scores = _LISTED[task]
-        table = new_table(["Run", "Status", "Method"], ["Seed", "Stages", *scores])
-        for run in (run for run in runs if (_federation(run), run["task"]) == (federation, task)):
-            table.add_row(
-                *(run["run"], run["status"], run["method"]),
-                None if run["seed"] is None else str(run["seed"]),
-                f"{run['stages_done']}/{run['stages_planned']}",
-                *(percent(run["summary"][key]) for key in scores.values()),
+def _on_sites(report: Report) -> Iterator[str]:
+    tested = report["details"]["sites"] if report["details"] else {}
+    for name, site in report["sites"].items():
+        if site["withheld"]:
+            yield (
+                f"{name} withheld {', '.join(site['withheld'])} from training: fewer than "
+                f"{site['min_class_size']} training cases. Any test cases are still scored."
             )
-        console.print(f"\n{federation}", style="bold")
-        print_whole(console, table)
-
-
-def _federation(report: Report) -> str:
-    name = report["federation"] or "Not begun"
-    return f"{name} (synthetic data)" if report["synthetic"] else name
+        left_out = {why: n for why, n in site["left_out"].items() if why != "copies"}
+        if removed := left_out.pop("removed", 0):
+            yield f"{name} no longer lists {removed} of its cases, which are left out."
+        if left_out:
+            counts = ", ".join(f"{n} {reason}" for reason, n in left_out.items())
+            yield f"{name} left out {counts}. 'fedsim check' names them."
+        if not site["splits"]["test"]:
+            yield f"{name} has no test case, so it has no score."
+        elif (confusion := tested.get(name, {}).get("confusion")) and (
+            lacking := first_few(label for label in site["classes"] if label not in confusion)
+        ):
+            yield f"{name} has no test case of {lacking}, so its scores say nothing of that."
 
 
 def _print_stages(console: Console, report: Report) -> None:
@@ -100,7 +86,7 @@ def _print_stages(console: Console, report: Report) -> None:
     when = "after each stage; in brackets, before the site joined"
     if report["settings"]["schedule"] == "joint":
         when = "after all sites have trained together"
-    console.print(f"\nTest {_WORDS[report['task']]} in % {when}")
+    console.print(f"\nTest {_WORDS[report['task']]} in %{by_image(report)} {when}")
     names = max(len("Site's largest"), *(len(name) + 3 for name in report["order"]))
     fitting = max(3, (console.width - names - len(" Cases Balanced")) // len(" (99.9)"))
     numbers = range(len(report["stages"]))
@@ -137,34 +123,48 @@ def _stage_table(report: Report, block: range) -> Table:
 
 
 def _print_summary(console: Console, report: Report) -> None:
-    task, summary = report["task"], report["summary"]
-    console.print()
-    if task == "segmentation":
-        print_whole(console, _structure_table(report["stages"][-1]["pooled"]["structures"]))
+    last = report["stages"][-1]["pooled"]
+    console.print(f"\nAt the end, in %{by_image(report)}")
+    if report["task"] == "segmentation":
+        print_whole(console, _structure_table(last["structures"]))
         console.print("Alarms: how often a structure was drawn in a case that lacks it.")
     else:
-        print_whole(console, _baseline_table(summary))
+        print_whole(console, _baseline_table(report["summary"]))
+        for key, change in last["against_baseline"].items():
+            if change["verdict"]:
+                verdict = _AGAINST[change["verdict"]]
+                console.print(f"In {key.replace('_', ' ')} the model is {verdict} the last row.")
     print_details(console, report)
-    console.print("In brackets, 95% intervals over patients.")
+    print_changes(console, report)
+    console.print(
+        last["undefined"].get("intervals")
+        or f"In brackets, 95% intervals. Each needs {FEWEST_PATIENTS} test {last['unit']}."
+    )
     console.print()
+    for line in _over_the_run(report):
+        console.print(line)
+
+
+def _over_the_run(report: Report) -> Iterator[str]:
+    summary, main, word = report["summary"], MAIN_SCORE[report["task"]], _WORDS[report["task"]]
+    scored = sum(stage["pooled"][main] is not None for stage in report["stages"])
     lines = {
-        f"average_{MAIN_SCORE[task]}": f"Average {_WORDS[task]} over the stages: {{}}%",
-        "before_joining": f"At sites just before they joined: {{}}% {_WORDS[task]}",
-        "forgetting": "Forgetting: {} points",
+        f"average_{main}": f"Average {word} over {scored} stages: {{}}%" if scored > 1 else "",
+        "before_joining": f"At sites just before they joined: {{}}% {word}",
+        "forgetting": f"Forgetting: {{}} points of {word}, where gains at sites offset losses",
         "router_accuracy": "Images matched to their own site: {}%",
         "group_router_accuracy": "Images matched to their own group: {}%",
     }
-    for key, line in lines.items():
-        if summary[key] is not None:
-            console.print(line.format(percent(summary[key])))
-    if len(report["order"]) > 1:
-        worst = summary["worst_site"]
-        console.print(f"Worst site: {worst['site']}, {percent(worst['score'])}% {_WORDS[task]}")
-    since = {name: s["changes"]["since_joining"] for name, s in report["details"]["sites"].items()}
-    if worse := [n for n, c in since.items() if c and c[MAIN_SCORE[task]]["verdict"] == "worse"]:
-        console.print(f"Worse than when they joined, by more than noise: {first_few(worse)}")
+    for key, line in lines.items() if report["order"][1:] else ():
+        if line and summary[key] is not None:
+            yield line.format(percent(summary[key]))
+    ends = {name: s for name, s in report["stages"][-1]["sites"].items() if s[main] is not None}
+    lowest = summary["worst_site"]["score"]
+    worst = [f"{name} ({s['n']} test cases)" for name, s in ends.items() if s[main] == lowest]
+    if len(worst) < len(ends):
+        yield f"Worst site: {first_few(worst)}, {percent(lowest)}% {word}"
     if summary["clip_cosine"] is not None:
-        console.print(f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}")
+        yield f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}"
 
 
 def _print_unfamiliar(console: Console, report: Report) -> None:
@@ -181,7 +181,7 @@ def _print_unfamiliar(console: Console, report: Report) -> None:
 
 
 def _baseline_table(summary: Report) -> Table:
-    table = new_table(["At the end, in %"], ["Accuracy", "Balanced"])
+    table = new_table(["Answers"], ["Accuracy", "Balanced"])
     for title, prefix in (
         ("The model", "final_"),
         ("Always the largest class", "majority_"),
@@ -193,7 +193,7 @@ def _baseline_table(summary: Report) -> Table:
 
 
 def _structure_table(structures: Report) -> Table:
-    table = new_table(["At the end, in %"], ["Cases with it", "Dice", "Cases without", "Alarms"])
+    table = new_table(["Structure"], ["Cases with it", "Dice", "Cases without", "Alarms"])
     for name, scores in structures.items():
         table.add_row(
             name,

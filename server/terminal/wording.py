@@ -14,13 +14,26 @@ from server.store.workspace import Workspace
 
 _MISSING = {
     "not_recorded": "Not recorded at {}.",
-    "too_few": "Recorded at {}, but no row has those cases: the groups there are too small to send.",
+    "too_few": "Recorded at {}, but in no row: the groups there are too small to send.",
     "partly": "Some cases at {} are in no row: they are blank, or would give a small group away.",
 }
 
 
 def percent(score: float | None) -> str:
-    return "-" if score is None else f"{100 * score:.1f}"
+    return "-" if score is None else f"{100 * score:z.1f}"
+
+
+def federation_title(report: Mapping[str, Any]) -> str:
+    name = report["federation"] or "Not begun"
+    return f"{name} (synthetic data)" if report["synthetic"] else name
+
+
+def by_image(report: Mapping[str, Any], sites: list[str] | None = None) -> str:
+    """The label for a title over scores from these sites, by default all."""
+    sites = report["order"] if sites is None else sites
+    named = [name for name in sites if report["sites"][name]["split_by_image"]]
+    where = "" if named == sites else f" at {first_few(named, 20)}"
+    return f" (split by image{where})" if named else ""
 
 
 def missing_from(subgroups: Mapping[str, Any]) -> list[str]:

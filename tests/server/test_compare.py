@@ -14,7 +14,7 @@ from server.compare.studies import STUDIES
 from server.reports import build_report, list_runs
 from server.store.workspace import Workspace
 from sites.site import Site
-from tests.helpers import ROOT, set_flags, start_python, write_site
+from tests.helpers import ROOT, for_method, set_flags, start_python, write_site
 
 
 @pytest.fixture
@@ -28,7 +28,10 @@ def pair(tmp_path):
 @pytest.fixture
 def compare(command, pair, tiny):
     def run(*arguments, code=0):
-        flags = ["--data", pair, "--devices", "cpu", *set_flags(tiny | {"train.epochs": 1})]
+        methods = [arguments[i + 1] for i, word in enumerate(arguments) if word == "--methods"]
+        trains = not methods or ({*METHODS} - {"simplecil"}) & {*methods[0].split(",")}
+        settings = tiny | {"train.epochs": 2} if trains else for_method(tiny, "simplecil")
+        flags = ["--data", pair, "--devices", "cpu", *set_flags(settings)]
         result = command("compare", *flags, *arguments)
         assert result.code == code, result.err
         return json.loads(result.out) if "--json" in arguments else result
@@ -217,6 +220,42 @@ def test_a_setting_goes_to_the_methods_that_have_it(compare):
     assert [job["settings"]["split"]["fold"] for job in plan] == [1] * 4 + [2] * 4
 
 
+def test_a_setting_reaches_only_the_rows_on_which_it_acts(compare, pair, workspace):
+    (pair / "federation.toml").write_text("[settings]\nlora.rank = 2")
+    asked = ("--methods", "simplecil,finetune", "--seeds", "1")
+    rows = compare(*asked, "--vary", "train.learning_rate=0.01,0.02", "--json")["rows"]
+    rates = [f"finetune, train.learning_rate={rate}" for rate in (0.01, 0.02)]
+    assert [row["label"] for row in rows] == ["simplecil", *rates]
+    assert build_report(Workspace(workspace))["settings"]["lora"]["rank"] == 2
+
+
+def test_rows_that_are_split_by_image_are_named(compare, tmp_path):
+    asked = ("--methods", "simplecil", "--seeds", "1", "--vary", "split.by=patient,image")
+    text = compare(*asked, "--to", "out").out
+    assert "split.by=image (split by image)" in text
+    assert "split.by=patient (split" not in text
+    assert "In 'simplecil, split.by=image': LEAKY" in text
+    assert b"(split by image)" in (tmp_path / "out" / "comparison-scores.svg").read_bytes()
+    for name in ("comparison.csv", "comparison-runs.csv"):
+        lines = (tmp_path / "out" / name).read_text(encoding="utf-8").splitlines()
+        assert [line["split_by_image"] for line in csv.DictReader(lines)] == ["0", "1"]
+
+
+def test_files_replace_only_those_of_the_same_comparison(compare, tmp_path):
+    asked, out = ("--methods", "simplecil", "--to", "out", "--seeds"), tmp_path / "out"
+    out.mkdir()
+    (out / "comparison.md").write_text("My notes")
+    assert "holds comparison.md" in compare(*asked, "1", "--dry-run", code=2).err
+    (out / "comparison.md").rename(out / "notes.md")
+    compare(*asked, "1")
+    compare(*asked, "2")
+    assert "another comparison" in compare(*asked, "2", "--validation", code=2).err
+    (out / "comparison.tex").write_text("Edited for the paper")
+    assert "holds comparison.tex," in compare(*asked, "2", code=2).err
+    assert len(json.loads((out / "comparison.json").read_text())["rows"][0]["runs"]) == 2
+    assert (out / "notes.md").read_text() == "My notes"
+
+
 def test_published_figures_stand_beside_an_order_of_the_papers_data_set(compare, pair, workspace):
     (pair / "federation.toml").write_text('name = "Office-Home"')
     asked = ("--study", "orders", "--methods", "simplecil", "--set", "split.by=image")
@@ -230,7 +269,12 @@ def test_published_figures_stand_beside_an_order_of_the_papers_data_set(compare,
 def test_names_stay_text_in_every_format():
     score = {"mean": 0.5, "deviation": None, "values": [0.5]}
     label = r"=a|<b>_c & \input{d}"
-    row = {"label": label, "runs": ["r"], "scores": {"final_accuracy": score}}
+    row = {
+        "label": label,
+        "runs": ["r"],
+        "scores": {"final_accuracy": score},
+        "split_by_image": False,
+    }
     comparison = {
         "federation": "100%",
         "synthetic": False,
@@ -251,13 +295,20 @@ def test_names_stay_text_in_every_format():
         ([], "Say what to compare"),
         (["--study", "fusoin"], "Did you mean 'fusion'"),
         (["--methods", "routed,ridge.py:Rigde"], "Did you mean 'Ridge'"),
-        (["--methods", "absent.py:Ridge"], "Cannot read the method"),
+        (["--methods", "absent.py:Ridge"], "absent.py: No such file"),
         (["--methods", "ridge.py"], "Name its class too"),
         (["--seeds", "5-2"], "--seeds needs"),
         (["--vary", "train.epoch=1,2"], "Did you mean 'train.epochs'"),
         (["--vary", "train.epochs=1,0"], "train.epochs is 0"),
         (["--vary", "seed=1,2"], "Give --seeds"),
         (["--study", "fusion", "--vary", "fusion.schedule=step"], "Leave it out of --vary"),
+        (["--study", "fusion", "--set", "fusion.schedule=step"], "Leave it out of --set"),
+        (["--study", "fusion", "--methods", "simplecil"], "changes nothing"),
+        (["--methods", "simplecil", "--set", "train.epochs=9"], "acts on no row"),
+        (["--methods", "simplecil", "--vary", "train.learning_rate=1,2"], "acts on no row"),
+        (["--methods", "fedavg", "--orders", "listed,reverse"], "acts on no row"),
+        (["--folds", "2", "--set", "split.test=0.3"], "acts on no row"),
+        (["--seeds", "2", "--set", "split.folds=3"], "Give --folds"),
         (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
         (["--seeds", "2", "--score", "patient_auroc"], "Name the malignant classes"),
         (["--seeds", "2", "--devices", "cpu,tpu"], "no device 'tpu'"),

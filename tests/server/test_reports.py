@@ -12,7 +12,7 @@ import fedsim
 from fedsim.errors import InputError
 from server.reports import compare_runs
 from server.store.workspace import Workspace
-from tests.helpers import write_site, write_table
+from tests.helpers import for_method, write_site, write_table
 
 ASKED = {"positive": "pale", "subgroups": ["Sex"], "save_case_scores": True, "split.test": 0.4}
 
@@ -30,7 +30,8 @@ def scored(tmp_path_factory, tiny):
     places = {"device": "cpu", "workspace": folder / "runs", "cache": folder / "cache"}
 
     def run(**settings):
-        return fedsim.simulate(folder / "data", settings=tiny | ASKED | settings, **places)
+        values = for_method(tiny, settings.get("method")) | ASKED | settings
+        return fedsim.simulate(folder / "data", settings=values, **places)
 
     report = run(**{"train.epochs": 1})
 
@@ -71,10 +72,80 @@ def test_scores_are_those_of_the_sites_own_rows(scored):
 def test_subgroups_come_from_the_sites_that_have_the_column(scored):
     subgroups = scored.report["details"]["pooled"]["subgroups"]["Sex"]
     women = [row for row in scored.rows("north") if int(row["file"][-7:-4]) % 2 == 0]
-    assert list(subgroups["groups"]) == ["f", "m"]
-    own = subgroups["groups"]["f"]
+    assert list(subgroups["groups"]) == ["female", "male"]
+    own = subgroups["groups"]["female"]
     assert (own["n"], own["accuracy"]) == (len(women), accuracy(women))
     assert subgroups["withheld"] == len(scored.rows("south"))
+    assert (own["sites"], subgroups["not_recorded"]) == (["north"], ["south"])
+
+
+def test_missed_cases_are_given_for_each_site_and_stage(scored):
+    report = scored.report
+    missed = []
+    for stage in (1, 2):
+        pale = [row for row in scored.rows("north", stage) if row["label"] == "pale"]
+        missed.append(sum(row["answer"] != "pale" for row in pale))
+        own = report["stages"][stage - 1]["sites"]["north"]
+        assert own["missed"]["pale"] == {"n": len(pale), "missed": missed[-1]}
+    threshold = own["screening"]["threshold"]
+    assert own["screening"]["missed"] == sum(float(row["p(pale)"]) < threshold for row in pale)
+    north, south = report["details"]["sites"].values()
+    change = north["class_changes"]["since_joining"]["pale"]
+    assert change["missed"] == {"before": missed[0], "after": missed[1], "of": len(pale)}
+    assert (north["history"]["state"], south["history"]["state"]) == ("compared", "latest")
+    then, now = (accuracy(scored.rows("north", stage)) for stage in (1, 2))
+    assert north["history"]["best"]["accuracy"]["below"] == pytest.approx(max(then - now, 0))
+    assert report["negative"] == ["grey", "red"]
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """`south` knows no patient, has a class too small to teach, and a ward for each image."""
+    write_site(tmp_path / "uneven" / "north", {"red": 30, "green": 30}, "2015")
+    south = tmp_path / "uneven" / "south"
+    rows = write_site(south, {"red": 15, "green": 15, "blue": 4}, "2020")
+    for row in rows:
+        row["ward"] = f"ward {row.pop('patient_id')}"
+    write_table(south / "labels.csv", rows)
+    return south.parent
+
+
+def test_images_without_an_id_are_labelled_and_not_called_patients(uneven, simulate, command):
+    asked = {"positive": "red", "subgroups": "ward", "min_class_size": 5, "split.folds": 2}
+    report = simulate(uneven, asked, method="simplecil")
+    last, sites = report["stages"][-1], report["sites"]
+    assert [(s["patients"], s["split_by_image"]) for s in sites.values()] == [
+        (60, False),
+        (0, True),
+    ]
+    assert [(s["unit"], s["patients"], s["split_by_image"]) for s in last["sites"].values()] == [
+        ("patients", sites["north"]["splits"]["test"], False),
+        ("images", None, True),
+    ]
+    assert (last["pooled"]["unit"], last["pooled"]["split_by_image"]) == (
+        "patients or images",
+        True,
+    )
+    assert (report["fold"], report["negative"]) == ({"number": 1, "of": 2}, ["green"])
+    assert last["pooled"]["screening"]["left_out"] == last["pooled"]["missed"]["blue"]["n"]
+    text = command("report").out
+    for sentence in (
+        "At the end, in % (split by image at south)",
+        "fold 1 of 2",
+        "Counted as negative: green.",
+        "has not learnt blue",
+        "Not recorded at north.",
+        "Recorded at south, but in no row",
+    ):
+        assert sentence in text
+
+
+def test_listed_runs_can_be_told_apart(federation, simulate, command):
+    for settings in ({"split.folds": 2}, {"split.folds": 2, "split.fold": 2}, {"positive": "red"}):
+        simulate(federation, settings, method="simplecil")
+    rows = [line for line in command("runs").out.splitlines() if "simplecil" in line]
+    remarks = ["fold 1 of 2, positive=[]", "fold 2 of 2, positive=[]", 'positive=["red"]']
+    assert [remark in row for remark, row in zip(remarks, rows, strict=True)] == [True] * 3
 
 
 def test_the_report_tells_what_was_sent_and_names_no_case(scored, command):

@@ -1,3 +1,9 @@
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 from alembic import op
 from alembic.autogenerate import compare_metadata
@@ -110,6 +116,79 @@ def test_a_file_that_is_no_database_is_explained(workspace):
     (workspace / "fedsim.db").write_text("not a database" * 20)
     with pytest.raises(InputError, match="Cannot open the database"):
         Workspace(workspace).run_ids()
+
+
+@pytest.fixture
+def database(unbroken, workspace):
+    return shutil.copytree(unbroken.workspace, workspace) / "fedsim.db"
+
+
+def test_any_damaged_page_is_explained_or_harmless(database, command, unbroken):
+    whole, refused = database.read_bytes(), 0
+    for start in range(0, len(whole), 4096):
+        database.write_bytes(whole[:start] + bytes(4096) + whole[start + 4096 :])
+        if (result := command("report", "--json")).code:
+            assert (result.code, "database" in result.err) == (2, True)
+            refused += 1
+        else:
+            assert json.loads(result.out) == unbroken.report
+    assert refused > len(whole) / 4096 / 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole[:8192] + b"\xff" * (len(whole) - 8192),
+        lambda whole: whole.replace(b'"confusion"', b'"confusio\xff"'),
+        lambda whole: whole.replace(b'"confusion"', b'"confusiom"'),
+    ],
+)
+def test_every_command_explains_a_damaged_database(database, command, damage):
+    database.write_bytes(damaged := damage(database.read_bytes()))
+    for words in (["runs"], ["report"], ["export", "--to", "model"]):
+        result = command(*words)
+        assert (result.code, str(database) in result.err) == (2, True)
+    assert database.read_bytes() == damaged
+
+
+def test_no_run_starts_in_a_database_with_a_damaged_page(database, command, federation):
+    with closing(sqlite3.connect(database)) as connection:
+        page = connection.execute("SELECT rootpage FROM sqlite_master WHERE name = 'gaps'")
+        start = 4096 * (page.fetchone()[0] - 1)
+    with database.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(4096))
+    result = command("run", "--data", federation)
+    assert (result.code, "is damaged" in result.err) == (2, True)
+
+
+def test_a_killed_run_is_told_from_a_live_one_without_writing(store, monkeypatch):
+    def read_only(path, mode="r", *rest, honest=Path.open, **options):
+        assert mode == "rb"
+        return honest(path, mode, *rest, **options)
+
+    def status():
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", read_only)
+            patch.setattr("server.store.workspace.FileLock", None)
+            return store.status(store.load("one"))
+
+    with store.claim("one"):
+        assert status() == "running"
+    assert status() == "interrupted"
+    shutil.rmtree(store.run_folder("one"))
+    assert status() == "interrupted"
+    assert not store.run_folder("one").exists()
+
+
+def test_a_run_is_not_called_deleted_while_its_files_lie_in_another_workspace(store, command):
+    Journal(store, "one").commit([], {"model": b"weights"})
+    refused = command("runs", "delete", "one", "--yes", "--workspace", "elsewhere")
+    assert (refused.code, store.run_ids()) == (2, ["one"])
+    assert command("runs", "delete", "one", "--yes").code == 0
+    assert not store.run_folder("one").exists()
 
 
 def test_a_database_that_is_down_is_explained_without_its_password(workspace, monkeypatch):

@@ -1,0 +1,61 @@
+"""Whether the model got worse at a site after its own turn."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from fedsim.console import new_table, print_whole
+from fedsim.errors import first_few
+from server.reports import Report
+from server.terminal.wording import by_image, percent
+
+_SCORES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "dice": "Dice"}
+_SCREENED = {"patient_sensitivity": "Missed", "patient_specificity": "False alarms"}
+_VERDICTS = {
+    "better": "better",
+    "worse": "worse",
+    "noise": "may be chance",
+    None: "too few to tell",
+}
+
+
+def print_changes(console: Console, report: Report) -> None:
+    sites = report["details"]["sites"]
+    compared = [name for name, site in sites.items() if site["history"]["state"] == "compared"]
+    rows = [(name, *row) for name in compared for row in _rows(report, sites[name])]
+    if rows:
+        console.print(f"\nSince each site's own turn, in %{by_image(report, compared)}")
+        table = new_table(["Site", "Score"], ["Then", "Now", "Change", "Verdict"])
+        for name, title, change in rows:
+            table.add_row(
+                name, title, *_ends(change), _points(change), _VERDICTS[change["verdict"]]
+            )
+        print_whole(console, table)
+    if unseen := [name for name, site in sites.items() if site["history"]["state"] == "untested"]:
+        console.print(f"The latest model was not tested at {first_few(unseen, 20)}.")
+
+
+def _rows(report: Report, site: Report) -> Iterator[tuple[str, Report]]:
+    """Beside the overall scores: the positive classes, and any other that is clearly worse."""
+    changes, positive = site["changes"]["since_joining"], report["settings"]["positive"]
+    for key, title in (_SCORES | _SCREENED).items():
+        if key in changes and changes[key]["difference"] is not None:
+            yield title + (" at the threshold" if key in _SCREENED else ""), changes[key]
+    for name, change in site["class_changes"]["since_joining"].items():
+        if name in positive or change["verdict"] == "worse":
+            yield f"{'Missed' if 'missed' in change else 'Dice of'} {name}", change
+
+
+def _ends(change: Report) -> list[str]:
+    if missed := change.get("missed"):
+        earlier = missed.get("of_before", missed["of"])
+        return [f"{missed['before']} of {earlier}", f"{missed['after']} of {missed['of']}"]
+    return [percent(change["before"]), percent(change["after"])]
+
+
+def _points(change: Report) -> str:
+    """Where errors are counted, the change in their share."""
+    scale = -100 if "missed" in change else 100
+    bounds = sorted(scale * bound for bound in change["interval"] or ())
+    interval = " ({:+z.0f} to {:+z.0f})".format(*bounds) if bounds else ""
+    return f"{scale * change['difference']:+z.1f}{interval}"
