@@ -14,7 +14,7 @@ _DEEPEST = 100
 _NOT_DATA = {"__macosx", "__pycache__", "@eadir", "fedsim-runs", "lost+found", "$recycle.bin"}
 _NOT_DATA |= {"thumbs.db", "desktop.ini", "dicomdir", "system volume information"}
 _OUR_FOLDERS = ("fedsim.db", "CACHEDIR.TAG")  # These mark a workspace and a cache.
-_SUFFIXES = sorted(IMAGE_SUFFIXES, key=len, reverse=True)
+_SUFFIX = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\Z", re.IGNORECASE)
 _MASK = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?"
 _MASK_FOLDER = re.compile(rf"{_MASK}|labels(tr|ts)?|annotations?|.*[ _-](masks|segmentations)")
 _MIXED_FOLDER = re.compile(r".*(images|[ _-](and|with|&))[ _-]+(masks|segmentations)")
@@ -74,8 +74,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def without_suffix(file: str) -> str:
     """Only an image's suffix is cut, both parts of .nii.gz included: 'scan.01' stays whole."""
-    lower = file.lower()
-    return next((file[: -len(end)] for end in _SUFFIXES if lower.endswith(end)), file)
+    return _SUFFIX.sub("", file)
 
 
 def may_be_dicom(file: str) -> bool:

@@ -42,7 +42,8 @@ def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing)
             f"{series} belongs to them ({first_few(unmatched)}). Export those studies, or "
             "correct the rows."
         )
-    if masks := [file for file in claims if looks_like_mask(file) and not is_outside(file)]:
+    present = (file for file in claims if file not in listing.missing)
+    if masks := [file for file in present if looks_like_mask(file) and not is_outside(file)]:
         listing.warnings.append(
             f"{path} lists as images what look like masks: {first_few(masks)}. "
             "If they are, remove their rows."

@@ -25,7 +25,8 @@ class FileFinder:
             return name
         if re.match(r"/|[A-Za-z]:/", name) or name.startswith(f"{self._site.name}/"):
             return self._moved(name, mask)
-        found = self.matches(name)
+        if not (found := self.matches(name)):
+            return name
         fitting = [file for file in found if looks_like_mask(file) == mask]
         if not fitting and (mask or looks_like_mask(name)):
             fitting = found
@@ -37,7 +38,7 @@ class FileFinder:
 
     def has(self, name: str) -> bool:
         # Unlike Path.exists, this takes a name that is too long for one that is not there.
-        return os.path.lexists(self._site / name)
+        return os.path.lexists(os.path.join(self._site, name))  # noqa: PTH118 (for speed)
 
     def matches(self, name: str) -> list[str]:
         return self._index.get(_key(name), [])

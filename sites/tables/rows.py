@@ -97,7 +97,7 @@ def _row(table: Table, line: Line, classes: list[int], subgroups: dict[str, int]
 
 
 def _study(cells: dict[str, str]) -> str:
-    known = (role for role in reversed(PACS_KEYS) if patient_id(cells.get(role, "")))
+    known = (role for role in reversed(PACS_KEYS) if role in cells and patient_id(cells[role]))
     return next((f"{role} {patient_key(cells[role])}" for role in known), "")
 
 
