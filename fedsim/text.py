@@ -14,7 +14,7 @@ _MARKS = {
 
 
 def read_text(path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8.") -> str:
-    """By its byte-order mark, else in the stated `encoding`, else in UTF-8. Lines end as saved."""
+    """By its byte-order mark, else in the stated `encoding`, else in UTF-8. Lines end in LF."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -25,8 +25,8 @@ def read_text(path: Path, encoding: str | None = None, advice: str = "Save it as
     except UnicodeError as error:
         raise InputError(f"{path} is not {name} text. {advice}") from error
     if "\0" in text:  # UTF-16 without its mark, or no text at all.
-        raise InputError(f"{path} is not {name} text. {advice}")
-    return text.removeprefix("\ufeff")
+        raise InputError(f"{path} is not {name} text: it holds NUL characters. {advice}")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def known_encoding(name: str) -> str:

@@ -220,7 +220,7 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
                 f"{folder / FILE_NAME} names the site '{name}', but {path} is not a folder. "
                 "Correct the name or its path."
             )
-        if name not in file.sites and (stray := federation_file(path)):
+        if not file.model_fields_set and (stray := federation_file(path)):
             raise InputError(
                 f"{stray} lies inside a site, where it would not be read. Move it to {folder}; or, "
                 f"if {path} is itself the federation, give that folder."

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 
 _BLANK = {"", "n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "\\n", "#nv", "#n/d", "#n/b"}
 _NO_VALUE = re.compile(r"[-\u2013\u2014]+|[?.]+|#[\w/]{3,}[!?]|#n/a")
@@ -15,8 +16,10 @@ _UNDECIDED = re.compile(
 )
 _WHOLE = re.compile(r"(\d+)[.,]0+")
 # 1,000 may be one or a thousand, and stays as it is.
-_NUMBER = re.compile(r"([+-]?)(\d{0,30})(?:(?:\.|,(?!\d{3}$))(\d+))?")
-_DASHES = str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212", "------")
+_NUMBER = re.compile(r"[+-]?(?=[.,]?\d)\d{0,25}(?:(?:\.|,(?!\d{3}$))\d{1,25})?(?:e[+-]\d\d?)?")
+_PLAIN = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
+_PLAIN |= dict.fromkeys(map(ord, "\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"), "")
+_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})[.\u3002]$")
 _PLUS_GRADE = re.compile(r"\d?\(?\++\)?|\+/?-|-/\+|\u00b1")
 
 
@@ -32,11 +35,10 @@ def plain_number(text: str) -> str:
 
 def tidy_label(text: str) -> str:
     """'Benign ' and 'benign' are one class, as are full-width and plain letters, or 01 and 1.0."""
-    text = " ".join(unicodedata.normalize("NFKC", text).translate(_DASHES).lower().split())
-    if not (match := _NUMBER.fullmatch(text)) or not (match[2] or match[3]):
-        return text
-    number = f"{int(match[2] or 0)}.{match[3] or ''}".rstrip("0").rstrip(".")
-    return f"-{number}" if match[1] == "-" and number != "0" else number
+    text = " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN).lower().split())
+    if not _NUMBER.fullmatch(text):
+        return _FULL_STOP.sub("", text)
+    return f"{Decimal(text.replace(',', '.')).normalize():zf}"
 
 
 def class_name(text: str, aliases: Mapping[str, str]) -> str:

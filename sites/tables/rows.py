@@ -9,7 +9,7 @@ from sites.case import SPLIT_NAMES, Case
 from sites.dates import DATE_ADVICE, parse_dates, why_no_date
 from sites.errors import DataError
 from sites.federation import SiteSpec
-from sites.labels import is_blank, plain_number
+from sites.labels import is_blank, plain_number, tidy_label
 from sites.listing import Listing
 from sites.patient_ids import patient_id, patient_ids, patient_key
 from sites.tables.cells import readable_lines
@@ -81,7 +81,7 @@ def _row(table: Table, line: Line, classes: list[int], subgroups: dict[str, int]
             raise ValueError(
                 f"a spreadsheet has rounded an id to {cell}. Export it again, with ids as text."
             )
-    split = cells.get("split", "").lower()
+    split = tidy_label(cells["split"]) if "split" in cells else ""
     if split and split not in SPLIT_NAMES:
         raise ValueError(f"'{split}' is no split. Write train, validation or test, or nothing.")
     case = Case(

@@ -28,9 +28,9 @@ def read_sheets(path: Path, encoding: str | None, stating: str) -> list[Sheet]:
         f"Save it as 'CSV UTF-8' or XLSX, or state its encoding {stating}: windows-1252 in Western "
         "Europe, windows-1250 in Central Europe, windows-1251 for Cyrillic, gbk for Chinese.",
     )
-    refuse_rows(path, max(text.count("\n"), text.count("\r")))
+    refuse_rows(path, text.count("\n"))
     csv.field_size_limit(MAX_BYTES)  # A column that is not read may hold whole reports.
-    lines = io.StringIO(text.translate(INVISIBLE), newline=None).readlines()
+    lines = io.StringIO(text.translate(INVISIBLE)).readlines()
     return [Sheet("", _delimited(path, lines, delimiter)) for delimiter in _DELIMITERS]
 
 

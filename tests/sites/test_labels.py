@@ -21,12 +21,12 @@ def column(folder, cells, name="label", **entry):
 @pytest.mark.parametrize(
     ("tidy", "spellings"),
     [
-        ("1", ["01", "1.0", "+1", "1,00", "\uff11"]),
+        ("1", ["01", "1.0", "+1", "1,00", "1.000000000000000000e+00", "\uff11"]),
         ("-1", ["-1.0", "\u22121", "-01"]),
         ("0", ["00", "-0.0"]),
         ("10", ["10", "010.0"]),
         ("0.5", [".5", "0,50"]),
-        ("benign", ["\uff22\uff45\uff4e\uff49\uff47\uff4e", " BENIGN\xa0"]),
+        ("benign", ["\uff22\uff45\uff4e\uff49\uff47\uff4e", " BENIGN\xa0", "be\xadnign."]),
         ("1,000", ["1,000"]),
     ],
 )
