@@ -1,5 +1,6 @@
 """Sites that are folders of images, named for their classes."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from sites.listing import Listing
 from sites.pacs import find_series, pick_series, tagged
 
 _NO_CLASS = {"images", "image", "imgs", "img", "imagestr", "imagests", "dicom", "data", "scans"}
+_PATIENT = re.compile(r"(?:patient|pat|subject|sub|case)[ _-]?\d+")
 _TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
 _SIDECARS = (".txt", ".md", ".json", ".xml", ".toml", ".cfg", ".bval", ".bvec", ".img", ".img.gz")
 
@@ -77,6 +79,12 @@ def _doubt_classes(spec: SiteSpec, listing: Listing) -> None:
     if labels and labels <= _NO_CLASS:
         listing.problems.append(
             f"{spec.path} has images but no labels. Add a labels.csv with file and label."
+        )
+    elif len(labels) > 2 and all(map(_PATIENT.fullmatch, labels)):
+        listing.problems.append(
+            f"The folders of {spec.path} are named for patients, not classes: "
+            f"{first_few(sorted(labels), 3)}. Move them into a folder for each class, or add a "
+            "labels.csv with file and label."
         )
     elif labels & {"train", "training"}:
         listing.problems.append(

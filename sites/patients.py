@@ -142,11 +142,13 @@ def _named_groups(cases: list[Case], listing: Listing) -> dict[str, str]:
     # Each given split may number its own folders from 1.
     splits = {case.file: f" in {case.split}" if case.split else "" for case in cases}
     groups: dict[str, str] = {}
-    fewest = max(5, 3 * len({case.label for case in cases}))
+    kinds = len({case.label for case in cases})
     while hints := {file: names for file, names in hints.items() if names and file not in groups}:
         level = {file: patient_key(names.pop(0)) for file, names in hints.items()}
         sizes = Counter(level.values())
         # A few large folders are years, scanners or kinds of lesion, and could not be split.
+        numbered = all(re.search(r"\d", name) for name in sizes)
+        fewest = max(5, kinds + 3 if numbered else 3 * kinds)
         if len(sizes) >= fewest or len(level) <= 5 * len(sizes):
             groups |= {
                 file: name + splits[file]

@@ -33,6 +33,9 @@ def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing)
             dated = replace(case, acquired=row.case.acquired) if has_dates else case
             claims[case.file].append((row.line, dated))
     listing.cases = [claimed[0][1] for claimed in claims.values()]
+    typed_ids = {row.line: row.case.patient_id for row in rows}
+    untyped = {file for file, claimed in claims.items() if not typed_ids[claimed[0][0]]}
+    listing.cases = _with_the_tables_ids(listing.cases, untyped, spec)
     listing.problems += [_repeated(path, claimed) for claimed in claims.values() if claimed[1:]]
     if unmatched:
         listing.left_out["unmatched"] += len(unmatched)
@@ -69,6 +72,21 @@ def _cases(
         files = [f"{case.file}/{file}" for file in site_files(path)]
         return pick_series(find_series(spec.path, files, listing), case, spec, listing)
     return [case if case.patient_id and case.acquired else tagged(spec.path, case)]
+
+
+def _with_the_tables_ids(cases: list[Case], untyped: set[str], spec: SiteSpec) -> list[Case]:
+    """A row without an id gets that of the other rows whose DICOM tags name the same patient."""
+    wanted = any(c.patient_id or c.together for c in cases if c.file in untyped)
+    ids = defaultdict(set)
+    for case in cases if wanted else ():
+        if case.file not in untyped and may_be_dicom(file := (case.parts or [case.file])[0]):
+            ids[tagged(spec.path, Case(file, "")).patient].add(case.patient_id)
+    return [
+        replace(case, patient_id=min(ids[case.patient]))
+        if case.file in untyped and len(ids[case.patient]) == 1
+        else case
+        for case in cases
+    ]
 
 
 def _repeated(path: Path, claimed: list[tuple[int, Case]]) -> str:

@@ -81,6 +81,7 @@ def test_class_folders_inside_split_folders(tmp_path):
         (["a/1.png"], "neither a labels.csv nor class folders"),
         (["a/1.png", "a/x/2.png"], "in no class folder"),
         (["a/images/1.png"], "no labels"),
+        ([f"a/Patient {n}/x/1.png" for n in "123"], "named for patients"),
         (["a/train/x/1.png", "a/extra/1.png"], "split folders beside others"),
         (["labels.csv", "images/1.png"], "it is one site"),
     ],

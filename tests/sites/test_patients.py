@@ -156,6 +156,13 @@ def test_dicom_is_grouped_by_patient_or_else_by_study(tmp_path, tags, is_id):
         assert {bool(case.patient_id) for case in found} == {is_id}
 
 
+def test_a_row_without_an_id_joins_the_patient_that_its_tags_give(tmp_path):
+    spec = stills(tmp_path, 2, PatientID="A{}")
+    rows = "x/0.dcm,x,study-1\ny/1.dcm,y,0\nx/2.dcm,x,study-2\ny/3.dcm,y,"
+    (tmp_path / "labels.csv").write_text(f"file,label,patient\n{rows}")
+    assert groups(list_cases(spec)) == [["x/0.dcm", "y/1.dcm"], ["x/2.dcm", "y/3.dcm"]]
+
+
 def scatter(folder, datasets):
     for index, dataset in enumerate(datasets):
         dataset.SeriesInstanceUID, dataset.StudyInstanceUID = generate_uid(), generate_uid()
