@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,6 +139,21 @@ def acting(values: Mapping[str, Any], preset: str = "default") -> set[str]:
     chosen, known = _method_of(given)
     settings = _layered(given if chosen.sequential else given | {"schedule": "joint"}, preset)
     return known - idle_settings(chosen, settings, known).keys()
+
+
+def overruled(
+    stored: Mapping[str, Any], given: Mapping[str, Any], preset: str = "default"
+) -> dict[str, Any]:
+    """`given` over a federation's `stored` settings, without those of them that it puts out of use.
+
+    So another method can be tried on a federation whose file has settings for training.
+    """
+    stored, given, before = flatten(stored), flatten(given), set[str]()
+    if stored and given:
+        with suppress(InputError):  # They may make sense only together.
+            before = acting(stored, preset)
+    lost = before and before - acting(stored | given, preset)
+    return {key: value for key, value in stored.items() if key not in lost} | given
 
 
 def _method_of(given: Mapping[str, Any]) -> "tuple[type[Method[Any]], set[str]]":

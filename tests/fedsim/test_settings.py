@@ -5,7 +5,7 @@ import pytest
 from fedsim.config import ADDED_SETTINGS, PRESETS
 from fedsim.errors import InputError
 from fedsim.methods import METHODS, build_method, method_type
-from fedsim.overrides import flatten, parse_assignment, read_toml, resolve_settings
+from fedsim.overrides import flatten, overruled, parse_assignment, read_toml, resolve_settings
 from tests.helpers import ROOT
 
 
@@ -107,3 +107,11 @@ def test_backslashes_that_are_meant_are_read(tmp_path):
     lines = [r"""a = 'C:\new "x\t"' # "D:\old" """, r'b = "C:\\new\u00e9\""']
     (tmp_path / "a.toml").write_text("\r\n".join(lines), encoding="utf-16", newline="")
     assert read_toml(tmp_path / "a.toml") == {"a": r'C:\new "x\t"', "b": 'C:\\new\u00e9"'}
+
+
+def test_the_command_line_overrules_a_files_setting_that_it_puts_out_of_use():
+    stored = {"train": {"epochs": 2, "batch_size": 4}, "zero_shot": {"ridge": 1.0}}
+    merged = overruled(stored, {"method": "simplecil", "train.clip_norm": 2.0})
+    assert merged.keys() == {"method", "train.batch_size", "train.clip_norm", "zero_shot.ridge"}
+    halves = {"split.fold": 2}, {"split.folds": 3}
+    assert overruled(*halves) == halves[0] | halves[1]
