@@ -41,6 +41,8 @@ class Row(NamedTuple):
     variant: str | None
     """Its name in a study: empty for the method as it is, None if the user varied it further."""
     runs: list[Settings]
+    given: set[str]
+    """The user's settings that reach it."""
 
 
 def design(request: Request, options: Options, given: Mapping[str, Any], sites: int) -> list[Row]:
@@ -50,6 +52,8 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
     varied = dict(map(_parse_varied, request.varied))
     for key in _OWN_OPTIONS.keys() & {*options.values, *varied}:
         raise InputError(f"A comparison sets '{key}' itself. Give {_OWN_OPTIONS[key]}.")
+    for key in (key for key in (*options.values, *varied) if key.startswith("absence.")):
+        raise InputError(f"{key} would do nothing: no site of a comparison can stay away.")
     base, preset = {**given, **study.values, **options.values}, options.preset or "default"
     task = str(base.get("task", Settings().task))
     methods = [anchor_method(name) for name in _items(request.methods or "")]
@@ -89,7 +93,9 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
             plain = "" if name == next(iter(variants)) else name
             if all(runs != row.runs for row in rows):
                 label = ", ".join(filter(None, words))
-                rows.append(Row(label, None if extra or order else plain, runs))
+                rows.append(
+                    Row(label, None if extra or order else plain, runs, keys & {*dict(asked)})
+                )
                 kept.add(name)
         studied.append(len(kept) > 1)
     _refuse_idle([(key, value) for key, value in asked if key not in acted], rows)

@@ -1,15 +1,17 @@
 """Match the runs that a comparison needs with those that the workspace has already."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import fedsim
 from fedsim.config import Settings
 from fedsim.fingerprints import fingerprint
-from fedsim.methods import method_fingerprint
 from fedsim.overrides import flatten
+from fedsim.protocol import Description
 from server.compare.design import Row
 from server.embedded import Embedded
+from server.errors import can_resume
 from server.options import Options
 from server.plan import Plan
 from server.store.tables import Run
@@ -22,7 +24,7 @@ class Job:
     settings: Settings
     options: Options
     run: str | None
-    """One with these very settings and data, if there is any."""
+    """One with these very settings, data and software, if there is any."""
     finished: bool
 
     @property
@@ -36,30 +38,22 @@ class Job:
 def plan_jobs(
     rows: Sequence[Row], options: Options, federation: Embedded, workspace: Workspace, device: str
 ) -> list[Job]:
-    """Seed by seed, so that a comparison which is stopped has whole pairs."""
+    """Seed by seed, so that a comparison which is stopped has whole pairs.
+
+    Raises whatever any of the runs would raise before it trains.
+    """
     candidates: dict[str, list[str]] = {}
     for run_id, stored in workspace.settings_of_runs().items():
         candidates.setdefault(fingerprint(stored), []).append(run_id)
-    splits: dict[str, dict[str, str]] = {}
 
-    def data_now(settings: Settings) -> dict[str, str]:
-        image = settings.image.model_dump() if settings.skip_bad_files else None
-        key = fingerprint(settings.task, settings.split.model_dump(), settings.split_seed, image)
-        if key not in splits:
-            splits[key] = federation.fingerprints(settings)
-        return splits[key]
-
-    def serves(run: Run, settings: Settings) -> bool:
-        if run.version != fedsim.__version__ or run.parent or run.gaps:
+    def serves(run: Run, sites: Mapping[str, Description]) -> bool:
+        if run.version != fedsim.__version__ or run.parent or run.gaps or not can_resume(run.error):
             return False
-        own, sites = Options.model_validate(run.options), Plan.of(run).sites
-        places = all(getattr(own, key) == getattr(options, key) for key in ("data", "demo"))
-        if not (places and run.federation == federation.roster.model_dump()):
-            return False
-        code = method_fingerprint(settings.method)
-        return not sites or (
-            all(site.software.method == code for site in sites.values())
-            and {name: site.data for name, site in sites.items()} == data_now(settings)
+        own = Options.model_validate(run.options)
+        return (
+            all(getattr(own, key) == getattr(options, key) for key in ("data", "demo"))
+            and run.federation == federation.roster.model_dump()
+            and _essence(Plan.of(run).sites) in ({}, _essence(sites))
         )
 
     jobs = []
@@ -67,10 +61,16 @@ def plan_jobs(
         for row in rows:
             settings = row.runs[repeat]
             record = settings.model_dump(mode="json")
+            sites = federation.describe(settings, device, row.given)
             runs = map(workspace.load, reversed(candidates.get(fingerprint(record), [])))
-            usable = (run for run in runs if serves(run, settings))
+            usable = (run for run in runs if serves(run, sites))
             best = max(usable, key=lambda run: run.status == "finished", default=None)
             own = options.model_copy(update={"values": flatten(record), "preset": None})
             finished = best is not None and best.status == "finished"
             jobs.append(Job(row.label, settings, own, best.id if best else None, finished))
     return jobs
+
+
+def _essence(sites: Mapping[str, Description]) -> dict[str, Any]:
+    """Data, patients, dates, weights, preprocessing, method file and version."""
+    return {name: site.model_dump(exclude={"libraries"}) for name, site in sites.items()}

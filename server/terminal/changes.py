@@ -27,9 +27,8 @@ def print_changes(console: Console, report: Report) -> None:
         console.print(f"\nSince each site's own turn, in %{by_image(report, compared)}")
         table = new_table(["Site", "Score"], ["Then", "Now", "Change", "Verdict"])
         for name, title, change in rows:
-            table.add_row(
-                name, title, *_ends(change), _points(change), _VERDICTS[change["verdict"]]
-            )
+            verdict = _VERDICTS[change["verdict"]] if change["difference"] else "level"
+            table.add_row(name, title, *_ends(change), _points(change), verdict)
         print_whole(console, table)
     if unseen := [name for name, site in sites.items() if site["history"]["state"] == "untested"]:
         console.print(f"The latest model was not tested at {first_few(unseen, 20)}.")
@@ -43,7 +42,7 @@ def _rows(report: Report, site: Report) -> Iterator[tuple[str, Report]]:
             yield title + (" at the threshold" if key in _SCREENED else ""), changes[key]
     for name, change in site["class_changes"]["since_joining"].items():
         if name in positive or change["verdict"] == "worse":
-            yield f"{'Missed' if 'missed' in change else 'Dice of'} {name}", change
+            yield f"{name} answered otherwise" if "missed" in change else f"Dice of {name}", change
 
 
 def _ends(change: Report) -> list[str]:

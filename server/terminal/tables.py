@@ -78,7 +78,7 @@ def _on_sites(report: Report) -> Iterator[str]:
         elif (confusion := tested.get(name, {}).get("confusion")) and (
             lacking := first_few(label for label in site["classes"] if label not in confusion)
         ):
-            yield f"{name} has no test case of {lacking}, so its scores say nothing of that."
+            yield f"{name} has no test case of {lacking}, so nothing shows how well that is found there."
 
 
 def _print_stages(console: Console, report: Report) -> None:
@@ -132,8 +132,8 @@ def _print_summary(console: Console, report: Report) -> None:
         print_whole(console, _baseline_table(report["summary"]))
         for key, change in last["against_baseline"].items():
             if change["verdict"]:
-                verdict = _AGAINST[change["verdict"]]
-                console.print(f"In {key.replace('_', ' ')} the model is {verdict} the last row.")
+                score, verdict = key.replace("_", " "), _AGAINST[change["verdict"]]
+                console.print(f"In {score}, the model is {verdict} each site's largest class.")
     print_details(console, report)
     print_changes(console, report)
     console.print(

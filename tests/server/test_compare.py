@@ -3,8 +3,10 @@ import json
 import re
 import shutil
 import time
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save
 from scipy.stats import ttest_rel
 
 from fedsim.errors import RunError
@@ -220,6 +222,24 @@ def test_a_setting_goes_to_the_methods_that_have_it(compare):
     assert [job["settings"]["split"]["fold"] for job in plan] == [1] * 4 + [2] * 4
 
 
+def test_no_run_is_reused_once_weights_patients_or_dates_have_changed(compare, pair, tiny_weights):
+    weights = Path(shutil.copytree(tiny_weights, "weights")) / "model.safetensors"
+    asked = ("--methods", "simplecil", "--seeds", "1", "--set", "backbone.name=weights")
+    asked += ("--set", "split.by=image")
+    compare(*asked)
+    table, tensors = pair / "north" / "labels.csv", load_file(weights)
+    changes = [
+        (weights, save(tensors | {"cls_token": tensors["cls_token"] + 1})),
+        (table, table.read_bytes().replace(b"pale11,", b"pale10,")),
+        (table, table.read_bytes().replace(b"2015", b"2024")),
+    ]
+    for file, changed in changes:
+        original = file.read_bytes()
+        for content, state in ((changed, "new"), (original, "finished")):
+            file.write_bytes(content)
+            assert states(compare(*asked, "--dry-run", "--json")) == [state]
+
+
 def test_a_setting_reaches_only_the_rows_on_which_it_acts(compare, pair, workspace):
     (pair / "federation.toml").write_text("[settings]\nlora.rank = 2")
     asked = ("--methods", "simplecil,finetune", "--seeds", "1")
@@ -309,6 +329,9 @@ def test_names_stay_text_in_every_format():
         (["--methods", "fedavg", "--orders", "listed,reverse"], "acts on no row"),
         (["--folds", "2", "--set", "split.test=0.3"], "acts on no row"),
         (["--seeds", "2", "--set", "split.folds=3"], "Give --folds"),
+        (["--seeds", "2", "--set", "positive=palle", "--dry-run"], "Did you mean 'pale'"),
+        (["--seeds", "2", "--vary", "image.size=16,17"], "image.size is 17"),
+        (["--seeds", "2", "--set", "absence.deadline=5"], "would do nothing"),
         (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
         (["--seeds", "2", "--score", "patient_auroc"], "Name the malignant classes"),
         (["--seeds", "2", "--devices", "cpu,tpu"], "no device 'tpu'"),
