@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from dashboard.blocks import Score, Unit
-from dashboard.wording import METRICS, when
+from dashboard.blocks import Count, Score, Unit
+from dashboard.wording import BY_IMAGE, METRICS, in_units, when
 from server.reports import Report
 
 ALONE = "local"
@@ -30,6 +30,11 @@ def share(scores: Report, key: str, among: int, note: str = "") -> Score:
     if found.value is None:
         return found
     return replace(found, note=note, unsure=found.unsure or among < FEWEST_CASES)
+
+
+def cases_tested(scores: Report) -> Count:
+    whose = [f"from {in_units(scores['units'], scores)}"] * (scores["unit"] != "images")
+    return Count(scores["n"], ", ".join(whose + [BY_IMAGE] * scores["split_by_image"]))
 
 
 def rare(details: Report) -> list[str]:

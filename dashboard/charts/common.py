@@ -11,8 +11,8 @@ from dashboard.colours import GREY
 
 Row = Mapping[str, Any]
 
-PANEL_COLUMNS = 5
-PANEL_WIDTH = 140
+PANEL_COLUMNS = 4
+PANEL_WIDTH = 135
 LETTER, LINE = 6.5, 14
 """About a label's width for each letter and height for each line, in pixels."""
 NARROWEST = 600
@@ -38,9 +38,11 @@ def name_axis(labels: Sequence[str], slant: bool) -> alt.Axis:
     """Labels side by side. Slanted, each is put on one line."""
     return alt.Axis(
         labelAngle=(-45 if len(labels) <= 15 and breadth(labels) < 150 else -90) if slant else 0,
-        labelExpr=r"replace(datum.value, regexp('\n', 'g'), ' ')" if slant else LINES,
+        labelExpr=r"replace(datum.value, regexp('\n', 'g'), ', ')" if slant else LINES,
         labelOverlap=False,
+        labelFlush=False,
         labelLimit=0,
+        maxExtent=1000,
     )
 
 

@@ -43,7 +43,8 @@ def curves_together(
     shapes = dict(zip(report["order"], cycle(SHAPES), strict=False))
     colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
     room = 40 if any(stage["new_classes"] for stage in stages[1:]) else 12
-    columns = max(1, int(_PLOT // (breadth(colours) + 20)))
+    widest, *others = sorted((breadth([name]) + 20 for name in colours), reverse=True)
+    columns = 1 + int(max(0, _PLOT - widest) // max(others, default=_PLOT))
     legend = alt.Legend(
         title=None, orient="top", offset=room, columns=columns, symbolOpacity=1, labelLimit=0
     )
@@ -56,7 +57,9 @@ def curves_together(
     labels = list(turns.values())
     x = alt.X("turn:O", title="After the turn of", axis=name_axis(labels, slant))
     x = x.scale(type="band", domain=labels, paddingInner=0.7, paddingOuter=0.35)
-    y = _y(metric, rows + floors).title(labelled(TITLES[metric], reference[0]))
+    y = _y(metric, rows + floors).title(
+        labelled(TITLES[metric], report if pooled else reference[0])
+    )
     picked = alt.selection_point(name="picked", fields=["hospital"], bind="legend")
 
     def strength(opacity: float) -> Row:

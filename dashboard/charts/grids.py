@@ -9,8 +9,8 @@ from dashboard.blocks import Drawing
 from dashboard.charts.common import LINE, breadth, chart_of, folded, name_axis, side_axis
 
 _LIGHT, _DARK = "#e8f0f8", "#1c4a80"
-_MOST_WITH_NUMBERS = 14
-_ROOM = 680
+_MOST_WITH_NUMBERS = 13
+_ROOM = 540
 """In pixels."""
 _LETTERS_DOWN, _LETTERS_ACROSS = 30, 18
 
@@ -38,23 +38,20 @@ def grid(
     `legend` is the shades' number format, and `span` their scale, by default from the least to the
     greatest. Without a legend they are shares, from 0 to 1. The chart keeps its size on any screen.
     """
-    columns = [
-        folded(c, _LETTERS_ACROSS) for c in columns or dict.fromkeys(s.column for s in squares)
-    ]
+    columns = list(columns or dict.fromkeys(square.column for square in squares))
+    needed = breadth(folded(column, _LETTERS_ACROSS) for column in columns) + 8
+    slant = needed * len(columns) > _ROOM
+    width = max(16, min(_ROOM / len(columns), 80 if slant else max(80, needed)))
+    titles = {column: column if slant else folded(column, _LETTERS_ACROSS) for column in columns}
+    columns = list(titles.values())
     squares = [
-        s._replace(
-            row=folded(s.row.replace("\n", ", "), _LETTERS_DOWN),
-            column=folded(s.column, _LETTERS_ACROSS),
-        )
+        s._replace(row=folded(s.row.replace("\n", ", "), _LETTERS_DOWN), column=titles[s.column])
         for s in squares
     ]
     rows = list(dict.fromkeys(square.row for square in squares))
     shades = [square.shade for square in squares]
     low, high = span or ((min(shades), max(shades)) if legend else (0, 1))
     low = low if low < high else min(0, high - 1)
-    needed = breadth(columns) + 10
-    slant = needed * len(columns) > _ROOM
-    width = min(_ROOM / len(columns), 80 if slant else max(80, needed))
     lines = 1 + max(row.count("\n") for row in rows)
     height = int(max(LINE * lines + 2, min(40, 440 / len(rows))))
 

@@ -16,11 +16,20 @@ from dashboard.blocks import (
     Table,
 )
 from dashboard.charts.curves import curves_together
-from dashboard.reading import change, changes, is_alone, is_joint, joined, main_metric, rare, score
+from dashboard.reading import (
+    cases_tested,
+    change,
+    changes,
+    is_alone,
+    is_joint,
+    joined,
+    main_metric,
+    rare,
+    score,
+)
 from dashboard.runs import Gain
 from dashboard.views import diagnoses, findings
 from dashboard.wording import (
-    BY_IMAGE,
     CHANCE,
     JUDGED,
     MEANINGS,
@@ -117,11 +126,12 @@ def _figures(report: Report, name: str | None, scores: Report) -> Figures:
     cases, patients, unnamed = (
         sum(site[key] for site in sites) for key in ("cases", "patients", "without_patient_id")
     )
-    whose = [f"{cases - unnamed:,} from {counted(patients, 'patient')}"] * (unnamed < cases)
-    whose += [f"{unnamed:,} without a patient id"] * (unnamed > 0)
-    tested = in_units(scores["units"], scores) + f", {BY_IMAGE}" * scores["split_by_image"]
+    whose = f"from {counted(patients, 'patient')}"
+    if unnamed:
+        mixed = f"{cases - unnamed:,} {whose}, {unnamed:,} without an id"
+        whose = mixed if unnamed < cases else "no patient ids"
     return Figures(
-        {"Cases in all": Count(cases, ", ".join(whose)), "Test cases": Count(scores["n"], tested)}
+        {"Cases in all": Count(cases, whose), "Test cases": cases_tested(scores)}
         | {labelled(TITLES[m], scores): score(scores, m) for m in METRICS[report["task"]]}
     )
 

@@ -4,7 +4,6 @@ from dashboard.blocks import (
     Blocks,
     Cell,
     Chart,
-    Count,
     Heading,
     Note,
     Notice,
@@ -14,19 +13,17 @@ from dashboard.blocks import (
 )
 from dashboard.charts.curves import curve_panels, curves_together
 from dashboard.colours import PALETTE, hospitals
-from dashboard.reading import is_alone, is_joint, joined, rare, score, unplottable
+from dashboard.reading import cases_tested, is_alone, is_joint, joined, rare, score, unplottable
 from dashboard.views import findings, setbacks
 from dashboard.views.diagnoses import screening_errors
 from dashboard.wording import (
     BASELINE,
-    BY_IMAGE,
     EVERYONE,
     MEANINGS,
     METRICS,
     RARE,
     TITLES,
     diseases,
-    in_units,
     listed,
     not_plotted,
     when,
@@ -90,9 +87,8 @@ def by_hospital(report: Report) -> Blocks:
 
     def cells(scores: Report) -> list[Cell]:
         floor = [Score(scores["majority_accuracy"])] if baseline else []
-        tested = in_units(scores["units"], scores) + f", {BY_IMAGE}" * scores["split_by_image"]
         return [
-            Count(scores["n"], tested) if scores["n"] else None,
+            cases_tested(scores) if scores["n"] else None,
             *(score(scores, metric) for metric in metrics),
             *floor,
             *(screening_errors(scores["screening"]).get(title) for title in screened),

@@ -3,6 +3,7 @@
 A fall is told whether or not it could be chance: too few patients prove no safety.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _VERDICTS = {
     "worse": " That is more than chance.",
     "noise": " That could be chance.",
     None: " The test set is too small to tell whether that is chance.",
+    "untested": "",
 }
 _SPARED = {
     "classification": "no diagnosis is missed in more test cases",
@@ -26,81 +28,76 @@ _SPARED = {
 class Setback(NamedTuple):
     hospital: str
     what: str
-    change: str
+    figures: str
     verdict: str | None
-    """Or "untested", for a figure that the report makes no test of."""
     size: float
     grave: bool = False
     """More cases of a diagnosis in the setting `positive` are missed."""
 
 
 def who_got_worse(report: Report) -> Iterator[str]:
-    names = earlier(report)
-    tested = [name for name in names if _was_tested(report, name)]
-    if untested := [name for name in names if name not in tested]:
+    last = report["stages"][-1]["sites"]
+    tested = [n for n in earlier(report) if last[n]["n"] and changes(report, n, "since_joining")]
+    if untested := [name for name in earlier(report) if name not in tested]:
         yield f"The latest model has no test at {listed(untested)}, so it may be worse there."
-    found = sorted(setbacks(report), key=lambda s: (not s.grave, s.verdict != "worse", -s.size))
-    told = found[: max(_MOST_TOLD, sum(each.grave for each in found))]
-    for each in told:
-        verdict = _VERDICTS.get(each.verdict, "")
-        yield f"Since the turn of {each.hospital}, {each.what} there {each.change}.{verdict}"
-    rest = found[len(told) :]
-    for sure, words in ((True, "by more than chance"), (False, "by what may be chance")):
-        if at := dict.fromkeys(s.hospital for s in rest if (s.verdict == "worse") == sure):
-            yield f"Other figures got worse {words} at {listed(at, most=30)}."
+    found = [
+        s for name in tested for of in (_scores, _classes, _screening) for s in of(report, name)
+    ]
+    yield from _told(found)
     if spared := [name for name in tested if name not in {each.hospital for each in found}]:
         turn = "its turn" if len(spared) == 1 else "their turns"
         yield f"At {listed(spared)}, {_SPARED[report['task']]} than just after {turn}."
 
 
-def setbacks(report: Report) -> Iterator[Setback]:
-    for name in earlier(report):
-        if _was_tested(report, name):
-            yield from _of_scores(report, name)
-            yield from _of_classes(report, name)
-            yield from _of_screening(report, name)
+def _told(found: list[Setback]) -> Iterator[str]:
+    """With their figures: all grave ones, and the weightiest kinds. Of the rest, only where."""
+    kinds = defaultdict(list)
+    for each in sorted(found, key=lambda s: (not s.grave, s.verdict != "worse", -s.size)):
+        kinds[each.what, each.verdict].append(each)
+    most = max(_MOST_TOLD, sum(group[0].grave for group in kinds.values()) + 1)
+    for (what, verdict), group in list(kinds.items())[:most]:
+        places = listed((f"{s.hospital} ({s.figures})" for s in group), most=30)
+        turn = "their own turns" if group[1:] else "its own turn"
+        yield f"Since {turn}, {what} at {places}.{_VERDICTS[verdict]}"
+    rest = [each for group in list(kinds.values())[most:] for each in group]
+    for sure, words in ((True, "by more than chance"), (False, "by what may be chance")):
+        if at := dict.fromkeys(s.hospital for s in rest if (s.verdict == "worse") == sure):
+            yield f"Other figures got worse {words} at {listed(at, most=30)}."
 
 
-def _was_tested(report: Report, name: str) -> bool:
-    return bool(changes(report, name, "since_joining") and report["stages"][-1]["sites"][name]["n"])
-
-
-def _of_scores(report: Report, name: str) -> Iterator[Setback]:
+def _scores(report: Report, name: str) -> Iterator[Setback]:
     since = changes(report, name, "since_joining")
     for key in JUDGED[report["task"]]:
         if _fell(found := since[key]):
-            yield Setback(name, in_sentence(key), _from_to(found), *_weight(found))
+            yield Setback(name, f"{in_sentence(key)} fell", _from_to(found), *_weight(found))
     before, after = (
         stage["sites"][name].get("false_alarm_rate")
         for stage in (own_stage(report, name), report["stages"][-1])
     )
     if before is not None and after is not None and after > before:
-        change = f"rose from {amount(Score(before))} to {amount(Score(after))}"
-        yield Setback(name, "false outlines", change, "untested", after - before)
+        figures = _from_to({"before": before, "after": after})
+        yield Setback(name, "false outlines rose", figures, "untested", after - before)
 
 
-def _of_classes(report: Report, name: str) -> Iterator[Setback]:
-    for label, found in changes(report, name, "since_joining", "class_changes").items():
-        if not _fell(found):
-            continue
-        if report["task"] == "segmentation":
-            yield Setback(name, f"the Dice of {label}", _from_to(found), *_weight(found))
-        else:
-            change = _rise(found["missed"], counted(found["missed"]["of"], "case"))
+def _classes(report: Report, name: str) -> Iterator[Setback]:
+    classes = changes(report, name, "since_joining", "class_changes")
+    for label, found in classes.items():
+        if _fell(found) and report["task"] == "classification":
+            figures = _rise(found["missed"], counted(found["missed"]["of"], "case"))
             grave = label in report["settings"]["positive"]
-            yield Setback(name, f"misses of {label}", change, *_weight(found), grave)
+            yield Setback(name, f"misses of {label} rose", figures, *_weight(found), grave)
+        elif _fell(found) and len(classes) > 1:  # A sole structure's Dice is the overall one.
+            yield Setback(name, f"the Dice of {label} fell", _from_to(found), *_weight(found))
 
 
-def _of_screening(report: Report, name: str) -> Iterator[Setback]:
+def _screening(report: Report, name: str) -> Iterator[Setback]:
     since = changes(report, name, "since_joining")
-    for key in ("patient_sensitivity", "patient_specificity"):
-        if (found := since.get(key)) and _fell(found):
-            grave = key == "patient_sensitivity"
-            what = (
-                f"screening's misses of {diseases(report)}" if grave else "screening's false alarms"
-            )
+    errors = {"sensitivity": f"misses of {diseases(report)}", "specificity": "false alarms"}
+    for key, error in errors.items():
+        if (found := since.get(f"patient_{key}")) and _fell(found):
             among = in_units(found["missed"]["of"], report["details"]["sites"][name]["screening"])
-            yield Setback(name, what, _rise(found["missed"], among), *_weight(found), grave)
+            what, figures = f"screening's {error} rose", _rise(found["missed"], among)
+            yield Setback(name, what, figures, *_weight(found), grave=key == "sensitivity")
 
 
 def _fell(found: Report) -> bool:
@@ -112,11 +109,12 @@ def _weight(found: Report) -> tuple[str | None, float]:
 
 
 def _from_to(found: Report) -> str:
-    return f"fell from {amount(Score(found['before']))} to {amount(Score(found['after']))}"
+    then, now = (amount(Score(found[time])) for time in ("before", "after"))
+    return f"by under 0.1 points, to {now}" if then == now else f"from {then} to {now}"
 
 
 def _rise(missed: Report, among: str) -> str:
     """Those who count as negative become more when the model learns their diagnosis."""
     then = missed.get("of_before", missed["of"])
     before = f"{missed['before']:,}" + f" of {then:,}" * (then != missed["of"])
-    return f"rose from {before} to {missed['after']:,} of {among}"
+    return f"from {before} to {missed['after']:,} of {among}"

@@ -30,8 +30,8 @@ def refused(run_id: str) -> Blocks:
     yield Notice(
         "warning",
         f"Run {run_id} is gone, and had no results. Its input was refused, or someone deleted it. "
-        "A refusal and its remedy are in the terminal that started it. This page will follow the "
-        "next run.",
+        "A refusal and its remedy are in the terminal that started it. This page will tell "
+        "of the next run.",
     )
 
 

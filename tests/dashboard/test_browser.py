@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+from itertools import combinations
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlencode, urlsplit
 
@@ -16,6 +17,7 @@ from playwright.sync_api import expect
 from server.reports import build_report, compare_runs
 from server.store.workspace import Workspace
 from tests.dashboard.browser import chromium, dashboard, settle
+from tests.dashboard.invented import answering, record
 from tests.dashboard.scenes import FORMULA, MARKED_UP, held_run, simulate, write_synthetic_masks
 from tests.server.test_segmentation import MASKS
 
@@ -126,7 +128,7 @@ def test_the_overview_shows_the_reports_numbers(page, visit):
     assert list(shown) == ["north", MARKED_UP, FORMULA, "All hospitals so far"]
     for name in ("north", MARKED_UP):
         scores = last["sites"][name]
-        assert shown[name]["Test cases"] == str(scores["n"])
+        assert shown[name]["Test cases"] == f"{scores['n']} from {scores['patients']} patients"
         assert shown[name]["Accuracy"] == with_interval(scores, "accuracy")
         assert shown[name]["Balanced accuracy"] == with_interval(scores, "balanced_accuracy")
     assert shown["All hospitals so far"]["Accuracy"] == with_interval(last["pooled"], "accuracy")
@@ -154,7 +156,7 @@ def test_the_curves_follow_the_switch_and_leave_out_the_tiny_hospital(page, visi
     page.get_by_test_id("stRadio").get_by_text("Balanced accuracy").click()
     expect(page.get_by_test_id("stVegaLiteChart")).to_contain_text("Balanced accuracy")
     check("balanced_accuracy", "Balanced accuracy")
-    expect(page.get_by_text(f"Too few test patients to plot: {FORMULA}.")).to_be_visible()
+    expect(page.get_by_text(f"too small to plot at {FORMULA}.")).to_be_visible()
 
 
 def test_a_hospitals_page_shows_the_reports_numbers(page, visit, finished):
@@ -204,6 +206,61 @@ def test_the_address_keeps_the_run_and_the_hospital(page, visit, finished):
     expect(page.locator(".fs-figures").first).to_contain_text(with_interval(scores, "accuracy"))
 
 
+def test_one_press_of_back_undoes_one_step(page, finished):
+    page.goto("data:text/plain,elsewhere")
+    page.goto(finished.address)
+    settle(page, "Overview")
+    page.get_by_role("link", name="My hospital").click()
+    settle(page, "My hospital")
+    assert choices(page) == {"run": finished.masks["run"]}
+    page.go_back()
+    settle(page, "Overview")
+    page.go_back()
+    assert page.url.endswith("elsewhere")
+
+
+def test_each_hospitals_misses_download_under_its_own_name(page, visit):
+    report = visit("hospital", hospital="north")
+    with page.expect_download() as started:
+        page.get_by_role("button", name="Download CSV").first.click()
+    assert started.value.suggested_filename == f"{report['run']}-north-screening.csv"
+    (row,) = csv.DictReader(io.StringIO(started.value.path().read_text("utf-8-sig")))
+    found = report["details"]["sites"]["north"]["screening"]
+    assert (row["Hospital"], row["Run"]) == ("north", report["run"])
+    assert (int(row["Missed"]), int(row["False alarms"])) == (
+        found["missed"],
+        found["false_alarms"],
+    )
+
+
+@pytest.mark.parametrize("path", ["", "forgetting"])
+def test_no_name_is_cut_or_overprinted_on_any_screen(page, workspace, path):
+    names = [*(f"University Hospital of the North, Campus {c}" for c in "AB"), *"cdefg"]
+    missed = [[stage, 5, 5] for stage in range(7)]
+    record(Workspace(workspace), [answering(name, [20, 20, 20], *missed) for name in names])
+    with dashboard(workspace) as address:
+        page.goto(f"{address}/{path}")
+        for width in (390, 1024, 1400):
+            page.set_viewport_size({"width": width, "height": 900})
+            page.wait_for_timeout(1000)  # Charts are fitted a moment after the window.
+            settle(page, TITLES[path])
+            chart = page.get_by_test_id("stVegaLiteChart")
+            assert "\N{HORIZONTAL ELLIPSIS}" not in chart.text_content()
+            frame = chart.locator("svg.marks").bounding_box()
+            boxes = chart.locator("svg.marks text").evaluate_all(
+                "all => all.map(text => text.getBoundingClientRect().toJSON())"
+            )
+            assert all(box["right"] <= frame["x"] + frame["width"] + 1 for box in boxes)
+            for one, other in combinations(boxes, 2):
+                across = min(one["right"], other["right"]) - max(one["left"], other["left"])
+                down = min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])
+                assert min(across, down) < 2
+            holder = page.get_by_test_id("stElementContainer").filter(has=chart)
+            assert holder.evaluate(
+                "it => (it.scrollLeft = 9999, it.scrollLeft + it.clientWidth)"
+            ) >= (frame["width"] - 1)
+
+
 def test_an_address_with_an_unknown_run_shows_no_other(page, visit, finished):
     visit("", {"run": "*gone*"})
     expect(page.get_by_text("This workspace has no run '*gone*'.")).to_be_visible()
@@ -231,7 +288,7 @@ def test_runs_are_compared_with_their_spread_and_a_warning(page, visit, finished
     deviation = 100 * abs(first - second) / 2**0.5
     row = table(page, "methods")["routed"]
     assert row["Accuracy"] == f"{(first + second) / 2:.1%} SD {deviation:.1f} points"
-    expect(page.get_by_text("not all tested on the same patients")).to_be_visible()
+    expect(page.get_by_text("not all tested on the same cases")).to_be_visible()
     paired = compare_runs(Workspace(finished.workspace), report["run"], finished.alone["run"])
     gap = table(page, "against")["All hospitals so far"]["Change in accuracy"]
     assert points(gap) == round(100 * paired["pooled"]["accuracy"]["difference"], 1)
@@ -254,7 +311,7 @@ def test_the_inside_shows_routing_prototypes_losses_fusion_and_ranks(page, visit
 
 def test_what_left_downloads_as_csv_without_formulas(page, visit):
     report = visit("sent")
-    expect(page.get_by_text(f"{FORMULA} taught the model nothing about blue")).to_be_visible()
+    expect(page.get_by_text(f"{FORMULA} teaches the model nothing about blue")).to_be_visible()
     file = download(page, page.get_by_role("button", name="Download CSV").first)
     rows = list(csv.DictReader(io.StringIO(file.read_text("utf-8-sig"))))
     assert [row["Hospital"] for row in rows] == ["north", MARKED_UP, f"'{FORMULA}"]

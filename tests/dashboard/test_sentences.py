@@ -88,7 +88,11 @@ def test_a_hospital_is_called_unharmed_only_if_no_miss_was_added(scene):
     assert not harmed & spared
     assert harmed <= names(" ".join(s for s in told if "rose" in s or "fell" in s or "worse" in s))
     assert names(" ".join(told)) == {each.name for each in joined[:last]}
-    said = re.findall(r"of (h\d), misses of (\w+) there rose from (\d+) to (\d+)", " ".join(told))
+    said = [
+        (name, label, *counts)
+        for label, places in re.findall(r", misses of (\w+) rose at ([^.]*)", " ".join(told))
+        for name, *counts in re.findall(r"(h\d) \(from (\d+) to (\d+)", places)
+    ]
     assert all(rises[name, label] == (int(a), int(b)) for name, label, a, b in said)
     grave = {key for key in rises if key[1] in report["settings"]["positive"]}
     assert grave <= {(name, label) for name, label, *_ in said}
@@ -136,7 +140,7 @@ def test_missed_cancers_are_told_although_accuracy_is_level(store):
     other = answering("other", [20, 20, 20], [5, 5, 5], [5, 5, 5])
     for run, settings in {"screened": CANCER, "plain": {}}.items():
         text = words(overview.summary(record(store, [cairo, other], settings, run_id=run)))
-        assert "cairo, misses of cancer there rose from 7 to 12 of 35 cases" in text
+        assert "misses of cancer rose at cairo (from 7 to 12 of 35 cases)" in text
         assert "no diagnosis is missed" not in text
 
 
