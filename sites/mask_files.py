@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedsim.config import ImageSettings
 from fedsim.errors import InputError
@@ -169,7 +169,7 @@ def _rgba(path: Path) -> NDArray[np.float32] | None:
     """Of a picture with transparency. Some TIFF files that are read otherwise are beyond Pillow."""
     with (
         reading(path),
-        suppress(Image.UnidentifiedImageError, SyntaxError, ValueError),
+        suppress(UnidentifiedImageError, SyntaxError, ValueError),
         path.open("rb") as file,
         Image.open(file) as stored,
     ):

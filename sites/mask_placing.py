@@ -123,7 +123,7 @@ def _difference(mask: Scan, image: Scan, moves: NDArray[np.float64]) -> MisfitEr
     if (np.abs(ours / theirs - 1) * (np.array(mask.pixels.shape) - 1)).max() > _TOLERANCE:
         return MisfitError(f"its voxels are {_show(ours)} mm and the image's {_show(theirs)}")
     turns = [nearest_axes(affine[:3, :3]) for affine in (mask.affine, image.affine)]
-    if np.ptp(moves, axis=0).max() > _TOLERANCE or not np.array_equal(*turns):
+    if np.ptp(moves, axis=0).max() > _TOLERANCE or not np.array_equal(turns[0], turns[1]):
         return MisfitError("its header gives it another orientation and another place in space")
     apart = np.linalg.norm(moves.mean(0) * theirs)
     return MisfitError(f"its header gives it another origin, {apart:.3g} mm from the image's")

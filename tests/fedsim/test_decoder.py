@@ -5,16 +5,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim.config import Settings
 from fedsim.learning.cases import Cases, joined
+from fedsim.methods.base import Contribution, Turn
+from fedsim.methods.routed_masks import RoutedMasks, RoutedMaskSettings
 from fedsim.model.decoder import decode, shrunk
 from fedsim.model.mask_mixture import mix_masks
 from fedsim.model.readout import MaskReadout
-from fedsim.protocol import BackboneShape
+from fedsim.protocol import BackboneShape, Scope
+
+
+def shape_of(grid):
+    return BackboneShape(width=4, depth=1, top_blocks=1, grid=grid, tokens=5)
 
 
 def readout(grid=(2, 2)):
-    return MaskReadout(
-        Settings(), BackboneShape(width=4, depth=1, top_blocks=1, grid=grid, tokens=5)
-    )
+    return MaskReadout(Settings(), shape_of(grid))
 
 
 @pytest.mark.parametrize(
@@ -95,3 +99,22 @@ def test_a_site_keeps_what_it_received_of_a_structure_that_it_does_not_teach():
     assert cost([[0, 1], [2, 2]]) < 0.01
     assert cost([[0, 1], [0, 0]]) > 5
     assert cost([[2, 1], [2, 2]]) > 5
+
+
+def test_a_site_starts_from_the_latest_one_that_taught_all_its_structures():
+    settings = RoutedMaskSettings(
+        task="segmentation", fusion={"warm_start": True, "enabled": False}
+    )
+    method, names = RoutedMasks(settings, shape_of((2, 2))), ["green", "red"]
+    scope = Scope(sites=list("abc"), groups=list("abc"), classes=names)
+
+    def sent(classes, earlier):
+        return method.send(Turn("c", 3, 1, classes, [5] * len(classes), 5, scope), earlier, {})
+
+    def taught(site, classes, value):
+        tensors = {name: each + value for name, each in sent(classes, []).items()}
+        return Contribution(site, site, classes, [5] * len(classes), 5, tensors)
+
+    both, red = taught("a", names, 1), taught("b", ["red"], 2)
+    torch.testing.assert_close(sent(names, [both, red]), both.tensors)
+    torch.testing.assert_close(sent(["red"], [both, red]), red.tensors)
