@@ -74,9 +74,11 @@ def _wanted(report: Report) -> str:
 
 def _take(key: str) -> None:
     """Streamlit would hold the file for as long as the session, which outlives its tab."""
-    file, context = st.session_state.pop(key), get_script_run_ctx()
+    file, context = st.session_state.pop(key, None), get_script_run_ctx()
+    if file is None:  # The watch for news reports the same upload again.
+        return
     st.session_state["uploads"] += 1
-    st.session_state["upload"] = file and (file.name, file.getvalue())
+    st.session_state["upload"] = file.name, file.getvalue()
     if context and isinstance(context.uploaded_file_mgr, MemoryUploadedFileManager):
         context.uploaded_file_mgr.remove_session_files(context.session_id)
 

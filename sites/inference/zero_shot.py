@@ -29,14 +29,11 @@ class Prompts:
                 "Give two or more different prompts, none of them empty, as in "
                 "--prompt 'a benign mass' --prompt 'a malignant mass'."
             )
-        if clip is not None:
-            if not clip.exists():
-                raise InputError(f"{clip} does not exist. Give --clip a folder or a checkpoint.")
-            place = (
-                {"model": str(clip), "weights": None} if clip.is_dir() else {"weights": str(clip)}
-            )
-            settings = settings.model_copy(update=place)
-        loaded = Clip(settings, device)
+        if clip and not clip.exists():
+            raise InputError(f"{clip} does not exist. Give --clip a folder or a checkpoint.")
+        if clip and clip.is_dir():
+            settings, clip = settings.model_copy(update={"model": str(clip), "weights": None}), None
+        loaded = Clip(settings, device, checkpoint=clip)
         if loaded.shape.weights != own.fingerprint:
             raise InputError(
                 f"This is another CLIP model than the run had as '{own.name}'. "

@@ -92,6 +92,7 @@ def test_an_upload_gets_no_address_and_its_csv_keeps_the_warning(awkward, worksp
         file = {"name": "banana.png", "mimeType": "image/png", "buffer": stripes()}
         page.locator("input[type=file]").set_input_files(file)
         expect(page.get_by_text("Where the model looked")).to_be_visible()
+        page.wait_for_timeout(4000)  # The answer must outlast a look at the workspace.
         settle(page, "Try an image")
         pictures = page.get_by_test_id("stMain").locator("img")
         expect(pictures).to_have_count(2)

@@ -9,14 +9,13 @@ from safetensors.torch import load_file, save_file
 
 import fedsim
 from fedsim.errors import InputError
-from fedsim.fingerprints import fingerprint
 from server.store.workspace import Workspace
 from sites.state import RunState
 from tests.helpers import artefact, write_site
 
 
 def manifest_of(made, site):
-    return RunState(made.cache / "runs" / made.report["run"] / fingerprint(site)[:16]).manifest()
+    return RunState(made.cache, made.report["run"], site).manifest()
 
 
 def held_out(made, site):
