@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import InputError, suggest
 from fedsim.fingerprints import fingerprint
-from fedsim.methods.own import load_method, own_method, source_of
+from fedsim.methods.own import companions, load_method, own_method, source_of
 
 if TYPE_CHECKING:
     from fedsim.config import Settings
@@ -54,9 +54,12 @@ def method_name(name: str) -> str:
     return own[1] if (own := own_method(name)) else name
 
 
-def method_fingerprint(name: str) -> str | None:
-    """Of a user's own method. fedsim's version stands for the others."""
-    return fingerprint(source_of(own[0]), own[1]) if (own := own_method(name)) else None
+def method_fingerprint(name: str, *, imports: bool = True) -> str | None:
+    """Of a user's own method and the files that it `imports`. Others go by fedsim's version."""
+    if not (own := own_method(name)):
+        return None
+    beside = companions(own[0]) if imports else []
+    return fingerprint(source_of(own[0]), own[1], *map(source_of, beside))
 
 
 def build_method(settings: "Settings", shape: "BackboneShape") -> "Method[Any]":

@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -51,18 +52,51 @@ def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
 
 def names_in(path: Path) -> set[str] | None:
     """The attributes that the file reads, or None if it may read settings that it does not name."""
-    names, imported = set(), []
+    names = set()
     for node in ast.walk(ast.parse(source_of(path))):
         match node:
             case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()):
                 names.add(name)
-            case ast.Import(names=aliases):
-                imported += [alias.name for alias in aliases]
-            case ast.ImportFrom(module=module, names=aliases):
-                imported += [f"{module}.{alias.name}" for alias in aliases]
-    foreign = [name for name in imported if name.partition(".")[0] not in _LIBRARIES]
+    foreign = [name for name in _imports(path) if name.partition(".")[0] not in _LIBRARIES]
     public = ("fedsim.extend", "fedsim.errors")
     return None if names & _READ_ANY or any(not n.startswith(public) for n in foreign) else names
+
+
+def companions(path: Path) -> list[Path]:
+    """The user's own files that it imports, directly or not. A package counts whole."""
+    files = [path]
+    for file in files:
+        tops = {name.partition(".")[0] for name in _imports(file)}
+        for top in sorted(tops - _LIBRARIES - {"", "__main__", "fedsim", "server", "sites"}):
+            files += [each for each in _own_files(top) if each not in files]
+    return files[1:]
+
+
+def _own_files(module: str) -> list[Path]:
+    if (spec := find_spec(module)) is None:
+        return []
+    places = [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""]]
+    own = [place for place in places if not {"site-packages", "dist-packages"} & {*place.parts}]
+    found = (
+        sorted(place.rglob("*.py")) if place.name and place.is_dir() else [place] for place in own
+    )
+    return [file for files in found for file in files if file.suffix == ".py"]
+
+
+def _imports(path: Path) -> list[str]:
+    """Dotted names. Relative ones begin with a dot."""
+    try:
+        tree = ast.parse(source_of(path))
+    except SyntaxError:  # Then nothing has imported it.
+        return []
+    names = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                names += [alias.name for alias in aliases]
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                names += [f"{'.' * level}{module}.{alias.name}" for alias in aliases]
+    return names
 
 
 def _module(path: Path) -> ModuleType:
