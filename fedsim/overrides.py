@@ -130,7 +130,8 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
 def given_keys(values: Mapping[str, Any]) -> set[str]:
     """The dotted names that somebody chose to give: none, if `values` is a stored record."""
     given = flatten(values)
-    return set() if _is_record(given, _method_of(given)[1]) else set(given)
+    whole = given.keys() >= {"method", "task"} and _is_record(given, _method_of(given)[1])
+    return set() if whole else set(given)
 
 
 def acting(values: Mapping[str, Any], preset: str = "default") -> set[str]:

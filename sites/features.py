@@ -50,10 +50,6 @@ class FeatureCache:
         self._resident, self._limit = resident_on(backbone, folder / self._key), limit()
         self._batches: dict[str, Sequence[Source]] = {}
 
-    def known(self, digest: str) -> bool | None:
-        """Whether the case with this fingerprint is a volume; None if it is not here."""
-        return next((k for k in (False, True) if self._entry(digest, k).path.is_file()), None)
-
     def fill(self, sources: Sequence[Source]) -> None:
         """Compute what is missing. Batches are the same however much was there, and so are sums."""
         batches = [sources[start : start + _BATCH] for start in range(0, len(sources), _BATCH)]

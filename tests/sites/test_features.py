@@ -41,14 +41,18 @@ def test_cached_features_are_the_backbones_and_need_no_image(cache, backbone, so
     assert_close(cache().load(sources), fresh, rtol=1e-3, atol=1e-4)
 
 
-def test_other_weights_or_preprocessing_miss_the_cache(cache, backbone, sources):
+def test_other_weights_or_preprocessing_miss_the_cache(cache, backbone, sources, tmp_path):
     cache().fill(sources)
-    digest = sources[0].digest
-    assert cache().known(digest) is False
-    assert cache(**{"image.fit": "crop"}).known(digest) is None
-    assert cache(**{"volume.embedding": "random"}).known(digest) is None
+    shutil.rmtree(tmp_path / "site")
+    others = [cache(**{"image.fit": "crop"}), cache(**{"volume.embedding": "random"})]
     backbone.fingerprint = "other weights"
-    assert cache().known(digest) is None
+    for other in (*others, cache()):
+        with pytest.raises(DataChangedError, match="are missing"):
+            other.fill(sources)
+
+
+def kept(folder, sources):
+    return [any(folder.rglob(f"{source.digest}.*")) for source in sources]
 
 
 def zeroed(entry, _other):
@@ -124,13 +128,13 @@ def test_above_the_limit_the_longest_unused_features_go(cache, sources, tmp_path
     monkeypatch.setenv("FEDSIM_CACHE_GB", str(2.5 * entry.stat().st_size / 1e9))
     cache().fill([used])
     cache().fill([new])
-    assert [cache().known(source.digest) for source in sources] == [None, False, False]
+    assert kept(tmp_path, sources) == [False, True, True]
 
 
-def test_the_features_in_use_stay_whatever_the_limit(cache, sources, monkeypatch):
+def test_the_features_in_use_stay_whatever_the_limit(cache, sources, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSIM_CACHE_GB", "1e-9")
     cache().fill(sources)
-    assert [cache().known(source.digest) for source in sources] == [False] * 3
+    assert all(kept(tmp_path, sources))
 
 
 def test_resident_features_are_read_once_until_newer_ones_push_them_out():
