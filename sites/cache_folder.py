@@ -15,10 +15,15 @@ from fedsim.errors import InputError
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
 
-def cache_folder(given: Path | None = None) -> Path:
-    """`given`, else FEDSIM_CACHE, else the user's cache folder; made if need be, for them alone."""
+def cache_path(given: Path | None = None) -> Path:
+    """`given`, else FEDSIM_CACHE, else the user's cache folder. It may not exist."""
     chosen = given or os.environ.get("FEDSIM_CACHE") or platformdirs.user_cache_dir("fedsim")
-    folder = Path(chosen).expanduser().resolve()
+    return Path(chosen).expanduser().resolve()
+
+
+def cache_folder(given: Path | None = None) -> Path:
+    """`cache_path`, made if need be, for its user alone."""
+    folder = cache_path(given)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not any(folder.iterdir()):
