@@ -16,7 +16,8 @@ from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 from server.store.workspace import Workspace
 
 _YARDSTICKS = (ALONE, "pooled")
-OF_THE_INPUT = ("backbone.", "image.", "volume.")
+OF_THE_INPUT = ("backbone.name", "image.", "volume.")
+_OF_TRAINING = ("backbone.", "train.", "adapter.")
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Runs:
             ):
                 alone, together = (report, other) if is_alone else (other, report)
                 changes = self.against(together["run"], alone["run"])
-                training = [key for key in unlike if key.startswith(("train.", "adapter."))]
+                training = [key for key in unlike if key.startswith(_OF_TRAINING)]
                 return Gain(alone["run"], together["run"], changes, training) if changes else None
         return None
 

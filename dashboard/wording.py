@@ -65,6 +65,8 @@ def stamps(byline: Byline) -> list[str]:
 def amount(score: Score) -> str:
     if score.value is None:
         return "\N{EN DASH}"
+    if score.unit == "percent" and 1e-9 < min(score.value, 1 - score.value) <= 0.0005:
+        return "over 99.9%" if score.value > 0.5 else "under 0.1%"  # Neither all nor none.
     return _number(score.value, score) + {"percent": "%", "points": " points"}.get(score.unit, "")
 
 

@@ -6,6 +6,7 @@ from dashboard.blocks import Score
 from dashboard.reading import FEWEST_CASES, is_alone, joined, rare, score
 from dashboard.wording import (
     BY_IMAGE,
+    TITLES,
     amount,
     counted,
     diseases,
@@ -70,10 +71,9 @@ def where_worst(report: Report) -> Iterator[str]:
         lowest = [name for name, value in values.items() if value == min(values.values())]
         figure = spoken(scores[lowest[0]]) if len(lowest) == 1 else amount(scores[lowest[0]])
         among = "that can be judged" if len(values) < len(scores) else "that have had their turn"
-        yield (
-            f"Of the hospitals {among}, {in_sentence(metric)} is lowest at {listed(lowest)}: "
-            f"{figure}."
-        )
+        some = len(values) < len(sites)
+        what = f"Of the hospitals {among}, {in_sentence(metric)}" if some else TITLES[metric]
+        yield f"{what} is lowest at {listed(lowest)}: {figure}."
     if few := [name for name, found in scores.items() if found.unsure]:
         sizes = (f"{name} ({in_units(sites[name]['units'], sites[name])})" for name in few)
         yield f"The test set is too small to judge at {listed(sizes)}."

@@ -20,10 +20,11 @@ _MEANINGS = {
     "are made",
 }
 _LEFT_OUT = {
-    "unlabelled": "without a diagnosis",
+    "unlabelled": "without a label",
     "unmatched": "that matched no image",
     "unreadable": "that could not be read",
     "copies": "whose image is a copy of another",
+    "removed": "that the hospital has since taken out of its data",
 }
 
 
@@ -48,7 +49,7 @@ def account(report: Report) -> Blocks:
     if left_out:
         yield Heading("Not used")
         yield Sentences(left_out)
-        yield Note("At the hospital, 'fedsim check' names them.")
+        yield Note("At the hospital, 'fedsim check' names those that are still in its data.")
 
 
 def _in_short(report: Report) -> Iterator[str]:
@@ -65,10 +66,10 @@ def _in_short(report: Report) -> Iterator[str]:
     if len(report["sites"]) > 1:
         kinds = {kind for site in report["sites"].values() for kind in site["sent"]}
         passed = sorted(kind for kind in kinds if kind.endswith(("weights", "averages")))
-        held = f"It holds their {listed(passed)}, as sent or blended, and" if passed else "It holds"
+        held = f"their {listed(passed)}, as sent or blended" if passed else "what they taught"
         yield (
-            f"Every hospital receives the model that is made from what the others sent. {held} "
-            "the names of the hospitals and their diagnoses."
+            f"Every hospital receives the model that is made from what the others sent. It holds "
+            f"{held}, and the names of the hospitals and their diagnoses."
         )
     yield (
         "None of this is anonymous. Whoever holds the sums or the model, and a patient's image, "

@@ -181,6 +181,14 @@ def test_a_run_that_has_just_begun_is_marked_synthetic(page, workspace):
         assert "Synthetic data" in page(workspace).text
 
 
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_every_page_shows_what_an_earlier_release_stored(page, workspace, release):
+    shutil.copytree(ROOT / "tests" / "releases" / release / "workspace", workspace)
+    (run,) = Workspace(workspace).run_ids()
+    for each in PAGES:
+        assert f"run {run}" in page(workspace, each.path).text
+
+
 def test_a_damaged_workspace_is_named(page, workspace):
     workspace.mkdir()
     (workspace / "fedsim.db").write_text("not a database" * 100)

@@ -138,6 +138,7 @@ def test_a_csv_file_has_a_column_for_each_number_and_no_formula():
 
 def test_numbers_and_dates_claim_no_more_than_is_known():
     assert spoken(Score(-0.0001, unit="points")) == "0.0 points"
+    assert [spoken(Score(n / 3000)) for n in (2999, 3000)] == ["over 99.9%", "100.0%"]
     assert spoken(Score(0.5, unsure=True)) == "50.0% (too few to judge)"
     assert [when(day) for day in ("2018-01-01", "2019-05-01", None)] == ["2018", "May 2019", ""]
 
