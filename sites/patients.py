@@ -1,9 +1,11 @@
 """Whose each case is, from all that a site's table, tags and names say."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from fedsim.errors import first_few
 from sites.case import SPLIT_NAMES, Case
@@ -41,8 +43,9 @@ def find_patients(spec: SiteSpec, listing: Listing) -> None:
     cases = _without_blanket_id(listing.cases)
     groups = {}
     if spec.ids_in_names and not all(case.patient_id for case in cases):
-        cases = _with_named_ids(cases, spec, listing)
-        groups = _named_groups(cases, listing)
+        paths = {case.file: _names(case, spec.path) for case in cases}
+        cases = _with_named_ids(cases, paths, spec, listing)
+        groups = _named_groups(cases, paths, listing)
     cases = _with_one_spelling(_joined(cases, groups))
     named = Counter(case.together for case in cases if case.file in groups and case.together)
     if shared := [name for name, count in named.items() if count > 1]:
@@ -65,11 +68,13 @@ def _without_blanket_id(cases: list[Case]) -> list[Case]:
     return [replace(c, patient_id="") if c.patient_id in blanket else c for c in cases]
 
 
-def _names(case: Case) -> list[str]:
+def _names(case: Case, site: Path) -> list[str]:
     """Its folders, the outermost first, and its own name, which a series of files lacks."""
+    stem = without_suffix(case.file)
     if case.parts:
         return [*folder_of(case.file).split("/"), ""]
-    return without_suffix(case.file).split("/")
+    is_series = stem == case.file and os.path.isdir(site / stem)  # noqa: PTH112 (never raises)
+    return [*stem.split("/"), ""] if is_series else stem.split("/")
 
 
 def _id_in(name: str, *, is_folder: bool) -> str:
@@ -80,16 +85,18 @@ def _id_in(name: str, *, is_folder: bool) -> str:
     return match[1] if match and (is_folder or match.end() < len(name) or match[2][2:]) else ""
 
 
-def _with_named_ids(cases: list[Case], spec: SiteSpec, listing: Listing) -> list[Case]:
-    paths = {case.file: _names(case) for case in cases}
+def _with_named_ids(
+    cases: list[Case], paths: Mapping[str, list[str]], spec: SiteSpec, listing: Listing
+) -> list[Case]:
     # What all paths share, such as the user's home folder, is no one patient's.
     shared = {name for name in next(iter(paths.values())) if all(name in p for p in paths.values())}
     labels = {patient_key(label) for label in listing.labels}
-    named, owners = {}, defaultdict(set)
+    named = {}
+    owners: dict[str, set[str]] = defaultdict(set)
     for case in cases:
         *folders, own = paths[case.file]
         found = [_id_in(name, is_folder=True) for name in folders if name not in shared]
-        found.append(_id_in(own, is_folder=without_suffix(case.file) == case.file))
+        found.append(_id_in(own, is_folder=False))
         if ids := [name for name in found if name and patient_key(name) not in labels]:
             named[case.file] = ids[0]
             owners[patient_key(ids[0])] |= {case.patient_id} - {""}
@@ -124,13 +131,15 @@ def _refuse_named_leaks(cases: list[Case], spec: SiteSpec, listing: Listing) -> 
         )
 
 
-def _named_groups(cases: list[Case], listing: Listing) -> dict[str, str]:
+def _named_groups(
+    cases: list[Case], paths: Mapping[str, list[str]], listing: Listing
+) -> dict[str, str]:
     """By file: the sub-folder, or the start of its name, that may be a patient or a scan."""
     classes = {_letters(label) for label in (*listing.labels, *(case.label for case in cases))}
     in_study = Counter(case.together for case in cases if case.together)
     hints = {}
     for case in cases:
-        *folders, own = (name.casefold() for name in _names(case))
+        *folders, own = (name.casefold() for name in paths[case.file])
         starts = [match[1] for pattern in _PREFIXES if (match := pattern.fullmatch(own))]
         # A scanner numbers its files alike for everyone, and its study says more.
         names = [*folders, *starts[: in_study[case.together] < 2]]

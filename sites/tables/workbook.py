@@ -67,7 +67,8 @@ def _lines(
     sheet: Any, formulas: set[tuple[int, int]], *, laid_out: bool, stale: bool
 ) -> Iterator[Line]:
     """`stale` says that a program wrote the workbook, and put 0 where it calculated nothing."""
-    merged, hidden_rows, hidden_columns = {}, set(), set()
+    merged: dict[tuple[int, int], tuple[int, int]] = {}
+    hidden_rows, hidden_columns = set(), set()
     if laid_out:
         for area in sheet.merged_cells.ranges:
             merged |= dict.fromkeys(area.left, area.left[0])

@@ -8,7 +8,8 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 from fedsim.config import Settings
 from fedsim.errors import InputError
 from sites.federation import SiteSpec
-from sites.manifest import build_manifest, list_cases
+from sites.gate import admit_site
+from sites.manifest import list_cases
 from sites.reading import read_case
 from sites.survey import survey
 from tests.sites.imaging.builders import enhanced, save, slices
@@ -59,7 +60,7 @@ def export(folder, table, **entry):
     ],
 )
 def test_rows_find_their_series_with_its_patient_and_date(tmp_path, table, series):
-    manifest = build_manifest(export(tmp_path, table, series=series), Settings(), lambda _: None)
+    manifest = admit_site(export(tmp_path, table, series=series), Settings()).manifest
     assert [(case.label, case.patient_id, case.parts) for case in manifest.cases] == [
         ("x", "P1", ("export/IM110", "export/IM111", "export/IM112")),
         ("y", "P2", ("export/IM210", "export/IM211", "export/IM212")),

@@ -177,6 +177,13 @@ def test_slices_with_a_uid_each_are_one_volume(tmp_path):
     assert read_case(tmp_path, cases[0], Settings().image).pixels.shape == (4, 5, 6)
 
 
+def test_anonymous_volumes_are_joined_by_their_folders_name(tmp_path):
+    for name in ("x/A17", "y/A17", "y/A18"):
+        scatter(tmp_path / name, slices())
+    cases = list_cases(SiteSpec(name="north", path=tmp_path))
+    assert groups(cases) == [["x/A17", "y/A17"], ["y/A18"]]
+
+
 def test_single_slices_of_different_people_are_not_stacked(tmp_path):
     datasets = slices()
     for dataset, depth in zip(datasets, (0, 2, 30, 75, 91, 160), strict=True):
