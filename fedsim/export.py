@@ -13,7 +13,7 @@ from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.fingerprints import fingerprint
-from fedsim.methods import method_type
+from fedsim.methods import method_fingerprint, method_type
 from fedsim.methods.base import Model
 from fedsim.methods.own import own_method
 from fedsim.overrides import anchor_method, explain, resolve_settings
@@ -67,6 +67,8 @@ class ModelManifest(BaseModel):
     """With the setting `positive`: the summed probability from which a patient is flagged."""
     backbone: Weights
     clip: Weights | None
+    method: str | None = None
+    """The fingerprint of a user's own method."""
     preprocessing: dict[str, Any]
     """The settings `image` and `volume`."""
     settings: dict[str, Any]
@@ -156,6 +158,13 @@ def _with_trusted_method(record: dict[str, Any], folder: Path) -> dict[str, Any]
             "If you have that file and trust its code, set FEDSIM_METHOD_FILE to its path."
         )
     method = anchor_method(f"{file}:{own[1]}")
+    taught = record.get("method")
+    # A run of fedsim 0.2 took the fingerprint of the file alone.
+    if taught and all(taught != method_fingerprint(method, imports=i) for i in (True, False)):
+        raise InputError(
+            f"{file}, or a file that it imports, is not the code that trained the model in "
+            f"{folder}. Set FEDSIM_METHOD_FILE to {own[0].name} as it was then."
+        )
     method_type(method, str(settings.get("task")))
     return record | {"settings": settings | {"method": method}}
 

@@ -50,6 +50,7 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
         screening_threshold=screening and screening["threshold"],
         backbone=Weights(name=settings["backbone"]["name"], fingerprint=site.software.weights),
         clip=clip and Weights(name=settings["zero_shot"]["model"], fingerprint=clip.weights),
+        method=site.software.method,
         preprocessing={"image": image, "volume": settings["volume"]},
         settings={name: value for name, value in settings.items() if name not in _PREPROCESSING},
     )

@@ -6,22 +6,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from fedsim.admission import undeclared
 from fedsim.config import Settings
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.export import ModelManifest
+from fedsim.vocabulary import codes_among_names
+from sites import gate
+from sites.cache_folder import cache_path
 from sites.case import Case
 from sites.errors import DataError
 from sites.federation import FILE_NAME, SiteSpec
+from sites.gate import Kept, admit_for_testing
 from sites.imaging.formats import scan_files
 from sites.imaging.headers import read_header
+from sites.inference.held_out import taught_cases
 from sites.inference.layout import sites_in
 from sites.inference.series import SeriesRule, series_name
 from sites.inference.trained import TrainedModel
 from sites.labels import tidy_label
-from sites.manifest import Manifest, build_manifest
+from sites.manifest import Manifest
+from sites.seen import seen_among
 from sites.survey import survey
 
 SKIP_ADVICE = "To leave these cases out, give --skip-bad-files."
+_SEEN = "trained or tuned on"
 
 
 class Choices(NamedTuple):
@@ -63,12 +71,31 @@ class OwnData(NamedTuple):
 
 def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
     own = model.manifest
+    if choices.cache and not choices.cache.is_dir():
+        raise InputError(f"{choices.cache} is not a folder. Give --cache the cache of the run.")
     settings = _declared(model.settings, own.classes, choices)
-    sites = [_site(own, spec, settings, choices.series) for spec in sites_in(folder, own.classes)]
+    specs = sites_in(folder, own.classes)
+    rules = [_rule(own, spec, choices.series) for spec in specs]
+    found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
+    taught = taught_cases(own, settings, found, cache_path(choices.cache))
+    sites, left_out = [], Counter[str]()
+    # A class keeps the spelling of the fedsim that learnt it.
+    spelt = {tidy_label(name): name for name in (*settings.positive, *own.classes)}
+    for site, rule in zip(found, rules, strict=True):
+        seen, manifest = seen_among(taught, site), site.manifest
+        left_out += Counter(manifest.left_out) + Counter({_SEEN: len(seen)})
+        new = (case for case in manifest.cases if case.file not in seen)
+        if cases := [replace(case, label=spelt.get(case.label, case.label)) for case in new]:
+            sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
+    if not sites:
+        raise InputError(
+            f"The model was trained or tuned on every case in {folder}, or on its patient, so "
+            "the scores would be inflated. Give cases that it has not seen."
+        )
     if not model.segments:
         _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
-    left_out = sum((Counter(site.manifest.left_out) for site in sites), Counter[str]())
-    return OwnData(settings, sites, left_out, own.sites)
+    checked = {site.spec.name for site in taught}
+    return OwnData(settings, sites, left_out, [name for name in own.sites if name not in checked])
 
 
 def _declared(settings: Settings, classes: list[str], choices: Choices) -> Settings:
@@ -88,24 +115,26 @@ def _declared(settings: Settings, classes: list[str], choices: Choices) -> Setti
     )
 
 
-def _site(model: ModelManifest, spec: SiteSpec, settings: Settings, series: str | None) -> OwnSite:
+def _rule(model: ModelManifest, spec: SiteSpec, series: str | None) -> SeriesRule:
     given = spec.series if series is None else series
-    rule = SeriesRule.of(model, [] if given is None else [given])
-    spec = _under_rule(spec, rule, settings)
+    return SeriesRule.of(model, [] if given is None else [given])
+
+
+def _admitted(model: TrainedModel, spec: SiteSpec, rule: SeriesRule, settings: Settings) -> Kept:
+    every_frame = model.every_frame and not model.segments
     try:
-        manifest = build_manifest(spec, settings, lambda _digest: model.is_volume)
+        site = admit_for_testing(
+            _under_rule(spec, rule, settings), settings, every_frame=every_frame
+        )
     except DataError as error:
-        raise DataError(error.problems) from error
-    if manifest.is_volume != model.is_volume:
+        raise DataError(error.problems, SKIP_ADVICE * (gate.SKIP_ADVICE in str(error))) from None
+    if site.manifest.is_volume != model.manifest.is_volume:
         kinds = ("2D images", "3D volumes")
         raise InputError(
-            f"{spec.path} holds {kinds[manifest.is_volume]}, and this model reads "
-            f"{kinds[model.is_volume]}. Give another folder or another model."
+            f"{spec.path} holds {kinds[site.manifest.is_volume]}, and this model reads "
+            f"{kinds[model.manifest.is_volume]}. Give another folder or another model."
         )
-    # A class keeps the spelling of the fedsim that learnt it.
-    spelt = {tidy_label(name): name for name in model.classes}
-    cases = [replace(case, label=spelt.get(case.label, case.label)) for case in manifest.cases]
-    return OwnSite(spec, manifest.model_copy(update={"cases": cases}), rule)
+    return site
 
 
 def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpec:
@@ -134,10 +163,12 @@ def _check_classes(
         f"{FILE_NAME} beside the site's folder"
     )
     for site, own in labels.items():
-        unknown = first_few(sorted(own - known), 12)
+        if codes := first_few(codes_among_names(own, classes), 12):
+            raise InputError(f"{site} has the codes {codes} where the model has names. {mapping}.")
         if not own & known:
+            unknown = first_few(sorted(own), 12)
             raise InputError(f"{site} has none of the model's classes, only {unknown}. {mapping}.")
-        if unknown and settings.positive:
+        if unknown := first_few(undeclared(own, classes, settings), 12):
             raise InputError(
                 f"The model does not know {unknown} at {site}, so these cases count neither as "
                 f"{' or '.join(settings.positive)} nor as free of it. {mapping}. If not, declare "

@@ -31,9 +31,9 @@ from sites.reading import read_case
 
 _BATCH = 16
 _SAME_PROBABILITY = 0.05
-_CLEARLY_STRANGER = 1.5
-_BELOW_FAT = -20
-"""In Hounsfield units. Magnitude images have no such value, even when standardised."""
+_CLEARLY_STRANGER = 2
+_NO_MR = -20
+"""CT goes below this wherever it shows fat or air. MR does not, even when standardised."""
 
 
 class TrainedModel:
@@ -183,25 +183,24 @@ class TrainedModel:
     def _doubt_window(self, name: str, scan: Scan) -> None:
         """Format 1 does not say whether CT came as DICOM, with a window, or as NIfTI, without.
 
-        The scan is tried both ways, and refused if that matters and the model's own statistics
-        speak against its format, or if there are none.
+        The scan is tried both ways, and refused if the model's own statistics speak for the other
+        one. A model without statistics refuses what looks like CT and gets two answers.
         """
         if (way := scaling(scan, self.settings.image)) not in ("window", "unknown"):
             return
         ((_, own),) = self._passes([scan], self.settings)
         ((_, other),) = self._passes([scan], _windowed(self.settings, way != "window"))
-        if (own.probabilities - other.probabilities).abs().max() < _SAME_PROBABILITY:
-            return
         if own.strangeness is not None and other.strangeness is not None:
-            if own.strangeness < _CLEARLY_STRANGER * other.strangeness:
-                return
-        elif way == "unknown" and scan.pixels.min() > _BELOW_FAT:
-            return
-        raise InputError(
-            f"The answer for {name} depends on the CT window, and this model does not record "
-            "whether it learnt with one. Give --ct-window if it learnt from CT in DICOM files, "
-            "and --no-ct-window if from anything else."
-        )
+            doubtful = bool(own.strangeness > _CLEARLY_STRANGER * other.strangeness)
+        else:
+            gap = float((own.probabilities - other.probabilities).abs().max())
+            doubtful = gap > _SAME_PROBABILITY and (way == "window" or scan.pixels.min() < _NO_MR)
+        if doubtful:
+            raise InputError(
+                f"{name} may be CT, and this model does not record whether it learnt through the "
+                "CT window. Give --ct-window if it learnt from CT in DICOM files, and "
+                "--no-ct-window if from anything else."
+            )
 
 
 def _windowed(settings: Settings, ct_window: bool) -> Settings:

@@ -128,9 +128,7 @@ def _unshared(result: Scores) -> Iterator[str]:
 
 def _frames(result: Scores) -> str:
     if result["frame"] == "all":
-        return (
-            "all of their frames, as in predict. The run's own scores rest on one frame of each"
-        )
+        return "all of their frames, as in predict. The run's own scores rest on one frame of each"
     what = (
         "the mean of their frames"
         if result["frame"] == "mean"

@@ -110,6 +110,20 @@ def test_export_overwrites_nothing_and_needs_a_finished_run(
     assert not (tmp_path / "new").exists()
 
 
+def test_an_own_method_must_be_the_one_that_trained(
+    command, simulate, federation, tmp_path, monkeypatch
+):
+    file = tmp_path / "mine.py"
+    file.write_text("from fedsim.methods.simplecil import SimpleCil\nclass Mine(SimpleCil): ...\n")
+    simulate(federation, method="mine.py:Mine")
+    assert command("export", "--to", "model").code == 0
+    monkeypatch.setenv("FEDSIM_METHOD_FILE", str(file))
+    assert fedsim.load_model("model").classes
+    file.write_text(file.read_text() + "1 / 0\n")
+    with pytest.raises(InputError, match="is not the code that trained"):
+        fedsim.load_model("model")
+
+
 def rewrite(**changes):
     def change(folder):
         record = json.loads((folder / "manifest.json").read_text())
