@@ -110,7 +110,7 @@ def test_a_withdrawn_sites_tensors_go_and_retraining_leaves_no_trace(
 ):
     whole, never, places = listed["abc"], listed["ac"], adopt("abc")
     shutil.rmtree(tmp_path / "data/b")
-    result = command("withdraw", "b", *places)
+    result = command("withdraw", "b", "--no-retrain", *places)
     assert "what was learnt at c inherited from it" in result.out
     assert f"runs delete {whole.report['run']}" in result.err
     assert (result.code, trainers) == (0, [])
@@ -126,9 +126,9 @@ def test_a_withdrawn_sites_tensors_go_and_retraining_leaves_no_trace(
     theirs = [path.read_bytes() for path in (whole.workspace / "runs").glob("*/stage-2-*")]
     assert theirs[0] not in [p.read_bytes() for p in (workspace / "runs" / run).glob("*-*")]
 
-    assert "has withdrawn already" in command("withdraw", "b").err
+    assert "has withdrawn already" in command("withdraw", "b", "--no-retrain").err
     for parent in (run, whole.report["run"]):
-        retrained = change("withdraw", "b", parent, "--retrain", *places)
+        retrained = change("withdraw", "b", parent, *places)
         assert substance(retrained, workspace) == substance(never.report, never.workspace)
         assert retrained["change"]["traces"] == {}
     assert set(trainers) == {"c"}
@@ -188,7 +188,7 @@ def test_a_model_that_sites_share_is_not_taken_apart(adopt, command, workspace, 
     adopt("ac")
     store, report = Workspace(workspace), listed["ac"].report
     store.update(report["run"], settings={"method": "dcrm-vit", "schedule": "listed"})
-    assert "cannot be taken out. Give --retrain" in command("withdraw", "a").err
+    assert "cannot be taken out" in command("withdraw", "a", "--no-retrain").err
     store.update(report["run"], settings={"method": "dcrm-vit", "schedule": "joint"})
     for verb in ("join", "withdraw"):
         result = command(verb, "a")
