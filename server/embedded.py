@@ -15,7 +15,7 @@ from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.methods import build_method, method_type
-from fedsim.overrides import given_keys
+from fedsim.overrides import given_keys, overruled
 from fedsim.protocol import Description, Failure
 from server.errors import failure_error
 from server.options import Options
@@ -67,13 +67,16 @@ class Embedded:
         self, settings: Settings, device: str, given: Collection[str] = ()
     ) -> dict[str, Description]:
         """What each site would say at the start of a run. Raises what the run would raise."""
-        from sites.site import described
+        from sites.site import described, release_backbone
 
         holdings = self._admit(self.sites, settings, Listener()).holdings
         check_federation(holdings, settings, ordered=self.roster.ordered, given=given)
         joined = {name: site.joined for name, site in holdings.items()}
         order_sites(settings.schedule, self.roster, joined, settings.seed)
-        return {name: described(site, settings, device) for name, site in holdings.items()}
+        try:
+            return {name: described(site, settings, device) for name, site in holdings.items()}
+        finally:
+            release_backbone()
 
     def fingerprints(self, settings: Settings) -> dict[str, str]:
         sites = self._admit(self.sites, settings, Listener()).holdings
@@ -151,7 +154,8 @@ class Embedded:
         admission = self._admit(fresh, settings, listener, list(kept.values()))
         admission.log_warnings()
         if not known:
-            given = given_keys(self.settings | run.options["values"])
+            asked = Options.model_validate(run.options)
+            given = given_keys(overruled(self.settings, asked.values, asked.preset or "default"))
             check_federation(admission.holdings, settings, ordered=self.roster.ordered, given=given)
         for name, manifest in admission.manifests.items():
             if name in known and known[name].data != manifest.fingerprint():

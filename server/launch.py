@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
-from fedsim.overrides import flatten, given_keys, preset_values, resolve_settings
+from fedsim.overrides import flatten, given_keys, overruled, preset_values, resolve_settings
 from server.checks import check_deployable
 from server.embedded import Embedded, forget_run
 from server.errors import DivergedError, can_resume
@@ -137,7 +137,8 @@ def _prepare(
     if run.settings:
         settings = resolve_settings(run.settings)
     else:
-        settings = resolve_settings(runtime.settings | options.values, options.preset or "default")
+        preset = options.preset or "default"
+        settings = resolve_settings(overruled(runtime.settings, options.values, preset), preset)
         for key in given_keys(options.values) & {*_CHANGEABLE} if not options.superlink else ():
             raise InputError(
                 f"The setting {key} would do nothing: in a simulation no site stays away. "

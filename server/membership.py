@@ -82,7 +82,7 @@ def withdraw(
             "Remove the run with 'fedsim runs delete'."
         )
     scoring = _scoring_left(settings, rest.values())
-    check_federation(rest, settings.model_copy(update=scoring), members=rest)
+    check_federation(rest, resolve_settings(flatten(settings.model_dump()) | scoring), members=rest)
     inherits = method_type(settings.method, settings.task).inherits
     heirs = [] if inherits == "nothing" else heirs_of(site, list(sites), traces)
     if heirs and inherits == "model" and not retrain:

@@ -1,13 +1,14 @@
 """Take a whole federation through the gate of a run, and report all that it finds."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedsim.admission import refusals
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.overrides import given_keys, resolve_settings
+from fedsim.overrides import given_keys, overruled, resolve_settings
 from fedsim.protocol import Holdings
 from sites.cache_folder import cache_folder
 from sites.check import across
@@ -36,6 +37,8 @@ def check_federation(
     except InputError as error:
         return Findings(problems=[Problem("federation", str(error), stops=True)])
     values = federation.settings | (given or {})
+    with suppress(InputError):  # Resolving them says so again, among the other findings.
+        values = overruled(federation.settings, given) if given else values
     findings = _check(federation, values, progress, cache_folder(cache))
     if "task" not in values and all(_has_only_masks(site.problems) for site in findings.sites):
         findings = _check(

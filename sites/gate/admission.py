@@ -24,6 +24,9 @@ from sites.manifest import Manifest
 from sites.splits.memory import SplitMemory
 from sites.splits.sides import Cohort, Place, choose_sides, find_copies
 
+_SPOILING = ("listing", "task", "masks", "dimensions")
+"""After these problems a site's counts would be wrong, and so would all that follows from them."""
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -75,8 +78,7 @@ def admit(
     manifests, holdings = {}, {}
     for site in sites:
         name, own = site.spec.name, problems[site.spec.name]
-        # After these the classes or the counts would be wrong, and all that follows from them.
-        if not site.looks or any(p.stops and p.kind in ("listing", "task", "masks") for p in own):
+        if not site.looks or any(p.stops and p.kind in _SPOILING for p in own):
             continue
         manifests[name] = _spelt_like(kept, site.manifest(splits[name], settings.split.version))
         holdings[name] = manifests[name].holdings(site.spec, settings)

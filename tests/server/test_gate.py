@@ -139,4 +139,4 @@ def test_a_newcomers_cancers_never_count_as_healthy(
         report = json.loads(command("join", "west", "--set", remedy, "--json").out)
         rows = json.loads(command("split", ".", "--run", report["run"], "--json").out)
         cancers = sum(row["split"] == "test" and row["label"] != "benign" for row in rows)
-        assert report["stages"][-1]["sites"]["west"]["screening"]["positives"] == cancers
+        assert report["details"]["sites"]["west"]["screening"]["positive"] == cancers
