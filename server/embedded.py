@@ -4,6 +4,7 @@ It is the one part of the server that may import `sites`. The two still meet onl
 """
 
 import shutil
+import threading
 import traceback
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -30,6 +31,9 @@ from sites.federation import SiteSpec, read_federation
 
 if TYPE_CHECKING:
     from sites.gate import Admission, Kept
+
+_ONE_AT_A_TIME = threading.Lock()
+"""The runs of one process share a backbone, in which their adapters would mix."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +82,6 @@ class Embedded:
         finally:
             release_backbone()
 
-    def fingerprints(self, settings: Settings) -> dict[str, str]:
-        sites = self._admit(self.sites, settings, Listener()).holdings
-        return {name: site.data for name, site in sites.items()}
-
     def files_outside(self, settings: Settings) -> dict[str, Path]:
         """For each site that has any: one of its files that does not lie in its own folder."""
         from sites.survey import survey
@@ -117,6 +117,7 @@ class Embedded:
             for site in sites
         }
         config: dict[str, Any] = {"workspace": str(workspace.folder), "run": run_id}
+        _ONE_AT_A_TIME.acquire()
         try:
             # Every site would refuse a bad backbone or setting alike. Say it once, and first.
             build_method(settings, shared_backbone(settings, device).shape)
@@ -134,6 +135,7 @@ class Embedded:
             raise
         finally:
             release_backbone()
+            _ONE_AT_A_TIME.release()
 
     def _settle(self, run: Run, settings: Settings, listener: Listener) -> None:
         """Split the sites that have no list of cases yet: together, so that copies meet."""

@@ -84,7 +84,7 @@ def described(holdings: protocol.Holdings, settings: Settings, device: str) -> p
             preprocessing=preprocessing_fingerprint(settings.model_copy(update={"image": image})),
             shape=method.shape,
             clip=clip.shape if clip else None,
-            method=method_fingerprint(settings.method),
+            method=method_fingerprint(settings.method, imports=settings.backbone.version > 1),
         ),
     )
 

@@ -62,8 +62,14 @@ def _divide(
     held = Counter((stratum, parts[unit]) for unit in units for stratum in unit.strata)
 
     def spare(stratum: tuple[str, str], part: Part) -> int:
-        fewest = _FEWEST_LEFT if shares[part] > 0.5 else _FEWEST_HELD_OUT
-        return held[stratum, part] - min(round(shares[part] * sizes[stratum]), fewest)
+        size = sizes[stratum]
+        due, taught = round(shares[part] * size), min(size, _FEWEST_LEFT - 1)
+        if part == "train":  # Teaching a class comes before tuning on it.
+            due = max(due, taught)
+        elif part == "validation":
+            due = min(due, size - taught)
+        fewest = _FEWEST_LEFT if shares[part] >= 0.5 else _FEWEST_HELD_OUT
+        return held[stratum, part] - min(due, fewest)
 
     movable = [unit for unit in units if unit.movable]
     for unit in sorted(movable, key=lambda unit: derive_seed(*stream, "move", unit.key)):

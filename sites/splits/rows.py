@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, first_few, suggest
-from fedsim.overrides import flatten, resolve_settings
+from fedsim.overrides import overruled, resolve_settings
 from sites.cache_folder import cache_folder
 from sites.federation import SiteSpec, read_federation
 from sites.gate import LookCache, admit, examine, kept_by
@@ -27,7 +27,7 @@ def split_rows(
     if (folder.expanduser() / FILE_NAME).is_file():
         places = {"kit": folder, "data": data, "cache": cache}
         kit = Kit.open({key: path.expanduser().resolve() for key, path in places.items() if path})
-        specs, values, cache = [kit.site], flatten(kit.settings), kit.cache
+        specs, values, cache = [kit.site], {} if run else kit.plan(), kit.cache
     elif data:
         raise InputError(f"--data is for a site's kit, and {folder} is none. Leave it out.")
     else:
@@ -38,7 +38,9 @@ def split_rows(
     if run and given:
         raise InputError("A run has its own settings. Leave out --set or --run.")
     own = cache_folder(cache)
-    manifests = _of_run(run, specs, own) if run else _of_new_run(specs, values | given, own)
+    manifests = (
+        _of_run(run, specs, own) if run else _of_new_run(specs, overruled(values, given), own)
+    )
     if site and site not in manifests:
         raise InputError(f"Run {run} did not have {site}, but {first_few(manifests)}.")
     return [

@@ -78,7 +78,9 @@ def member(run, listed, tmp_path):
     rows = write_site(tmp_path / "data/north", {"red": 12, "green": 12})
     write_site(tmp_path / "west", {"red": 8, "green": 8}, border=200)
     known = sides(listed("--run", run({"save_case_scores": True})["run"]))
-    return {side: [row for row in rows if known[row["patient_id"]] == side] for side in known.values()}
+    return {
+        side: [row for row in rows if known[row["patient_id"]] == side] for side in known.values()
+    }
 
 
 def test_a_join_leaves_out_an_erased_patient_and_follows_a_renamed_file(
@@ -86,7 +88,9 @@ def test_a_join_leaves_out_an_erased_patient_and_follows_a_renamed_file(
 ):
     north, (erased, renamed, *tested) = tmp_path / "data/north", member["test"]
     (north / renamed["file"]).rename(north / "new.png")
-    write_table(north / "labels.csv", [renamed | {"file": "new.png"}, *tested, *member["validation"]])
+    write_table(
+        north / "labels.csv", [renamed | {"file": "new.png"}, *tested, *member["validation"]]
+    )
     result = command("join", "west", "--json")
     assert "Left out: 1 of the cases at north" in result.err
     report = json.loads(result.out)

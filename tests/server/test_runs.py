@@ -21,7 +21,7 @@ def test_sites_learn_in_the_order_of_their_dates(unbroken):
     assert report["classes"] == ["green", "red", "blue"]
     assert [stage["pooled"]["n"] for stage in report["stages"]] == [6, 13, 22]
     # Sites still to come are scored too, and a class that the model lacks counts against it.
-    assert report["stages"][0]["sites"]["east"]["accuracy"] <= 0.5
+    assert report["stages"][0]["sites"]["east"]["balanced_accuracy"] <= 0.5
     summary = report["summary"]
     assert (summary["final_balanced_accuracy"], summary["router_accuracy"]) == (1, 1)
     assert summary["majority_accuracy"] == 6 / 14

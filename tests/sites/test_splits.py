@@ -110,6 +110,13 @@ def test_a_small_class_is_both_taught_and_tested(a, b, seed):
     assert counts["validation"] >= (b >= 10 and counts["train"] > 4)
 
 
+@pytest.mark.parametrize("folds", [2, 3, 5])
+def test_a_small_class_is_taught_in_every_fold(folds):
+    for seed in range(20):
+        result = split(patients(a=7), seed, folds=folds)
+        assert Counter(result.values())["train"] >= 3
+
+
 def test_the_shares_are_kept_on_average_and_the_seed_changes_the_split():
     cases = patients(a=3000)
     expected = {"train": 2100, "validation": 300, "test": 600}
