@@ -26,10 +26,13 @@ def first_turn(number):
     return Turn("first", 1, number, SITES["first"], [6, 3], 9, scope_of(1))
 
 
-def make_cases(backbone, seed, labels):
+def make_cases(backbone, seed, labels, task="classification"):
     labels = torch.tensor(labels, dtype=torch.long)
     images = torch.rand(len(labels), 3, SIDE, SIDE, generator=torch.Generator().manual_seed(seed))
     frozen = backbone.encode(images * 0.7 + 0.1 * (labels + seed).view(-1, 1, 1, 1))
+    if task == "segmentation":
+        masks = (3 * images[:, 0]).long()
+        return Cases(torch.zeros_like(labels), frozen.select, masks.__getitem__)
     return Cases(labels, frozen.select)
 
 
@@ -47,10 +50,12 @@ def through_bytes(tensors):
     return from_bytes(to_bytes(tensors))
 
 
-def teach(backbone, method):
+def teach(backbone, method, held_out=(0, 1)):
     """Two sites, the second with a new class. Everything passes through bytes, as in a run."""
-    data = {site: make_cases(backbone, n, [0] * 6 + [1] * 3) for n, site in enumerate(SITES, 1)}
-    validation, joint = make_cases(backbone, 9, [0, 1]), method.settings.schedule == "joint"
+    task, labels = method.settings.task, [0] * 6 + [1] * 3
+    data = {site: make_cases(backbone, n, labels, task) for n, site in enumerate(SITES, 1)}
+    validation = make_cases(backbone, 9, [0, 1], task).subset(torch.tensor(held_out).long())
+    joint = method.settings.schedule == "joint"
     if method.pools:
         return _teach_pooled(backbone, method, list(data.values()), validation)
     parts, sent, replies, states = [], [], [], {site: {} for site in SITES}
