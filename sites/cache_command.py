@@ -24,7 +24,8 @@ def cache(
         Path | None, Option("--cache", metavar="DIR", help="Default: FEDSIM_CACHE, or yours.")
     ] = None,
     clear: Annotated[
-        bool, Option("--clear", help="Erase features and demos, which runs make again.")
+        bool,
+        Option("--clear", help="Erase demos, and features, which runs make again from images."),
     ] = False,
     everything: Annotated[
         bool,
