@@ -117,9 +117,3 @@ def list_cases(spec: SiteSpec) -> list[Case]:
     if problems := listing.problems + listing.unreadable:
         raise DataError(problems)
     return listing.cases
-
-
-def build_manifest(spec: SiteSpec, settings: Settings, _known: object) -> Manifest:
-    from sites.gate import admit_site
-
-    return admit_site(spec, settings).manifest

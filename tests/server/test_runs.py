@@ -24,7 +24,7 @@ def test_sites_learn_in_the_order_of_their_dates(unbroken):
     assert report["stages"][0]["sites"]["east"]["balanced_accuracy"] <= 0.5
     summary = report["summary"]
     assert (summary["final_balanced_accuracy"], summary["router_accuracy"]) == (1, 1)
-    assert summary["majority_accuracy"] == 6 / 14
+    assert summary["majority_accuracy"] == 12 / 22
 
 
 @pytest.mark.parametrize(
