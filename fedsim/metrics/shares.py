@@ -63,15 +63,16 @@ class Shares:
     @cached_property
     def values(self) -> Floats:
         """0 where there is no case."""
-        return np.minimum(self.hits / self.totals.clip(min=1), 1)
+        return np.asarray(self.hits / self._divisors).clip(max=1)
 
     @cached_property
     def patients(self) -> Floats:
         """How many of equal weight each share rests on (Kish's effective number)."""
         if self._independent:
-            return self.totals.clip(min=1)
+            return self._divisors
         most = np.minimum(self.totals, sum(site.patients for site in self.sites))
-        return np.minimum(1 / self._squares(self._weights).clip(min=1e-12), most).clip(min=1)
+        effective = 1 / self._squares(self._weights).clip(min=1e-12)
+        return np.asarray(np.minimum(effective, most)).clip(min=1)
 
     def value(self) -> float | None:
         """The mean of the shares that have cases."""
@@ -106,14 +107,18 @@ class Shares:
     def _independent(self) -> bool:
         return self.binary and all(site.cases == site.patients for site in self.sites)
 
+    @property
+    def _divisors(self) -> Floats:
+        return self.totals.clip(min=1)
+
     @cached_property
     def _weights(self) -> Floats:
-        return self.whole / self.totals.clip(min=1)[:, None]
+        return np.asarray(self.whole / self._divisors[:, None])
 
     @cached_property
     def _residuals(self) -> Floats:
         """The sums whose variance is that of the shares."""
-        return self.part / self.totals.clip(min=1)[:, None] - self.values[:, None] * self._weights
+        return np.asarray((self.part - self.values[:, None] * self.whole) / self._divisors[:, None])
 
     def _squares(self, sums: Floats) -> Floats:
         """[names]: the squares of what each patient adds to `sums`, added up.

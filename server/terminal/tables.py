@@ -78,7 +78,7 @@ def _on_sites(report: Report) -> Iterator[str]:
         elif (confusion := tested.get(name, {}).get("confusion")) and (
             lacking := first_few(label for label in site["classes"] if label not in confusion)
         ):
-            yield f"{name} has no test case of {lacking}, so nothing shows how well that is found there."
+            yield f"{name} has no test case of {lacking}, so finding that is untested there."
 
 
 def _print_stages(console: Console, report: Report) -> None:

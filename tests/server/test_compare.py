@@ -149,6 +149,7 @@ def test_a_mistake_in_an_own_method_is_named_and_stops_no_other(
 
 def test_the_files_say_which_runs_pair(compare, tmp_path):
     asked = ("--methods", "simplecil", "--seeds", "4,", "--folds", "2", "--score", "seconds")
+    asked += ("--set", "min_class_size=1")
     text = compare(*asked, "--vary", "split.seed=0,1", "--to", "out").out
     assert "2-fold cross-validation" in text
     assert "No run of 'simplecil, split.seed=1' pairs" in text
@@ -216,6 +217,7 @@ def test_the_ablation_of_dcrm_vit_trains_seven_different_models(compare):
 
 def test_a_setting_goes_to_the_methods_that_have_it(compare):
     asked = ("--methods", "simplecil,fedavg", "--orders", "listed,reverse", "--folds", "2")
+    asked += ("--set", "min_class_size=1")
     plan = compare(*asked, "--vary", "lora.rank=2,4", "--dry-run", "--json")
     rows = ["simplecil, listed", "simplecil, reverse", "fedavg, lora.rank=2", "fedavg, lora.rank=4"]
     assert [job["row"] for job in plan] == rows * 2
@@ -391,7 +393,9 @@ def test_a_run_is_repeated_from_its_report_only_on_the_same_data(
     again = command("repeat", "report.json", "--data", federation, "--device", "cpu")
     assert (again.code, "Every score equals" in again.err) == (0, True)
     assert "leave out 'seed'" in command("repeat", "--set", "seed=1").err
-    shutil.copy(federation / "east/images/000.png", federation / "north/images/000.png")
+    (federation / "north/labels.csv").write_text(
+        (federation / "north/labels.csv").read_text().replace(",red,", ",green,", 1)
+    )
     refused = command("repeat", "--device", "cpu")
     assert (refused.code, "or split at north are not those" in refused.err) == (2, True)
     assert len(Workspace(workspace).run_ids()) == 1
