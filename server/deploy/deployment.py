@@ -1,5 +1,6 @@
 """A deployment's folder: its address, its certificates, and each site's name and public key."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,6 +69,8 @@ class Deployment:
     @classmethod
     def open(cls, folder: Path) -> Self:
         folder = folder.expanduser().resolve()
+        if folder.is_dir() and not os.access(folder, os.X_OK):
+            raise InputError(f"{folder} is closed to you. Give this command as its owner.")
         if not (folder / FILE_NAME).is_file():
             raise InputError(
                 f"{folder} holds no {FILE_NAME}. Give the folder that 'fedsim deploy init' wrote."

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from fedsim.config import Settings
 from fedsim.errors import InputError, RunError, first_few
+from fedsim.overrides import acting, flatten, resolve_settings
+from fedsim.wire import planned
 from server.deploy.attempt import Attempt
 from server.deploy.control import Control, ControlError
 from server.deploy.deployment import Deployment
@@ -167,7 +169,14 @@ def _federation(options: Options) -> tuple[dict[str, Any], Roster]:
         )
     if not record.sites:
         raise InputError(f"{deployment.folder} has no site. Let one in with 'fedsim deploy add'.")
-    return record.settings, record.roster()
+    return _in_force(record.settings, options), record.roster()
+
+
+def _in_force(settings: dict[str, Any], options: Options) -> dict[str, Any]:
+    """A deployment's settings are for every run, so this one's method may have no use for some."""
+    known = flatten(resolve_settings(planned(settings)).model_dump())
+    idle = known.keys() - acting(settings | options.values, options.preset or "default")
+    return {key: value for key, value in settings.items() if key not in idle}
 
 
 def _steps(workspace: Workspace, run_id: str) -> int:

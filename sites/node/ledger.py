@@ -33,6 +33,7 @@ class Entry(BaseModel):
 
 
 def append(kit: Path, entry: Entry) -> None:
+    (kit / FILE_NAME).touch(0o600)
     with (kit / FILE_NAME).open("a+b") as file:
         # A kill may have cut the last line short. Its message never left; keep it apart from ours.
         file.seek(max(file.tell() - 1, 0))

@@ -8,6 +8,7 @@ import shutil
 from rich.filesize import decimal
 
 from fedsim import protocol
+from fedsim.admission import refusals
 from fedsim.console import plain_console
 from fedsim.errors import FedsimError, InputError
 from fedsim.methods import build_method
@@ -52,6 +53,8 @@ def _what_would_leave(kit: Kit) -> list[str]:
     finally:
         shutil.rmtree(cache / "runs" / request.run, ignore_errors=True)
     site, settings = protocol.Description.model_validate(header), resolve_settings(values)
+    for refusal in refusals({site.site: site}, settings, complete=False):
+        raise InputError(refusal.text)
     method = build_method(settings, site.software.shape)
     scope = protocol.Scope(sites=[site.site], groups=[site.site], classes=site.taught)
     counts = [site.train[label] for label in site.taught]

@@ -29,6 +29,8 @@ class Service:
     def run(self, patience: float) -> NoReturn:
         """The server has `patience` seconds to answer at first, and after that for ever."""
         with service_folder(self._kit.state, f"The site of {self._kit.folder}"):
+            with suppress(OSError):  # A kit that was unpacked or copied may be open to all.
+                self._kit.key.chmod(0o600)
             with suppress(FileNotFoundError, ValueError):
                 self._connection.node = int(self._node_file.read_text("ascii"))
             try:

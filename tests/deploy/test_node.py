@@ -12,10 +12,10 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordD
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim import protocol, wire
+from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.processes import free_port
-from server.checks import check_federation
 from server.deploy.deployment import Deployment
 from sites import app
 from sites.node import ledger
@@ -179,6 +179,20 @@ def test_a_floor_that_a_run_cannot_lower_is_named_as_the_sites(kit, tiny):
     description = protocol.Description.model_validate(said(ask(kit, describe(tiny))))
     with pytest.raises(InputError, match="ask north to lower the site's own"):
         check_federation({"north": description}, Settings())
+
+
+def test_a_dry_run_refuses_what_a_run_would(kit, command):
+    configure(kit, lambda table: table["site"].update(min_class_size=50))
+    shown = command("site", "serve", kit, "--dry-run", "--device", "cpu")
+    assert (shown.code, "ask north to lower the site's own" in shown.err) == (2, True)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it has no such permissions")
+def test_the_key_and_the_ledger_of_an_unpacked_kit_are_closed_to_others(kit, tiny, command):
+    ask(kit, describe(tiny))
+    (kit / "site.key").chmod(0o644)
+    command("site", "serve", kit, "--wait", "0")
+    assert [(kit / name).stat().st_mode & 0o077 for name in ("site.key", "ledger.jsonl")] == [0, 0]
 
 
 def test_the_sites_floor_overrules_the_servers(kit, tiny):

@@ -22,6 +22,7 @@ from server.deploy.compose import demo_project
 from server.deploy.control import FLOWER_APP
 from server.deploy.deployment import Deployment
 from server.deploy.plan import Plan
+from server.deploy.runtime import Deployed
 from server.embedded import Embedded
 from server.options import Options
 from server.progress import Listener
@@ -64,7 +65,7 @@ def test_all_that_a_federation_says_of_a_site_travels_in_its_kit(command, federa
         "table": "labels.csv",
         "aliases": {"красный": "red"},
         "columns": {"patient_id": ""},
-        "structures": {"cyst": "#ff0000"},
+        "structures": {"cyst": "#ff0000", "background": 255},
     }
     table = {"aliases": {"vert": "green"}, "sites": {"north": north}}
     (federation / "federation.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
@@ -159,6 +160,18 @@ def test_a_superlink_that_is_not_there_is_named_at_once(command, deployment, fed
         refused = command("run", "--superlink", *arguments)
         assert (refused.code, message in refused.err) == (2, True), refused.err
     assert Workspace(workspace).run_ids() == []
+
+
+def test_a_deployments_settings_act_wherever_the_runs_method_has_a_use_for_them(deployment):
+    def in_force(stored, given):
+        deployment.write(deployment.read().model_copy(update={"settings": stored}))
+        return Deployed.open(Options(superlink=str(deployment.folder), values=given)).settings
+
+    epochs, untrained = {"train.epochs": 2}, {"method": "simplecil"}
+    assert in_force(epochs | untrained, {}) == untrained
+    assert in_force(epochs | untrained, {"method": "routed"}) == epochs | untrained
+    assert in_force(epochs, untrained) == {}
+    assert in_force({"train.epoch": 2}, {}) == {"train.epoch": 2}  # For the run to refuse.
 
 
 def test_progress_and_errors_cross_from_the_serverapp(tmp_path):
