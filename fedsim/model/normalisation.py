@@ -17,7 +17,8 @@ def normalisation(checkpoint: Checkpoint, vit: VisionTransformer, version: int) 
     channels = vit.patch_embed.proj.in_channels
     if checkpoint.from_timm:
         own = checkpoint.timm_input if version > 1 else checkpoint.config.get("pretrained_cfg", {})
-        mean, std = ((vit.pretrained_cfg | own)[key] for key in ("mean", "std"))
+        usual: Any = vit.pretrained_cfg
+        mean, std = ((usual | own)[key] for key in ("mean", "std"))
         scale = 1.0
     else:
         mean, std, scale = _of_processor(checkpoint.processor, version)

@@ -60,4 +60,4 @@ class VolumeEmbedding(nn.Module):
         if self._norm is not None:
             positions = self.block.position_embeddings
             tokens = self._norm(tokens - positions) + positions
-        return tokens.unflatten(1, (self._sequences, -1))
+        return tokens.reshape(len(tokens), self._sequences, -1, tokens.shape[2])
