@@ -9,7 +9,7 @@ import streamlit as st
 from streamlit.runtime.memory_uploaded_file_manager import MemoryUploadedFileManager
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
-from dashboard.blocks import Blocks, Lead, Note, Notice, Score, Sentences, Swatch, Table
+from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences, Swatch, Table
 from dashboard.colours import hospitals
 from dashboard.runs import Runs
 from dashboard.screen import draw
@@ -182,7 +182,9 @@ def _numbers(report: Report, answer: "Answer", file: str, notes: list[str]) -> B
     facts = {"File": file, "Warning": _warning(answer), "Note": " ".join(notes)}
     about = {title: text for title, text in facts.items() if text}
     if answer.probabilities:
-        shares = [[name, Score(share)] for name, share in _ranked(answer.probabilities)]
+        shares: list[list[Cell]] = [
+            [name, Score(share)] for name, share in _ranked(answer.probabilities)
+        ]
         yield Table("answer", ["Diagnosis", "Probability"], shares, about=about)
     if answer.structures:
         header = ["Structure", "Voxels" if answer.shown.is_volume else "Pixels"]
@@ -192,7 +194,7 @@ def _numbers(report: Report, answer: "Answer", file: str, notes: list[str]) -> B
         )
     if likeness := _likeness(answer):
         known = hospitals(report)
-        weights = [[known[name], Score(weight)] for name, weight in likeness]
+        weights: list[list[Cell]] = [[known[name], Score(weight)] for name, weight in likeness]
         yield Table("likeness", ["Looks like", "Weight"], weights, about=about)
 
 

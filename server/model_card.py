@@ -42,7 +42,7 @@ def _about(export: Export, report: Report) -> list[str]:
                 ["Method", f"{_text(method_name(run.method))}, schedule {run.schedule}"],
                 ["Seed", str(run.seed)],
                 ["Backbone", f"{_text(own.backbone.name)} ({own.backbone.fingerprint[:12]})"],
-                ["Sites, in order", _names(own.sites)],
+                ["Sites" if run.schedule == "joint" else "Sites, in order", _names(own.sites)],
                 *_taught_input(export),
             ],
         ),
@@ -99,13 +99,13 @@ def _limits(export: Export, report: Report) -> list[str]:
         "flagged may still be of a kind that the model has never seen."
         if THRESHOLD in export.tensors
         else "This model cannot tell that an image is unfamiliar.",
-        "The folder holds no image and no site's scatter matrix. It does hold trained weights "
-        "and means over patients, and there is no differential privacy.",
+        "The folder holds no image and no site's scatter matrix. It does hold what was learnt "
+        "from patients, such as weights and means, and there is no differential privacy.",
         "The backbone's weights are not in this folder, and have a licence of their own.",
     ]
     if not export.manifest.is_volume and export.settings.image.frame == "middle":
         limits.append(
-            "Every score and threshold here comes from single frames. `fedsim predict` judges all "
+            "Every figure here comes from single frames. `fedsim predict` judges all "
             "the frames of a cine loop, so measure that with `fedsim evaluate`."
         )
     if report["synthetic"]:

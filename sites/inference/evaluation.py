@@ -35,6 +35,7 @@ from sites.errors import DataError
 from sites.features import FeatureCache
 from sites.inference.answer import Answer
 from sites.inference.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
+from sites.inference.rows import problem_with
 from sites.inference.trained import TrainedModel
 from sites.scoring import Scorer
 
@@ -102,14 +103,14 @@ def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
         try:
             series = site.series_of(case)
             scan = model.read(case, site.spec.path)
-        except InputError as error:
-            problems.append(str(error))
+            if not model.segments:
+                judged.add(model.answer(scan))
+        except (InputError, FloatingPointError) as error:
+            problems.append(problem_with(site.spec.path / case.file, error))
             continue
         judged.cases.append(case)
         judged.series.update([series] if series else [])
         judged.loops += scan.frames > 1
-        if not model.segments:
-            judged.add(model.answer(scan))
     if problems and not (settings.skip_bad_files and judged.cases):
         raise DataError(problems, SKIP_ADVICE if judged.cases else "")
     for problem in problems:

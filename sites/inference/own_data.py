@@ -23,13 +23,13 @@ from sites.inference.held_out import taught_cases
 from sites.inference.layout import sites_in
 from sites.inference.series import SeriesRule, series_name
 from sites.inference.trained import TrainedModel
+from sites.inference.verdict import SEEN
 from sites.labels import tidy_label
 from sites.manifest import Manifest
 from sites.seen import seen_among
 from sites.survey import survey
 
 SKIP_ADVICE = "To leave these cases out, give --skip-bad-files."
-_SEEN = "trained or tuned on"
 
 
 class Choices(NamedTuple):
@@ -83,7 +83,7 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
     spelt = {tidy_label(name): name for name in (*settings.positive, *own.classes)}
     for site, rule in zip(found, rules, strict=True):
         seen, manifest = seen_among(taught, site), site.manifest
-        left_out += Counter(manifest.left_out) + Counter({_SEEN: len(seen)})
+        left_out += Counter(manifest.left_out) + Counter({SEEN: len(seen)})
         new = (case for case in manifest.cases if case.file not in seen)
         if cases := [replace(case, label=spelt.get(case.label, case.label)) for case in new]:
             sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
@@ -94,7 +94,8 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
         )
     if not model.segments:
         _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
-    checked = {site.spec.name for site in taught}
+    # A list of fedsim 0.2 knows its files by their bytes alone, and so no copy in another format.
+    checked = {site.spec.name for site in taught if site.pictures}
     return OwnData(settings, sites, left_out, [name for name in own.sites if name not in checked])
 
 

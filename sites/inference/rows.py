@@ -86,13 +86,13 @@ def _rows(
         try:
             row = row if problem else answer(case, model.read(case))
         except (InputError, FloatingPointError, MemoryError) as error:
-            row["error"] = _problem(case, error)
+            row["error"] = problem_with(case.file, error)
         yield {"file": case.file, "series": series} | row | {"error": row.get("error", problem)}
 
 
-def _problem(case: Case, error: Exception) -> str:
+def problem_with(file: str | Path, error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return f"There is not enough memory for {case.file}. Free some, or give --device cpu."
+        return f"There is not enough memory for {file}. Free some, or give --device cpu."
     if isinstance(error, FloatingPointError):
-        return f"{case.file} gives values that are not finite. Check the image."
+        return f"{file} gives values that are not finite. Check the image."
     return str(error)

@@ -102,7 +102,8 @@ class TrainedModel:
     def answer(self, scan: Scan, *, attention: bool = False) -> Answer:
         numbers, views = zip(*self._views(scan), strict=True)
         geometry, classes = Geometry.of(scan, self.settings), self.manifest.classes
-        features, results, predictions = [], [], []
+        features, predictions = [], []
+        results: list[Tensor] = []
         for frozen, prediction in self._passes(views, self.settings):
             each = prediction.probabilities[0].cpu()
             features.append(frozen.final)
@@ -128,9 +129,11 @@ class TrainedModel:
             answer, telling = self._classified(answer, each, loop=loop)
         if loop:
             answer = replace(answer, shown=views[telling], frame=numbers[telling])
-        if attention:
-            answer = replace(answer, attention=self._attention(answer.shown, geometry))
-        return answer
+        if not attention:
+            return answer
+        if loop:
+            ((frozen, prediction),) = self._passes([answer.shown], self.settings)
+        return replace(answer, attention=self._attention(frozen, prediction, geometry))
 
     def _views(self, scan: Scan) -> list[tuple[int, Scan]]:
         return list(each_frame(scan, self.settings.image)) if self.every_frame else [(0, scan)]
@@ -164,8 +167,9 @@ class TrainedModel:
         )
         return answer, int((suspect if positive else each[:, mean.argmax()]).argmax())
 
-    def _attention(self, view: Scan, geometry: Geometry) -> NDArray[np.float32]:
-        ((frozen, prediction),) = self._passes([view], self.settings)
+    def _attention(
+        self, frozen: Frozen, prediction: Prediction, geometry: Geometry
+    ) -> NDArray[np.float32]:
         deltas = prediction.deltas or [BlockDelta()] * self._shape.top_blocks
         with self._lock, memory_errors():
             looks = self.backbone.attention(frozen.tokens, deltas)[0].cpu()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from fedsim.errors import first_few
 from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores
 
+SEEN = "trained or tuned on"
+"""A reason in `left_out`."""
 _MAIN = {
     "classification": ("balanced_accuracy", "Balanced accuracy"),
     "segmentation": ("dice", "Dice"),
@@ -45,7 +47,7 @@ def cautions(result: Scores) -> Iterator[str]:
     model, here = result["model"], result["pooled"]
     if result["unchecked"]:
         yield (
-            f"This computer does not know which images the model learnt from at "
+            f"This computer cannot recognise every image that the model learnt from at "
             f"{first_few(result['unchecked'])}. If any of them, or their patients, are among these "
             "cases, the scores are inflated."
         )
@@ -56,8 +58,11 @@ def cautions(result: Scores) -> Iterator[str]:
             "The scores at the model's own sites are split by image: a patient may have been in "
             "both training and test, which inflates them."
         )
-    if result["left_out"]:
-        yield f"Left out: {', '.join(f'{n} {why}' for why, n in result['left_out'].items())}."
+    left_out = dict(result["left_out"])
+    if seen := left_out.pop(SEEN, 0):
+        yield f"Cases left out as the model was trained or tuned on them or their patient: {seen}."
+    if left_out:
+        yield f"Left out: {', '.join(f'{n} {why}' for why, n in left_out.items())}."
     if series := result["series"]:
         yield f"Series that were read: {first_few(f'{k} ({n})' for k, n in series.items())}."
     if loops := result["loops"]:
@@ -123,12 +128,12 @@ def _unshared(result: Scores) -> Iterator[str]:
             "federation.toml beside the site's folder."
         )
     if segments and (rest := [n for n in classes if n not in result["pooled"]["structures"]]):
-        yield f"The model also outlines {first_few(rest, 12)}. No mask here has that to score it by."
+        yield f"The model also outlines {first_few(rest, 12)}. No mask here has that to score."
 
 
 def _frames(result: Scores) -> str:
     if result["frame"] == "all":
-        return "all of their frames, as in predict. The run's own scores rest on one frame of each"
+        return "all their frames, as in predict. The run's own scores rest on one frame each"
     what = (
         "the mean of their frames"
         if result["frame"] == "mean"

@@ -188,9 +188,9 @@ def test_training_images_are_known_under_any_name_and_format(evaluate, classifie
     tested = sum(case.split == "test" for case in cases[1:])
     assert (result["pooled"]["n"], result["unchecked"]) == (tested, [])
     assert result["left_out"] == {"trained or tuned on": len(cases) - 1 - tested}
-    assert "does not know which images" not in (tmp_path / "evaluation.html").read_text()
+    assert "cannot recognise every" not in (tmp_path / "evaluation.html").read_text()
     assert evaluate(classifier.model, "new")["unchecked"] == ["north", "east"]
-    assert "does not know which images" in (tmp_path / "evaluation.html").read_text()
+    assert "cannot recognise every" in (tmp_path / "evaluation.html").read_text()
 
 
 def test_a_whole_site_is_known_without_the_cache(evaluate, command, classifier, tmp_path):

@@ -168,16 +168,18 @@ def test_a_volumes_mask_lies_on_its_image(tmp_path):
     assert mask.dataobj[tuple(index)] == one.pixel_array[1, 2]
 
 
-def test_zero_shot_answers_as_clip_itself_would(command, classifier, red, tiny_clip):
+def test_zero_shot_answers_as_clip_itself_would(command, classifier, tiny_clip):
     texts, clip = ["red", "blue"], Clip(ZeroShotSettings(model=str(tiny_clip)), torch.device("cpu"))
-    files = [red, classifier.data / "east/images/000.png"]
+    files = [
+        classifier.data / f"{s}/images/{i:03}.png" for s in ("north", "east") for i in range(20)
+    ]
     flags = [word for text in texts for word in ("--prompt", text)]
     rows = json.loads(command("zero-shot", classifier.model, *files, *flags, "--json").out)
     settings = Settings.model_validate({"image": {"size": clip.size}})
     images = clip.embed_images(torch.stack([preprocess(read_scan(f), settings) for f in files]))
-    expected = (clip.logit_scale * images @ clip.embed_texts(texts).T).softmax(1)[:, 0].tolist()
-    near = pytest.approx(expected, abs=abs(expected[0] - expected[1]) / 3)
-    assert [row["probabilities"]["red"] for row in rows] == near
+    expected = (clip.logit_scale * images @ clip.embed_texts(texts).T).softmax(1)[:, 0].numpy()
+    errors = np.abs([row["probabilities"]["red"] for row in rows] - expected)
+    assert errors.mean() < abs(expected[:20].mean() - expected[20:].mean()) / 5
 
 
 def test_zero_shot_needs_a_map_and_two_prompts(classifier, segmenter):

@@ -123,7 +123,9 @@ def test_format_1_without_statistics_refuses_what_gets_two_answers(export_run, b
     def write(folder):
         for seed in range(12):
             label = [*HOUNSFIELD][seed % 2]
-            write_series(folder / f"a/{label}/p{seed}", voxels(label, seed), study=f"1.2.{seed + 1}")
+            write_series(
+                folder / f"a/{label}/p{seed}", voxels(label, seed), study=f"1.2.{seed + 1}"
+            )
 
     old = as_format_1(export_run(write, VOLUME, method="simplecil").model, tmp_path / "old")
     write_nifti(tmp_path / "mr.nii", voxels("cyst") + 1000)
