@@ -39,8 +39,8 @@ def write_awkward_federation(folder):
 
 
 def write_synthetic_masks(folder):
-    write_masked_site(folder / "north", {"red": 1}, "2015", cases=30)
-    write_masked_site(folder / "east", {"red": 1, "green": 2}, "2019", border=90, cases=30)
+    write_masked_site(folder / "north", {"red": 1}, "2015", cases=60)
+    write_masked_site(folder / "east", {"red": 1, "green": 2}, "2019", border=90, cases=60)
     (folder / "federation.toml").write_text("synthetic = true\n[structures]\nred = 1\ngreen = 2\n")
     return folder
 
