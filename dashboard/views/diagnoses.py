@@ -17,7 +17,7 @@ from dashboard.blocks import (
 )
 from dashboard.charts.diagnostics import calibration_curve, roc_curves
 from dashboard.charts.grids import Square, grid
-from dashboard.reading import share
+from dashboard.reading import score, share
 from dashboard.wording import diseases, in_units, listed, target
 from server.reports import Report
 
@@ -140,7 +140,10 @@ def confusion(table: Report) -> Blocks:
 
 
 def roc_and_calibration(details: Report, scores: Report) -> Blocks:
-    yield Columns([list(_roc(details["classes"])), list(_calibration(details, scores))])
+    if score(scores, "accuracy").unsure:
+        yield Notice("info", "The test set is too small for ROC and calibration curves.")
+    else:
+        yield Columns([list(_roc(details["classes"])), list(_calibration(details, scores))])
 
 
 def _roc(classes: Report) -> Blocks:

@@ -73,7 +73,9 @@ def where_worst(report: Report) -> Iterator[str]:
         among = "that can be judged" if len(values) < len(scores) else "that have had their turn"
         some = len(values) < len(sites)
         what = f"Of the hospitals {among}, {in_sentence(metric)}" if some else TITLES[metric]
-        yield f"{what} is lowest at {listed(lowest)}: {figure}."
+        scarce = dict.fromkeys(c for name in lowest for c in rare(report["details"]["sites"][name]))
+        swing = f" A single case of {listed(scarce, 'or')} can swing it." if scarce else ""
+        yield f"{what} is lowest at {listed(lowest)}: {figure}.{swing}"
     if few := [name for name, found in scores.items() if found.unsure]:
         sizes = (f"{name} ({in_units(sites[name]['units'], sites[name])})" for name in few)
         yield f"The test set is too small to judge at {listed(sizes)}."

@@ -169,6 +169,11 @@ def test_a_small_hospital_that_flags_all_its_healthy_does_not_look_best(store):
     assert "flags everyone without cancer at small (2 patients)" in text
 
 
+def test_many_images_of_few_patients_make_no_curve(store):
+    report = record(store, [answering("north", [30, 30, 0], [5, 5, 0], cases_each=12)])
+    assert "too small for ROC and calibration" in words(hospital.results(report, "north", None))
+
+
 def test_the_router_is_not_praised_for_hospitals_that_it_cannot_pick(store):
     hospitals = [answering(name, [10, 10, 0], *[[0, 0, 0]] * 3) for name in ("a", "b", "c")]
     first, second = (
