@@ -23,7 +23,8 @@ from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supernode.fleet_http_client import FleetHttpClient
 
-_RequestT, _ResponseT = TypeVar("_RequestT"), TypeVar("_ResponseT")
+_RequestT = TypeVar("_RequestT")
+_ResponseT = TypeVar("_ResponseT")
 
 _RETRY_SECONDS = 1
 _WAIT_SECONDS = 0.2
