@@ -99,7 +99,7 @@ class Cluster:
         return sorted(node.site for node in self.control.nodes() if node.online)
 
     def has_joined(self):
-        """The server holds the place of one that was killed, so each must show life itself."""
+        """The server may still hold the place of one that has stopped, so each must say so too."""
         started = all((self.kit(site) / "state" / "alive").exists() for site in SITES)
         return started and self.online() == list(SITES)
 

@@ -374,7 +374,7 @@ def test_no_process_is_left_behind(cluster):
     cluster.await_poll("north")
     cluster.sites["north"].stop(signal.SIGKILL)
     cluster.sites["east"].stop(signal.SIGINT)
-    wait_for(lambda: cluster.online() == ["central"], "the two to sign off", 30)
+    wait_for(lambda: "east" not in cluster.online(), "east, which was not killed, to sign off", 30)
     cluster.server.stop(signal.SIGKILL)
     cluster.sites["central"].stop(signal.SIGTERM)
     assert not [process for program in cluster.programs for process in program.family()]
