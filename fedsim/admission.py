@@ -119,7 +119,7 @@ def _dimensions(sites: Sites, settings: Settings) -> Iterator[Refusal]:
             "dimensions",
             f"One model cannot learn from both 2D images (at {first_few(flat)}) and 3D volumes "
             f"(at {first_few(volumes)}). Make a federation of each kind.",
-            tuple(min(volumes, flat, key=len)),
+            tuple(flat if len(flat) < len(volumes) else volumes),
         )
     elif volumes and settings.zero_shot.model:
         yield Refusal(

@@ -179,10 +179,10 @@ class Embedded:
             listener.working(f"Checking the images of {site.name}")
             try:
                 examined.append(examine(site, settings, LookCache(self.cache, settings.image)))
-            except MemoryError as cause:
+            except MemoryError as lack:
                 failure = failure_error([Failure(site=site.name, code="out_of_memory")])
-                failure.add_note(str(cause))
-                raise failure from cause
+                failure.add_note(str(lack))
+                raise failure from lack
         admission = admit(examined, settings, self.cache, kept)
         if errors := sorted(admission.errors().items()):
             error = failure_error(

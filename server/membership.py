@@ -136,7 +136,7 @@ def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, An
             f"Only these may be given: {', '.join(_CHANGEABLE)}."
         )
     before = resolve_settings(parent.settings)
-    after = resolve_settings(flatten(before.model_dump(mode="json")) | values)
+    after = resolve_settings(flatten(before.model_dump(mode="json")) | dict(values))
     if after.negative and not after.positive:
         raise InputError("negative would do nothing without positive. Give both, or neither.")
     if (modality := after.image.modality) != before.image.modality:

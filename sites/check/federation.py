@@ -18,8 +18,19 @@ from sites.federation import FILE_NAME, Federation, read_federation
 from sites.gate import Problem, admit, examine
 
 # No backbone rules one of these out, so none is loaded or downloaded for them.
-_OF_THE_DATA = ("task", "schedule", "seed", "split.", "positive", "negative", "subgroups")
-_OF_THE_DATA += ("min_class_size", "skip_bad_files", "image.modality", "image.window")
+_OF_THE_DATA = (
+    "task",
+    "schedule",
+    "seed",
+    "split.",
+    "positive",
+    "negative",
+    "subgroups",
+    "min_class_size",
+    "skip_bad_files",
+    "image.modality",
+    "image.window",
+)
 
 
 def check_federation(

@@ -28,7 +28,7 @@ def write(folder, counts=None, acquired="2020"):
 def write_volumes(folder, label="cyst"):
     folder.mkdir(parents=True, exist_ok=True)
     for index in range(6):
-        volume = np.random.default_rng([index, len(folder.parent.name)]).random((4, 4, 4), dtype=np.float32)
+        volume = np.random.default_rng(index).random((4, 4, 4), dtype=np.float32)
         nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / f"{index}.nii")
     return [{"file": f"{index}.nii", "label": label} for index in range(6)]
 
