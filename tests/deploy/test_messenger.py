@@ -23,6 +23,13 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(messenger, "_POLL_SECONDS", 0.001)
 
 
+def impatient(federation, policy="stop"):
+    """A simulation takes these only from the federation's file, which serves deployments too."""
+    settings = f'[settings.absence]\ndeadline = 0.05\npolicy = "{policy}"\n'
+    (federation / "federation.toml").write_text(settings)
+    return federation
+
+
 def change_nodes(monkeypatch, change):
     listed = LocalGrid.get_nodes
     monkeypatch.setattr(LocalGrid, "get_nodes", lambda grid: change(list(listed(grid))))
@@ -97,7 +104,7 @@ def test_an_absent_site_is_named_and_the_run_waits_for_it(
     with pytest.MonkeyPatch.context() as patch:
         change_nodes(patch, lambda nodes: [node for node in nodes if node.name != "east"])
         with pytest.raises(AbsentError, match="No answer from east within"):
-            simulate(federation, {"absence.deadline": 0.05})
+            simulate(impatient(federation))
     report = fedsim.simulate(resume=True, device="cpu", settings={"absence.deadline": 900.0})
     assert outcome(report, workspace) == unbroken.outcome
 
@@ -105,7 +112,7 @@ def test_an_absent_site_is_named_and_the_run_waits_for_it(
 def test_a_resumed_run_may_go_on_without_a_site(simulate, federation, monkeypatch):
     change_nodes(monkeypatch, lambda nodes: [node for node in nodes if node.name != "east"])
     with pytest.raises(AbsentError):
-        simulate(federation, {"absence.deadline": 0.05})
+        simulate(impatient(federation))
     report = fedsim.simulate(resume=True, device="cpu", settings={"absence.policy": "skip"})
     assert report["order"] == ["north", "central"]
     assert [gap["site"] for gap in report["gaps"]] == ["east"]
@@ -128,7 +135,7 @@ def test_a_site_that_leaves_stays_in_the_model_only_if_it_had_finished(
     with monkeypatch.context() as patch:
         change_replies(patch, watch)
         change_nodes(patch, lambda nodes: [node for node in nodes if node.name not in gone])
-        report = simulate(federation, {"absence.deadline": 0.05, "absence.policy": "skip"})
+        report = simulate(impatient(federation, "skip"))
     assert (report["status"], report["order"]) == ("finished", order)
     assert report["gaps"] == [{"site": "east", "stage": 2, "taught": "east" in order}]
     if "east" in order:
@@ -154,7 +161,7 @@ def test_a_node_without_a_name_cannot_stand_in_for_a_registered_site(
         lambda nodes: [type(n)(node_id=n.node_id) if n.name == "east" else n for n in nodes],
     )
     with pytest.raises(AbsentError, match="from east"):
-        simulate(federation, {"absence.deadline": 0.05})
+        simulate(impatient(federation))
 
 
 def test_a_reply_that_is_too_large_is_refused(simulate, federation, monkeypatch):
