@@ -19,7 +19,7 @@ test-studies: .venv/.installed-dev
 test-browser: .venv/.installed-dev
 	$(BIN)/python -m pytest -m browser
 
-# Real SuperLink and SuperNode processes, and a real PostgreSQL, whose programs must be installed.
+# Real SuperLink and sites' processes, and a real PostgreSQL, whose programs must be installed.
 test-deploy: .venv/.installed-dev
 	$(BIN)/python -m pytest -m 'processes or postgres'
 

@@ -14,7 +14,13 @@ from fedsim.config import Settings
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.overrides import flatten
 from fedsim.protocol import SOLE_STRUCTURE, Holdings, SplitName
-from fedsim.vocabulary import codes_among_names, nearly_identical
+from fedsim.vocabulary import (
+    codes_among_names,
+    is_unnamed,
+    may_be_cancer,
+    means_any_cancer,
+    nearly_identical,
+)
 
 Sites = Mapping[str, Holdings]
 
@@ -66,7 +72,7 @@ def refusals(
         return
     labels = {label for site in sites.values() for label in site.classes}
     if settings.task == "segmentation":
-        yield from _structures(sites, labels)
+        yield from [*_structures(sites, labels)] or _mask_values(sites, newcomers)
     else:
         yield from _classes(labels)
         named = [*_codes(sites, newcomers)] or [*_named_classes(settings, labels)]
@@ -83,6 +89,13 @@ def refusals(
             yield Refusal(
                 "settings", f"The setting {key} would do nothing: {reason}. Leave it out."
             )
+
+
+def idle_absence(key: str) -> str:
+    return (
+        f"The setting {key} would do nothing: in a simulation no site stays away. "
+        "Leave it out, or run with --superlink."
+    )
 
 
 def too_many_classes(where: str, labels: Collection[str]) -> str:
@@ -181,6 +194,22 @@ def _structures(sites: Sites, labels: set[str]) -> Iterator[Refusal]:
         )
 
 
+def _mask_values(sites: Sites, newcomers: Sites) -> Iterator[Refusal]:
+    """Structures match by name, and one that has none is called by its value."""
+    for name, site in sites.items():
+        values = set(filter(is_unnamed, site.classes))
+        for other in sites.values() if values else ():
+            if values.isdisjoint(other.classes) and {name, other.site} & newcomers.keys():
+                yield Refusal(
+                    "classes",
+                    f"The masks at {name} hold the values {first_few(sorted(values))}, and those "
+                    f"at {other.site} hold {first_few(other.classes)}. Say which structure each "
+                    "value is, under [structures] in federation.toml, as in liver = [1, 128].",
+                    (name,),
+                )
+                break
+
+
 def _classes(labels: set[str]) -> Iterator[Refusal]:
     if len(labels) == 1:
         yield Refusal(
@@ -195,7 +224,8 @@ def _classes(labels: set[str]) -> Iterator[Refusal]:
 def _codes(sites: Sites, newcomers: Sites) -> Iterator[Refusal]:
     coded = {}
     for site, other in permutations(sites.values(), 2):
-        meet = site.group == other.group and {site.site, other.site} & newcomers.keys()
+        apart = site.group and other.group and site.group != other.group
+        meet = not apart and {site.site, other.site} & newcomers.keys()
         if meet and (codes := codes_among_names(site.classes, other.classes)):
             coded[site.site] = (
                 f"{site.site} has the codes {first_few(codes)} where {other.site} has names, such "
@@ -228,6 +258,11 @@ def _unknown_classes(sites: Sites, newcomers: Sites, settings: Settings) -> Iter
         # A site that calls cancer what the run calls it means something else by its other names.
         fluent = [site for site in sites.values() if site.classes.keys() & settings.positive]
         known = {label for site in fluent for label in site.classes}
+        # Even so, a cancer is negative only if all of them set it apart from a particular one.
+        apart = {one for one in known if all(one in site.classes for site in fluent)}
+        if any(map(means_any_cancer, settings.positive)):
+            apart = set()
+        known -= set(filter(may_be_cancer, known - apart))
         known -= {one for one in known for name in settings.positive if nearly_identical(one, name)}
     for name, site in newcomers.items():
         if unknown := undeclared(site.classes, known, settings):
@@ -244,6 +279,7 @@ def _idle(sites: Sites, settings: Settings) -> dict[str, str]:
         given = all(split in site.given_splits for site in sites.values())
         return given and not settings.split.folds
 
+    every_case_given = all(site.given_splits for site in sites.values())
     by_group = flatten(settings.model_dump()).get("router.by") == "group"
     facts = [
         (r"volume\..*|image\.volume", nowhere("is_volume"), "these are 2D images"),
@@ -251,7 +287,7 @@ def _idle(sites: Sites, settings: Settings) -> dict[str, str]:
         (r"image\.frame", nowhere("loops"), "no case is a cine loop"),
         (r"image\.window", nowhere("windowed"), "no image is in Hounsfield units"),
         (r"image\.percentiles", nowhere("stretched"), "no image is scaled by its percentiles"),
-        (r"split\.test", all_give("test"), "the sites say which cases are test cases"),
+        (r"split\.test", every_case_given, "the sites give every case its split"),
         (r"split\.(validation|seed)", all_give("validation"), "the sites give every split"),
         (r"router\.by", by_group and nowhere("group"), "no site names a group"),
     ]

@@ -18,7 +18,7 @@ from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.methods import build_method, method_type
 from fedsim.overrides import given_keys, overruled
 from fedsim.protocol import Description, Failure
-from server.errors import failure_error
+from server.errors import OLDER_READING, failure_error
 from server.options import Options
 from server.plan import Plan
 from server.progress import Listener
@@ -139,31 +139,36 @@ class Embedded:
 
     def _settle(self, run: Run, settings: Settings, listener: Listener) -> None:
         """Split the sites that have no list of cases yet: together, so that copies meet."""
-        from sites.gate import kept_by
-        from sites.state import RunState
+        from sites.gate import kept_by, with_classes, with_pictures
 
-        known = Plan.of(run).sites
-        kept = {
-            site.name: found
-            for site in self.sites
-            if site.name in known
-            and (
-                found := kept_by(run.id, site, self.cache) or kept_by(run.parent, site, self.cache)
-            )
-        }
-        if not (fresh := [site for site in self.sites if site.name not in kept]):
-            return
-        admission = self._admit(fresh, settings, listener, list(kept.values()))
-        admission.log_warnings()
-        if not known:
-            asked = Options.model_validate(run.options)
-            given = given_keys(overruled(self.settings, asked.values, asked.preset or "default"))
-            check_federation(admission.holdings, settings, ordered=self.roster.ordered, given=given)
-        for name, manifest in admission.manifests.items():
-            if name in known and known[name].data != manifest.fingerprint():
-                raise failure_error([Failure(site=name, code="data_changed")])
-            state = RunState(self.cache, run.id, name)
-            state.save_manifest(manifest, admission.sites[name].pictures)
+        known, kept, lost, new = Plan.of(run).sites, [], [], []
+        for site in self.sites:
+            if site.name not in known:
+                new.append(site)
+            elif own := kept_by(run.id, site, self.cache) or kept_by(run.parent, site, self.cache):
+                kept.append(own)
+            else:
+                lost.append(with_classes(site, known[site.name].classes))
+        if lost:  # They must come out as they were, before any newcomer was there.
+            admission = self._admit(lost, settings, listener, kept, whole=False)
+            now = admission.manifests
+            if changed := [name for name in now if now[name].fingerprint() != known[name].data]:
+                error = failure_error([Failure(site=name, code="data_changed") for name in changed])
+                if settings.split.version == 1:
+                    error.add_note(OLDER_READING)
+                raise error
+            kept += admission.keep(self.cache, run.id)
+        if new:
+            kept = [with_pictures(site, settings, self.cache) for site in kept]
+            admission = self._admit(new, settings, listener, kept, whole=not known)
+            admission.log_warnings()
+            if not known:
+                asked, ordered = Options.model_validate(run.options), self.roster.ordered
+                values = overruled(self.settings, asked.values, asked.preset or "default")
+                check_federation(
+                    admission.holdings, settings, ordered=ordered, given=given_keys(values)
+                )
+            admission.keep(self.cache, run.id)
 
     def _admit(
         self,
@@ -171,6 +176,8 @@ class Embedded:
         settings: Settings,
         listener: Listener,
         kept: "Sequence[Kept]" = (),
+        *,
+        whole: bool = True,
     ) -> "Admission":
         from sites.gate import LookCache, admit, examine
 
@@ -183,7 +190,7 @@ class Embedded:
                 failure = failure_error([Failure(site=site.name, code="out_of_memory")])
                 failure.add_note(str(lack))
                 raise failure from lack
-        admission = admit(examined, settings, self.cache, kept)
+        admission = admit(examined, settings, self.cache, kept, whole=whole)
         if errors := sorted(admission.errors().items()):
             error = failure_error(
                 [Failure(site=name, code="bad_input", count=len(e.problems)) for name, e in errors]

@@ -20,6 +20,11 @@ _SENTENCES = {
     "internal": "met an unexpected error.",
 }
 
+OLDER_READING = (
+    "This run is of fedsim 0.2, which took placeholders for patient ids and let blank images in. "
+    "If the data has such, the run's split cannot be made again: start a new run."
+)
+
 
 class StateLostError(RunError):
     """The site cannot go on from the round before, so its stage must start again."""

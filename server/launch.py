@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, Self
 
+from fedsim.admission import idle_absence
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
 from fedsim.overrides import flatten, given_keys, overruled, preset_values, resolve_settings
@@ -140,10 +141,7 @@ def _prepare(
         preset = options.preset or "default"
         settings = resolve_settings(overruled(runtime.settings, options.values, preset), preset)
         for key in given_keys(options.values) & {*_CHANGEABLE} if not options.superlink else ():
-            raise InputError(
-                f"The setting {key} would do nothing: in a simulation no site stays away. "
-                "Leave it out, or give --superlink."
-            )
+            raise InputError(idle_absence(key))
     if not isinstance(runtime, Embedded):
         check_deployable(settings)
     if run.settings:

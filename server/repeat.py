@@ -12,6 +12,7 @@ from fedsim.methods.own import own_method
 from fedsim.overrides import PATH_SETTINGS, flatten
 from fedsim.protocol import Description
 from server import launch
+from server.errors import OLDER_READING
 from server.options import Options
 from server.progress import Listener
 from server.reports import Report, build_report
@@ -121,6 +122,7 @@ class _Verifier(Listener):
             raise InputError(
                 f"The images, labels or split at {first_few(changed)} are not those of run "
                 f"{record.run}. Give --data the data as it was."
+                + (f" {OLDER_READING}" if "version" not in record.settings["split"] else "")
             )
         if list(now) != record.order:
             raise InputError(

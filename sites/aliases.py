@@ -9,6 +9,8 @@ from sites.federation import SiteSpec
 from sites.labels import classes_of, tidy_label
 from sites.listing import Listing
 
+_TWO_SENSES = {"tbc": "tuberculosis", "missing": "a finding"}
+
 
 def site_classes(typed: Iterable[str], spec: SiteSpec, listing: Listing) -> dict[str, str]:
     """The class for each label as the site typed it, or blank."""
@@ -22,6 +24,13 @@ def site_classes(typed: Iterable[str], spec: SiteSpec, listing: Listing) -> dict
             f'a gap. Put "-" = "negative", or another name, or "-" = "n/a" under '
             f"[sites.{spec.name}.aliases] in federation.toml."
         )
+    for text, label in sorted(classes.items()):
+        if not label and (word := tidy_label(text)) in _TWO_SENSES and word not in spec.aliases:
+            listing.problems.append(
+                f"{spec.path}: the label '{text}' may be {_TWO_SENSES[word]}, or say that there is "
+                f'no label. Put {word} = "{word}" or {word} = "n/a" under '
+                f"[sites.{spec.name}.aliases] in federation.toml."
+            )
     if tenths := [text for text in classes if re.fullmatch(r"[1-9]\d*\.1", text)]:
         listing.problems += [
             f"{spec.path}: the labels '{text}' and '{text}0' are one number, but may be two "

@@ -234,7 +234,9 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
 
 def _spec(name: str, path: Path, entry: _SiteEntry, file: _FederationFile) -> SiteSpec:
     common = {"aliases": file.aliases | entry.aliases, "synthetic": file.synthetic}
-    own = {"name": name, "path": path, "structures": entry.structures or file.structures}
+    only_background = entry.structures.keys() <= {"background"}
+    structures = file.structures | entry.structures if only_background else entry.structures
+    own = {"name": name, "path": path, "structures": structures}
     return SiteSpec.model_validate(dict(entry) | common | own)
 
 

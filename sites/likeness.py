@@ -1,8 +1,7 @@
 """Know a picture again after it was saved in another format, quality or size.
 
 A sketch sums up where a picture is brighter or darker than just around, on a fine and a coarse
-grid. Saving as JPEG leaves the cosine of two sketches near 1. Between different lesions it stays
-under 0.6.
+grid. Saving as JPEG leaves the cosine of two sketches near 1.
 """
 
 import hashlib
@@ -17,13 +16,18 @@ from scipy.ndimage import uniform_filter
 
 from sites.imaging import Scan
 
-_GRIDS, _SLICES, _WIDTH = (32, 16), 3, 256
+_GRIDS, _SLICES = (32, 16), 3
+_TILES, _NUMBERS = 4, 32
+"""Along each side of a picture, and for each of them in its sketch."""
+_WIDTH = _TILES**2 * _NUMBERS
 _FULL_DETAIL = 0.003
 """The share of the picture's range beyond which an edge counts no more, so that none prevails."""
 _ALIKE = 0.8
 _CROWD, _CLEAR = 10, 0.5
 """A copy is nearer than `_CLEAR` times the way to the `_CROWD`th neighbour. That matters where all
 pictures look alike, such as brains that were registered to one atlas."""
+_TILE_GAP, _UNUSUAL, _FAINT = 0.35, 6, 0.3
+"""Compression costs all tiles a little. Two scans on one scanner's screen differ in just a few."""
 _BLOCK = 1024
 
 
@@ -62,7 +66,17 @@ def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
             if cosines.max() > _ALIKE:
                 crowd = np.partition(cosines, -_CROWD)[-_CROWD] if len(rows) > _CROWD else 0
                 near = np.flatnonzero(cosines > max(_ALIKE, 1 - _CLEAR * (1 - crowd) + 1e-4))
-                yield from ((distinct[row], distinct[other]) for other in near)
+                same = (other for other in near if _agree_everywhere(rows[row], rows[other]))
+                yield from ((distinct[row], distinct[other]) for other in same)
+
+
+def _agree_everywhere(one: NDArray[np.float32], other: NDArray[np.float32]) -> bool:
+    energy, shared = (
+        each.reshape(-1, _NUMBERS).sum(1) for each in ((one**2 + other**2) / 2, one * other)
+    )
+    strong = energy > _FAINT * energy.max()
+    gaps = 1 - shared[strong] / energy[strong]
+    return bool(gaps.max() < max(_TILE_GAP, _UNUSUAL * np.quantile(gaps, 0.4)))
 
 
 def _sketch(pixels: NDArray[np.float32]) -> bytes:
@@ -71,15 +85,22 @@ def _sketch(pixels: NDArray[np.float32]) -> bytes:
         planes = [pixels[:, :, depth, None] for depth in depths]
     else:
         planes = [pixels[len(pixels) // 2]]
-    detail = np.concatenate([_detail(plane, grid) for plane in planes for grid in _GRIDS])
-    signs = np.frombuffer(hashlib.shake_128(b"sketch").digest(len(detail)), np.uint8) % 2 * 2.0 - 1
-    sums = (detail * signs).reshape(-1, _WIDTH).sum(0)
+    tiles = np.hstack([_tiled(_detail(plane, grid)) for plane in planes for grid in _GRIDS])
+    bits = hashlib.shake_128(b"sketch").digest(tiles.shape[1] * _NUMBERS)
+    signs = np.frombuffer(bits, np.uint8).reshape(-1, _NUMBERS) % 2 * 2.0 - 1
+    sums = (tiles @ signs).ravel()
     peak = np.abs(sums).max()
     return np.rint(sums * 127 / peak).astype(np.int8).tobytes() if peak else b""
 
 
+def _tiled(detail: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A row for each tile."""
+    side = len(detail) // _TILES
+    return detail.reshape(_TILES, side, _TILES, side).swapaxes(1, 2).reshape(_TILES**2, -1)
+
+
 def _detail(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
-    """Of rows x columns x channels: `grid` squared values, of length 1 together."""
+    """Of rows x columns x channels: `grid` x `grid` values, of length 1 together."""
     # JPEG keeps this mixture of the colours best.
     weights = (0.299, 0.587, 0.114) if plane.shape[2] == 3 else (1.0,)
     small = np.zeros((grid, grid))
@@ -87,7 +108,7 @@ def _detail(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
         image = Image.fromarray(plane[..., channel])
         small += weight * np.asarray(image.resize((grid, grid), Image.Resampling.BILINEAR))
     if not np.ptp(small):
-        return np.zeros(grid * grid)
+        return np.zeros_like(small)
     detail = (small - uniform_filter(small, 3, mode="nearest")) / (_FULL_DETAIL * np.ptp(small))
-    detail = detail.clip(-1, 1).ravel()
+    detail = detail.clip(-1, 1)
     return np.asarray(detail / (np.linalg.norm(detail) or 1))

@@ -12,7 +12,8 @@ from sites.labels import is_blank, names_no_class
 _NOBODY = re.compile(
     r"anon(?:ym[a-z]*)?|unk(?:nown)?|unbekannt|notknown|none|nil|na|removed|redacted|x{2,}"
     r"|de(?:id|identified)|no(?:id|name)?|blank|empty|dummy|test|(?:patient|id|name)+|lastfirst"
-    r"|(?:anon(?:ym[a-z]*)?|unknown|patient){2}|doej(?:ohn|ane)|j(?:ohn|ane)doe|"
+    r"|(?:anon(?:ym[a-z]*)?|unknown|patient){2}|doej(?:ohn|ane)|j(?:ohn|ane)doe"
+    r"|nn|ka|notgiven|nomrn|inconnue?|desconocid[oa]|0+|9{6,}|"
 )
 _FILLER = re.compile(r"0+|-1|-?9{3,}|-99?")
 
@@ -36,6 +37,11 @@ def patient_ids(typed: Iterable[str]) -> dict[str, tuple[str, str]]:
     for text, number in numbers.items():
         if not ids[text][0] and real & {number - 1, number + 1} and rows[text] <= 3 * most:
             ids[text] = (text, "") if rows[text] <= most else ("", f"id {number}")
+    if 10 * len(worded := [t for t in rows if ids[t][0] and not re.search(r"\d", t)]) <= len(rows):
+        # Among numbered patients, a word that many rows share says that there is no number.
+        most = max((rows[text] for text in rows.keys() - worded if ids[text][0]), default=0)
+        for text in (text for text in worded if rows[text] > max(most, 3)):
+            ids[text] = ("", f"id {patient_key(text)}" if rows[text] <= 3 * most else "")
     return ids
 
 

@@ -28,6 +28,7 @@ _PREFIXES = (
     re.compile(r"(\D*\d+)[ _.()-]+[^\W_].*"),
     re.compile(rf"(.+?)(?:[ _-]+(?:{_VIEW}))+(?:[ _-]?\d+)?"),
 )
+_PERIOD = re.compile(r"(?:19[5-9]|20[0-4])\d(?:[-_.](?:1[0-2]|\d)|[-_]?q[1-4])?")
 _NO_ONE = re.compile(
     r"(?:images?|imgs?|pictures?|photos?|data|dataset|files|export|batch|part|set|fold|new|old|raw"
     rf"|originals?|dicom|dcm|png|jpe?g|tiff?|nifti|{_VIEW}|{'|'.join(SPLIT_NAMES)})[ _-]?\d*"
@@ -102,6 +103,10 @@ def _with_named_ids(
             owners[patient_key(ids[0])] |= {case.patient_id} - {""}
     if len(owners) == 1 and len(named) == len(cases):
         return cases
+    # A few names that begin very many files are stains, such as p53, or centres.
+    in_files = all(name in paths[file][-1] for file, name in named.items())
+    if in_files and len(owners) < 5 and len(named) > 20 * len(owners):
+        return cases
     found_ids = {
         case.file: min(owners[patient_key(name)], default=name)
         for case in cases
@@ -158,7 +163,8 @@ def _named_groups(
         # A few large folders are years, scanners or kinds of lesion, and could not be split.
         numbered = all(re.search(r"\d", name) for name in sizes)
         fewest = max(5, kinds + 3 if numbered else 3 * kinds)
-        if len(sizes) >= fewest or len(level) <= 5 * len(sizes):
+        dated = all(_PERIOD.fullmatch(name) for name in sizes)
+        if not dated and (len(sizes) >= fewest or len(level) <= 5 * len(sizes)):
             groups |= {
                 file: name + splits[file]
                 for file, name in level.items()

@@ -35,7 +35,7 @@ from sites.gate import admit_site, kept_by, revised
 from sites.manifest import Manifest
 from sites.preprocessing import preprocessing_fingerprint
 from sites.scoring import Scorer
-from sites.splits.memory import SplitMemory, patient_key
+from sites.splits.memory import SplitMemory, remembered_as
 from sites.state import RunState
 
 Reply = tuple[protocol.Header, Tensors]
@@ -102,8 +102,8 @@ class Site:
         spec, settings = self._spec, self._settings
         own = kept_by(request.run, spec, self._cache)
         # Listing the parent's cases anew would read the training images, which may be gone by now.
-        parent = request.parent if spec.name in request.data else None
-        if kept := own or kept_by(parent, spec, self._cache):
+        kept = own or kept_by(request.parent, spec, self._cache)
+        if kept and spec.name in request.data:
             self._check_unchanged(kept.manifest)
             manifest = revised(
                 kept, settings, trained=spec.name in request.trained, may_trim=not own
@@ -161,14 +161,8 @@ class Site:
         return reply, {}
 
     def _remember_splits(self) -> None:
-        manifest, rule = self._manifest, self._settings.split
-        SplitMemory(self._cache, self._spec.path, self._settings).add(
-            {
-                patient_key(case, manifest.digests[case.file], rule): split
-                for split in SPLITS
-                for case in manifest.select(split)
-            }
-        )
+        memory = SplitMemory(self._cache, self._spec.path, self._settings)
+        memory.add(remembered_as(self._manifest, self._settings.split))
 
     def _check_unchanged(self, manifest: Manifest) -> None:
         expected = self._request.data.get(self._spec.name)

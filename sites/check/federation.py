@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedsim.admission import refusals
+from fedsim.admission import idle_absence, refusals
 from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.overrides import given_keys, overruled, resolve_settings
@@ -51,6 +51,8 @@ def check_federation(
     with suppress(InputError):  # Resolving them says so again, among the other findings.
         values = overruled(federation.settings, given) if given else values
     findings = _check(federation, values, progress, cache_folder(cache))
+    for key in (key for key in given or () if key.startswith("absence.")):
+        findings.problems.append(Problem("settings", idle_absence(key), stops=True))
     if "task" not in values and all(_has_only_masks(site.problems) for site in findings.sites):
         findings = _check(
             federation, values | {"task": "segmentation"}, progress, cache_folder(cache)

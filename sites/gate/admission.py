@@ -23,6 +23,7 @@ from sites.labels import tidy_label
 from sites.manifest import Manifest
 from sites.splits.memory import SplitMemory
 from sites.splits.sides import Cohort, Place, choose_sides, find_copies
+from sites.state import RunState
 
 _SPOILING = ("listing", "task", "masks", "dimensions")
 """After these problems a site's counts would be wrong, and so would all that follows from them."""
@@ -42,20 +43,38 @@ class Admission:
         found = {name: refusal(site, self.problems[name]) for name, site in self.sites.items()}
         return {name: error for name, error in found.items() if error}
 
+    def keep(self, cache: Path, run: str) -> list[Kept]:
+        """Write each site's list of cases, as that of `run`."""
+        kept = [
+            Kept(self.sites[n].spec, own, self.sites[n].pictures)
+            for n, own in self.manifests.items()
+        ]
+        for spec, manifest, pictures in kept:
+            RunState(cache, run, spec.name).save_manifest(manifest, pictures)
+        return kept
+
     def log_warnings(self) -> None:
         _log(each for problems in self.problems.values() for each in problems)
 
 
 def admit(
-    sites: Sequence[Examination], settings: Settings, cache: Path | None, kept: Sequence[Kept] = ()
+    sites: Sequence[Examination],
+    settings: Settings,
+    cache: Path | None,
+    kept: Sequence[Kept] = (),
+    *,
+    whole: bool = True,
 ) -> Admission:
-    """Nothing is written. `kept` are the sites that the run has already, whose splits stay."""
+    """Nothing is written. `kept` are the sites that the run has already, whose splits stay.
+
+    `whole` if `sites` are the whole federation.
+    """
     problems = {site.spec.name: list(site.problems) for site in sites}
     if settings.task == "classification":
         misspelt, idle = idle_aliases((site.spec, site.listing) for site in sites)
-        problems[sites[0].spec.name] += [Problem("aliases", text, stops=True) for text in misspelt]
-        if len(sites) > 1:  # Else they may be another site's.
-            problems[sites[0].spec.name] += [Problem("aliases", text) for text in idle]
+        # Unless we see all the sites, an alias may well be for another.
+        problems[sites[0].spec.name] += [Problem("aliases", text, whole) for text in misspelt]
+        problems[sites[0].spec.name] += [Problem("aliases", text) for text in idle if whole]
     cohorts = [site.cohort() for site in kept]
     for site in sites:
         spec, remembered = site.spec, {}
@@ -92,7 +111,7 @@ def admit(
 def admit_site(spec: SiteSpec, settings: Settings, cache: Path | None = None) -> Kept:
     """A site by itself. Raises `DataError` for all that stops it."""
     site = examine(spec, settings, LookCache(cache, settings.image) if cache else None)
-    admission = admit([site], settings, cache)
+    admission = admit([site], settings, cache, whole=False)
     for error in admission.errors().values():
         raise error
     admission.log_warnings()
@@ -147,7 +166,7 @@ def _hospitals_disagree(cohorts: Sequence[Cohort], settings: Settings) -> Iterat
 def _copies_left_out(site: Examination, splits: Mapping[str, Split]) -> list[Problem]:
     files = [file for file in site.looks if file not in splits]
     text = (
-        f"Left out at {site.spec.name}, as the same picture is on another side of the split: "
+        f"Left out at {site.spec.name}, as a picture of the same patient is on another side: "
         f"{first_few(files)}."
     )
     return [Problem("left out", text)] if files else []

@@ -1,8 +1,8 @@
 """A run keeps the cases that it began with. Hold those against what the site lists today."""
 
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,11 @@ from fedsim.errors import InputError, first_few
 from sites.case import Case
 from sites.errors import DataChangedError, DataError
 from sites.federation import SiteSpec
+from sites.gate.examination import examine
+from sites.gate.looks import LookCache
 from sites.labels import tidy_label
 from sites.likeness import Picture
+from sites.listing import Listing
 from sites.manifest import Manifest
 from sites.pacs import STUDY_AS_PATIENT
 from sites.patient_ids import patient_id
@@ -47,22 +50,30 @@ def revised(kept: Kept, settings: Settings, *, trained: bool, may_trim: bool) ->
     site has `trained`, its training cases may go, as the method promises.
     """
     spec, manifest, _ = kept
-    listing = survey(spec, settings.task)
-    now = _counterparts(kept, listing.cases)
+    listing = survey(with_classes(spec, {case.label for case in manifest.cases}), settings.task)
+    needed = [case for case in manifest.cases if case.split != "train" or not trained]
+    now = _counterparts(kept, listing, needed)
     if changed := [
         c.file for c in manifest.cases if c.file in now and _differs(kept, c, now[c.file])
     ]:
         raise DataChangedError(
             f"{spec.path}: the label, mask or patient of {first_few(changed)} has changed."
         )
-    needed = [case for case in manifest.cases if case.split != "train" or not trained]
     gone = {case.file for case in needed if case.file not in now}
     if gone and (problems := listing.problems + listing.unreadable):
         raise DataError(problems)
     if gone and not may_trim:
-        raise DataChangedError(f"{spec.path} no longer lists {first_few(sorted(gone))}.")
+        raise DataChangedError(
+            f"{spec.path} no longer lists {first_few(sorted(gone))}, or the image has changed."
+        )
+    taken = {case.file for case in now.values()}
     left = _with(
-        manifest, {c.file: now.get(c.file, c) for c in manifest.cases if c.file not in gone}
+        manifest,
+        {
+            c.file: now.get(c.file) or replace(c, file=c.file + " (gone)" * (c.file in taken))
+            for c in manifest.cases
+            if c.file not in gone
+        },
     )
     if not gone:
         return left
@@ -70,15 +81,49 @@ def revised(kept: Kept, settings: Settings, *, trained: bool, may_trim: bool) ->
     return left.model_copy(update={"left_out": left_out, "trimmed_from": manifest.fingerprint()})
 
 
-def _counterparts(kept: Kept, listed: list[Case]) -> dict[str, Case]:
-    """By the file that each had: under that name, or under a new one with the same content."""
-    digests, now = kept.manifest.digests, {case.file: case for case in listed}
-    found = {file: now[file] for file in digests if file in now}
-    missing = {digest: file for file, digest in digests.items() if file not in now}
-    for case in (case for case in listed if missing and case.file not in digests):
-        with suppress(InputError):  # It is none of ours.
-            if file := missing.pop(case_fingerprint(kept.spec.path, case), None):
-                found[file] = case
+def with_classes(spec: SiteSpec, classes: Iterable[str]) -> SiteSpec:
+    """A run keeps its classes, also those that an older fedsim spelt or read otherwise."""
+    own = {tidy_label(label): label for label in classes if label}
+    return spec.model_copy(update={"aliases": own | spec.aliases})
+
+
+def with_pictures(kept: Kept, settings: Settings, cache: Path) -> Kept:
+    """An older fedsim kept no sketches. Make them of the images that are still there."""
+    if kept.pictures:
+        return kept
+    site = examine(kept.spec, settings, LookCache(cache, settings.image))
+    return kept._replace(pictures=site.pictures)
+
+
+def _counterparts(kept: Kept, listing: Listing, needed: list[Case]) -> dict[str, Case]:
+    """By the file that each had: the same content, under that name or under a new one.
+
+    Other cases than the `needed` ones are not read unless something has moved. A row whose file
+    is gone still stands for its case.
+    """
+    digests, now = kept.manifest.digests, {case.file: case for case in listing.cases}
+
+    @functools.cache
+    def content(file: str) -> str | None:
+        try:
+            return case_fingerprint(kept.spec.path, now[file])
+        except InputError:
+            return None
+
+    def stayed(file: str) -> bool:
+        return file in now and content(file) in (None, digests[file])
+
+    if all(stayed(case.file) for case in needed) and not (
+        digests.keys() - now.keys() and now.keys() - digests.keys()
+    ):
+        return {file: now[file] for file in digests if file in now}
+    found = {file: now[file] for file in digests if stayed(file)}
+    strays = defaultdict(list)
+    for file in sorted(now.keys() - found.keys()):
+        strays[content(file)].append(now[file])
+    for file in digests:
+        if file not in found and strays[digests[file]]:
+            found[file] = strays[digests[file]].pop()
     return found
 
 

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 from fedsim.config import Settings, SplitSettings
 from fedsim.fingerprints import fingerprint
 from sites.cache_entry import Entry
-from sites.case import Case, Split
+from sites.case import SPLITS, Case, Split
 from sites.errors import DataError
+from sites.manifest import Manifest
 
 
 class _Record(BaseModel):
@@ -22,7 +23,22 @@ def is_grouped(case: Case, settings: SplitSettings) -> bool:
 
 def patient_key(case: Case, digest: str, settings: SplitSettings) -> str:
     """The same at every site, under every label and, without an id, under every file name."""
-    return fingerprint(case.patient if is_grouped(case, settings) else digest)[:24]
+    return fingerprint(case.patient)[:24] if is_grouped(case, settings) else file_key(digest)
+
+
+def file_key(digest: str) -> str:
+    return fingerprint(digest)[:24]
+
+
+def remembered_as(manifest: Manifest, settings: SplitSettings) -> dict[str, Split]:
+    """Files are remembered too, in case their patient is later found, or called otherwise."""
+    return {
+        key: split
+        for split in reversed(SPLITS)
+        for case in manifest.select(split)
+        for digest in [manifest.digests[case.file]]
+        for key in (patient_key(case, digest, settings), file_key(digest))
+    }
 
 
 class SplitMemory:

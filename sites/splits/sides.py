@@ -12,9 +12,9 @@ from sites.case import SPLITS, Case, Split
 from sites.likeness import Picture, copies
 from sites.splits.dealing import deal
 from sites.splits.drawing import Unit, draw
-from sites.splits.memory import is_grouped, patient_key
+from sites.splits.memory import file_key, is_grouped, patient_key
 
-_REMEMBERED, _GIVEN, _SETTLED = range(3)
+_REGROUPED, _REMEMBERED, _GIVEN, _SETTLED = range(4)
 _MOST_NAMES = 10
 """A picture that links more patient ids is a logo or a test card, and no sign of one person."""
 
@@ -57,7 +57,12 @@ class _Facts:
     may_test: bool = True
 
     def pin_to(self, firmly: int, side: Split) -> None:
-        self.pin = max(self.pin or (firmly, side), (firmly, side))
+        self.pin = max(self.pin or (firmly, side), (firmly, side), key=_firmness)
+
+
+def _firmness(pin: tuple[int, Split]) -> tuple[int, int]:
+    """Of two that are equally firm, test loses: what was learnt from is never held out."""
+    return pin[0], -SPLITS.index(pin[1])
 
 
 def find_copies(cohorts: Sequence[Cohort]) -> list[list[Place]]:
@@ -74,20 +79,34 @@ def find_copies(cohorts: Sequence[Cohort]) -> list[list[Place]]:
 def choose_sides(
     cohorts: Sequence[Cohort], alike: Sequence[list[Place]], settings: SplitSettings, seed: int
 ) -> dict[Place, Split]:
-    """Without the copies that cannot join their picture's side, as their patient is on another."""
+    """Without the patients who cannot join the side that one of their pictures is on."""
     settled = {cohort.site for cohort in cohorts if cohort.settled}
     if settings.version == 1:
         sides = _dealt(cohorts, settings, seed)
         alike = [group for group in alike if any(place.site in settled for place in group)]
     else:
         sides = _drawn(cohorts, alike, settings, seed)
+    owners = {
+        Place(each.site, case.file): (
+            each.site,
+            case.patient if is_grouped(case, settings) else case.file,
+        )
+        for each in cohorts
+        for case in each.cases
+    }
+    lost_places, lost_patients = set(), set()
     for group in alike:
         fixed = {sides[place] for place in group if place.site in settled}
         kept = fixed or {max((sides[place] for place in group), key=SPLITS.index)}
-        for place in group:
-            if place.site not in settled and {sides[place]} != kept:
-                del sides[place]
-    return sides
+        losers = {place for place in group if place.site not in settled and {sides[place]} != kept}
+        lost_places |= losers
+        if len({owners[place] for place in group}) <= _MOST_NAMES:
+            lost_patients |= {owners[place] for place in losers}
+    return {
+        place: side
+        for place, side in sides.items()
+        if place not in lost_places and owners[place] not in lost_patients
+    }
 
 
 def _dealt(cohorts: Sequence[Cohort], settings: SplitSettings, seed: int) -> dict[Place, Split]:
@@ -118,7 +137,7 @@ def _drawn(
     for unit, group in units:
         pins = [pin for patient in group if (pin := facts[patient].pin)]
         for patient in group:
-            _, side = facts[patient].pin or max(pins, default=(_REMEMBERED, drawn[unit]))
+            _, side = facts[patient].pin or max(pins, key=_firmness, default=(0, drawn[unit]))
             splits[patient] = side if facts[patient].may_test or side != "test" else drawn[unit]
     return {place: splits[patient] for place, patient in owners.items()}
 
@@ -139,8 +158,10 @@ def _patients(
             owners[place] = _Patient(home, key, named, shared=bool(hospital))
             own = facts[owners[place]]
             own.strata.add((cohort.site, case.label))
-            if key in cohort.remembered:
-                own.pin_to(_REMEMBERED, cohort.remembered[key])
+            if side := cohort.remembered.get(key):
+                own.pin_to(_REMEMBERED, side)
+            elif side := cohort.remembered.get(file_key(cohort.digests[case.file])):
+                own.pin_to(_REGROUPED, side)
             if not case.split or (settings.folds and not cohort.settled):
                 continue
             # Tables often give train and test alone. Choices need cases that are not test cases.

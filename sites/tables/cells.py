@@ -12,7 +12,8 @@ _LONGEST = 4096
 _QUOTES = "\"'`\u00b4\u2018\u2019\u201c\u201d\u201e\u2032\u2033\u3003\uff02\u00bb\u00ab"
 _DITTO = re.compile(
     rf"[-\u2013\u2014 ]*(?:[{_QUOTES} ]+|,,|//|\|\|)[-\u2013\u2014 ]*|\^+|\u2191|\u540c\u4e0a"
-    r"|(?:ditt?o|idem|ibid|dto)\.?|do\.|s\. ?o\.|(?:same as|as|see) (?:above|previous)",
+    r"|(?:ditt?o|idem|ibid|dto)\.?|do\.|- ?do ?-|s\. ?o\."
+    r"|(?:same as|as|see) (?:above|before|prev(?:ious)?)\.?",
     re.IGNORECASE,
 )
 # In another column, these could be findings.

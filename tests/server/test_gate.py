@@ -9,7 +9,7 @@ import pytest
 
 from fedsim.admission import MOST_CLASSES
 from server.store.workspace import Workspace
-from tests.helpers import for_method, set_flags, write_site, write_table
+from tests.helpers import for_method, set_flags, write_masked_federation, write_site, write_table
 from tests.sites.test_pacs import write_series
 
 USUAL = {"benign": 8, "malignant": 8}
@@ -30,6 +30,11 @@ CASES = [
     ({"benign": 8, "cancer": 8}, "", MALIGNANT, "whether 'cancer' at west is malignant"),
     ({"benign": 8, "cancer": 8}, "", {"positive": '["malignant", "cancer"]'}, None),
     (USUAL | {"malignent": 5}, "", MALIGNANT, "whether 'malignent' at west is malignant"),
+    (USUAL | {"carcinoma": 5}, "", MALIGNANT, "whether 'carcinoma' at west is malignant"),
+    (USUAL | {"no cancer": 5, "normal": 5}, "", MALIGNANT, None),
+    ({"class0": 8, "class1": 8}, 'group = "g"', {}, "west has the codes class0"),
+    (USUAL | {"TBC": 5}, "", {}, "may be tuberculosis"),
+    (USUAL | {"TBC": 5}, 'aliases = { tbc = "n/a" }', {}, None),
     ({"bening": 8}, 'aliases = { benimg = "benign" }', {}, "matches no label"),
     (USUAL, "", {"image.size": 18}, "image.size=20"),
     (USUAL, "", {"volume.embedding": "random"}, "these are 2D images"),
@@ -90,6 +95,21 @@ def test_too_many_classes_are_refused_before_any_image_is_read(doors, tmp_path):
     for result in doors({}):
         assert (result.code, "learns 400 at most" in result.err) == (2, True)
         assert "exist" not in result.err
+
+
+def test_unnamed_mask_values_must_be_those_of_the_other_sites(command, tmp_path):
+    file = write_masked_federation(tmp_path / "data") / "federation.toml"
+    file.write_text(file.read_text() + "[sites.east.structures]\nbackground = 0\n")
+    checked = json.loads(command("check", "data", "--json").out)
+    assert (checked["can_run"], [*checked["sites"]["east"]["classes"]]) == (True, ["green", "red"])
+    file.write_text("[sites.north.structures]\nred = 255\n")
+    assert "east hold the values 1, 2" in command("check", "data").err
+
+
+def test_a_simulation_has_no_absence(command, tmp_path):
+    write(tmp_path / "data", USUAL)
+    for words in (["check"], ["run", "--data"]):
+        assert "no site stays away" in command(*words, "data", "--set", "absence.deadline=9").err
 
 
 def test_a_date_that_leaves_the_order_open_is_refused(doors, tmp_path):

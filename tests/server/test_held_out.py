@@ -52,6 +52,49 @@ def test_nobody_moves_when_all_test_patients_of_a_small_site_are_erased(run, lis
     assert "is damaged" in refusal.value.__notes__[0]
 
 
+def test_filling_in_patient_ids_moves_no_image(run, listed, tmp_path):
+    rows = write_site(tmp_path / "data/north", {"red": 20, "green": 20})
+    write_table(tmp_path / "data/north/labels.csv", [row | {"patient_id": ""} for row in rows])
+    before = [row["split"] for row in listed("--run", run()["run"])]
+    write_table(tmp_path / "data/north/labels.csv", rows)
+    assert [row["split"] for row in listed()] == before
+    pairs = [row | {"patient_id": f"p{index // 2}"} for index, row in enumerate(rows)]
+    write_table(tmp_path / "data/north/labels.csv", pairs)
+    assert all(
+        then == "test" for then, now in zip(before, listed(), strict=True) if now["split"] == "test"
+    )
+
+
+def test_an_erased_image_is_gone_though_another_has_taken_its_name(run, command, listed, tmp_path):
+    for row in write_site(tmp_path / "raw", {"red": 12, "green": 12}):
+        (tmp_path / "data/north" / row["label"]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(tmp_path / "raw" / row["file"], tmp_path / "data/north" / row["label"])
+    write_site(tmp_path / "west", {"red": 8, "green": 8}, border=200)
+    tested = [row["file"] for row in listed("--run", run()["run"]) if row["split"] == "test"]
+    (erased := tmp_path / "data/north" / tested[0]).unlink()
+    for path in sorted(erased.parent.iterdir()):
+        if path > erased:
+            erased = path.rename(erased) and path
+    report = json.loads(command("join", "west", "--json").out)
+    assert report["stages"][-1]["sites"]["north"]["n"] == len(tested) - 1
+
+
+def test_a_newcomers_copies_are_found_although_an_older_run_kept_no_sketches(
+    run, command, listed, tmp_path
+):
+    rows = write_site(tmp_path / "data/north", {"red": 20, "green": 20})
+    before = listed("--run", run({"split.version": 1})["run"])
+    next(tmp_path.glob("cache/runs/*/*/pictures.json")).unlink()
+    others = write_site(tmp_path / "data/west", {"red": 20, "green": 20}, border=200)
+    for row in rows[::2]:
+        image = Image.open(tmp_path / "data/north" / row["file"])
+        image.save(tmp_path / "data/west" / row["file"], "BMP")
+    joined = json.loads(command("join", "west", "--json").out)["run"]
+    west = {row["file"]: row["split"] for row in listed("--run", joined, "--site", "west")}
+    assert len(west) < len(others)
+    assert all(west.get(row["file"], row["split"]) == row["split"] for row in before[::2])
+
+
 @pytest.mark.parametrize("given", [False, True])
 def test_a_picture_saved_again_at_another_site_is_on_one_side(run, listed, tmp_path, given):
     rng = np.random.default_rng(0)

@@ -133,7 +133,7 @@ def test_small_sites_mixed_dimensions_and_bad_settings(tmp_path):
     report = check(tmp_path)
     assert "Too few training cases" in said(report, "small")
     assert "mixes 2D images" in said(report, "mixed")
-    assert "2D images (at small) and 3D volumes (at solid)" in said(report, "small")
+    assert "2D images (at small) and 3D volumes (at solid)" in said(report, "solid")
     assert "train.epochs" in report["problems"][0]
 
 

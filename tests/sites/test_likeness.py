@@ -42,6 +42,16 @@ def test_pictures_that_share_their_anatomy_are_no_copies_but_a_copy_among_them_i
     assert pairs([*images, saved_again(images[3], 100)]) == {(3, 40)}
 
 
+def test_different_scans_on_one_scanners_screen_are_no_copies():
+    rng = np.random.default_rng(0)
+    screen = Image.fromarray(255 * (rng.random((30, 40)) > 0.8).astype(np.uint8)).resize((800, 600))
+    images = [screen.copy() for _ in range(6)]
+    for image in images:
+        scan = Image.fromarray(rng.integers(0, 255, (20, 20), np.uint8)).resize((320, 240))
+        image.paste(scan, (240, 180))
+    assert pairs([*images, saved_again(images[2], 75)]) == {(2, 6)}
+
+
 def test_grey_is_the_same_in_colour_and_flat_pictures_differ():
     grey = Image.fromarray(np.random.default_rng(0).integers(0, 255, (9, 9), np.uint8))
     flat = [Image.new("L", (9, 9), value) for value in (10, 200)]

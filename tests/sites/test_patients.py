@@ -84,7 +84,21 @@ def test_named_patients_in_two_given_splits_are_refused_unless_names_are_off(tmp
 
 
 @pytest.mark.parametrize(
-    "mark", ['"', '""""', "''", "\u3003", "\u201d", "ditto", "Same", "^", "do."]
+    "mark",
+    [
+        "-do-",
+        "same as above.",
+        "same as prev",
+        '"',
+        '""""',
+        "''",
+        "\u3003",
+        "\u201d",
+        "ditto",
+        "Same",
+        "^",
+        "do.",
+    ],
 )
 def test_a_ditto_mark_is_the_id_above(tmp_path, mark):
     cases = table(tmp_path, ["A", mark, mark, "B", mark])
@@ -103,7 +117,24 @@ def test_a_ditto_mark_below_nothing_is_refused(tmp_path):
     assert "line 2: the cell under 'patient' is a ditto mark with nothing above" in problem
 
 
-@pytest.mark.parametrize("filler", ["0", "0.0", "000", "-1", "9999", "xxx", "???", "not recorded"])
+@pytest.mark.parametrize(
+    "filler",
+    [
+        "000-00-0000",
+        "999-99-9999",
+        "n.n.",
+        "k.A.",
+        "no MRN",
+        "0",
+        "0.0",
+        "000",
+        "-1",
+        "9999",
+        "xxx",
+        "???",
+        "not recorded",
+    ],
+)
 def test_a_placeholder_is_no_id(tmp_path, filler):
     cases = table(tmp_path, ["1", "2", "3", *[filler] * 5])
     assert [case.patient_id for case in cases] == ["1", "2", "3", *[""] * 5]
@@ -190,3 +221,19 @@ def test_single_slices_of_different_people_are_not_stacked(tmp_path):
         dataset.ImagePositionPatient = [0, 0, depth]
     scatter(tmp_path / "x" / "images", datasets)
     assert len(groups(list_cases(SiteSpec(name="north", path=tmp_path)))) == 6
+
+
+def test_a_word_that_many_rows_share_among_numbers_is_no_id(tmp_path):
+    cases = table(tmp_path, [*range(101, 121), *["ontbreekt"] * 8])
+    assert [case.patient_id for case in cases[19:]] == ["120"] + [""] * 8
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        [f"x/p{stain}_{n:03}.png" for stain in (16, 53, 63) for n in range(30)],
+        [f"x/{year}/{n}.png" for year in range(2015, 2025) for n in range(9)],
+    ],
+)
+def test_stains_and_years_are_no_patients(tmp_path, files):
+    assert len(groups(list_cases(site(tmp_path, None, *files)))) == 90

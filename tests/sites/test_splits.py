@@ -155,6 +155,7 @@ def test_copies_share_a_side_within_and_across_sites(by):
 
 def test_of_copies_on_given_sides_only_the_test_case_stays():
     cases = [Case("1.png", "a", "p", split="train"), Case("2.png", "a", "q", split="test")]
+    cases.append(Case("3.png", "a", "p", split="train"))
     assert split(cases, digests={"1.png": "same", "2.png": "same"}) == {"2.png": "test"}
 
 
