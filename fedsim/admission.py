@@ -66,6 +66,7 @@ def refusals(
     yield from _dimensions(sites, settings)
     yield from _sizes(sites, settings)
     yield from _intensities(sites) if newcomers else ()
+    yield from () if members else _windows(sites)
     if not ordered and settings.schedule in ("chronological", "reverse"):
         yield from _ambiguous_order(sites)
     if not complete:
@@ -167,6 +168,19 @@ def _intensities(sites: Sites) -> Iterator[Refusal]:
             "MR, and no image gets the CT window.",
             tuple(unsaid),
         )
+
+
+def _windows(sites: Sites) -> Iterator[Refusal]:
+    for name, site in sites.items():
+        if site.unmet_window:
+            window = ", ".join(f"{value:g}" for value in site.unmet_window)
+            yield Refusal(
+                "intensities",
+                f"The CT files at {name} ask for the window [{window}], and the default one for "
+                f"soft tissue would hide most of that. Give --set 'image.window=[{window}]', or "
+                "[40, 400] if soft tissue is what matters.",
+                (name,),
+            )
 
 
 def _ambiguous_order(sites: Sites) -> Iterator[Refusal]:
@@ -280,12 +294,20 @@ def _idle(sites: Sites, settings: Settings) -> dict[str, str]:
         return given and not settings.split.folds
 
     every_case_given = all(site.given_splits for site in sites.values())
+    no_2d_dicom = nowhere("modalities") or not nowhere("is_volume")
+    whole_turns = settings.rotation > 0 and settings.rotation % len(sites) == 0
     by_group = flatten(settings.model_dump()).get("router.by") == "group"
     facts = [
         (r"volume\..*|image\.volume", nowhere("is_volume"), "these are 2D images"),
         (r"image\.fit", not nowhere("is_volume"), "these are volumes"),
         (r"image\.frame", nowhere("loops"), "no case is a cine loop"),
         (r"image\.window", nowhere("windowed"), "no image is in Hounsfield units"),
+        (
+            r"image\.use_file_window",
+            settings.image.use_file_window and no_2d_dicom,
+            "no image is 2D DICOM",
+        ),
+        (r"rotation", whole_turns, f"that many turns bring {len(sites)} sites back to their order"),
         (r"image\.percentiles", nowhere("stretched"), "no image is scaled by its percentiles"),
         (r"split\.test", every_case_given, "the sites give every case its split"),
         (r"split\.(validation|seed)", all_give("validation"), "the sites give every split"),

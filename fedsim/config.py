@@ -30,6 +30,12 @@ def idle_if(condition: object, reason: str, *names: str) -> Idle:
     return dict.fromkeys(names if condition else (), reason)
 
 
+_MODALITIES = (
+    *("CT", "MR", "US", "CR", "DX", "MG", "PT", "NM", "XA", "RF", "ES", "OP", "OPT", "OCT"),
+    *("IO", "PX", "SM", "GM", "XC", "DMS", "IVUS", "OT"),
+)
+
+
 class Section(BaseModel):
     """A frozen group of settings that refuses unknown keys."""
 
@@ -61,7 +67,7 @@ class ImageSettings(Section):
     use_file_window: bool = False
     window: Annotated[tuple[float, Positive], _FROM_LIST] | None = None
     percentiles: Annotated[tuple[float, float], _FROM_LIST] = (0.5, 99.5)
-    modality: str | None = Field(None, min_length=1, max_length=16)
+    modality: str | None = None
     """DICOM's code for what the images are, such as CT, where the files do not say."""
     version: Literal[1, 2] = 2
     """Of the rules from stored values to brightness. A model keeps the one that it learnt under."""
@@ -70,6 +76,11 @@ class ImageSettings(Section):
     def _rising(self) -> Self:
         if not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
             raise ValueError("image.percentiles must rise within 0 to 100, as in [0.5, 99.5]")
+        if self.modality is not None and self.modality.upper() not in _MODALITIES:
+            raise ValueError(
+                f"image.modality is {self.modality!r}, but it should be DICOM's code for what the "
+                f"images are: {', '.join(_MODALITIES[:-1])}, or OT for anything else"
+            )
         return self
 
     def idle_keys(self) -> Idle:

@@ -145,6 +145,8 @@ class Holdings(Header):
     """Cases whose files say neither what they are nor which values are black and white."""
     stretched: Count = 0
     """Cases that are scaled by their own percentiles, those included."""
+    unmet_window: tuple[float, float] | None = None
+    """Centre and width, if most of its CT files ask for a window far from the default one."""
     loops: Count = 0
     """Cine loops, for each of which one frame stands."""
     series: Name | None = None

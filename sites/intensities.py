@@ -11,6 +11,8 @@ from sites.frames import frame_of, one_frame, standing
 from sites.imaging import Scan
 
 _SOFT_TISSUE = (40.0, 400.0)
+_DENSE, _NARROW = 700, 30
+"""Hounsfield units: above the first there is only bone, and noise alone spans the second."""
 _BYTE = (0.0, 255.0)
 _LOWEST_INT16 = -32768
 """The usual padding. A converter keeps it, and drops the attribute that declares it."""
@@ -48,6 +50,24 @@ def scaling(scan: Scan, settings: ImageSettings) -> Scaling:
     if by_values and not scan.is_volume and _fits_a_byte(standing(scan, settings), settings):
         return "fixed"
     return "percentiles" if modality or stated else "unknown"
+
+
+def unmet_window(scan: Scan, settings: ImageSettings) -> tuple[float, float] | None:
+    """The file's own CT window, if the default one would hide most of what it is meant to show."""
+    if settings.window or not scan.own_window or scaling(scan, settings) != "window":
+        return None
+    (centre, width), (usual, span) = scan.own_window, _SOFT_TISSUE
+    shared = min(centre + width / 2, usual + span / 2) - max(centre - width / 2, usual - span / 2)
+    return scan.own_window if 2 * shared < width and settings.version > 1 else None
+
+
+def lacks_hounsfield_units(scan: Scan, settings: ImageSettings) -> bool:
+    """Whether a file that is only taken for CT holds shifted or standardised values."""
+    if scan.modality == "CT" or scaling(scan, settings) != "window":
+        return False
+    values, (centre, width) = scan.measured, settings.window or _SOFT_TISSUE
+    shifted = values.min() >= 0 and (values > max(_DENSE, centre + width / 2)).mean() > 0.2
+    return bool(shifted or (np.ptp(values) < _NARROW and (values % 1).any()))
 
 
 def each_frame(scan: Scan, settings: ImageSettings) -> Iterator[tuple[int, Scan]]:

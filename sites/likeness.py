@@ -26,18 +26,20 @@ _ALIKE = 0.8
 _CROWD, _CLEAR = 10, 0.5
 """A copy is nearer than `_CLEAR` times the way to the `_CROWD`th neighbour. That matters where all
 pictures look alike, such as brains that were registered to one atlas."""
-_TILE_GAP, _UNUSUAL, _FAINT = 0.35, 6, 0.3
+_TONE_GAP, _TILE_GAP, _UNUSUAL, _FAINT = 1, 0.35, 6, 0.3
 """Compression costs all tiles a little. Two scans on one scanner's screen differ in just a few."""
 _BLOCK = 1024
 
 
 class Picture(NamedTuple):
-    """Neither part can be turned back into the image."""
+    """No part can be turned back into the image."""
 
     pixels: str
     """A hash of the decoded values."""
     sketch: str = ""
     """Empty for a picture without detail."""
+    tones: str = ""
+    """How bright each tile of the sketch is."""
 
 
 def picture_of(scan: Scan) -> Picture:
@@ -46,7 +48,8 @@ def picture_of(scan: Scan) -> Picture:
         pixels = pixels[..., :1]  # A grey picture is the same picture when it is saved in colour.
     digest = hashlib.sha256(str(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels).data)
-    return Picture(digest.hexdigest(), _sketch(pixels).hex())
+    planes = _planes(pixels)
+    return Picture(digest.hexdigest(), _sketch(planes).hex(), _tones(planes[0]).hex())
 
 
 def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
@@ -66,11 +69,20 @@ def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
             if cosines.max() > _ALIKE:
                 crowd = np.partition(cosines, -_CROWD)[-_CROWD] if len(rows) > _CROWD else 0
                 near = np.flatnonzero(cosines > max(_ALIKE, 1 - _CLEAR * (1 - crowd) + 1e-4))
-                same = (other for other in near if _agree_everywhere(rows[row], rows[other]))
-                yield from ((distinct[row], distinct[other]) for other in same)
+                for other in near:
+                    one, two = distinct[row], distinct[other]
+                    if _same_tones(pictures[one], pictures[two]) or _same_tiles(
+                        rows[row], rows[other]
+                    ):
+                        yield one, two
 
 
-def _agree_everywhere(one: NDArray[np.float32], other: NDArray[np.float32]) -> bool:
+def _same_tones(one: Picture, other: Picture) -> bool:
+    pairs = zip(bytes.fromhex(one.tones), bytes.fromhex(other.tones), strict=True)
+    return all(abs(ours - theirs) <= _TONE_GAP for ours, theirs in pairs)
+
+
+def _same_tiles(one: NDArray[np.float32], other: NDArray[np.float32]) -> bool:
     energy, shared = (
         each.reshape(-1, _NUMBERS).sum(1) for each in ((one**2 + other**2) / 2, one * other)
     )
@@ -79,12 +91,21 @@ def _agree_everywhere(one: NDArray[np.float32], other: NDArray[np.float32]) -> b
     return bool(gaps.max() < max(_TILE_GAP, _UNUSUAL * np.quantile(gaps, 0.4)))
 
 
-def _sketch(pixels: NDArray[np.float32]) -> bytes:
-    if pixels.ndim == 3:
-        depths = (pixels.shape[2] * place // (_SLICES + 1) for place in range(1, _SLICES + 1))
-        planes = [pixels[:, :, depth, None] for depth in depths]
-    else:
-        planes = [pixels[len(pixels) // 2]]
+def _planes(pixels: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    """Rows x columns x channels: a loop's middle frame, or a few slices of a volume."""
+    if pixels.ndim != 3:
+        return [pixels[len(pixels) // 2]]
+    depths = (pixels.shape[2] * place // (_SLICES + 1) for place in range(1, _SLICES + 1))
+    return [pixels[:, :, depth, None] for depth in depths]
+
+
+def _tones(plane: NDArray[np.float32]) -> bytes:
+    small = _grey(plane, _GRIDS[0])
+    means = (_tiled(small).mean(1) - small.mean()) / (np.ptp(small) or 1)
+    return bytes(np.rint(128 + 127 * means).astype(np.uint8))
+
+
+def _sketch(planes: list[NDArray[np.float32]]) -> bytes:
     tiles = np.hstack([_tiled(_detail(plane, grid)) for plane in planes for grid in _GRIDS])
     bits = hashlib.shake_128(b"sketch").digest(tiles.shape[1] * _NUMBERS)
     signs = np.frombuffer(bits, np.uint8).reshape(-1, _NUMBERS) % 2 * 2.0 - 1
@@ -99,14 +120,19 @@ def _tiled(detail: NDArray[np.float64]) -> NDArray[np.float64]:
     return detail.reshape(_TILES, side, _TILES, side).swapaxes(1, 2).reshape(_TILES**2, -1)
 
 
-def _detail(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
-    """Of rows x columns x channels: `grid` x `grid` values, of length 1 together."""
+def _grey(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
     # JPEG keeps this mixture of the colours best.
     weights = (0.299, 0.587, 0.114) if plane.shape[2] == 3 else (1.0,)
     small = np.zeros((grid, grid))
     for channel, weight in enumerate(weights):
         image = Image.fromarray(plane[..., channel])
         small += weight * np.asarray(image.resize((grid, grid), Image.Resampling.BILINEAR))
+    return small
+
+
+def _detail(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
+    """`grid` x `grid` values, of length 1 together."""
+    small = _grey(plane, grid)
     if not np.ptp(small):
         return np.zeros_like(small)
     detail = (small - uniform_filter(small, 3, mode="nearest")) / (_FULL_DETAIL * np.ptp(small))

@@ -36,6 +36,8 @@ class Manifest(BaseModel):
     """Where day and month cannot be told apart: the latest that `earliest` can truly be."""
     modalities: dict[str, int] = {}
     scalings: dict[str, int] = {}
+    unmet_window: tuple[float, float] | None = None
+    series: str | None = None
     loops: int = 0
     given_splits: list[Split] = []
     version: int = 1
@@ -104,7 +106,8 @@ class Manifest(BaseModel):
             unscaled=self.scalings.get("unknown", 0),
             stretched=sum(self.scalings.get(rule, 0) for rule in ("unknown", "percentiles")),
             loops=self.loops,
-            series=spec.series or None,
+            unmet_window=self.unmet_window,
+            series=self.series or spec.series or None,
             content=self.content(),
             data=self.fingerprint(),
             grouping=fingerprint(grouping),

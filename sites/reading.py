@@ -14,7 +14,7 @@ from sites.imaging.pictures import read_picture
 from sites.imaging.scan import Unfit
 from sites.imaging.series import read_series
 from sites.imaging.volumes import as_picture, is_flat
-from sites.intensities import each_frame, is_blank, scaling
+from sites.intensities import each_frame, is_blank, lacks_hounsfield_units, scaling
 
 
 def read_case(
@@ -36,6 +36,12 @@ def read_case(
                 "that shows it."
             )
         raise InputError(f"{path} is blank: it is one flat colour. Replace it, or leave it out.")
+    if (settings.version > 1 or settings.modality) and lacks_hounsfield_units(scan, settings):
+        raise InputError(
+            f"{path} is taken for CT, but its values, from {scan.measured.min():g} to "
+            f"{scan.measured.max():g}, are no Hounsfield units. Give it as DICOM, or as NIfTI or "
+            "TIFF in which water is 0 and air -1000."
+        )
     if every_frame or scan.frames == 1:
         return scan
     if is_blank(scan, settings):

@@ -14,7 +14,7 @@ def seen_among(known: Sequence[Kept], new: Kept) -> set[str]:
     members = {kept.spec.name: kept for kept in known}
     cohorts = [replace(new.cohort(), site=_NEW), *(kept.cohort() for kept in known)]
     cases = {Place(each.site, case.file): case for each in cohorts for case in each.cases}
-    patients, same_ids = set(), {new.spec.name} & members.keys()
+    patients, same_ids = set(), set()
     for group in find_copies(cohorts):
         ours = [cases[place] for place in group if place.site == _NEW]
         for place in (place for place in group if place.site != _NEW):

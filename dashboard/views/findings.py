@@ -48,9 +48,12 @@ def misses(report: Report, details: Report) -> Iterator[str]:
     rows = [row for truth, row in details["confusion"].items() if truth in positive]
     if cases := sum(n for row in rows for n in row.values()):
         missed = sum(n for row in rows for answer, n in row.items() if answer not in positive)
+        right = sum(details["confusion"].get(name, {}).get(name, 0) for name in positive)
+        swapped = cases - missed - right
+        mixed = f", and takes {swapped:,} for another of these" if swapped else ""
         yield (
             f"By its likeliest answer, which accuracy counts, {who} misses {missed:,} of "
-            f"{counted(cases, 'case')} of {diseases(report)}."
+            f"{counted(cases, 'case')} of {diseases(report)}{mixed}."
         )
     else:
         yield from _most_missed(details, who)

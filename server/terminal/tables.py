@@ -158,11 +158,13 @@ def _over_the_run(report: Report) -> Iterator[str]:
     for key, line in lines.items() if report["order"][1:] else ():
         if line and summary[key] is not None:
             yield line.format(percent(summary[key]))
-    ends = {name: s for name, s in report["stages"][-1]["sites"].items() if s[main] is not None}
-    lowest = summary["worst_site"]["score"]
+    sites = report["stages"][-1]["sites"]
+    ends = {n: s for n, s in sites.items() if s[main] is not None and s["units"] >= FEWEST_PATIENTS}
+    lowest = min((each[main] for each in ends.values()), default=None)
     worst = [f"{name} ({s['n']} test cases)" for name, s in ends.items() if s[main] == lowest]
     if len(worst) < len(ends):
-        yield f"Worst site: {first_few(worst)}, {percent(lowest)}% {word}"
+        among = " of those large enough to judge" if len(ends) < len(sites) else ""
+        yield f"Lowest {word}{among}: {first_few(worst)}, {percent(lowest)}%"
     if summary["clip_cosine"] is not None:
         yield f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}"
 

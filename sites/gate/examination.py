@@ -14,6 +14,7 @@ from sites.decoding import inspect_each, mixed_dimensions
 from sites.errors import DataError
 from sites.federation import SiteSpec
 from sites.gate.looks import Look, LookCache, look_at
+from sites.imaging.headers import is_numbered
 from sites.likeness import Picture
 from sites.listing import Listing
 from sites.manifest import Manifest, Masks
@@ -66,10 +67,19 @@ class Examination:
             return self.cases
         return [replace(c, label=c.label or "+".join(masks.structures[c.file])) for c in self.cases]
 
+    def _series(self) -> str | None:
+        """A number or a UID means another series elsewhere, so say what it picked here."""
+        rule, picked = self.spec.series, [*self.listing.descriptions]
+        if rule and is_numbered(rule) and len({name.casefold() for name in picked}) == 1:
+            return picked[0][:200] or rule
+        return rule or None
+
     def manifest(self, splits: Mapping[str, Split], version: int) -> Manifest:
         """Of the files in `splits`. The others are copies."""
         cases = [replace(c, split=splits[c.file]) for c in self.cases if c.file in splits]
         looks = [self.looks[case.file] for case in cases]
+        windows = Counter(look.unmet_window for look in looks if look.unmet_window)
+        mostly = 2 * windows.total() > sum(look.scaling == "window" for look in looks)
         given = {case.split for case in self.cases}
         lost = Counter(unreadable=self.skipped, copies=len(self.looks) - len(cases))
         return Manifest(
@@ -81,6 +91,8 @@ class Examination:
             earliest_at_most=self.listing.earliest_at_most,
             modalities=dict(sorted(Counter(filter(None, (k.modality for k in looks))).items())),
             scalings=dict(Counter(look.scaling for look in looks)),
+            unmet_window=windows.most_common(1)[0][0] if mostly else None,
+            series=self._series(),
             loops=sum(look.is_loop for look in looks),
             given_splits=[] if None in given else [each for each in SPLITS if each in given],
             version=version,

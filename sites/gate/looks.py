@@ -13,7 +13,7 @@ from fedsim.config import ImageSettings
 from fedsim.fingerprints import fingerprint
 from sites.cache_entry import Entry
 from sites.imaging import Scan
-from sites.intensities import scaling
+from sites.intensities import scaling, unmet_window
 from sites.likeness import Picture, picture_of
 
 _PLAIN_VALUES = 8
@@ -31,6 +31,7 @@ class Look(BaseModel):
     format: str
     modality: str
     scaling: str
+    unmet_window: tuple[float, float] | None
     scanner: str
 
 
@@ -44,6 +45,7 @@ def look_at(scan: Scan, digest: str, settings: ImageSettings) -> Look:
         format=scan.format,
         modality=scan.modality,
         scaling=scaling(scan, settings),
+        unmet_window=unmet_window(scan, settings),
         scanner=scan.scanner,
     )
 

@@ -60,6 +60,7 @@ def read_dicom(
         format="DICOM",
         modality=summary.modality,
         scanner=summary.scanner,
+        own_window=display.own_window(header, planes[0].index),
         notes=(*notes, *scan.notes),
     )
 

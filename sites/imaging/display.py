@@ -52,10 +52,16 @@ def is_8_bit(dataset: "Dataset") -> bool:
     )
 
 
-def has_window(dataset: "Dataset", index: int) -> bool:
+def own_window(dataset: "Dataset", index: int) -> tuple[float, float] | None:
+    """The first centre and width of frame `index`."""
     attributes = frame_attributes(dataset, index, "FrameVOILUTSequence")
     centres, widths = numbers(attributes, "WindowCenter"), numbers(attributes, "WindowWidth")
-    return _voi_lut(attributes) is not None or bool(centres and widths and widths[0] > 0)
+    return (centres[0], widths[0]) if centres and widths and widths[0] > 0 else None
+
+
+def has_window(dataset: "Dataset", index: int) -> bool:
+    table = _voi_lut(frame_attributes(dataset, index, "FrameVOILUTSequence"))
+    return table is not None or own_window(dataset, index) is not None
 
 
 def window(values: NDArray[np.float32], dataset: "Dataset", index: int) -> NDArray[np.float32]:

@@ -76,6 +76,11 @@ def matches_series(header: DicomHeader, series: str) -> bool:
     return bool(wanted) and wanted.casefold() in header.series_description.casefold()
 
 
+def is_numbered(series: str) -> bool:
+    """Whether a rule is a series' number or UID, and not part of its description."""
+    return series.strip().replace(".", "").isdecimal()
+
+
 def best_series(headers: Sequence[DicomHeader], series: str | None) -> list[int]:
     """The places of those that match. A whole description wins: "T2" picks T2 beside T2 FLAIR."""
     if not series:

@@ -24,6 +24,8 @@ class Scan:
     """How many the file or series holds, of which this is one."""
     display_range: tuple[float, float] | None = None
     """The values that show as black and as white, where the file fixes them."""
+    own_window: tuple[float, float] | None = None
+    """The centre and width that a DICOM file suggests, whether or not they were applied."""
     mirror: float | None = None
     """Where the file shows low values as white: `pixels` is this less its values."""
     padding: NDArray[np.bool_] | None = None

@@ -19,7 +19,15 @@ def admit(model: ModelManifest, settings: ImageSettings, name: str, scan: Scan) 
         if scan.is_volume:
             fault = "a 3D volume, and this model reads 2D images. Give single slices"
         raise InputError(f"{name} is {fault}.")
-    if not (taught := _taught(model)):
+    taught = _taught(model)
+    own_windows = settings.use_file_window and not (settings.window or scan.is_volume)
+    from_dicom = taught or settings.modality == "CT"
+    if own_windows and from_dicom and scan.format != "DICOM" and scaling(scan, settings) != "fixed":
+        raise InputError(
+            f"{name} has no window, and this model learnt through each DICOM file's own. "
+            "Give it as DICOM."
+        )
+    if not taught:
         return
     learnt = f"this model learnt from {' and '.join(taught)}"
     if scan.modality not in _SILENT and _kind(scan.modality) not in map(_kind, taught):

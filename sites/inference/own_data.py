@@ -143,11 +143,21 @@ def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpe
     rules = [*rule.wanted, *[None] * rule.or_only]
     specs = [spec.model_copy(update={"series": each}) for each in rules]
 
-    def fit(candidate: SiteSpec) -> tuple[bool, bool, int]:
-        listing = survey(candidate, settings.task)
-        return not listing.problems, bool(candidate.series), len(listing.cases)
-
-    return max(specs, key=fit) if specs[1:] else specs[0]
+    if not specs[1:]:
+        return specs[0]
+    listings = [survey(each, settings.task) for each in specs]
+    fits = [
+        (not found.problems, bool(each.series), len(found.cases))
+        for each, found in zip(specs, listings, strict=True)
+    ]
+    best = [place for place, fit in enumerate(fits) if fit == max(fits)]
+    if any(listings[place].cases != listings[best[0]].cases for place in best):
+        names = " and ".join(repr(rules[place]) for place in best)
+        raise InputError(
+            f"{spec.path} has the series {names}, and the model learnt from each. "
+            "Choose one with --series."
+        )
+    return specs[best[0]]
 
 
 def _check_classes(

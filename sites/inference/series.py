@@ -6,7 +6,7 @@ from typing import Self
 
 from fedsim.errors import InputError, first_few
 from fedsim.export import ModelManifest
-from sites.imaging.headers import DicomHeader, best_series
+from sites.imaging.headers import DicomHeader, best_series, is_numbered
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,10 @@ class SeriesRule:
         if given:
             return cls(tuple(given), or_only=False, own=False)
         rules = list(model.files.series.values()) if model.files else []
-        return cls(tuple(dict.fromkeys(filter(None, rules))), None in rules or not rules)
+        wanted = list(dict.fromkeys(filter(None, rules)))
+        if len(wanted) > 1:  # One site's number may be another series at the next.
+            wanted = [rule for rule in wanted if not is_numbered(rule)]
+        return cls(tuple(wanted), None in rules or not wanted)
 
     def choose(self, study: Sequence[DicomHeader], *, volumes: bool) -> list[int]:
         """Places in `study`: several views, but one volume. Raises ValueError with the cause."""

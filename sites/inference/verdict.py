@@ -168,6 +168,7 @@ def _structures(here: Scores, there: Scores) -> Table:
 
 
 def _screening(scores: Scores, positive: list[str]) -> Table:
+    cut = scores["threshold"]
     row = [
         f"{scores['missed']} of {scores['positive']}",
         f"{scores['false_alarms']} of {scores['negative']}",
@@ -175,7 +176,7 @@ def _screening(scores: Scores, positive: list[str]) -> Table:
     ]
     return Table(
         f"{scores['unit'].capitalize()} with {' or '.join(positive)}, flagged from the model's own "
-        f"threshold of {scores['threshold']:.2g}",
+        f"threshold of {f'{cut:.2g}' if cut < 0.99 else f'1 - {1 - cut:.2g}'}",
         ["Missed", "False alarms", "Sensitivity in %", "Specificity in %"],
         [row],
     )

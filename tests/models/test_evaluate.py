@@ -211,3 +211,9 @@ def test_only_training_images_are_refused(command, classifier, tmp_path):
         shutil.copy(classifier.data / "east" / case.file, tmp_path / "new" / case.label)
     result = command("evaluate", classifier.model, "new", "--cache", classifier.cache)
     assert (result.code, "trained or tuned on every case" in result.err) == (2, True)
+
+
+def test_new_images_are_scored_whatever_their_folder_is_called(evaluate, classifier, tmp_path):
+    rows = write_site(tmp_path / "fresh", {"red": 10, "ash": 10})
+    result = evaluate(classifier.model, shutil.move("fresh", "north"), "--cache", classifier.cache)
+    assert result["pooled"]["n"] == len(rows)

@@ -183,3 +183,44 @@ def test_evaluate_reads_the_series_and_the_window_that_were_learnt(command, from
     write_series(tmp_path / "own/dicom/cyst/mr", voxels("cyst", 60), modality="MR")
     refused = command("evaluate", from_dicom.model, "own")
     assert (refused.code, "is MR, and this model learnt from CT" in refused.err) == (2, True)
+
+
+def test_a_series_number_becomes_its_description(export_run, tmp_path):
+    def write(folder):
+        write_studies(folder / "a", range(12))
+        (folder / "federation.toml").write_text('sites.a.series = "3"')
+
+    model = fedsim.load_model(export_run(write, VOLUME, method="simplecil").model)
+    write_series(tmp_path / "study", voxels("cyst"), 3, "native")
+    write_series(tmp_path / "study", voxels("solid"), 4, "venous")
+    assert [(row["series"], row["label"]) for row in model.predict("study")] == [
+        ("4 venous", "solid")
+    ]
+
+
+def test_values_that_are_no_hounsfield_units_get_no_ct_window(from_dicom, tmp_path):
+    values = voxels("cyst")
+    write_nifti(tmp_path / "shifted.nii", values + 1024)
+    write_nifti(tmp_path / "standard.nii", ((values - values.mean()) / values.std()).astype("f4"))
+    for row in fedsim.load_model(from_dicom.model).predict(["shifted.nii", "standard.nii"]):
+        assert "no Hounsfield units" in row["error"]
+
+
+def test_a_model_of_the_files_own_windows_refuses_a_file_without_one(export_run, tmp_path):
+    def write(folder):
+        for seed in range(12):
+            label = [*HOUNSFIELD][seed % 2]
+            tags = {
+                "Modality": "CT",
+                "PatientID": f"P{seed + 1}",
+                "WindowCenter": 0,
+                "WindowWidth": 600,
+            }
+            (folder / "a" / label).mkdir(parents=True, exist_ok=True)
+            dataset = builders.image(voxels(label, seed)[..., 0], **tags)
+            dataset.SeriesInstanceUID = f"1.2.{seed + 1}"
+            builders.save(dataset, folder / "a" / label / f"{seed}.dcm")
+
+    model = export_run(write, {"image.use_file_window": True}, method="simplecil").model
+    write_nifti(tmp_path / "flat.nii", voxels("cyst")[..., :1])
+    assert "Give it as DICOM" in fedsim.load_model(model).predict("flat.nii")[0]["error"]

@@ -38,6 +38,9 @@ CASES = [
     ({"bening": 8}, 'aliases = { benimg = "benign" }', {}, "matches no label"),
     (USUAL, "", {"image.size": 18}, "image.size=20"),
     (USUAL, "", {"volume.embedding": "random"}, "these are 2D images"),
+    (USUAL, "", {"image.modality": "MRI"}, "DICOM's code"),
+    (USUAL, "", {"image.use_file_window": "true"}, "no image is 2D DICOM"),
+    (USUAL, "", {"rotation": 2}, "back to their order"),
     (USUAL, "", {"image.window": "[40, 400]"}, "no image is in Hounsfield units"),
 ]
 
@@ -117,6 +120,16 @@ def test_a_date_that_leaves_the_order_open_is_refused(doors, tmp_path):
     write_site(tmp_path / "data/west", USUAL, "2024-01-15")
     for result in doors({"schedule": "chronological"}):
         assert (result.code, "date_order" in result.err) == (2, True)
+
+
+def test_lung_ct_is_not_blacked_out_by_the_default_window(doors, tmp_path):
+    lung = {"WindowCenter": -600, "WindowWidth": 1500, "RescaleIntercept": -700, "RescaleSlope": 1}
+    for study in range(1, 10):
+        folder = tmp_path / "data/north" / ("benign", "malignant")[study > 5] / str(study)
+        write_series(folder, study, slices=1, **lung)
+    for result in doors({}):
+        assert (result.code, "image.window=[-600, 1500]" in result.err) == (2, True)
+    assert [result.code for result in doors({"image.window": "[-600, 1500]"})] == [0, 0, 0]
 
 
 def test_ct_in_two_formats_is_refused_until_it_is_named(doors, command, quick, tmp_path, workspace):
