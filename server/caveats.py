@@ -66,7 +66,8 @@ def on_negatives(report: _Report) -> Iterator[str]:
     if not (report["details"] and (positive := report["settings"]["positive"])):
         return
     negative = first_few(report["negative"], 20) or "no class so far"
-    yield f"Counted as positive: {', '.join(positive)}. Counted as negative: {negative}."
+    yield f"Counted as positive: {', '.join(positive)}."
+    yield f"Counted as negative: {negative}."
     tested = {label for site in report["details"]["sites"].values() for label in site["confusion"]}
     if neither := sorted(tested - {*positive, *report["negative"]}):
         yield (

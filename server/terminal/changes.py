@@ -10,7 +10,10 @@ from server.reports import Report
 from server.terminal.wording import by_image, percent
 
 _SCORES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "dice": "Dice"}
-_SCREENED = {"patient_sensitivity": "Missed", "patient_specificity": "False alarms"}
+_SCREENED = {
+    "patient_sensitivity": "Screening: missed",
+    "patient_specificity": "Screening: false alarms",
+}
 _VERDICTS = {
     "better": "better",
     "worse": "worse",
@@ -22,13 +25,15 @@ _VERDICTS = {
 def print_changes(console: Console, report: Report) -> None:
     sites = report["details"]["sites"]
     compared = [name for name, site in sites.items() if site["history"]["state"] == "compared"]
-    rows = [(name, *row) for name in compared for row in _rows(report, sites[name])]
+    rows = {name: found for name in compared if (found := [*_rows(report, sites[name])])}
     if rows:
         console.print(f"\nSince each site's own turn, in %{by_image(report, compared)}")
-        table = new_table(["Site", "Score"], ["Then", "Now", "Change", "Verdict"])
-        for name, title, change in rows:
-            verdict = _VERDICTS[change["verdict"]] if change["difference"] else "level"
-            table.add_row(name, title, *_ends(change), _points(change), verdict)
+        table = new_table(["Site"], ["Then", "Now", "Change", "Verdict"])
+        for name, changes in rows.items():
+            table.add_row(name)
+            for title, change in changes:
+                verdict = _VERDICTS[change["verdict"]] if change["difference"] else "level"
+                table.add_row(f"  {title}", *_ends(change), _points(change), verdict)
         print_whole(console, table)
     if unseen := [name for name, site in sites.items() if site["history"]["state"] == "untested"]:
         console.print(f"The latest model was not tested at {first_few(unseen, 20)}.")
@@ -39,10 +44,10 @@ def _rows(report: Report, site: Report) -> Iterator[tuple[str, Report]]:
     changes, positive = site["changes"]["since_joining"], report["settings"]["positive"]
     for key, title in (_SCORES | _SCREENED).items():
         if key in changes and changes[key]["difference"] is not None:
-            yield title + (" at the threshold" if key in _SCREENED else ""), changes[key]
+            yield title, changes[key]
     for name, change in site["class_changes"]["since_joining"].items():
         if name in positive or change["verdict"] == "worse":
-            yield f"{name} answered otherwise" if "missed" in change else f"Dice of {name}", change
+            yield f"{name}: other answer" if "missed" in change else f"Dice of {name}", change
 
 
 def _ends(change: Report) -> list[str]:

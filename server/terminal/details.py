@@ -70,7 +70,7 @@ def _print_screening(console: Console, report: Report) -> None:
         return
     shown = f"{threshold:.2g}" if threshold < 0.99 else f"1 - {1 - threshold:.2g}"
     console.print(
-        f"{title}, flagged from a probability of {shown}, which found at least "
+        f"{title}, flagged from a probability of {shown},\nwhich found at least "
         f"{100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
     )
     table = new_table(["Site"], ["Missed", "False alarms", *_OF_A_CLASS])

@@ -163,7 +163,7 @@ def _over_the_run(report: Report) -> Iterator[str]:
     lowest = min((each[main] for each in ends.values()), default=None)
     worst = [f"{name} ({s['n']} test cases)" for name, s in ends.items() if s[main] == lowest]
     if len(worst) < len(ends):
-        among = " of those large enough to judge" if len(ends) < len(sites) else ""
+        among = " that can be judged" if len(ends) < len(sites) else ""
         yield f"Lowest {word}{among}: {first_few(worst)}, {percent(lowest)}%"
     if summary["clip_cosine"] is not None:
         yield f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}"
