@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import streamlit as st
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -28,11 +28,11 @@ def serve(
     workspace: Workspace, port: int, address: str = _ADDRESS, names: Sequence[str] = ()
 ) -> None:
     """`names` are further host names that a browser may reach it under."""
-    hosts = {"localhost", _host(address)}
+    named = set()
     for name in names:
         if not (host := _host(name)) or "*" in host:
             raise InputError(f"--name needs one host name, such as fedsim.example.org: '{name}'.")
-        hosts.add(host)
+        named.add(host)
     with socket.socket() as probe:
         if probe.connect_ex((_ADDRESS, port)) == 0:
             raise InputError(f"Port {port} is in use. Choose another with --port.")
@@ -42,7 +42,6 @@ def serve(
         "server.port": port,
         "server.headless": True,
         "server.fileWatcherType": "none",
-        "server.corsAllowedOrigins": origins,
         "browser.serverAddress": _ADDRESS,
         "browser.gatherUsageStats": False,
         "client.toolbarMode": "viewer",
@@ -53,7 +52,7 @@ def serve(
     }
     script = str(Path(__file__).with_name("app.py"))
     sys.argv = [script, str(workspace.folder)]
-    guard = Middleware(OwnPagesOnly, hosts - {""}, origins)
+    guard = Middleware(OwnPagesOnly, {"localhost", _host(address), *named} - {""}, origins, named)
     st.App(script, middleware=[guard]).run(config=options)
 
 
@@ -62,23 +61,33 @@ class OwnPagesOnly:
 
     Any site can point its own name at this machine, and then read the answers as its own. It cannot
     do so with an IP address. Streamlit's `server.allowedHosts` guards only the WebSocket, and its
-    check of a foreign Origin asks a service outside for this machine's address.
+    check of a foreign Origin asks a service outside for this machine's address. So it is
+    never shown an Origin.
+
+    A proxy may pass on another Host than the browser asked for, so the pages of the `named` hosts
+    are ours on any port.
     """
 
-    def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
-        self._app, self._hosts, self._origins = app, hosts, origins
+    def __init__(
+        self, app: ASGIApp, hosts: Collection[str], origins: Collection[str], named: Collection[str]
+    ) -> None:
+        self._app, self._hosts, self._origins, self._named = app, hosts, origins, named
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] != "lifespan" and not self._admits(Headers(scope=scope)):
-            app = PlainTextResponse(_REFUSAL, 403) if scope["type"] == "http" else WebSocketClose()
+        if scope["type"] != "lifespan":
+            if not self._admits(headers := MutableHeaders(scope=scope)):
+                is_page = scope["type"] == "http"
+                app = PlainTextResponse(_REFUSAL, 403) if is_page else WebSocketClose()
+            del headers["origin"]
         await app(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:
         asked = headers.get("host", "")
         own = {None, f"http://{asked}", f"https://{asked}", *self._origins}
-        host = _host(asked)
-        return headers.get("origin") in own and (host in self._hosts or _is_ip_address(host))
+        host, origin = _host(asked), headers.get("origin")
+        is_ours = origin in own or _host(origin or "") in self._named
+        return is_ours and (host in self._hosts or _is_ip_address(host))
 
 
 def _host(text: str) -> str:

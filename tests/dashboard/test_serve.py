@@ -42,6 +42,10 @@ def test_it_answers_only_its_own_names_and_pages_and_looks_nothing_up():
                 assert admitted(port, host, f"https://{host}")
                 for origin in ("http://other.example", "http://localhost:3000", "null"):
                     assert not admitted(port, host, origin)
+            for host in (f"127.0.0.1:{port}", name.lower()):  # As proxies pass it on.
+                for end in ("", ":8443", "."):
+                    assert admitted(port, host, f"https://{name.lower()}{end}")
+                assert not admitted(port, host, f"https://{name.lower()}.other.example")
             for host in (f"other.example:{port}", "localhost.other.example", "127.0.0.1.example"):
                 assert not admitted(port, host)
                 assert not admitted(port, host, f"http://{host}")
