@@ -92,11 +92,12 @@ def compare(
     request = Request(study, methods, orders, varied or [], seeds, folds)
     rows = design(request, options, federation.settings, len(federation.sites))
     tested, chosen = _score(score, rows, validation), _devices(devices)
-    labels, split = [row.label for row in rows], "validation" if validation else "test"
-    folder = to and Folder(to, federation.roster.name, rows[0].runs[0].task, labels, split)
+    jobs = plan_jobs(rows, options, federation, store, chosen[0])
+    folder = to and Folder(
+        to, [job.subject for job in jobs], "validation" if validation else "test"
+    )
     if folder:
         folder.check()
-    jobs = plan_jobs(rows, options, federation, store, chosen[0])
     if dry_run:
         display.print_plan(jobs, as_json=as_json)
         return

@@ -33,11 +33,10 @@ class _Receipt(BaseModel):
 class Folder:
     """A comparison with more seeds or more rows is still the same one."""
 
-    def __init__(
-        self, path: Path, federation: str, task: str, rows: Iterable[str], split: str
-    ) -> None:
+    def __init__(self, path: Path, runs: Iterable[str], split: str) -> None:
+        """`runs` are fingerprints, each of a planned run's settings and data."""
         self.path = path.expanduser()
-        self._subject = [f"data {federation}", f"{task} {split}", *(f"row {row}" for row in rows)]
+        self._subject = [split, *runs]
 
     def check(self) -> list[str]:
         """Refuse a folder where something would be lost. Gives the digests of the files there."""
@@ -54,8 +53,8 @@ class Folder:
             )
         if there and not set(receipt.subject) <= set(self._subject):
             raise InputError(
-                f"{self.path} holds another comparison. Delete its files, or give --to another "
-                "folder."
+                f"{self.path} holds another comparison: of other settings or data, or with seeds "
+                "or rows that this one lacks. Delete its files, or give --to another folder."
             )
         return list(there.values())
 

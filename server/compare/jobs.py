@@ -26,6 +26,8 @@ class Job:
     run: str | None
     """One with these very settings, data and software, if there is any."""
     finished: bool
+    subject: str
+    """A fingerprint of its settings and its data."""
 
     @property
     def title(self) -> str:
@@ -67,7 +69,12 @@ def plan_jobs(
             best = max(usable, key=lambda run: run.status == "finished", default=None)
             own = options.model_copy(update={"values": flatten(record), "preset": None})
             finished = best is not None and best.status == "finished"
-            jobs.append(Job(row.label, settings, own, best.id if best else None, finished))
+            data = {
+                name: [site.data, site.grouping, site.group, str(site.joined)]
+                for name, site in sites.items()
+            }
+            subject = fingerprint(record, data)
+            jobs.append(Job(row.label, settings, own, best.id if best else None, finished, subject))
     return jobs
 
 

@@ -149,7 +149,6 @@ def test_a_mistake_in_an_own_method_is_named_and_stops_no_other(
 
 def test_the_files_say_which_runs_pair(compare, tmp_path):
     asked = ("--methods", "simplecil", "--seeds", "4,", "--folds", "2", "--score", "seconds")
-    asked += ("--set", "min_class_size=1")
     text = compare(*asked, "--vary", "split.seed=0,1", "--to", "out").out
     assert "2-fold cross-validation" in text
     assert "No run of 'simplecil, split.seed=1' pairs" in text
@@ -217,7 +216,6 @@ def test_the_ablation_of_dcrm_vit_trains_seven_different_models(compare):
 
 def test_a_setting_goes_to_the_methods_that_have_it(compare):
     asked = ("--methods", "simplecil,fedavg", "--orders", "listed,reverse", "--folds", "2")
-    asked += ("--set", "min_class_size=1")
     plan = compare(*asked, "--vary", "lora.rank=2,4", "--dry-run", "--json")
     rows = ["simplecil, listed", "simplecil, reverse", "fedavg, lora.rank=2", "fedavg, lora.rank=4"]
     assert [job["row"] for job in plan] == rows * 2
@@ -263,7 +261,7 @@ def test_rows_that_are_split_by_image_are_named(compare, tmp_path):
         assert [line["split_by_image"] for line in csv.DictReader(lines)] == ["0", "1"]
 
 
-def test_files_replace_only_those_of_the_same_comparison(compare, tmp_path):
+def test_files_replace_only_those_of_the_same_comparison(compare, pair, tmp_path):
     asked, out = ("--methods", "simplecil", "--to", "out", "--seeds"), tmp_path / "out"
     out.mkdir()
     (out / "comparison.md").write_text("My notes")
@@ -271,7 +269,14 @@ def test_files_replace_only_those_of_the_same_comparison(compare, tmp_path):
     (out / "comparison.md").rename(out / "notes.md")
     compare(*asked, "1")
     compare(*asked, "2")
-    assert "another comparison" in compare(*asked, "2", "--validation", code=2).err
+    for other in (["1"], ["2", "--validation"], ["2", "--set", "split.test=0.3"]):
+        assert "another comparison" in compare(*asked, *other, code=2).err
+    compare(*asked, "2", "--orders", "chronological,reverse", "--dry-run")
+    table = pair / "north" / "labels.csv"
+    original = table.read_bytes()
+    table.write_bytes(original.replace(b",pale,", b",grey,", 1))
+    assert "another comparison" in compare(*asked, "2", code=2).err
+    table.write_bytes(original)
     (out / "comparison.tex").write_text("Edited for the paper")
     assert "holds comparison.tex," in compare(*asked, "2", code=2).err
     assert len(json.loads((out / "comparison.json").read_text())["rows"][0]["runs"]) == 2
