@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
 """Those that name weights either on a hub or on this machine's disk."""
+_TOP_BLOCKS = "backbone.top_blocks"
 _TOKENS = re.compile(r"""#.*|'[^']*'|"(?:\\.|[^"\\])*"?""")
 # No name or path holds a tab or a line break, so "D:\new\table" can only be a mistake.
 _MEANT_ESCAPES = re.compile(r'\\(?:[\\"]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})')
@@ -120,10 +121,12 @@ def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Sett
         raise InputError(
             f"In the method '{method}' all sites train at once. Give --schedule joint."
         )
-    refuse_idle(
-        idle_settings(chosen, settings, known),
-        {key: given[key] for key in sorted(given_keys(given))},
-    )
+    idle = idle_settings(chosen, settings, known)
+    refuse_idle(idle, {key: given[key] for key in sorted(given_keys(given))})
+    if _TOP_BLOCKS in idle and _TOP_BLOCKS not in given:
+        # A preset's could be more than the backbone has, and nobody may give a lower one.
+        backbone = settings.backbone.model_copy(update={"top_blocks": None})
+        return settings.model_copy(update={"backbone": backbone})
     return settings
 
 

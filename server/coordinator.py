@@ -10,10 +10,11 @@ from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import first_few
 from fedsim.methods import build_method
-from fedsim.overrides import given_keys, resolve_settings
+from fedsim.overrides import resolve_settings
 from server import checks
 from server.errors import AbsentError, failure_error
 from server.messenger import Messenger
+from server.options import Options
 from server.plan import Plan
 from server.progress import Listener
 from server.schedules import Roster, order_sites
@@ -55,7 +56,7 @@ def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> Non
     new = {name: site for name, site in sites.items() if name not in plan.sites}
     trimmed = {name: site for name, site in sites.items() if site.data != data.get(name, site.data)}
     if new or trimmed:
-        given = () if run.sites else given_keys(run.options["values"])
+        given = () if run.sites else Options.model_validate(run.options).given
         ordered = roster.ordered or bool(run.sites)
         everyone = plan.sites | sites
         check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)

@@ -6,7 +6,7 @@ It is the one part of the server that may import `sites`. The two still meet onl
 import shutil
 import threading
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +16,7 @@ from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.methods import build_method, method_type
-from fedsim.overrides import given_keys, overruled
-from fedsim.protocol import Description, Failure
+from fedsim.protocol import Description, Failure, Holdings
 from server.errors import OLDER_READING, failure_error
 from server.options import Options
 from server.plan import Plan
@@ -74,13 +73,35 @@ class Embedded:
         from sites.site import described, release_backbone
 
         holdings = self._admit(self.sites, settings, Listener()).holdings
-        check_federation(holdings, settings, ordered=self.roster.ordered, given=given)
-        joined = {name: site.joined for name, site in holdings.items()}
-        order_sites(settings.schedule, self.roster, joined, settings.seed)
+        self._check(holdings, settings, given)
         try:
             return {name: described(site, settings, device) for name, site in holdings.items()}
         finally:
             release_backbone()
+
+    def check_apart(self, settings: Settings, given: Collection[str]) -> None:
+        """Raise what a deployed run would, and for the copies that its sites could not find.
+
+        Each of them splits alone, and has a cache of its own.
+        """
+        from sites.gate import admit
+
+        together = self._admit(self.sites, settings, Listener())
+        together.log_warnings()
+        holdings, sides = {}, {}
+        for name, site in together.sites.items():
+            alone = admit([site], settings, None, whole=False)
+            holdings |= alone.holdings
+            sides |= {(name, case.file): case.split for case in alone.manifests[name].cases}
+        self._check(holdings, settings, given)
+        groups = ([place for place in group if place in sides] for group in together.copies)
+        if torn := [group for group in groups if len({sides[place] for place in group}) > 1]:
+            named = [" = ".join(f"{p.site}/{p.file} ({sides[p]})" for p in g[:3]) for g in torn]
+            raise InputError(
+                "Deployed sites split alone, so copies of one picture would lie on different "
+                f"sides and inflate the scores: {first_few(named)}. Keep each picture at one "
+                "site. 'fedsim check' finds the copies."
+            )
 
     def files_outside(self, settings: Settings) -> dict[str, Path]:
         """For each site that has any: one of its files that does not lie in its own folder."""
@@ -163,12 +184,15 @@ class Embedded:
             admission = self._admit(new, settings, listener, kept, whole=not known)
             admission.log_warnings()
             if not known:
-                asked, ordered = Options.model_validate(run.options), self.roster.ordered
-                values = overruled(self.settings, asked.values, asked.preset or "default")
-                check_federation(
-                    admission.holdings, settings, ordered=ordered, given=given_keys(values)
-                )
+                self._check(admission.holdings, settings, Options.model_validate(run.options).given)
             admission.keep(self.cache, run.id)
+
+    def _check(
+        self, holdings: Mapping[str, Holdings], settings: Settings, given: Collection[str]
+    ) -> None:
+        check_federation(holdings, settings, ordered=self.roster.ordered, given=given)
+        joined = {name: site.joined for name, site in holdings.items()}
+        order_sites(settings.schedule, self.roster, joined, settings.seed)
 
     def _admit(
         self,

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 from fedsim.admission import idle_absence
 from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError
-from fedsim.overrides import flatten, given_keys, overruled, preset_values, resolve_settings
+from fedsim.overrides import acting, flatten, given_keys, overruled, preset_values, resolve_settings
 from server.checks import check_deployable
 from server.embedded import Embedded, forget_run
 from server.errors import DivergedError, can_resume
@@ -95,8 +95,8 @@ def resume(
             return run_id
         if not can_resume(run.error):
             raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
-        own = moved(own, options)
-        runtime, settings = _prepare(workspace, run_id, own, listener, open_runtime)
+        runtime, settings = _prepare(workspace, run_id, moved(own, options), listener, open_runtime)
+        own = moved(Options.model_validate(workspace.load(run_id).options), options)
         _refuse_changes(run_id, settings, own.demo, options)
         changes = {key: options.values[key] for key in _CHANGEABLE if key in options.values}
         settings = resolve_settings(flatten(settings.model_dump()) | changes)
@@ -139,21 +139,27 @@ def _prepare(
         settings = resolve_settings(run.settings)
     else:
         preset = options.preset or "default"
-        settings = resolve_settings(overruled(runtime.settings, options.values, preset), preset)
+        values = overruled(runtime.settings, options.values, preset)
+        settings = resolve_settings(values, preset)
         for key in given_keys(options.values) & {*_CHANGEABLE} if not options.superlink else ():
             raise InputError(idle_absence(key))
     if not isinstance(runtime, Embedded):
         check_deployable(settings)
     if run.settings:
         return runtime.only(run.federation["sites"]), settings
-    roster = runtime.roster.model_dump()
-    workspace.update(run_id, settings=settings.model_dump(mode="json"), federation=roster)
+    workspace.update(
+        run_id,
+        options=options.model_copy(update={"given": sorted(given_keys(values))}).record(),
+        settings=settings.model_dump(mode="json"),
+        federation=runtime.roster.model_dump(),
+    )
     return runtime, settings
 
 
 def _refuse_changes(run_id: str, settings: Settings, demo: str | None, options: Options) -> None:
     own = flatten(settings.model_dump())
-    preset = {k: v for k, v in preset_values(options.preset or "default").items() if k in own}
+    used = acting(own)
+    preset = {k: v for k, v in preset_values(options.preset or "default").items() if k in used}
     asked = flatten(resolve_settings(own | preset | options.values).model_dump())
     own["demo"], asked["demo"] = demo, options.demo or demo
     for name, value in own.items():

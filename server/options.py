@@ -23,6 +23,11 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     """HOST:PORT, or a deployment's folder. None for the embedded runtime."""
     guests: dict[str, Path] = {}
     """Sites that have joined from folders outside the federation's."""
+    given: list[str] = []
+    """The settings that must act: `values`, and those of the federation's or deployment's file.
+
+    They are filled in when the run's settings are worked out.
+    """
 
     @classmethod
     def gather(

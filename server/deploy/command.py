@@ -57,7 +57,8 @@ def init(
     data: Annotated[
         Path | None,
         Option(
-            metavar="DIR", help="In place of --site: take sites and settings from a federation."
+            metavar="DIR",
+            help="In place of --site: check a federation, and take its sites and settings.",
         ),
     ] = None,
     assignments: SetOption = None,
@@ -75,9 +76,9 @@ def init(
     if bool(sites) == bool(data):
         raise InputError("Name the hospitals either with --site, once for each, or with --data.")
     if data:
-        plan = Plan.of_federation(
-            Options(data=_outside(data, folder), values=_settings(assignments))
-        )
+        options = Options(data=_outside(data, folder), values=_settings(assignments))
+        plan = Plan.of_federation(options)
+        plan.check_data(options)
     else:
         plan = Plan.of_names(folder.resolve().name, sites or [], _settings(assignments))
     kits = initialise(folder, plan, address, control_port, with_keys=not own_keys)

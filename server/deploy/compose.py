@@ -39,6 +39,7 @@ def write_project(options: Options, folder: Path) -> Plan:
             f"Site '{site}' has files outside its folder, such as {file}, and its container would "
             "see only that folder. Copy them into it, and name the copies in its table."
         )
+    plan.check_data(options)
     specs, hospitals = {}, []
     for site, service in zip(plan.roster.sites, _services(plan), strict=True):
         specs[site], mounts = _contained_site(plan, site)

@@ -89,7 +89,11 @@ def add_site(
     line = _read_public_key(key_file) if key_file else ""
     with deployment.changing() as record:
         if site in record.sites and not line:
-            raise InputError(f"'{site}' is a site already. To enter or change its key, give --key.")
+            flag = " --replace" if record.sites[site] else ""
+            raise InputError(
+                f"'{site}' is a site already, and has its kit. To give it a key, run 'fedsim site "
+                f"key KIT{flag} > site.pub' on that kit, then this with only --key site.pub."
+            )
         awaited = [name for name, key in record.sites.items() if not key]
         if line and site not in record.sites and (meant := _nearest(site, awaited)):
             raise InputError(

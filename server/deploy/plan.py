@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from fedsim.errors import InputError
-from fedsim.overrides import flatten, resolve_settings
+from fedsim.overrides import flatten, given_keys, overruled, resolve_settings
 from fedsim.protocol import Name
 from fedsim.wire import named_models
 from server.checks import check_deployable
@@ -34,7 +34,7 @@ class Plan(BaseModel, frozen=True):
             site.name: site.model_dump(mode="json", exclude_defaults=True, exclude={"peers"})
             for site in found.sites
         }
-        return cls._settled(found.roster, specs, found.settings | options.values)
+        return cls._settled(found.roster, specs, overruled(found.settings, options.values))
 
     @classmethod
     def of_names(cls, title: str, names: Sequence[str], settings: Mapping[str, Any]) -> Self:
@@ -51,6 +51,15 @@ class Plan(BaseModel, frozen=True):
     ) -> Self:
         check_deployable(resolve_settings(settings))
         return cls(roster=roster, specs=specs, settings=dict(settings), models=models_of(settings))
+
+    def check_data(self, options: Options) -> None:
+        """Read the images, while every site's folder is at hand. No backbone is needed."""
+        settings = resolve_settings(self.settings)
+        try:
+            Embedded.open(options).check_apart(settings, given_keys(self.settings))
+        except InputError as error:
+            error.add_note("Nothing was written. Here any setting, such as task, goes in --set.")
+            raise
 
     def data(self, site: str) -> Path:
         return Path(self.specs[site]["path"])

@@ -44,6 +44,13 @@ class _Remote:
             )
         return self
 
+    def _say_what_is_unseen(self, listener: Listener) -> None:
+        if len(self.roster.sites) > 1:
+            listener.note(
+                "Sites cannot see each other's images, so this run cannot look for copies between "
+                "them. One site may be tested on a picture that another trained on."
+            )
+
 
 @dataclass(frozen=True)
 class OnGrid(_Remote):
@@ -58,6 +65,7 @@ class OnGrid(_Remote):
     def run(
         self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
     ) -> None:
+        self._say_what_is_unseen(listener)
         self.drive(workspace, run_id, listener)
 
 
@@ -93,6 +101,7 @@ class Deployed(_Remote):
                 f"No key has been entered for {first_few(self.keyless)}. A site can connect "
                 "once you have entered its key with 'fedsim deploy add --key'."
             )
+        self._say_what_is_unseen(listener)
         fruitless = 0
         while True:
             before = _steps(workspace, run_id)

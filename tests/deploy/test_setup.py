@@ -1,9 +1,14 @@
 """`fedsim deploy`: the files that it writes, and what it refuses."""
 
+import csv
 import json
 import os
+import re
+import shutil
 import socket
 import tomllib
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -17,18 +22,23 @@ from fedsim import keys
 from fedsim.config import Settings
 from fedsim.errors import InputError
 from fedsim.processes import free_port
+from server import launch
+from server.app import create_app as create_server
 from server.deploy.attempt import AbandonedError, Attempt
 from server.deploy.compose import demo_project
 from server.deploy.control import FLOWER_APP
 from server.deploy.deployment import Deployment
 from server.deploy.plan import Plan
-from server.deploy.runtime import Deployed
+from server.deploy.runtime import Deployed, OnGrid
 from server.embedded import Embedded
+from server.local_grid import run_locally
 from server.options import Options
 from server.progress import Listener
 from server.store.workspace import Workspace
+from sites.app import create_app as create_client
 from sites.datasets.hospitals import HOSPITALS
 from sites.node.kit import Kit
+from sites.site import release_backbone
 from tests.helpers import ROOT, set_flags, start_python, write_site, write_table
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
@@ -97,6 +107,8 @@ def test_each_hospital_makes_its_own_key(command, tmp_path, flags):
     line = command("site", "key", "trial/kits/a").out
     assert command("site", "key", "trial/kits/a").out == line
     Path("a.pub").write_text(line, encoding="utf-16")
+    again = command("deploy", "add", "trial", "west", "--make-keys")
+    assert (again.code, "fedsim site key KIT > site.pub" in again.err) == (2, True)
     mistyped = command("deploy", "add", "trial", "Wesst", "--key", "a.pub")
     assert (mistyped.code, "Did you mean 'west'" in mistyped.err) == (2, True)
     assert command("deploy", "add", "trial", "a", "--key", "a.pub").code == 0
@@ -214,7 +226,7 @@ def test_the_repositorys_compose_files_are_the_generated_ones():
 @pytest.mark.skipif(os.name == "nt", reason="the names cannot be folders there")
 def test_a_users_compose_file_mounts_each_sites_data_at_that_site_alone(command, tiny, tmp_path):
     for name in ODD_NAMES:
-        write_site(tmp_path / "mine" / name, {"red": 1})
+        write_site(tmp_path / "mine" / name, {"red": 10, "green": 10})
     assert command("deploy", "compose", "mine", *set_flags(tiny)).code == 0
     out = tmp_path / "fedsim-compose"
     services = yaml.safe_load((out / "compose.yaml").read_text(encoding="utf-8"))["services"]
@@ -244,7 +256,7 @@ def test_a_compose_project_starts_anew_only_once_its_data_has_changed(command, f
 
     first, table = written(), federation / "north" / "labels.csv"
     assert written() == first
-    table.write_text(table.read_text().replace("red", "green", 1))
+    table.write_text(table.read_text().replace(",red,", ",green,", 1))
     assert not set(written()) & set(first)
 
 
@@ -255,6 +267,64 @@ def test_files_that_a_container_would_not_see_are_refused(command, federation, t
     refused = command("deploy", "compose", federation)
     assert (refused.code, "Site 'west' has files outside" in refused.err) == (2, True)
     assert not Path("fedsim-compose").exists()
+
+
+@pytest.fixture(params=[["compose", "--to", "out"], ["init", "out", "--address", "a:1", "--data"]])
+def deploy(request, command, federation):
+    """Each command that has every site's folder."""
+    return lambda *flags: command("deploy", *request.param, federation, *flags)
+
+
+def test_copies_that_sites_would_put_on_different_sides_are_refused(deploy, federation):
+    rows = write_site(federation / "west", {"red": 12})
+    for row in rows:
+        shutil.copy(federation / "north" / row["file"], federation / "west" / row["file"])
+        row["patient_id"] += "-other"
+    write_table(federation / "west" / "labels.csv", rows)
+    refused = deploy()
+    assert (refused.code, "Keep each picture at one site" in refused.err) == (2, True)
+    assert re.search(r"north/(\S+) \((\w+)\) = west/\1 \((?!\2)", refused.err)
+    assert not Path("out").exists()
+    for site in ("north", "west"):
+        with (federation / site / "labels.csv").open(encoding="utf-8") as table:
+            rows = list(csv.DictReader(table))
+        sides = cycle(["train", "train", "train", "train", "validation", "test"])
+        write_table(
+            federation / site / "labels.csv", [row | {"split": next(sides)} for row in rows]
+        )
+    assert deploy().code == 0
+
+
+def test_settings_are_held_against_the_data_as_in_a_run(deploy, federation):
+    assert "positive names 'rde'" in deploy("--set", "positive=rde").err
+    (federation / "federation.toml").write_text("[settings]\nimage.window = [40, 400]")
+    assert "image.window would do nothing" in deploy().err
+    (federation / "federation.toml").write_text("[settings]\ntrain.epochs = 2")
+    assert deploy("--set", "method=simplecil", "--set", "backbone.name=not/fetched").code == 0
+
+
+def test_a_deployed_run_refuses_the_deployments_idle_settings_too(
+    command, federation, tiny, workspace, tmp_path
+):
+    names, flags = ("north", "east"), set_flags(tiny | {"image.window": [40, 400]})
+    sites = [word for name in names for word in ("--site", name)]
+    assert command("deploy", "init", "trial", *sites, "--address", "a:1", *flags).code == 0
+    nodes = {
+        site.name: {"site": site.model_dump_json(), "cache": str(tmp_path), "device": "cpu"}
+        for site in Embedded.open(Options(data=federation)).only(list(names)).sites
+    }
+
+    def drive(store, run_id, listener):
+        config = {"workspace": str(store.folder), "run": run_id}
+        run_locally(create_server(listener), create_client(lambda *_: None), nodes, config)
+
+    heard, listener = [], Listener()
+    listener.note = heard.append
+    options, runtime = Options(superlink=str(tmp_path / "trial")), partial(OnGrid.open, drive)
+    with pytest.raises(InputError, match=r"image\.window would do nothing"):
+        launch.start(Workspace(workspace), options, "auto", listener, runtime)
+    release_backbone()
+    assert "cannot look for copies between them" in heard[0]
 
 
 def test_outside_calls_are_off_even_where_the_environment_turns_them_on(monkeypatch):

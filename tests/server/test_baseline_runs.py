@@ -7,6 +7,7 @@ import pytest
 
 from fedsim.errors import InputError
 from fedsim.methods import METHODS
+from fedsim.overrides import resolve_settings
 from server import launch
 from server.deploy.runtime import OnGrid
 from server.options import Options
@@ -16,6 +17,7 @@ from tests.helpers import (
     artefact,
     for_method,
     outcome,
+    set_flags,
     write_masked_federation,
     write_site,
     write_table,
@@ -79,3 +81,11 @@ def test_pooled_is_refused_where_the_sites_run_elsewhere(federation, workspace):
     elsewhere = partial(OnGrid.open, lambda *_: pytest.fail("the sites were asked"))
     with pytest.raises(InputError, match="only a simulation"):
         launch.start(Workspace(workspace), options, "cpu", Listener(), elsewhere)
+
+
+def test_a_presets_top_blocks_is_dropped_where_it_is_idle(simulate, command, federation, tiny):
+    assert resolve_settings({}, "paper").backbone.top_blocks == 12
+    report = simulate(federation, method="simplecil", preset="paper")
+    assert report["settings"]["backbone"]["top_blocks"] is None
+    flags = set_flags(for_method(tiny, "simplecil"))
+    assert command("run", "--resume", "--preset", "paper", *flags).code == 0
