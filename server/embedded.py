@@ -88,7 +88,8 @@ class Embedded:
 
         together = self._admit(self.sites, settings, Listener())
         together.log_warnings()
-        holdings, sides = {}, {}
+        holdings: dict[str, Holdings] = {}
+        sides: dict[tuple[str, str], str | None] = {}
         for name, site in together.sites.items():
             alone = admit([site], settings, None, whole=False)
             holdings |= alone.holdings
