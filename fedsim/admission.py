@@ -276,7 +276,7 @@ def _unknown_classes(sites: Sites, newcomers: Sites, settings: Settings) -> Iter
         apart = {one for one in known if all(one in site.classes for site in fluent)}
         if any(map(means_any_cancer, settings.positive)):
             apart = set()
-        known -= set(filter(may_be_cancer, known - apart))
+        known -= {one for one in known - apart if may_be_cancer(one)}
         known -= {one for one in known for name in settings.positive if nearly_identical(one, name)}
     for name, site in newcomers.items():
         if unknown := undeclared(site.classes, known, settings):
