@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedsim.api import load_model, simulate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["__version__", "load_model", "simulate"]
 
 # These libraries read their switches once, at import, and every package here imports this first.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from fedsim.admission import MOST_CLASSES
+from fedsim.admission.vocabulary import abbreviates, nearly_identical
 from fedsim.errors import first_few
-from fedsim.vocabulary import abbreviates, nearly_identical
 from sites.check.findings import SiteFindings
 from sites.splits.sides import Place
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsim.admission import undeclared
+from fedsim.admission.vocabulary import codes_among_names
 from fedsim.config import Settings
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.export import ModelManifest
-from fedsim.vocabulary import codes_among_names
 from sites import gate
 from sites.cache_folder import cache_path
 from sites.case import Case

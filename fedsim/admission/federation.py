@@ -1,38 +1,15 @@
-"""The rules by which sites are let into a run, judged from what they say of their data.
+"""Hold a federation against all the rules. Those about images and settings are here too."""
 
-The server holds every run against them before any training, and `fedsim check` does the same.
-"""
-
-import json
 import re
-import shlex
-from collections.abc import Collection, Iterator, Mapping
-from itertools import combinations, permutations
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from itertools import combinations
 
+from fedsim.admission.labels import label_refusals
+from fedsim.admission.refusal import Refusal, Sites
 from fedsim.config import Settings
-from fedsim.errors import InputError, first_few, suggest
+from fedsim.errors import InputError, first_few
 from fedsim.overrides import flatten
-from fedsim.protocol import SOLE_STRUCTURE, Holdings, SplitName
-from fedsim.vocabulary import (
-    codes_among_names,
-    is_unnamed,
-    may_be_cancer,
-    means_any_cancer,
-    nearly_identical,
-)
-
-Sites = Mapping[str, Holdings]
-
-MOST_CLASSES = 400
-"""A reply holds some kilobytes of counts for each, and has only so much room."""
-
-
-class Refusal(NamedTuple):
-    kind: str
-    text: str
-    sites: tuple[str, ...] = ()
-    """Those that it concerns, unless that is all of them."""
+from fedsim.protocol import SplitName
 
 
 def check_federation(
@@ -71,13 +48,7 @@ def refusals(
         yield from _ambiguous_order(sites)
     if not complete:
         return
-    labels = {label for site in sites.values() for label in site.classes}
-    if settings.task == "segmentation":
-        yield from [*_structures(sites, labels)] or _mask_values(sites, newcomers)
-    else:
-        yield from _classes(labels)
-        named = [*_codes(sites, newcomers)] or [*_named_classes(settings, labels)]
-        yield from named or _unknown_classes(sites, newcomers, settings)
+    yield from label_refusals(sites, newcomers, settings)
     for name in settings.subgroups:
         if not any(name in site.subgroups for site in sites.values()):
             yield Refusal(
@@ -96,33 +67,6 @@ def idle_absence(key: str) -> str:
     return (
         f"The setting {key} would do nothing: in a simulation no site stays away. "
         "Leave it out, or run with --superlink."
-    )
-
-
-def too_many_classes(where: str, labels: Collection[str]) -> str:
-    return (
-        f"{where} has {len(labels):,} classes ({first_few(sorted(labels), 3)}), and a model learns "
-        f"{MOST_CLASSES} at most. Check that the labels are read from the right column or folders, "
-        "or join classes under [aliases] in federation.toml."
-    )
-
-
-def undeclared(labels: Collection[str], known: Collection[str], settings: Settings) -> list[str]:
-    """Those that a model of the `known` classes could count neither as cancer nor as none."""
-    said = {*known, *settings.positive, *settings.negative}
-    return sorted({*labels} - said) if settings.positive else []
-
-
-def undeclared_advice(site: str, labels: list[str], settings: Settings) -> str:
-    def listed(names: Collection[str]) -> str:
-        return json.dumps([*names, *labels], ensure_ascii=False)
-
-    return (
-        f"Nothing says whether {first_few(repr(label) for label in labels)} at {site} is "
-        "malignant, and cancers must not count as healthy. If it is another name for a class, "
-        "say so under [aliases] in federation.toml. Otherwise name it, as in "
-        f"--set {shlex.quote(f'positive={listed(settings.positive)}')} or "
-        f"--set {shlex.quote(f'negative={listed(settings.negative)}')}."
     )
 
 
@@ -195,92 +139,6 @@ def _ambiguous_order(sites: Sites) -> Iterator[Refusal]:
                     "federation.toml.",
                     (site.site,),
                 )
-
-
-def _structures(sites: Sites, labels: set[str]) -> Iterator[Refusal]:
-    if SOLE_STRUCTURE in labels and len(labels) > 1:
-        sole = [name for name, site in sites.items() if SOLE_STRUCTURE in site.classes]
-        yield Refusal(
-            "classes",
-            f"The masks at {first_few(sole)} hold one structure, and those elsewhere hold "
-            f"{first_few(sorted(labels - {SOLE_STRUCTURE}))}. Say which values are the same "
-            "structure, under [structures] in federation.toml, as in lesion = [1, 255].",
-        )
-
-
-def _mask_values(sites: Sites, newcomers: Sites) -> Iterator[Refusal]:
-    """Structures match by name, and one that has none is called by its value."""
-    for name, site in sites.items():
-        values = set(filter(is_unnamed, site.classes))
-        for other in sites.values() if values else ():
-            if values.isdisjoint(other.classes) and {name, other.site} & newcomers.keys():
-                yield Refusal(
-                    "classes",
-                    f"The masks at {name} hold the values {first_few(sorted(values))}, and those "
-                    f"at {other.site} hold {first_few(other.classes)}. Say which structure each "
-                    "value is, under [structures] in federation.toml, as in liver = [1, 128].",
-                    (name,),
-                )
-                break
-
-
-def _classes(labels: set[str]) -> Iterator[Refusal]:
-    if len(labels) == 1:
-        yield Refusal(
-            "classes",
-            f"Every case has the label '{min(labels)}', so there is nothing to tell apart. "
-            "Check the label column, or the class folders.",
-        )
-    if len(labels) > MOST_CLASSES:
-        yield Refusal("classes", too_many_classes("The federation", labels))
-
-
-def _codes(sites: Sites, newcomers: Sites) -> Iterator[Refusal]:
-    coded = {}
-    for site, other in permutations(sites.values(), 2):
-        apart = site.group and other.group and site.group != other.group
-        meet = not apart and {site.site, other.site} & newcomers.keys()
-        if meet and (codes := codes_among_names(site.classes, other.classes)):
-            coded[site.site] = (
-                f"{site.site} has the codes {first_few(codes)} where {other.site} has names, such "
-                f"as {first_few(other.classes, 3)}. Say what each code means, under "
-                f'[sites.{site.site}.aliases] in federation.toml, as in "{codes[0]}" = "its name".'
-            )
-    yield from (Refusal("classes", text, (name,)) for name, text in coded.items())
-
-
-def _named_classes(settings: Settings, labels: set[str]) -> Iterator[Refusal]:
-    positive, negative = set(settings.positive), set(settings.negative)
-    for key, names in (("positive", positive), ("negative", negative)):
-        for name in sorted(names - labels):
-            yield Refusal(
-                "settings",
-                f"{key} names '{name}', which is no class. {suggest(name, labels)} "
-                f"""Several go in a list: --set '{key}=["a", "b"]'.""",
-            )
-    if both := sorted(positive & negative):
-        yield Refusal("settings", f"Both positive and negative name {first_few(both)}. Choose one.")
-    if positive and labels <= positive:
-        yield Refusal("settings", "positive names every class. Leave out those not malignant.")
-
-
-def _unknown_classes(sites: Sites, newcomers: Sites, settings: Settings) -> Iterator[Refusal]:
-    known = {
-        label for name, site in sites.items() if name not in newcomers for label in site.classes
-    }
-    if not known:
-        # A site that calls cancer what the run calls it means something else by its other names.
-        fluent = [site for site in sites.values() if site.classes.keys() & settings.positive]
-        known = {label for site in fluent for label in site.classes}
-        # Even so, a cancer is negative only if all of them set it apart from a particular one.
-        apart = {one for one in known if all(one in site.classes for site in fluent)}
-        if any(map(means_any_cancer, settings.positive)):
-            apart = set()
-        known -= {one for one in known - apart if may_be_cancer(one)}
-        known -= {one for one in known for name in settings.positive if nearly_identical(one, name)}
-    for name, site in newcomers.items():
-        if unknown := undeclared(site.classes, known, settings):
-            yield Refusal("classes", undeclared_advice(name, unknown, settings), (name,))
 
 
 def _idle(sites: Sites, settings: Settings) -> dict[str, str]:

@@ -1,0 +1,18 @@
+"""The rules by which sites are let into a run, judged from what they say of their data.
+
+The server holds every run against them before any training, and `fedsim check` does the same.
+"""
+
+from fedsim.admission.federation import check_federation, idle_absence, refusals
+from fedsim.admission.labels import MOST_CLASSES, too_many_classes, undeclared
+from fedsim.admission.refusal import Refusal
+
+__all__ = [
+    "MOST_CLASSES",
+    "Refusal",
+    "check_federation",
+    "idle_absence",
+    "refusals",
+    "too_many_classes",
+    "undeclared",
+]
