@@ -45,8 +45,8 @@ def test_its_model_gives_the_same_answers(expected):
 
 def test_its_workspace_gives_the_same_report_and_model(command, expected):
     report = json.loads(command("report", "--json").out)
-    # Its eight test patients are too few for an interval.
-    expected["report"]["summary"]["intervals"] = dict.fromkeys(report["summary"]["intervals"])
+    if report["stages"][-1]["pooled"]["n"] < 10:  # Up to 0.2, so few patients had intervals too.
+        expected["report"]["summary"]["intervals"] = dict.fromkeys(report["summary"]["intervals"])
     check_kept(report, expected["report"])
     assert expected["report"]["run"] in command("runs").out
     assert command("export", "--to", "again").code == 0
