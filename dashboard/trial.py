@@ -11,6 +11,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences, Swatch, Table
 from dashboard.colours import hospitals
+from dashboard.reading import is_alone
 from dashboard.runs import Runs
 from dashboard.screen import draw
 from dashboard.wording import amount, listed
@@ -38,7 +39,7 @@ _NO_MODEL = (
 
 
 def try_an_image(runs: Runs, report: Report) -> None:
-    if report["method"] == "local":
+    if is_alone(report):
         draw([Notice("info", _NO_MODEL)])
         return
     if report["status"] != "finished":

@@ -4,7 +4,6 @@ import logging
 import os
 import pkgutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -91,13 +90,6 @@ def bypass_proxy_on_loopback() -> None:
     given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = f"{given},{LOOPBACK}" if given else LOOPBACK
     os.environ.update(no_proxy=given if given == "*" else hosts)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        port: int = probe.getsockname()[1]
-    return port
 
 
 def _take_tether() -> int:

@@ -9,6 +9,7 @@ from fedsim.model.familiarity import THRESHOLD
 from server.lineage import origin
 from server.reports import Report
 from server.terminal.details import with_interval
+from server.terminal.wording import fold_name
 
 _SCORES = {
     "classification": {
@@ -30,7 +31,7 @@ def _about(export: Export, report: Report) -> list[str]:
     own, run = export.manifest, export.settings
     kind = "3D volumes" if own.is_volume else "2D images"
     task = "Outlines {} in {}" if report["task"] == "segmentation" else "Sorts {1} into {0}"
-    fold = report["fold"] and "fold {number} of {of}".format(**report["fold"])
+    fold = fold_name(report)
     file = "scan.nii.gz" if own.is_volume else "image.png"
     return [
         f"# Model of {_text(report['federation'])}" + (f", {fold}" if fold else ""),

@@ -48,8 +48,8 @@ def picture_of(scan: Scan) -> Picture:
         pixels = pixels[..., :1]  # A grey picture is the same picture when it is saved in colour.
     digest = hashlib.sha256(str(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels).data)
-    planes = _planes(pixels)
-    return Picture(digest.hexdigest(), _sketch(planes).hex(), _tones(planes[0]).hex())
+    greys = [_grey(plane, grid) for plane in _planes(pixels) for grid in _GRIDS]
+    return Picture(digest.hexdigest(), _sketch(greys).hex(), _tones(greys[0]).hex())
 
 
 def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
@@ -99,14 +99,13 @@ def _planes(pixels: NDArray[np.float32]) -> list[NDArray[np.float32]]:
     return [pixels[:, :, depth, None] for depth in depths]
 
 
-def _tones(plane: NDArray[np.float32]) -> bytes:
-    small = _grey(plane, _GRIDS[0])
+def _tones(small: NDArray[np.float64]) -> bytes:
     means = (_tiled(small).mean(1) - small.mean()) / (np.ptp(small) or 1)
     return bytes(np.rint(128 + 127 * means).astype(np.uint8))
 
 
-def _sketch(planes: list[NDArray[np.float32]]) -> bytes:
-    tiles = np.hstack([_tiled(_detail(plane, grid)) for plane in planes for grid in _GRIDS])
+def _sketch(greys: list[NDArray[np.float64]]) -> bytes:
+    tiles = np.hstack([_tiled(_detail(small)) for small in greys])
     bits = hashlib.shake_128(b"sketch").digest(tiles.shape[1] * _NUMBERS)
     signs = np.frombuffer(bits, np.uint8).reshape(-1, _NUMBERS) % 2 * 2.0 - 1
     sums = (tiles @ signs).ravel()
@@ -130,9 +129,8 @@ def _grey(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
     return small
 
 
-def _detail(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
-    """`grid` x `grid` values, of length 1 together."""
-    small = _grey(plane, grid)
+def _detail(small: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of the same shape, and of length 1 together."""
     if not np.ptp(small):
         return np.zeros_like(small)
     detail = (small - uniform_filter(small, 3, mode="nearest")) / (_FULL_DETAIL * np.ptp(small))

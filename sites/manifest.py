@@ -1,7 +1,10 @@
 """A site's cases as a run first found them: checked, split and fingerprinted."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import date
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -11,6 +14,7 @@ from fedsim.fingerprints import fingerprint
 from sites.case import SPLITS, Case, Split
 from sites.errors import DataError
 from sites.federation import SiteSpec
+from sites.labels import tidy_label
 from sites.masks import Legend
 from sites.survey import survey
 
@@ -76,6 +80,12 @@ class Manifest(BaseModel):
 
     def earliest(self) -> date | None:
         return min((case.acquired for case in self.cases if case.acquired), default=None)
+
+    def spelt_like(self, classes: Iterable[str]) -> Self:
+        """A class keeps the spelling of the fedsim that first learnt it."""
+        spelt = {tidy_label(name): name for name in classes}
+        cases = [replace(case, label=spelt.get(case.label, case.label)) for case in self.cases]
+        return self.model_copy(update={"cases": cases})
 
     def holdings(self, spec: SiteSpec, settings: Settings) -> protocol.Holdings:
         """What the site tells the server of these cases."""

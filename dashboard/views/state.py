@@ -8,7 +8,7 @@ from server.errors import can_resume
 from server.lineage import origin
 from server.reports import Report
 from server.store.workspace import Workspace
-from server.terminal.wording import command_line
+from server.terminal.wording import command_line, fold_name
 
 _ENDINGS = {
     "running": "This run had not finished when the report was made.",
@@ -39,8 +39,7 @@ def byline(report: Report) -> Byline:
     facts = [report["federation"], f"run {report['run']}"]
     if report["settings"]:
         facts += [f"method {method_title(report['method'])}", f"seed {report['seed']}"]
-    if fold := report["fold"]:
-        facts.append(f"fold {fold['number']} of {fold['of']}")
+    facts.append(fold_name(report))
     return Byline([*filter(None, facts)], report["synthetic"], report["split_by_image"])
 
 

@@ -28,7 +28,7 @@ def own_method(name: object) -> tuple[Path, str] | None:
 
 def source_of(path: Path) -> str:
     """With the same line ends on every system, and so the same fingerprint."""
-    return read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    return read_text(path)
 
 
 def load_method(path: Path, attribute: str) -> "type[Method[Any]]":

@@ -28,6 +28,11 @@ def choose_threshold(validation: Iterable[Histogram], target: float) -> Threshol
     return Threshold(target, int(np.flatnonzero(flagged / patients >= target)[-1]), patients)
 
 
+def threshold_text(probability: float) -> str:
+    """Two digits would round one that is near 1 up to 1."""
+    return f"{probability:.2g}" if probability < 0.99 else f"1 - {1 - probability:.2g}"
+
+
 def screening(parts: Iterable[Ranking], threshold: Threshold, unit: str = "patients") -> Scores:
     curve = Curve(parts)
     ups, downs = int(curve.positive.sum()), int(curve.negative.sum())

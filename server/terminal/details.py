@@ -5,6 +5,7 @@ from rich.table import Table
 
 from fedsim.console import new_table, print_whole
 from fedsim.errors import first_few
+from fedsim.metrics.screening import threshold_text
 from server.reports import Report
 from server.terminal.wording import by_image, missing_from, percent
 
@@ -68,10 +69,9 @@ def _print_screening(console: Console, report: Report) -> None:
     if (threshold := pooled["threshold"]) is None:
         console.print(f"{title}: {pooled['undefined']['threshold']}")
         return
-    shown = f"{threshold:.2g}" if threshold < 0.99 else f"1 - {1 - threshold:.2g}"
     console.print(
-        f"{title}, flagged from a probability of {shown},\nwhich found at least "
-        f"{100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
+        f"{title}, flagged from a probability of {threshold_text(threshold)},\nwhich found at "
+        f"least {100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
     )
     table = new_table(["Site"], ["Missed", "False alarms", *_OF_A_CLASS])
     rows = [(name, each["screening"]) for name, each in details["sites"].items()]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedsim.console import new_table, plain_console, print_whole
 from server.reports import Report
 from server.store.workspace import Workspace
-from server.terminal.wording import command_line, federation_title, percent
+from server.terminal.wording import command_line, federation_title, fold_name, percent
 
 _LISTED = {
     "classification": {
@@ -43,7 +43,7 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
 
 
 def _remarks(run: Report) -> str:
-    remarks = ["fold {number} of {of}".format_map(run["fold"])] if run["fold"] else []
+    remarks = [fold_name(run)] if run["fold"] else []
     for key, value in run["differs"].items():
         if value is not None:
             shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

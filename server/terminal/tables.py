@@ -16,7 +16,7 @@ from server.scores import MAIN_SCORE
 from server.store.workspace import Workspace
 from server.terminal.changes import print_changes
 from server.terminal.details import print_details, with_interval
-from server.terminal.wording import by_image, command_line, federation_title, percent
+from server.terminal.wording import by_image, command_line, federation_title, fold_name, percent
 
 _WORDS = {"classification": "accuracy", "segmentation": "Dice"}
 _SECOND_SCORE = {
@@ -33,7 +33,7 @@ _BASELINES = {
 def print_report(report: Report, workspace: Workspace) -> None:
     console = plain_console()
     console.print(f"\n{federation_title(report)}", style="bold")
-    fold = ", fold {number} of {of}".format_map(report["fold"]) if report["fold"] else ""
+    fold = f", {fold_name(report)}" if report["fold"] else ""
     console.print(f"Run {report['run']}, {report['status']}{fold}")
     if settings := report["settings"]:
         console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))

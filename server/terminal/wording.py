@@ -28,6 +28,11 @@ def federation_title(report: Mapping[str, Any]) -> str:
     return f"{name} (synthetic data)" if report["synthetic"] else name
 
 
+def fold_name(report: Mapping[str, Any]) -> str:
+    """Empty unless the run is one of a cross-validation."""
+    return "fold {number} of {of}".format_map(report["fold"]) if report["fold"] else ""
+
+
 def by_image(report: Mapping[str, Any], sites: list[str] | None = None) -> str:
     """The label for a title over scores from these sites, by default all."""
     sites = report["order"] if sites is None else sites

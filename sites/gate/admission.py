@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
@@ -19,7 +19,6 @@ from sites.federation import SiteSpec
 from sites.gate.examination import Examination, Problem, examine, refusal
 from sites.gate.keeping import Kept
 from sites.gate.looks import LookCache
-from sites.labels import tidy_label
 from sites.manifest import Manifest
 from sites.splits.memory import SplitMemory
 from sites.splits.sides import Cohort, Place, choose_sides, find_copies
@@ -94,12 +93,13 @@ def admit(
     for place, split in choose_sides(cohorts, copies, settings.split, settings.split_seed).items():
         splits[place.site][place.file] = split
 
+    learnt = sorted({case.label for site in kept for case in site.manifest.cases})
     manifests, holdings = {}, {}
     for site in sites:
         name, own = site.spec.name, problems[site.spec.name]
         if not site.looks or any(p.stops and p.kind in _SPOILING for p in own):
             continue
-        manifests[name] = _spelt_like(kept, site.manifest(splits[name], settings.split.version))
+        manifests[name] = site.manifest(splits[name], settings.split.version).spelt_like(learnt)
         holdings[name] = manifests[name].holdings(site.spec, settings)
         own += _copies_left_out(site, splits[name])
         own += _too_many_subgroups(name, manifests[name])
@@ -127,14 +127,6 @@ def admit_for_testing(spec: SiteSpec, settings: Settings, *, every_frame: bool =
     _log(problems)
     manifest = site.manifest(dict.fromkeys(site.looks, "test"), settings.split.version)
     return Kept(spec, manifest, site.pictures)
-
-
-def _spelt_like(kept: Sequence[Kept], manifest: Manifest) -> Manifest:
-    """A class keeps the spelling of the fedsim that first learnt it."""
-    labels = {case.label for site in kept for case in site.manifest.cases}
-    spelt = {tidy_label(label): label for label in sorted(labels)}
-    cases = [replace(case, label=spelt.get(case.label, case.label)) for case in manifest.cases]
-    return manifest.model_copy(update={"cases": cases})
 
 
 def _log(warnings: Iterable[Problem]) -> None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,13 +78,11 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
     found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
     taught = taught_cases(own, settings, found, cache_path(choices.cache))
     sites, left_out = [], Counter[str]()
-    # A class keeps the spelling of the fedsim that learnt it.
-    spelt = {tidy_label(name): name for name in (*settings.positive, *own.classes)}
     for site, rule in zip(found, rules, strict=True):
-        seen, manifest = seen_among(taught, site), site.manifest
+        seen = seen_among(taught, site)
+        manifest = site.manifest.spelt_like((*settings.positive, *own.classes))
         left_out += Counter(manifest.left_out) + Counter({SEEN: len(seen)})
-        new = (case for case in manifest.cases if case.file not in seen)
-        if cases := [replace(case, label=spelt.get(case.label, case.label)) for case in new]:
+        if cases := [case for case in manifest.cases if case.file not in seen]:
             sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
     if not sites:
         raise InputError(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fedsim.errors import first_few
 from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores
+from fedsim.metrics.screening import threshold_text
 
 SEEN = "trained or tuned on"
 """A reason in `left_out`."""
@@ -168,7 +169,6 @@ def _structures(here: Scores, there: Scores) -> Table:
 
 
 def _screening(scores: Scores, positive: list[str]) -> Table:
-    cut = scores["threshold"]
     row = [
         f"{scores['missed']} of {scores['positive']}",
         f"{scores['false_alarms']} of {scores['negative']}",
@@ -176,7 +176,7 @@ def _screening(scores: Scores, positive: list[str]) -> Table:
     ]
     return Table(
         f"{scores['unit'].capitalize()} with {' or '.join(positive)}, flagged from the model's own "
-        f"threshold of {f'{cut:.2g}' if cut < 0.99 else f'1 - {1 - cut:.2g}'}",
+        f"threshold of {threshold_text(scores['threshold'])}",
         ["Missed", "False alarms", "Sensitivity in %", "Specificity in %"],
         [row],
     )

@@ -7,8 +7,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from fedsim.processes import free_port
-from tests.helpers import start_python
+from tests.helpers import free_port, start_python
 
 SERVE = """
 from streamlit import net_util

@@ -16,14 +16,13 @@ from flwr.proto.node_pb2 import Node
 from PIL import Image
 
 from fedsim import keys
-from fedsim.processes import free_port
 from server.deploy.control import Control
 from server.deploy.deployment import Deployment
 from server.deploy.enrolment import add_site
 from sites.datasets.capture import write_capture
 from sites.node import ledger
 from tests.deploy.programs import Program, Proxy, Tap, wait_for
-from tests.helpers import set_flags, write_federation, write_table
+from tests.helpers import free_port, set_flags, write_federation, write_table
 
 MARKER = "Zq7Marker"
 SITES = ("central", "east", "north")

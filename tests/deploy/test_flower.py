@@ -6,10 +6,9 @@ import sys
 import pytest
 
 import fedsim
-from fedsim.processes import free_port
 from server.store.workspace import Workspace
 from tests.deploy.programs import Program, wait_for
-from tests.helpers import ROOT, outcome, write_site
+from tests.helpers import ROOT, free_port, outcome, write_site
 
 pytestmark = [
     pytest.mark.processes,

@@ -15,13 +15,12 @@ from fedsim import protocol, wire
 from fedsim.admission import check_federation
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.processes import free_port
 from server.deploy.deployment import Deployment
 from sites import app
 from sites.node import ledger
 from sites.node.kit import Kit
 from sites.site import Site, release_backbone
-from tests.helpers import set_flags
+from tests.helpers import free_port, set_flags
 
 
 @pytest.fixture

@@ -21,7 +21,6 @@ import fedsim
 from fedsim import keys
 from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.processes import free_port
 from server import launch
 from server.app import create_app as create_server
 from server.deploy.attempt import AbandonedError, Attempt
@@ -39,7 +38,7 @@ from sites.app import create_app as create_client
 from sites.datasets.hospitals import HOSPITALS
 from sites.node.kit import Kit
 from sites.site import release_backbone
-from tests.helpers import ROOT, set_flags, start_python, write_site, write_table
+from tests.helpers import ROOT, free_port, set_flags, start_python, write_site, write_table
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
 

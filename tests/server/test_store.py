@@ -13,13 +13,12 @@ from sqlalchemy import inspect, select, text
 from sqlalchemy.exc import IntegrityError
 
 from fedsim.errors import InputError
-from fedsim.processes import free_port
 from server.store.database import MIGRATIONS, SCHEMA, open_database
 from server.store.journal import Journal
 from server.store.tables import Base, Site
 from server.store.workspace import Workspace
 from tests.deploy.postgres import new_database, running_postgres
-from tests.helpers import outcome, start_python
+from tests.helpers import free_port, outcome, start_python
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.postgres)])
