@@ -50,14 +50,13 @@ def check_federation(
     values = federation.settings | (given or {})
     with suppress(InputError):  # Resolving them says so again, among the other findings.
         values = overruled(federation.settings, given) if given else values
-    findings = _check(federation, values, progress, cache_folder(cache))
+    cache = cache_folder(cache)
+    findings = _check(federation, values, progress, cache)
+    if "task" not in values and all(_has_only_masks(site.problems) for site in findings.sites):
+        findings = _check(federation, values | {"task": "segmentation"}, progress, cache)
+        findings.needs.append("--task segmentation")
     for key in (key for key in given or () if key.startswith("absence.")):
         findings.problems.append(Problem("settings", idle_absence(key), stops=True))
-    if "task" not in values and all(_has_only_masks(site.problems) for site in findings.sites):
-        findings = _check(
-            federation, values | {"task": "segmentation"}, progress, cache_folder(cache)
-        )
-        findings.needs.append("--task segmentation")
     return findings
 
 

@@ -151,6 +151,7 @@ def test_masks_without_labels_are_checked_as_masks(tmp_path, printed):
     report = check(data)
     assert (report["can_run"], report["needs"]) == (True, ["--task segmentation"])
     assert not check_federation(data, given={"task": "classification"}).as_json()["can_run"]
+    assert not check_federation(data, given={"absence.deadline": 9}).as_json()["can_run"]
     (data / "north/1_mask.png").write_text("no mask")
     assert "1_mask.png" in printed(data).err
 
