@@ -49,7 +49,10 @@ def on_copies(report: _Report) -> Iterator[str]:
     if report["copies"]:
         counts = ((name, site["left_out"].get("copies")) for name, site in report["sites"].items())
         where = first_few(f"{n} at {name}" for name, n in counts if n)
-        yield f"Copies left out, as the same picture is on another side of the split: {where}."
+        yield (
+            "Copies left out with their patients' other images, as the same picture is on "
+            f"another side of the split: {where}."
+        )
 
 
 def on_loops(report: _Report) -> Iterator[str]:

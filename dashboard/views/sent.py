@@ -23,7 +23,7 @@ _LEFT_OUT = {
     "unlabelled": "without a label",
     "unmatched": "that matched no image",
     "unreadable": "that could not be read",
-    "copies": "whose image is a copy of another",
+    "copies": "whose patient has a picture on another side of the split",
     "removed": "that the hospital has since taken out of its data",
 }
 

@@ -73,7 +73,8 @@ def on_data(groups: Mapping[str, Sequence[Report]]) -> list[str]:
     if any(copies := sorted({report["copies"] for report in reports})):
         span = str(copies[0]) + (f" to {copies[-1]}" if copies[1:] else "")
         notes.append(
-            f"Copies left out of a run, as their picture is on another side of its split: {span}."
+            "Copies left out of a run with their patients' other images, as the same picture is "
+            f"on another side of its split: {span}."
         )
     return [*notes, *dict.fromkeys(text for run in reports for text in caveats.on_method(run))]
 

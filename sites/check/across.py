@@ -15,7 +15,7 @@ def check_copies(sites: list[SiteFindings], copies: Sequence[list[Place]]) -> No
     by_name = {site.spec.name: site for site in sites}
     labels = {Place(name, c.file): c.label for name, site in by_name.items() for c in site.cases}
     for group in copies:
-        kind, harm = "duplicate", "which stay on one side of the split but count twice"
+        kind, harm = "duplicate", "which count twice, or are left out if their splits differ"
         if len(differing := sorted({labels[place] for place in group} - {""})) > 1:
             kind, harm = "conflict", f"with conflicting labels ({first_few(differing)})"
         names = first_few(f"{place.site}/{place.file}" for place in group)
