@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: install run bench test test-browser test-studies test-deploy test-compose lint
+.PHONY: install run bench test test-browser test-slow test-deploy test-compose lint
 
 install: .venv/.installed
 
@@ -12,8 +12,8 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-studies: .venv/.installed-dev
-	$(BIN)/python -m pytest -m studies --numprocesses 2
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -m slow --numprocesses 2
 
 # The dashboard in Chromium, which must be installed. CHROMIUM may name its program.
 test-browser: .venv/.installed-dev

@@ -14,13 +14,14 @@ from statistics import fmean
 from typing import Any
 
 import fedsim
-from fedsim.overrides import parse_assignment, resolve_settings
-from server.reports import Report
+from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.files import parse_assignment
+from server.reporting.reports import Report
 from server.store.workspace import Workspace
-from sites.cache_folder import cache_folder
-from sites.datasets.demos import demo_folder
-from sites.federation import read_federation
-from sites.manifest import list_cases
+from sites.cache.folder import cache_folder
+from sites.cases.manifest import list_cases
+from sites.catalogue.federation import read_federation
+from sites.demos.catalogue import demo_folder
 
 VALIDATION = ("balanced_accuracy", "log_loss")
 SCORES = (

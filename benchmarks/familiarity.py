@@ -15,19 +15,19 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from fedsim.config import Settings
-from fedsim.learning.cases import Cases
-from fedsim.learning.statistics import from_reply
-from fedsim.model.familiarity import choose_threshold, histogram
-from fedsim.model.router import Router, RouterSettings
+from fedsim.backbone.cases import Cases
+from fedsim.heads.router import Router, RouterSettings
 from fedsim.protocol import taught
+from fedsim.settings.sections import Settings
+from fedsim.statistics.familiarity import choose_threshold, histogram
+from fedsim.statistics.moments import from_reply
 from fedsim.tensors import moved
-from sites.cache_folder import cache_folder
-from sites.dataset import Dataset
-from sites.features import FeatureCache
-from sites.federation import read_federation
+from sites.cache.folder import cache_folder
+from sites.catalogue.federation import read_federation
+from sites.client.site import shared_backbone
+from sites.features.dataset import Dataset
+from sites.features.frozen import FeatureCache
 from sites.gate import admit_site
-from sites.site import shared_backbone
 
 Splits = dict[str, Cases]
 

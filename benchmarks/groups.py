@@ -13,9 +13,9 @@ from statistics import fmean
 
 from accuracy import run_once
 
-from fedsim.overrides import parse_assignment
-from server.reports import Report
-from sites.federation import read_federation
+from fedsim.settings.files import parse_assignment
+from server.reporting.reports import Report
+from sites.catalogue.federation import read_federation
 
 
 def write_federation(groups: dict[str, list[Path]], target: Path) -> Path:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from dashboard.frame import show
+from dashboard.screen.frame import show
 from server.store.workspace import Workspace
 
 show(Workspace(Path(sys.argv[1]) if len(sys.argv) > 1 else None))

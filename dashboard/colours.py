@@ -3,7 +3,7 @@
 from itertools import cycle
 
 from dashboard.blocks import Swatch
-from server.reports import Report
+from server.reporting.reports import Report
 
 # From Paul Tol's schemes for colour-blind readers; all show on white and on near-black.
 PALETTE = ["#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#EE7733"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dashboard.blocks import Count, Score, Unit
 from dashboard.wording import BY_IMAGE, METRICS, in_units, when
-from server.reports import Report
+from server.reporting.reports import Report
 
 ALONE = "local"
 """The method in which each hospital trains a model of its own."""

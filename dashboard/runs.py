@@ -1,4 +1,4 @@
-"""The runs in a workspace, read so cheaply that a page can ask every few seconds."""
+"""The runs in a workspace, read cheaply enough to ask every few seconds, and which one is shown."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import func, select
 
 from dashboard.reading import ALONE
-from fedsim.config import ADDED_SETTINGS
-from fedsim.overrides import flatten
-from server.options import Options
-from server.reports import Report, build_report, compare_runs, list_runs
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import ADDED_SETTINGS
+from server.planning.options import Options
+from server.reporting.reports import Report, build_report, compare_runs, list_runs
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 from server.store.workspace import Workspace
 
@@ -168,3 +168,37 @@ def _finished(folder: Path, done: tuple[Entry, ...]) -> list[Report]:
     return [
         head | more[head["run"]] for head in list_runs(Workspace(folder)) if head["run"] in more
     ]
+
+
+@dataclass
+class Following:
+    """One viewer's memory. The run on the screen is never swapped without a word."""
+
+    known: set[str]
+    """The runs that are no news."""
+    default: str | None = None
+    """What is shown while the address names no run."""
+    untrained: set[str] = field(default_factory=set)
+    """Those last seen without any result. Such a run is deleted if its input is refused."""
+    refused: str | None = None
+    """A run that went in that way while it was shown, until the next one starts."""
+
+    def pick(self, runs: Runs, asked: str | None) -> str | None:
+        """The run to show, which may not exist. None if there is none yet."""
+        wanted = asked or self.default
+        if wanted in self.untrained - runs.entries.keys():
+            self.refused, self.default, wanted = wanted, None, None
+        if self.refused and (news := self.news(runs)):
+            self.refused = None
+            wanted = wanted or news[0]
+        self.untrained = {run for run, entry in runs.entries.items() if not entry.evaluations}
+        if wanted is None:
+            wanted = runs.default()
+        if not self.refused and wanted != asked:
+            self.default = wanted
+        self.known |= {wanted} if wanted else set()
+        return wanted
+
+    def news(self, runs: Runs) -> list[str]:
+        """Newest first."""
+        return [run for run in runs.entries if run not in self.known]

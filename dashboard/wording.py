@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import date
 
 from dashboard.blocks import Byline, Score
-from fedsim.methods import method_name
-from server.reports import Report
+from fedsim.methods.registry import method_name
+from server.reporting.reports import Report
 
 DISCLAIMER = "For research. Not for diagnosis."
 SYNTHETIC = "Synthetic data: invented hospitals and images."

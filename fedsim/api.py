@@ -7,10 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from server import launch
-from server.options import Options
+from server.planning.options import Options
 from server.progress import Listener
-from server.reports import build_report
+from server.reporting.reports import build_report
+from server.runs import launch
 from server.store.workspace import Workspace
 from server.terminal.progress import ProgressDisplay
 
@@ -92,7 +92,7 @@ class Model:
         as its `error`.
         """
         from sites.inference.inputs import find_inputs
-        from sites.inference.rows import predicted_rows
+        from sites.inference.predict.rows import predicted_rows
         from sites.inference.series import SeriesRule
 
         named = [files] if isinstance(files, str | PathLike) else files

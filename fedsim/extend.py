@@ -1,7 +1,7 @@
 """What a method of your own builds on. docs/own-method.md shows one."""
 
-from fedsim.config import Section, Settings
-from fedsim.learning.cases import Cases
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
 from fedsim.methods.base import (
     Contribution,
     Method,
@@ -14,7 +14,7 @@ from fedsim.methods.base import (
     label_space,
     places_of,
 )
-from fedsim.model.backbone import Backbone, BlockDelta, Frozen
+from fedsim.settings.sections import Section, Settings
 
 __all__ = [
     "Backbone",

@@ -9,19 +9,19 @@ from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
 
 from fedsim.errors import InputError
-from fedsim.overrides import resolve_settings
-from server import launch
-from server.coordinator import coordinate
+from fedsim.methods.resolving import resolve_settings
+from server.coordination.coordinator import coordinate
 from server.deploy.attempt import Attempt
 from server.deploy.runtime import OnGrid
-from server.messenger import Messenger
-from server.options import Options
+from server.planning.options import Options
 from server.progress import Listener
-from server.reports import build_report
+from server.reporting.reports import build_report
+from server.runs import launch
 from server.store.journal import Journal
 from server.store.workspace import Workspace
 from server.terminal.progress import ProgressDisplay
 from server.terminal.tables import print_report
+from server.transport.messenger import Messenger
 
 
 def create_app(listener: Listener) -> ServerApp:

@@ -13,20 +13,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedsim.admission import check_federation
-from fedsim.config import Settings
 from fedsim.errors import FedsimError, InputError, RunError, first_few
-from fedsim.methods import build_method, method_type
+from fedsim.methods.registry import build_method, method_type
 from fedsim.protocol import Description, Failure, Holdings
+from fedsim.settings.sections import Settings
 from server.errors import OLDER_READING, failure_error
-from server.options import Options
-from server.plan import Plan
+from server.planning.options import Options
+from server.planning.plan import Plan
+from server.planning.schedules import Roster, order_sites
 from server.progress import Listener
-from server.schedules import Roster, order_sites
 from server.store.tables import Run
 from server.store.workspace import Workspace
-from sites.cache_folder import cache_folder, in_use
-from sites.datasets.demos import demo_folder
-from sites.federation import SiteSpec, read_federation
+from sites.cache.folder import cache_folder, in_use
+from sites.catalogue.federation import SiteSpec, read_federation
+from sites.demos.catalogue import demo_folder
 
 if TYPE_CHECKING:
     from sites.gate import Admission, Kept
@@ -70,7 +70,7 @@ class Embedded:
         self, settings: Settings, device: str, given: Collection[str] = ()
     ) -> dict[str, Description]:
         """What each site would say at the start of a run. Raises what the run would raise."""
-        from sites.site import described, release_backbone
+        from sites.client.site import described, release_backbone
 
         holdings = self._admit(self.sites, settings, Listener()).holdings
         self._check(holdings, settings, given)
@@ -106,7 +106,7 @@ class Embedded:
 
     def files_outside(self, settings: Settings) -> dict[str, Path]:
         """For each site that has any: one of its files that does not lie in its own folder."""
-        from sites.survey import survey
+        from sites.catalogue.survey import survey
 
         found = {}
         for site in self.sites:
@@ -122,10 +122,10 @@ class Embedded:
         """The sites' own messages come as notes on the server's error: shown, but never stored."""
         listener.working("Loading the backbone")
         from server.app import create_app as create_server
-        from server.local_grid import run_locally
-        from sites.app import create_app as create_client
-        from sites.imaging.memory import OutOfMemoryError
-        from sites.site import release_backbone, shared_backbone, shared_clip
+        from server.transport.local_grid import run_locally
+        from sites.client.app import create_app as create_client
+        from sites.client.site import release_backbone, shared_backbone, shared_clip
+        from sites.imaging.limits import OutOfMemoryError
 
         errors: dict[str, Exception] = {}
         sites = self.sites

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fedsim.cli import options as shared
+from fedsim.cli.exits import new_app, run_to_exit
 from fedsim.errors import InputError
-from server.terminal import options as shared
-from server.terminal.exits import new_app, run_to_exit
 
 
 def run(
@@ -43,9 +43,9 @@ def run(
     as_json: shared.JsonOption = False,
 ) -> None:
     """Let the sites teach one model in turn."""
-    from fedsim.overrides import parse_assignment
-    from server import launch
-    from server.options import Options
+    from fedsim.settings.files import parse_assignment
+    from server.planning.options import Options
+    from server.runs import launch
     from server.store.workspace import Workspace
     from server.terminal.running import show_run
 

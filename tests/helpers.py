@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fedsim.overrides import acting
+from fedsim.methods.resolving import acting
 from fedsim.tensors import from_bytes
 from server.store.journal import Journal
 from server.store.workspace import Workspace

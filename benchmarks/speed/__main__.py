@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from pairs import Bench
 
-from sites.cache_folder import cache_folder
-from sites.datasets.demos import demo_folder
+from sites.cache.folder import cache_folder
+from sites.demos.catalogue import demo_folder
 
 PARTS = ("commands", "message", "training", "hospitals", "whole-run")
 

@@ -15,13 +15,13 @@ from sklearn.metrics import recall_score
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedsim.learning.training import AdaptedSettings
-from fedsim.model.loading import load_backbone
-from sites.case import SPLITS
-from sites.federation import read_federation
+from fedsim.backbone.loading import load_backbone
+from fedsim.methods.dk_ddil.trainer import AdaptedSettings
+from sites.cases.reading import read_case
+from sites.catalogue.case import SPLITS
+from sites.catalogue.federation import read_federation
+from sites.features.preprocessing import preprocess
 from sites.gate import admit_site
-from sites.preprocessing import preprocess
-from sites.reading import read_case
 
 Split = tuple[Tensor, Tensor]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sites.datasets.hospitals import Hospital, write_hospitals
-from sites.datasets.lesions import Scanner
+from sites.demos.hospitals import Hospital, write_hospitals
+from sites.demos.lesions import Scanner
 
 IMAGES_OF_EACH_CLASS = (10, 10, 10)
 

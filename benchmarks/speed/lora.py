@@ -8,7 +8,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedsim.model.backbone import Backbone
+from fedsim.backbone.vit import Backbone
 
 # The usual rates for LoRA on a ViT, and for a new linear layer.
 _RATES = (5e-4, 2e-3)

@@ -13,7 +13,7 @@ from pairs import Bench, Row, interleaved, python, ratios
 
 import fedsim
 from fedsim import protocol
-from server.export import export_of
+from server.reporting.export import export_of
 from server.store.workspace import Workspace
 from sites.node.worker import Workers
 

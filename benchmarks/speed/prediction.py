@@ -7,21 +7,21 @@ import torch
 from pairs import Row, interleaved, ratios
 from torch import Tensor
 
-from fedsim.learning.prototypes import cosine
-from fedsim.methods import build_method
+from fedsim.adapters.rank_masked import adapter_deltas
+from fedsim.backbone.loading import load_backbone
+from fedsim.backbone.vit import Backbone
 from fedsim.methods.base import Contribution, Model
-from fedsim.methods.routed import RoutedSettings
-from fedsim.model.adapter import adapter_deltas
-from fedsim.model.backbone import Backbone
-from fedsim.model.loading import load_backbone
-from fedsim.overrides import resolve_settings
+from fedsim.methods.registry import build_method
+from fedsim.methods.resolving import resolve_settings
+from fedsim.methods.routed.classes import RoutedSettings
+from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import from_bytes, section
-from server.plan import Plan
-from server.stages import stage_artefact
+from server.coordination.stages import stage_artefact
+from server.planning.plan import Plan
 from server.store.journal import Journal
 from server.store.workspace import Workspace
+from sites.features.preprocessing import preprocess
 from sites.imaging import read_scan
-from sites.preprocessing import preprocess
 
 _SETTINGS = RoutedSettings()
 _MOST_OVER_BARE = {(7, True): 1.35, (50, True): 1.45, (7, False): 1.05, (50, False): 1.15}

@@ -9,12 +9,12 @@ from lora import Lora
 from pairs import SHORT_REPEATS, Bench, Row, interleaved, measured, ratios
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedsim.learning.cases import Cases
-from fedsim.learning.prototypes import Memory
-from fedsim.learning.training import AdaptedSettings, AdapterTrainer
-from fedsim.model.expert import new_expert
-from fedsim.model.loading import load_backbone
-from fedsim.overrides import resolve_settings
+from fedsim.adapters.expert import new_expert
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.loading import load_backbone
+from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterTrainer
+from fedsim.methods.resolving import resolve_settings
+from fedsim.statistics.prototypes import Memory
 
 _SETTINGS = AdaptedSettings()  # With all patches, so that a step does the same work as PEFT's.
 _CLASSES, _PRODUCTS = 3, 20

@@ -13,17 +13,17 @@ import carried
 from pairs import Bench, Row, ratios
 
 import fedsim
-import sites.site
-from fedsim.methods.routed import Routed
-from fedsim.model.backbone import Backbone
+import sites.client.site
+from fedsim.backbone.vit import Backbone
+from fedsim.methods.routed.classes import Routed
 from server.embedded import Embedded
-from sites.features import FeatureCache
+from sites.features.frozen import FeatureCache
 
 # Whatever runs outside these is federation, storage and metrics. The innermost one counts.
 _PARTS = {
     "training": (Routed, "train"),
     "the frozen pass": (Backbone, "encode"),
-    "loading the backbone": (sites.site, "load_backbone"),
+    "loading the backbone": (sites.client.site, "load_backbone"),
     "checking files": (Embedded, "_settle"),
     "decoding and caching": (FeatureCache, "_compute"),
 }
@@ -77,7 +77,7 @@ def _ours(
     bench: Bench, seed: int, settings: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, float]]:
     folder, profile, predictor = Path(mkdtemp(dir=bench.folder)), _Profile(), Routed.predictor
-    sites.site.release_backbone()
+    sites.client.site.release_backbone()
     with ExitStack() as patches:
         for part, (owner, name) in (_PARTS | {_OVERHEAD: (FeatureCache, "load")}).items():
             timed = profile.timed(part, getattr(owner, name))

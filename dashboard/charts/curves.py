@@ -20,7 +20,7 @@ from dashboard.charts.common import (
 from dashboard.colours import GREY, INK, SHAPES, hospitals
 from dashboard.reading import score, turn_labels, turns_since_joining
 from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
-from server.reports import Report
+from server.reporting.reports import Report
 
 _DASH = "M-1.2,-0.25H1.2V0.25H-1.2Z"
 _PLOT = NARROWEST - 70

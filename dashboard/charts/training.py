@@ -7,7 +7,7 @@ import altair as alt
 from dashboard.blocks import Drawing
 from dashboard.charts.common import chart_of, panels
 from dashboard.colours import GREY, INK, hospitals
-from server.reports import Report
+from server.reporting.reports import Report
 
 _KINDS = ("Cases it learns from", "Cases held back")
 

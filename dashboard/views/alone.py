@@ -5,11 +5,12 @@ import json
 from dashboard.blocks import Blocks, Command, Heading, Note
 from dashboard.reading import ALONE, is_alone, is_joint
 from dashboard.runs import OF_THE_INPUT, Runs, settings_of
-from fedsim.config import Settings
-from fedsim.overrides import acting, flatten
-from server.options import Options
-from server.reports import Report
-from server.terminal.wording import command_line
+from fedsim.methods.resolving import acting
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import Settings
+from server.planning.options import Options
+from server.reporting.reports import Report
+from server.reporting.wording import command_line
 
 
 def how_to_compare(runs: Runs, report: Report) -> Blocks:

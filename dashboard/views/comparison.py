@@ -12,7 +12,7 @@ from dashboard.runs import settings_of
 from dashboard.views.hospital import before_and_after
 from dashboard.wording import CHANCE, EVERYONE, JUDGED, TITLES, in_sentence, labelled, method_title
 from fedsim.metrics.comparison import spread
-from server.reports import Report
+from server.reporting.reports import Report
 
 PAIRED = Heading("This run against another, hospital by hospital")
 

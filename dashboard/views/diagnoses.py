@@ -19,7 +19,7 @@ from dashboard.charts.diagnostics import calibration_curve, roc_curves
 from dashboard.charts.grids import Square, grid
 from dashboard.reading import score, share
 from dashboard.wording import diseases, in_units, listed, target
-from server.reports import Report
+from server.reporting.reports import Report
 
 # With fewer cases than these a curve is mostly luck.
 _FEWEST_FOR_ROC = 10

@@ -16,7 +16,7 @@ from dashboard.wording import (
     spoken,
     target,
 )
-from server.reports import Report
+from server.reporting.reports import Report
 
 # Plain accuracy would flatter a hospital whose cases nearly all have one diagnosis.
 _RANKED_BY = {"classification": "balanced_accuracy", "segmentation": "dice"}

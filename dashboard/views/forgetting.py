@@ -30,7 +30,7 @@ from dashboard.wording import (
     not_plotted,
     spoken,
 )
-from server.reports import Report
+from server.reporting.reports import Report
 
 
 def summary(report: Report) -> Blocks:

@@ -41,8 +41,8 @@ from dashboard.wording import (
     labelled,
     listed,
 )
-from server.reports import Report
-from server.terminal.wording import missing_from
+from server.reporting.reports import Report
+from server.reporting.wording import missing_from
 
 TOGETHER = "All hospitals together"
 SCREENING = {

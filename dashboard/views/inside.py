@@ -7,7 +7,7 @@ from dashboard.charts.grids import Square, grid
 from dashboard.charts.training import fusion_curve, loss_panels
 from dashboard.reading import is_alone, joined
 from dashboard.wording import counted
-from server.reports import Report
+from server.reporting.reports import Report
 
 _PROJECTIONS = ("Query", "Key", "Value", "Output")
 _MOST_PROTOTYPES = 40

@@ -28,7 +28,7 @@ from dashboard.wording import (
     not_plotted,
     when,
 )
-from server.reports import Report
+from server.reporting.reports import Report
 
 
 def summary(report: Report) -> Blocks:

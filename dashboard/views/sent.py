@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
 from dashboard.colours import hospitals
 from dashboard.wording import counted, listed
-from fedsim.methods import METHODS
-from server.reports import Report
+from fedsim.methods.registry import METHODS
+from server.reporting.reports import Report
 
 # By a word that occurs in the report's kinds.
 _MEANINGS = {

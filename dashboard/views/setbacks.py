@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dashboard.blocks import Score
 from dashboard.reading import changes, earlier, own_stage
 from dashboard.wording import JUDGED, amount, counted, diseases, in_sentence, in_units, listed
-from server.reports import Report
+from server.reporting.reports import Report
 
 _MOST_TOLD = 3
 _VERDICTS = {

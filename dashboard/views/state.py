@@ -3,12 +3,12 @@
 from dashboard.blocks import Blocks, Byline, Command, Note, Notice
 from dashboard.reading import is_joint, joined
 from dashboard.wording import BY_IMAGE, method_title
-from server.caveats import on_method, on_split
 from server.errors import can_resume
-from server.lineage import origin
-from server.reports import Report
+from server.planning.lineage import origin
+from server.reporting.caveats import on_method, on_split
+from server.reporting.reports import Report
+from server.reporting.wording import command_line, fold_name
 from server.store.workspace import Workspace
-from server.terminal.wording import command_line, fold_name
 
 _ENDINGS = {
     "running": "This run had not finished when the report was made.",

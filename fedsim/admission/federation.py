@@ -6,10 +6,10 @@ from itertools import combinations
 
 from fedsim.admission.labels import label_refusals
 from fedsim.admission.refusal import Refusal, Sites
-from fedsim.config import Settings
 from fedsim.errors import InputError, first_few
-from fedsim.overrides import flatten
 from fedsim.protocol import SplitName
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import Settings
 
 
 def check_federation(

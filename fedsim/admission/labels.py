@@ -13,9 +13,9 @@ from fedsim.admission.vocabulary import (
     means_any_cancer,
     nearly_identical,
 )
-from fedsim.config import Settings
 from fedsim.errors import first_few, suggest
 from fedsim.protocol import SOLE_STRUCTURE
+from fedsim.settings.sections import Settings
 
 MOST_CLASSES = 400
 """A reply holds some kilobytes of counts for each, and has only so much room."""

@@ -12,11 +12,11 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fedsim.config import Settings, Task
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
 from fedsim.fingerprints import derive_seed
-from fedsim.learning.cases import Cases
-from fedsim.model.backbone import Backbone, BlockDelta, Frozen
 from fedsim.protocol import BackboneShape, Scope
+from fedsim.settings.sections import Settings, Task
 from fedsim.tensors import Shapes, Tensors
 
 SettingsT = TypeVar("SettingsT", bound=Settings)

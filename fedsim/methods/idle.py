@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsim.config import Idle, Settings, TrainSettings, idle_if
 from fedsim.errors import InputError
-from fedsim.methods import method_name
 from fedsim.methods.own import names_in, own_method
+from fedsim.methods.registry import method_name
+from fedsim.settings.sections import Idle, Settings, TrainSettings, idle_if
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method

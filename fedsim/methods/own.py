@@ -116,3 +116,9 @@ def _module(path: Path) -> ModuleType:
                 f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}. Mend the file."
             ) from error
     return sys.modules[name]
+
+
+def anchor_method(name: str, folder: Path = Path()) -> str:
+    """With an absolute path, if it names a file."""
+    own = own_method(name)
+    return f"{(folder / own[0].expanduser()).resolve()}:{own[1]}" if own else name

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from fedsim.learning.statistics import Moments, from_reply
+from fedsim.heads.router import Router
 from fedsim.methods.base import Contribution
-from fedsim.model.router import Router
+from fedsim.statistics.moments import Moments, from_reply
 from fedsim.tensors import Tensors, prefixed, section
 
 

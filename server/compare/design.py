@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from fedsim.config import Settings
 from fedsim.errors import InputError, suggest
-from fedsim.methods import METHODS, method_name, method_type
-from fedsim.overrides import acting, anchor_method, flatten, parse_assignment, resolve_settings
+from fedsim.methods.own import anchor_method
+from fedsim.methods.registry import METHODS, method_name, method_type
+from fedsim.methods.resolving import acting, resolve_settings
+from fedsim.settings.files import flatten, parse_assignment
+from fedsim.settings.sections import Settings
 from server.compare.studies import Study, Values, find_study
-from server.options import Options
+from server.planning.options import Options
 
 _MOST_SEEDS = 1000
 _OWN_OPTIONS = {

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import fedsim
-from fedsim.config import Settings
 from fedsim.fingerprints import fingerprint
-from fedsim.overrides import flatten
 from fedsim.protocol import Description
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import Settings
 from server.compare.design import Row
 from server.embedded import Embedded
 from server.errors import can_resume
-from server.options import Options
-from server.plan import Plan
+from server.planning.options import Options
+from server.planning.plan import Plan
 from server.store.tables import Run
 from server.store.workspace import Workspace
 

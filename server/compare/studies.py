@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from fedsim.errors import InputError, suggest
-from fedsim.methods import METHODS, method_type
+from fedsim.methods.registry import METHODS, method_type
 
 Values = dict[str, Any]
 Variants = dict[str, Values]

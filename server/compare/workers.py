@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsim.errors import InputError, RunError
-from server import launch
 from server.compare.jobs import Job
 from server.embedded import Embedded
-from server.options import Options
+from server.planning.options import Options
 from server.progress import Listener
+from server.runs import launch
 from server.store.workspace import Workspace
 
 

@@ -6,17 +6,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fedsim.config import AbsenceSettings
-from fedsim.files import write_atomically
+from fedsim.cli.exits import new_app, run_to_exit
 from fedsim.fingerprints import fingerprint
-from fedsim.overrides import resolve_settings
-from server.deploy.deployment import CONTROL_PORT, Deployment
-from server.deploy.enrolment import create
-from server.deploy.plan import Plan
-from server.options import Options
+from fedsim.io.files import write_atomically
+from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.sections import AbsenceSettings
+from server.deploy.setup.deployment import CONTROL_PORT, Deployment
+from server.deploy.setup.enrolment import create
+from server.deploy.setup.plan import Plan
+from server.planning.options import Options
 from server.run import run as run_command
 from server.store.workspace import Workspace
-from server.terminal.exits import new_app, run_to_exit
 
 _SERVER, _SITES = Path("/server"), Path("/sites")
 
@@ -65,9 +65,9 @@ def _generate(demo: str) -> Plan:
 
 def _download(plan: Plan) -> None:
     """The hospitals' network has no way out."""
-    from fedsim.model.clip import Clip
-    from fedsim.model.device import choose_device
-    from fedsim.model.weights import find_checkpoint
+    from fedsim.backbone.clip import Clip
+    from fedsim.backbone.device import choose_device
+    from fedsim.backbone.weights import find_checkpoint
 
     settings = resolve_settings(plan.settings)
     print(f"Fetching {settings.backbone.name}", file=sys.stderr)

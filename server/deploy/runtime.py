@@ -6,18 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fedsim.config import Settings
 from fedsim.errors import InputError, RunError, first_few
-from fedsim.overrides import acting, flatten, resolve_settings
-from fedsim.wire import planned
+from fedsim.hosting.wire import planned
+from fedsim.methods.resolving import acting, resolve_settings
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import Settings
 from server.deploy.attempt import Attempt
-from server.deploy.control import Control, ControlError
-from server.deploy.deployment import Deployment
+from server.deploy.link.control import Control, ControlError
+from server.deploy.setup.deployment import Deployment
 from server.embedded import Embedded
 from server.errors import SiteInputError
-from server.options import Options
+from server.planning.options import Options
+from server.planning.schedules import Roster
 from server.progress import Listener
-from server.schedules import Roster
 from server.store.workspace import Workspace
 
 _POLL_SECONDS = 0.2

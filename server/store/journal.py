@@ -7,7 +7,7 @@ from pathlib import Path
 from sqlalchemy import delete, select
 
 from fedsim.errors import RunError
-from fedsim.files import write_atomically
+from fedsim.io.files import write_atomically
 from server.store.tables import Artefact, OfRun, Round, Run
 from server.store.workspace import Workspace
 

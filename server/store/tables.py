@@ -112,7 +112,7 @@ class Run(Base):
     parent: Mapped[str | None] = mapped_column(default=None)
     """The run that a site joined or withdrew from to make this one. It may have been deleted."""
     change: Mapped[dict[str, Any] | None] = mapped_column(default=None)
-    """With a parent: a `server.lineage.Change`."""
+    """With a parent: a `server.planning.lineage.Change`."""
 
     sites: Mapped[list[Site]] = _children(Site.position)
     rounds: Mapped[list[Round]] = _children(Round.stage, Round.number, Round.site)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from fedsim.console import new_table, print_whole
 from fedsim.errors import first_few
-from server.reports import Report
-from server.terminal.wording import by_image, percent
+from fedsim.hosting.console import new_table, print_whole
+from server.reporting.reports import Report
+from server.reporting.wording import by_image, percent
 
 _SCORES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "dice": "Dice"}
 _SCREENED = {

@@ -3,11 +3,11 @@
 from rich.console import Console
 from rich.table import Table
 
-from fedsim.console import new_table, print_whole
 from fedsim.errors import first_few
+from fedsim.hosting.console import new_table, print_whole
 from fedsim.metrics.screening import threshold_text
-from server.reports import Report
-from server.terminal.wording import by_image, missing_from, percent
+from server.reporting.reports import Report
+from server.reporting.wording import by_image, missing_from, percent
 
 _OF_A_CLASS = {"Sensitivity": "sensitivity", "Specificity": "specificity"}
 _OF_A_GROUP = {

@@ -8,8 +8,8 @@ from rich import progress
 from rich.table import Column
 from rich.text import Text
 
-from fedsim.console import plain_console
 from fedsim.errors import first_few
+from fedsim.hosting.console import plain_console
 from fedsim.protocol import Description
 from server.progress import Listener
 

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from fedsim.console import new_table, plain_console, print_whole
-from server.reports import Report
+from fedsim.hosting.console import new_table, plain_console, print_whole
+from server.reporting.reports import Report
+from server.reporting.wording import command_line, federation_title, fold_name, percent
 from server.store.workspace import Workspace
-from server.terminal.wording import command_line, federation_title, fold_name, percent
 
 _LISTED = {
     "classification": {

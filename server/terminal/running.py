@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Callable
 
-from fedsim.console import print_json
+from fedsim.hosting.console import print_json
 from server.errors import DivergedError
 from server.progress import Listener
-from server.reports import Report, build_report
+from server.reporting.reports import Report, build_report
+from server.reporting.wording import command_line
 from server.store.workspace import Workspace
 from server.terminal.progress import ProgressDisplay
 from server.terminal.tables import print_report
-from server.terminal.wording import command_line
 
 
 def show_run(store: Workspace, carry_out: Callable[[Listener], str], *, as_json: bool) -> Report:

@@ -6,17 +6,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedsim.console import new_table, plain_console, print_whole
 from fedsim.errors import first_few
+from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.errors import can_resume
-from server.lineage import origin
-from server.reports import Report
-from server.scores import MAIN_SCORE
+from server.planning.lineage import origin
+from server.reporting.reports import Report
+from server.reporting.scores import MAIN_SCORE
+from server.reporting.wording import by_image, command_line, federation_title, fold_name, percent
 from server.store.workspace import Workspace
 from server.terminal.changes import print_changes
 from server.terminal.details import print_details, with_interval
-from server.terminal.wording import by_image, command_line, federation_title, fold_name, percent
 
 _WORDS = {"classification": "accuracy", "segmentation": "Dice"}
 _SECOND_SCORE = {

@@ -7,8 +7,8 @@ from itertools import combinations
 from fedsim.admission import MOST_CLASSES
 from fedsim.admission.vocabulary import abbreviates, nearly_identical
 from fedsim.errors import first_few
+from sites.cases.splits.sides import Place
 from sites.check.findings import SiteFindings
-from sites.splits.sides import Place
 
 
 def check_copies(sites: list[SiteFindings], copies: Sequence[list[Place]]) -> None:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.admission import idle_absence, refusals
-from fedsim.config import Settings
 from fedsim.errors import InputError
-from fedsim.overrides import given_keys, overruled, resolve_settings
+from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Holdings
-from sites.cache_folder import cache_folder
+from fedsim.settings.sections import Settings
+from sites.cache.folder import cache_folder
+from sites.catalogue.federation import FILE_NAME, Federation, read_federation
 from sites.check import across
 from sites.check.findings import Findings
 from sites.check.within import check_site
-from sites.federation import FILE_NAME, Federation, read_federation
 from sites.gate import Problem, admit, examine
 
 # No backbone rules one of these out, so none is loaded or downloaded for them.
@@ -109,7 +109,7 @@ def _check_dates(findings: Findings) -> None:
 
 
 def _check_model(site: Holdings, settings: Settings) -> list[Problem]:
-    from sites.site import described, release_backbone
+    from sites.client.site import described, release_backbone
 
     try:
         described(site, settings, "cpu")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
-from sites.case import Case
-from sites.federation import SiteSpec
+from sites.catalogue.case import Case
+from sites.catalogue.federation import SiteSpec
 from sites.gate import Examination, Problem
 
 

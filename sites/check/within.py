@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from fedsim.config import Settings
 from fedsim.errors import first_few
 from fedsim.protocol import Holdings
+from fedsim.settings.sections import Settings
+from sites.catalogue.files import masks_among, site_files, without_suffix
 from sites.check.findings import SiteFindings
-from sites.files import masks_among, site_files, without_suffix
 from sites.gate import Admission
 
 

@@ -8,21 +8,21 @@ from itertools import combinations
 from pathlib import Path
 
 from fedsim.admission import MOST_CLASSES, Refusal
-from fedsim.config import Settings
 from fedsim.errors import first_few
 from fedsim.metrics.counting import FEWEST_IN_GROUP
 from fedsim.protocol import Holdings
-from sites.aliases import idle_aliases
-from sites.case import Split
+from fedsim.settings.sections import Settings
+from sites.cases.manifest import Manifest
+from sites.cases.splits.memory import SplitMemory
+from sites.cases.splits.sides import Cohort, Place, choose_sides, find_copies
+from sites.cases.state import RunState
+from sites.catalogue.aliases import idle_aliases
+from sites.catalogue.case import Split
+from sites.catalogue.federation import SiteSpec
 from sites.errors import DataError
-from sites.federation import SiteSpec
 from sites.gate.examination import Examination, Problem, examine, refusal
 from sites.gate.keeping import Kept
 from sites.gate.looks import LookCache
-from sites.manifest import Manifest
-from sites.splits.memory import SplitMemory
-from sites.splits.sides import Cohort, Place, choose_sides, find_copies
-from sites.state import RunState
 
 _SPOILING = ("listing", "task", "masks", "dimensions")
 """After these problems a site's counts would be wrong, and so would all that follows from them."""

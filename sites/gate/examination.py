@@ -7,20 +7,19 @@ from functools import partial
 from typing import NamedTuple
 
 from fedsim.admission import MOST_CLASSES, too_many_classes
-from fedsim.config import Settings
 from fedsim.errors import InputError, first_few
-from sites.case import SPLITS, Case, Split
-from sites.decoding import inspect_each, mixed_dimensions
+from fedsim.settings.sections import Settings
+from sites.cases.likeness import Picture
+from sites.cases.manifest import Manifest, Masks
+from sites.cases.masks.legend import MaskValues, inspect_mask, make_legend
+from sites.cases.pool import inspect_each, mixed_dimensions
+from sites.cases.reading import case_fingerprint, mask_fingerprint, read_case
+from sites.catalogue.case import SPLITS, Case, Listing, Split
+from sites.catalogue.federation import SiteSpec
+from sites.catalogue.survey import survey
 from sites.errors import DataError
-from sites.federation import SiteSpec
 from sites.gate.looks import Look, LookCache, look_at
-from sites.imaging.headers import is_numbered
-from sites.likeness import Picture
-from sites.listing import Listing
-from sites.manifest import Manifest, Masks
-from sites.masks import MaskValues, inspect_mask, make_legend
-from sites.reading import case_fingerprint, mask_fingerprint, read_case
-from sites.survey import survey
+from sites.imaging.dicom.headers import is_numbered
 
 SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
 _NAMED = 20

@@ -7,23 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedsim.config import Settings
 from fedsim.errors import InputError, first_few
-from sites.case import Case
+from fedsim.settings.sections import Settings
+from sites.cases.likeness import Picture
+from sites.cases.manifest import Manifest
+from sites.cases.reading import case_fingerprint, mask_fingerprint
+from sites.cases.splits.sides import Cohort
+from sites.cases.state import RunState
+from sites.catalogue.case import Case, Listing
+from sites.catalogue.federation import SiteSpec
+from sites.catalogue.pacs import STUDY_AS_PATIENT
+from sites.catalogue.survey import survey
+from sites.catalogue.values.labels import tidy_label
+from sites.catalogue.values.patient_ids import patient_id
 from sites.errors import DataChangedError, DataError
-from sites.federation import SiteSpec
 from sites.gate.examination import examine
 from sites.gate.looks import LookCache
-from sites.labels import tidy_label
-from sites.likeness import Picture
-from sites.listing import Listing
-from sites.manifest import Manifest
-from sites.pacs import STUDY_AS_PATIENT
-from sites.patient_ids import patient_id
-from sites.reading import case_fingerprint, mask_fingerprint
-from sites.splits.sides import Cohort
-from sites.state import RunState
-from sites.survey import survey
 
 
 class Kept(NamedTuple):

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 import fedsim
-from fedsim.config import ImageSettings
 from fedsim.fingerprints import fingerprint
-from sites.cache_entry import Entry
+from fedsim.settings.sections import ImageSettings
+from sites.cache.entry import Entry
+from sites.cases.intensities import scaling, unmet_window
+from sites.cases.likeness import Picture, picture_of
 from sites.imaging import Scan
-from sites.intensities import scaling, unmet_window
-from sites.likeness import Picture, picture_of
 
 _PLAIN_VALUES = 8
 _SAMPLED = 20_000

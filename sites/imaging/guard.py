@@ -1,14 +1,40 @@
-"""Keep the libraries quiet while a file is read, and turn their failures into one error."""
+"""Load the medical libraries on first need, keep them quiet, and make their failures one error."""
 
+import importlib
 import logging
+import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from fedsim.errors import InputError
-from sites.imaging.memory import OutOfMemoryError, is_out_of_memory
+from sites.imaging.limits import OutOfMemoryError, is_out_of_memory
+
+_importing = threading.Lock()
+
+
+@cache
+def load(package: Literal["highdicom", "nibabel", "pydicom"]) -> None:
+    """Call this before importing any part of `package`.
+
+    Each of the three imports GDCM, which imports whatever is named `dl` and fails if that is a
+    user's own script or folder. The lock keeps threads from meeting in circular imports.
+    """
+    with _importing:
+        own = sys.modules.get("dl")
+        sys.modules["dl"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module(package)
+        finally:
+            del sys.modules["dl"]
+            if own is not None:
+                sys.modules["dl"] = own
+
 
 _reading = ContextVar("reading", default=False)
 

@@ -1,8 +1,16 @@
-"""The largest scan that is read. Sizes are checked from headers, before anything is decoded."""
+"""What may be decoded: the largest scan, checked from headers, and the memory that there is."""
 
-from pathlib import Path
+import errno
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path, PurePosixPath
 
-from fedsim.errors import InputError
+import psutil
+
+from fedsim.errors import InputError, RunError
 
 MAX_PIXELS = 150_000_000
 """In one picture, frame or slice. A mammogram has up to about 30 million."""
@@ -27,3 +35,95 @@ def check_size(path: Path, rows: int, columns: int, frames: int = 1, channels: i
                 f"{path} is too large: it has {count:,} {unit}, and the limit is {limit:,}. "
                 "Crop or downsample it, or leave it out."
             )
+
+
+_BYTES = 8
+"""For each voxel: its float32, and as much again in the decoder or in one working copy."""
+_ALWAYS_FITS = 2**24
+_SMALL_SHARE = 1 / 16
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+# By the controller's name, which is empty in cgroup v2: the limit, the use, and what is only cache.
+_GROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+# Decoders and torch pass a failed allocation on as words, under an exception of another type.
+_NO_MEMORY = re.compile(
+    r"(out of|enough|insufficient) memory|(to|can't) allocate|bad_alloc|MemoryError", re.I
+)
+
+_large = threading.RLock()
+_work: ContextVar[ExitStack | None] = ContextVar("work", default=None)
+
+
+class OutOfMemoryError(RunError, MemoryError):
+    """The machine's fault and not the file's, so the file is never skipped for it."""
+
+    @classmethod
+    def reading(cls, path: Path, figures: str = "") -> "OutOfMemoryError":
+        return cls(
+            f"There is not enough memory to read {path}{figures}. "
+            "Close other programs, give fedsim more memory, or save the image smaller."
+        )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, InputError):
+        return False
+    if isinstance(error, OSError) and error.errno:  # Its text holds the file's name.
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+@contextmanager
+def one_scan() -> Iterator[None]:
+    """Around all the work on one scan: if it proves large, other large ones wait until the end."""
+    with ExitStack() as held:
+        token = _work.set(held)
+        try:
+            yield
+        finally:
+            _work.reset(token)
+
+
+def make_room(path: Path, voxels: int) -> None:
+    """Call before decoding. A container's limit kills without a word, so it is checked first."""
+    need = voxels * _BYTES
+    if need <= _ALWAYS_FITS:
+        return
+    machine = psutil.virtual_memory()
+    held = _work.get()
+    if held is not None and need > _SMALL_SHARE * min([machine.available, *_room_under_limits()]):
+        held.enter_context(_large)
+    # The machine as a whole can swap.
+    if need > (room := min([machine.total, *_room_under_limits()])):
+        figures = f": it takes about {need / 1e9:.2f} GB, and {max(room, 0) / 1e9:.2f} GB is free"
+        raise OutOfMemoryError.reading(path, figures)
+
+
+def _room_under_limits() -> Iterator[int]:
+    """Bytes left under each limit: `ulimit`, and those of a container or a batch system's job."""
+    process = psutil.Process()
+    if psutil.LINUX:
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - taken
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text(encoding="utf-8").splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller in _GROUP_FILES:
+                group = PurePosixPath(name.lstrip("/"))
+                for level in (group, *group.parents):
+                    yield from _room_in_group(_GROUPS / controller / level, controller)
+
+
+def _room_in_group(folder: Path, controller: str) -> Iterator[int]:
+    limit, used, prefix = _GROUP_FILES[controller]
+    with suppress(OSError, ValueError):  # No limit is written as "max".
+        room = int((folder / limit).read_bytes()) - int((folder / used).read_bytes())
+        counts = dict(map(str.split, (folder / "memory.stat").read_text("utf-8").splitlines()))
+        yield room + sum(
+            int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
+        )

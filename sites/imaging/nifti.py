@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from fedsim.errors import InputError
 from sites.imaging.formats import GZIP, scan_files
-from sites.imaging.libraries import load
-from sites.imaging.limits import check_size
-from sites.imaging.memory import make_room
+from sites.imaging.guard import load
+from sites.imaging.limits import check_size, make_room
 from sites.imaging.scan import Scan, Unfit
 from sites.imaging.volumes import choose_volume, nearest_axes, to_ras, zero_undefined
 

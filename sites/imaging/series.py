@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsim.errors import InputError, first_few
-from sites.imaging.dicom import read_dicom
-from sites.imaging.dicom_files import open_header
+from sites.imaging.dicom.files import open_header
+from sites.imaging.dicom.headers import DicomHeader, best_series, is_image, series_keys, summarise
+from sites.imaging.dicom.scans import read_dicom
 from sites.imaging.formats import detect_format, folder_files
 from sites.imaging.guard import reading
-from sites.imaging.headers import DicomHeader, best_series, is_image, series_keys, summarise
 from sites.imaging.scan import Scan
 from sites.imaging.single import read_file
 

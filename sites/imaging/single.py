@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from fedsim.errors import InputError
-from sites.imaging.dicom import read_dicom
-from sites.imaging.dicom_files import open_header
+from sites.imaging.dicom.files import open_header
+from sites.imaging.dicom.headers import is_image, object_name
+from sites.imaging.dicom.scans import read_dicom
 from sites.imaging.formats import GZIP, detect_format
 from sites.imaging.guard import reading
-from sites.imaging.headers import is_image, object_name
 from sites.imaging.nifti import read_nifti
-from sites.imaging.pictures import read_picture
+from sites.imaging.pictures.plain import read_picture
 from sites.imaging.scan import Scan
 
 _ZIP = b"PK\x03\x04"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.errors import InputError
-from sites.imaging.libraries import load
+from sites.imaging.guard import load
 from sites.imaging.scan import Scan, Unfit
 
 

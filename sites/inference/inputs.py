@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsim.errors import InputError, first_few
-from sites.case import Case
-from sites.files import folder_of, masks_among, site_files, without_suffix
+from sites.catalogue.case import Case, Listing
+from sites.catalogue.files import folder_of, masks_among, site_files, without_suffix
+from sites.catalogue.pacs import Series, find_series
+from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import detect_format
-from sites.imaging.headers import read_header
 from sites.inference.series import SeriesRule, series_name
-from sites.listing import Listing
-from sites.pacs import Series, find_series
 
 ATTENTION_SUFFIX = ".attention.png"
 

@@ -1,10 +1,10 @@
 """Whether a scan is of the kind that a model learnt from."""
 
-from fedsim.config import ImageSettings
 from fedsim.errors import InputError
-from fedsim.export import ModelManifest
+from fedsim.io.export import ModelManifest
+from fedsim.settings.sections import ImageSettings
+from sites.cases.intensities import scaling
 from sites.imaging import Scan
-from sites.intensities import scaling
 
 _SILENT = ("", "OT", "SC")
 """Codes that tell nothing: 'other' and 'secondary capture'."""

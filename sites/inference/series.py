@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from fedsim.errors import InputError, first_few
-from fedsim.export import ModelManifest
-from sites.imaging.headers import DicomHeader, best_series, is_numbered
+from fedsim.io.export import ModelManifest
+from sites.imaging.dicom.headers import DicomHeader, best_series, is_numbered
 
 
 @dataclass(frozen=True)

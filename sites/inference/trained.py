@@ -11,23 +11,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.config import Settings
+from fedsim.backbone.device import choose_device, memory_errors
+from fedsim.backbone.loading import load_backbone
+from fedsim.backbone.vit import BlockDelta, Frozen
 from fedsim.errors import InputError
-from fedsim.export import Export
-from fedsim.methods import build_method
+from fedsim.io.export import Export
 from fedsim.methods.base import Prediction
-from fedsim.model.backbone import BlockDelta, Frozen
-from fedsim.model.device import choose_device, memory_errors
-from fedsim.model.familiarity import THRESHOLD
-from fedsim.model.loading import load_backbone
-from sites.case import Case
-from sites.geometry import Geometry
+from fedsim.methods.registry import build_method
+from fedsim.settings.sections import Settings
+from fedsim.statistics.familiarity import THRESHOLD
+from sites.cases.intensities import each_frame, scaling
+from sites.cases.reading import read_case
+from sites.catalogue.case import Case
+from sites.features.geometry import Geometry
+from sites.features.preprocessing import preprocess
 from sites.imaging import Scan
 from sites.inference.answer import Answer, named, suspicion, votes
 from sites.inference.intake import admit
-from sites.intensities import each_frame, scaling
-from sites.preprocessing import preprocess
-from sites.reading import read_case
 
 _BATCH = 16
 _SAME_PROBABILITY = 0.05

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedsim.backbone.clip import Clip
 from fedsim.errors import InputError
-from fedsim.learning.alignment import align
-from fedsim.learning.prototypes import cosine
-from fedsim.model.clip import Clip
+from fedsim.statistics.alignment import align
+from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import moved, section
 from sites.inference.trained import TrainedModel
 

@@ -24,9 +24,9 @@ from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedsim import keys
 from fedsim.errors import FedsimError, InputError, RunError
-from sites.node.kit import Kit
+from fedsim.hosting import keys
+from sites.client.kit import Kit
 
 _RETRY_SECONDS = 2
 _BEAT_SECONDS = 5

@@ -9,18 +9,18 @@ from rich.filesize import decimal
 
 from fedsim import protocol
 from fedsim.admission import refusals
-from fedsim.console import plain_console
+from fedsim.backbone.weights import find_checkpoint
 from fedsim.errors import FedsimError, InputError
-from fedsim.methods import build_method
+from fedsim.hosting.console import plain_console
 from fedsim.methods.base import Turn
-from fedsim.model.weights import find_checkpoint
-from fedsim.overrides import resolve_settings
+from fedsim.methods.registry import build_method
+from fedsim.methods.resolving import resolve_settings
 from fedsim.tensors import Shapes
-from sites.cache_folder import cache_folder
+from sites.cache.folder import cache_folder
+from sites.client.kit import FILE_NAME, Kit
+from sites.client.site import Site
 from sites.node.connection import Connection
-from sites.node.display import shape_lines
-from sites.node.kit import FILE_NAME, Kit
-from sites.site import Site
+from sites.node.sent import shape_lines
 
 _SCORES: dict[str, tuple[type[protocol.Header], type[protocol.Header]]] = {
     "classification": (protocol.CalibrationSums, protocol.Evaluation),

@@ -9,11 +9,11 @@ from typing import NoReturn
 
 from flwr.app import Context, Message, RecordDict
 
-from fedsim.files import write_atomically
-from fedsim.processes import service_folder
+from fedsim.hosting.processes import service_folder
+from fedsim.io.files import write_atomically
+from sites.client.kit import Kit
 from sites.node.connection import Connection
 from sites.node.exchange import Exchange, LostError, RunEndedError
-from sites.node.kit import Kit
 from sites.node.worker import Workers
 
 _POLL_SECONDS = 1

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection
 
 from flwr.app import Context, Message
 
-from fedsim.processes import log_to_stderr
-from sites import app
+from fedsim.hosting.processes import log_to_stderr
+from sites.client import app
 
 _WATCH_SECONDS = 3
 
@@ -30,7 +30,7 @@ class Workers:
 
             # Asking CUDA's driver whether there is a GPU would make it useless after a fork.
             os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-            forkserver.set_forkserver_preload([__name__, "sites.site"])
+            forkserver.set_forkserver_preload([__name__, "sites.client.site"])
             # It inherits this. Else Ctrl-C would end its imports with a traceback.
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             try:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedsim import protocol
+from fedsim.methods.resolving import resolve_settings
 from fedsim.metrics.counting import class_counts, patient_ranking
-from fedsim.overrides import resolve_settings
-from server.plan import Plan
-from server.reports import build_report
+from server.planning.plan import Plan
+from server.reporting.reports import build_report
 from server.store import tables
 from server.store.journal import Journal
 from server.store.workspace import new_run

@@ -8,9 +8,9 @@ import pytest
 
 import fedsim
 from fedsim.errors import RunError
-from server import launch
-from server.options import Options
+from server.planning.options import Options
 from server.progress import Listener
+from server.runs import launch
 from server.store.workspace import Workspace
 from tests.helpers import write_masked_site, write_site, write_table
 

@@ -12,11 +12,11 @@ import pytest
 from markupsafe import Markup
 from streamlit.testing.v1 import AppTest
 
-from dashboard import frame
-from dashboard.pages import PAGES
+from dashboard.screen import frame
+from dashboard.screen.pages import PAGES
 from fedsim.protocol import Failure
 from server.errors import failure_error
-from server.reports import build_report
+from server.reporting.reports import build_report
 from server.store import tables
 from server.store.journal import Journal
 from server.store.workspace import Workspace

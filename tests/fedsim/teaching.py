@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import torch
 
-from fedsim.learning.cases import Cases, joined
-from fedsim.methods import build_method
+from fedsim.backbone.cases import Cases, joined
 from fedsim.methods.base import Contribution, Model, Returns, Turn, pooled_turn
-from fedsim.overrides import acting, resolve_settings
+from fedsim.methods.registry import build_method
+from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.protocol import Scope
 from fedsim.tensors import check_tensors, from_bytes, to_bytes
-from server.averaging import average
+from server.transport.averaging import average
 from tests.helpers import SIDE
 
 SITES = {"first": ["a", "b"], "second": ["b", "c"]}

@@ -14,10 +14,10 @@ import nibabel
 import numpy as np
 
 import fedsim
-from server.export import write_export
+from server.reporting.export import write_export
 from server.store.workspace import Workspace
 from tests.helpers import SIDE, write_site, write_table, write_tiny_weights
-from tests.server.test_segmentation import MASKS
+from tests.server.runs.test_segmentation import MASKS
 
 REMEMBERED = ("run", "status", "method", "order", "classes", "summary")
 

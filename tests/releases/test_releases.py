@@ -8,7 +8,7 @@ import pytest
 
 import fedsim
 from fedsim.errors import InputError
-from fedsim.overrides import flatten
+from fedsim.settings.files import flatten
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 

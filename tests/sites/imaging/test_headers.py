@@ -4,8 +4,8 @@ import pytest
 from pydicom import uid
 
 from fedsim.errors import InputError
+from sites.imaging.dicom.headers import DicomHeader, matches_series, read_header, read_tag
 from sites.imaging.formats import detect_format, scan_files
-from sites.imaging.headers import DicomHeader, matches_series, read_header, read_tag
 from tests.sites.imaging.builders import RAMP, enhanced, image, save, slices
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sites.datasets.importers.command import import_dataset
-from sites.federation import read_federation
+from fedsim.cli.importing import import_dataset
+from sites.catalogue.federation import read_federation
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from fedsim.errors import InputError
-from sites.datasets.importers import writing
-from sites.datasets.importers.names import folder_names
-from sites.manifest import list_cases
+from sites.cases.manifest import list_cases
+from sites.importers import writing
+from sites.importers.writing import folder_names
 from tests.sites.importers.layouts import small_bus_bra, touch, write
 
 ROWS = [("bus_1", "1", "benign", "One", "cyst"), ("bus_2", "2", "malignant", "Two", "")]
@@ -139,7 +139,7 @@ def test_site_names_are_safe_and_distinct_on_windows():
 
 def test_the_command_loads_nothing_heavy():
     code = (
-        "import sys, sites.datasets.importers.command;"
+        "import sys, fedsim.cli.importing;"
         "sys.exit(bool({'numpy', 'pandas', 'pydantic', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -7,8 +7,8 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
 from fedsim.errors import InputError
-from sites.federation import read_federation
-from sites.manifest import list_cases
+from sites.cases.manifest import list_cases
+from sites.catalogue.federation import read_federation
 from tests.sites.importers.layouts import touch, write
 
 

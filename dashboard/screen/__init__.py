@@ -1,0 +1,1 @@
+"""Blocks in Streamlit. Nothing else in the dashboard draws on the screen."""

@@ -1,0 +1,1 @@
+"""Layers that steer the top of the backbone. They hold no training code."""

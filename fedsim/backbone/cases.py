@@ -1,0 +1,84 @@
+"""A site's cases as a method sees them: labels, and frozen features loaded batch by batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedsim.backbone.device import upload
+from fedsim.backbone.vit import Frozen
+
+
+@dataclass(frozen=True)
+class Cases:
+    labels: Tensor
+    """[n] class indices, on the CPU. In segmentation they are all 0."""
+    load: Callable[[list[int]], Frozen]
+    masks: Callable[[list[int]], Tensor] | None = None
+    """In segmentation: at each pixel of the input 0, or 1 + the index of its structure.
+
+    0 says only that a pixel is none of the site's structures. It may be one of another site's.
+    """
+    outlined: Sequence[bool] = ()
+    """For `joined`: which of the structures its site teaches. Empty means all."""
+    unknown: Tensor | None = None
+    """From `joined`, [sites, structures]: those that each site does not teach. A mask then holds
+    -1 - its site's index in place of 0."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batches(
+        self, size: int, shuffle: torch.Generator | None = None
+    ) -> Iterator[tuple[Frozen, Tensor]]:
+        """Every case once, with its label or mask, in even batches of at most `size`.
+
+        Even batches keep a lone last case from getting a whole optimiser step to itself.
+        """
+        if not len(self):
+            return
+        order = torch.arange(len(self))
+        if shuffle is not None:
+            order = torch.randperm(len(self), generator=shuffle)
+        for indices in order.tensor_split(self.batch_count(size)):
+            frozen = self.load(indices.tolist())
+            targets = self.masks(indices.tolist()) if self.masks else self.labels[indices]
+            yield frozen, upload(targets, frozen.tokens.device)
+
+    def batch_count(self, size: int) -> int:
+        return -(-len(self) // size)
+
+    def subset(self, indices: Tensor) -> "Cases":
+        masks = self.masks
+        return replace(
+            self,
+            labels=self.labels[indices],
+            load=lambda chosen: self.load(indices[chosen].tolist()),
+            masks=masks and (lambda chosen: masks(indices[chosen].tolist())),
+        )
+
+
+def joined(parts: Sequence[Cases]) -> Cases:
+    """Several sites' cases as one site's."""
+    if len(parts) == 1:
+        return parts[0]
+    places = [(site, index) for site, part in enumerate(parts) for index in range(len(part))]
+    outlined = torch.tensor([list(part.outlined) for part in parts], dtype=torch.bool)
+    unknown = None if parts[0].masks is None or outlined.all() else ~outlined
+
+    def load(chosen: list[int]) -> Frozen:
+        loaded = [parts[site].load([index]) for site, index in (places[i] for i in chosen)]
+        return Frozen(*map(torch.cat, zip(*loaded, strict=True)))
+
+    def marked(mask: Tensor, site: int) -> Tensor:
+        if unknown is None:
+            return mask
+        return mask.where(torch.isin(mask, 1 + outlined[site].nonzero()), -1 - site)
+
+    def masks(chosen: list[int]) -> Tensor:
+        own = ((parts[site].masks, site, index) for site, index in (places[i] for i in chosen))
+        return torch.cat([marked(read([index]), site) for read, site, index in own if read])
+
+    labels = torch.cat([part.labels for part in parts])
+    return Cases(labels, load, parts[0].masks and masks, unknown=unknown)

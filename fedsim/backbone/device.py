@@ -1,0 +1,76 @@
+"""Choose where tensors live, and get them there."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d
+
+from fedsim.errors import InputError
+from fedsim.settings.sections import Precision
+
+
+def choose_device(name: str) -> torch.device:
+    """The device called `name`; `auto` takes the first that works of CUDA, MPS and the CPU."""
+    if name == "cpu":
+        return torch.device(name)
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cuda", *gpus] if gpus else []
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if name == "auto":
+        for each in (each for each in present if each != "cuda:0"):  # That is "cuda" again.
+            if (fault := _fault(each)) is None:
+                return torch.device(each)
+            logging.getLogger("fedsim").warning("%s It is passed over.", fault)
+        return torch.device("cpu")
+    if name not in present:
+        choices = ", ".join(["auto", *present, "cpu"])
+        raise InputError(f"There is no device '{name}' here. Give --device one of: {choices}.")
+    if fault := _fault(name):
+        raise InputError(
+            f"{fault} Give --device cpu, or install a PyTorch that suits the card and its driver."
+        )
+    return torch.device(name)
+
+
+def _fault(name: str) -> str | None:
+    """torch counts a card whatever its driver and architecture. Only work shows that it works."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ones = torch.ones(1, 1, 2, 2, device=name)
+            if (total := conv2d(ones @ ones, ones).item()) != 8:
+                raise ArithmeticError(f"it gave {total} in place of 8")
+    except Exception as error:  # Of several classes, AssertionError among them.
+        cause = " ".join(str(error).strip().partition("\n")[0].split())[:200].rstrip(".")
+        return f"PyTorch cannot use the device '{name}' ({cause})."
+    return None
+
+
+def uses_bfloat16(precision: Precision, device: torch.device) -> bool:
+    """`auto` takes it on CUDA cards that have it in hardware."""
+    if precision == "auto":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return precision == "bfloat16"
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory a CUDA card fetches it by itself, while the CPU goes on."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raise MemoryError for torch's, which have a class on CUDA and only words elsewhere."""
+    try:
+        yield
+    except RuntimeError as error:
+        words = ("out of memory", "allocate memory", "not enough memory")
+        if isinstance(error, torch.OutOfMemoryError) or any(part in str(error) for part in words):
+            raise MemoryError(str(error)) from error
+        raise

@@ -1,0 +1,284 @@
+"""A frozen timm ViT, cut into a trunk that never changes and a top that adapters steer.
+
+Shapes: n cases, s sequences, t tokens, d width. A case is one sequence of tokens, except for a
+volume whose slabs pass one by one. Features are means over a case's sequences.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.backbone.device import upload, uses_bfloat16
+from fedsim.backbone.last_block import class_token, has_shortcut
+from fedsim.protocol import BackboneShape
+from fedsim.settings.sections import Precision, VolumeSettings
+
+if TYPE_CHECKING:
+    from timm.models.vision_transformer import VisionTransformer
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, by which Pillow makes a picture grey.
+
+
+class Frozen(NamedTuple):
+    """What the unadapted backbone makes of cases. It never changes, so sites cache it."""
+
+    tokens: Tensor
+    """[n, s, t, d]: the trunk's output."""
+    style: Tensor
+    """[n, depth, 2d]: mean and deviation of the patch tokens after each block."""
+    final: Tensor
+    """[n, 2d]: the pooled feature, mostly the class token, and the mean patch token; normed."""
+    pixels: Tensor
+    """The input itself. Where only a decoder would read it, a site gives [n, 0]."""
+
+    def select(self, indices: Tensor | list[int]) -> "Frozen":
+        return Frozen(*(field[indices] for field in self))
+
+
+class BlockDelta(NamedTuple):
+    """How one block of the top is steered. What is None is left alone."""
+
+    qkv: Callable[[Tensor], Tensor] | None = None
+    """What to add to this projection's output, given its input [n * s, t, d]."""
+    proj: Callable[[Tensor], Tensor] | None = None
+    bias: Tensor | None = None
+    """[n, t, t], added to every head's attention logits."""
+    keep: Tensor | None = None
+    """[n], the factor on all that the block adds to its input: drop path."""
+
+
+class Pretrained(NamedTuple):
+    """A ViT, and what else its checkpoint says."""
+
+    vit: "VisionTransformer"
+    mean: Sequence[float]
+    """For each channel that it reads, three or one, of values from 0 to 1."""
+    std: Sequence[float]
+    positions: Tensor
+    """[patches, d], at the size that the checkpoint was trained for."""
+    fingerprint: str
+    own_head: bool
+    """Whether timm's head pools the tokens. If not, it is the class token or else the mean."""
+    patch_norm: nn.Module | None
+    """For a volume's patches, before their positions are added."""
+
+
+class Backbone(nn.Module):
+    """Wraps the ViT without changing it: deltas reach it through hooks that last one pass."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, pretrained: Pretrained, top_blocks: int, volume: VolumeSettings, precision: Precision
+    ) -> None:
+        super().__init__()
+        self.vit = vit = pretrained.vit.eval().requires_grad_(False)
+        self.fingerprint = pretrained.fingerprint
+        self.shape = BackboneShape(
+            width=vit.embed_dim,
+            depth=len(vit.blocks),
+            top_blocks=top_blocks,
+            grid=vit.patch_embed.grid_size,
+            tokens=vit.num_prefix_tokens + vit.patch_embed.num_patches,
+        )
+        self.register_buffer("mean", torch.tensor(pretrained.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(pretrained.std).view(-1, 1, 1))
+        self._pretrained, self._volume_settings = pretrained, volume
+        self._volume_embedding: nn.Module | None = None
+        self._precision: Precision = precision
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    @property
+    def in_bfloat16(self) -> bool:
+        """Whether the blocks multiply in bfloat16. Tokens and features stay float32 either way."""
+        return uses_bfloat16(self._precision, self.device)
+
+    def shape_for(self, *, is_volume: bool) -> BackboneShape:
+        """`shape` is that for images. Volumes have another grid of patches."""
+        if not is_volume:
+            return self.shape
+        volume = self._volume_settings
+        columns, rows, slabs = (n // p for n, p in zip(volume.size, volume.patch, strict=True))
+        patches = rows * columns * (1 if volume.embedding == "slices" else slabs)
+        tokens = self.vit.num_prefix_tokens + patches
+        return self.shape.model_copy(update={"grid": (slabs, rows, columns), "tokens": tokens})
+
+    @torch.no_grad()
+    def encode(self, cases: Tensor, blocks: int | None = None) -> Frozen:
+        """One unadapted pass, over values from 0 to 1.
+
+        `cases` are RGB images [n, 3, rows, columns] or volumes [n, 1, slices, rows, columns].
+        Given `blocks`, it stops after so many, or after the trunk, and `final` is [n, 0].
+        """
+        vit, trunk = self.vit, self.shape.depth - self.shape.top_blocks
+        embedded = self._embed_volumes(cases) if cases.ndim == 5 else self._embed(cases)[:, None]
+        by_case = embedded.shape[:2]
+        tokens = x = vit.norm_pre(embedded.flatten(0, 1))
+        style = [x.new_empty(len(cases), 0, 2 * self.shape.width)]
+        last = None if blocks is None else max(blocks, trunk)
+        for number, block in enumerate(vit.blocks[:last], start=1):
+            with self._autocast():
+                x = block(x)
+            patches = x[:, vit.num_prefix_tokens :].unflatten(0, by_case).flatten(1, 2)
+            mean = patches.mean(1, keepdim=True)
+            deviation = (patches - mean).square().mean(1, keepdim=True).sqrt()
+            style.append(torch.cat([mean, deviation], dim=2))
+            if number == trunk:
+                tokens = x
+        final = x.new_empty(len(cases), 0)
+        if blocks is None:
+            x = vit.norm(x)
+            final = torch.cat([self._pool(x), self._mean_patch(x)], dim=1)
+            final = final.unflatten(0, by_case).mean(1)
+        return Frozen(tokens.unflatten(0, by_case), torch.cat(style, dim=1), final, cases)
+
+    def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """Features [n, d] from the trunk's tokens, with one delta for each block of the top."""
+        with self._steered(deltas) as (blocks, _):
+            x, last = blocks[:-1](tokens.flatten(0, 1)), deltas[-1]
+            if self._pools_first_token and has_shortcut(blocks[-1]):
+                bias = None if last.bias is None else _by_sequence(last.bias[:, 0], x)
+                token = class_token(blocks[-1], x, last.qkv, bias)
+                x = token if last.keep is None else _kept(x[:, :1], token, last.keep)
+            else:
+                x = blocks[-1](x)
+            features = self._pool(self.vit.norm(x))
+        return features.view(*tokens.shape[:2], -1).mean(1)
+
+    def thinned(self, frozen: Frozen, share: float, generator: torch.Generator) -> Frozen:
+        """With only a `share` of each sequence's patches, drawn at random: patch dropout."""
+        tokens, prefix = frozen.tokens, self.vit.num_prefix_tokens
+        kept = prefix + math.ceil(share * (tokens.shape[2] - prefix))
+        if kept == tokens.shape[2]:
+            return frozen
+        draws = torch.rand(tokens.shape[:3], generator=generator)
+        draws[:, :, :prefix] = torch.arange(-prefix, 0)
+        chosen = upload(draws.argsort(dim=2)[:, :, :kept, None], tokens.device)
+        return frozen._replace(tokens=tokens.gather(2, chosen.expand(-1, -1, -1, tokens.shape[3])))
+
+    def top_patches(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """As `top`, but every patch's token: [n, patches, d]."""
+        with self._steered(deltas) as (blocks, _):
+            return self.patches(self.vit.norm(blocks(tokens.flatten(0, 1))).view_as(tokens))
+
+    def patches(self, tokens: Tensor) -> Tensor:
+        """[n, patches, d] out of [n, s, t, d], in the order of the grid."""
+        return tokens[:, :, self.vit.num_prefix_tokens :].flatten(1, 2)
+
+    @torch.no_grad()
+    def attention(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """[n, patches]: where the pooled token looks in the last block, as a mean over the heads.
+
+        Each case's weights add up to 1.
+        """
+        seen: list[Tensor] = []
+        with self._steered(deltas) as (blocks, hooks):
+            layer = blocks[-1].attn
+            for norm in (layer.q_norm, layer.k_norm):
+                hooks.enter_context(norm.register_forward_hook(lambda *call: seen.append(call[2])))
+            blocks(tokens.flatten(0, 1))
+        queries, keys = (part.float() for part in seen)
+        logits = layer.scale * queries @ keys.mT
+        if (bias := deltas[-1].bias) is not None:
+            logits = logits + _by_sequence(bias, logits)[:, None]
+        weights = logits.softmax(-1).mean(1)
+        pooled = self.vit.global_pool == "token"
+        rows = weights[:, :1] if pooled else weights[:, self.vit.num_prefix_tokens :]
+        looks = self.patches(rows.mean(1).view(*tokens.shape[:3], 1))[..., 0]
+        return looks / looks.sum(1, keepdim=True)
+
+    @property
+    def _pools_first_token(self) -> bool:
+        distilled = self._pretrained.own_head and hasattr(self.vit, "dist_token")
+        return self.vit.global_pool == "token" and not distilled
+
+    @contextmanager
+    def _steered(self, deltas: Sequence[BlockDelta]) -> Iterator[tuple[Any, ExitStack]]:
+        blocks: Any = self.vit.blocks[-self.shape.top_blocks :]
+        with ExitStack() as hooks:
+            for block, delta in zip(blocks, deltas, strict=True):
+                for layer, change in ((block.attn.qkv, delta.qkv), (block.attn.proj, delta.proj)):
+                    if change is not None:
+                        hooks.enter_context(layer.register_forward_hook(_adding(change)))
+                if delta.bias is not None:
+                    biasing = _biasing(delta.bias)
+                    hooks.enter_context(
+                        block.attn.register_forward_pre_hook(biasing, with_kwargs=True)
+                    )
+                if delta.keep is not None:
+                    hooks.enter_context(block.register_forward_hook(_keeping(delta.keep)))
+            hooks.enter_context(self._autocast())
+            yield blocks, hooks
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return (
+            torch.autocast(self.device.type, torch.bfloat16) if self.in_bfloat16 else nullcontext()
+        )
+
+    def _embed(self, images: Tensor) -> Tensor:
+        if len(self.mean) == 1:
+            images = (images * images.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))
+
+    def _embed_volumes(self, volumes: Tensor) -> Tensor:
+        if self._volume_embedding is None:
+            self._volume_embedding = self._inflate().to(self.device)
+        patches = self._volume_embedding(volumes)
+        blank = volumes.new_zeros(1, 3, *self.vit.patch_embed.img_size)
+        prefix = self._embed(blank)[:, : self.vit.num_prefix_tokens]
+        return torch.cat([prefix.expand(*patches.shape[:2], -1, -1), patches], dim=2)
+
+    def _inflate(self) -> nn.Module:
+        from fedsim.backbone.volume import VolumeEmbedding
+
+        # The 2D layer for a grey image, with the normalisation of its channels folded in.
+        layer = self.vit.patch_embed.proj
+        weight = layer.weight / self.std
+        bias = (0 if layer.bias is None else layer.bias) - (weight * self.mean).sum((1, 2, 3))
+        grey = weight.sum(1, keepdim=True)
+        positions, norm = self._pretrained.positions, self._pretrained.patch_norm
+        return VolumeEmbedding(self._volume_settings, grey.cpu(), bias.cpu(), positions, norm)
+
+    def _pool(self, x: Tensor) -> Tensor:
+        if self._pretrained.own_head:
+            return self.vit.forward_head(x, pre_logits=True).float()
+        return x[:, 0] if self.vit.global_pool == "token" else self._mean_patch(x)
+
+    def _mean_patch(self, x: Tensor) -> Tensor:
+        pooled: Tensor = self.vit.fc_norm(x[:, self.vit.num_prefix_tokens :].mean(1))
+        return pooled
+
+
+def _adding(delta: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda _module, inputs, output: output + delta(inputs[0])
+
+
+def _biasing(bias: Tensor) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    def hook(_module: nn.Module, inputs: Any, options: dict[str, Any]) -> Any:
+        x, *rest = inputs
+        if bias.requires_grad and not x.requires_grad:
+            # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
+            x = x.detach().requires_grad_()
+        return (x, *rest), options | {"attn_mask": _by_sequence(bias, x)[:, None]}
+
+    return hook
+
+
+def _keeping(keep: Tensor) -> Callable[..., Tensor]:
+    return lambda _module, inputs, output: _kept(inputs[0], output, keep)
+
+
+def _kept(before: Tensor, after: Tensor, keep: Tensor) -> Tensor:
+    return before.lerp(after, _by_sequence(keep, after)[:, None, None])
+
+
+def _by_sequence(by_case: Tensor, sequences: Tensor) -> Tensor:
+    return by_case.repeat_interleave(len(sequences) // len(by_case), dim=0)

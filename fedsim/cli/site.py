@@ -1,0 +1,106 @@
+"""The `fedsim site` commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+app = Typer(help="Join a federation as one hospital.", no_args_is_help=True, rich_markup_mode=None)
+
+KitArgument = Annotated[
+    Path, Argument(metavar="KIT", help="The folder that the server's operator sent you.")
+]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON, with every value.")]
+
+
+@app.command()
+def serve(
+    kit: KitArgument,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="This site's images. Default: as in site.toml.")
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="Where features are kept. It is patient data.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
+    ] = None,
+    wait: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long to try to join at first.")
+    ] = 60,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Test the connection and show what would leave.")
+    ] = False,
+) -> None:
+    """Join the server, and answer its runs until stopped."""
+    from fedsim.hosting.processes import bypass_proxy_on_loopback, log_to_stderr
+    from sites.cache.folder import cache_folder, in_use
+    from sites.client.kit import Kit
+
+    paths = {"kit": kit, "data": data, "cache": cache}
+    config = {name: str(path.expanduser().resolve()) for name, path in paths.items() if path}
+    config |= {"device": device} if device else {}
+    opened = Kit.open(config)
+    bypass_proxy_on_loopback()
+    log_to_stderr("sites")
+    with in_use(cache_folder(opened.cache)):
+        if dry_run:
+            from sites.node.rehearsal import rehearse
+
+            rehearse(opened)
+        else:
+            from sites.node.service import Service
+
+            Service(opened, config).run(wait)
+
+
+@app.command()
+def ledger(
+    kit: KitArgument,
+    run: Annotated[str | None, Option("--run", metavar="RUN", help="Only this run.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show everything that this site has sent."""
+    import sys
+
+    from fedsim.errors import InputError, suggest
+    from fedsim.hosting.console import print_json
+    from sites.client.kit import kit_folder
+    from sites.client.ledger import read
+    from sites.node.sent import print_ledger
+
+    entries = []
+    for entry in read(kit_folder(kit)):
+        if isinstance(entry, int):
+            print(f"Line {entry} of the ledger is cut short or damaged.", file=sys.stderr)
+        else:
+            entries.append(entry)
+    if run is not None and entries:
+        runs = list(dict.fromkeys(entry.run for entry in entries if entry.run))
+        if run not in runs:
+            raise InputError(f"The ledger has no run '{run}'. {suggest(run, runs) if runs else ''}")
+        entries = [entry for entry in entries if entry.run == run]
+    if as_json:
+        print_json([entry.model_dump(mode="json") for entry in entries])
+    else:
+        print_ledger(entries)
+
+
+@app.command()
+def key(
+    kit: KitArgument,
+    replace: Annotated[bool, Option("--replace", help="Discard the key that is there.")] = False,
+) -> None:
+    """Print the public half of this site's key, making a key if it has none."""
+    import sys
+
+    from fedsim.hosting import keys
+    from sites.client.kit import KEY_NAME, kit_folder
+
+    kit = kit_folder(kit)
+    if replace or not (kit / KEY_NAME).exists():
+        keys.create_key(kit / KEY_NAME)
+        print(f"Made {kit / KEY_NAME}. It never leaves this machine.", file=sys.stderr)
+    public = keys.read_private_key(kit / KEY_NAME).public_key()
+    print(f"The public half, {keys.key_fingerprint(public)}, is for the server:", file=sys.stderr)
+    print(keys.public_line(public))

@@ -1,0 +1,67 @@
+"""What turns the steered top into an answer, for each task, with the loss that trains it.
+
+A readout's `rows` has one row for each class of the model. A site teaches only its own classes,
+named by `places`, and leaves what the model says of the others as it was.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.fingerprints import derive_seed
+from fedsim.protocol import BackboneShape
+from fedsim.settings.sections import Settings
+from fedsim.tensors import Tensors
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+Logits = Callable[[Tensor | None], Tensor]
+"""A batch's `Readout.logits`, given `places`."""
+
+
+class Readout(ABC):
+    def __init__(self, settings: Settings, shape: BackboneShape) -> None:
+        self._settings, self._shape = settings, shape
+
+    @abstractmethod
+    def new(self, classes: Sequence[str]) -> Tensors:
+        """Untrained tensors. They are the same for a class whenever it appears."""
+
+    @abstractmethod
+    def logits(
+        self,
+        tensors: Tensors,
+        backbone: Backbone,
+        frozen: Frozen,
+        deltas: Sequence[BlockDelta],
+        places: Tensor | None = None,
+    ) -> Tensor:
+        """[n, classes], or [n, 1 + structures, *size]; for the classes at `places`, or all."""
+
+    @abstractmethod
+    def loss(self, cases: Cases) -> Loss:
+        """The mean loss of a batch out of `cases`, from its logits and its labels or masks."""
+
+    def site_loss(
+        self, loss: Loss, trained: Logits, received: Logits, targets: Tensor, places: Tensor
+    ) -> Tensor:
+        """`loss` for a site that trains a model which it `received`, and which others share."""
+        return loss(trained(places), targets)
+
+    @abstractmethod
+    def temperatures(self) -> list[float]:
+        """Those worth trying in calibration."""
+
+    def _generator(self, *stream: str) -> torch.Generator:
+        return torch.Generator().manual_seed(derive_seed(self._settings.seed, "readout", *stream))
+
+
+def grown(old: Tensors, new: Tensors) -> Tensors:
+    """`new` overlaid with `old`, whose tensors may have fewer rows: classes or domains."""
+    return {
+        name: torch.cat([old[name], tensor[len(old[name]) :]]) if name in old else tensor
+        for name, tensor in new.items()
+    }

@@ -1,0 +1,1 @@
+"""What the programs around the science share: keys, processes and the console."""

@@ -1,0 +1,1 @@
+"""What fedsim writes to disk: model folders, spreadsheets, and whole files."""

@@ -1,0 +1,185 @@
+"""An exported model: a manifest and one safetensors file. docs/models.md has the format."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedsim.errors import InputError
+from fedsim.fingerprints import fingerprint
+from fedsim.io.files import write_atomically
+from fedsim.methods.base import Model
+from fedsim.methods.own import anchor_method, own_method
+from fedsim.methods.registry import method_fingerprint, method_type
+from fedsim.methods.resolving import resolve_settings
+from fedsim.protocol import Scope
+from fedsim.settings.files import explain
+from fedsim.settings.sections import Settings
+from fedsim.tensors import Tensors, from_bytes, to_bytes
+
+FORMAT = 2
+MANIFEST, TENSORS, CARD = "manifest.json", "model.safetensors", "MODEL_CARD.md"
+
+
+class Weights(BaseModel, frozen=True):
+    """Pretrained weights, which an export names and does not hold."""
+
+    name: str
+    fingerprint: str
+
+
+class Files(BaseModel, frozen=True):
+    """What the model learnt from. How it was scaled is in the setting `image`."""
+
+    modalities: list[str]
+    """DICOM's codes, as far as the files or the settings gave any."""
+    series: dict[str, str | None]
+    """For each site with DICOM files: its rule for choosing among a study's series."""
+
+
+class SiteData(BaseModel, frozen=True):
+    """Fingerprints of all of a site's cases together, as in its `Description`."""
+
+    content: str
+    data: str
+
+
+class ModelManifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: str
+    """Of the fedsim that made the run."""
+    run: str
+    classes: list[str]
+    sites: list[str]
+    groups: list[str]
+    is_volume: bool
+    files: Files | None = None
+    """None if the run did not record it, as none in format 1 did."""
+    data: dict[str, SiteData] = {}
+    synthetic: bool
+    results: dict[str, Any]
+    """The final scores over all sites' test cases, under the report's keys."""
+    screening_threshold: float | None
+    """With the setting `positive`: the summed probability from which a patient is flagged."""
+    backbone: Weights
+    clip: Weights | None
+    method: str | None = None
+    """The fingerprint of a user's own method."""
+    preprocessing: dict[str, Any]
+    """The settings `image` and `volume`."""
+    settings: dict[str, Any]
+    """All the others."""
+
+
+@dataclass(frozen=True)
+class Export:
+    manifest: ModelManifest
+    tensors: Tensors
+
+    @property
+    def settings(self) -> Settings:
+        return resolve_settings(self.manifest.settings | self.manifest.preprocessing)
+
+    @property
+    def model(self) -> Model:
+        own = self.manifest
+        return Model(Scope(sites=own.sites, groups=own.groups, classes=own.classes), self.tensors)
+
+    def write(self, folder: Path, card: str) -> None:
+        """The manifest goes last, so that a folder which has one is whole."""
+        content = to_bytes(self.tensors)
+        record = {"format": FORMAT, **self.manifest.model_dump(), "tensors": _digest(content)}
+        record["checksum"] = fingerprint(record)
+        text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        files = {TENSORS: content, CARD: card.encode(), MANIFEST: text.encode()}
+        try:
+            if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+                raise InputError(f"{folder} exists already. Give --to a new or empty folder.")
+            for name, data in files.items():
+                write_atomically(folder / name, data)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {folder}: {error.strerror}. Give --to another folder."
+            ) from error
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        record = _read_manifest(folder)
+        content = _read(folder, TENSORS)
+        if _digest(content) != record["tensors"]:
+            raise _damaged(folder, f"{TENSORS} is not the file that was exported")
+        record = _with_trusted_method(record, folder)
+        try:
+            manifest = ModelManifest.model_validate(record)
+            resolve_settings(manifest.settings | manifest.preprocessing)
+        except (ValidationError, InputError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(
+                f"The model in {folder} was made by fedsim {record.get('version')}, and this "
+                f"version cannot use it ({cause}). Upgrade fedsim."
+            ) from error
+        return cls(manifest, from_bytes(content))
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not any((folder / name).exists() for name in (MANIFEST, CARD)):
+        raise InputError(
+            f"{folder} is not an exported model. Give the folder that "
+            "'fedsim export --to DIR' wrote."
+        )
+    try:
+        record = json.loads(_read(folder, MANIFEST))
+    except ValueError as error:
+        raise _damaged(folder, f"{MANIFEST} is not JSON") from error
+    if not (isinstance(record, dict) and isinstance(record.get("format"), int)):
+        raise _damaged(folder, f"{MANIFEST} names no format")
+    if record["format"] > FORMAT:
+        raise InputError(
+            f"The model in {folder} has format {record['format']}, from a newer fedsim. "
+            f"This one reads formats up to {FORMAT}. Upgrade fedsim."
+        )
+    if record.pop("checksum", None) != fingerprint(record):
+        raise _damaged(folder, f"{MANIFEST} has been changed")
+    return record
+
+
+def _with_trusted_method(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A model may come from anyone, so it never chooses which code is run."""
+    settings = record.get("settings")
+    if not (isinstance(settings, dict) and (own := own_method(settings.get("method")))):
+        return record
+    if not (file := os.environ.get("FEDSIM_METHOD_FILE")):
+        raise InputError(
+            f"The model in {folder} needs the method '{own[1]}' from the file {own[0].name}. "
+            "If you have that file and trust its code, set FEDSIM_METHOD_FILE to its path."
+        )
+    method = anchor_method(f"{file}:{own[1]}")
+    taught = record.get("method")
+    # A run of fedsim 0.2 took the fingerprint of the file alone.
+    if taught and all(taught != method_fingerprint(method, imports=i) for i in (True, False)):
+        raise InputError(
+            f"{file}, or a file that it imports, is not the code that trained the model in "
+            f"{folder}. Set FEDSIM_METHOD_FILE to {own[0].name} as it was then."
+        )
+    method_type(method, str(settings.get("task")))
+    return record | {"settings": settings | {"method": method}}
+
+
+def _read(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except OSError as error:
+        raise _damaged(folder, f"cannot read {name} ({error.strerror})") from error
+
+
+def _damaged(folder: Path, cause: str) -> InputError:
+    return InputError(f"The model in {folder} is damaged: {cause}. Copy or export it again.")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,1 +1,0 @@
-"""How a site learns, and how what it learnt is passed on."""

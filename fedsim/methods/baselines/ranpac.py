@@ -1,0 +1,149 @@
+"""RanPAC (McDonnell et al., 2023): the first site adapts the top, which then never changes.
+
+    h = ReLU(f W)        scores = h (G + lambda I)^-1 C
+
+W is random and fixed. G sums h h' and C sums each class's h, over all sites so far. Ours: the
+adapter is a LoRA, lambda is chosen on validation data, and with `train.balance_classes` each
+column of C is scaled as if the classes were equally large.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.methods.base import (
+    Candidate,
+    Contribution,
+    Model,
+    Prediction,
+    Predictor,
+    RoundResult,
+    Turn,
+    check_weights,
+    grid_tensors,
+    label_space,
+    places_of,
+)
+from fedsim.methods.baselines.lora import LoraMethod, LoraSettings
+from fedsim.settings.sections import Idle, Section
+from fedsim.statistics.moments import as_reply, check_moments, from_reply, measure, pool
+from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
+
+_CHUNK = 1024
+
+
+class ProjectionSettings(Section):
+    expansion: int = Field(6, ge=1, le=32)
+
+
+class RanPacSettings(LoraSettings):
+    projection: ProjectionSettings = ProjectionSettings()
+
+    def idle_keys(self) -> Idle:
+        return super().idle_keys() | {"train.epochs_per_round": "'ranpac' trains in one round"}
+
+
+class RanPac(LoraMethod[RanPacSettings]):
+    settings_type = RanPacSettings
+    tuned_settings: ClassVar[Mapping[str, Any]] = {
+        **LoraMethod.tuned_settings,
+        "train.learning_rate": 4e-3,
+    }
+
+    @property
+    def rounds(self) -> int:
+        return 1
+
+    def epochs_of(self, turn: Turn) -> range:
+        return range(self.settings.train.epochs)
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        start = _adapter_of(earlier[0].tensors) if earlier else self.untrained(turn.scope.classes)
+        return start | {"projection": self._projection()}
+
+    def train(
+        self,
+        turn: Turn,
+        backbone: Backbone,
+        cases: Cases,
+        validation: Cases,
+        received: Tensors,
+        state: Tensors,
+    ) -> RoundResult:
+        reply: Tensors = {}
+        figures: dict[str, float] = {}
+        if turn.stage == 1:
+            start = {name: tensor for name, tensor in received.items() if name != "projection"}
+            trained, figures, _ = super().train(turn, backbone, cases, validation, start, state)
+            reply = _adapter_of(trained)
+        tensors, size = moved(received | reply, backbone.device), self.settings.train.batch_size
+        with torch.no_grad():
+            deltas = self.deltas(tensors)
+            features = torch.cat([backbone.top(f.tokens, deltas) for f, _ in cases.batches(size)])
+        moments = pool(
+            measure((chunk @ tensors["projection"]).relu(), labels, len(turn.classes))
+            for chunk, labels in zip(
+                features.split(_CHUNK), cases.labels.split(_CHUNK), strict=True
+            )
+        )
+        return RoundResult(reply | prefixed("head", as_reply(moments)), figures, {})
+
+    def reply_shapes(self, turn: Turn) -> Shapes:
+        m = self.settings.projection.expansion * self.shape.width
+        adapter = _adapter_of(self.untrained(turn.classes)) if turn.stage == 1 else {}
+        return shapes_of(adapter) | {"head.means": (len(turn.classes), m), "head.scatter": (m, m)}
+
+    def check_reply(self, reply: Tensors) -> None:
+        if adapter := _adapter_of(reply):
+            check_weights(adapter, "adapter")
+        check_moments(reply, "head")
+
+    def candidates(self) -> list[Candidate]:
+        """`ridge` is lambda over the mean of G's diagonal."""
+        grid = product((1.0, 0.01, 0.1, 10.0, 100.0), (0.2, 0.05, 0.1, 0.4))
+        return [{"ridge": ridge, "temperature": temperature} for ridge, temperature in grid]
+
+    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
+        classes = label_space(contributions)
+        counts, means, scatter = pool(
+            from_reply(section("head", part.tensors), part.counts).placed(
+                places_of(part.classes, classes), len(classes)
+            )
+            for part in contributions
+        )
+        gram = scatter + (means.T * counts) @ means
+        sums = means.T * (counts.mean() if self.settings.train.balance_classes else counts)
+        unit = gram.diagonal().mean() * torch.eye(len(gram), dtype=gram.dtype)
+        solved = {r: torch.linalg.solve(gram + r * unit, sums) for r in {c["ridge"] for c in grid}}
+        return {
+            **_adapter_of(contributions[0].tensors),
+            **grid_tensors(grid),
+            "projection": self._projection(),
+            "weights": torch.stack([solved[row["ridge"]] for row in grid]).float(),
+        }
+
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        tensors = moved(model.tensors, backbone.device)
+        deltas, heat = self.deltas(tensors), tensors["grid.temperature"][:, None, None]
+
+        def predict(frozen: Frozen) -> Prediction:
+            hidden = (backbone.top(frozen.tokens, deltas) @ tensors["projection"]).relu()
+            return Prediction((hidden @ tensors["weights"] / heat).softmax(-1), deltas=deltas)
+
+        return predict
+
+    def _projection(self) -> Tensor:
+        d, generator = self.shape.width, self.generator("projection")
+        return torch.randn(d, self.settings.projection.expansion * d, generator=generator).div(
+            d**0.5
+        )
+
+
+def _adapter_of(tensors: Tensors) -> Tensors:
+    return prefixed("adapter", section("adapter", tensors))

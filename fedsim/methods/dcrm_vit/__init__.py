@@ -1,0 +1,1 @@
+"""DCRM-ViT: one model whose parameters are set for each image."""

@@ -1,0 +1,65 @@
+"""DCRM-ViT's bi-level training, to first order, with the inner loop at the sites.
+
+A site adapts the modulation phi to its support cases, phi' = phi - alpha * U, where U is the sum of
+its Adam steps and counts as a constant. On its query cases it then takes the gradients of
+
+    L_query(phi', omega)        for phi, for the router and synthesiser omega, and for log alpha
+
+The server moves phi to the sites' mean phi', and takes one Adam step along their mean gradients.
+The paper has only that step, after every task. A federation has a few dozen rounds, too few for it
+alone; the move is Reptile's first-order meta-gradient, and keeps what the inner loops learnt.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsim.settings.sections import Section
+from fedsim.tensors import Tensors, prefixed, section, snapshot
+
+LOG_RATE = "log_rate"
+"""The learned factor on the inner rate, as a logarithm: [1]."""
+
+
+class MetaSettings(Section):
+    enabled: bool = True
+    rounds_per_epoch: int = Field(4, ge=1, le=1000)
+    query: float = Field(0.2, gt=0, lt=1)
+    outer_rate: float = Field(1e-3, gt=0)
+    log_rate_step: float = Field(0.03, ge=0)
+    domain_weight: float = Field(1.0, ge=0)
+
+
+def outer_gradients(
+    losses: Iterable[Tensor], start: Tensors, adapted: Tensors, outer: Tensors
+) -> Tensors:
+    """The gradients of the sum of `losses`, which were computed from `adapted` and `outer`.
+
+    `adapted` is phi', and `start` is phi. d phi' / d log alpha is phi' - phi.
+    """
+    parameters = adapted | outer
+    gradients = {name: torch.zeros_like(tensor) for name, tensor in parameters.items()}
+    for loss in losses:
+        parts = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+        for total, part in zip(gradients.values(), parts, strict=True):
+            total += part
+    along = [(gradients[name] * (adapted[name].detach() - start[name])).sum() for name in adapted]
+    return gradients | ({LOG_RATE: torch.stack(along).sum()[None]} if along else {})
+
+
+def outer_step(
+    parameters: Tensors, gradients: Tensors, moments: Tensors, settings: MetaSettings, decay: float
+) -> tuple[Tensors, Tensors]:
+    """The parameters after one Adam step at `decay` times the rates, and Adam's next `moments`."""
+    stepped = snapshot(parameters)
+    after: Tensors = {}
+    for name, gradient in gradients.items():
+        rate = settings.log_rate_step if name == LOG_RATE else settings.outer_rate
+        adam = torch.optim.Adam([stepped[name]], lr=decay * rate)
+        adam.state[stepped[name]] = snapshot(section(name, moments))
+        stepped[name].grad = gradient
+        adam.step()
+        after |= prefixed(name, adam.state[stepped[name]])
+    return snapshot(stepped), after

@@ -1,0 +1,192 @@
+"""DCRM-ViT: one modulated model, whose parameters a router and a synthesiser set for each image.
+
+With its first round a site sends the moments of its styles, and the server makes the router from
+them. Under `joint` the sites' gradients go on to train it, gate channel included. Under the other
+schedules each stage takes the model over from the stage before, with a new domain added.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fedsim.adapters.modulation import modulate, new_modulation
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.heads.decoder import DecoderSettings
+from fedsim.heads.learned_router import new_router
+from fedsim.heads.readout import grown
+from fedsim.heads.router import Router
+from fedsim.methods.base import (
+    Candidate,
+    Contribution,
+    Method,
+    Model,
+    Prediction,
+    Predictor,
+    Returns,
+    RoundResult,
+    Turn,
+    check_weights,
+    grid_tensors,
+)
+from fedsim.methods.dcrm_vit.inner_loop import DcrmSettings, InnerLoop, inner_part, outer_part
+from fedsim.methods.dcrm_vit.meta import LOG_RATE, outer_step
+from fedsim.methods.routing import styles_of
+from fedsim.protocol import BackboneShape, Scope
+from fedsim.statistics.moments import check_moments, from_reply
+from fedsim.tasks.readouts import readout_for
+from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
+from fedsim.training.optimiser import cosine_decay
+
+
+class DcrmVit(Method[DcrmSettings]):
+    """Between rounds the server keeps `model`, the outer step's `adam`, and a site's `router`."""
+
+    settings_type = DcrmSettings
+    joint = True
+
+    def __init__(self, settings: DcrmSettings, shape: BackboneShape) -> None:
+        super().__init__(settings, shape)
+        self._router = Router(settings.router, shape, settings.seed)
+        self._readout = readout_for(settings, shape)
+
+    @property
+    def rounds(self) -> int:
+        return self.settings.train.epochs * self.settings.meta.rounds_per_epoch
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        if returned:
+            return section("model", returned)
+        return grown(
+            section("model", earlier[-1].tensors) if earlier else {}, self._new(turn.scope)
+        )
+
+    def train(
+        self,
+        turn: Turn,
+        backbone: Backbone,
+        cases: Cases,
+        validation: Cases,
+        received: Tensors,
+        state: Tensors,
+    ) -> RoundResult:
+        owners, start = self._router.owners(turn.scope.groups), moved(received, backbone.device)
+        loop = InnerLoop(
+            backbone,
+            self.settings,
+            self._router,
+            self._readout,
+            self._readout.loss(cases),
+            parameters=moved(snapshot(received), backbone.device),
+            received=start,
+            places=turn.places,
+            domain=int(owners[turn.scope.sites.index(turn.site)]),
+            domains=int(owners.max()) + 1,
+            generator=self.generator(turn.site, turn.stage, turn.round),
+        )
+        support, query = self._episode(turn, cases)
+        span = (turn.round - 1) / self.rounds, turn.round / self.rounds
+        figures, state = loop.adapt(support, span, state)
+        reply = prefixed("adapted", snapshot(inner_part(loop.parameters, self.settings)))
+        reply |= prefixed("gradient", loop.gradients(query, start))
+        if turn.round == 1:
+            reply |= prefixed("router", self._router.measure(cases, self.settings.train.batch_size))
+        return RoundResult(reply, figures, state)
+
+    def reply_shapes(self, turn: Turn) -> Shapes:
+        settings, model = self.settings, self._new(turn.scope)
+        if turn.round > 1 and settings.router.kind == "learned":
+            network = new_router(self.shape.width, self._domains(turn.scope), self.generator())
+            model |= prefixed("router.network", network)
+        inner, gradients = inner_part(model, settings), outer_part(model, settings)
+        if settings.meta.enabled:
+            gradients |= inner | {LOG_RATE: model[LOG_RATE]}
+        shapes = shapes_of(prefixed("adapted", inner) | prefixed("gradient", gradients))
+        return shapes | (self._router.reply_shapes("router") if turn.round == 1 else {})
+
+    def check_reply(self, reply: Tensors) -> None:
+        check_weights(section("adapted", reply), "modulation")
+        check_moments(reply, "router")
+
+    def merge(
+        self, returns: Returns, earlier: Sequence[Contribution], returned: Tensors
+    ) -> Tensors:
+        turn = returns.turns[0]
+        adapted, gradients = (
+            returns.mean([section(name, reply) for reply in returns.replies])
+            for name in ("adapted", "gradient")
+        )
+        model, adam = outer_step(
+            self.send(turn, earlier, returned) | adapted,
+            gradients,
+            section("adam", returned),
+            self.settings.meta,
+            cosine_decay((turn.round - 1) / self.rounds),
+        )
+        if turn.round == 1:
+            model |= prefixed("router", self._solve_router(returns, earlier))
+            if self.settings.schedule != "joint":  # Later stages solve the router again.
+                returned = prefixed("router", section("router", returns.replies[0]))
+        return returned | prefixed("model", model) | prefixed("adam", adam)
+
+    def summarise(self, contribution: Contribution) -> dict[str, Any]:
+        model, settings = section("model", contribution.tensors), self.settings
+        trained = inner_part(model, settings) | outer_part(model, settings)
+        count = sum(tensor.numel() for tensor in trained.values())
+        return {"trainable_parameters": count, "active_parameters": count}
+
+    def candidates(self) -> list[Candidate]:
+        return [{"temperature": value} for value in self._readout.temperatures()]
+
+    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
+        return section("model", contributions[-1].tensors) | grid_tensors(grid)
+
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        tensors = moved(model.tensors, backbone.device)
+        router, readout = section("router", tensors), section("readout", tensors)
+
+        def predict(frozen: Frozen) -> Prediction:
+            route = self._router.route(router, backbone, frozen)
+            deltas = modulate(tensors, frozen, route.domains, self.shape.top_blocks).deltas
+            logits = self._readout.logits(readout, backbone, frozen, deltas)
+            answers = [(logits / heat).softmax(1) for heat in tensors["grid.temperature"]]
+            return Prediction(torch.stack(answers), route.sites, route.strangeness, deltas)
+
+        return predict
+
+    def _new(self, scope: Scope) -> Tensors:
+        generator = self.generator("modulation")
+        modulation = new_modulation(self.shape, self.settings, self._domains(scope), generator)
+        readout = prefixed("readout", self._readout.new(scope.classes))
+        return modulation | readout | {LOG_RATE: torch.zeros(1)}
+
+    def _domains(self, scope: Scope) -> int:
+        return int(self._router.owners(scope.groups).max()) + 1
+
+    def _episode(self, turn: Turn, cases: Cases) -> tuple[Cases, Cases]:
+        """A round's share of its epoch's cases, as support and query."""
+        meta = self.settings.meta
+        epoch, part = divmod(turn.round - 1, meta.rounds_per_epoch)
+        generator = self.generator(turn.site, turn.stage, "epoch", epoch)
+        share = torch.randperm(len(cases), generator=generator).tensor_split(meta.rounds_per_epoch)
+        if not meta.enabled:
+            return cases.subset(share[part]), cases.subset(share[part])
+        held = min(math.ceil(meta.query * len(share[part])), len(share[part]) // 2)
+        return cases.subset(share[part][held:]), cases.subset(share[part][:held])
+
+    def _solve_router(self, returns: Returns, earlier: Sequence[Contribution]) -> Tensors:
+        scope = returns.turns[0].scope
+        styles = dict(zip((part.site for part in earlier), styles_of(earlier), strict=True))
+        for turn, reply in zip(returns.turns, returns.replies, strict=True):
+            styles[turn.site] = from_reply(section("router", reply), [turn.cases])
+        return self._router.solve([styles[site] for site in scope.sites], scope.groups)
+
+
+class DcrmMaskSettings(DcrmSettings):
+    decoder: DecoderSettings = DecoderSettings()
+
+
+class DcrmVitMasks(DcrmVit):
+    settings_type = DcrmMaskSettings

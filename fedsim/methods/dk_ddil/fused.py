@@ -1,0 +1,51 @@
+"""The server's side of methods in which each site trains an adapter of its own, under MKI."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+from fedsim.adapters.expert import new_expert
+from fedsim.adapters.rank_masked import rank_mask
+from fedsim.methods.base import Contribution, Inheritance, Method, Turn, check_weights
+from fedsim.methods.dk_ddil.trainer import FusedSettings
+from fedsim.tensors import Shapes, Tensors, prefixed, section, shapes_of
+from fedsim.training.fusion import fuse, fusion_alpha
+
+FusedT = TypeVar("FusedT", bound=FusedSettings)
+
+
+class FusedMethod(Method[FusedT]):
+    inherits: ClassVar[Inheritance] = "influence"
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        settings = self.settings
+        inherited = [section("adapter", part.tensors) for part in earlier]
+        adapter = section("adapter", returned)
+        if not adapter:
+            adapter = self._new_adapter()
+            if settings.fusion.warm_start and inherited:
+                adapter = inherited[-1]
+        epoch = settings.train.epochs_of(turn.round).start
+        alpha = fusion_alpha(epoch, settings.train.epochs, settings.fusion)
+        return prefixed("adapter", fuse(adapter, inherited, alpha, settings.fusion))
+
+    def reply_shapes(self, turn: Turn) -> Shapes:
+        return shapes_of(prefixed("adapter", self._new_adapter()))
+
+    def check_reply(self, reply: Tensors) -> None:
+        check_weights({name: reply[f"adapter.{name}"] for name in "AB"}, "adapter")
+        check_weights(section("adapter", reply), "adapter")
+
+    def summarise(self, contribution: Contribution) -> dict[str, Any]:
+        adapter = section("adapter", contribution.tensors)
+        ranks = rank_mask(adapter["scores"], self.settings.adapter).sum(-1).long()
+        sizes = {name: tensor.numel() for name, tensor in adapter.items()}
+        always_on = sum(size for name, size in sizes.items() if name not in ("A", "B", "scores"))
+        return {
+            "ranks": ranks.tolist(),
+            "trainable_parameters": sum(sizes.values()),
+            "active_parameters": int(ranks.sum()) * 2 * self.shape.width + always_on,
+        }
+
+    def _new_adapter(self) -> Tensors:
+        # Every site starts from the same draw, or averaging their factors would mean nothing.
+        return new_expert(self.shape, self.settings, self.generator("adapter"))

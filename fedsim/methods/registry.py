@@ -1,0 +1,87 @@
+"""Every method by name."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from fedsim.errors import InputError, suggest
+from fedsim.fingerprints import fingerprint
+from fedsim.methods.own import companions, load_method, own_method, source_of
+
+if TYPE_CHECKING:
+    from fedsim.methods.base import Method
+    from fedsim.protocol import BackboneShape
+    from fedsim.settings.sections import Settings
+
+METHODS = {
+    "routed": {
+        "classification": "routed.classes:Routed",
+        "segmentation": "routed.masks:RoutedMasks",
+    },
+    "dk-ddil": {"classification": "dk_ddil.method:DkDdil"},
+    "dcrm-vit": {
+        "classification": "dcrm_vit.method:DcrmVit",
+        "segmentation": "dcrm_vit.method:DcrmVitMasks",
+    },
+    "simplecil": {"classification": "baselines.simplecil:SimpleCil"},
+    "ranpac": {"classification": "baselines.ranpac:RanPac"},
+    "finetune": {
+        "classification": "baselines.finetune:Finetune",
+        "segmentation": "baselines.finetune:FinetuneMasks",
+    },
+    "fedavg": {
+        "classification": "baselines.fedavg:FedAvg",
+        "segmentation": "baselines.fedavg:FedAvgMasks",
+    },
+    "fedprox": {
+        "classification": "baselines.fedprox:FedProx",
+        "segmentation": "baselines.fedprox:FedProxMasks",
+    },
+    "local": {
+        "classification": "baselines.local:Local",
+        "segmentation": "baselines.local:LocalMasks",
+    },
+    "pooled": {
+        "classification": "baselines.pooled:Pooled",
+        "segmentation": "baselines.pooled:PooledMasks",
+    },
+}
+
+CAVEATS = {
+    "local": "The method 'local' is told which site each image comes from. No other method is.",
+    "pooled": "The method 'pooled' breaks the rules: it brings all sites' training images "
+    "together, to show the ceiling.",
+}
+"""To be shown wherever the method's scores are."""
+
+
+def method_type(name: str, task: str = "classification") -> "type[Method[Any]]":
+    if own := own_method(name):
+        found = load_method(*own)
+        if task != found.task:
+            raise InputError(f"The method '{own[1]}' does no {task}. Give --task {found.task}.")
+        return found
+    if name not in METHODS:
+        advice = f"Name its class too: {name}:MyMethod." if name.endswith(".py") else ""
+        raise InputError(f"Unknown method '{name}'. {advice or suggest(name, METHODS)}")
+    if task not in METHODS[name]:
+        able = ", ".join(other for other, tasks in METHODS.items() if task in tasks)
+        raise InputError(f"The method '{name}' does no {task}. Choose from: {able}.")
+    method: type[Method[Any]] = resolve_name(f"{__package__}.{METHODS[name][task]}")
+    return method
+
+
+def method_name(name: str) -> str:
+    """For tables: a user's own method goes by its class."""
+    return own[1] if (own := own_method(name)) else name
+
+
+def method_fingerprint(name: str, *, imports: bool = True) -> str | None:
+    """Of a user's own method and the files that it `imports`. Others go by fedsim's version."""
+    if not (own := own_method(name)):
+        return None
+    beside = companions(own[0]) if imports else []
+    return fingerprint(source_of(own[0]), own[1], *map(source_of, beside))
+
+
+def build_method(settings: "Settings", shape: "BackboneShape") -> "Method[Any]":
+    return method_type(settings.method, settings.task)(settings, shape)

@@ -1,0 +1,1 @@
+"""The default method: DK-DDIL's adapters, mixed by DCRM-ViT's router."""

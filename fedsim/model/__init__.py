@@ -1,1 +1,0 @@
-"""The parts of the network: a frozen backbone, adapters, and closed-form heads."""

@@ -1,0 +1,1 @@
+"""Every setting with its default, and the files and flags that people give them in."""

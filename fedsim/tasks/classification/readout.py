@@ -1,0 +1,49 @@
+"""How a classifier answers, and its loss."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.heads.readout import Loss, Readout
+from fedsim.statistics.prototypes import cosine
+from fedsim.tensors import Tensors
+
+
+class ClassReadout(Readout):
+    """A cosine classifier."""
+
+    def new(self, classes: Sequence[str]) -> Tensors:
+        rows = [torch.randn(self._shape.width, generator=self._generator(c)) for c in classes]
+        # Short rows turn quickly under Adam, so that their random start soon stops mattering.
+        return {"rows": 0.25 * normalize(torch.stack(rows), dim=1)}
+
+    def logits(
+        self,
+        tensors: Tensors,
+        backbone: Backbone,
+        frozen: Frozen,
+        deltas: Sequence[BlockDelta],
+        places: Tensor | None = None,
+    ) -> Tensor:
+        rows = tensors["rows"] if places is None else tensors["rows"][places]
+        return self._settings.train.logit_scale * cosine(backbone.top(frozen.tokens, deltas), rows)
+
+    def loss(self, cases: Cases) -> Loss:
+        weights = class_weights(cases.labels, balance=self._settings.train.balance_classes)
+        return lambda logits, labels: (
+            cross_entropy(logits, labels, reduction="none") * weights.to(logits.device)[labels]
+        ).mean()
+
+    def temperatures(self) -> list[float]:
+        return [1.0, 0.5, 2.0, 4.0]
+
+
+def class_weights(labels: Tensor, *, balance: bool) -> Tensor:
+    """A weight for each class, whose mean over the cases is 1."""
+    counts = torch.bincount(labels)
+    balanced = counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
+    return balanced if balance else torch.ones_like(balanced)

@@ -1,0 +1,155 @@
+"""The scores of what one site counted in classification, or several together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from fedsim.metrics.changes import against
+from fedsim.metrics.intervals import Estimate, Scores, estimate_in, mean_of
+from fedsim.metrics.ranking import Curve
+from fedsim.metrics.reliability import calibration_error, reliability
+from fedsim.metrics.screening import Threshold, screening
+from fedsim.metrics.shares import Floats, Shares
+from fedsim.protocol import RESAMPLES, ClassCounts
+from fedsim.tasks.classification import confusion as classification
+from fedsim.tasks.scores import TaskScores
+
+_OF_A_CLASS = {
+    "sensitivity": "No test case has this class.",
+    "specificity": "No test case has another class.",
+    "ppv": "The model never gave this answer.",
+    "npv": "The model gave no other answer.",
+    "f1": "No test case has this class, and the model never gave this answer.",
+    "auroc": "AUROC needs test cases with and without this class.",
+}
+
+
+class ClassScores(TaskScores):
+    def __init__(self, parts: Sequence[ClassCounts], unit: str = "patients") -> None:
+        super().__init__(parts, unit)
+        self._parts = parts
+        self._confusion = classification.pooled(part.confusion for part in parts)
+        self._names = sorted({name for part in parts for name in (*part.draws, *part.rankings)})
+        place = {name: index for index, name in enumerate(self._names)}
+        sums = np.zeros((3, len(parts), len(place), 1 + RESAMPLES))
+        for own, part in zip(sums.swapaxes(0, 1), parts, strict=True):
+            for label, answers in part.confusion.items():
+                for answer, n in answers.items():
+                    own[0, place[label], 0] += n
+                    own[1, place[label], 0] += n * (label == answer)
+                    own[2, place[answer], 0] += n
+            for name, draws in part.draws.items():
+                own[:, place[name], 1:] = [draws.cases, draws.correct, draws.answered]
+        self._true, self._correct, self._answered = sums
+
+    def by_class(self) -> Shares:
+        return self._shares(self._correct, self._true).defined()
+
+    def means(self) -> dict[str, Shares]:
+        correct, true = (sums.sum(axis=1, keepdims=True) for sums in (self._correct, self._true))
+        by_class = self.by_class()
+        return {
+            "accuracy": Shares(["all"], correct, true, self._parts),
+            "balanced_accuracy": by_class,
+            "macro_f1": self._f1().only(by_class.names),
+        }
+
+    def overall(self) -> Scores:
+        estimates = {name: shares.mean() for name, shares in self.means().items()}
+        estimates["auroc"] = mean_of(list(self._areas.values()), inflation=len(self._areas))
+        estimates["calibration_error"] = Estimate(calibration_error(self._reliability()), None)
+        reasons = dict.fromkeys(estimates, "There is no test case.")
+        if self.cases:
+            reasons["auroc"] = "AUROC needs test cases of a learnt class, and of another class."
+        scores = self._sizes() | self._baselines() | self._reported(estimates, reasons)
+        return scores | {
+            "against_baseline": {
+                name: against(scores[f"site_majority_{name}"], estimate_in(scores, name))
+                for name in ("accuracy", "balanced_accuracy")
+            },
+            "missed": {
+                label: {"n": n, "missed": n - self._confusion[label].get(label, 0)}
+                for label, n in classification.support(self._confusion).items()
+            },
+        }
+
+    def details(self, threshold: Threshold | None = None) -> Scores:
+        return {
+            "classes": self._classes(),
+            "confusion": {
+                k: dict(sorted(row.items())) for k, row in sorted(self._confusion.items())
+            },
+            "reliability": self._reliability(),
+            "screening": threshold and self.screening(threshold),
+        }
+
+    def screening(self, threshold: Threshold) -> Scores:
+        rankings = (part.screening for part in self._parts if part.screening)
+        scores = screening(rankings, threshold, self.unit)
+        return scores | {"left_out": self.patients - scores["positive"] - scores["negative"]}
+
+    def _classes(self) -> Scores:
+        true, hits, answered = self._true, self._correct, self._answered
+        total = true.sum(axis=1, keepdims=True)
+        rejected = total - true - answered + hits
+        estimates = {
+            "sensitivity": self._shares(hits, true).each(),
+            "specificity": self._shares(rejected, total - true).each(),
+            "ppv": self._shares(hits, answered).each(),
+            "npv": self._shares(rejected, total - answered).each(),
+            "f1": self._f1().each(),
+            "auroc": self._areas,
+        }
+        cells = {
+            "n": true,
+            "true_positives": hits,
+            "false_negatives": true - hits,
+            "false_positives": answered - hits,
+            "true_negatives": rejected,
+        }
+        classes = {}
+        for index, name in enumerate(self._names):
+            learnt = any(name in part.rankings for part in self._parts)
+            unlearnt = {} if learnt else {"auroc": "The model has not learnt this class."}
+            own = {score: each[name] for score, each in estimates.items()}
+            classes[name] = {
+                **{key: int(sums[:, index, 0].sum()) for key, sums in cells.items()},
+                **self._reported(own, _OF_A_CLASS | unlearnt),
+                "roc": self._curve(name).points(),
+            }
+        return classes
+
+    def _shares(self, part: Floats, whole: Floats) -> Shares:
+        return Shares(self._names, part, whole, self._parts)
+
+    def _f1(self) -> Shares:
+        return replace(self._shares(2 * self._correct, self._true + self._answered), binary=False)
+
+    @cached_property
+    def _areas(self) -> dict[str, Estimate]:
+        sides = self._true, self._true.sum(axis=1, keepdims=True) - self._true
+        ups, downs = (self._shares(side, side).patients.tolist() for side in sides)
+        return {
+            name: self._curve(name).area((up, down))
+            for name, up, down in zip(self._names, ups, downs, strict=True)
+        }
+
+    def _curve(self, name: str) -> Curve:
+        return Curve(part.rankings[name] for part in self._parts if name in part.rankings)
+
+    def _reliability(self) -> list[Scores]:
+        return reliability([part.confidence for part in self._parts])
+
+    def _baselines(self) -> Scores:
+        by_site = (classification.always_largest(part.confusion) for part in self._parts)
+        answers = {
+            "majority": classification.always_largest(self._confusion),
+            "site_majority": classification.pooled(by_site),
+        }
+        return {
+            f"{prefix}_{score.__name__}": score(table)
+            for prefix, table in answers.items()
+            for score in (classification.accuracy, classification.balanced_accuracy)
+        }

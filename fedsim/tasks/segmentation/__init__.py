@@ -1,0 +1,1 @@
+"""An outline of each structure in an image."""

@@ -1,0 +1,1 @@
+"""The one training loop, and the losses and fusion that methods feed it with."""

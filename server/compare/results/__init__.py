@@ -1,0 +1,1 @@
+"""What a comparison's runs say together: analysis, tables and figures."""

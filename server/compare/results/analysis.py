@@ -1,0 +1,100 @@
+"""Sum up groups of finished runs, and test each against the first. Nothing here imports torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedsim.metrics.comparison import holm, paired_test, spread
+from fedsim.settings.sections import Settings
+from server.reporting.reports import Report
+from server.reporting.scores import MAIN_SCORE
+
+DEFAULT_SCORE = {"classification": "final_balanced_accuracy", "segmentation": "final_dice"}
+
+_VALIDATION = {
+    "classification": ("balanced_accuracy", "log_loss"),
+    "segmentation": ("dice", "false_alarm_rate"),
+}
+_FINAL = {
+    "classification": (
+        *("average_accuracy", "final_accuracy", "final_balanced_accuracy", "final_macro_f1"),
+        *("final_auroc", "final_calibration_error", "site_mean_balanced", "majority_accuracy"),
+    ),
+    "segmentation": ("average_dice", "final_dice", "false_alarm_rate"),
+}
+_OF_EVERY_TASK = (
+    *("site_mean", "worst_site", "forgetting", "backward_transfer", "forward_transfer"),
+    *("before_joining", "router_accuracy", "trainable_parameters", "active_parameters"),
+    *("bytes_sent", "seconds"),
+)
+SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
+
+
+def score_names(rows: Sequence[Settings], *, validation: bool) -> list[str]:
+    """For rows with these settings. With `validation`, none of the scores has seen a test case."""
+    task = rows[0].task
+    chosen = [f"validation_{name}" for name in _VALIDATION[task]]
+    screening = SCREENING if any(row.positive for row in rows) else ()
+    return chosen if validation else [*_FINAL[task], *_OF_EVERY_TASK, *chosen, *screening]
+
+
+def side_by_side(
+    groups: Mapping[str, Sequence[Report]], score: str, names: Sequence[str]
+) -> list[Report]:
+    """A row for each group of reports, with the spread of `names` and a test of `score`.
+
+    Runs are paired if they have the same seed and the same split.
+    """
+    by_repeat = [
+        {(r["seed"], r["fingerprints"]["split"]): _value(r, score) for r in reports}
+        for reports in groups.values()
+    ]
+    tests = [
+        paired_test((by_repeat[0].get(repeat), value) for repeat, value in own.items())
+        for own in by_repeat[1:]
+    ]
+    against: list[Report | None] = [
+        test._asdict() | {"corrected_p": corrected}
+        for test, corrected in zip(tests, holm([test.p for test in tests]), strict=True)
+    ]
+    return [
+        {
+            "label": label,
+            "runs": [report["run"] for report in reports],
+            "seeds": [report["seed"] for report in reports],
+            "folds": [_fold(report["settings"]["split"]) for report in reports],
+            "scores": {name: _summed_up([_value(r, name) for r in reports]) for name in names},
+            "against_first": test,
+        }
+        for (label, reports), test in zip(groups.items(), [None, *against], strict=True)
+    ]
+
+
+def curve(reports: Sequence[Report]) -> list[Report]:
+    """The accuracy or Dice at the sites so far, after each stage."""
+    stages = ([s["pooled"][MAIN_SCORE[r["task"]]] for s in r["stages"]] for r in reports)
+    return [_summed_up(list(values)) for values in zip(*stages, strict=True)]
+
+
+def _fold(split: Report) -> int | None:
+    return int(split["fold"]) if split["folds"] else None
+
+
+def _summed_up(values: list[float | None]) -> Report:
+    mean, deviation, _ = spread(values)
+    return {"mean": mean, "deviation": deviation, "values": values}
+
+
+def _value(report: Report, name: str) -> float | None:
+    value: Any = report["summary"].get(name)
+    if name.startswith("validation_"):
+        value = report["stages"][-1]["validation"][name.removeprefix("validation_")]
+    elif name.startswith("average_") and report["settings"]["schedule"] == "joint":
+        value = None  # One stage's score is no mean over a growing federation.
+    elif name in SCREENING:
+        screening = report["details"]["pooled"]["screening"]
+        value = screening and screening[name.removeprefix("patient_")]
+    elif name == "seconds":
+        value = sum(report["seconds"])
+    elif name == "worst_site":
+        value = value and value["score"]
+    return None if value is None else float(value)

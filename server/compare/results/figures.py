@@ -1,0 +1,114 @@
+"""A comparison's figures, drawn without a browser or a network."""
+
+from typing import Any
+
+import altair as alt
+import vl_convert
+
+from server.compare.results.tables import in_words, label_of, scale_of, title
+from server.reporting.reports import Report
+from server.reporting.scores import MAIN_SCORE
+
+# Okabe and Ito's, which colour-blind readers can tell apart. Dashes tell further rows apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ([1, 0], [6, 3], [2, 2], [8, 2, 2, 2])
+_MOST_BANDS = 4
+
+
+def figures(comparison: Report) -> dict[str, bytes]:
+    """By file name."""
+    rows = [row | {"label": label_of(row, comparison)} for row in comparison["rows"]]
+    comparison = comparison | {"rows": rows}
+    charts = {"scores": _scores(comparison)}
+    if any(row["curve"][1:] for row in comparison["rows"]):
+        charts["stages"] = _stages(comparison)
+    files: dict[str, bytes] = {}
+    for name, chart in charts.items():
+        styled = chart.configure_view(stroke=None).configure_axis(labelFontSize=11, labelLimit=0)
+        svg = vl_convert.vegalite_to_svg(styled.to_dict(), allowed_base_urls=[])
+        files |= {f"{name}.svg": svg.encode(), f"{name}.pdf": vl_convert.svg_to_pdf(svg)}
+    return files
+
+
+def _scores(comparison: Report) -> Any:
+    name, rows = comparison["score"], comparison["rows"]
+    scale = scale_of(name)
+    runs = [
+        {"row": row["label"], "value": scale * value}
+        for row in rows
+        for value in row["scores"][name]["values"]
+        if value is not None
+    ]
+    means = [{"row": row["label"], **_band(row["scores"][name], scale)} for row in rows]
+    y = alt.Y("row:N", sort=[row["label"] for row in rows], title=None)
+    axis = _axis_title(in_words(name), scale)
+    x = alt.X("value:Q", scale=alt.Scale(zero=False, padding=15), title=axis)
+    summed = alt.Chart({"values": means}).encode(y=y)
+    return alt.layer(
+        summed.mark_rule(color=_COLOURS[0], size=2).encode(
+            x=alt.X("low:Q", title=axis), x2="high:Q"
+        ),
+        summed.mark_tick(color=_COLOURS[0], thickness=3, size=16, opacity=1).encode(x=x),
+        alt.Chart({"values": runs}).mark_point(color="#444", size=25).encode(x=x, y=y),
+    ).properties(
+        title=alt.Title(title(comparison), subtitle="Each run, and mean ± standard deviation"),
+        width=360,
+        height=alt.Step(26),
+    )
+
+
+def _stages(comparison: Report) -> Any:
+    """A method that trains all sites at once has one score, which is drawn as a level line."""
+    rows = [row for row in comparison["rows"] if row["curve"]]
+    last, labels = max(len(row["curve"]) for row in rows), [row["label"] for row in rows]
+    points = [
+        {"row": row["label"], "sites": stage, **_band(score, 100)}
+        for row in rows
+        for stage, score in enumerate(row["curve"] * (last // len(row["curve"])), start=1)
+        if score["mean"] is not None
+    ]
+    places = range(len(labels))
+    colours = alt.Scale(domain=labels, range=[_COLOURS[i % len(_COLOURS)] for i in places])
+    dashes = [_DASHES[i // len(_COLOURS) % len(_DASHES)] for i in places]
+    legend = alt.Legend(title=None, labelLimit=0, symbolType="stroke", symbolSize=400)
+    axis = _axis_title(f"{in_words(MAIN_SCORE[comparison['task']])} at those sites", 100)
+    base = alt.Chart({"values": points}).encode(
+        x=alt.X("sites:O", title="Sites that have joined", axis=alt.Axis(labelAngle=0))
+    )
+    y = alt.Y("value:Q", scale=alt.Scale(zero=False), title=axis)
+    lines = base.mark_line().encode(
+        y=y,
+        color=alt.Color("row:N", scale=colours, legend=legend),
+        strokeDash=alt.StrokeDash(
+            "row:N", scale=alt.Scale(domain=labels, range=dashes), legend=legend
+        ),
+    )
+    bands = base.mark_area(opacity=0.1).encode(
+        y=alt.Y("low:Q", title=axis),
+        y2="high:Q",
+        fill=alt.Fill("row:N", scale=colours, legend=None),
+    )
+    few = len(rows) <= _MOST_BANDS
+    subtitle = ["Mean ± standard deviation" if few else "Mean over the runs"]
+    if any(len(row["curve"]) < last for row in rows):
+        subtitle.append("Methods that train all sites at once are level, at their final score")
+    return (
+        alt.layer(*([bands] if few else []), lines)
+        .resolve_legend(color="independent", fill="independent", strokeDash="independent")
+        .properties(
+            title=alt.Title(title(comparison), subtitle=subtitle),
+            width=360,
+            height=260,
+        )
+    )
+
+
+def _band(score: Report, scale: int) -> dict[str, float]:
+    if score["mean"] is None:
+        return {}
+    mean, deviation = scale * score["mean"], scale * (score["deviation"] or 0)
+    return {"value": mean, "low": mean - deviation, "high": mean + deviation}
+
+
+def _axis_title(words: str, scale: int) -> str:
+    return words[0].upper() + words[1:] + (" (%)" if scale == 100 else "")

@@ -1,0 +1,87 @@
+"""Write a comparison's files, in place of nothing but those of the same comparison."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from fedsim.errors import InputError, first_few
+from fedsim.io.files import write_atomically
+from server.compare.results import tables
+from server.reporting.reports import Report
+
+_RECEIPT = ".comparison-receipt.json"
+_TEXTS = {
+    "comparison.json": lambda comparison: json.dumps(comparison, indent=2) + "\n",
+    "comparison.txt": tables.as_text,
+    "comparison.csv": tables.as_csv,
+    "comparison.md": tables.as_markdown,
+    "comparison.tex": tables.as_latex,
+    "comparison-runs.csv": tables.runs_csv,
+}
+_FIGURES = [f"comparison-{name}.{kind}" for name in ("scores", "stages") for kind in ("svg", "pdf")]
+
+
+class _Receipt(BaseModel):
+    subject: list[str]
+    digests: list[str]
+
+
+class Folder:
+    """A comparison with more seeds or more rows is still the same one."""
+
+    def __init__(self, path: Path, runs: Iterable[str], split: str) -> None:
+        """`runs` are fingerprints, each of a planned run's settings and data."""
+        self.path = path.expanduser()
+        self._subject = [split, *runs]
+
+    def check(self) -> list[str]:
+        """Refuse a folder where something would be lost. Gives the digests of the files there."""
+        names = (name for name in (*_TEXTS, *_FIGURES) if (self.path / name).exists())
+        there = {name: _digest(self.path / name) for name in names}
+        try:
+            receipt = _Receipt.model_validate_json((self.path / _RECEIPT).read_bytes())
+        except (OSError, ValidationError):
+            receipt = _Receipt(subject=[], digests=[])
+        if foreign := [name for name, digest in there.items() if digest not in receipt.digests]:
+            raise InputError(
+                f"{self.path} holds {first_few(foreign)}, which fedsim does not know to be its own "
+                "and unchanged. Move that away, or give --to another folder."
+            )
+        if there and not set(receipt.subject) <= set(self._subject):
+            raise InputError(
+                f"{self.path} holds another comparison: of other settings or data, or with seeds "
+                "or rows that this one lacks. Delete its files, or give --to another folder."
+            )
+        return list(there.values())
+
+    def prepare(self) -> None:
+        """Before the runs, so that hours of them do not end in a wrong path."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Give --to another folder."
+            ) from error
+
+    def write(self, comparison: Report) -> None:
+        from server.compare.results.figures import figures
+
+        files = {name: text(comparison).encode() for name, text in _TEXTS.items()}
+        files |= {f"comparison-{name}": content for name, content in figures(comparison).items()}
+        # First, and with the old files too, so that a kill leaves none that is not on it.
+        digests = [*self.check(), *(hashlib.sha256(each).hexdigest() for each in files.values())]
+        receipt = _Receipt(subject=self._subject, digests=digests)
+        write_atomically(self.path / _RECEIPT, receipt.model_dump_json().encode())
+        for name, content in files.items():
+            write_atomically(self.path / name, content)
+        for stale in {*_FIGURES} - files.keys():
+            (self.path / stale).unlink(missing_ok=True)
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""

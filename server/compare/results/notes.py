@@ -1,0 +1,98 @@
+"""What a reader must know about a comparison's table, to print under it."""
+
+from collections.abc import Mapping, Sequence
+
+from fedsim.errors import first_few
+from fedsim.metrics.screening import FEWEST_POSITIVES
+from server.compare.design import Row
+from server.compare.results import tables
+from server.reporting import caveats
+from server.reporting.reports import Report
+
+
+def on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
+    notes = []
+    if failed:
+        titles = first_few(f"'{title}'" for title in failed)
+        notes.append(f"Runs that failed are left out, which may bias the means: {titles}.")
+    if folds := rows[0].runs[0].split.folds:
+        notes.append(f"Each seed is a {folds}-fold cross-validation, with one run for each fold.")
+    unpaired = (row for row in table[1:] if row["runs"] and not row["against_first"]["n"])
+    if table[0]["runs"] and (labels := first_few(f"'{row['label']}'" for row in unpaired)):
+        notes.append(
+            f"No run of {labels} pairs with one of the first row: that needs the same seed, the "
+            "same split, and a score in both."
+        )
+    tests = [row["against_first"] for row in table[1:]]
+    if any(test["n"] and test["p"] is None for test in tests):
+        notes.append("There is no test for one pair, or for pairs that all differ by as much.")
+    if labels := first_few(
+        f"'{r['label']}'" for r in table if None in r["scores"][score]["values"]
+    ):
+        notes.append(
+            f"Runs of {labels} lack the {tables.in_words(score)}, and are not in its mean."
+        )
+    if score == "seconds":
+        notes.append(
+            "A run that fills the feature cache counts that time too. To time methods, run again "
+            "in a new --workspace."
+        )
+    return notes
+
+
+def on_test_scores(table: list[Report], score: str, study: str | None) -> list[str]:
+    notes = []
+    if (largest := table[0]["scores"].get("majority_accuracy", {}).get("mean")) is not None:
+        notes.append(
+            f"On the first row's test cases, always answering the largest class has a final "
+            f"accuracy of {largest:.1%}."
+        )
+    for method in dict.fromkeys(row["method"] for row in table) if study == "orders" else ():
+        means = (row["scores"][score]["mean"] for row in table if row["method"] == method)
+        if len(defined := [mean for mean in means if mean is not None]) > 1:
+            span = tables.scale_of(score) * (max(defined) - min(defined))
+            notes.append(
+                f"Across orders, the mean {tables.in_words(score)} of {method} spans {span:.1f}."
+            )
+    return notes
+
+
+def on_data(groups: Mapping[str, Sequence[Report]]) -> list[str]:
+    """The runs' own caveats. One that holds for only some rows names them."""
+    rows: dict[str, dict[str, None]] = {}
+    for label, reports in groups.items():
+        for kind in (caveats.on_split, caveats.on_loops):
+            for sentence in (sentence for report in reports for sentence in kind(report)):
+                rows.setdefault(sentence, {})[f"'{label}'"] = None
+    every = sum(map(bool, groups.values()))
+    notes = [
+        sentence if len(labels) == every else f"In {', '.join(labels)}: {sentence}"
+        for sentence, labels in rows.items()
+    ]
+    reports = [report for group in groups.values() for report in group]
+    if any(copies := sorted({report["copies"] for report in reports})):
+        span = str(copies[0]) + (f" to {copies[-1]}" if copies[1:] else "")
+        notes.append(
+            "Copies left out of a run with their patients' other images, as the same picture is "
+            f"on another side of its split: {span}."
+        )
+    return [*notes, *dict.fromkeys(text for run in reports for text in caveats.on_method(run))]
+
+
+def on_screening(reports: Sequence[Report]) -> list[str]:
+    notes = []
+    for report in reports:
+        if not (screening := report["details"]["pooled"].get("screening")):
+            continue
+        notes.append(
+            f"Sensitivity and specificity count {screening['unit']}, at a threshold that finds at "
+            f"least {100 * screening['target_sensitivity']:.4g}% of those with "
+            f"{' or '.join(report['settings']['positive'])} in a run's validation cases."
+        )
+        notes += caveats.on_negatives(report)
+        if screening["threshold"] is None:
+            notes.append(
+                f"A run with under {FEWEST_POSITIVES} positive validation {screening['unit']} has "
+                "no threshold, and is left out of those two means."
+            )
+    return list(dict.fromkeys(notes))

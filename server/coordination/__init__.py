@@ -1,0 +1,1 @@
+"""Drive a run through its stages, one committed step at a time."""

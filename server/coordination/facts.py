@@ -1,0 +1,57 @@
+"""What the report shows of a finished stage but cannot work out without its tensors."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import torch
+
+from fedsim.methods.base import Contribution, Method, Turn
+from fedsim.methods.dk_ddil.trainer import FusedSettings
+from fedsim.statistics.prototypes import cosine
+from fedsim.training.fusion import fusion_alpha
+
+
+def stage_facts(
+    method: Method[Any], turns: Sequence[Turn], contributions: Sequence[Contribution]
+) -> dict[str, Any]:
+    """`turns` are those of the stage's sites, and `contributions` end with theirs."""
+    rounds = range(1, method.rounds + 1)
+    return {
+        "tensor_bytes": {
+            turn.site: _tensor_bytes(method, (replace(turn, round=number) for number in rounds))
+            for turn in turns
+        },
+        "inherits": method.inherits,
+        "fusion": _fusion(method, rounds)
+        if method.inherits != "nothing" and len(contributions) > len(turns)
+        else None,
+        "similarity": None if method.settings.schedule == "joint" else _similarity(contributions),
+    }
+
+
+def _tensor_bytes(method: Method[Any], turns: Iterable[Turn]) -> dict[str, int]:
+    """By the first part of each name. Only replies of these very shapes were accepted."""
+    sizes: Counter[str] = Counter()
+    for turn in turns:
+        for name, shape in method.reply_shapes(turn).items():
+            sizes[name.partition(".")[0]] += torch.float32.itemsize * prod(shape)
+    return dict(sizes)
+
+
+def _fusion(method: Method[Any], rounds: range) -> list[float] | None:
+    settings = method.settings
+    if not (isinstance(settings, FusedSettings) and settings.fusion.enabled):
+        return None
+    train = settings.train
+    return [fusion_alpha(train.epochs_of(n).start, train.epochs, settings.fusion) for n in rounds]
+
+
+def _similarity(contributions: Sequence[Contribution]) -> list[list[float]] | None:
+    """The cosines of the newest site's prototypes with every site's, its own included."""
+    prototypes = [part.tensors.get("prototypes", torch.empty(0)) for part in contributions]
+    if [len(each) for each in prototypes] != [len(part.classes) for part in contributions]:
+        return None
+    return cosine(prototypes[-1], torch.cat(prototypes)).double().round(decimals=4).tolist()

@@ -1,0 +1,249 @@
+"""The steps of a stage: train in rounds, calibrate, evaluate. Each is committed when it is done."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fedsim import protocol
+from fedsim.fingerprints import fingerprint
+from fedsim.methods.base import Contribution, Returns, Turn, pooled_turn
+from fedsim.methods.registry import build_method
+from fedsim.methods.resolving import resolve_settings
+from fedsim.statistics.alignment import solve_alignment
+from fedsim.statistics.familiarity import THRESHOLD, choose_threshold
+from fedsim.statistics.moments import check_moments, from_reply, pool
+from fedsim.tasks.checks import TASKS, Validation
+from fedsim.tensors import Shapes, Tensors, from_bytes, prefixed, to_bytes
+from server.coordination.facts import stage_facts
+from server.coordination.workload import Workload
+from server.errors import StateLostError, refusal
+from server.planning.plan import Plan
+from server.progress import Listener
+from server.reporting.scores import headline, split_by_image
+from server.store import tables
+from server.store.journal import Journal
+from server.transport.averaging import average
+from server.transport.messenger import Messenger, Reply
+
+
+def stage_artefact(stage: int) -> str:
+    """The name of what a stage's latest round left."""
+    return f"stage-{stage}"
+
+
+def alignment_artefact(site: str) -> str:
+    """The name of a site's sums for the map into CLIP's space."""
+    return f"alignment-{fingerprint(site)[:16]}"
+
+
+@contextmanager
+def _refusing(site: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise refusal(site, error) from error
+
+
+class Stages:
+    def __init__(self, journal: Journal, messenger: Messenger, listener: Listener) -> None:
+        self._journal, self._messenger, self._listener = journal, messenger, listener
+        self._record = journal.load()
+        self._plan = plan = Plan.of(self._record)
+        self._settings = settings = resolve_settings(self._record.settings)
+        self._software = next(iter(plan.sites.values())).software
+        self._method = build_method(settings, self._software.shape)
+        self._task = TASKS[settings.task]
+        self._workload = Workload(plan, settings.train.epochs, self._method.rounds)
+        self._earlier: list[Contribution] = []
+
+    def run(self) -> None:
+        record, plan, workload = self._record, self._plan, self._workload
+        self._listener.planned(list(plan.sites.values()), workload.done(record), workload.total())
+        for stage in plan.stages:
+            self._train(stage, len({row.number for row in record.rounds if row.stage == stage}))
+            tensors, scope = self._returned(stage), plan.scope(stage)
+            for turn in self._turns(stage, self._method.rounds, plan.teachers(stage)):
+                group = scope.groups[scope.sites.index(turn.site)]
+                self._earlier.append(
+                    Contribution(turn.site, group, turn.classes, turn.counts, turn.cases, tensors)
+                )
+            self._earlier = self._method.condense(self._earlier)
+            if not any(row.number == stage for row in record.stages):
+                self._calibrate(stage)
+            if not any(row.stage == stage for row in record.metrics):
+                self._evaluate(stage)
+
+    def _train(self, stage: int, finished: int) -> None:
+        rounds = range(1, self._method.rounds + 1)
+        if self._software.clip and not finished:
+            self._align(stage, self._software.clip)
+        try:
+            for number in rounds[finished:]:
+                self._round(stage, number)
+                finished = number
+        except StateLostError:
+            title = self._plan.title(stage)
+            self._listener.note(f"{title}: a site lost its training state, so it starts again.")
+            if self._plan.joint and self._plan.absent & self._plan.sites.keys():
+                raise  # The first round would need the sites that have been left out.
+            self._journal.forget_rounds(stage)
+            self._listener.advanced(-sum(self._workload.round(stage, n) for n in rounds[:finished]))
+            for number in rounds:
+                self._round(stage, number)
+
+    def _align(self, stage: int, clip: protocol.ClipShape) -> None:
+        self._announce(stage, "embedding with CLIP")
+        width = 2 * self._software.shape.width + clip.width
+        request = protocol.Align(**self._context(stage))
+        shapes: Shapes = {"means": (1, width), "scatter": (width, width)}
+        sites = self._plan.present(self._plan.teachers(stage))
+        replies = self._messenger.ask(sites, request, {}, protocol.Trained, shapes)
+        for name, reply in replies.items():
+            with _refusing(name):
+                check_moments(prefixed("CLIP", reply.tensors), "CLIP")
+        sums = {alignment_artefact(name): to_bytes(r.tensors) for name, r in replies.items()}
+        self._journal.commit([], sums)
+
+    def _round(self, stage: int, number: int) -> None:
+        method, started = self._method, time.monotonic()
+        self._announce(stage, f"round {number} of {method.rounds}")
+        turns = self._turns(stage, number, sorted(self._plan.present(self._plan.teachers(stage))))
+        returned = self._returned(stage) if number > 1 else {}
+        # Under `joint` all sites get the same tensors, and answer in the same shapes.
+        replies = self._messenger.ask(
+            [turn.site for turn in turns],
+            protocol.Train(**self._context(stage), round=number),
+            method.send(turns[0], self._earlier, returned),
+            protocol.Trained,
+            method.reply_shapes(turns[0]),
+        )
+        for turn in turns:
+            with _refusing(turn.site):
+                if replies[turn.site].header.cases != turn.cases:
+                    raise ValueError("it does not count the training cases that the site described")
+                method.check_reply(replies[turn.site].tensors)
+        returns = Returns(turns, [replies[turn.site].tensors for turn in turns], average)
+        merged = method.merge(returns, self._earlier, returned)
+        rows = [
+            tables.Round(
+                run_id=self._record.id,
+                stage=stage,
+                number=number,
+                site=name,
+                figures=reply.header.figures,
+                seconds=time.monotonic() - started,
+                reply_bytes=reply.size,
+            )
+            for name, reply in replies.items()
+        ]
+        self._journal.commit(rows, {stage_artefact(stage): to_bytes(merged)})
+        self._listener.advanced(self._workload.round(stage, number))
+
+    def _calibrate(self, stage: int) -> None:
+        self._announce(stage, "calibrating")
+        method, plan, grid = self._method, self._plan, self._method.candidates()
+        request = protocol.Calibrate(**self._context(stage))
+        replies: dict[str, Reply[Any]] = self._messenger.ask(
+            plan.present(plan.calibrators(stage)),
+            request,
+            method.assemble(self._earlier, grid),
+            self._task.validated,
+            {},
+        )
+        for name, reply in replies.items():
+            with _refusing(name):
+                self._task.check_validated(reply.header, plan.sites[name], request.scope, len(grid))
+        headers = [reply.header for reply in replies.values()]
+        validation: Validation = self._task.choose(headers)
+        model = method.assemble(self._earlier, [grid[validation.candidate]]) | self._alignment(
+            stage
+        )
+        if (threshold := choose_threshold([header.strangeness for header in headers])) is not None:
+            model[THRESHOLD] = torch.tensor([threshold])
+        row = tables.Stage(
+            run_id=self._record.id,
+            number=stage,
+            training=method.summarise(self._earlier[-1])
+            | stage_facts(method, self._turns(stage, 1, plan.teachers(stage)), self._earlier),
+            calibration={
+                "chosen": grid[validation.candidate],
+                "scores": validation.scores,
+                "reply_bytes": {name: reply.size for name, reply in replies.items()},
+            },
+        )
+        self._journal.commit([row], {"model": to_bytes(model)})
+        self._listener.advanced(self._workload.calibration(stage))
+
+    def _evaluate(self, stage: int) -> None:
+        self._announce(stage, "testing")
+        plan, request = self._plan, protocol.Evaluate(**self._context(stage))
+        model = from_bytes(self._journal.read("model"))
+        replies: dict[str, Reply[Any]] = self._messenger.ask(
+            plan.present(plan.testers(stage)), request, model, self._task.tested, {}
+        )
+        for name, reply in replies.items():
+            with _refusing(name):
+                self._task.check_tested(reply.header, plan.sites[name], request.scope)
+        self._journal.commit(
+            tables.Metric(
+                run_id=self._record.id,
+                stage=stage,
+                site=name,
+                counts=reply.header.model_dump(),
+                reply_bytes=reply.size,
+            )
+            for name, reply in replies.items()
+        )
+        self._listener.advanced(self._workload.evaluation(stage))
+        if plan.scores_all(stage):
+            seen = plan.present(plan.joined(stage))
+            text = headline(self._settings.task, [replies[name].header for name in seen])
+            if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):
+                text += " (split by image)"
+            self._listener.note(f"{plan.title(stage)}: {text}")
+
+    def _alignment(self, stage: int) -> Tensors:
+        if not self._software.clip:
+            return {}
+        moments = pool(
+            from_reply(
+                from_bytes(self._journal.read(alignment_artefact(name))),
+                [self._plan.sites[name].training_cases],
+            )
+            for name in sorted(self._plan.joined(stage))
+        )
+        features, ridge = 2 * self._software.shape.width, self._settings.zero_shot.ridge
+        return prefixed("zero_shot", solve_alignment(moments, features, ridge))
+
+    def _turns(self, stage: int, number: int, names: list[str]) -> list[Turn]:
+        turns = [
+            Turn(
+                site=site.site,
+                stage=stage,
+                round=number,
+                classes=site.taught,
+                counts=[site.train[label] for label in site.taught],
+                cases=site.training_cases,
+                scope=self._plan.scope(stage),
+            )
+            for site in map(self._plan.sites.__getitem__, names)
+        ]
+        return [pooled_turn(turns)] if self._method.pools else turns
+
+    def _context(self, stage: int) -> dict[str, Any]:
+        return {
+            "run": self._record.id,
+            "settings": self._record.settings,
+            "data": {name: site.data for name, site in self._plan.sites.items()},
+            "stage": stage,
+            "scope": self._plan.scope(stage),
+        }
+
+    def _returned(self, stage: int) -> Tensors:
+        return from_bytes(self._journal.read(stage_artefact(stage)))
+
+    def _announce(self, stage: int, step: str) -> None:
+        self._listener.working(f"{self._plan.title(stage)}: {step}")

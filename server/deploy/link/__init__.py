@@ -1,0 +1,1 @@
+"""The running server: Flower's SuperLink, the gateway before it, and its control port."""

@@ -1,0 +1,1 @@
+"""Write a deployment: its certificates, the sites' kits, and Compose projects."""

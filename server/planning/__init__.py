@@ -1,0 +1,1 @@
+"""What a run is to do: what was asked for, the order of the sites, and their turns."""

@@ -1,0 +1,43 @@
+"""The order in which sites take their turns."""
+
+from collections.abc import Mapping
+from datetime import date
+
+from pydantic import BaseModel
+
+from fedsim.errors import InputError, first_few
+from fedsim.fingerprints import derive_seed
+from fedsim.settings.sections import Schedule
+
+
+class Roster(BaseModel):
+    """What the server is told of a federation before it has heard from any site."""
+
+    name: str
+    sites: list[str]
+    """As listed."""
+    ordered: bool
+    """Whether the list was given as `order`, which overrules dates."""
+    synthetic: bool
+
+
+def order_sites(
+    schedule: Schedule, roster: Roster, joined: Mapping[str, date | None], seed: int
+) -> list[str]:
+    """Sites of one date go by name. `reverse` turns round the chronology, or else the list."""
+    if schedule in ("listed", "joint"):
+        return roster.sites
+    if schedule == "shuffled":
+        return sorted(roster.sites, key=lambda site: derive_seed(seed, "schedule", site))
+    undated = [site for site in roster.sites if joined[site] is None]
+    if not (roster.ordered or undated):
+        order = sorted(roster.sites, key=lambda site: (joined[site], site))
+    elif roster.ordered or schedule == "reverse" or len(roster.sites) == 1:
+        order = roster.sites
+    else:
+        raise InputError(
+            f"A chronological schedule needs a date for every site, and there is none for "
+            f"{first_few(undated)}. In federation.toml give 'order = [...]' or a 'joined' date for "
+            "each site; or add an 'acquired' column to the tables; or use --schedule listed."
+        )
+    return order[::-1] if schedule == "reverse" else order

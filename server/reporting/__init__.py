@@ -1,0 +1,1 @@
+"""What is read from a stored run: its report, its export and its model card."""

@@ -1,0 +1,94 @@
+"""The model that a finished run ended with."""
+
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.io.export import Export, Files, ModelManifest, SiteData, Weights
+from fedsim.methods.registry import method_name, method_type
+from fedsim.protocol import Description
+from fedsim.tensors import from_bytes
+from server.planning.plan import Plan
+from server.reporting.model_card import model_card
+from server.reporting.reports import Report, build_report
+from server.store.journal import Journal
+from server.store.workspace import Workspace
+
+_PREPROCESSING = ("image", "volume")
+_SCORES = (
+    *("n", "accuracy", "balanced_accuracy", "majority_accuracy", "sensitivity", "specificity"),
+    *("dice", "false_alarm_rate", "unfamiliar", "split_by_image"),
+)
+
+
+def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
+    """Of the run, by default the latest. It holds no site's scatter matrix."""
+    run = workspace.load_finished(run_id)
+    plan, settings = Plan.of(run), run.settings
+    if method_type(settings["method"], settings["task"]).told_site:
+        raise InputError(
+            f"The method '{method_name(settings['method'])}' is told which site each image comes "
+            "from, so it has no one model that gives the run's scores. Choose a run of another "
+            "method."
+        )
+    report = build_report(workspace, run.id)
+    screening = report["details"]["pooled"].get("screening")
+    files, image = _taught_input(settings["image"], list(plan.sites.values()))
+    site, scope = next(iter(plan.sites.values())), plan.scope(len(plan.stages))
+    clip = site.software.clip
+    manifest = ModelManifest(
+        version=run.version,
+        run=run.id,
+        classes=scope.classes,
+        sites=scope.sites,
+        groups=scope.groups,
+        is_volume=site.is_volume,
+        files=files,
+        data={name: SiteData(content=s.content, data=s.data) for name, s in plan.sites.items()},
+        synthetic=report["synthetic"],
+        results=_results(report["stages"][-1]["pooled"] | report["details"]["pooled"]),
+        screening_threshold=screening and screening["threshold"],
+        backbone=Weights(name=settings["backbone"]["name"], fingerprint=site.software.weights),
+        clip=clip and Weights(name=settings["zero_shot"]["model"], fingerprint=clip.weights),
+        method=site.software.method,
+        preprocessing={"image": image, "volume": settings["volume"]},
+        settings={name: value for name, value in settings.items() if name not in _PREPROCESSING},
+    )
+    return Export(manifest, from_bytes(Journal(workspace, run.id).read("model")))
+
+
+def write_export(workspace: Workspace, run_id: str | None, folder: Path) -> str:
+    """Write the model with its card, and return the run's id."""
+    export = export_of(workspace, run_id)
+    export.write(folder, model_card(export, build_report(workspace, export.manifest.run)))
+    return export.manifest.run
+
+
+def _taught_input(
+    image: dict[str, Any], sites: list[Description]
+) -> tuple[Files | None, dict[str, Any]]:
+    """The files, and the setting `image` under which every format is scaled as they were."""
+    if image.get("version", 1) == 1:
+        return None, image
+    stated = {code for site in sites for code in site.modalities} - {"OT"}
+    windowed, unscaled = any(s.windowed for s in sites), any(s.unscaled for s in sites)
+    modality = image["modality"] and image["modality"].upper()
+    # After CT and MR together, a file that does not say which it is stays in doubt.
+    if not modality and windowed and not unscaled and stated <= {"CT"}:
+        modality = "CT"
+    elif not modality and not windowed and (unscaled or stated - {"CT"}):
+        modality = "OT"
+    files = Files(
+        modalities=sorted({*stated, modality or "OT"} - {"OT"}),
+        series={site.site: site.series for site in sites if site.modalities},
+    )
+    return files, image | {"modality": modality}
+
+
+def _results(scores: Report) -> Report:
+    """The main scores of a part of a report, and of each class or structure in it."""
+    kept = {key: scores[key] for key in _SCORES if key in scores}
+    kept["intervals"] = {key: each for key, each in scores["intervals"].items() if key in kept}
+    for kind in {"classes", "structures"} & scores.keys():
+        kept[kind] = {name: _results(each) for name, each in scores[kind].items()}
+    return kept

@@ -1,0 +1,139 @@
+"""A model card in Markdown: what an exported model is, what was measured, and its limits."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from fedsim.io.export import Export
+from fedsim.methods.registry import method_name
+from fedsim.statistics.familiarity import THRESHOLD
+from server.planning.lineage import origin
+from server.reporting.reports import Report
+from server.reporting.wording import fold_name
+from server.terminal.details import with_interval
+
+_SCORES = {
+    "classification": {
+        "Accuracy": "accuracy",
+        "Balanced accuracy": "balanced_accuracy",
+        "Always the largest class": "majority_accuracy",
+    },
+    "segmentation": {"Dice": "dice", "False alarms": "false_alarm_rate"},
+}
+_OF_A_CLASS = {"Sensitivity": "sensitivity", "Specificity": "specificity", "AUROC": "auroc"}
+
+
+def model_card(export: Export, report: Report) -> str:
+    sections = [_about(export, report), _results(report), _limits(export, report)]
+    return "\n\n".join(block for section in sections for block in section) + "\n"
+
+
+def _about(export: Export, report: Report) -> list[str]:
+    own, run = export.manifest, export.settings
+    kind = "3D volumes" if own.is_volume else "2D images"
+    task = "Outlines {} in {}" if report["task"] == "segmentation" else "Sorts {1} into {0}"
+    fold = fold_name(report)
+    file = "scan.nii.gz" if own.is_volume else "image.png"
+    return [
+        f"# Model of {_text(report['federation'])}" + (f", {fold}" if fold else ""),
+        task.format(_names(own.classes), kind) + ". **For research, not for diagnosis.**",
+        _table(
+            ["Made by", f"fedsim {own.version}"],
+            [
+                ["Run", f"{own.run}, begun {report['created'][:10]}"],
+                ["Method", f"{_text(method_name(run.method))}, schedule {run.schedule}"],
+                ["Seed", str(run.seed)],
+                ["Backbone", f"{_text(own.backbone.name)} ({own.backbone.fingerprint[:12]})"],
+                ["Sites" if run.schedule == "joint" else "Sites, in order", _names(own.sites)],
+                *_taught_input(export),
+            ],
+        ),
+        f'```python\nimport fedsim\n\nfedsim.load_model("THIS FOLDER").predict("{file}")\n```',
+    ]
+
+
+def _taught_input(export: Export) -> Iterator[list[str]]:
+    files, image = export.manifest.files, export.settings.image
+    yield ["Modality", _names(files.modalities if files else []) or "not recorded"]
+    if image.modality == "CT" and not image.use_file_window:
+        window = image.window and "centre {:g}, width {:g}".format(*image.window)
+        yield ["CT window", window or "soft tissue"]
+    if rules := [
+        f"{rule} at {site}" for site, rule in (files.series if files else {}).items() if rule
+    ]:
+        yield ["Series", _names(rules)]
+    yield ["Preprocessing", f"version {image.version}"]
+
+
+def _results(report: Report) -> list[str]:
+    last, scores = report["stages"][-1], _SCORES[report["task"]]
+    sites = {_text(name): cell for name, cell in last["sites"].items()}
+    pooled = last["pooled"] | report["details"]["pooled"]
+    blocks = [
+        "## Measured results",
+        "In %, on test cases, which steered no choice"
+        + (", **split by image**." if report["split_by_image"] else ".")
+        + (" In brackets are 95% intervals." if any(pooled["intervals"].values()) else ""),
+        _scores("Site", sites | {"**All sites**": pooled}, scores | {"Unfamiliar": "unfamiliar"}),
+    ]
+    if report["task"] == "segmentation":
+        each = {_text(name): s | {"n": s["present"]} for name, s in pooled["structures"].items()}
+        return [*blocks, _scores("Structure", each, scores)]
+    each = {_text(name): cell for name, cell in pooled["classes"].items()}
+    blocks.append(_scores("Class", each, _OF_A_CLASS))
+    if (screening := pooled["screening"]) and screening["threshold"] is not None:
+        positive = " or ".join(map(_text, report["settings"]["positive"]))
+        blocks.append(
+            f"Flagging once the probability of {positive} reaches {screening['threshold']:.4g} in "
+            f"any image missed {screening['missed']} of {screening['positive']} positive "
+            f"{screening['unit']}, with {screening['false_alarms']} false alarms among "
+            f"{screening['negative']} negative. That threshold was chosen on validation cases."
+        )
+    return blocks
+
+
+def _limits(export: Export, report: Report) -> list[str]:
+    limits = [
+        "The results hold for these sites. Before use anywhere else, measure them there with "
+        "`fedsim evaluate`.",
+        f"The model knows only {_names(export.manifest.classes)}, and answers with no other.",
+        "An image that lies far from every site's images is flagged as unfamiliar. One that is not "
+        "flagged may still be of a kind that the model has never seen."
+        if THRESHOLD in export.tensors
+        else "This model cannot tell that an image is unfamiliar.",
+        "The folder holds no image and no site's scatter matrix. It does hold what was learnt "
+        "from patients, such as weights and means, and there is no differential privacy.",
+        "The backbone's weights are not in this folder, and have a licence of their own.",
+    ]
+    if not export.manifest.is_volume and export.settings.image.frame == "middle":
+        limits.append(
+            "Every figure here comes from single frames. `fedsim predict` judges all "
+            "the frames of a cine loop, so measure that with `fedsim evaluate`."
+        )
+    if report["synthetic"]:
+        limits.insert(0, "**It learnt from synthetic images**, so it says nothing about patients.")
+    for name, site in report["sites"].items():
+        if site["withheld"]:
+            limits.append(f"{_text(name)} had too few cases to teach {_names(site['withheld'])}.")
+    limits += map(_text, (*report["caveats"], *origin(report)))
+    return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
+
+
+def _scores(kind: str, cells: dict[str, Report], columns: dict[str, str]) -> str:
+    rows = [
+        [name, str(cell["n"]), *(with_interval(cell, key) for key in columns.values())]
+        for name, cell in cells.items()
+    ]
+    return _table([kind, "Test cases", *columns], rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(map(_text, names))
+
+
+def _text(name: str) -> str:
+    """So that a name shows as it is, and makes no link, tag or column."""
+    return re.sub(r"[\\`*\[\]<>|&~$#:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", name)

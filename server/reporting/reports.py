@@ -1,0 +1,223 @@
+"""A run's report: plain JSON, computed from stored counts. docs/reports.md has the keys."""
+
+from collections import defaultdict
+from datetime import UTC
+from statistics import fmean
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedsim.fingerprints import fingerprint
+from fedsim.protocol import Description
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import ADDED_SETTINGS
+from server.planning.plan import Plan
+from server.reporting.caveats import caveats
+from server.reporting.results import Results
+from server.reporting.scores import split_by_image
+from server.reporting.traffic import bytes_sent
+from server.store.tables import Run, Stage
+from server.store.workspace import Workspace
+
+Report = dict[str, Any]
+
+FORMAT = 1
+_SHOWN_ELSEWHERE = ("tensor_bytes", "similarity", "inherits")
+_LISTED_ANYWAY = ("method", "task", "seed", "split.folds", "split.fold")
+
+
+def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
+    """The report of a run, by default the latest. An unfinished run has the stages it has done."""
+    run = workspace.load(workspace.find(run_id))
+    results = _results(workspace, run)
+    plan, stages = results.plan, run.stages[: results.done]
+    first = next(iter(plan.sites.values()), None)
+    report = {
+        "format": FORMAT,
+        **_head(workspace, run, results),
+        "error": run.error,
+        "parent": run.parent,
+        "change": run.change,
+        "order": list(plan.sites),
+        "classes": plan.scope(results.done).classes,
+        "negative": results.negative(),
+        "copies": sum(site.left_out.get("copies", 0) for site in plan.sites.values()),
+        "sites": {name: _site(run, site) for name, site in plan.sites.items()},
+        "gaps": [{"site": g.site, "stage": g.stage, "taught": g.taught} for g in run.gaps],
+        "stages": [_stage(run, results, stage) for stage in stages],
+        "details": results.details(),
+        "prototypes": _prototypes(plan, stages),
+        "seconds": [_seconds(run, stage) for stage in stages],
+        "settings": run.settings,
+        "software": first
+        and first.software.model_dump(mode="json") | {"libraries": first.libraries},
+    }
+    return report | {"caveats": caveats(report)}
+
+
+def list_runs(workspace: Workspace) -> list[Report]:
+    """The head of each run's report, oldest first."""
+    heads, alike = [], defaultdict(list)
+    for run in map(workspace.load, workspace.run_ids()):
+        results = _results(workspace, run)
+        heads.append(head := _head(workspace, run, results) | {"stages_done": results.done})
+        alike[head["federation"], head["task"], head["method"]].append((head, _traits(run, head)))
+    for group in alike.values():
+        keys = _telling([traits for _, traits in group])
+        for head, traits in group:
+            head["differs"] = {key: traits.get(key) for key in keys}
+    return heads
+
+
+def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None:
+    """The change from `other` to this run at their ends, at the sites that both tested.
+
+    It is paired where the test cases are the same. None if either run is unfinished, or if they
+    share no task or no site.
+    """
+    old, new = (_results(workspace, workspace.load(workspace.find(r))) for r in (other, run_id))
+    both = [s for s in new.plan.sites if old.at(old.done, [s]) and new.at(new.done, [s])]
+    if not (old.complete and new.complete and both and old.task == new.task):
+        return None
+    before, after = old.test(old.done, both), new.test(new.done, both)
+    return {
+        "paired": after.pairs_with(before),
+        "pooled": after.changes(before),
+        "sites": {s: new.test(new.done, [s]).changes(old.test(old.done, [s])) for s in both},
+    }
+
+
+def _results(workspace: Workspace, run: Run) -> Results:
+    try:
+        return Results(run)
+    except ValidationError as error:
+        raise workspace.damaged(run.id) from error
+
+
+def _traits(run: Run, head: Report) -> Report:
+    """What may tell a run from others, the most telling first."""
+    settings = flatten(run.settings)
+    settings |= {key: value for key, value in ADDED_SETTINGS.items() if key not in settings}
+    return {
+        "change": run.change and "{action} {site}".format_map(run.change),
+        **{key: value for key, value in settings.items() if key not in _LISTED_ANYWAY},
+        "data": (head["fingerprints"]["data"] or "")[:6] or None,
+        "weights": run.sites[0].description["software"]["weights"][:6] if run.sites else None,
+        "version": run.version,
+    }
+
+
+def _telling(traits: list[Report]) -> list[str]:
+    """Each key that tells more of the runs apart than those before it."""
+    keys: list[str] = []
+
+    def kinds(by: list[str]) -> int:
+        return len({fingerprint([each.get(key) for key in by]) for each in traits})
+
+    for key in dict.fromkeys(key for each in traits for key in each):
+        if kinds([*keys, key]) > kinds(keys):
+            keys.append(key)
+    return keys
+
+
+def _head(workspace: Workspace, run: Run, results: Results) -> Report:
+    created = run.created if run.created.tzinfo else run.created.replace(tzinfo=UTC)
+    sites, split = list(results.plan.sites.values()), run.settings.get("split", {})
+    costs = _costs(run, results.plan)
+    return {
+        "run": run.id,
+        "status": workspace.status(run),
+        "created": created.astimezone(UTC).isoformat(timespec="seconds"),
+        "federation": run.federation.get("name"),
+        "synthetic": bool(run.federation.get("synthetic")) or any(s.synthetic for s in sites),
+        "method": run.settings.get("method"),
+        "task": results.task,
+        "seed": run.settings.get("seed"),
+        "fold": {"number": split["fold"], "of": split["folds"]} if split.get("folds") else None,
+        "split_by_image": split_by_image(run.settings, sites),
+        "fingerprints": _fingerprints(results.plan),
+        "stages_planned": len(results.plan.stages),
+        "summary": results.summary() | (costs if results.complete else dict.fromkeys(costs)),
+    }
+
+
+def _fingerprints(plan: Plan) -> dict[str, str | None]:
+    if not plan.sites:
+        return {"data": None, "split": None}
+    return {
+        "data": fingerprint({name: site.content for name, site in plan.sites.items()}),
+        "split": fingerprint({name: site.data for name, site in plan.sites.items()}),
+    }
+
+
+def _costs(run: Run, plan: Plan) -> Report:
+    """A model that is carried from site to site counts once."""
+    carried = any(stage.training.get("inherits") == "model" for stage in run.stages)
+    return {
+        key: (max if carried else sum)([stage.training.get(key, 0) for stage in run.stages])
+        for key in ("trainable_parameters", "active_parameters")
+    } | {"bytes_sent": sum(sum(bytes_sent(run, s).values()) for s in plan.sites.values())}
+
+
+def _site(run: Run, site: Description) -> Report:
+    return {
+        "joined": site.joined.isoformat() if site.joined else None,
+        "group": site.group,
+        "cases": sum(site.splits.values()),
+        "patients": site.patients - site.without_patient_id,
+        "without_patient_id": site.without_patient_id,
+        "split_by_image": split_by_image(run.settings, [site]),
+        "loops": site.loops,
+        "classes": site.classes,
+        "splits": site.splits,
+        "fingerprint": site.data,
+        "left_out": site.left_out,
+        "min_class_size": site.min_class_size,
+        "withheld": [label for label in site.classes if label not in site.taught],
+        "sent": bytes_sent(run, site),
+    }
+
+
+def _stage(run: Run, results: Results, stage: Stage) -> Report:
+    plan, number = results.plan, stage.number
+    joined = plan.joined(number)
+    waiting = [name for name in plan.sites if name not in joined]
+    rounds = defaultdict(list)
+    for row in run.rounds:
+        if row.stage == number:
+            rounds[row.number].append(row.figures)
+    return {
+        "site": None if plan.joint else plan.teachers(number)[0],
+        "new_classes": plan.scope(number).classes[len(plan.scope(number - 1).classes) :],
+        "pooled": results.scores(number, joined),
+        "waiting": results.scores(number, waiting) if waiting else None,
+        "sites": {name: results.scores(number, [name]) for name in plan.sites},
+        "validation": stage.calibration["scores"],
+        "calibration": stage.calibration["chosen"],
+        "training": {k: v for k, v in stage.training.items() if k not in _SHOWN_ELSEWHERE},
+        "rounds": [_mean_figures(figures) for figures in rounds.values()],
+    }
+
+
+def _mean_figures(by_site: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for figures in by_site for name in figures)
+    return {name: fmean(figures[name] for figures in by_site if name in figures) for name in names}
+
+
+def _seconds(run: Run, stage: Stage) -> float:
+    """Sites that train in the same round all record that round's time."""
+    rounds = {row.number: row.seconds for row in run.rounds if row.stage == stage.number}
+    return round(sum(rounds.values()), 3)
+
+
+def _prototypes(plan: Plan, stages: list[Stage]) -> Report | None:
+    """Each stage stored the rows of its own prototypes, which fill the lower triangle."""
+    blocks = [stage.training["similarity"] for stage in stages]
+    if not blocks or None in blocks:
+        return None
+    rows = [row for block in blocks for row in block]
+    places = range(len(rows))
+    return {
+        "labels": [[s, label] for s in plan.joined(len(stages)) for label in plan.sites[s].taught],
+        "similarity": [[rows[max(i, j)][min(i, j)] for j in places] for i in places],
+    }

@@ -1,0 +1,175 @@
+"""A run's stored test counts, and the scores that are read from them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from fedsim.metrics import continual
+from fedsim.metrics.comparison import spread
+from fedsim.metrics.intervals import Scores
+from fedsim.metrics.screening import Threshold, choose_threshold
+from fedsim.protocol import Evaluation
+from server.planning.plan import Plan
+from server.reporting import scores
+from server.store.tables import Run
+
+# The last stage's pooled scores that the summary repeats; those of the first list as `final_*`.
+_FINAL = {
+    "classification": ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"),
+    "segmentation": ("dice",),
+}
+_REPEATED = {
+    "classification": (
+        *("majority_accuracy", "majority_balanced_accuracy"),
+        *("site_majority_accuracy", "site_majority_balanced_accuracy"),
+    ),
+    "segmentation": ("false_alarm_rate",),
+}
+_OF_THE_MODEL = ("router_accuracy", "group_router_accuracy", "clip_cosine")
+_OF_THE_SEQUENCE = ("forgetting", "backward_transfer", "before_joining", "forward_transfer")
+
+
+class Results:
+    def __init__(self, run: Run) -> None:
+        self.plan, self.task = Plan.of(run), run.settings.get("task", "classification")
+        self._settings = run.settings
+        self._results: dict[int, dict[str, scores.Result]] = defaultdict(dict)
+        for row in run.metrics:
+            self._results[row.stage][row.site] = scores.parse_counts(self.task, row.counts)
+        self.done = len(self._results)
+        """How many stages are evaluated."""
+        self._thresholds = {stage: self._threshold(stage) for stage in self._results}
+
+    @property
+    def complete(self) -> bool:
+        return 0 < self.done == len(self.plan.stages)
+
+    def at(self, stage: int, sites: list[str]) -> dict[str, scores.Result]:
+        """Without the sites that stayed away. One site that was asked never stands for several."""
+        given = self._results.get(stage, {}) if self.plan.scores_all(stage) or not sites[1:] else {}
+        return {name: given[name] for name in sites if name in given}
+
+    def test(self, stage: int, sites: list[str]) -> scores.Test:
+        given = self.at(stage, sites)
+        described = [self.plan.sites[name] for name in given]
+        threshold = self._thresholds.get(stage)
+        return scores.Test(self.task, self._settings, described, list(given.values()), threshold)
+
+    def scores(self, stage: int, sites: list[str]) -> Scores:
+        return self.test(stage, sites).scores()
+
+    def details(self) -> Scores | None:
+        if not (stage := self.done):
+            return None
+        return {
+            "stage": stage,
+            "pooled": self.test(stage, self.plan.joined(stage)).details(),
+            "sites": {s: self.test(stage, [s]).details() | self._past(s) for s in self.plan.sites},
+        }
+
+    def negative(self) -> list[str]:
+        """The classes that count as negative in the latest stage."""
+        if not (positive := self._settings.get("positive")):
+            return []
+        classes = {label for site in self.plan.sites.values() for label in site.classes}
+        if "negative" in self._settings:  # The sites of a record without it counted every class.
+            classes &= {*self.plan.scope(self.done).classes, *self._settings["negative"]}
+        return sorted(classes - {*positive})
+
+    def summary(self) -> Scores:
+        task, plan, main = self.task, self.plan, scores.MAIN_SCORE[self.task]
+        final = {f"final_{key}": key for key in _FINAL[task]}
+        repeated = final | {key: key for key in (*_REPEATED[task], *_OF_THE_MODEL)}
+        if not self.complete:
+            rest: tuple[str, ...] = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals")
+            rest += ("site_mean_balanced",) if task == "classification" else ()
+            return dict.fromkeys([f"average_{main}", *repeated, *rest])
+        last = self.scores(self.done, list(plan.sites))
+        pooled = [self._main(stage, plan.joined(stage)) for stage in plan.stages]
+        matrix = [[self._main(stage, [name]) for name in plan.sites] for stage in plan.stages]
+        ends = {s: end for s, end in zip(plan.sites, matrix[-1], strict=True) if end is not None}
+        worst = min(ends, key=ends.__getitem__, default=None)
+        return {
+            f"average_{main}": continual.average_accuracy(pooled),
+            **{name: last[key] for name, key in repeated.items()},
+            **self._sequence(matrix),
+            "site_mean": spread(ends.values()).mean,
+            **self._within_sites(),
+            "worst_site": worst and {"site": worst, "score": ends[worst]},
+            "intervals": {name: last["intervals"].get(key) for name, key in final.items()},
+        }
+
+    def _main(self, stage: int, sites: list[str]) -> float | None:
+        return self.test(stage, sites).scorer.values()[scores.MAIN_SCORE[self.task]]
+
+    def _within_sites(self) -> Scores:
+        """Unlike the pooled score, it gains nothing from knowing which classes a site has."""
+        if self.task != "classification":
+            return {}
+        given = self.at(self.done, list(self.plan.sites)).values()
+        each = (scores.scorer(self.task, [result]).by_class().value() for result in given)
+        return {"site_mean_balanced": spread(each).mean}
+
+    def _sequence(self, matrix: continual.Matrix) -> Scores:
+        cases = [site.splits["test"] for site in self.plan.sites.values()]
+        guesses = [self._guess(place, name) for place, name in enumerate(self.plan.sites)]
+        return {
+            "forgetting": continual.forgetting(matrix, cases),
+            "backward_transfer": continual.backward_transfer(matrix, cases),
+            "before_joining": continual.forward_transfer(matrix, [0.0] * len(cases), cases),
+            "forward_transfer": continual.forward_transfer(matrix, guesses, cases),
+        }
+
+    def _guess(self, stage: int, name: str) -> float:
+        """What a site scores by chance, among the classes known after `stage`."""
+        site, known = self.plan.sites[name], self.plan.scope(stage).classes
+        if self.task == "segmentation" or not (known and site.splits["test"]):
+            return 0.0
+        return sum(site.test.get(label, 0) for label in known) / len(known) / site.splits["test"]
+
+    def _threshold(self, stage: int) -> Threshold | None:
+        if not (self._settings["positive"] and self.plan.scores_all(stage)):
+            return None
+        given = self.at(stage, self.plan.joined(stage)).values()
+        positives = (r.validation_positives for r in given if isinstance(r, Evaluation))
+        return choose_threshold(positives, self._settings["target_sensitivity"])
+
+    def _past(self, site: str) -> Scores:
+        """What changed at a site in its own turn, and since."""
+        turn = next(stage for stage in self.plan.stages if site in self.plan.joined(stage))
+        tests = {stage: self.test(stage, [site]) for stage in range(turn - 1, self.done + 1)}
+        tests = {stage: test for stage, test in tests.items() if test.results}
+        periods = {"on_joining": (turn - 1, turn), "since_joining": (turn, self.done)}
+
+        def over(changes: Callable[[scores.Test, scores.Test], Scores]) -> Scores:
+            return {
+                name: changes(tests[end], tests[start])
+                if start < end and {start, end} <= tests.keys()
+                else None
+                for name, (start, end) in periods.items()
+            }
+
+        states = {
+            "waiting": turn > self.done,
+            "no_cases": not self.plan.sites[site].splits["test"],
+            "untested": not {turn, self.done} <= tests.keys(),
+            "latest": turn == self.done,
+            "compared": True,
+        }
+        state = next(name for name, holds in states.items() if holds)
+        since = {stage: test.scorer.values() for stage, test in tests.items() if stage >= turn}
+        return {
+            "changes": over(scores.Test.changes),
+            "class_changes": over(scores.Test.class_changes),
+            "history": {"turn": turn, "state": state, "best": _best(since, self.done)},
+        }
+
+
+def _best(by_stage: dict[int, dict[str, float | None]], latest: int) -> Scores:
+    """For each score, the first stage that had its highest value, and how far it is below that."""
+    best = {}
+    for name, now in by_stage.get(latest, {}).items():
+        if now is not None:
+            values = {stage: scores[name] or 0.0 for stage, scores in by_stage.items()}
+            stage = max(values, key=values.__getitem__)
+            best[name] = {"stage": stage, "score": values[stage], "below": values[stage] - now}
+    return best

@@ -1,0 +1,1 @@
+"""Start, resume and repeat runs, and let sites join or withdraw."""

@@ -1,0 +1,224 @@
+"""Let a site join a finished run, or withdraw from it. Either makes a new run.
+
+The new run begins with copies of the stages that it keeps, and is then resumed like any other. So
+it calibrates and evaluates every stage anew, and does not need its parent again.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedsim.admission import check_federation
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.methods.registry import method_type
+from fedsim.methods.resolving import resolve_settings
+from fedsim.protocol import Description
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import Settings
+from server.coordination.stages import alignment_artefact, stage_artefact
+from server.embedded import forget_run
+from server.planning.lineage import Change, Traces, heirs_of, joining, withdrawing
+from server.planning.options import Options
+from server.planning.plan import Plan
+from server.progress import Listener
+from server.runs import launch
+from server.store import tables
+from server.store.journal import Journal
+from server.store.workspace import Workspace, new_run, new_run_id
+
+_CHANGEABLE = ("positive", "negative", "skip_bad_files", "image.modality")
+
+
+def join(
+    workspace: Workspace,
+    run_id: str | None,
+    newcomer: str,
+    places: Options,
+    device: str,
+    listener: Listener,
+) -> str:
+    """`newcomer` is a site's name or its folder. `places` may say where folders have moved, and
+    give the settings that a newcomer can make necessary.
+    """
+    parent = _parent(workspace, run_id)
+    options = launch.moved(Options.model_validate(parent.options), places)
+    order, site = list(Plan.of(parent).sites), newcomer
+    if site not in (known := launch.roster_of(options).sites):
+        folder = Path(newcomer).expanduser().resolve()
+        if options.deployment or not folder.is_dir():
+            raise _unknown(newcomer, [name for name in known if name not in order], options)
+        site = folder.name
+        options = options.model_copy(update={"guests": options.guests | {site: folder}})
+    if site in order:
+        raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
+    child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
+    child.settings = _with_changes(parent, places.values) | {"schedule": "listed", "rotation": 0}
+    return _carry_out(workspace, parent, child, device, listener)
+
+
+def withdraw(
+    workspace: Workspace,
+    run_id: str | None,
+    site: str,
+    places: Options,
+    device: str,
+    listener: Listener,
+    *,
+    retrain: bool,
+) -> str:
+    """Without `retrain`, later sites keep what they inherited from it. With it, `site` may also
+    be one that has withdrawn in that way before.
+    """
+    parent = _parent(workspace, run_id)
+    sites, traces = Plan.of(parent).sites, _traces(parent)
+    settings = resolve_settings(parent.settings)
+    if site not in sites and not (retrain and site in traces):
+        again = "It has withdrawn already. Leave --no-retrain out to remove what others inherited."
+        advice = again if site in traces else suggest(site, sites)
+        raise InputError(f"Run {parent.id} has no site '{site}'. {advice}")
+    if not (rest := {name: each for name, each in sites.items() if name != site}):
+        raise InputError(
+            f"'{site}' is the only site of run {parent.id}, so no model would be left. "
+            "Remove the run with 'fedsim runs delete'."
+        )
+    scoring = _scoring_left(settings, rest.values())
+    check_federation(rest, resolve_settings(flatten(settings.model_dump()) | scoring), members=rest)
+    inherits = method_type(settings.method, settings.task).inherits
+    heirs = [] if inherits == "nothing" else heirs_of(site, list(sites), traces)
+    if heirs and inherits == "model" and not retrain:
+        raise InputError(
+            f"In the method '{settings.method}' {first_few(heirs)} went on training the model "
+            f"that '{site}' left, so its part cannot be taken out. Leave --no-retrain out."
+        )
+    options = launch.moved(Options.model_validate(parent.options), places)
+    guests = {name: folder for name, folder in options.guests.items() if name != site}
+    options = options.model_copy(update={"guests": guests})
+    child = _child(parent, options, list(rest), withdrawing(site, heirs, traces, retrain=retrain))
+    child.settings = parent.settings | scoring
+    for name, left in scoring.items():
+        if lost := [each for each in getattr(settings, name) if each not in left]:
+            listener.note(f"Without {site}, the setting {name} loses {first_few(lost)}.")
+    try:
+        return _carry_out(workspace, parent, child, device, listener)
+    except InputError as error:
+        if heirs and retrain:
+            error.add_note(
+                f"{first_few(heirs)} inherited from {site}, and need their training images to "
+                "learn again without it. If those are gone, withdraw these sites first, from the "
+                f"last one back; or give --no-retrain, and part of what {site} taught remains."
+            )
+        raise
+
+
+def runs_holding(workspace: Workspace, site: str, *, besides: str) -> list[str]:
+    """The runs of the workspace that have a site of this name, or traces of one."""
+    runs = (workspace.load(run_id) for run_id in workspace.run_ids() if run_id != besides)
+    return [run.id for run in runs if site in {*_traces(run), *(row.name for row in run.sites)}]
+
+
+def _parent(workspace: Workspace, run_id: str | None) -> tables.Run:
+    run = workspace.load_finished(run_id)
+    if Plan.of(run).joint:
+        raise InputError(
+            f"In run {run.id} all sites trained one model together (schedule joint), so none can "
+            "be added or taken out. Start a new run with the sites that you want."
+        )
+    return run
+
+
+def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The parent's settings, with those that leave all that its sites learnt as it is."""
+    if not values:
+        return parent.settings
+    for key in sorted(values.keys() - _CHANGEABLE):
+        raise InputError(
+            f"A newcomer takes the settings of run {parent.id}, so leave out '{key}'. "
+            f"Only these may be given: {', '.join(_CHANGEABLE)}."
+        )
+    before = resolve_settings(parent.settings)
+    after = resolve_settings(flatten(before.model_dump(mode="json")) | dict(values))
+    if after.negative and not after.positive:
+        raise InputError("negative would do nothing without positive. Give both, or neither.")
+    if (modality := after.image.modality) != before.image.modality:
+        other = "unscaled" if (modality or "").upper() == "CT" else "windowed"
+        alters = any(getattr(site, other) for site in Plan.of(parent).sites.values())
+        if alters or before.image.modality or before.image.version == 1:
+            raise InputError(
+                f"image.modality = {modality!r} could change how the images look that run "
+                f"{parent.id} learnt from. Leave it out, or start a new run."
+            )
+    return after.model_dump(mode="json")
+
+
+def _scoring_left(settings: Settings, sites: Collection[Description]) -> dict[str, list[str]]:
+    """The settings that name classes and columns, as far as these sites can still be scored."""
+    labels = {label for site in sites for label in site.classes}
+    columns = {name for site in sites for name in site.subgroups}
+    positive = [name for name in settings.positive if name in labels]
+    positive = positive if labels - {*positive} else []
+    return {
+        "positive": positive,
+        "negative": [name for name in settings.negative if positive and name in labels],
+        "subgroups": [name for name in settings.subgroups if name in columns],
+    }
+
+
+def _traces(run: tables.Run) -> Traces:
+    return Change.model_validate(run.change).traces if run.change else {}
+
+
+def _unknown(newcomer: str, waiting: list[str], options: Options) -> InputError:
+    advice = "Give the path of its folder."
+    if options.deployment:
+        advice = "Let it in with 'fedsim deploy add' first."
+    return InputError(
+        f"The federation has no site '{newcomer}'. "
+        + (suggest(newcomer, waiting) if waiting else advice)
+    )
+
+
+def _child(parent: tables.Run, options: Options, order: list[str], change: Change) -> tables.Run:
+    child = new_run(new_run_id(), options.record())
+    child.settings, child.parent, child.change = parent.settings, parent.id, change.model_dump()
+    child.federation = parent.federation | {"sites": order, "ordered": True}
+    return child
+
+
+def _carry_out(
+    workspace: Workspace, parent: tables.Run, child: tables.Run, device: str, listener: Listener
+) -> str:
+    run_id, cache = child.id, Options.model_validate(child.options).cache
+    rows, artefacts = _inheritance(Journal(workspace, parent.id), parent, child)
+    with workspace.claim(run_id):
+        Journal(workspace, run_id).commit([child, *rows], artefacts)
+    try:
+        return launch.resume(workspace, run_id, Options(), device, listener)
+    except InputError as error:
+        # Refused before any training: there is nothing to resume, and it would hide its parent.
+        run = workspace.load(run_id)
+        if not {row.site for row in run.rounds} & {*Change.model_validate(run.change).trained}:
+            workspace.delete(run_id)
+            forget_run(run_id, cache)
+            error.add_note(f"No run was made, and run {parent.id} is as it was.")
+        raise
+
+
+def _inheritance(
+    journal: Journal, parent: tables.Run, child: tables.Run
+) -> tuple[list[tables.OfRun], dict[str, bytes]]:
+    """The sites' descriptions and the stages that are kept, numbered by their new places."""
+    sites, trained = Plan.of(parent).sites, Change.model_validate(child.change).trained
+    rows: list[tables.OfRun] = []
+    artefacts = {}
+    for stage, name in enumerate(child.federation["sites"], start=1):
+        if name in sites:
+            said = sites[name].model_dump(mode="json")
+            rows.append(tables.Site(run_id=child.id, name=name, position=stage, description=said))
+        if name in trained:
+            continue
+        rows += [replace(r, run_id=child.id, stage=stage) for r in parent.rounds if r.site == name]
+        artefacts[stage_artefact(stage)] = journal.read(stage_artefact(1 + [*sites].index(name)))
+        if sites[name].software.clip:
+            artefacts[alignment_artefact(name)] = journal.read(alignment_artefact(name))
+    return rows, artefacts

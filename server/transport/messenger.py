@@ -1,0 +1,183 @@
+"""Ask sites through a Flower `Grid`, and let only well-formed replies through.
+
+A request whose answer is lost is sent again until the deadline. That is safe: a site works from the
+state before the step, and only the answer to the latest copy counts.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+from pydantic import ValidationError
+
+from fedsim import protocol
+from fedsim.errors import RunError, first_few
+from fedsim.hosting.wire import checked_size
+from fedsim.tensors import Shapes, Tensors, check_tensors
+from server.errors import AbsentError, failure_error, refusal
+from server.transport.nodes import Node, Nodes
+
+HeaderT = TypeVar("HeaderT", bound=protocol.Header)
+
+_POLL_SECONDS = 0.3
+# A request outlives the deadline a little, so that it is the deadline that names a site.
+_LEEWAY_SECONDS = 10
+_LOST = (
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+)
+_CRASHES = 3
+
+
+class Reply(NamedTuple, Generic[HeaderT]):
+    header: HeaderT
+    tensors: Tensors
+    size: int
+    """In bytes."""
+
+
+class Messenger:
+    def __init__(
+        self, grid: Grid, deadline: float, note: Callable[[str], None], check: Callable[[], None]
+    ) -> None:
+        """A site has `deadline` seconds for each answer. `check` may raise to end a wait."""
+        self._grid, self._deadline, self._note, self._check = grid, deadline, note, check
+        self._nodes: Nodes | None = None
+
+    def discover(
+        self, request: protocol.Describe, sites: Sequence[str], heard: Callable[[str], None]
+    ) -> dict[str, protocol.Description]:
+        """Each site's description of itself. A run begins with this."""
+        self._nodes = self._nodes or Nodes(self._grid, _pack(request, {}), _claimed_site)
+        described = {}
+        for site, reply in self._exchange(sites, request, {}, protocol.Description, {}):
+            if reply.header.site != site:
+                raise refusal(site, f"it has the key of '{site}' but says '{reply.header.site}'")
+            described[site] = reply.header
+            heard(site)
+        return dict(sorted(described.items()))
+
+    def ask(
+        self,
+        sites: Sequence[str],
+        request: protocol.Request,
+        tensors: Tensors,
+        reply_type: type[HeaderT],
+        shapes: Shapes,
+    ) -> dict[str, Reply[HeaderT]]:
+        """The replies in order of site name, whatever order they came in."""
+        replies = dict(self._exchange(sites, request, tensors, reply_type, shapes))
+        return {site: replies[site] for site in sorted(sites)}
+
+    def _exchange(
+        self,
+        sites: Sequence[str],
+        request: protocol.Request,
+        tensors: Tensors,
+        reply_type: type[HeaderT],
+        shapes: Shapes,
+    ) -> Iterator[tuple[str, Reply[HeaderT]]]:
+        """Yield the good replies, then raise for all the failures at once."""
+        failures, absent = [], set(sites)
+        for site, message in self._answers(sites, request.kind, _pack(request, tensors)):
+            absent.remove(site)
+            reply = _unpack(site, message, reply_type, shapes)
+            if isinstance(reply, protocol.Failure):
+                failures.append(reply.model_copy(update={"site": site}))
+            else:
+                yield site, reply
+        if failures:
+            raise failure_error(sorted(failures, key=lambda failure: failure.site))
+        if absent:
+            raise AbsentError(list(absent))
+
+    def _answers(
+        self, sites: Sequence[str], kind: str, content: RecordDict
+    ) -> Iterator[tuple[str, Message]]:
+        """One message from each site that answers in time."""
+        assert self._nodes is not None, "discover comes first"
+        deadline, waiting = time.monotonic() + self._deadline, list(sites)
+        sent: dict[str, tuple[Node, str]] = {}
+        crashes: Counter[str] = Counter()
+        announced: set[str] = set()
+        while waiting:
+            self._check()
+            # Told before pulling, which can take minutes if a site dies in mid-upload.
+            last_chance = time.monotonic() > deadline
+            online = self._nodes.find(waiting)
+            if away := set(waiting) - online.keys() - announced:
+                announced |= away
+                self._note(f"Waiting for {first_few(sorted(away))} to connect.")
+            if due := [s for s, node in online.items() if s not in sent or sent[s][0] != node]:
+                ttl = max(deadline - time.monotonic(), 0) + _LEEWAY_SECONDS
+                messages = [Message(content, online[site].id, kind, ttl=ttl) for site in due]
+                for site, pushed in zip(due, self._grid.push_messages(messages), strict=True):
+                    if pushed:  # Else the node has just been unregistered.
+                        sent[site] = online[site], pushed
+            asked = {pushed: site for site, (_, pushed) in sent.items()}
+            for message in self._grid.pull_messages(list(asked)) if asked else ():
+                if (sender := asked.pop(message.metadata.reply_to_message_id, None)) is None:
+                    continue
+                del sent[sender]
+                code = message.error.code if message.has_error() else None
+                crashed = code == ErrorCode.CLIENT_APP_CRASHED
+                crashes[sender] += crashed
+                if code not in _LOST and (not crashed or crashes[sender] == _CRASHES):
+                    waiting.remove(sender)
+                    yield sender, message
+            if not waiting or last_chance:
+                return
+            time.sleep(_POLL_SECONDS)
+
+
+def _pack(request: protocol.Request, tensors: Tensors) -> RecordDict:
+    text, arrays = request.model_dump_json(), ArrayRecord(tensors)
+    try:
+        checked_size(text, arrays.count_bytes())
+    except ValueError as error:
+        raise RunError(f"A request cannot be sent: {error}. Choose a smaller model.") from error
+    return RecordDict({"header": ConfigRecord({"json": text}), "tensors": arrays})
+
+
+def _claimed_site(message: Message) -> str | None:
+    try:
+        reply = _unpack("", message, protocol.Description, {})
+    except RunError:
+        return None
+    return reply.site if isinstance(reply, protocol.Failure) else reply.header.site
+
+
+def _unpack(
+    site: str, message: Message, reply_type: type[HeaderT], shapes: Shapes
+) -> Reply[HeaderT] | protocol.Failure:
+    if message.has_error():
+        raise RunError(
+            f"Site '{site}' did not answer (Flower's error {message.error.code}). "
+            "Check its node, then resume."
+        )
+    records = message.content
+    try:
+        name = "failure" if "failure" in records.config_records else "header"
+        text, arrays = str(records.config_records[name]["json"]), records.array_records["tensors"]
+        size = checked_size(text, arrays.count_bytes())
+        if name == "failure":
+            return protocol.Failure.model_validate_json(text)
+        header = reply_type.model_validate_json(text)
+        tensors = dict(arrays.to_torch_state_dict())
+        check_tensors(tensors, shapes)
+    except ValidationError as error:
+        finding = error.errors()[0]
+        where = f"its {finding['loc'][0]}" if finding["loc"] else "its header"
+        if finding["type"] == "extra_forbidden":  # Its name is the site's text, of any length.
+            where = "its header"
+        raise refusal(site, f"{where} is not valid ({finding['msg']})") from error
+    except KeyError as error:
+        raise refusal(site, "it is empty or incomplete") from error
+    except (ValueError, TypeError, EOFError, MemoryError) as error:
+        raise refusal(site, error) from error
+    return Reply(header, tensors, size)

@@ -1,0 +1,1 @@
+"""A site's cache folder. It holds patient data, so it lies outside the workspace."""

@@ -1,0 +1,1 @@
+"""A site's cases as they are decoded, fingerprinted and split."""

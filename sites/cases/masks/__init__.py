@@ -1,0 +1,1 @@
+"""Read masks, and work out what their values mean."""

@@ -1,0 +1,63 @@
+"""The splits that a site's runs have used, kept so that no patient ever changes sides."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fedsim.fingerprints import fingerprint
+from fedsim.settings.sections import Settings, SplitSettings
+from sites.cache.entry import Entry
+from sites.cases.manifest import Manifest
+from sites.catalogue.case import SPLITS, Case, Split
+from sites.errors import DataError
+
+
+class _Record(BaseModel):
+    splits: dict[str, Split]
+
+
+def is_grouped(case: Case, settings: SplitSettings) -> bool:
+    return settings.by == "patient" and bool(case.patient_id or case.together)
+
+
+def patient_key(case: Case, digest: str, settings: SplitSettings) -> str:
+    """The same at every site, under every label and, without an id, under every file name."""
+    return fingerprint(case.patient)[:24] if is_grouped(case, settings) else file_key(digest)
+
+
+def file_key(digest: str) -> str:
+    return fingerprint(digest)[:24]
+
+
+def remembered_as(manifest: Manifest, settings: SplitSettings) -> dict[str, Split]:
+    """Files are remembered too, in case their patient is later found, or called otherwise."""
+    return {
+        key: split
+        for split in reversed(SPLITS)
+        for case in manifest.select(split)
+        for digest in [manifest.digests[case.file]]
+        for key in (patient_key(case, digest, settings), file_key(digest))
+    }
+
+
+class SplitMemory:
+    def __init__(self, cache: Path, site: Path, settings: Settings) -> None:
+        rule = settings.split.model_dump() | {"seed": settings.split_seed}
+        self._entry = Entry(cache / "splits", f"{fingerprint(str(site), rule)[:32]}.json")
+
+    def read(self) -> dict[str, Split]:
+        if record := self._entry.record(_Record):
+            return record.splits
+        if self._entry.path.exists():
+            raise DataError(
+                [
+                    f"{self._entry.path} is damaged. It says which patients earlier runs tested. "
+                    "Restore it; or delete it, and a few patients of small classes may move."
+                ]
+            )
+        return {}
+
+    def add(self, splits: Mapping[str, Split]) -> None:
+        if (both := (known := self.read()) | dict(splits)) != known:
+            self._entry.save_record(_Record(splits=both))

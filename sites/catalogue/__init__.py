@@ -1,0 +1,1 @@
+"""Which cases a site lists in its tables, folders and DICOM tags. No pixel is decoded here."""

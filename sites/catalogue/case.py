@@ -1,0 +1,72 @@
+"""A labelled image, and the list of them that a site's table or folders give."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Literal
+
+from fedsim.settings.sections import Task
+from sites.catalogue.values.patient_ids import patient_key
+
+Split = Literal["train", "validation", "test"]
+
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    file: str
+    """From the site's folder, with forward slashes."""
+    label: str
+    patient_id: str = ""
+    """As the site spelt it. Blank where nothing says whose the case is."""
+    acquired: date | None = None
+    split: Split | None = None
+    parts: tuple[str, ...] = ()
+    """The files of a DICOM series picked out of a folder. `file` is then only its unique name."""
+    mask: str = ""
+    subgroups: tuple[tuple[str, str], ...] = ()
+    """Column and value, where the run asks for the column and the cell is filled."""
+    together: str = ""
+    """What keeps cases on one side without saying whose they are, such as their study."""
+
+    @property
+    def patient(self) -> str:
+        """Who must stay within one split. A case without an id is its own patient."""
+        if self.patient_id:
+            return f"id:{patient_key(self.patient_id)}"
+        return f"with:{self.together}" if self.together else f"file:{self.file}"
+
+
+@dataclass
+class Listing:
+    task: Task = "classification"
+    """Which rows are cases: those with a label, or those with a mask."""
+    subgroups: tuple[str, ...] = ()
+    """Further columns to read."""
+    cases: list[Case] = field(default_factory=list)
+    missing: set[str] = field(default_factory=set)
+    """The `file` of each case that is listed, and is not there."""
+    labels: set[str] = field(default_factory=set)
+    """Every label that the site typed: tidy, and before any alias."""
+    problems: list[str] = field(default_factory=list)
+    """These stop a run."""
+    unreadable: list[str] = field(default_factory=list)
+    """One message for each damaged file. These stop a run unless it skips bad files."""
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """How the site was read, where that is not plain."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    descriptions: Counter[str] = field(default_factory=Counter)
+    """Of the DICOM series that were picked as volumes."""
+    earliest_at_most: date | None = None
+    """Where day and month cannot be told apart: the latest that the first date can be."""

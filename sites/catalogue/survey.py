@@ -1,0 +1,53 @@
+"""List a site's cases from its table or its class folders, with all that is wrong on the way."""
+
+from fedsim.errors import InputError
+from fedsim.settings.sections import Task
+from sites.catalogue.case import Listing
+from sites.catalogue.federation import SiteSpec
+from sites.catalogue.folders import list_folders
+from sites.catalogue.pacs import doubt_series
+from sites.catalogue.patients import find_patients
+from sites.catalogue.tables.cases import list_table
+from sites.catalogue.tables.choice import choose_table
+from sites.catalogue.tables.finder import FileFinder
+from sites.errors import DataError
+
+_LONGEST_LABEL = 200
+
+
+def survey(
+    spec: SiteSpec, task: Task = "classification", subgroups: tuple[str, ...] = ()
+) -> Listing:
+    """Cases are in order of file name, so that the order of a table's rows never matters."""
+    listing, finder = Listing(task, subgroups), FileFinder(spec.path)
+    try:
+        if table := choose_table(spec, finder, listing):
+            list_table(table, spec, finder, listing)
+        elif task == "segmentation":
+            listing.problems.append(
+                f"{spec.path} has no table, and segmentation needs one. Add a labels.csv with the "
+                "columns file and mask."
+            )
+        else:
+            list_folders(spec, listing)
+    except DataError as error:
+        listing.problems += error.problems
+    except InputError as error:
+        listing.problems.append(str(error))
+    except OSError as error:
+        listing.problems.append(
+            f"Cannot read {error.filename}: {error.strerror}. Check the path and permissions."
+        )
+    doubt_series(spec, listing)
+    listing.cases.sort(key=lambda case: case.file)
+    find_patients(spec, listing)
+    listing.problems += [
+        f"{spec.path}: the label {label[:40]!r} is too long or holds control characters. "
+        "Rename the class."
+        for label in sorted({case.label for case in listing.cases})
+        if len(label) > _LONGEST_LABEL or not label.isprintable()
+    ]
+    if not (listing.cases or listing.problems):
+        series = f" of the series '{spec.series}'" if spec.series else ""
+        listing.problems.append(f"{spec.path} has no labelled image{series}. Check its folders.")
+    return listing

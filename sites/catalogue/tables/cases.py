@@ -1,0 +1,97 @@
+"""Join a table's rows to the images that they name."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from fedsim.errors import first_few
+from sites.catalogue.case import Case, Listing
+from sites.catalogue.federation import SiteSpec
+from sites.catalogue.files import is_outside, looks_like_mask, may_be_dicom, site_files
+from sites.catalogue.pacs import Export, find_series, pick_series, tagged
+from sites.catalogue.tables.columns import read_table
+from sites.catalogue.tables.finder import FileFinder
+from sites.catalogue.tables.rows import Row, read_rows
+
+
+def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing) -> None:
+    rows = read_rows(read_table(path, spec), spec, listing)
+    export = Export(spec.path, listing) if any(row.keys for row in rows) else None
+    has_dates = any(row.date for row in rows)
+    claims: dict[str, list[tuple[int, Case]]] = defaultdict(list)
+    unmatched = []
+    for row in rows:
+        try:
+            cases = _cases(row, spec, finder, export, listing)
+        except ValueError as error:
+            listing.problems.append(f"{path}, line {row.line}: {error}")
+            continue
+        if not cases:
+            unmatched.append(f"'{next(iter(row.keys.values()), row.case.file)}' in line {row.line}")
+        for case in cases:
+            dated = replace(case, acquired=row.case.acquired) if has_dates else case
+            claims[case.file].append((row.line, dated))
+    listing.cases = [claimed[0][1] for claimed in claims.values()]
+    typed_ids = {row.line: row.case.patient_id for row in rows}
+    untyped = {file for file, claimed in claims.items() if not typed_ids[claimed[0][0]]}
+    listing.cases = _with_the_tables_ids(listing.cases, untyped, spec)
+    listing.problems += [_repeated(path, claimed) for claimed in claims.values() if claimed[1:]]
+    if unmatched:
+        listing.left_out["unmatched"] += len(unmatched)
+        series = f" of the series '{spec.series}'" if spec.series else ""
+        (listing.warnings if claims else listing.problems).append(
+            f"{path}: unmatched rows are left out, {len(unmatched)} in all, as no DICOM image"
+            f"{series} belongs to them ({first_few(unmatched)}). Export those studies, or "
+            "correct the rows."
+        )
+    present = (file for file in claims if file not in listing.missing)
+    if masks := [file for file in present if looks_like_mask(file) and not is_outside(file)]:
+        listing.warnings.append(
+            f"{path} lists as images what look like masks: {first_few(masks)}. "
+            "If they are, remove their rows."
+        )
+
+
+def _cases(
+    row: Row, spec: SiteSpec, finder: FileFinder, export: Export | None, listing: Listing
+) -> list[Case]:
+    case = row.case
+    if case.mask:
+        case = replace(case, mask=finder.find(case.mask, mask=True))
+    if export and row.keys:
+        return pick_series(export.series_of(row.keys), case, spec, listing)
+    case = replace(case, file=finder.find(case.file))
+    if not finder.has(case.file):
+        listing.missing.add(case.file)
+        return [case]
+    if not may_be_dicom(case.file):
+        return [case]
+    path = spec.path / case.file
+    if spec.series and path.is_dir():
+        files = [f"{case.file}/{file}" for file in site_files(path)]
+        return pick_series(find_series(spec.path, files, listing), case, spec, listing)
+    return [case if case.patient_id and case.acquired else tagged(spec.path, case)]
+
+
+def _with_the_tables_ids(cases: list[Case], untyped: set[str], spec: SiteSpec) -> list[Case]:
+    """A row without an id gets that of the other rows whose DICOM tags name the same patient."""
+    wanted = any(c.patient_id or c.together for c in cases if c.file in untyped)
+    ids = defaultdict(set)
+    for case in cases if wanted else ():
+        if case.file not in untyped and may_be_dicom(file := (case.parts or [case.file])[0]):
+            ids[tagged(spec.path, Case(file, "")).patient].add(case.patient_id)
+    return [
+        replace(case, patient_id=min(ids[case.patient]))
+        if case.file in untyped and len(ids[case.patient]) == 1
+        else case
+        for case in cases
+    ]
+
+
+def _repeated(path: Path, claimed: list[tuple[int, Case]]) -> str:
+    labels = sorted({case.label for _, case in claimed})
+    conflict = f", with conflicting labels: {' and '.join(labels)}" if labels[1:] else ""
+    return (
+        f"{path}, lines {first_few(str(line) for line, _ in claimed)}: {claimed[0][1].file} is "
+        f"listed {len(claimed)} times{conflict}. Keep one row for each image."
+    )

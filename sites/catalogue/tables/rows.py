@@ -1,0 +1,180 @@
+"""What each row of a table says. No file that it names is looked at here."""
+
+import re
+from dataclasses import dataclass, replace
+
+from fedsim.errors import first_few
+from sites.catalogue.aliases import site_classes
+from sites.catalogue.case import SPLIT_NAMES, Case, Listing
+from sites.catalogue.federation import SiteSpec
+from sites.catalogue.sheets.lines import Line
+from sites.catalogue.tables.cells import readable_lines
+from sites.catalogue.tables.columns import PACS_KEYS, Table, no_column, places_of
+from sites.catalogue.tables.one_hot import class_columns, doubt_marks, marked_class
+from sites.catalogue.values.dates import DATE_ADVICE, parse_dates, why_no_date
+from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
+from sites.catalogue.values.patient_ids import patient_id, patient_ids, patient_key
+from sites.catalogue.values.subgroups import subgroup_names
+from sites.errors import DataError
+
+_ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    case: Case
+    """With `file` and `mask` as they were typed."""
+    keys: dict[str, str]
+    """The accession number and UIDs that it gives, the most exact first."""
+    date: str
+
+
+def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
+    """The rows that are cases. What is wrong with the others goes into `listing`."""
+    table = replace(table, lines=readable_lines(table, listing.subgroups, spec))
+    classes = class_columns(table, spec)
+    if not (classes or {"label", "mask"} & table.columns.keys()):
+        raise no_column(table.path, "label", table.header, spec.name)
+    if not table.lines:
+        raise DataError([f"{table.path} lists no image. Add one row for each."])
+    _note_columns(table, classes, listing)
+    listing.problems += doubt_marks(table, classes, spec)
+    places = {n: at[0] for n in listing.subgroups if (at := places_of(n, table.header))}
+    rows = []
+    for line in table.lines:
+        try:
+            rows.append(_row(table, line, classes, places))
+        except ValueError as error:
+            listing.problems.append(f"{table.path}, line {line.number}: {error}")
+    typed = {row.line: row.case.label for row in rows}
+    rows = _without_unlabelled(table, _tidied(table, rows, spec, listing), typed, listing)
+    return _with_dates(table, rows, spec, listing)
+
+
+def _note_columns(table: Table, classes: list[int], listing: Listing) -> None:
+    taken = [
+        f"{role} from '{table.header[index]}'"
+        for role, index in table.columns.items()
+        if table.header[index].lower() != role
+    ]
+    if classes:
+        taken.append(f"label from the marks under {', '.join(table.header[i] for i in classes)}")
+    if taken:
+        listing.notes.append(f"{table.path.name} gives {'; '.join(taken)}.")
+
+
+def _row(table: Table, line: Line, classes: list[int], subgroups: dict[str, int]) -> Row:
+    """With its label, patient and subgroups as typed: what they mean depends on their columns."""
+    if any(line.cells[len(table.header) :]):
+        raise ValueError(
+            "it has more cells than the header. Put quotation marks around a value that holds "
+            "the delimiter, or give each column a name."
+        )
+    typed = {role: line.cells[i] for role, i in table.columns.items() if i < len(line.cells)}
+    label = marked_class(table, line, classes) if classes else typed.get("label", "")
+    cells = {role: plain_number(cell) for role, cell in typed.items() if not is_blank(cell)}
+    keys = {role: cells[role] for role in PACS_KEYS if role in cells and "file" not in cells}
+    for cell in (cells.get("patient_id", ""), *keys.values()):
+        if _ROUNDED.fullmatch(cell):
+            raise ValueError(
+                f"a spreadsheet has rounded an id to {cell}. Export it again, with ids as text."
+            )
+    split = tidy_label(cells["split"]) if "split" in cells else ""
+    if split and split not in SPLIT_NAMES:
+        raise ValueError(f"'{split}' is no split. Write train, validation or test, or nothing.")
+    case = Case(
+        file=cells.get("file", ""),
+        label=label,
+        patient_id=cells.get("patient_id", ""),
+        together=cells.get("together") or (_study(cells) if "file" in cells else ""),
+        split=SPLIT_NAMES.get(split),
+        mask=cells.get("mask", ""),
+        subgroups=tuple((name, line.cells[index]) for name, index in subgroups.items()),
+    )
+    return Row(line.number, case, keys, cells.get("acquired", ""))
+
+
+def _study(cells: dict[str, str]) -> str:
+    known = (role for role in reversed(PACS_KEYS) if role in cells and patient_id(cells[role]))
+    return next((f"{role} {patient_key(cells[role])}" for role in known), "")
+
+
+def _tidied(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> list[Row]:
+    labels = site_classes((row.case.label for row in rows), spec, listing)
+    ids = patient_ids(row.case.patient_id for row in rows)
+    groups = {
+        column: subgroup_names(column, (dict(row.case.subgroups)[column] for row in rows))
+        for column, _ in (rows[0].case.subgroups if rows else ())
+    }
+    tidied = []
+    for row in rows:
+        patient, together = ids[row.case.patient_id]
+        named = ((column, groups[column][cell]) for column, cell in row.case.subgroups)
+        case = replace(
+            row.case,
+            label=labels[row.case.label],
+            patient_id=patient,
+            together=row.case.together or together,
+            subgroups=tuple((column, name) for column, name in named if name),
+        )
+        if case.label and not (row.keys or case.file):
+            name = next(role for role in ("file", *PACS_KEYS) if role in table.columns)
+            problem = f"{table.path}, line {row.line}: the {name} is blank."
+            listing.problems.append(f"{problem} Fill it in, or remove the row.")
+        else:
+            tidied.append(Row(row.line, case, row.keys, row.date))
+    return tidied
+
+
+def _without_unlabelled(
+    table: Table, rows: list[Row], typed: dict[int, str], listing: Listing
+) -> list[Row]:
+    """A table with masks and no label at all is for segmentation, and keeps its rows."""
+    masked = [row for row in rows if row.case.mask and (row.case.file or row.keys)]
+    if listing.task == "segmentation":
+        kept, needed = masked, "mask"
+    else:
+        kept, needed = [row for row in rows if row.case.label] or masked, "label"
+    dropped = sorted({row.line for row in rows} - {row.line for row in kept})
+    words = sorted({f"'{typed[line]}'" for line in dropped if typed[line] and needed == "label"})
+    advice = f"{first_few(words)} names no class, unless an alias makes it one. " if words else ""
+    if not (kept or listing.problems):
+        raise DataError(
+            [f"{table.path} has no row with a {needed}. {advice}Fill in each image's {needed}."]
+        )
+    if dropped:
+        listing.left_out["unlabelled"] += len(dropped)
+        listing.warnings.append(
+            f"{table.path}: unlabelled rows are left out, {len(dropped)} in all "
+            f"(line {first_few(map(str, dropped))}). {advice}Give them a {needed} to use them."
+        )
+    return kept
+
+
+def _with_dates(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> list[Row]:
+    days = parse_dates((row.date for row in rows if row.date), spec.date_order)
+    listing.problems += [
+        f"{table.path}, line {row.line}: {why_no_date(row.date, spec.date_order)}. {DATE_ADVICE} "
+        "If it is unknown, leave it blank."
+        for row in rows
+        if row.date and not days[row.date]
+    ]
+    days = {text: readings for text, readings in days.items() if readings}
+    first = min((readings[0] for readings in days.values()), default=None)
+    at_most = min((readings[-1] for readings in days.values()), default=None)
+    # Only the site's first date is ever used, so doubt about the others does no harm.
+    if first != at_most and not spec.joined:
+        row = next(row for row in rows if first in days.get(row.date, ()))
+        listing.earliest_at_most = at_most
+        listing.warnings.append(
+            f"{table.path}, line {row.line}: the date '{row.date}' is ambiguous, since day and "
+            f"month cannot be told apart, so the site began between {first} and {at_most}. Put "
+            f'date_order = "dmy" or "mdy" under [sites.{spec.name}] in federation.toml.'
+        )
+    return [
+        replace(row, case=replace(row.case, acquired=days[row.date][0]))
+        if row.date in days
+        else row
+        for row in rows
+    ]

@@ -1,0 +1,1 @@
+"""One spelling for what people type: labels, dates, patient ids and subgroups."""

@@ -1,0 +1,69 @@
+"""Print a check's findings for a person."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fedsim.errors import first_few
+from fedsim.hosting.console import new_table, plain_console, print_whole
+from sites.check.findings import Findings, SiteFindings
+from sites.gate import SKIP_ADVICE, Problem
+
+_SHOWN = 20
+_CLASSES_SHOWN = 100
+_DIMENSIONS = {None: "", False: "2D ", True: "3D "}
+
+
+def print_findings(findings: Findings) -> None:
+    console = plain_console()
+    table = new_table(["Site", "Date", "Formats"], ["Cases", "Patients", "Classes"])
+    for site in findings.sites:
+        formats = _DIMENSIONS[site.is_volume] + ", ".join(sorted(site.formats))
+        day = f"{site.joined or '-'}{'?' if site.examined.listing.earliest_at_most else ''}"
+        patients = f"{site.patients or ''}{'+?' if site.without_patient_id else ''}".lstrip("+")
+        counts = (len(site.cases), patients or 0, len(site.classes))
+        table.add_row(site.spec.name, day, formats or "-", *map(str, counts))
+    if findings.sites:
+        print_whole(console, table)
+    for site in findings.sites:
+        console.print(f"\n{site.spec.name}", style="bold")
+        for line in _site_lines(site):
+            console.print(f"  {line}")
+    if findings.sites:
+        console.print()
+    for line in (*_problem_lines(findings.problems), _verdict(findings)):
+        console.print(line)
+
+
+def _site_lines(site: SiteFindings) -> Iterator[str]:
+    if classes := [f"{label} {count}" for label, count in site.classes.items()]:
+        yield f"Classes: {first_few(classes, _CLASSES_SHOWN)}"
+    yield from _cut("Note", site.notes)
+    yield from _problem_lines(site.problems)
+
+
+def _problem_lines(problems: list[Problem]) -> Iterator[str]:
+    kinds = defaultdict(list)
+    for problem in sorted(problems, key=lambda problem: not problem.stops):
+        kinds["Error" if problem.stops else "Warning", problem.kind].append(problem.text)
+    for (word, _), texts in kinds.items():
+        yield from _cut(word, texts)
+
+
+def _cut(word: str, texts: list[str]) -> Iterator[str]:
+    yield from (f"{word}: {text}" for text in texts[:_SHOWN])
+    if len(texts) > _SHOWN:
+        yield f"... and {len(texts) - _SHOWN} more of this kind. --json lists them all."
+
+
+def _verdict(findings: Findings) -> str:
+    problems = findings.all_problems
+    errors = {problem for problem in problems if problem.stops}
+    counts = f"Errors: {len(errors)}. Warnings: {len(set(problems) - errors)}."
+    if not errors:
+        needs = " ".join(findings.needs)
+        return f"{counts} A run can start{f' with {needs}' if needs else ''}."
+    would_help = any(error.kind == "unreadable" for error in errors) and all(
+        site.examined.looks for site in findings.sites if site.cases
+    )
+    advice = f" {SKIP_ADVICE}" if would_help else ""
+    return f"{counts} A run would stop.{advice}"

@@ -1,0 +1,1 @@
+"""The Flower ClientApp: a site's answers, and the one way by which they leave."""

@@ -1,0 +1,159 @@
+"""A site's kit: a folder with its configuration, its key, and what it keeps about the server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedsim.errors import InputError
+from fedsim.hosting.wire import Address, model_path, named_models, planned
+from fedsim.methods.own import own_method
+from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.files import explain, flatten, read_toml
+from sites.catalogue.federation import SiteSpec
+
+FILE_NAME = "site.toml"
+KEY_NAME = "site.key"
+
+
+class NotAllowedError(InputError):
+    """A run names a model or a column that the site has not listed."""
+
+
+class _SiteFile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1]
+    server: Address
+    device: str = "auto"
+    cache: Path | None = None
+    lock: Path | None = None
+    subgroups: list[str] = []
+    site: SiteSpec
+    models: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Kit:
+    """Its paths are absolute."""
+
+    folder: Path
+    server: str
+    site: SiteSpec
+    device: str
+    cache: Path | None
+    lock: Path | None
+    """Sites that name the same file work one at a time."""
+    subgroups: list[str]
+    """The columns of its table that a run may ask for scores by. Their values then leave."""
+    models: dict[str, str]
+    """What the server may name, and what this site then loads."""
+    settings: dict[str, Any]
+    """Those that the federation plans to use. Only a dry run reads them."""
+
+    @classmethod
+    def open(cls, node_config: Mapping[str, Any]) -> Self:
+        """The folder under `kit`. `data`, `cache` and `device` overrule what its file says."""
+        folder = kit_folder(Path(node_config["kit"]))
+        path = folder / FILE_NAME
+        try:
+            file = _SiteFile.model_validate(read_toml(path))
+        except ValidationError as error:
+            raise InputError(f"{path}: {explain(error)}. Correct the file.") from error
+        if "peers" in file.site.model_fields_set:
+            raise InputError(f"{path}: a deployed site reads no other's data. Remove site.peers.")
+        data = _within(folder, node_config.get("data") or file.site.path)
+        if not data.is_dir():
+            raise InputError(
+                f"The site's data, {data}, is not a folder. "
+                f"Give it with --data, or as path under [site] in {path}."
+            )
+        cache = node_config.get("cache") or file.cache
+        return cls(
+            folder=folder,
+            server=file.server,
+            site=file.site.model_copy(update={"path": data}),
+            device=node_config.get("device") or file.device,
+            cache=_within(folder, cache) if cache else None,
+            lock=_within(folder, file.lock) if file.lock else None,
+            subgroups=file.subgroups,
+            models={_label(name): _anchored(folder, at) for name, at in file.models.items()},
+            settings=file.settings,
+        )
+
+    @property
+    def key(self) -> Path:
+        return self.folder / KEY_NAME
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / "ca.crt"
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "state"
+
+    def localise(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A run's settings, if allowed, with this site's source in place of each model's name."""
+        return self._with_listed_columns(self._with_own_sources(settings))
+
+    def plan(self) -> dict[str, Any]:
+        """The same for the kit's own `settings`."""
+        # Sources first: to see which settings act is to run the method's file.
+        return self._with_listed_columns(planned(self._with_own_sources(self.settings)))
+
+    def _with_own_sources(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        flat = flatten(settings)
+        tag = flat.get("zero_shot.weights")
+        for key, name in named_models(flat).items():
+            if not isinstance(name, str) or _label(name) not in self.models:
+                raise NotAllowedError(
+                    f"The run has {key} = {_label(name)!r}. To allow that, list it with its source "
+                    f"under [models] in {self.folder / FILE_NAME}."
+                )
+            flat[key] = self.models[_label(name)]
+        if tag and tag != flat["zero_shot.weights"] and flat.get("zero_shot.model"):
+            from fedsim.backbone.clip import exact_name
+
+            # A tag also says which activation its weights need. The site's file of them does not.
+            clip = resolve_settings(planned(flat)).zero_shot
+            flat["zero_shot.model"] = exact_name(clip.model_copy(update={"weights": tag}))
+        return flat
+
+    def _with_listed_columns(self, flat: dict[str, Any]) -> dict[str, Any]:
+        for column in resolve_settings(flat).subgroups:
+            if column not in self.subgroups:
+                raise NotAllowedError(
+                    f"The run asks for scores by the column {column!r}. To let its values leave, "
+                    f"list it under subgroups in {self.folder / FILE_NAME}."
+                )
+        return flat
+
+
+def kit_folder(path: Path) -> Path:
+    folder = path.expanduser().resolve()
+    if not (folder / FILE_NAME).is_file():
+        raise InputError(
+            f"{folder} holds no {FILE_NAME}. Give the kit's folder, as the server's operator "
+            "made it with 'fedsim deploy init'."
+        )
+    return folder
+
+
+def _label(name: object) -> str:
+    """A method's file goes by its name, wherever the server keeps it. Sites compare its content."""
+    own = own_method(name)
+    return f"{PureWindowsPath(own[0]).name}:{own[1]}" if own else str(name)
+
+
+def _within(folder: Path, path: Path | str) -> Path:
+    return (folder / Path(path).expanduser()).resolve()
+
+
+def _anchored(folder: Path, source: str) -> str:
+    """A path made absolute. A hub's name stays as it is."""
+    found = model_path(source, folder)
+    return f"{found[0]}{found[1]}" if found else source

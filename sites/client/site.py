@@ -1,0 +1,230 @@
+"""A site's answer to each request. Built anew for every message, from the request and the disk."""
+
+import platform
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import timm
+import torch
+
+import fedsim
+from fedsim import protocol
+from fedsim.backbone.cases import Cases, joined
+from fedsim.backbone.clip import Clip
+from fedsim.backbone.device import choose_device
+from fedsim.backbone.loading import load_backbone
+from fedsim.backbone.vit import Backbone
+from fedsim.errors import InputError
+from fedsim.io.files import write_atomically
+from fedsim.methods.base import Method, Model, Turn, pooled_turn
+from fedsim.methods.registry import build_method, method_fingerprint
+from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.sections import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
+from fedsim.statistics.moments import as_reply, measure, pool
+from fedsim.tensors import Tensors
+from sites.cases.manifest import Manifest
+from sites.cases.splits.memory import SplitMemory, remembered_as
+from sites.cases.state import RunState
+from sites.catalogue.case import SPLITS, Case, Split
+from sites.catalogue.federation import SiteSpec
+from sites.client.scoring import Scorer
+from sites.errors import DataChangedError
+from sites.features.dataset import Dataset
+from sites.features.frozen import FeatureCache
+from sites.features.preprocessing import preprocessing_fingerprint
+from sites.gate import admit_site, kept_by, revised
+
+Reply = tuple[protocol.Header, Tensors]
+
+
+def shared_backbone(settings: Settings, device: str) -> Backbone:
+    """The backbone is frozen, so the sites that live in one process can share it."""
+    return _backbone(settings.backbone, settings.image.size, settings.volume, device)
+
+
+def shared_clip(settings: Settings, device: str) -> Clip | None:
+    return _clip(settings.zero_shot, device) if settings.zero_shot.model else None
+
+
+def release_backbone() -> None:
+    _backbone.cache_clear()
+    _clip.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _backbone(
+    settings: BackboneSettings, size: int, volume: VolumeSettings, device: str
+) -> Backbone:
+    target = choose_device(device)
+    return load_backbone(settings, size, volume).to(target)
+
+
+@lru_cache(maxsize=1)
+def _clip(settings: ZeroShotSettings, device: str) -> Clip:
+    return Clip(settings, choose_device(device))
+
+
+def described(holdings: protocol.Holdings, settings: Settings, device: str) -> protocol.Description:
+    """With the software that would work on them. Raises for settings that it rules out."""
+    backbone, clip = shared_backbone(settings, device), shared_clip(settings, device)
+    method = build_method(settings, backbone.shape_for(is_volume=holdings.is_volume))
+    # A newcomer may bring the first files that need it, and the others must not seem changed.
+    image = settings.image.model_copy(update={"modality": None})
+    return protocol.Description(
+        **dict(holdings),
+        libraries={"python": platform.python_version()}
+        | {library.__name__: str(library.__version__) for library in (np, timm, torch)},
+        software=protocol.Software(
+            version=fedsim.__version__,
+            weights=backbone.fingerprint,
+            preprocessing=preprocessing_fingerprint(settings.model_copy(update={"image": image})),
+            shape=method.shape,
+            clip=clip.shape if clip else None,
+            method=method_fingerprint(settings.method, imports=settings.backbone.version > 1),
+        ),
+    )
+
+
+class Site:
+    def __init__(self, spec: SiteSpec, cache: Path, device: str, request: protocol.Request) -> None:
+        self._spec, self._cache, self._device, self._request = spec, cache, device, request
+        self._settings = settings = resolve_settings(request.settings)
+        self._floor = max(settings.min_class_size, spec.min_class_size)
+        self._backbone = shared_backbone(settings, device)
+        self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
+        self._state = RunState(cache, request.run, spec.name)
+
+    def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
+        spec, settings = self._spec, self._settings
+        own = kept_by(request.run, spec, self._cache)
+        # Listing the parent's cases anew would read the training images, which may be gone by now.
+        kept = own or kept_by(request.parent, spec, self._cache)
+        if kept and spec.name in request.data:
+            self._check_unchanged(kept.manifest)
+            manifest = revised(
+                kept, settings, trained=spec.name in request.trained, may_trim=not own
+            )
+            if not own or manifest != own.manifest:
+                self._state.save_manifest(manifest, kept.pictures)
+        return described(self._manifest.holdings(spec, settings), settings, self._device), {}
+
+    @torch.no_grad()
+    def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
+        clip, chosen = shared_clip(self._settings, self._device), self._training
+        if clip is None:
+            raise InputError("The server asked for CLIP's sums, but zero_shot.model is not set.")
+        cases, size, parts = self._data.cases(chosen, self._taught), 256, []
+        for start in range(0, len(chosen), size):
+            indices = list(range(len(chosen))[start : start + size])
+            theirs = self._data.clip_embeddings(chosen[start : start + size], clip)
+            both = torch.cat([cases.load(indices).final.cpu(), theirs], dim=1)
+            parts.append(measure(both, torch.zeros(len(both), dtype=torch.long), 1))
+        return protocol.Trained(cases=len(chosen), figures={}), as_reply(pool(parts))
+
+    def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
+        state = self._state.before_round(request.stage, request.round)
+        sites = [self, *self._peers(request.scope)]
+        for site in sites if request.round == 1 else ():
+            site._remember_splits()
+        turn = self._turn(request)
+        if self._method.pools:
+            turn = pooled_turn([site._turn(request) for site in sites])
+        cases, validation = (
+            joined([site._cases(split, turn.classes) for site in sites]) for split in SPLITS[:2]
+        )
+        result = self._method.train(turn, self._backbone, cases, validation, tensors, state)
+        self._state.save_round(request.stage, request.round, result.state)
+        return protocol.Trained(cases=len(cases), figures=result.figures), result.reply
+
+    @torch.no_grad()
+    def calibrate(self, request: protocol.Calibrate, tensors: Tensors) -> Reply:
+        # Only sites whose stage is committed are asked, so no round of ours will be retried.
+        self._state.forget_rounds()
+        scorer = self._scorer(Model(request.scope, tensors))
+        return scorer.validate(self._taught, len(self._method.candidates())), {}
+
+    @torch.no_grad()
+    def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
+        model, settings = Model(request.scope, tensors), self._settings
+        scorer = self._scorer(model)
+        reply = scorer.test(shared_clip(settings, self._device), self._spec.min_class_size)
+        if settings.positive and self._spec.name in request.scope.sites:
+            positives = self._scorer(model).validation_positives(self._taught)
+            reply = reply.model_copy(update={"validation_positives": positives})
+        if settings.save_case_scores:
+            folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
+            write_atomically(folder / f"stage-{request.stage}.csv", scorer.case_scores().encode())
+        return reply, {}
+
+    def _remember_splits(self) -> None:
+        memory = SplitMemory(self._cache, self._spec.path, self._settings)
+        memory.add(remembered_as(self._manifest, self._settings.split))
+
+    def _check_unchanged(self, manifest: Manifest) -> None:
+        expected = self._request.data.get(self._spec.name)
+        if expected not in (None, manifest.fingerprint(), manifest.trimmed_from):
+            raise DataChangedError(f"The data in {self._spec.path} has changed.")
+
+    def _turn(self, request: protocol.Train) -> Turn:
+        counts = self._manifest.counts("train")
+        return Turn(
+            site=self._spec.name,
+            stage=request.stage,
+            round=request.round,
+            classes=self._taught,
+            counts=[counts[label] for label in self._taught],
+            cases=len(self._training),
+            scope=request.scope,
+        )
+
+    def _cases(self, split: Split, classes: list[str]) -> Cases:
+        cases = self._data.cases(self._manifest.select(split, self._taught), classes)
+        return replace(cases, outlined=[name in self._taught for name in classes])
+
+    def _peers(self, scope: protocol.Scope) -> list["Site"]:
+        """The sites whose cases this one trains on besides its own."""
+        names, specs = set(scope.sites) - {self._spec.name}, self._spec.peers
+        if not self._method.pools:
+            return []
+        if names != {spec.name for spec in specs}:
+            raise InputError(f"The method '{self._settings.method}' runs only in a simulation.")
+        ordered = sorted(specs, key=lambda spec: spec.name)
+        return [Site(spec, self._cache, self._device, self._request) for spec in ordered]
+
+    def _scorer(self, model: Model) -> Scorer:
+        if self._method.told_site:
+            model = replace(model, site=self._spec.name)
+        predict = self._method.predictor(self._backbone, model)
+        return Scorer(self._data, model, predict, self._settings)
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        if stored := self._state.manifest():
+            self._check_unchanged(stored)
+            return stored
+        _, manifest, pictures = admit_site(self._spec, self._settings, self._cache)
+        self._check_unchanged(manifest)
+        self._state.save_manifest(manifest, pictures)
+        return manifest
+
+    @cached_property
+    def _data(self) -> Dataset:
+        derived = self._cache / "features" / "derived"
+        return Dataset(self._spec.path, self._manifest, self._features, derived, self._settings)
+
+    @cached_property
+    def _method(self) -> Method[Any]:
+        shape = self._backbone.shape_for(is_volume=self._manifest.is_volume)
+        return build_method(self._settings, shape)
+
+    @cached_property
+    def _taught(self) -> list[str]:
+        return protocol.taught(self._manifest.counts("train"), self._floor)
+
+    @cached_property
+    def _training(self) -> list[Case]:
+        return self._manifest.select("train", self._taught)

@@ -1,0 +1,1 @@
+"""From a scan to the tensors that a method sees."""

@@ -1,0 +1,142 @@
+"""Frozen features, computed once and kept on the site's disk in half precision.
+
+An entry is found by the fingerprints of the weights, the preprocessing and the case's content.
+Features are always read back from their entry, so a cold cache gives what a warm one does. A
+damaged entry is computed again.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fedsim.backbone.device import upload
+from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.errors import InputError
+from fedsim.fingerprints import fingerprint
+from fedsim.settings.sections import Settings
+from fedsim.tensors import Tensors
+from sites.cache.entry import Entry
+from sites.cache.folder import limit, trim
+from sites.cases.pool import decode_each
+from sites.cases.reading import case_fingerprint, reread_case
+from sites.catalogue.case import Case
+from sites.errors import DataChangedError
+from sites.features.preprocessing import preprocess, preprocessing_fingerprint
+from sites.features.resident import resident_on
+from sites.imaging import Scan
+
+_BATCH = 16
+_KEPT = ("tokens", "style", "final")
+
+
+class Source(NamedTuple):
+    case: Case
+    digest: str
+    is_volume: bool
+
+
+class FeatureCache:
+    def __init__(self, folder: Path, root: Path, backbone: Backbone, settings: Settings) -> None:
+        """Keeps in `folder` the features of cases whose files lie under `root`."""
+        self._root, self._backbone, self._settings = root, backbone, settings
+        parts = backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
+        key = fingerprint(*parts, "bfloat16") if backbone.in_bfloat16 else fingerprint(*parts)
+        self._folder, self._key, self._opened = folder, key[:16], time.time()
+        self._resident, self._limit = resident_on(backbone, folder / self._key), limit()
+        self._batches: dict[str, Sequence[Source]] = {}
+
+    def fill(self, sources: Sequence[Source]) -> None:
+        """Compute what is missing. Batches are the same however much was there, and so are sums."""
+        batches = [sources[start : start + _BATCH] for start in range(0, len(sources), _BATCH)]
+        self._batches |= {source.digest: batch for batch in batches for source in batch}
+        missing = [batch for batch in batches if not all([*map(self._mark_used, batch)])]
+        for batch in missing:
+            self._compute(batch)
+        if missing:
+            trim(self._folder, self._limit, spare_since=self._opened)
+
+    def load(self, sources: Sequence[Source]) -> Frozen:
+        entries = [self._resident.get(s.digest, partial(self._read, s)) for s in sources]
+        fields = (torch.stack([entry[name] for entry in entries]) for name in _KEPT)
+        tokens, style, final = (upload(field, self._backbone.device).float() for field in fields)
+        return Frozen(tokens, style, final, pixels=final[:, :0])
+
+    def _mark_used(self, source: Source) -> bool:
+        """Whether its entry is there."""
+        try:
+            os.utime(self._entry(source.digest, source.is_volume).path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _read(self, source: Source) -> Tensors:
+        entry = self._entry(source.digest, source.is_volume)
+        if (tensors := entry.tensors()) is None:
+            self._compute(self._batches.get(source.digest, [source]))
+            if (tensors := entry.tensors()) is None:
+                raise InputError(
+                    f"{entry.path} does not read back as it was written. Check that disk, or "
+                    "name another cache with --cache."
+                )
+        return tensors
+
+    def _compute(self, batch: Sequence[Source]) -> None:
+        """Those that have no sound entry. Blanks keep the others' places, and so the last bits."""
+        inputs = list(decode_each(batch, self._input))
+        if not (needed := [index for index, each in enumerate(inputs) if each is not None]):
+            return
+        blank = torch.zeros_like(next(each for each in inputs if each is not None))
+        stacked = torch.stack([blank if each is None else each for each in inputs])
+        frozen = self._backbone.encode(upload(stacked, self._backbone.device))
+        fields = {name: getattr(frozen, name).half().cpu() for name in _KEPT}
+        for index in needed:
+            tensors = {name: field[index] for name, field in fields.items()}
+            if not all(field.isfinite().all() for field in tensors.values()):
+                raise FloatingPointError("the backbone's features are not finite")
+            entry = self._entry(batch[index].digest, batch[index].is_volume)
+            entry.save_tensors(tensors, durable=False)
+
+    def _input(self, source: Source) -> torch.Tensor | None:
+        """For the backbone, or None if the case's entry is sound or must serve."""
+        entry = self._entry(source.digest, source.is_volume)
+        if entry.tensors() is not None:
+            return None
+        try:
+            return preprocess(self.scan(source), self._settings)
+        except DataChangedError as error:
+            # A run of 0.2 may outlive its images, and its entries have no checksum.
+            old = entry.tensors(unchecked=self._settings.image.version == 1)
+            if old is None or not _plausible(old):
+                state = "damaged" if entry.path.exists() else "missing"
+                raise DataChangedError(
+                    f"The cached features of {source.case.file} are {state}, and cannot be "
+                    f"computed again: {error}"
+                ) from error
+            entry.save_tensors(old)
+            return None
+
+    def scan(self, source: Source) -> Scan:
+        """The case's image, if it is still the one that the run began with."""
+        try:
+            if case_fingerprint(self._root, source.case) != source.digest:
+                raise InputError(
+                    f"{self._root / source.case.file} has changed since the run began."
+                )
+            return reread_case(self._root, source.case, self._settings.image)
+        except InputError as error:
+            raise DataChangedError(str(error)) from error
+
+    def _entry(self, digest: str, is_volume: bool) -> Entry:
+        file = f"{digest}.{'3d' if is_volume else '2d'}.safetensors"
+        return Entry(self._folder, f"{self._key}/{digest[:2]}/{file}")
+
+
+def _plausible(tensors: Tensors) -> bool:
+    """No backbone gives a token of zeros, and a failing disk often does."""
+    sound = (field.isfinite().all() and field.any(-1).all() for field in tensors.values())
+    return tensors.keys() == set(_KEPT) and all(sound)

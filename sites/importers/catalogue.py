@@ -1,0 +1,93 @@
+"""The data sets that can be imported, by their public names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.text import known_encoding
+from sites.importers.cutting import one_site
+from sites.importers.download import Download
+from sites.importers.plan import Plan
+from sites.importers.public import (
+    acdc,
+    bus_bra,
+    bus_uclm,
+    busi,
+    cyst_x,
+    fetal_planes,
+    fpus23,
+    mm_whs,
+    office_home,
+)
+from sites.importers.skin import sources as skin
+
+Importer = Callable[[Download], Plan]
+
+_IMPORTERS: dict[str, Importer] = {
+    "cyst-x": cyst_x.read,
+    "skin": skin.read,
+    "fetal-planes": fetal_planes.read,
+    "fpus23": fpus23.read,
+    "busi": busi.read,
+    "bus-bra": bus_bra.read,
+    "bus-uclm": bus_uclm.read,
+    "acdc": acdc.read,
+    "mm-whs": mm_whs.read,
+    "office-home": office_home.read,
+}
+_VARIANTS: dict[str, Mapping[str, Importer]] = {
+    "cyst-x": cyst_x.VARIANTS,
+    "fpus23": fpus23.VARIANTS,
+}
+
+DATASETS = (*_IMPORTERS, "site")
+
+
+@dataclass(frozen=True)
+class Options:
+    variant: str | None
+    by_column: str | None
+    by_tag: str | None
+    cut_dates: list[str]
+    deal: int | None
+    encoding: str | None = None
+
+
+def plan_import(dataset: str, source: Path, options: Options) -> Plan:
+    name = dataset.lower().replace("_", "-")
+    if name not in DATASETS:
+        raise InputError(f"Unknown data set '{dataset}'. {suggest(name, DATASETS)}")
+    if options.variant is not None and name not in _VARIANTS:
+        raise InputError(f"--variant is for {' and '.join(_VARIANTS)}, not {name}. Leave it out.")
+    if not source.is_dir():
+        raise InputError(f"{source} is not a folder. Unpack the download and give its folder.")
+    try:
+        known_encoding(options.encoding or "utf-8")
+    except ValueError as error:
+        raise InputError(f"--encoding: {error}.") from None
+    cut = options.by_column, options.by_tag, options.cut_dates, options.deal
+    if name == "site":
+        return one_site.read(source, *cut, options.encoding)
+    if cut != (None, None, [], None):
+        raise InputError(
+            f"--by-column, --by-tag, --cut-date and --deal are not for {name}. Import it without "
+            "them, then split one of its sites with: fedsim import site"
+        )
+    read = _importer(name, options.variant)
+    plan = read(download := Download(source, options.encoding))
+    plan.notes += download.notes
+    if any(plan.sites.values()):
+        return plan
+    if plan.not_found:
+        raise download.lacks(f"the images of {plan.name} ({first_few(plan.not_found, 3)})")
+    reasons = "".join(f" Left out {count} {why}." for why, count in plan.left_out.items())
+    raise InputError(f"{source} has no usable case of {plan.name}.{reasons} Download it again.")
+
+
+def _importer(name: str, variant: str | None) -> Importer:
+    if variant is None:
+        return _IMPORTERS[name]
+    if variant.lower() not in _VARIANTS[name]:
+        raise InputError(f"{name} has no variant '{variant}'. {suggest(variant, _VARIANTS[name])}")
+    return _VARIANTS[name][variant.lower()]

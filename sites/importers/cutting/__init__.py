@@ -1,0 +1,1 @@
+"""Cut one site into several."""

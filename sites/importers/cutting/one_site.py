@@ -1,0 +1,189 @@
+"""Any one site, cut into several by a column, a DICOM tag, dates or chance."""
+
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError, first_few
+from sites.catalogue.case import Case
+from sites.catalogue.federation import Columns, SiteSpec, federation_file, read_federation
+from sites.catalogue.files import TABLE_NAMES, is_clutter
+from sites.catalogue.survey import survey
+from sites.catalogue.tables.columns import Table, places_of
+from sites.catalogue.values.labels import tidy_label
+from sites.errors import DataError
+from sites.imaging.dicom.headers import read_header
+from sites.importers.cutting import cuts
+from sites.importers.cutting.site_rows import SiteRow, rows_of
+from sites.importers.plan import Entry, Plan, convention
+
+_MOST_SITES = 200
+_LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM image"}
+
+
+def read(
+    source: Path,
+    column: str | None,
+    tag: str | None,
+    cut_dates: list[str],
+    deal: int | None,
+    encoding: str | None,
+) -> Plan:
+    if sum(map(bool, (column, tag, cut_dates, deal))) != 1:
+        raise InputError(
+            "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD, "
+            "--cut-date DATE and --deal N."
+        )
+    spec, settings = _spec(source)
+    spec = spec.model_copy(update={"encoding": encoding or spec.encoding})
+    plan = Plan(
+        spec.name,
+        "The order is a chronology: it follows the cut dates.",
+        hospital=spec.hospital or spec.name,
+        synthetic=spec.synthetic,
+        structures=spec.structures,
+        settings=settings,
+        site_keys=spec.model_dump(
+            include={"group", "min_class_size", "ids_in_names"}, exclude_defaults=True
+        ),
+        no_columns=[role for role, name in spec.columns if name == ""],
+    )
+    cases = _present_cases(spec, plan)
+    table, rows = rows_of(cases, spec)
+    if column:
+        value, cut = f"a value in the column {column}", cuts.by_column(column, spec, table, rows)
+    elif tag:
+        value, cut = f"the DICOM tag {tag}", cuts.by_tag(tag, spec)
+    elif deal:
+        value, (parts, cut) = "a patient", cuts.by_chance(deal, spec, cases)
+        plan.sites = {part: [] for part in parts}
+        plan.order_note = convention("the sites are artificial, dealt at random by patient")
+        plan.hospital = None  # No patient is at two, and each site can stratify its own split.
+    else:
+        value, (periods, cut) = "a date", cuts.by_date(cut_dates, spec, rows)
+        plan.sites = {period: [] for period in periods}
+    spellings: dict[str, str] = {}
+    further = _further_columns(table)
+    for case in cases:
+        if name := cut(case):
+            site = spellings.setdefault(tidy_label(name), name)
+            plan.add(site, _entry(case, spec, rows.get(case.file), further))
+        else:
+            plan.left_out[f"without {value}"] += 1
+    _check_count(list(spellings.values()), spec, value)
+    if column or tag:
+        _order(plan, certain=all(len(row.days) < 2 for row in rows.values()))
+    if any(entry.series_uid for entries in plan.sites.values() for entry in entries):
+        plan.export = spec.path
+    if loose := sum(not entry.patient_id for entries in plan.sites.values() for entry in entries):
+        plan.notes.append(f"Cases without a patient id: {loose:,}. They are split by image.")
+    return plan
+
+
+def _spec(source: Path) -> tuple[SiteSpec, dict[str, Any]]:
+    """As its federation describes it, if it is in one; and that federation's settings."""
+    folder = _site_folder(source)
+    for holder in (folder, folder.parent):
+        if federation_file(holder):
+            federation = read_federation(holder)
+            sites = federation.sites
+            for spec in sites:
+                if folder in (spec.path, holder / spec.name) or (
+                    holder == folder and not sites[1:]
+                ):
+                    return spec, federation.settings
+            if holder == folder:
+                names = first_few(spec.name for spec in sites)
+                raise InputError(f"{folder} is a federation. Give the folder of one site: {names}.")
+    return SiteSpec(name=folder.name or "site", path=folder), {}
+
+
+def _site_folder(source: Path) -> Path:
+    """Past the lone folders that unpacking wraps around a table."""
+    folder = source
+    for _ in range(2):
+        children = [child for child in folder.iterdir() if not is_clutter(child)]
+        if len(children) != 1 or not children[0].is_dir():
+            break
+        folder = children[0]
+        if federation_file(folder) or any((folder / name).is_file() for name in TABLE_NAMES):
+            return folder
+    return source
+
+
+def _present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
+    listing = survey(spec)
+    if listing.problems:
+        advice = "Here, --encoding NAME states it too."
+        raise DataError(listing.problems, advice * any("encoding =" in p for p in listing.problems))
+    for reason, count in listing.left_out.items():
+        plan.left_out[_LEFT_OUT.get(reason, reason)] += count
+    plan.notes += listing.notes
+    if listing.unreadable:
+        plan.notes.append(f"Damaged files: {len(listing.unreadable):,}. {listing.unreadable[0]}")
+    plan.not_found += sorted(listing.missing)
+    cases = [case for case in listing.cases if case.file not in listing.missing]
+    if not cases:
+        raise InputError(
+            f"Looked in {spec.path} for its images ({first_few(plan.not_found, 3)}), and found "
+            "none. Give the folder that holds both the table and the images."
+        )
+    return cases
+
+
+def _further_columns(table: Table | None) -> dict[str, int]:
+    """Those that fedsim does not read, unless they are named like one that it writes."""
+    if not table:
+        return {}
+    taken = {place for role in Columns.model_fields for place in places_of(role, table.header)}
+    taken |= set(table.columns.values())
+    return {name: place for place, name in enumerate(table.header) if name and place not in taken}
+
+
+def _entry(case: Case, spec: SiteSpec, row: SiteRow | None, further: dict[str, int]) -> Entry:
+    file, series_uid = spec.path / case.file, ""
+    if case.parts:
+        first, last = spec.path / case.parts[0], spec.path / case.parts[-1]
+        uids = {header.series_uid for header in map(read_header, (first, last)) if header}
+        series_uid = uids.pop() if len(uids) == 1 else ""
+        # Slices without a common UID were grouped by their folder.
+        file = file if series_uid else first.parent
+    day = case.acquired.isoformat() if case.acquired else ""
+    return Entry(
+        file,
+        case.label,
+        case.patient_id,
+        mask=spec.path / case.mask if case.mask else None,
+        # An ambiguous date stays as it was typed, so that no guess passes for a fact.
+        acquired=row.typed_date if row and len(row.days) > 1 else day,
+        split=case.split or "",
+        series_uid=series_uid,
+        together=case.together,
+        extras={name: row.cells[place] for name, place in further.items()} if row else {},
+    )
+
+
+def _check_count(sites: list[str], spec: SiteSpec, value: str) -> None:
+    if not sites:
+        raise InputError(f"No case in {spec.path} has {value}. Cut the site by something else.")
+    if len(sites) == 1:
+        raise InputError(
+            f"The cut leaves {spec.path} as one site, '{sites[0]}'. Cut it where its cases differ."
+        )
+    if len(sites) > _MOST_SITES:
+        raise InputError(
+            f"The cut makes {len(sites):,} sites ({first_few(sites, 3)}), over the limit of "
+            f"{_MOST_SITES}. Cut by something that many cases share, such as the scanner."
+        )
+
+
+def _order(plan: Plan, *, certain: bool) -> None:
+    first = {
+        site: min((entry.acquired for entry in entries if entry.acquired), default="")
+        for site, entries in plan.sites.items()
+    }
+    plan.put_largest_first()
+    if certain and all(first.values()) and len(set(first.values())) == len(first):
+        plan.sites = dict(sorted(plan.sites.items(), key=lambda site: first[site[0]]))
+        plan.order_note = "The order is a chronology: it follows each site's earliest date."
+    else:
+        plan.order_note = convention("dates do not settle it, so the largest site comes first")

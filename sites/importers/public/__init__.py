@@ -1,0 +1,1 @@
+"""The public data sets, each in its native layout."""

@@ -1,0 +1,91 @@
+"""Cyst-X: pancreas MRI from seven centres, in three classes of risk."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+from fedsim.errors import InputError
+from sites.importers.download import VOLUMES, Download, in_mask_folder, stem
+from sites.importers.plan import DK_DDIL, Entry, Plan, convention
+from sites.importers.rows import read_grid
+
+_PAPER = {"NYU": 150, "MCF": 134, "NU": 186, "AHN": 16, "MCA": 24, "IU": 74, "EMC": 78}
+_CENTRES = {name.lower(): name for name in _PAPER} | {"cad": "MCF", "northwestern": "NU"}
+_RISKS = {"0": "no risk", "1": "low risk", "2": "high risk"}
+_RISK_COLUMN = "risk assessment"
+# The authors' loader takes the workbook's sixth column, whatever it is called.
+_RISK_PLACE = 5
+_WHOLE_SCANS = {"segmentation", "ipmn_images_masks"}
+
+
+def read(download: Download, sequence: str = "t1") -> Plan:
+    table = download.require(*(f"IPMN_labels_{sequence}_total.{end}" for end in ("csv", "xlsx")))
+    plan = Plan(
+        f"Cyst-X {sequence.upper()}", convention("the centres are as the DK-DDIL paper lists them")
+    )
+    if sequence == "t1":
+        plan.expect(DK_DDIL, _PAPER)
+        plan.notes.append("The paper's surplus of 10 at IU equals IU's rows without a risk class.")
+    else:
+        plan.sites = {centre: [] for centre in _PAPER}
+    images, masks = _volumes(download, table, sequence, plan)
+    for name, risk in _risks(download, table):
+        centre = _CENTRES.get(re.split(r"[^a-z]", name.lower(), maxsplit=1)[0])
+        label = _RISKS.get(risk.removesuffix(".0"))
+        if not label:
+            plan.left_out["without a risk class"] += 1
+        elif not centre:
+            plan.left_out["whose id names no known centre"] += 1
+        elif image := images.get(stem(name)):
+            plan.add(centre, Entry(image, label, stem(name), masks.get(stem(name))))
+        else:
+            plan.not_found.append(name)
+    return plan
+
+
+VARIANTS = {sequence: partial(read, sequence=sequence) for sequence in ("t1", "t2")}
+
+
+def _risks(download: Download, table: Path) -> list[tuple[str, str]]:
+    header, *rows = read_grid(download, table)
+    if _RISK_COLUMN in header:
+        place = header.index(_RISK_COLUMN)
+    elif len(header) > _RISK_PLACE:
+        place = _RISK_PLACE
+    else:
+        raise InputError(
+            f"{table} has neither a column '{_RISK_COLUMN}' nor a sixth column. "
+            "Use the table as it was published."
+        )
+    return [(row[0], row[place] if place < len(row) else "") for row in rows]
+
+
+def _volumes(
+    download: Download, table: Path, sequence: str, plan: Plan
+) -> tuple[dict[str, Path], dict[str, Path]]:
+    """T1 and T2, crops, whole scans and masks share file names: only folders tell them apart."""
+
+    def kind(file: Path) -> str:
+        folders = [part.lower() for part in reversed(file.parts[-5:-1])]
+        named = next((name[:2] for name in folders if re.match(r"t[12](_|$)", name)), None)
+        if not (named or in_mask_folder(file)):
+            return "unsorted"
+        if named != sequence:
+            return "other"
+        if in_mask_folder(file):
+            return "mask"
+        return "whole" if _WHOLE_SCANS & set(folders[:3]) else "crop"
+
+    def index(wanted: str) -> dict[str, Path]:
+        return download.index(VOLUMES, near=table, where=lambda file: kind(file) == wanted)
+
+    if crops := index("crop"):
+        # The masks are drawn on the whole scans, so they do not fit the crops.
+        return crops, {}
+    if whole := index("whole"):
+        plan.notes.append("These are whole scans. The paper used crops, which were not found.")
+        return whole, index("mask")
+    if unsorted := index("unsorted"):
+        plan.notes.append(f"No folder names the sequence. The volumes are taken to be {sequence}.")
+        return unsorted, {}
+    raise download.lacks(f".nii.gz volumes in a folder {sequence}_clean_ROI or {sequence}/images")

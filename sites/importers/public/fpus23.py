@@ -1,0 +1,122 @@
+"""FPUS23: ultrasound streams of a fetal phantom. Frames of a stream are near-copies."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from fedsim.errors import InputError
+from sites.importers.download import PICTURES, Download, folder_and_stem, folder_name, stem
+from sites.importers.plan import DCRM_VIT, ONE_SITE, Entry, Plan, convention
+
+_POSES = ("hdvb", "hdvf", "huvb", "huvf")
+_PARTS = {"head": "head", "abdomen": "abdomen", "arm": "arms", "arms": "arms", "legs": "legs"}
+_PLANES = ("ac_plane", "bpd_plane", "fl_plane", "no_plane")
+_STREAM = re.compile(r"stream_[a-z]{4}_[a-z]+_[hv]")
+_PAPER = f"{DCRM_VIT} (all frames, before any is left out)"
+_FRAMES = 15_728
+_SITE = "phantom"
+
+
+def read(download: Download) -> Plan:
+    """The DCRM-ViT paper's task where the download has boxes, and else the task that it allows."""
+    if frames := _annotated_frames(download):
+        has_boxes = any(parts for _, parts in frames.values())
+        return _by_anatomy(download, frames) if has_boxes else _by_pose(download, frames)
+    if any(folder_name(file) in _PLANES for file in download.files):
+        return _by_plane(download)
+    raise download.lacks("stream_*/annotations.xml, or class folders such as AC_PLANE")
+
+
+Frames = dict[tuple[str, str], tuple[str, set[str]]]
+"""The pose and the boxed body parts, by stream and file name."""
+
+
+def _by_anatomy(download: Download, frames: Frames) -> Plan:
+    plan = _plan("anatomy", convention("the phantom's poses are in alphabetical order"))
+    plan.sites = {pose: [] for pose in _POSES}
+    images = download.index(PICTURES, key=folder_and_stem)
+    for (stream, name), (pose, parts) in frames.items():
+        if len(parts) != 1:
+            plan.left_out["with several body parts" if parts else "with no body part"] += 1
+        elif not pose:
+            plan.left_out["without a pose"] += 1
+        elif image := images.get(f"{stream}/{stem(name)}"):
+            plan.add(pose, Entry(image, min(parts), stream))
+        else:
+            plan.not_found.append(f"{stream}/{name}")
+    return plan
+
+
+def _by_pose(download: Download, frames: Frames) -> Plan:
+    plan = _plan("pose", ONE_SITE)
+    plan.expect(_PAPER, {_SITE: _FRAMES})
+    images = download.index(PICTURES, key=folder_and_stem)
+    for (stream, name), (pose, _) in frames.items():
+        if not pose:
+            plan.left_out["without a pose"] += 1
+        elif image := images.get(f"{stream}/{stem(name)}"):
+            plan.add(_SITE, Entry(image, pose, stream))
+        else:
+            plan.not_found.append(f"{stream}/{name}")
+    return plan
+
+
+def _by_plane(download: Download) -> Plan:
+    images = download.index(
+        PICTURES, where=lambda f: folder_name(f) in _PLANES, key=folder_and_stem
+    )
+    if not images:
+        raise download.lacks("images in AC_PLANE, BPD_PLANE, FL_PLANE or NO_PLANE")
+    plan = Plan("FPUS23 plane", ONE_SITE, groups="streams")
+    for name, image in images.items():
+        stream = _STREAM.search(name)
+        label = folder_name(image).replace("_", " ")
+        plan.add(_SITE, Entry(image, label, stream[0] if stream else ""))
+    if loose := sum(not _STREAM.search(name) for name in images):
+        plan.notes.append(
+            f"Images that name no stream: {loose:,}. They are split by image, so near-copies can "
+            "fall in both training and test, which inflates the scores."
+        )
+    return plan
+
+
+VARIANTS = {
+    "anatomy": lambda download: _by_anatomy(download, _required_frames(download)),
+    "pose": lambda download: _by_pose(download, _required_frames(download)),
+    "plane": _by_plane,
+}
+
+
+def _plan(task: str, order_note: str) -> Plan:
+    return Plan(f"FPUS23 {task}", order_note, groups="streams", paper=_PAPER, paper_total=_FRAMES)
+
+
+def _required_frames(download: Download) -> Frames:
+    if frames := _annotated_frames(download):
+        return frames
+    raise download.lacks("stream_*/annotations.xml")
+
+
+def _annotated_frames(download: Download) -> Frames:
+    """Poses and boxes come in two files for each stream, or in one. They are merged by frame."""
+    frames: Frames = {}
+    for path in download.files:
+        stream = folder_name(path)
+        if path.name.lower() != "annotations.xml" or not stream.startswith("stream"):
+            continue
+        for image in _images_in(path):
+            name = image.get("name", "").rpartition("/")[2]
+            pose, parts = frames.get((stream, name), ("", set()))
+            words = [(word.text or "").strip().lower() for word in image.iterfind("tag/attribute")]
+            pose = next((w for w in [*words, pose, *stream.split("_")] if w in _POSES), "")
+            labels = {box.get("label", "").lower() for box in image.iterfind("box")}
+            frames[stream, name] = pose, parts | {_PARTS[part] for part in labels & _PARTS.keys()}
+    return dict(sorted(frames.items()))
+
+
+def _images_in(path: Path) -> Iterator[ElementTree.Element]:
+    try:
+        return ElementTree.parse(path).iter("image")
+    except ElementTree.ParseError as error:
+        raise InputError(f"{path} is not valid XML ({error}). Download it again.") from error

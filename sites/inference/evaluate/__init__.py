@@ -1,0 +1,1 @@
+"""Score a model on a hospital's own labelled cases."""

@@ -1,0 +1,184 @@
+"""The cases on which a model may be evaluated: of its kind, of known classes, and new to it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fedsim.admission import undeclared
+from fedsim.admission.vocabulary import codes_among_names
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.io.export import ModelManifest
+from fedsim.settings.sections import Settings
+from sites import gate
+from sites.cache.folder import cache_path
+from sites.cases.manifest import Manifest
+from sites.catalogue.case import Case
+from sites.catalogue.federation import FILE_NAME, SiteSpec
+from sites.catalogue.survey import survey
+from sites.catalogue.values.labels import tidy_label
+from sites.errors import DataError
+from sites.gate import Kept, admit_for_testing
+from sites.gate.seen import seen_among
+from sites.imaging.dicom.headers import read_header
+from sites.imaging.formats import scan_files
+from sites.inference.evaluate.held_out import taught_cases
+from sites.inference.evaluate.layout import sites_in
+from sites.inference.evaluate.verdict import SEEN
+from sites.inference.series import SeriesRule, series_name
+from sites.inference.trained import TrainedModel
+
+SKIP_ADVICE = "To leave these cases out, give --skip-bad-files."
+
+
+class Choices(NamedTuple):
+    """The options of `fedsim evaluate`."""
+
+    positive: Sequence[str] = ()
+    negative: Sequence[str] = ()
+    skip_bad_files: bool = False
+    series: str | None = None
+    cache: Path | None = None
+
+
+class OwnSite(NamedTuple):
+    spec: SiteSpec
+    manifest: Manifest
+    rule: SeriesRule
+
+    def series_of(self, case: Case) -> str | None:
+        """Its name. Raises InputError for a series that `predict` would refuse."""
+        path = self.spec.path / case.file
+        files = [self.spec.path / part for part in case.parts] or scan_files(path)
+        if not (header := next(filter(None, map(read_header, files)), None)):
+            return None
+        try:
+            self.rule.choose([header], volumes=False)
+        except ValueError as error:
+            raise InputError(f"{path} {error}") from None
+        return series_name(header)
+
+
+class OwnData(NamedTuple):
+    settings: Settings
+    """The model's, with the classes that the user has declared."""
+    sites: list[OwnSite]
+    left_out: Counter[str]
+    unchecked: list[str]
+    """The model's sites whose training cases could not be looked for."""
+
+
+def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
+    own = model.manifest
+    if choices.cache and not choices.cache.is_dir():
+        raise InputError(f"{choices.cache} is not a folder. Give --cache the cache of the run.")
+    settings = _declared(model.settings, own.classes, choices)
+    specs = sites_in(folder, own.classes)
+    rules = [_rule(own, spec, choices.series) for spec in specs]
+    found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
+    taught = taught_cases(own, settings, found, cache_path(choices.cache))
+    sites, left_out = [], Counter[str]()
+    for site, rule in zip(found, rules, strict=True):
+        seen = seen_among(taught, site)
+        manifest = site.manifest.spelt_like((*settings.positive, *own.classes))
+        left_out += Counter(manifest.left_out) + Counter({SEEN: len(seen)})
+        if cases := [case for case in manifest.cases if case.file not in seen]:
+            sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
+    if not sites:
+        raise InputError(
+            f"The model was trained or tuned on every case in {folder}, or on its patient, so "
+            "the scores would be inflated. Give cases that it has not seen."
+        )
+    if not model.segments:
+        _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
+    # A list of fedsim 0.2 knows its files by their bytes alone, and so no copy in another format.
+    checked = {site.spec.name for site in taught if site.pictures}
+    return OwnData(settings, sites, left_out, [name for name in own.sites if name not in checked])
+
+
+def _declared(settings: Settings, classes: list[str], choices: Choices) -> Settings:
+    sides = {"positive": settings.positive, "negative": settings.negative}
+    for side, names in zip(list(sides), (choices.positive, choices.negative), strict=True):
+        if names and not settings.positive:
+            raise InputError(f"This model was trained without 'positive'. Leave out --{side}.")
+        for name in map(tidy_label, names):
+            known = name in (*classes, *sides["positive"], *sides["negative"])
+            if not known:
+                sides[side] += (name,)
+            elif (name in sides["positive"]) != (side == "positive"):
+                other = "negative" if side == "positive" else "positive"
+                raise InputError(f"'{name}' counts as {other} already. Leave it out of --{side}.")
+    return settings.model_copy(
+        update=sides | {"skip_bad_files": choices.skip_bad_files, "subgroups": ()}
+    )
+
+
+def _rule(model: ModelManifest, spec: SiteSpec, series: str | None) -> SeriesRule:
+    given = spec.series if series is None else series
+    return SeriesRule.of(model, [] if given is None else [given])
+
+
+def _admitted(model: TrainedModel, spec: SiteSpec, rule: SeriesRule, settings: Settings) -> Kept:
+    every_frame = model.every_frame and not model.segments
+    try:
+        site = admit_for_testing(
+            _under_rule(spec, rule, settings), settings, every_frame=every_frame
+        )
+    except DataError as error:
+        raise DataError(error.problems, SKIP_ADVICE * (gate.SKIP_ADVICE in str(error))) from None
+    if site.manifest.is_volume != model.manifest.is_volume:
+        kinds = ("2D images", "3D volumes")
+        raise InputError(
+            f"{spec.path} holds {kinds[site.manifest.is_volume]}, and this model reads "
+            f"{kinds[model.manifest.is_volume]}. Give another folder or another model."
+        )
+    return site
+
+
+def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpec:
+    """A site has one rule, so it takes that which suits it best."""
+    rules = [*rule.wanted, *[None] * rule.or_only]
+    specs = [spec.model_copy(update={"series": each}) for each in rules]
+
+    if not specs[1:]:
+        return specs[0]
+    listings = [survey(each, settings.task) for each in specs]
+    fits = [
+        (not found.problems, bool(each.series), len(found.cases))
+        for each, found in zip(specs, listings, strict=True)
+    ]
+    best = [place for place, fit in enumerate(fits) if fit == max(fits)]
+    if any(listings[place].cases != listings[best[0]].cases for place in best):
+        names = " and ".join(repr(rules[place]) for place in best)
+        raise InputError(
+            f"{spec.path} has the series {names}, and the model learnt from each. "
+            "Choose one with --series."
+        )
+    return specs[best[0]]
+
+
+def _check_classes(
+    classes: list[str], settings: Settings, sites: list[OwnSite], declared: list[str]
+) -> None:
+    labels = {site.spec.name: {case.label for case in site.manifest.cases} for site in sites}
+    present = {label for own in labels.values() for label in own}
+    for name in declared:
+        if tidy_label(name) not in present:
+            raise InputError(f"No case has the class '{name}'. {suggest(name, present)}")
+    known = {*classes, *settings.positive, *settings.negative}
+    mapping = (
+        f"If they are other names for {first_few(classes, 12)}, give them as aliases in a "
+        f"{FILE_NAME} beside the site's folder"
+    )
+    for site, own in labels.items():
+        if codes := first_few(codes_among_names(own, classes), 12):
+            raise InputError(f"{site} has the codes {codes} where the model has names. {mapping}.")
+        if not own & known:
+            unknown = first_few(sorted(own), 12)
+            raise InputError(f"{site} has none of the model's classes, only {unknown}. {mapping}.")
+        if unknown := first_few(undeclared(own, classes, settings), 12):
+            raise InputError(
+                f"The model does not know {unknown} at {site}, so these cases count neither as "
+                f"{' or '.join(settings.positive)} nor as free of it. {mapping}. If not, declare "
+                "each with --positive or --negative."
+            )

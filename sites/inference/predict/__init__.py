@@ -1,0 +1,1 @@
+"""Answers for new images, as rows and as files."""

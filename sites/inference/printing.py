@@ -1,0 +1,99 @@
+"""Answers and evaluations as tables for people, and answers flat for a spreadsheet."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from fedsim.errors import first_few
+from fedsim.hosting.console import new_table, plain_console, print_whole
+from fedsim.metrics.intervals import Scores
+from sites.inference.evaluate import verdict
+from sites.inference.predict.rows import Row
+
+_FLAGS = ("positive", "unfamiliar")
+_COLUMN_PREFIXES = {
+    "probabilities": "probability_",
+    "site_weights": "weight_",
+    "frame_labels": "frames_",
+    "structures": "pixels_",
+}
+
+
+def print_rows(rows: Sequence[Row]) -> None:
+    """Those without an error."""
+    if not (rows := [row for row in rows if not row["error"]]):
+        return
+    first, console = rows[0], plain_console()
+    scored = "probabilities" if first["probabilities"] else "structures"
+    series = any(row["series"] for row in rows)
+    words = ["File", *["Series"] * series, *["Label"] * bool(first["label"])]
+    numbers = [*first[scored], *["Most like"] * bool(first["site_weights"])]
+    flags = [flag.capitalize() for flag in _FLAGS if first.get(flag) is not None]
+    table = new_table(words, numbers + flags)
+    for row in rows:
+        cells = [row["file"], *[row["series"] or "-"] * series, *_cells(row)]
+        table.add_row(*map(Text, cells), style="yellow" if row["unfamiliar"] else None)
+    print_whole(console, table)
+    console.print(
+        "Probabilities in %." if first["label"] else "The pixels or voxels of each structure.",
+        "For research, not for diagnosis.",
+    )
+    noted = defaultdict(list)
+    for row in rows:
+        for note in row["notes"]:
+            noted[note].append(row["file"])
+    for note, files in noted.items():
+        console.print(f"{first_few(files, 3)}: {note}")
+    if "positive" in first:
+        console.print("Positive: at or above the threshold that the model card gives.")
+    if flagged := sum(bool(row["unfamiliar"]) for row in rows):
+        console.print(
+            f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
+            "the model, so do not rely on its answer."
+        )
+
+
+def print_evaluation(result: Scores) -> None:
+    console = plain_console()
+    console.print(f"Scored: {verdict.size(result)}.")
+    for sentence in (*verdict.findings(result), *verdict.cautions(result)):
+        console.print(sentence)
+    for title, header, rows in verdict.tables(result):
+        table = new_table(header[:1], header[1:])
+        for row in rows:
+            table.add_row(*row)
+        console.print(f"\n{title}", style="bold")
+        print_whole(console, table)
+    brackets = "In brackets: 95% intervals. " * verdict.has_intervals(result)
+    console.print(f"\n{brackets}For research, not for diagnosis.")
+
+
+def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
+    """A header and the rows, with one column for each class, site and structure."""
+    flat = [dict(_flat(row)) for row in rows]
+    header = list(dict.fromkeys(key for row in (max(flat, key=len), *flat) for key in row))
+    return header, [[row.get(column) for column in header] for row in flat]
+
+
+def _cells(row: Row) -> Iterator[str]:
+    if row["probabilities"]:
+        yield row["label"]
+        yield from (f"{100 * value:.1f}" for value in row["probabilities"].values())
+    else:
+        yield from map(str, row["structures"].values())
+    if weights := row["site_weights"]:
+        site = max(weights, key=weights.get)
+        yield "none" if row["unfamiliar"] else f"{site} {weights[site]:4.0%}"
+    yield from ("yes" if row[flag] else "no" for flag in _FLAGS if row.get(flag) is not None)
+
+
+def _flat(row: Row) -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        if key in _COLUMN_PREFIXES:
+            yield from ((_COLUMN_PREFIXES[key] + name, v) for name, v in (value or {}).items())
+        elif key == "notes":
+            yield key, " ".join(value)
+        else:
+            yield key, int(value) if isinstance(value, bool) else value

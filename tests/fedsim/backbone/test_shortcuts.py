@@ -1,0 +1,61 @@
+"""Each fast path through the top gives what the plain one does."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
+from fedsim.backbone import vit as backbone_module
+from fedsim.backbone.last_block import has_shortcut
+from fedsim.methods.dk_ddil.trainer import AdapterTrainer
+from fedsim.statistics.prototypes import Memory
+from fedsim.tensors import section
+from tests.fedsim.teaching import everything, first_turn, make_cases, make_method
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+@pytest.mark.parametrize("with_qkv_bias", [True, False])
+def test_the_class_token_alone_has_the_features_and_gradients_of_the_whole_block(
+    backbone, monkeypatch, sequences, with_qkv_bias
+):
+    torch.manual_seed(0)
+    last, shape, settings = backbone.vit.blocks[-1], backbone.shape, AdapterSettings()
+    assert has_shortcut(last)
+    last.attn.qkv.bias.normal_()
+    if not with_qkv_bias:
+        last.attn.qkv.bias = None
+    tokens = torch.randn(3, sequences, shape.tokens, shape.width)
+    adapter = new_adapter(shape, settings, torch.Generator())
+    adapter["A"].normal_(std=0.5)
+    bias, keep = torch.randn(3, shape.tokens, shape.tokens), torch.tensor([0.0, 1.0, 1.2])
+    trained = [each.requires_grad_() for each in (*adapter.values(), bias)]
+    aim = torch.randn(3, shape.width)
+
+    def outcome():
+        deltas = [d._replace(bias=bias, keep=keep) for d in adapter_deltas(adapter, settings)]
+        features = backbone.top(tokens, deltas)
+        return features, torch.autograd.grad((features * aim).sum(), trained)
+
+    fast = outcome()
+    monkeypatch.setattr(backbone_module, "has_shortcut", lambda _: False)
+    assert_close(fast, outcome(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_block_that_normalises_its_keys_runs_whole(backbone):
+    attention = backbone.vit.blocks[-1].attn
+    attention.k_norm = torch.nn.LayerNorm(attention.head_dim)
+    frozen = everything(make_cases(backbone, 0, [0, 1]))
+    features = backbone.top(frozen.tokens, [backbone_module.BlockDelta()] * 2)
+    assert_close(features, frozen.final[:, : backbone.shape.width])
+
+
+def test_an_untrained_adapter_takes_its_prototypes_from_the_cache(backbone, monkeypatch):
+    method, cases = make_method(backbone), make_cases(backbone, 0, [0, 1] * 3)
+    sent = method.send(first_turn(1), [], {})
+    adapter, memory = section("adapter", sent), Memory(**section("memory", sent))
+    deltas = adapter_deltas(adapter, method.settings.adapter)
+    unit = torch.nn.functional.normalize(backbone.top(everything(cases).tokens, deltas))
+    monkeypatch.delattr(type(backbone), "top")
+    trainer = AdapterTrainer(backbone, method.settings, cases, adapter, memory, {})
+    expected = torch.stack([unit[0::2].mean(0), unit[1::2].mean(0)])
+    assert_close(trainer.state()["prototypes"], expected)
