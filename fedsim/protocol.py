@@ -80,6 +80,11 @@ class Evaluate(StageRequest):
     kind = "evaluate.test"
 
 
+REQUESTS: dict[str, type[Request]] = {
+    request.kind: request for request in (Describe, Align, Train, Calibrate, Evaluate)
+}
+
+
 class BackboneShape(Header):
     width: Ordinal
     depth: Ordinal

@@ -1,4 +1,4 @@
-"""A site's kit: a folder with its configuration, its key, and what it keeps about the server."""
+"""Where a site runs, and what it allows. A deployed one has a kit, with its file and its key."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from fedsim.hosting.wire import Address, model_path, named_models, planned
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import resolve_settings
 from fedsim.settings.files import explain, flatten, read_toml
+from fedsim.settings.sections import Settings
 from sites.catalogue.federation import SiteSpec
 
 FILE_NAME = "site.toml"
@@ -37,16 +38,32 @@ class _SiteFile(BaseModel):
 
 
 @dataclass(frozen=True)
-class Kit:
-    """Its paths are absolute."""
+class Host:
+    """A simulated site needs no more: it allows every run, and keeps no ledger."""
 
-    folder: Path
-    server: str
     site: SiteSpec
     device: str
     cache: Path | None
     lock: Path | None
     """Sites that name the same file work one at a time."""
+
+    @classmethod
+    def open(cls, node_config: Mapping[str, Any]) -> Self:
+        """From `site` (a `SiteSpec` as JSON), `device` and `cache`."""
+        site = SiteSpec.model_validate_json(node_config["site"])
+        return cls(site, node_config["device"], Path(node_config["cache"]), None)
+
+    def resolve(self, settings: Mapping[str, Any]) -> Settings:
+        """A run's settings, as this site will use them."""
+        return resolve_settings(settings)
+
+
+@dataclass(frozen=True)
+class Kit(Host):
+    """Its paths are absolute."""
+
+    folder: Path
+    server: str
     subgroups: list[str]
     """The columns of its table that a run may ask for scores by. Their values then leave."""
     models: dict[str, str]
@@ -96,14 +113,16 @@ class Kit:
     def state(self) -> Path:
         return self.folder / "state"
 
-    def localise(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """A run's settings, if allowed, with this site's source in place of each model's name."""
-        return self._with_listed_columns(self._with_own_sources(settings))
+    def resolve(self, settings: Mapping[str, Any]) -> Settings:
+        """If they are allowed, and with this site's source in place of each model's name."""
+        return self._allowed(self._with_own_sources(settings))
 
     def plan(self) -> dict[str, Any]:
-        """The same for the kit's own `settings`."""
+        """The same for the kit's own `settings`, by dotted name."""
         # Sources first: to see which settings act is to run the method's file.
-        return self._with_listed_columns(planned(self._with_own_sources(self.settings)))
+        values = planned(self._with_own_sources(self.settings))
+        self._allowed(values)
+        return values
 
     def _with_own_sources(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         flat = flatten(settings)
@@ -123,14 +142,15 @@ class Kit:
             flat["zero_shot.model"] = exact_name(clip.model_copy(update={"weights": tag}))
         return flat
 
-    def _with_listed_columns(self, flat: dict[str, Any]) -> dict[str, Any]:
-        for column in resolve_settings(flat).subgroups:
+    def _allowed(self, flat: dict[str, Any]) -> Settings:
+        settings = resolve_settings(flat)
+        for column in settings.subgroups:
             if column not in self.subgroups:
                 raise NotAllowedError(
                     f"The run asks for scores by the column {column!r}. To let its values leave, "
                     f"list it under subgroups in {self.folder / FILE_NAME}."
                 )
-        return flat
+        return settings
 
 
 def kit_folder(path: Path) -> Path:

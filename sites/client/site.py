@@ -1,9 +1,9 @@
 """A site's answer to each request. Built anew for every message, from the request and the disk."""
 
 import platform
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -22,23 +22,24 @@ from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from fedsim.methods.base import Method, Model, Turn, pooled_turn
 from fedsim.methods.registry import build_method, method_fingerprint
-from fedsim.methods.resolving import resolve_settings
 from fedsim.settings.sections import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
 from fedsim.statistics.moments import as_reply, measure, pool
+from fedsim.tasks.checks import TASKS
 from fedsim.tensors import Tensors
+from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory, remembered_as
 from sites.cases.state import RunState
 from sites.catalogue.case import SPLITS, Case, Split
-from sites.catalogue.federation import SiteSpec
+from sites.client import releases
+from sites.client.kit import Host
+from sites.client.releases import Reply
 from sites.client.scoring import Scorer
 from sites.errors import DataChangedError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.features.preprocessing import preprocessing_fingerprint
 from sites.gate import admit_site, kept_by, revised
-
-Reply = tuple[protocol.Header, Tensors]
 
 
 def shared_backbone(settings: Settings, device: str) -> Backbone:
@@ -90,13 +91,23 @@ def described(holdings: protocol.Holdings, settings: Settings, device: str) -> p
 
 
 class Site:
-    def __init__(self, spec: SiteSpec, cache: Path, device: str, request: protocol.Request) -> None:
-        self._spec, self._cache, self._device, self._request = spec, cache, device, request
-        self._settings = settings = resolve_settings(request.settings)
+    def __init__(self, host: Host, request: protocol.Request, settings: Settings) -> None:
+        self._host, self._request, self._settings = host, request, settings
+        self._spec, self._cache = spec, cache = host.site, cache_folder(host.cache)
         self._floor = max(settings.min_class_size, spec.min_class_size)
-        self._backbone = shared_backbone(settings, device)
+        self._backbone = shared_backbone(settings, host.device)
         self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
         self._state = RunState(cache, request.run, spec.name)
+
+    def answer(self, tensors: Tensors) -> Reply:
+        steps: dict[type[protocol.Request], Callable[[Any, Tensors], Reply]] = {
+            protocol.Describe: self.describe,
+            protocol.Align: self.align,
+            protocol.Train: self.train,
+            protocol.Calibrate: self.calibrate,
+            protocol.Evaluate: self.evaluate,
+        }
+        return steps[type(self._request)](self._request, tensors)
 
     def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
         spec, settings = self._spec, self._settings
@@ -110,11 +121,12 @@ class Site:
             )
             if not own or manifest != own.manifest:
                 self._state.save_manifest(manifest, kept.pictures)
-        return described(self._manifest.holdings(spec, settings), settings, self._device), {}
+        holdings = self._manifest.holdings(spec, settings)
+        return releases.Description().of(described(holdings, settings, self._host.device))
 
     @torch.no_grad()
     def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
-        clip, chosen = shared_clip(self._settings, self._device), self._training
+        clip, chosen = shared_clip(self._settings, self._host.device), self._training
         if clip is None:
             raise InputError("The server asked for CLIP's sums, but zero_shot.model is not set.")
         cases, size, parts = self._data.cases(chosen, self._taught), 256, []
@@ -123,42 +135,42 @@ class Site:
             theirs = self._data.clip_embeddings(chosen[start : start + size], clip)
             both = torch.cat([cases.load(indices).final.cpu(), theirs], dim=1)
             parts.append(measure(both, torch.zeros(len(both), dtype=torch.long), 1))
-        return protocol.Trained(cases=len(chosen), figures={}), as_reply(pool(parts))
+        release = releases.AlignmentSums(self._method.shape, clip.shape)
+        return release.of(protocol.Trained(cases=len(chosen), figures={}), as_reply(pool(parts)))
 
     def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
         state = self._state.before_round(request.stage, request.round)
-        sites = [self, *self._peers(request.scope)]
+        sites, turn = self._teachers(request)
         for site in sites if request.round == 1 else ():
             site._remember_splits()
-        turn = self._turn(request)
-        if self._method.pools:
-            turn = pooled_turn([site._turn(request) for site in sites])
         cases, validation = (
             joined([site._cases(split, turn.classes) for site in sites]) for split in SPLITS[:2]
         )
         result = self._method.train(turn, self._backbone, cases, validation, tensors, state)
         self._state.save_round(request.stage, request.round, result.state)
-        return protocol.Trained(cases=len(cases), figures=result.figures), result.reply
+        header = protocol.Trained(cases=len(cases), figures=result.figures)
+        return releases.Training(self._method, turn).of(header, result.reply)
 
     @torch.no_grad()
     def calibrate(self, request: protocol.Calibrate, tensors: Tensors) -> Reply:
         # Only sites whose stage is committed are asked, so no round of ours will be retried.
         self._state.forget_rounds()
         scorer = self._scorer(Model(request.scope, tensors))
-        return scorer.validate(self._taught, len(self._method.candidates())), {}
+        sums = scorer.validate(self._taught, len(self._method.candidates()))
+        return releases.ValidationSums(TASKS[self._settings.task]).of(sums)
 
     @torch.no_grad()
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
         model, settings = Model(request.scope, tensors), self._settings
         scorer = self._scorer(model)
-        reply = scorer.test(shared_clip(settings, self._device), self._spec.min_class_size)
+        reply = scorer.test(shared_clip(settings, self._host.device), self._spec.min_class_size)
         if settings.positive and self._spec.name in request.scope.sites:
             positives = self._scorer(model).validation_positives(self._taught)
             reply = reply.model_copy(update={"validation_positives": positives})
         if settings.save_case_scores:
             folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
             write_atomically(folder / f"stage-{request.stage}.csv", scorer.case_scores().encode())
-        return reply, {}
+        return releases.TestCounts(TASKS[settings.task]).of(reply)
 
     def _remember_splits(self) -> None:
         memory = SplitMemory(self._cache, self._spec.path, self._settings)
@@ -185,15 +197,16 @@ class Site:
         cases = self._data.cases(self._manifest.select(split, self._taught), classes)
         return replace(cases, outlined=[name in self._taught for name in classes])
 
-    def _peers(self, scope: protocol.Scope) -> list["Site"]:
-        """The sites whose cases this one trains on besides its own."""
-        names, specs = set(scope.sites) - {self._spec.name}, self._spec.peers
+    def _teachers(self, request: protocol.Train) -> tuple[list["Site"], Turn]:
+        """Whose cases this site trains on: its own, and for a method that pools also its peers'."""
         if not self._method.pools:
-            return []
-        if names != {spec.name for spec in specs}:
+            return [self], self._turn(request)
+        peers = sorted(self._spec.peers, key=lambda spec: spec.name)
+        if set(request.scope.sites) - {self._spec.name} != {spec.name for spec in peers}:
             raise InputError(f"The method '{self._settings.method}' runs only in a simulation.")
-        ordered = sorted(specs, key=lambda spec: spec.name)
-        return [Site(spec, self._cache, self._device, self._request) for spec in ordered]
+        others = (Site(replace(self._host, site=spec), request, self._settings) for spec in peers)
+        sites = [self, *others]
+        return sites, pooled_turn([site._turn(request) for site in sites])
 
     def _scorer(self, model: Model) -> Scorer:
         if self._method.told_site:

@@ -4,6 +4,7 @@ import json
 import math
 import secrets
 import shutil
+from dataclasses import replace
 
 from rich.filesize import decimal
 
@@ -15,17 +16,14 @@ from fedsim.hosting.console import plain_console
 from fedsim.methods.base import Turn
 from fedsim.methods.registry import build_method
 from fedsim.methods.resolving import resolve_settings
+from fedsim.tasks.checks import TASKS
 from fedsim.tensors import Shapes
 from sites.cache.folder import cache_folder
+from sites.client import releases
 from sites.client.kit import FILE_NAME, Kit
 from sites.client.site import Site
 from sites.node.connection import Connection
 from sites.node.sent import shape_lines
-
-_SCORES: dict[str, tuple[type[protocol.Header], type[protocol.Header]]] = {
-    "classification": (protocol.CalibrationSums, protocol.Evaluation),
-    "segmentation": (protocol.MaskValidation, protocol.MaskEvaluation),
-}
 
 
 def rehearse(kit: Kit) -> None:
@@ -47,33 +45,34 @@ def _what_would_leave(kit: Kit) -> list[str]:
     except InputError as error:
         error.add_note(f"At a site, name the folder under [models] in {kit.folder / FILE_NAME}.")
         raise
+    settings = resolve_settings(values)
     request = protocol.Describe(run=f"dry-run-{secrets.token_hex(4)}", settings=values, data={})
     try:
-        header, _ = Site(kit.site, cache, kit.device, request).describe(request, {})
+        header = Site(kit, request, settings).answer({}).header
     finally:
         shutil.rmtree(cache / "runs" / request.run, ignore_errors=True)
-    site, settings = protocol.Description.model_validate(header), resolve_settings(values)
+    site = protocol.Description.model_validate(header)
     for refusal in refusals({site.site: site}, settings, complete=False):
         raise InputError(refusal.text)
     method = build_method(settings, site.software.shape)
     scope = protocol.Scope(sites=[site.site], groups=[site.site], classes=site.taught)
     counts = [site.train[label] for label in site.taught]
+    turn = Turn(site.site, 1, 1, site.taught, counts, site.training_cases, scope)
     first, last = (
-        method.reply_shapes(Turn(site.site, 1, n, site.taught, counts, site.training_cases, scope))
-        for n in (1, method.rounds)
+        releases.Training(method, replace(turn, round=n)).shapes() for n in (1, method.rounds)
     )
     lines = [f"In a run of the method '{settings.method}', this would leave.", "", "At the start:"]
     lines += [
         f"  {name}: {json.dumps(value, ensure_ascii=False)}"
         for name, value in site.model_dump(mode="json").items()
     ]
-    if site.software.clip:
-        width = 2 * site.software.shape.width + site.software.clip.width
-        lines += _tensors("For zero-shot use", {"means": (1, width), "scatter": (width, width)})
+    if clip := site.software.clip:
+        lines += _tensors("For zero-shot use", releases.AlignmentSums(method.shape, clip).shapes())
     lines += _tensors(f"In each of {method.rounds} rounds, mean losses and", first)
     lines += _tensors("With the last round also", {k: last[k] for k in last if k not in first})
-    for split, reply in zip(("validation", "test"), _SCORES[settings.task], strict=True):
-        lines += [f"After each stage, sums over the {split} cases: {', '.join(reply.model_fields)}"]
+    for split, release in (("validation", releases.ValidationSums), ("test", releases.TestCounts)):
+        fields = release(TASKS[settings.task]).header_type().model_fields
+        lines += [f"After each stage, sums over the {split} cases: {', '.join(fields)}"]
     if site.subgroups:
         lines += [f"Also by each common value of these columns: {', '.join(site.subgroups)}"]
     if withheld := sorted(site.train.keys() - site.taught):

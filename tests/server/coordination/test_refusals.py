@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from flwr.app import Error, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 
 import fedsim
 from fedsim.errors import InputError, RunError
+from fedsim.protocol import Calibrate, Describe, Evaluate, Train
 from server.reporting.reports import build_report
 from server.store.workspace import Workspace
 from server.transport.local_grid import LocalGrid
+from sites.client import outbox
 from sites.client.site import Site
 from tests.helpers import outcome
 
@@ -25,36 +27,44 @@ def field(name, change):
 
 
 def spoil(patch, step, change):
-    """Change what the site `east` replies at `step`: in its last round, or in its own stage."""
-    honest = getattr(Site, step)
+    """Change what the site `east` replies at `step`: in its last round, or in its own stage.
 
-    def answer(site, request, tensors):
-        reply = honest(site, request, tensors)
+    It goes round its outbox, which would hold much of this back.
+    """
+    honest = outbox.send
+
+    def send(host, reply, request, asked):
         now = getattr(request, "stage", 2) == 2 and getattr(request, "round", 3) == 3
-        return change(*reply) if site._spec.name == "east" and now else reply
+        if not (host.site.name == "east" and isinstance(request, step) and now):
+            return honest(host, reply, request, asked)
+        header, tensors = change(reply.header, reply.tensors)
+        text = ConfigRecord({"json": header.model_dump_json()})
+        return Message(
+            RecordDict({"header": text, "tensors": ArrayRecord(tensors)}), reply_to=asked
+        )
 
-    patch.setattr(Site, step, answer)
+    patch.setattr(outbox, "send", send)
 
 
 BAD_REPLIES = [
-    ("train", tensor("adapter.B", lambda t: t * torch.nan), "not finite"),
-    ("train", tensor("head.means", lambda t: t + torch.inf), "not finite"),
-    ("train", tensor("adapter.A", lambda t: t[:1]), "has shape"),
-    ("train", tensor("adapter.A", lambda t: t.half()), "float16"),
-    ("train", tensor("adapter.A", lambda t: t + 1e9), "blown up"),
-    ("train", tensor("prototypes", torch.zeros_like), "prototypes"),
-    ("train", tensor("router.scatter", torch.neg), "router statistics"),
-    ("train", tensor("image", lambda _: torch.ones(3)), "not asked for"),
-    ("train", lambda header, _: (header, {}), "lacks the tensors"),
-    ("train", field("cases", lambda _: 0), "cases is not valid"),
-    ("train", field("cases", lambda n: n + 1), "training cases"),
-    ("train", field("figures", lambda _: {"loss": float("nan")}), "figures is not valid"),
-    ("calibrate", field("log_loss", lambda rows: rows[1:]), "one column for each class"),
-    ("calibrate", field("cases", lambda ns: [n + 1 for n in ns]), "validation cases"),
-    ("evaluate", field("confusion", lambda _: {}), "test cases"),
-    ("evaluate", field("rankings", lambda _: {}), "histograms"),
-    ("evaluate", field("draws", lambda _: {}), "draws of patients"),
-    ("evaluate", field("routed", lambda r: {"elsewhere": sum(r.values())}), "does not know"),
+    (Train, tensor("adapter.B", lambda t: t * torch.nan), "not finite"),
+    (Train, tensor("head.means", lambda t: t + torch.inf), "not finite"),
+    (Train, tensor("adapter.A", lambda t: t[:1]), "has shape"),
+    (Train, tensor("adapter.A", lambda t: t.half()), "float16"),
+    (Train, tensor("adapter.A", lambda t: t + 1e9), "blown up"),
+    (Train, tensor("prototypes", torch.zeros_like), "prototypes"),
+    (Train, tensor("router.scatter", torch.neg), "router statistics"),
+    (Train, tensor("image", lambda _: torch.ones(3)), "not asked for"),
+    (Train, lambda header, _: (header, {}), "lacks the tensors"),
+    (Train, field("cases", lambda _: 0), "cases is not valid"),
+    (Train, field("cases", lambda n: n + 1), "training cases"),
+    (Train, field("figures", lambda _: {"loss": float("nan")}), "figures is not valid"),
+    (Calibrate, field("log_loss", lambda rows: rows[1:]), "one column for each class"),
+    (Calibrate, field("cases", lambda ns: [n + 1 for n in ns]), "validation cases"),
+    (Evaluate, field("confusion", lambda _: {}), "test cases"),
+    (Evaluate, field("rankings", lambda _: {}), "histograms"),
+    (Evaluate, field("draws", lambda _: {}), "draws of patients"),
+    (Evaluate, field("routed", lambda r: {"elsewhere": sum(r.values())}), "does not know"),
 ]
 
 
@@ -88,16 +98,18 @@ def test_a_reply_without_content(simulate, federation, monkeypatch, content, mes
 
 def test_a_site_with_other_weights_is_refused(simulate, federation, monkeypatch):
     other = field("software", lambda software: software.model_copy(update={"weights": "0" * 64}))
-    spoil(monkeypatch, "describe", other)
+    spoil(monkeypatch, Describe, other)
     with pytest.raises(InputError, match="backbone weights at east"):
         simulate(federation)
 
 
 def test_an_unexpected_error_is_shown_but_not_stored(simulate, federation, workspace, monkeypatch):
-    def crash(*_):
-        raise ZeroDivisionError("at patient MARKER")
+    def crash(site, request, tensors, honest=Site.train):
+        if request.stage == 2:
+            raise ZeroDivisionError("at patient MARKER")
+        return honest(site, request, tensors)
 
-    spoil(monkeypatch, "train", crash)
+    monkeypatch.setattr(Site, "train", crash)
     with pytest.raises(RunError, match="'east' met an unexpected error") as failure:
         simulate(federation)
     assert "MARKER" in failure.value.__notes__[0]

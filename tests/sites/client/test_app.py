@@ -1,15 +1,10 @@
-"""A deployed site's ClientApp, given messages directly: what it refuses, and what it records."""
+"""A deployed site's ClientApp, given messages directly: what it allows and what it refuses."""
 
-import hashlib
-import json
 import os
-import tomllib
 
 import numpy as np
 import pytest
-import tomli_w
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
+from flwr.app import Array
 
 from fedsim import protocol
 from fedsim.admission import check_federation
@@ -17,80 +12,11 @@ from fedsim.errors import InputError
 from fedsim.hosting import wire
 from fedsim.settings.sections import Settings
 from server.deploy.setup.deployment import Deployment
-from sites.client import app, ledger
+from sites.client import ledger
 from sites.client.kit import Kit
-from sites.client.site import Site, release_backbone
-from tests.helpers import free_port, set_flags
-
-
-@pytest.fixture
-def kit(command, federation, tiny, tmp_path):
-    address = f"127.0.0.1:{free_port()}"
-    command(
-        "deploy", "init", "server", "--data", federation, "--address", address, *set_flags(tiny)
-    )
-    command("site", "key", "server/kits/north")
-    yield tmp_path / "server" / "kits" / "north"
-    release_backbone()
-
-
-def configure(kit, change):
-    table = tomllib.loads((kit / "site.toml").read_text(encoding="utf-8"))
-    change(table)
-    (kit / "site.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
-
-
-def ask(kit, header, arrays=None, kind="query.describe", answer=app.app):
-    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-    records = {"header": ConfigRecord({"json": header}), "tensors": ArrayRecord(arrays or {})}
-    context = Context(1, 2, {"kit": str(kit), "device": "cpu"}, RecordDict(), {})
-    return answer(Message(RecordDict(records), 2, kind), context)
-
-
-def describe(settings):
-    return protocol.Describe(run="one", settings=settings, data={}).model_dump_json()
-
-
-def said(reply):
-    (record,) = reply.content.config_records.values()
-    return json.loads(record["json"])
-
-
-def test_the_ledger_holds_what_was_sent(kit, tiny, command, monkeypatch):
-    honest = Site.describe
-    monkeypatch.setattr(Site, "describe", lambda site, r, t: (honest(site, r, t)[0], dict(t)))
-    values = Array(np.arange(6, dtype=np.float32).reshape(2, 3))
-    reply = ask(kit, describe(tiny), {"echo": values})
-
-    (entry,) = json.loads(command("site", "ledger", kit, "--json").out)
-    text = reply.content["header"]["json"].encode()
-    assert (entry["kind"], entry["run"], entry["header"]) == ("query.describe", "one", said(reply))
-    assert entry["tensors"] == {"echo": {"shape": [2, 3], "dtype": "float32", "bytes": 152}}
-    assert entry["sha256"] == hashlib.sha256(text + values.data).hexdigest()
-    assert "echo [2, 3]" in command("site", "ledger", kit).out
-    assert "echo [2, 3]" in command("site", "ledger", kit, "--run", "one").out
-    mistyped = command("site", "ledger", kit, "--run", "onne")
-    assert (mistyped.code, "Did you mean 'one'" in mistyped.err) == (2, True)
-
-
-def test_a_line_cut_short_spoils_no_other(kit, tiny, command):
-    (kit / ledger.FILE_NAME).write_text('{"format": 1, "ti')
-    ask(kit, describe(tiny))
-    shown = command("site", "ledger", kit, "--json")
-    assert [entry["kind"] for entry in json.loads(shown.out)] == ["query.describe"]
-    assert "Line 1" in shown.err
-
-
-def test_nothing_leaves_that_the_ledger_cannot_record(kit, tiny):
-    (kit / ledger.FILE_NAME).mkdir()
-    reply = ask(kit, describe(tiny))
-    assert not reply.has_content()
-    assert not reply.error.reason
-
-
-def test_a_crash_is_reported_and_recorded(kit, tiny):
-    assert said(ask(kit, describe(tiny), answer=app.report_crash))["code"] == "internal"
-    assert [entry.kind for entry in ledger.read(kit)] == ["failure"]
+from sites.client.site import Site
+from tests.helpers import set_flags
+from tests.sites.client.asking import ask, configure, describe, said
 
 
 @pytest.mark.parametrize("key", ["backbone.name", "zero_shot.model", "zero_shot.weights", "method"])
@@ -120,8 +46,8 @@ def test_a_sites_file_of_clip_weights_gets_the_activation_of_the_tag(kit, tiny):
     configure(kit, lambda table: table["models"].update(listed))
     for tag, name in (("openai", "ViT-B-32-quickgelu"), ("laion2b_s34b_b79k", "ViT-B-32")):
         asked = tiny | {"zero_shot.model": "ViT-B-32", "zero_shot.weights": tag}
-        used = Kit.open({"kit": kit}).localise(asked)
-        assert (used["zero_shot.model"], used["zero_shot.weights"]) == (name, str(kit / "clip.pt"))
+        used = Kit.open({"kit": kit}).resolve(asked).zero_shot
+        assert (used.model, used.weights) == (name, str(kit / "clip.pt"))
 
 
 def test_a_method_file_runs_only_once_the_site_has_listed_it(command, federation, tiny, tmp_path):

@@ -1,0 +1,105 @@
+"""The one way out of a site. Nothing else there builds a message."""
+
+import hashlib
+import json
+import logging
+from datetime import UTC, datetime
+
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
+
+from fedsim import protocol
+from fedsim.errors import InputError
+from fedsim.hosting.wire import checked_size
+from sites.client import ledger
+from sites.client.kit import Host, Kit
+from sites.client.releases import Failure, Reply
+
+_log = logging.getLogger("sites")
+
+
+class HeldBackError(InputError):
+    """A reply is not what its release declares, as when a user's own method has a mistake."""
+
+
+class NotFiniteError(HeldBackError, FloatingPointError):
+    """To the server, it is a run that has diverged."""
+
+
+def send(host: Host, reply: Reply, request: protocol.Request | None, asked: Message) -> Message:
+    """The message that answers `asked`, checked, and at a deployed site entered in the ledger.
+
+    Raises HeldBackError before anything is entered. `request` is None if it could not be read.
+    """
+    try:
+        answered = _answered(reply, request)
+        text, arrays = _packed(reply)
+        size = checked_size(text, arrays.count_bytes())
+    except ValueError as error:
+        finite = all(tensor.isfinite().all() for tensor in reply.tensors.values())
+        raise (HeldBackError if finite else NotFiniteError)(
+            f"The reply of site '{host.site.name}' was held back: {error}. Nothing of it has left. "
+            "If the method is your own, hold what its train returns against its reply_shapes."
+        ) from error
+    if isinstance(host, Kit):
+        try:
+            _record(host, answered, request, text, arrays, size)
+        except OSError as error:
+            _log.error("%s", error)
+            return silence(asked)
+    name = "failure" if isinstance(reply.release, Failure) else "header"
+    content = RecordDict({name: ConfigRecord({"json": text}), "tensors": arrays})
+    return Message(content, reply_to=asked)
+
+
+def silence(asked: Message) -> Message:
+    """Without its kit or its ledger, a site says nothing at all."""
+    return Message(Error(0), reply_to=asked)
+
+
+def _answered(reply: Reply, request: protocol.Request | None) -> str:
+    """The kind of request that it answers, or "failure"."""
+    if isinstance(reply.release, Failure):
+        return "failure"
+    if not isinstance(request, reply.release.answers):
+        raise ValueError(f"nobody asked for its {type(reply.release).__name__}")
+    return request.kind
+
+
+def _packed(reply: Reply) -> tuple[str, ArrayRecord]:
+    """Raises ValueError for all that its release does not declare."""
+    release, header, tensors = reply
+    if type(header) is not (declared := release.header_type()):
+        raise ValueError(f"its header is {type(header).__name__} in place of {declared.__name__}")
+    text = header.model_dump_json()
+    declared.model_validate_json(text)  # A header that was copied with changes was never validated.
+    if (shapes := release.shapes()) or tensors:
+        from fedsim.tensors import check_tensors  # It loads torch.
+
+        check_tensors(tensors, shapes)
+    return text, ArrayRecord(tensors)
+
+
+def _record(
+    kit: Kit, kind: str, request: protocol.Request | None, text: str, arrays: ArrayRecord, size: int
+) -> None:
+    """Enter in the ledger the very bytes that are about to leave."""
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].data)
+    entry = ledger.Entry(
+        time=datetime.now(UTC),
+        server=kit.server,
+        kind=kind,
+        run=request.run if request else None,
+        stage=getattr(request, "stage", None),
+        round=getattr(request, "round", None),
+        header=json.loads(text),
+        tensors={
+            name: ledger.SentTensor(shape=[*array.shape], dtype=array.dtype, bytes=len(array.data))
+            for name, array in arrays.items()
+        },
+        bytes=size,
+        sha256=digest.hexdigest(),
+    )
+    ledger.append(kit.folder, entry)
+    _log.info("Sending %s: %d bytes.", kind, size)
