@@ -1,26 +1,17 @@
-"""The `fedsim deploy` commands."""
+"""`fedsim deploy`: the commands of whoever runs the server."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
-from fedsim.cli.options import JsonOption
+from fedsim.cli.options import FederationArgument, JsonOption, gather, set_option
 from fedsim.errors import InputError
 
-app = Typer(
-    help="Run a federation in containers, or across real hospitals.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
-
-FolderArgument = Annotated[Path, Argument(metavar="DIR", help="The deployment's folder.")]
-SiteArgument = Annotated[str, Argument(metavar="SITE", help="The site's name.")]
-SetOption = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="A setting for every run. Repeatable."),
-]
-KeysOption = Annotated[
+_Folder = Annotated[Path, Argument(metavar="DIR", help="The deployment's folder.")]
+_Site = Annotated[str, Argument(metavar="SITE", help="The site's name.")]
+_Set = Annotated[list[str] | None, set_option("A setting for every run.")]
+_OwnKeys = Annotated[
     bool,
     Option(
         "--own-keys/--make-keys",
@@ -29,25 +20,20 @@ KeysOption = Annotated[
 ]
 
 
-@app.command()
 def compose(
-    data: Annotated[
-        Path, Argument(metavar="DIR", help="A federation: one sub-folder for each site.")
-    ],
+    data: FederationArgument,
     to: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("fedsim-compose"),
-    assignments: SetOption = None,
+    assignments: _Set = None,
 ) -> None:
     """Write a Docker Compose project, with one container for each site."""
     from server.deploy.setup.compose import write_project
-    from server.planning.options import Options
     from server.reporting.wording import quote
 
-    plan = write_project(Options(data=_outside(data, to), values=_settings(assignments)), to)
+    plan = write_project(gather(assignments, data=_outside(data, to)), to)
     print(f"Wrote {to} for {len(plan.specs)} sites. Start it with:")
     print(f"  {quote('docker', 'compose', '-f', str(to / 'compose.yaml'), 'up', '--build')}")
 
 
-@app.command()
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder for the deployment.")],
     address: Annotated[str, Option(metavar="HOST:PORT", help="What the hospitals will dial.")],
@@ -61,8 +47,8 @@ def init(
             help="In place of --site: check a federation, and take its sites and settings.",
         ),
     ] = None,
-    assignments: SetOption = None,
-    own_keys: KeysOption = True,
+    assignments: _Set = None,
+    own_keys: _OwnKeys = True,
     control_port: Annotated[
         int, Option(min=1, max=65535, metavar="N", help="The SuperLink's port, on loopback.")
     ] = 8000,
@@ -70,17 +56,16 @@ def init(
     """Write the server's certificates, and a kit for each hospital."""
     from server.deploy.setup.enrolment import initialise
     from server.deploy.setup.plan import Plan
-    from server.planning.options import Options
     from server.reporting.wording import fedsim_command
 
     if bool(sites) == bool(data):
         raise InputError("Name the hospitals either with --site, once for each, or with --data.")
+    options = gather(assignments, data=data and _outside(data, folder))
     if data:
-        options = Options(data=_outside(data, folder), values=_settings(assignments))
         plan = Plan.of_federation(options)
         plan.check_data(options)
     else:
-        plan = Plan.of_names(folder.resolve().name, sites or [], _settings(assignments))
+        plan = Plan.of_names(folder.resolve().name, sites or [], options.values)
     kits = initialise(folder, plan, address, control_port, with_keys=not own_keys)
     for site, kit in kits.items():
         print(f"{site}: {kit}")
@@ -88,14 +73,13 @@ def init(
     print(f"Start the server with: {fedsim_command('deploy', 'serve', str(folder))}")
 
 
-@app.command()
 def add(
-    folder: FolderArgument,
-    site: SiteArgument,
+    folder: _Folder,
+    site: _Site,
     key: Annotated[
         Path | None, Option(metavar="FILE", help="What 'fedsim site key' printed at the site.")
     ] = None,
-    own_keys: KeysOption = True,
+    own_keys: _OwnKeys = True,
 ) -> None:
     """Let a site in, or change its key. A running server follows at once."""
     from server.deploy.setup.deployment import Deployment
@@ -112,8 +96,7 @@ def add(
         print(_how_to_enrol(folder, site))
 
 
-@app.command()
-def remove(folder: FolderArgument, site: SiteArgument) -> None:
+def remove(folder: _Folder, site: _Site) -> None:
     """Shut a site out. A running server follows at once."""
     from server.deploy.setup.deployment import Deployment
     from server.deploy.setup.enrolment import remove_site
@@ -122,9 +105,8 @@ def remove(folder: FolderArgument, site: SiteArgument) -> None:
     print(f"{site} is shut out. What it has sent stays in the workspace.")
 
 
-@app.command()
 def serve(
-    folder: FolderArgument,
+    folder: _Folder,
     listen: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Default: every interface, on the port that sites dial."),
@@ -139,8 +121,7 @@ def serve(
     service.serve(Deployment.open(folder), listen)
 
 
-@app.command()
-def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
+def status(folder: _Folder, as_json: JsonOption = False) -> None:
     """Show each site's key, and whether it is connected."""
     from fedsim.hosting.console import new_table, plain_console, print_json, print_whole
     from server.deploy.link.control import Control, ControlError
@@ -158,10 +139,8 @@ def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
         print_json({"sites": sites})
         return
     table = new_table(["site", "connected", "key"], [])
-    for site in sites:
-        table.add_row(
-            site, "yes" if site in online else "no", record.fingerprint(site) or "none yet"
-        )
+    for site, each in sites.items():
+        table.add_row(site, "yes" if site in online else "no", str(each["key"] or "none yet"))
     print_whole(plain_console(), table)
 
 
@@ -174,16 +153,6 @@ def _how_to_enrol(folder: Path, site: str) -> str:
         "Enter that with:\n"
         f"  {fedsim_command('deploy', 'add', str(folder), site, '--key', 'site.pub')}"
     )
-
-
-def _settings(assignments: list[str] | None) -> dict[str, Any]:
-    from fedsim.methods.own import anchor_method
-    from fedsim.settings.files import anchor_backbone, parse_assignment
-
-    values = anchor_backbone(dict(map(parse_assignment, assignments or [])), Path())
-    if isinstance(values.get("method"), str):
-        values["method"] = anchor_method(values["method"])
-    return values
 
 
 def _outside(data: Path, output: Path) -> Path:

@@ -1,22 +1,37 @@
-"""The commands that take a finished run further."""
+"""The commands that hand a model on, and use it."""
 
-import sys
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fedsim.cli.options import DeviceOption, JsonOption, WorkspaceOption
+from fedsim.cli.options import DeviceOption, RunArgument, WorkspaceOption
+from fedsim.errors import InputError
 
 if TYPE_CHECKING:
-    from server.planning.options import Options
+    from sites.inference.inputs import Input
+    from sites.inference.trained import TrainedModel
 
-RunArgument = Annotated[str | None, Argument(metavar="[RUN]", help="Default: the latest.")]
-_Data = Annotated[Path | None, Option(metavar="DIR", help="The federation, if it has moved.")]
-_Cache = Annotated[Path | None, Option(metavar="DIR", help="The sites' cache, if it has moved.")]
-_Superlink = Annotated[str | None, Option(metavar="ADDR", help="The SuperLink, if it has moved.")]
+_Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that 'fedsim export' wrote.")]
+_Backbone = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The backbone's weights, if they are not where the run had them."),
+]
+_Files = Annotated[list[Path], Argument(metavar="FILE...", help="Images, volumes or folders.")]
+_Series = Annotated[
+    list[str] | None,
+    Option(metavar="TEXT", help="The DICOM series to read, in place of the model's own rule."),
+]
+_CtWindow = Annotated[
+    bool | None,
+    Option(
+        "--ct-window/--no-ct-window",
+        help="For a model that does not record it: whether it learnt from CT in DICOM files.",
+        show_default=False,
+    ),
+]
+_Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
+_Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
 
 
 def export(
@@ -37,78 +52,142 @@ def export(
     print(f"To use it: {fedsim_command('predict', str(to))} FILE...")
 
 
-def join(
-    site: Annotated[str, Argument(metavar="SITE", help="The newcomer's name, or its folder.")],
-    run_id: RunArgument = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="positive, negative, skip_bad_files or image.modality. Repeatable.",
-        ),
+def predict(
+    folder: _Model,
+    files: _Files,
+    masks: Annotated[
+        Path | None, Option(metavar="DIR", help="Segmentation: write each image's mask here.")
     ] = None,
-    data: _Data = None,
+    attention: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each image under its attention map here.")
+    ] = None,
+    series: _Series = None,
+    ct_window: _CtWindow = None,
+    backbone: _Backbone = None,
     device: DeviceOption = "auto",
-    workspace: WorkspaceOption = None,
-    cache: _Cache = None,
-    superlink: _Superlink = None,
-    as_json: JsonOption = False,
+    as_json: _Json = False,
+    as_csv: _Csv = False,
 ) -> None:
-    """Add a site to a finished run, as a new run. Only the newcomer trains."""
-    from server.runs import membership
-    from server.store.workspace import Workspace
-    from server.terminal.running import show_run
+    """Classify or segment images with an exported model."""
+    from fedsim.hosting.console import note, tracked
+    from sites.inference.predict.rows import predicted_rows
+    from sites.inference.trained import TrainedModel
 
-    store, places = Workspace(workspace), _places(data, cache, superlink, assignments or [])
-    show_run(store, partial(membership.join, store, run_id, site, places, device), as_json=as_json)
+    style = _style(as_json, as_csv)
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    inputs = _find(model, files, series)
+    rows = list(tracked(predicted_rows(model, inputs, masks, attention), len(inputs)))
+    if model.segments and not masks:
+        note("To get the masks themselves, give --masks DIR.")
+    for kind, written in (("Masks", masks), ("Attention maps", attention)):
+        if written and not all(row["error"] for row in rows):
+            note(f"{kind} are in {written}.")
+    _finish(rows, style)
 
 
-def withdraw(
-    site: Annotated[str, Argument(metavar="SITE", help="The name of the site that leaves.")],
-    run_id: RunArgument = None,
-    retrain: Annotated[
-        bool, Option(help="Repeat the later stages, so that nothing inherited from it remains.")
-    ] = True,
-    data: _Data = None,
+def zero_shot(
+    folder: _Model,
+    files: _Files,
+    prompts: Annotated[
+        list[str], Option("--prompt", metavar="TEXT", help="Describes one class. Give two or more.")
+    ],
+    clip: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="CLIP's folder or checkpoint, if not where the run had it."),
+    ] = None,
+    series: _Series = None,
+    ct_window: _CtWindow = None,
+    backbone: _Backbone = None,
     device: DeviceOption = "auto",
-    workspace: WorkspaceOption = None,
-    cache: _Cache = None,
-    superlink: _Superlink = None,
-    as_json: JsonOption = False,
+    as_json: _Json = False,
+    as_csv: _Csv = False,
 ) -> None:
-    """Take a site out of a finished run, as a new run."""
-    from server.reporting.wording import command_line
-    from server.runs import membership
-    from server.store.workspace import Workspace
-    from server.terminal.running import show_run
+    """Classify images by text prompts, through CLIP."""
+    from fedsim.hosting.console import tracked
+    from sites.inference.predict.rows import zero_shot_rows
+    from sites.inference.trained import TrainedModel
+    from sites.inference.zero_shot import Prompts
 
-    store, places = Workspace(workspace), _places(data, cache, superlink)
-    leave = partial(membership.withdraw, store, run_id, site, places, device, retrain=retrain)
-    report = show_run(store, leave, as_json=as_json)
-    note = partial(print, file=sys.stderr)
-    if heirs := report["change"]["traces"].get(site):
-        again = command_line(store, "withdraw", site, report["run"])
-        note(f"\nTo train {', '.join(heirs)} again without what came from {site}: {again}")
-    if holders := membership.runs_holding(store, site, besides=report["run"]):
-        note(f"\nThese other runs still hold what {site} sent or taught. To remove them:")
-        for holder in holders:
-            note(f"  {command_line(store, 'runs', 'delete', holder)}")
+    style = _style(as_json, as_csv)
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    inputs = _find(model, files, series)
+    rows = zero_shot_rows(model, inputs, Prompts(model, prompts, clip))
+    _finish(list(tracked(rows, len(inputs))), style)
 
 
-def _places(
-    data: Path | None, cache: Path | None, superlink: str | None, assignments: Sequence[str] = ()
-) -> "Options":
-    from fedsim.settings.files import parse_assignment
-    from server.planning.options import Options
+def evaluate(
+    folder: _Model,
+    data: Annotated[
+        Path, Argument(metavar="DIR", help="Your labelled images, laid out as a site.")
+    ],
+    to: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("evaluation.html"),
+    positive: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS", help="A class that the model lacks, and screening should flag."),
+    ] = None,
+    negative: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS", help="A class that it lacks, and screening should not flag."),
+    ] = None,
+    skip_bad_files: Annotated[
+        bool, Option("--skip-bad-files", help="Leave out the cases that get no answer.")
+    ] = False,
+    series: Annotated[
+        str | None, Option(metavar="TEXT", help="The DICOM series, in place of the model's rule.")
+    ] = None,
+    ct_window: _CtWindow = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="The sites' cache, if the run had another.")
+    ] = None,
+    backbone: _Backbone = None,
+    device: DeviceOption = "auto",
+    as_json: _Json = False,
+) -> None:
+    """Score an exported model on your own labelled data. Nothing is sent."""
+    from fedsim.hosting.console import note, show, tracked
+    from sites.inference.evaluate import evaluation
+    from sites.inference.evaluate.own_data import Choices
+    from sites.inference.evaluate.page import check_place, write_page
+    from sites.inference.printing import print_evaluation
+    from sites.inference.trained import TrainedModel
 
-    return Options.gather(
-        data=data,
-        demo=None,
-        preset=None,
-        config=None,
-        settings=dict(map(parse_assignment, assignments)),
-        flags={},
-        cache=cache,
-        superlink=superlink,
-    )
+    check_place(to)
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    choices = Choices(positive or [], negative or [], skip_bad_files, series, cache)
+    result = evaluation.evaluate(model, data, choices, lambda cases: tracked(cases, len(cases)))
+    kept = write_page(to, result)
+    show(result, print_evaluation, as_json=as_json)
+    note(f"The page is in {to}." + (f" The one that was there is kept as {kept}." if kept else ""))
+
+
+def _style(as_json: bool, as_csv: bool) -> str:
+    if as_json and as_csv:
+        raise InputError("Give --json or --csv, not both.")
+    return "json" if as_json else "csv" if as_csv else "table"
+
+
+def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) -> "list[Input]":
+    from fedsim.hosting.console import note
+    from sites.inference.inputs import find_inputs
+    from sites.inference.series import SeriesRule
+
+    rule = SeriesRule.of(model.manifest, series or ())
+    inputs = find_inputs(files, rule, volumes=model.manifest.is_volume)
+    for text in inputs.notes:
+        note(text)
+    return inputs.found
+
+
+def _finish(rows: list[dict[str, Any]], style: str) -> None:
+    from fedsim.hosting.console import print_csv, print_json
+    from sites.inference.printing import flat_rows, print_rows
+
+    if style == "json":
+        print_json(rows)
+    elif style == "csv":
+        print_csv(*flat_rows(rows))
+    else:
+        print_rows(rows)
+    if errors := [row["error"] for row in rows if row["error"]]:
+        count = [f"No answer for {len(errors)} of {len(rows)} images."] if rows[1:] else []
+        raise InputError("\n".join([*count, *dict.fromkeys(errors)]))

@@ -1,30 +1,27 @@
-"""The `fedsim site` commands."""
+"""`fedsim site`: the commands of one hospital."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
-app = Typer(help="Join a federation as one hospital.", no_args_is_help=True, rich_markup_mode=None)
+from fedsim.cli.options import DEVICE
+from fedsim.errors import InputError, suggest
 
-KitArgument = Annotated[
+_Kit = Annotated[
     Path, Argument(metavar="KIT", help="The folder that the server's operator sent you.")
 ]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON, with every value.")]
 
 
-@app.command()
 def serve(
-    kit: KitArgument,
+    kit: _Kit,
     data: Annotated[
         Path | None, Option(metavar="DIR", help="This site's images. Default: as in site.toml.")
     ] = None,
     cache: Annotated[
         Path | None, Option(metavar="DIR", help="Where features are kept. It is patient data.")
     ] = None,
-    device: Annotated[
-        str | None, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
-    ] = None,
+    device: Annotated[str | None, DEVICE] = None,
     wait: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long to try to join at first.")
     ] = 60,
@@ -54,17 +51,13 @@ def serve(
             Service(opened, config).run(wait)
 
 
-@app.command()
 def ledger(
-    kit: KitArgument,
+    kit: _Kit,
     run: Annotated[str | None, Option("--run", metavar="RUN", help="Only this run.")] = None,
-    as_json: JsonOption = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every value.")] = False,
 ) -> None:
     """Show everything that this site has sent."""
-    import sys
-
-    from fedsim.errors import InputError, suggest
-    from fedsim.hosting.console import print_json
+    from fedsim.hosting.console import note, print_json
     from sites.client.kit import kit_folder
     from sites.client.ledger import read
     from sites.node.sent import print_ledger
@@ -72,7 +65,7 @@ def ledger(
     entries = []
     for entry in read(kit_folder(kit)):
         if isinstance(entry, int):
-            print(f"Line {entry} of the ledger is cut short or damaged.", file=sys.stderr)
+            note(f"Line {entry} of the ledger is cut short or damaged.")
         else:
             entries.append(entry)
     if run is not None and entries:
@@ -86,21 +79,19 @@ def ledger(
         print_ledger(entries)
 
 
-@app.command()
 def key(
-    kit: KitArgument,
+    kit: _Kit,
     replace: Annotated[bool, Option("--replace", help="Discard the key that is there.")] = False,
 ) -> None:
     """Print the public half of this site's key, making a key if it has none."""
-    import sys
-
     from fedsim.hosting import keys
+    from fedsim.hosting.console import note
     from sites.client.kit import KEY_NAME, kit_folder
 
     kit = kit_folder(kit)
     if replace or not (kit / KEY_NAME).exists():
         keys.create_key(kit / KEY_NAME)
-        print(f"Made {kit / KEY_NAME}. It never leaves this machine.", file=sys.stderr)
+        note(f"Made {kit / KEY_NAME}. It never leaves this machine.")
     public = keys.read_private_key(kit / KEY_NAME).public_key()
-    print(f"The public half, {keys.key_fingerprint(public)}, is for the server:", file=sys.stderr)
+    note(f"The public half, {keys.key_fingerprint(public)}, is for the server:")
     print(keys.public_line(public))

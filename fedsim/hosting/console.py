@@ -1,10 +1,19 @@
-"""Print users' text as text, and tables with every digit."""
+"""Results go to stdout, and all else to stderr. Users' text stays text, and tables stay whole."""
 
 import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from fedsim.io.spreadsheets import to_csv
+
+_Item = TypeVar("_Item")
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -14,6 +23,44 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    print(to_csv(header, rows).replace("\r\n", "\n"), end="")  # stdout adds its own line ends.
+
+
+def show(result: object, for_people: Callable[..., None], *more: object, as_json: bool) -> None:
+    """As JSON, or else by `for_people(result, *more)`."""
+    if as_json:
+        print_json(result)
+    else:
+        for_people(result, *more)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def confirmed(question: str) -> bool:
+    print(question, "[y/N]", end=" ", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Gives the function that changes its text. Only a terminal shows it."""
+    with plain_console(stderr=True).status("") as status:
+        yield lambda text: status.update(Text(text))
+
+
+def tracked(items: Iterable[_Item], total: int) -> Iterable[_Item]:
+    """With a bar, where stderr is a terminal."""
+    from rich.progress import track
+
+    console = plain_console(stderr=True)
+    if console.is_terminal:
+        return track(items, "Reading", total, console=console, transient=True)
+    return items
 
 
 def new_table(words: list[str], numbers: list[str]) -> Table:

@@ -36,6 +36,15 @@ class Request:
     varied: Sequence[str]
     seeds: str | None
     folds: int | None
+    score: str | None
+    validation: bool
+
+    def __post_init__(self) -> None:
+        if not any((self.study, self.methods, self.orders, self.varied, self.seeds, self.folds)):
+            raise InputError(
+                "Say what to compare, as in --methods routed,local, --vary train.epochs=2,6 "
+                "or --study baselines."
+            )
 
 
 class Row(NamedTuple):

@@ -36,6 +36,11 @@ class Job:
             f", fold {split.fold}" if split.folds else ""
         )
 
+    def as_json(self) -> dict[str, Any]:
+        state = "finished" if self.finished else "stopped" if self.run else "new"
+        settings = self.settings.model_dump(mode="json")
+        return {"row": self.row, "state": state, "run": self.run, "settings": settings}
+
 
 def plan_jobs(
     rows: Sequence[Row], options: Options, federation: Embedded, workspace: Workspace, device: str

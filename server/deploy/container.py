@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fedsim.cli.exits import new_app, run_to_exit
+from fedsim.cli import training
+from fedsim.cli.program import group, run_to_exit
 from fedsim.fingerprints import fingerprint
 from fedsim.io.files import write_atomically
 from fedsim.methods.resolving import resolve_settings
@@ -15,15 +16,11 @@ from server.deploy.setup.deployment import CONTROL_PORT, Deployment
 from server.deploy.setup.enrolment import create
 from server.deploy.setup.plan import Plan
 from server.planning.options import Options
-from server.run import run as run_command
 from server.store.workspace import Workspace
 
 _SERVER, _SITES = Path("/server"), Path("/sites")
 
-app = new_app()
 
-
-@app.command()
 def prepare(source: str) -> None:
     """`source` is a plan's file or a demo's name. What was prepared for it before is kept."""
     written = Path(source).read_text(encoding="utf-8") if source.endswith(".json") else None
@@ -44,13 +41,12 @@ def prepare(source: str) -> None:
     write_atomically(stamp, datetime.now(UTC).isoformat().encode())
 
 
-@app.command()
 def run() -> None:
     """Start a run, unless there has been one since `prepare`. Resuming a finished one prints it."""
     (stamp,), workspace = _SERVER.glob("prepared-*"), Workspace()
     prepared = datetime.fromisoformat(stamp.read_text(encoding="ascii"))
     resume = bool(workspace.run_ids()) and workspace.load(workspace.find(None)).created > prepared
-    run_command(superlink=str(_SERVER), resume=resume)
+    training.run(superlink=str(_SERVER), resume=resume)
 
 
 def _generate(demo: str) -> Plan:
@@ -77,4 +73,4 @@ def _download(plan: Plan) -> None:
 
 
 if __name__ == "__main__":
-    run_to_exit(app)
+    run_to_exit(group({"prepare": prepare, "run": run}))

@@ -8,8 +8,7 @@ from fedsim.methods.registry import method_name
 from fedsim.statistics.familiarity import THRESHOLD
 from server.planning.lineage import origin
 from server.reporting.reports import Report
-from server.reporting.wording import fold_name
-from server.terminal.details import with_interval
+from server.reporting.wording import fold_name, with_interval
 
 _SCORES = {
     "classification": {

@@ -23,6 +23,12 @@ def percent(score: float | None) -> str:
     return "-" if score is None else f"{100 * score:z.1f}"
 
 
+def with_interval(scores: Mapping[str, Any], key: str) -> str:
+    interval = scores["intervals"].get(key)
+    bounds = f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else ""
+    return percent(scores[key]) + bounds
+
+
 def federation_title(report: Mapping[str, Any]) -> str:
     name = report["federation"] or "Not begun"
     return f"{name} (synthetic data)" if report["synthetic"] else name

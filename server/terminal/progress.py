@@ -1,6 +1,6 @@
-"""A progress bar with the time left; or plain lines, where stderr is no terminal."""
+"""Show a run as it goes, then its report; or how to resume it, if it stops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Self
 
@@ -9,9 +9,14 @@ from rich.table import Column
 from rich.text import Text
 
 from fedsim.errors import first_few
-from fedsim.hosting.console import plain_console
+from fedsim.hosting.console import note, plain_console, show
 from fedsim.protocol import Description
+from server.errors import DivergedError
 from server.progress import Listener
+from server.reporting.reports import Report, build_report
+from server.reporting.wording import command_line
+from server.store.workspace import Workspace
+from server.terminal.tables import print_report
 
 
 class _TimeLeft(progress.ProgressColumn):
@@ -21,6 +26,8 @@ class _TimeLeft(progress.ProgressColumn):
 
 
 class ProgressDisplay(Listener):
+    """A progress bar with the time left; or plain lines, where stderr is no terminal."""
+
     def __init__(self) -> None:
         self.run_id: str | None = None
         self._console = plain_console(stderr=True)
@@ -75,3 +82,21 @@ class ProgressDisplay(Listener):
 
     def note(self, text: str) -> None:
         self._console.print(text)
+
+
+def show_run(store: Workspace, carry_out: Callable[[Listener], str], *, as_json: bool) -> Report:
+    """`carry_out` does the run and returns its id."""
+    display = ProgressDisplay()
+    try:
+        with display:
+            run_id = carry_out(display)
+    except BaseException as error:
+        if display.run_id in store.run_ids() and not isinstance(error, DivergedError):
+            hint = f"To resume: {command_line(store, 'run', '--resume', str(display.run_id))}"
+            if isinstance(error, KeyboardInterrupt):
+                note(f"Interrupted. {hint}")
+            error.add_note(f"Finished steps are kept. {hint}")
+        raise
+    report = build_report(store, run_id)
+    show(report, print_report, store, as_json=as_json)
+    return report

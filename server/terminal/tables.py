@@ -13,10 +13,16 @@ from server.errors import can_resume
 from server.planning.lineage import origin
 from server.reporting.reports import Report
 from server.reporting.scores import MAIN_SCORE
-from server.reporting.wording import by_image, command_line, federation_title, fold_name, percent
+from server.reporting.wording import (
+    by_image,
+    command_line,
+    federation_title,
+    fold_name,
+    percent,
+    with_interval,
+)
 from server.store.workspace import Workspace
-from server.terminal.changes import print_changes
-from server.terminal.details import print_details, with_interval
+from server.terminal.details import print_changes, print_details
 
 _WORDS = {"classification": "accuracy", "segmentation": "Dice"}
 _SECOND_SCORE = {

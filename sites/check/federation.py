@@ -12,9 +12,8 @@ from fedsim.protocol import Holdings
 from fedsim.settings.sections import Settings
 from sites.cache.folder import cache_folder
 from sites.catalogue.federation import FILE_NAME, Federation, read_federation
-from sites.check import across
+from sites.check.cautions import check_sites
 from sites.check.findings import Findings
-from sites.check.within import check_site
 from sites.gate import Problem, admit, examine
 
 # No backbone rules one of these out, so none is loaded or downloaded for them.
@@ -52,16 +51,13 @@ def check_federation(
         values = overruled(federation.settings, given) if given else values
     cache = cache_folder(cache)
     findings = _check(federation, values, progress, cache)
-    if "task" not in values and all(_has_only_masks(site.problems) for site in findings.sites):
+    only_masks = all(any(p.kind == "task" for p in site.problems) for site in findings.sites)
+    if only_masks and "task" not in values:
         findings = _check(federation, values | {"task": "segmentation"}, progress, cache)
         findings.needs.append("--task segmentation")
     for key in (key for key in given or () if key.startswith("absence.")):
         findings.problems.append(Problem("settings", idle_absence(key), stops=True))
     return findings
-
-
-def _has_only_masks(problems: list[Problem]) -> bool:
-    return any(problem.kind == "task" for problem in problems)
 
 
 def _check(
@@ -79,15 +75,11 @@ def _check(
         progress(spec.name)
         examined.append(examine(spec, settings))
     admission = admit(examined, settings, cache)
-    sites = {name: check_site(name, admission, settings) for name in admission.sites}
-    findings.sites = list(sites.values())
-    across.check_copies(findings.sites, admission.copies)
-    across.check_patients(findings.sites)
-    across.check_class_names(findings.sites)
+    findings.sites = check_sites(admission, settings)
     if settings.schedule == "chronological" and not federation.ordered and federation.sites[1:]:
         _check_dates(findings)
 
-    complete = not any(problem.stops for problem in findings.all_problems)
+    sites, complete = {site.spec.name: site for site in findings.sites}, not findings.errors
     holdings, ordered = admission.holdings, federation.ordered
     for refusal in refusals(holdings, settings, ordered=ordered, given=keys, complete=complete):
         for problems in [sites[name].problems for name in refusal.sites] or [findings.problems]:

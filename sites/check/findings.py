@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
+from fedsim.errors import InputError
 from sites.catalogue.case import Case
 from sites.catalogue.federation import SiteSpec
 from sites.gate import Examination, Problem
@@ -93,9 +94,18 @@ class Findings:
     def all_problems(self) -> list[Problem]:
         return [*self.problems, *(problem for site in self.sites for problem in site.problems)]
 
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.all_problems if problem.stops]
+
+    def raise_errors(self) -> None:
+        if errors := self.errors:
+            more = f" (The first of {len(errors)} errors.)" if errors[1:] else ""
+            raise InputError(errors[0].text + more)
+
     def as_json(self) -> dict[str, Any]:
         return {
-            "can_run": not any(problem.stops for problem in self.all_problems),
+            "can_run": not self.errors,
             "needs": self.needs,
             "sites": {site.spec.name: site.as_json() for site in self.sites},
             **_problems_as_json(self.problems),

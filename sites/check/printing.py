@@ -22,14 +22,12 @@ def print_findings(findings: Findings) -> None:
         patients = f"{site.patients or ''}{'+?' if site.without_patient_id else ''}".lstrip("+")
         counts = (len(site.cases), patients or 0, len(site.classes))
         table.add_row(site.spec.name, day, formats or "-", *map(str, counts))
-    if findings.sites:
-        print_whole(console, table)
+    print_whole(console, table)
     for site in findings.sites:
         console.print(f"\n{site.spec.name}", style="bold")
         for line in _site_lines(site):
             console.print(f"  {line}")
-    if findings.sites:
-        console.print()
+    console.print()
     for line in (*_problem_lines(findings.problems), _verdict(findings)):
         console.print(line)
 
@@ -56,9 +54,8 @@ def _cut(word: str, texts: list[str]) -> Iterator[str]:
 
 
 def _verdict(findings: Findings) -> str:
-    problems = findings.all_problems
-    errors = {problem for problem in problems if problem.stops}
-    counts = f"Errors: {len(errors)}. Warnings: {len(set(problems) - errors)}."
+    errors = set(findings.errors)
+    counts = f"Errors: {len(errors)}. Warnings: {len(set(findings.all_problems) - errors)}."
     if not errors:
         needs = " ".join(findings.needs)
         return f"{counts} A run can start{f' with {needs}' if needs else ''}."

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedsim.errors import InputError, suggest
 from fedsim.metrics.comparison import holm, paired_test, spread
 from fedsim.settings.sections import Settings
 from server.reporting.reports import Report
 from server.reporting.scores import MAIN_SCORE
 
-DEFAULT_SCORE = {"classification": "final_balanced_accuracy", "segmentation": "final_dice"}
-
+_DEFAULT_SCORE = {"classification": "final_balanced_accuracy", "segmentation": "final_dice"}
 _VALIDATION = {
     "classification": ("balanced_accuracy", "log_loss"),
     "segmentation": ("dice", "false_alarm_rate"),
@@ -26,15 +26,26 @@ _OF_EVERY_TASK = (
     *("before_joining", "router_accuracy", "trainable_parameters", "active_parameters"),
     *("bytes_sent", "seconds"),
 )
-SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
+_SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
 
 
-def score_names(rows: Sequence[Settings], *, validation: bool) -> list[str]:
+def score_names(rows: Sequence[Settings], validation: bool) -> list[str]:
     """For rows with these settings. With `validation`, none of the scores has seen a test case."""
     task = rows[0].task
     chosen = [f"validation_{name}" for name in _VALIDATION[task]]
-    screening = SCREENING if any(row.positive for row in rows) else ()
+    screening = _SCREENING if any(row.positive for row in rows) else ()
     return chosen if validation else [*_FINAL[task], *_OF_EVERY_TASK, *chosen, *screening]
+
+
+def choose_score(given: str | None, rows: Sequence[Settings], validation: bool) -> str:
+    """The one to test."""
+    task, names = rows[0].task, score_names(rows, validation)
+    if given is not None and given not in names:
+        advice = suggest(given, names)
+        if given in _SCREENING and task == "classification" and not validation:
+            advice = "Name the malignant classes, as in --set positive=malignant."
+        raise InputError(f"--score names '{given}', which is no score here. {advice}")
+    return given or (names[0] if validation else _DEFAULT_SCORE[task])
 
 
 def side_by_side(
@@ -90,7 +101,7 @@ def _value(report: Report, name: str) -> float | None:
         value = report["stages"][-1]["validation"][name.removeprefix("validation_")]
     elif name.startswith("average_") and report["settings"]["schedule"] == "joint":
         value = None  # One stage's score is no mean over a growing federation.
-    elif name in SCREENING:
+    elif name in _SCREENING:
         screening = report["details"]["pooled"]["screening"]
         value = screening and screening[name.removeprefix("patient_")]
     elif name == "seconds":

@@ -1,9 +1,9 @@
 """Figures from the DK-DDIL and DCRM-ViT papers and their supplements. None is ours."""
 
-from typing import NamedTuple
+Scores = dict[str, float]
 
 
-def _both(average: float | None, final: float | None) -> dict[str, float]:
+def _both(average: float | None, final: float | None) -> Scores:
     scores = {"average_accuracy": average, "final_accuracy": final}
     return {name: round(score / 100, 4) for name, score in scores.items() if score is not None}
 
@@ -44,11 +44,7 @@ _FIGURES = {
 _HOME = {"contrast": "Skin"}
 
 
-class Published(NamedTuple):
-    data_set: str
-    figures: dict[tuple[str, str], dict[str, float]]
-
-
-def published(federation: str, study: str | None) -> Published:
+def published(federation: str, study: str | None) -> tuple[str, dict[tuple[str, str], Scores]]:
+    """The papers' data set to quote, and its figures."""
     name = _HOME.get(study or "", federation)
-    return Published(name, _FIGURES.get(name, {}))
+    return name, _FIGURES.get(name, {})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from fedsim.hosting.console import new_table, print_whole
+from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.io.spreadsheets import to_csv
 from server.reporting.reports import Report
 
@@ -61,7 +61,8 @@ def in_words(name: str) -> str:
     return words.replace("dice", "Dice").replace("auroc", "AUROC").replace("f1", "F1")
 
 
-def print_comparison(console: Console, comparison: Report) -> None:
+def print_comparison(comparison: Report, console: Console | None = None) -> None:
+    console = console or plain_console()
     console.print(f"\n{title(comparison)}", style="bold")
     for header, rows in filter(None, (_scores(comparison), _tests(comparison))):
         table = new_table(header[:1], [f" {heading}" for heading in header[1:]])
@@ -75,7 +76,7 @@ def print_comparison(console: Console, comparison: Report) -> None:
 def as_text(comparison: Report) -> str:
     text = io.StringIO()
     plain = Console(file=text, markup=False, emoji=False, color_system=None, soft_wrap=True)
-    print_comparison(plain, comparison)
+    print_comparison(comparison, plain)
     return text.getvalue().lstrip()
 
 

@@ -1,13 +1,11 @@
 import json
 import shutil
-from types import SimpleNamespace
 
 import nibabel
 import numpy as np
 import pytest
 from PIL import Image
 
-from fedsim.cli import check as module
 from fedsim.errors import InputError
 from fedsim.settings.sections import Settings
 from sites.catalogue.federation import SiteSpec
@@ -38,17 +36,8 @@ def check(folder):
 
 
 @pytest.fixture
-def printed(capsys):
-    def run(folder, as_json=False):
-        try:
-            module.check(folder, as_json=as_json)
-        except InputError as error:
-            return SimpleNamespace(
-                code=error.exit_code, out=capsys.readouterr().out, err=str(error)
-            )
-        return SimpleNamespace(code=0, out=capsys.readouterr().out)
-
-    return run
+def printed(command):
+    return lambda folder, as_json=False: command("check", folder, *["--json"] * as_json)
 
 
 def said(report, site):
@@ -181,7 +170,7 @@ def test_a_folder_that_is_no_federation_still_gets_its_json(tmp_path, printed):
 def test_checking_does_not_load_torch(tmp_path):
     write(tmp_path / "north")
     code = (
-        "import sys, pathlib; from fedsim.cli.check import check; "
+        "import sys, pathlib; from fedsim.cli.data import check; "
         "check(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     process = start_python("-c", code, tmp_path)

@@ -1,35 +1,73 @@
-"""The commands `fedsim runs` and `fedsim runs delete`."""
+"""The commands that show a workspace's runs, or delete one."""
 
-import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from fedsim.cli.exits import new_app
-from fedsim.cli.options import JsonOption, WorkspaceOption
+from fedsim.cli.options import JsonOption, RunArgument, WorkspaceOption
 from fedsim.errors import InputError, first_few
 
-app = new_app("List the runs in a workspace, or delete one.")
+
+def report(
+    run_id: RunArgument = None,
+    workspace: WorkspaceOption = None,
+    as_json: JsonOption = False,
+    html: Annotated[bool, Option("--html", help="Write one file to print or pass on.")] = False,
+    to: Annotated[
+        Path | None, Option(metavar="FILE", help="For --html. Default: RUN.html.")
+    ] = None,
+) -> None:
+    """Show the results of a run."""
+    from fedsim.hosting.console import show
+    from server.reporting.reports import build_report
+    from server.store.workspace import Workspace
+    from server.terminal.tables import print_report
+
+    store = Workspace(workspace)
+    if html and as_json:
+        raise InputError("--html and --json cannot be combined. Leave one out.")
+    if to and not html:
+        raise InputError("--to names the file that --html writes. Add --html.")
+    if html:
+        from dashboard.render.document import write_report
+
+        print(f"Wrote {write_report(store, run_id, to)}")
+    else:
+        show(build_report(store, run_id), print_report, store, as_json=as_json)
 
 
-@app.callback(invoke_without_command=True)
+def dashboard(
+    workspace: WorkspaceOption = None,
+    port: Annotated[int, Option(min=1, max=65535, metavar="N", help="The port.")] = 8501,
+    address: Annotated[
+        str, Option(metavar="ADDR", help="Where to listen. There is no login, so keep it private.")
+    ] = "127.0.0.1",
+    names: Annotated[
+        list[str] | None,
+        Option("--name", metavar="HOST", help="A name that it may be opened under. Repeatable."),
+    ] = None,
+) -> None:
+    """Show the results in your browser, while a run goes on or after it."""
+    from dashboard.serve import serve
+    from server.store.workspace import Workspace
+
+    serve(Workspace(workspace), port, address, names or [])
+
+
 def runs(context: Context, workspace: WorkspaceOption = None, as_json: JsonOption = False) -> None:
     context.obj = workspace
     if context.invoked_subcommand:
         return
-    from fedsim.hosting.console import print_json
+    from fedsim.hosting.console import show
     from server.reporting.reports import list_runs
     from server.store.workspace import Workspace
     from server.terminal.run_list import print_runs
 
     store = Workspace(workspace)
-    if as_json:
-        print_json(list_runs(store))
-    else:
-        print_runs(list_runs(store), store)
+    show(list_runs(store), print_runs, store, as_json=as_json)
 
 
-@app.command()
 def delete(
     context: Context,
     run_id: Annotated[str, Argument(metavar="RUN", help="As 'fedsim runs' lists it.")],
@@ -37,6 +75,7 @@ def delete(
     workspace: WorkspaceOption = None,
 ) -> None:
     """Remove a run for good: its model, its scores and all that the sites sent."""
+    from fedsim.hosting.console import confirmed
     from server.embedded import forget_run
     from server.planning.options import Options
     from server.store.workspace import Workspace
@@ -52,7 +91,7 @@ def delete(
     sites = ", ".join(site.name for site in run.sites) or "no site yet"
     saved = run.settings.get("save_case_scores") and not options.deployment
     question = f"Delete run {run.id} ({sites}){' and its saved case scores' if saved else ''}"
-    if not (yes or _confirmed(f"{question} for good?")):
+    if not (yes or confirmed(f"{question} for good?")):
         raise InputError(f"Run {run.id} was not deleted. Answer y, or give --yes.")
     with store.claim(run.id):
         forget_run(run.id, options.cache)  # First: a run left on record can be deleted again.
@@ -65,8 +104,3 @@ def delete(
         print("It ran on a SuperLink, so each site may still have its list of cases and scores.")
     if heirs := store.children(run.id):
         print(f"Runs that were made from it keep their own copy: {first_few(heirs, 20)}.")
-
-
-def _confirmed(question: str) -> bool:
-    print(question, "[y/N]", end=" ", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,16 +1,69 @@
-"""What a reader must know about a comparison's table, to print under it."""
+"""Gather a comparison's finished runs into one record, with what a reader must know of them."""
 
 from collections.abc import Mapping, Sequence
 
 from fedsim.errors import first_few
 from fedsim.metrics.screening import FEWEST_POSITIVES
-from server.compare.design import Row
+from server.compare.design import Request, Row
+from server.compare.jobs import Job
 from server.compare.results import tables
+from server.compare.results.analysis import curve, score_names, side_by_side
+from server.compare.results.published import published
+from server.planning.schedules import Roster
 from server.reporting import caveats
-from server.reporting.reports import Report
+from server.reporting.reports import Report, build_report
+from server.store.workspace import Workspace
+
+_FORMAT = 1
 
 
-def on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
+def gather(
+    workspace: Workspace,
+    request: Request,
+    roster: Roster,
+    rows: Sequence[Row],
+    jobs: Sequence[Job],
+    score: str,
+) -> Report:
+    study, validation = request.study, request.validation
+    groups: dict[str, list[Report]] = {row.label: [] for row in rows}
+    for job in (job for job in jobs if job.finished):
+        groups[job.row].append(build_report(workspace, job.run))
+    task, (data_set, papers) = rows[0].runs[0].task, published(roster.name, study)
+    names = score_names([row.runs[0] for row in rows], validation)
+    table = side_by_side(groups, score, names)
+    for row, entry in zip(rows, table, strict=True):
+        method = row.runs[0].method
+        figures = {} if row.variant is None else papers.get((method, row.variant), {})
+        entry["method"] = method
+        entry["split_by_image"] = any(report["split_by_image"] for report in groups[row.label])
+        entry["published"] = {name: figures[name] for name in names if name in figures}
+        entry["curve"] = [] if validation else curve(groups[row.label])
+    reports = [report for group in groups.values() for report in group]
+    failed = [job.title for job in jobs if not job.finished]
+    notes = _on_runs(rows, table, failed, score)
+    notes += [] if validation else _on_test_scores(table, score, study) + _on_screening(reports)
+    notes += _on_data(groups)
+    if any(entry["published"] for entry in table):
+        notes.append(
+            f"Published figures are the paper's, on its '{data_set}' data with its own "
+            "backbone, settings and split. They were not reproduced here."
+        )
+    return {
+        "format": _FORMAT,
+        "federation": roster.name,
+        "synthetic": roster.synthetic,
+        "task": task,
+        "study": study,
+        "validation": validation,
+        "score": score,
+        "rows": table,
+        "failed": failed,
+        "notes": notes,
+    }
+
+
+def _on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
     notes = []
     if failed:
         titles = first_few(f"'{title}'" for title in failed)
@@ -40,7 +93,7 @@ def on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: 
     return notes
 
 
-def on_test_scores(table: list[Report], score: str, study: str | None) -> list[str]:
+def _on_test_scores(table: list[Report], score: str, study: str | None) -> list[str]:
     notes = []
     if (largest := table[0]["scores"].get("majority_accuracy", {}).get("mean")) is not None:
         notes.append(
@@ -57,7 +110,7 @@ def on_test_scores(table: list[Report], score: str, study: str | None) -> list[s
     return notes
 
 
-def on_data(groups: Mapping[str, Sequence[Report]]) -> list[str]:
+def _on_data(groups: Mapping[str, Sequence[Report]]) -> list[str]:
     """The runs' own caveats. One that holds for only some rows names them."""
     rows: dict[str, dict[str, None]] = {}
     for label, reports in groups.items():
@@ -79,7 +132,7 @@ def on_data(groups: Mapping[str, Sequence[Report]]) -> list[str]:
     return [*notes, *dict.fromkeys(text for run in reports for text in caveats.on_method(run))]
 
 
-def on_screening(reports: Sequence[Report]) -> list[str]:
+def _on_screening(reports: Sequence[Report]) -> list[str]:
     notes = []
     for report in reports:
         if not (screening := report["details"]["pooled"].get("screening")):

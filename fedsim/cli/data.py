@@ -1,0 +1,134 @@
+"""The commands about a federation's data and its cache, before or apart from any run."""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedsim.cli.options import (
+    FederationArgument,
+    set_option,
+    settings_in,
+)
+from fedsim.errors import InputError
+
+_REPLACEABLE = {"features": "Features of images", "demos": "Demo data"}
+_PARTS = _REPLACEABLE | {
+    "runs": "Case lists and training state",
+    "splits": "Each patient's split",
+    "scores": "Scores for each case",
+}
+
+
+def check(
+    folder: FederationArgument,
+    task: Annotated[
+        str | None,
+        Option(metavar="NAME", help="classification, or segmentation to read the masks."),
+    ] = None,
+    assignments: Annotated[list[str] | None, set_option("A setting, as for fedsim run.")] = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's cache, which remembers earlier splits.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what each site holds, and every problem, before any training."""
+    from fedsim.hosting.console import print_json, status_line
+    from fedsim.settings.files import anchor_backbone
+    from sites.check.federation import check_federation
+    from sites.check.printing import print_findings
+
+    given = anchor_backbone(settings_in(assignments), Path()) | ({"task": task} if task else {})
+    with status_line() as say:
+        findings = check_federation(folder, lambda site: say(f"Reading {site}"), given, cache)
+    if as_json:
+        print_json(findings.as_json())
+    elif findings.sites:
+        print_findings(findings)
+    findings.raise_errors()
+
+
+def split(
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="A federation, or the kit of a deployed site.")
+    ],
+    run: Annotated[
+        str | None, Option("--run", metavar="RUN", help="As this run had it. Default: a new run.")
+    ] = None,
+    site: Annotated[str | None, Option(metavar="NAME", help="Only this site.")] = None,
+    assignments: Annotated[list[str] | None, set_option("A setting, such as seed=1.")] = None,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="A kit's images. Default: as in site.toml.")
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's cache, which remembers the splits.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of CSV.")] = False,
+) -> None:
+    """List which cases train, validate and test. It names patients: keep it at the hospital."""
+    from fedsim.hosting.console import print_csv, print_json
+    from sites.check.splits import COLUMNS, split_rows
+
+    given = settings_in(assignments)
+    rows = split_rows(folder, run=run, site=site, given=given, data=data, cache=cache)
+    if as_json:
+        print_json([dict(zip(COLUMNS, row, strict=True)) for row in rows])
+    else:
+        print_csv(COLUMNS, rows)
+
+
+def cache(
+    given: Annotated[
+        Path | None, Option("--cache", metavar="DIR", help="Default: FEDSIM_CACHE, or yours.")
+    ] = None,
+    clear: Annotated[
+        bool,
+        Option("--clear", help="Erase demos, and features, which runs make again from images."),
+    ] = False,
+    everything: Annotated[
+        bool,
+        Option(
+            "--erase-patient-data",
+            help="Erase it all for good: also the runs' case lists, splits and saved case scores.",
+        ),
+    ] = False,
+) -> None:
+    """Show or erase the cache, which holds data derived from patients' images."""
+    from sites.cache.folder import cache_folder, files_in, limit, unused
+
+    most = limit()
+    if given and not given.expanduser().is_dir():
+        raise InputError(f"{given} is not a folder. Give the one that runs were given as --cache.")
+    folder = cache_folder(given)
+    if not (folder / "CACHEDIR.TAG").exists():
+        raise InputError(
+            f"{folder} held other files before fedsim used it, or is no cache, so nothing in it "
+            f"is touched. A cache's own sub-folders are {', '.join(_PARTS)}: erase them by hand."
+        )
+    erased = _PARTS if everything else _REPLACEABLE if clear else {}
+    with unused(folder) if erased else nullcontext():
+        sizes = {part: sum(f.st_size for f in files_in(folder / part).values()) for part in _PARTS}
+        for part in erased:
+            _erase(folder / part)
+    kept = {part: title for part, title in _PARTS.items() if part not in erased}
+    for heading, parts in (("Erased from", erased), ("Kept in" if erased else "In", kept)):
+        if parts:
+            print(f"{heading} {folder}:")
+        for part, title in parts.items():
+            print(f"{sizes[part] / 1e6:10,.1f} MB  {title}")
+    if not erased:
+        print(f"Features are kept under {most / 1e9:g} GB. FEDSIM_CACHE_GB sets that.")
+    elif kept:
+        print("Those are patient data that cannot be made again. --erase-patient-data erases them.")
+
+
+def _erase(folder: Path) -> None:
+    try:
+        if folder.exists():
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise InputError(
+            f"Cannot erase all of {folder}: {error.strerror or error}. Erase the rest by hand."
+        ) from error
