@@ -5,14 +5,15 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from fedsim.admission import idle_absence
 from fedsim.errors import InputError, suggest
 from fedsim.methods.own import anchor_method
 from fedsim.methods.registry import METHODS, method_name, method_type
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.settings.files import flatten, parse_assignment
-from fedsim.settings.sections import Settings
+from fedsim.settings.sections import Schedule, Settings
 from server.compare.studies import Study, Values, find_study
 from server.planning.options import Options
 
@@ -23,7 +24,7 @@ _OWN_OPTIONS = {
     "split.fold": "--folds",
     "split.folds": "--folds",
 }
-_ORDERS = ("chronological", "listed", "reverse", "shuffled", "joint")
+_ORDERS = get_args(Schedule)
 
 
 @dataclass(frozen=True)
@@ -61,25 +62,22 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
     usual = Study((given.get("method", Settings().method),))
     study = find_study(request.study) if request.study else usual
     varied = dict(map(_parse_varied, request.varied))
-    for key in _OWN_OPTIONS.keys() & {*options.values, *varied}:
-        raise InputError(f"A comparison sets '{key}' itself. Give {_OWN_OPTIONS[key]}.")
-    for key in (key for key in (*options.values, *varied) if key.startswith("absence.")):
-        raise InputError(f"{key} would do nothing: no site of a comparison can stay away.")
+    _refuse_reserved([*options.values, *varied])
     base, preset = {**given, **study.values, **options.values}, options.preset or "default"
     task = str(base.get("task", Settings().task))
     methods = [anchor_method(name) for name in _items(request.methods or "")]
     methods = methods or [m for m in study.methods if task in METHODS.get(m, ())]
     orders: list[Values] = [{"schedule": order} for order in _orders(request.orders)] or [{}]
+    extras = [dict(zip(varied, each, strict=True)) for each in product(*varied.values())]
     asked = [*base.items(), *((key, value) for key in varied for value in varied[key])]
     asked += [item for order in orders for item in order.items()]
     rows: list[Row] = []
     acted: set[str] = set()
-    studied = []
+    studied = False
     for method in methods or study.methods:
-        sequential = method_type(method, task).sequential
-        own = base | {"method": method} | ({} if sequential else {"schedule": "joint"})
-        plainest = _resolve(own, preset)
-        variants = study.variants(flatten(plainest.model_dump()), sites)
+        own, turns = base | {"method": method}, sites if method_type(method, task).sequential else 0
+        plainest = resolve_settings(_acting(own, preset, turns), preset)
+        variants = study.variants(flatten(plainest.model_dump()), turns)
         repeats = _repeats(request.seeds, request.folds or plainest.split.folds)
         for key in [*varied, *options.values]:
             if all(key in each for each in variants.values()):
@@ -87,30 +85,24 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
                 raise InputError(
                     f"The study '{request.study}' sets '{key}'. Leave it out of {flag}."
                 )
-        axes = [[{key: value} for value in values] for key, values in varied.items()]
         kept = set()
-        for (name, variant), order, *chosen in product(
-            variants.items(), orders if sequential else [{}], *axes
-        ):
-            extra = {key: value for each in chosen for key, value in each.items()}
-            values = own | order | extra | variant | ({} if sequential else {"schedule": "joint"})
-            keys = acting(values | repeats[0], preset) - (set() if sequential else {"schedule"})
-            acted |= keys
-            extra = {key: value for key, value in extra.items() if key in keys}
-            runs = [_resolve(values | repeat, preset) for repeat in repeats]
+        for (name, variant), order, extra in product(variants.items(), orders, extras):
+            values = _acting(own | order | extra | variant | repeats[0], preset, turns)
+            acted |= values.keys()
+            runs = [resolve_settings(values | repeat, preset) for repeat in repeats]
+            if any(runs == row.runs for row in rows):
+                continue
+            order, extra = ({k: v for k, v in it.items() if k in values} for it in (order, extra))
             words = [method_name(method), name]
             words += order.values() if orders[1:] and "schedule" not in variant else ()
             words += [f"{k}={_shown(value)}" for k, value in extra.items() if k not in variant]
-            plain = "" if name == next(iter(variants)) else name
-            if all(runs != row.runs for row in rows):
-                label = ", ".join(filter(None, words))
-                rows.append(
-                    Row(label, None if extra or order else plain, runs, keys & {*dict(asked)})
-                )
-                kept.add(name)
-        studied.append(len(kept) > 1)
+            label, plain = ", ".join(filter(None, words)), name == next(iter(variants))
+            known_as = None if extra or order else "" if plain else name
+            rows.append(Row(label, known_as, runs, values.keys() & dict(asked)))
+            kept.add(name)
+        studied |= len(kept) > 1
     _refuse_idle([(key, value) for key, value in asked if key not in acted], rows)
-    if study.variants is not usual.variants and not any(studied):
+    if study.variants is not usual.variants and not studied:
         raise InputError(
             f"The study '{request.study}' changes nothing in these methods, with these settings "
             "and sites. Choose another study, or other --methods."
@@ -122,9 +114,18 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
     return rows
 
 
-def _resolve(values: Values, preset: str) -> Settings:
-    keys = acting(values, preset)
-    return resolve_settings({key: values[key] for key in values.keys() & keys}, preset)
+def _acting(values: Values, preset: str, turns: int) -> Values:
+    """Those that act on their method. Where sites take no turns, there is no order to choose."""
+    keys = acting(values, preset) - (set() if turns else {"schedule"})
+    return {key: value for key, value in values.items() if key in keys}
+
+
+def _refuse_reserved(keys: Sequence[str]) -> None:
+    for key in keys:
+        if key in _OWN_OPTIONS:
+            raise InputError(f"A comparison sets '{key}' itself. Give {_OWN_OPTIONS[key]}.")
+        if key.startswith("absence."):
+            raise InputError(idle_absence(key))
 
 
 def _refuse_idle(idle: list[tuple[str, Any]], rows: Sequence[Row]) -> None:

@@ -1,12 +1,12 @@
 """Ready-made comparisons, which repeat the papers' own on any federation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
 from fedsim.errors import InputError, suggest
-from fedsim.methods.registry import METHODS, method_type
+from fedsim.methods.registry import METHODS
 
 Values = dict[str, Any]
 Variants = dict[str, Values]
@@ -23,8 +23,8 @@ _TERMS = {
 class Study:
     methods: tuple[str, ...]
     """Those that it runs unless others are named."""
-    variants: Callable[[Mapping[str, Any], int], Variants] = lambda _settings, _sites: {"": {}}
-    """From a method's flat settings and the number of sites."""
+    variants: Callable[[Values, int], Variants] = lambda _settings, _turns: {"": {}}
+    """From a method's flat settings and the number of turns, 0 if its sites take none."""
     values: Values = field(default_factory=dict)
     """For all of its runs, unless the user says otherwise."""
 
@@ -35,7 +35,7 @@ def find_study(name: str) -> Study:
     return STUDIES[name]
 
 
-def _fusion(_settings: Mapping[str, Any], _sites: int) -> Variants:
+def _fusion(_settings: Values, _turns: int) -> Variants:
     schedules = ("cosine", "linear", "exponential", "step")
     return {name: {"fusion.enabled": True, "fusion.schedule": name} for name in schedules}
 
@@ -44,27 +44,25 @@ def _only(terms: tuple[str, ...]) -> Values:
     return {key: 0.0 for term, keys in _TERMS.items() if term not in terms for key in keys}
 
 
-def _switched_on(settings: Mapping[str, Any]) -> Values:
+def _switched_on(settings: Values) -> Values:
     """The paper's weights, for a method that has DCL off."""
     weights = _only(())
     return {} if any(map(settings.get, weights)) else dict.fromkeys(weights, 1.0)
 
 
-def _contrast(settings: Mapping[str, Any], _sites: int) -> Variants:
+def _contrast(settings: Values, _turns: int) -> Variants:
     full = _switched_on(settings)
     some = {" + ".join(kept): _only(kept) for n in (2, 1) for kept in combinations(_TERMS, n)}
     variants = {"all terms": {}, **some, "no term": _only(())}
     return {name: full | values for name, values in variants.items()}
 
 
-def _orders(settings: Mapping[str, Any], sites: int) -> Variants:
-    if not method_type(settings["method"], settings["task"]).sequential:
-        return {"": {}}
-    rotated = {f"from site {shift + 1}": {"rotation": shift} for shift in range(sites)}
-    return rotated | ({"reverse": {"schedule": "reverse"}} if sites > 2 else {})
+def _orders(_settings: Values, turns: int) -> Variants:
+    rotated = {f"from site {shift + 1}": {"rotation": shift} for shift in range(turns)}
+    return (rotated or {"": {}}) | ({"reverse": {"schedule": "reverse"}} if turns > 2 else {})
 
 
-def _components(settings: Mapping[str, Any], _sites: int) -> Variants:
+def _components(settings: Values, _turns: int) -> Variants:
     masks = {"adapter.min_rank": settings.get("adapter.max_rank"), "adapter.sparsity": 0.0}
     fusion, contrast = {"fusion.enabled": False}, _only(())
     added, warm = _switched_on(settings), settings.get("fusion.warm_start")
@@ -78,7 +76,7 @@ def _components(settings: Mapping[str, Any], _sites: int) -> Variants:
     }
 
 
-def _dcrm_vit(_settings: Mapping[str, Any], _sites: int) -> Variants:
+def _dcrm_vit(_settings: Values, _turns: int) -> Variants:
     return {
         "full": {},
         "without modulation": {"modulation.enabled": False},
