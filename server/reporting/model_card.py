@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from tabulate import tabulate
+
 from fedsim.io.export import Export
 from fedsim.methods.registry import method_name
 from fedsim.statistics.familiarity import THRESHOLD
@@ -126,7 +128,8 @@ def _scores(kind: str, cells: dict[str, Report], columns: dict[str, str]) -> str
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    """Not padded, because one long path would widen every row."""
+    return tabulate(rows, header, "github", disable_numparse=True, stralign=None)
 
 
 def _names(names: Iterable[str]) -> str:

@@ -2,15 +2,16 @@
 
 import io
 import re
-from typing import NamedTuple
+from collections.abc import Callable
 
 from rich.console import Console
+from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.io.spreadsheets import to_csv
 from server.reporting.reports import Report
 
-TITLES = {
+_TITLES = {
     "average_accuracy": "Average",
     "final_accuracy": "Final",
     "final_balanced_accuracy": "Balanced",
@@ -31,24 +32,11 @@ _NO_SHARES = {
     "seconds": "{:.0f}",
     **dict.fromkeys(("trainable_parameters", "active_parameters", "bytes_sent"), "{:,.0f}"),
 }
-_LATEX = {
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": "$<$",
-    ">": "$>$",
-    "|": "$|$",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-    "\n": " ",
-}
+# Beside tabulate's own rules. After the end of a row, a bracket would begin an argument.
+_LATEX = {"|": "$|$", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
 
-
-class _Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
+_Table = list[list[str]]
+"""The header, then the rows."""
 
 
 def scale_of(name: str) -> int:
@@ -64,7 +52,7 @@ def in_words(name: str) -> str:
 def print_comparison(comparison: Report, console: Console | None = None) -> None:
     console = console or plain_console()
     console.print(f"\n{title(comparison)}", style="bold")
-    for header, rows in filter(None, (_scores(comparison), _tests(comparison))):
+    for header, *rows in _tables(comparison):
         table = new_table(header[:1], [f" {heading}" for heading in header[1:]])
         for label, *cells in rows:
             table.add_row(label, *(f" {cell}" for cell in cells))
@@ -81,32 +69,18 @@ def as_text(comparison: Report) -> str:
 
 
 def as_markdown(comparison: Report) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&#$~])", r"\\\1", text.replace("\n", " "))
-
-    def line(cells: list[str]) -> str:
-        return f"| {' | '.join(map(escaped, cells))} |"
-
-    blocks = [f"**{escaped(title(comparison))}**"]
-    for header, rows in filter(None, (_scores(comparison), _tests(comparison))):
-        rule = "|---" + "|--:" * (len(header) - 1) + "|"
-        blocks.append("\n".join([line(header), rule, *map(line, rows)]))
-    return "\n\n".join([*blocks, *map(escaped, _notes(comparison))]) + "\n"
+    tables = (_laid_out(table, "pipe", _in_markdown) for table in _tables(comparison))
+    notes = map(_in_markdown, _notes(comparison))
+    return "\n\n".join([f"**{_in_markdown(title(comparison))}**", *tables, *notes]) + "\n"
 
 
 def as_latex(comparison: Report) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(sign, sign) for sign in text)
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(escaped, cells)) + r" \\"
-
-    caption = escaped(" ".join([f"{title(comparison)}.", *_notes(comparison)]))
+    caption = _one_line(" ".join([f"{title(comparison)}.", *_notes(comparison)]))
     lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table*}", r"\centering"]
-    lines.append(rf"\caption{{{caption}}}")
-    for header, rows in filter(None, (_scores(comparison), _tests(comparison))):
-        lines += [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule", line(header)]
-        lines += [r"\midrule", *map(line, rows), r"\bottomrule", r"\end{tabular}\par\medskip"]
+    lines.append(rf"\caption{{{caption.translate(str.maketrans(LATEX_ESCAPE_RULES | _LATEX))}}}")
+    for table in _tables(comparison):
+        tabular = _laid_out(table, "latex_booktabs", _one_line)
+        lines.append(tabular.translate(str.maketrans(_LATEX)) + r"\par\medskip")
     return "\n".join([*lines, r"\end{table*}", ""])
 
 
@@ -161,35 +135,50 @@ def _all_by_image(comparison: Report) -> bool:
     return {row["split_by_image"] for row in comparison["rows"] if row["runs"]} == {True}
 
 
+def _laid_out(table: _Table, style: str, escaped: Callable[[str], str]) -> str:
+    header, *rows = ([*map(escaped, row)] for row in table)
+    sides = ["left"] + ["right"] * len(header[1:])
+    return tabulate(rows, header, style, disable_numparse=True, colalign=sides)
+
+
+def _in_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#$~])", r"\\\1", _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", " ")
+
+
+def _tables(comparison: Report) -> list[_Table]:
+    return [_scores(comparison), *([_tests(comparison)] if comparison["rows"][1:] else [])]
+
+
 def _scores(comparison: Report) -> _Table:
     rows, score = comparison["rows"], comparison["score"]
     names = [
         name
         for name in rows[0]["scores"]
         if name == score
-        or (name in TITLES and name.startswith("validation_") == comparison["validation"])
+        or (name in _TITLES and name.startswith("validation_") == comparison["validation"])
     ]
     names = [n for n in names if any(row["scores"][n]["mean"] is not None for row in rows)]
     quoted = [name for name in names if any(name in row["published"] for row in rows)]
     header = ["", "Runs", *(_heading(name, comparison) for name in names)]
-    header += [f"Published {TITLES[name].lower()}" for name in quoted]
-    return _Table(
-        header,
-        [
-            [label_of(row, comparison), str(len(row["runs"]))]
-            + [_with_deviation(name, row["scores"][name]) for name in names]
-            + [_number(name, row["published"].get(name)) for name in quoted]
-            for row in rows
-        ],
-    )
+    header += [f"Published {_TITLES[name].lower()}" for name in quoted]
+    return [header] + [
+        [label_of(row, comparison), str(len(row["runs"]))]
+        + [_with_deviation(name, row["scores"][name]) for name in names]
+        + [_number(name, row["published"].get(name)) for name in quoted]
+        for row in rows
+    ]
 
 
 def _heading(name: str, comparison: Report) -> str:
-    short = name.startswith("validation_") == comparison["validation"] and TITLES.get(name)
+    short = name.startswith("validation_") == comparison["validation"] and _TITLES.get(name)
     return short or in_words(name)[0].upper() + in_words(name)[1:]
 
 
-def _tests(comparison: Report) -> _Table | None:
+def _tests(comparison: Report) -> _Table:
     (first, *others), score = comparison["rows"], comparison["score"]
     rows = []
     for row in others:
@@ -200,7 +189,7 @@ def _tests(comparison: Report) -> _Table | None:
         rows[-1] += map(_probability, (test["p"], test["corrected_p"]))
     heading = f"{_heading(score, comparison)}, against {label_of(first, comparison)}"
     header = [heading, "Pairs", "Difference", "95% interval", "p", "Holm's p"]
-    return _Table(header, rows) if rows else None
+    return [header, *rows]
 
 
 def _notes(comparison: Report) -> list[str]:

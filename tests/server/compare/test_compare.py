@@ -295,7 +295,7 @@ def test_published_figures_stand_beside_an_order_of_the_papers_data_set(compare,
 
 def test_names_stay_text_in_every_format():
     score = {"mean": 0.5, "deviation": None, "values": [0.5]}
-    label = r"=a|<b>_c & \input{d}"
+    label = r"=a|<b>_c & \input{d}" + "\n[1e3]"
     row = {
         "label": label,
         "runs": ["r"],
@@ -311,8 +311,13 @@ def test_names_stay_text_in_every_format():
         "notes": [],
         "rows": [row | {"against_first": None, "published": {}}],
     }
-    assert r"| =a\|\<b\>\_c \& \\input{d} | 1 | 50.0 |" in tables.as_markdown(comparison)
-    assert r"\_c \& \textbackslash{}input\{d\} & 1 & 50.0" in tables.as_latex(comparison)
+    markdown, latex = (
+        re.sub(" +", " ", write(comparison)) for write in (tables.as_markdown, tables.as_latex)
+    )
+    assert r"| =a\|\<b\>\_c \& \\input{d} \[1e3\] | 1 | 50.0 |" in markdown
+    assert r"=a$|$\ensuremath{<}b\ensuremath{>}\_c \& \textbackslash{}input\{d\}" in latex
+    assert r"\{d\} {[}1e3{]} & 1 & 50.0 \\" in latex
+    assert r"\caption{100\%: test scores. Mean $\pm$ " in latex
     assert f'"\'{label}"' in tables.as_csv(comparison)
 
 
