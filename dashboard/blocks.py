@@ -128,5 +128,6 @@ class Columns:
 
 
 Written = Byline | Heading | Sentences | Lead | Note | Notice | Command | Figures | Table
+"""Each has a macro in templates/blocks.html, as have the classes of cells."""
 Block = Written | Chart | Columns
 Blocks = Iterator[Block]

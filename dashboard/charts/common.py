@@ -16,7 +16,7 @@ PANEL_WIDTH = 135
 LETTER, LINE = 6.5, 14
 """About a label's width for each letter and height for each line, in pixels."""
 NARROWEST = 600
-"""A chart of all turns is never drawn narrower: on a small screen it scrolls. See screen.css."""
+"""A chart of all turns is never drawn narrower: on a small screen it scrolls. See screen.html."""
 LINES = r"split(datum.value, '\n')"
 
 

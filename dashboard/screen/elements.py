@@ -8,8 +8,7 @@ from functools import partial
 import streamlit as st
 
 from dashboard.blocks import Block, Chart, Columns, Command, Table
-from dashboard.render.downloads import table_csv
-from dashboard.render.markup import markup
+from dashboard.render.formats import markup, table_csv
 
 
 def draw(blocks: Iterable[Block], prefix: str = "", about: Mapping[str, str] | None = None) -> None:

@@ -6,7 +6,7 @@ import streamlit as st
 
 from dashboard.blocks import Byline, Notice
 from dashboard.render.document import html_report
-from dashboard.render.markup import style
+from dashboard.render.formats import TEMPLATES
 from dashboard.runs import Entry, Following, Runs
 from dashboard.screen.address import SHOWN, address, go, offer
 from dashboard.screen.elements import draw
@@ -24,7 +24,7 @@ _STATES = {"running": "running", "failed": "failed", "interrupted": "stopped"}
 def show(workspace: Workspace) -> None:
     # An emoji, because for one of its own icons Streamlit would call a font server.
     st.set_page_config(page_icon="\N{HOSPITAL}", layout="wide")
-    st.html(str(style("blocks.css", "screen.css")))
+    st.html(TEMPLATES.get_template("screen.html").render())
     menu = [
         st.Page(
             partial(_page, workspace, page),

@@ -7,7 +7,7 @@ import pytest
 
 from dashboard.blocks import Chart, Columns, Table
 from dashboard.render.document import parts
-from dashboard.render.markup import markup
+from dashboard.render.formats import markup
 from dashboard.runs import Runs
 from dashboard.views import findings, forgetting, hospital, inside, overview, setbacks
 from fedsim.metrics.intervals import FEWEST_PATIENTS

@@ -10,7 +10,7 @@ import pytest
 
 from dashboard.blocks import Chart, Notice, Score, Table
 from dashboard.colours import hospitals
-from dashboard.render.downloads import table_csv
+from dashboard.render.formats import table_csv
 from dashboard.views import (
     comparison,
     diagnoses,
