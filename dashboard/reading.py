@@ -1,17 +1,29 @@
-"""Look things up in a report."""
+"""Look things up in a report, and make the cells of tables from them."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import cycle
 
-from dashboard.blocks import Count, Score, Unit
-from dashboard.wording import BY_IMAGE, METRICS, in_units, when
+from dashboard.blocks import Cell, Count, Score, Swatch, Table, Unit
+from dashboard.wording import BY_IMAGE, JUDGED, METRICS, TITLES, in_sentence, in_units, when
 from server.reporting.reports import Report
 
 ALONE = "local"
 """The method in which each hospital trains a model of its own."""
 FEWEST_CASES = 5
 """Of a diagnosis, for a share of them to be worth judging."""
+PALETTE = ["#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#EE7733"]
+"""From Paul Tol's schemes for colour-blind readers; all show on white and on near-black."""
 
 _VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
+
+
+def hospitals(report: Report) -> dict[str, Swatch]:
+    """In the run's order. Colours go by date and name, so no schedule or seed changes them."""
+    sites = report["sites"]
+    by_date = sorted(sites, key=lambda name: (sites[name]["joined"] or "", name))
+    colours = dict(zip(by_date, cycle(PALETTE), strict=False))
+    return {name: Swatch(name, colours[name]) for name in report["order"]}
 
 
 def score(scores: Report, key: str) -> Score:
@@ -22,6 +34,10 @@ def score(scores: Report, key: str) -> Score:
         return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
     unit: Unit = "plain" if key == "auroc" else "percent"
     return Score(value, interval, unit=unit, unsure=not interval)
+
+
+def after_each_turn(report: Report, name: str, metric: str) -> list[Score]:
+    return [score(stage["sites"][name], metric) for stage in report["stages"]]
 
 
 def share(scores: Report, key: str, among: int, note: str = "") -> Score:
@@ -43,12 +59,40 @@ def rare(details: Report) -> list[str]:
     return [name for name, found in classes.items() if 0 < found["n"] < FEWEST_CASES]
 
 
-def change(found: Report | None) -> Score | None:
+def _change(found: Report | None) -> Score | None:
     """One score's entry in a report's `changes`."""
     if found is None or found["difference"] is None:
         return None
     verdict = _VERDICTS.get(found["verdict"], "")
     return Score(found["difference"], found["interval"], verdict, "points", unsure=not verdict)
+
+
+def before_and_after(report: Report, found: Report) -> list[Cell]:
+    """The main score at two times, and then the change in each judged score."""
+    main = found[main_metric(report)]
+    differences = (_change(found.get(key)) for key in JUDGED[report["task"]])
+    return [Score(main["before"]), Score(main["after"]), *differences]
+
+
+def change_table(
+    report: Report, name: str, then: str, now: str, rows: Iterable[list[Cell]]
+) -> Table:
+    """Each row is a hospital and its cells `before_and_after`. `then` and `now` name the times."""
+    main = TITLES[main_metric(report)]
+    differences = (f"Change in {in_sentence(metric)}" for metric in JUDGED[report["task"]])
+    return Table(name, ["Hospital", f"{main} {then}", f"{main} {now}", *differences], list(rows))
+
+
+def counts_before_and_after(found: Report) -> list[Cell]:
+    """A share at two times, each with its errors where they are counted, and then its change."""
+
+    def at(time: str) -> Score:
+        if not (errors := found.get("missed")):
+            return Score(found[time])
+        among = errors.get(f"of_{time}", errors["of"])
+        return Score(found[time], note=f"wrong for {errors[time]:,} of {among:,}")
+
+    return [at("before"), at("after"), _change(found)]
 
 
 def changes(report: Report, name: str, period: str, kind: str = "changes") -> Report:
@@ -58,7 +102,7 @@ def changes(report: Report, name: str, period: str, kind: str = "changes") -> Re
 
 def unplottable(report: Report, metric: str) -> list[str]:
     """The hospitals that have this score, but never with an interval."""
-    rows = {n: [score(s["sites"][n], metric) for s in report["stages"]] for n in report["order"]}
+    rows = {name: after_each_turn(report, name, metric) for name in report["order"]}
     return [
         name
         for name, row in rows.items()

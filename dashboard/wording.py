@@ -29,6 +29,10 @@ TITLES = {
     "dice": "Dice",
     "false_alarm_rate": "False outlines",
 }
+SCREENING = {
+    "patient_sensitivity": "Sensitivity in screening",
+    "patient_specificity": "Specificity in screening",
+}
 MEANINGS = {
     "accuracy": "Accuracy is the share of cases with the right answer.",
     "balanced_accuracy": "Balanced accuracy is the mean sensitivity over the diagnoses, so a rare "

@@ -7,17 +7,19 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from dashboard.colours import GREY
-
 Row = Mapping[str, Any]
 
-PANEL_COLUMNS = 4
-PANEL_WIDTH = 135
+GREY = "#888888"
+INK = "currentColor"
+"""The page's text colour, whichever the theme."""
 LETTER, LINE = 6.5, 14
 """About a label's width for each letter and height for each line, in pixels."""
 NARROWEST = 600
 """A chart of all turns is never drawn narrower: on a small screen it scrolls. See screen.html."""
 LINES = r"split(datum.value, '\n')"
+
+_PANEL_COLUMNS, _PANEL_WIDTH = 4, 135
+_UNCUT: Row = {"labelOverlap": False, "labelFlush": False, "labelLimit": 0, "maxExtent": 1000}
 
 
 def chart_of(rows: Sequence[Row]) -> alt.Chart:
@@ -39,25 +41,14 @@ def name_axis(labels: Sequence[str], slant: bool) -> alt.Axis:
     return alt.Axis(
         labelAngle=(-45 if len(labels) <= 15 and breadth(labels) < 150 else -90) if slant else 0,
         labelExpr=r"replace(datum.value, regexp('\n', 'g'), ', ')" if slant else LINES,
-        labelOverlap=False,
-        labelFlush=False,
-        labelLimit=0,
-        maxExtent=1000,
+        **_UNCUT,
     )
 
 
 def side_axis() -> alt.Axis:
     """Labels one below another, each of any number of lines."""
     centred = alt.ExprRef(f"{-LINE / 2} * (length({LINES}) - 1)")
-    return alt.Axis(
-        labelExpr=LINES,
-        labelOffset=centred,
-        labelLineHeight=LINE,
-        labelOverlap=False,
-        labelFlush=False,
-        labelLimit=0,
-        maxExtent=1000,
-    )
+    return alt.Axis(labelExpr=LINES, labelOffset=centred, labelLineHeight=LINE, **_UNCUT)
 
 
 def diagonal() -> alt.Chart:
@@ -68,14 +59,12 @@ def diagonal() -> alt.Chart:
 
 def panels(layers: Sequence[alt.Chart], rows: Sequence[Row]) -> alt.FacetChart:
     """One for each `hospital`, by its `place` from 0."""
-    header = alt.Header(
-        labelExpr=LINES, labelFontSize=12, labelColor="currentColor", labelPadding=2
-    )
+    header = alt.Header(labelExpr=LINES, labelFontSize=12, labelColor=INK, labelPadding=2)
     facet = alt.Facet(
         "panel:N", title=None, header=header, sort=alt.EncodingSortField("place", op="min")
     )
-    columns = min(len({row["hospital"] for row in rows}), PANEL_COLUMNS)
-    width = min(2 * PANEL_WIDTH, PANEL_WIDTH * PANEL_COLUMNS // columns)
+    columns = min(len({row["hospital"] for row in rows}), _PANEL_COLUMNS)
+    width = min(2 * _PANEL_WIDTH, _PANEL_WIDTH * _PANEL_COLUMNS // columns)
     data = pd.DataFrame(rows)
     titles = (f"{row['place'] + 1}. {row['hospital']}" for row in rows)
     data["panel"] = [folded(title, int(width / LETTER)) for title in titles]

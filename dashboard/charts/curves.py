@@ -8,6 +8,8 @@ import altair as alt
 
 from dashboard.blocks import Drawing, Score
 from dashboard.charts.common import (
+    GREY,
+    INK,
     LETTER,
     NARROWEST,
     Row,
@@ -17,11 +19,11 @@ from dashboard.charts.common import (
     name_axis,
     panels,
 )
-from dashboard.colours import GREY, INK, SHAPES, hospitals
-from dashboard.reading import score, turn_labels, turns_since_joining
+from dashboard.reading import hospitals, score, turn_labels, turns_since_joining
 from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
 from server.reporting.reports import Report
 
+_SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
 _DASH = "M-1.2,-0.25H1.2V0.25H-1.2Z"
 _PLOT = NARROWEST - 70
 _BEFORE, _AFTER = "datum.since <= 0", "datum.since >= 0"
@@ -40,7 +42,7 @@ def curves_together(
         floors += _point(turns[stage["site"]], BASELINE, Score(scores.get(f"majority_{metric}")))
 
     colours = {name: hospitals(report)[name].colour for name in names}
-    shapes = dict(zip(report["order"], cycle(SHAPES), strict=False))
+    shapes = dict(zip(report["order"], cycle(_SHAPES), strict=False))
     colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
     room = 40 if any(stage["new_classes"] for stage in stages[1:]) else 12
     widest, *others = sorted((breadth([name]) + 20 for name in colours), reverse=True)

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import altair as alt
 
 from dashboard.blocks import Drawing
-from dashboard.charts.common import LINES, Row, breadth, chart_of, diagonal, folded
-from dashboard.colours import INK
+from dashboard.charts.common import INK, LINES, Row, breadth, chart_of, diagonal, folded
 
 _HEIGHT = 380
 # None is a hospital's colour. With the dashes they tell twelve diagnoses apart.

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import altair as alt
 
 from dashboard.blocks import Drawing
-from dashboard.charts.common import LINE, Row, chart_of, folded, side_axis
-from dashboard.colours import GREY, INK
+from dashboard.charts.common import GREY, INK, LINE, Row, chart_of, folded, side_axis
 
 
 class Repeats(NamedTuple):

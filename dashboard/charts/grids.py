@@ -1,6 +1,6 @@
 """Heat maps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import altair as alt
@@ -22,6 +22,19 @@ class Square(NamedTuple):
     text: str
     detail: str = ""
     small: bool = False
+
+
+def count_grid(
+    rows: Mapping[str, Sequence[int]], columns: Sequence[str], down: str, across: str, title: str
+) -> Drawing:
+    """Each count is shaded by its share of its row. A row with none is left out."""
+    squares = [
+        Square(name, column, count / sum(row), f"{count:,}")
+        for name, row in rows.items()
+        for column, count in zip(columns, row, strict=True)
+        if any(row)
+    ]
+    return grid(squares, down, across, title)
 
 
 def grid(

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import altair as alt
 
 from dashboard.blocks import Drawing
-from dashboard.charts.common import chart_of, panels
-from dashboard.colours import GREY, INK, hospitals
+from dashboard.charts.common import GREY, INK, chart_of, panels
+from dashboard.reading import hospitals
 from server.reporting.reports import Report
 
 _KINDS = ("Cases it learns from", "Cases held back")

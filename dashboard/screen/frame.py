@@ -8,8 +8,7 @@ from dashboard.blocks import Byline, Notice
 from dashboard.render.document import html_report
 from dashboard.render.formats import TEMPLATES
 from dashboard.runs import Entry, Following, Runs
-from dashboard.screen.address import SHOWN, address, go, offer
-from dashboard.screen.elements import draw
+from dashboard.screen.elements import SHOWN, address, draw, go, offer
 from dashboard.screen.pages import PAGES, Page
 from dashboard.views import state
 from fedsim.errors import FedsimError

@@ -8,10 +8,9 @@ import streamlit as st
 from dashboard.blocks import Block
 from dashboard.reading import ALONE, is_alone
 from dashboard.runs import Runs
-from dashboard.screen.address import choose
-from dashboard.screen.elements import draw
+from dashboard.screen.elements import choose, draw
 from dashboard.screen.trial import try_an_image
-from dashboard.views import alone, comparison, forgetting, hospital, inside, overview, sent, state
+from dashboard.views import comparison, forgetting, hospital, inside, overview, sent, state
 from dashboard.wording import METRICS, TITLES, method_title
 from server.reporting.reports import Report
 
@@ -80,7 +79,7 @@ def _comparison(runs: Runs, report: Report) -> None:
             before, after = (report, peers[chosen]) if start else (peers[chosen], report)
             found = runs.against(after["run"], before["run"])
             _draw(comparison.paired(report, before, after, found), report)
-    draw(alone.how_to_compare(runs, report))
+    draw(comparison.how_to_compare(runs, report))
 
 
 def _inside(_runs: Runs, report: Report) -> None:

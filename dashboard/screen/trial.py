@@ -10,8 +10,7 @@ from streamlit.runtime.memory_uploaded_file_manager import MemoryUploadedFileMan
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences, Swatch, Table
-from dashboard.colours import hospitals
-from dashboard.reading import is_alone
+from dashboard.reading import hospitals, is_alone
 from dashboard.runs import Runs
 from dashboard.screen.elements import draw
 from dashboard.wording import amount, listed

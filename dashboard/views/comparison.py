@@ -4,15 +4,26 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Table
+from dashboard.blocks import Blocks, Cell, Chart, Command, Heading, Note, Notice, Score, Table
 from dashboard.charts.dots import Repeats, spread_chart
-from dashboard.colours import hospitals
-from dashboard.reading import main_metric
-from dashboard.runs import settings_of
-from dashboard.views.hospital import before_and_after
-from dashboard.wording import CHANCE, EVERYONE, JUDGED, TITLES, in_sentence, labelled, method_title
+from dashboard.reading import (
+    ALONE,
+    before_and_after,
+    change_table,
+    hospitals,
+    is_alone,
+    is_joint,
+    main_metric,
+)
+from dashboard.runs import OF_THE_INPUT, Runs, settings_of
+from dashboard.wording import CHANCE, EVERYONE, JUDGED, TITLES, labelled, method_title
+from fedsim.methods.resolving import acting
 from fedsim.metrics.comparison import spread
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import Settings
+from server.planning.options import Options
 from server.reporting.reports import Report
+from server.reporting.wording import command_line
 
 PAIRED = Heading("This run against another, hospital by hospital")
 
@@ -66,7 +77,7 @@ def paired(report: Report, before: Report, after: Report, found: Report | None) 
     if found is None:
         yield Notice("info", "These two runs cannot be compared case by case.")
         return
-    main, metrics = main_metric(report), JUDGED[report["task"]]
+    main = main_metric(report)
     places: list[tuple[Cell, Report]] = [
         *((hospital, found["sites"].get(name)) for name, hospital in hospitals(report).items()),
         (EVERYONE, found["pooled"]),
@@ -74,16 +85,8 @@ def paired(report: Report, before: Report, after: Report, found: Report | None) 
     old, new = (
         "this run" if r["run"] == report["run"] else "the other run" for r in (before, after)
     )
-    yield Table(
-        "against",
-        ["Hospital", f"{TITLES[main]} in {old}", f"{TITLES[main]} in {new}"]
-        + [f"Change in {in_sentence(metric)}" for metric in metrics],
-        [
-            [place, *before_and_after(report, each)]
-            for place, each in places
-            if each and each.get(main)
-        ],
-    )
+    rows = ([at, *before_and_after(report, each)] for at, each in places if each and each.get(main))
+    yield change_table(report, "against", f"in {old}", f"in {new}", rows)
     yield Note(
         f"The change is from {old}, {method_title(before['method'])}, to {new}, "
         f"{method_title(after['method'])}. {CHANCE}"
@@ -146,3 +149,56 @@ def _repeats(title: str, runs: Sequence[Report], key: str) -> Repeats:
 def _mean(repeats: Repeats, key: str) -> Score:
     note = "" if repeats.deviation is None else f"SD {100 * repeats.deviation:.1f} points"
     return Score(repeats.mean, note=note, unit="points" if key == "forgetting" else "percent")
+
+
+def how_to_compare(runs: Runs, report: Report) -> Blocks:
+    """The command that lets each hospital of a run train alone, on the same cases."""
+    several = len(report["order"]) > 1
+    if report["status"] != "finished" or is_alone(report) or not several or runs.gain(report):
+        return
+    yield Heading("What would each hospital achieve alone?")
+    if change := report["change"]:
+        yield Note(
+            f"This run was made from run {report['parent']} by 'fedsim {change['action']}'. To see "
+            f"it, do the same to a run with the method {ALONE} on that run's data."
+        )
+        return
+    yield Note("Run this in a terminal. 'My hospital' then shows what each gained by joining.")
+    yield Command(
+        command_line(runs.workspace, "run", *_arguments(runs.options(report["run"]), report))
+    )
+
+
+def _arguments(options: Options, report: Report) -> list[str]:
+    """What the run was asked for, less what training alone has no use for."""
+    stored, defaults = settings_of(report), flatten(Settings().model_dump())
+    # Spelt out even if they were not asked for: the defaults of its day may have been others.
+    shaping = (key for key in defaults if key.startswith((*OF_THE_INPUT, "split.", "seed")))
+    asked = [
+        *options.values,
+        *(key for key in shaping if _text(stored[key]) != _text(defaults[key])),
+    ]
+    values = {key: stored[key] for key in asked if stored.get(key) is not None}
+    if is_joint(report):
+        values["schedule"] = defaults["schedule"]
+    usable = acting(values | {"method": ALONE, "task": report["task"]}, options.preset or "default")
+    flags = {
+        "--data": options.data,
+        "--demo": None if options.data else options.demo,
+        "--superlink": options.superlink,
+        "--cache": options.cache,
+        "--preset": options.preset,
+        "--method": ALONE,
+    }
+    pairs = [(flag, str(value)) for flag, value in flags.items() if value]
+    pairs += [
+        ("--set", f"{key}={_text(value)}")
+        for key, value in values.items()
+        if key in usable - {"method"}
+    ]
+    return [word for pair in pairs for word in pair]
+
+
+def _text(value: object) -> str:
+    """As --set reads it."""
+    return json.dumps(value, ensure_ascii=False)

@@ -16,7 +16,7 @@ from dashboard.blocks import (
     Table,
 )
 from dashboard.charts.diagnostics import calibration_curve, roc_curves
-from dashboard.charts.grids import Square, grid
+from dashboard.charts.grids import count_grid
 from dashboard.reading import score, share
 from dashboard.wording import diseases, in_units, listed, target
 from server.reporting.reports import Report
@@ -122,16 +122,9 @@ def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
 def confusion(table: Report) -> Blocks:
     answers = list(dict.fromkeys([*table, *(answer for row in table.values() for answer in row)]))
     counts = {truth: [row.get(answer, 0) for answer in answers] for truth, row in table.items()}
-    squares = [
-        Square(truth, answer, count / sum(row), f"{count:,}")
-        for truth, row in counts.items()
-        for answer, count in zip(answers, row, strict=True)
-        if any(row)
-    ]
     yield Heading("What it mistakes for what")
-    yield Chart(
-        "The confusion matrix", grid(squares, "True diagnosis", "The model's answer", "Cases")
-    )
+    chart = count_grid(counts, answers, "True diagnosis", "The model's answer", "Cases")
+    yield Chart("The confusion matrix", chart)
     yield Note(
         "Right answers lie on the diagonal. The darker a square, the larger its share of its row."
     )

@@ -2,29 +2,31 @@
 
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.grids import Square, grid
-from dashboard.colours import hospitals
 from dashboard.reading import (
+    after_each_turn,
+    before_and_after,
+    change_table,
     changes,
+    counts_before_and_after,
     earlier,
+    hospitals,
     is_alone,
     is_joint,
     joined,
     main_metric,
     own_stage,
-    score,
     turn_labels,
     turns_since_joining,
     unplottable,
 )
-from dashboard.views import setbacks
-from dashboard.views.hospital import SCREENING, before_and_after, counts_before_and_after
+from dashboard.views import findings
 from dashboard.wording import (
     CHANCE,
     JUDGED,
     MEANINGS,
+    SCREENING,
     TITLES,
     amount,
-    in_sentence,
     labelled,
     listed,
     not_plotted,
@@ -34,7 +36,7 @@ from server.reporting.reports import Report
 
 
 def summary(report: Report) -> Blocks:
-    if verdicts := list(setbacks.who_got_worse(report)):
+    if verdicts := list(findings.who_got_worse(report)):
         yield Sentences(verdicts)
     elif is_joint(report):
         yield Notice("info", "All hospitals trained together, so no later one could do harm.")
@@ -53,21 +55,16 @@ def summary(report: Report) -> Blocks:
 def since_joining(report: Report) -> Blocks:
     if not earlier(report):
         return
-    main, metrics = main_metric(report), JUDGED[report["task"]]
     yield Heading(labelled("From each hospital's own turn to now", report))
-    yield Table(
-        "forgetting",
-        ["Hospital", f"{TITLES[main]} after its turn", f"{TITLES[main]} now"]
-        + [f"Change in {in_sentence(metric)}" for metric in metrics],
-        [[hospital, *_since(report, name)] for name, hospital in hospitals(report).items()],
-    )
+    rows = ([hospital, *_since(report, name)] for name, hospital in hospitals(report).items())
+    yield change_table(report, "forgetting", "after its turn", "now", rows)
     yield Note(f"{CHANCE} Among many changes, a few are called better or worse by luck alone.")
     yield from _by_class(report)
 
 
 def turn_by_turn(report: Report, metric: str) -> Blocks:
     labels, stages = turn_labels(report), report["stages"]
-    scores = {n: [score(stage["sites"][n], metric) for stage in stages] for n in report["order"]}
+    scores = {name: after_each_turn(report, name, metric) for name in report["order"]}
     squares = [
         Square(
             name,

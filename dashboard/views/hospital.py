@@ -11,15 +11,15 @@ from dashboard.blocks import (
     Heading,
     Note,
     Notice,
-    Score,
     Sentences,
     Table,
 )
 from dashboard.charts.curves import curves_together
 from dashboard.reading import (
+    after_each_turn,
     cases_tested,
-    change,
     changes,
+    counts_before_and_after,
     is_alone,
     is_joint,
     joined,
@@ -35,6 +35,7 @@ from dashboard.wording import (
     MEANINGS,
     METRICS,
     RARE,
+    SCREENING,
     TITLES,
     counted,
     in_units,
@@ -45,11 +46,6 @@ from server.reporting.reports import Report
 from server.reporting.wording import missing_from
 
 TOGETHER = "All hospitals together"
-SCREENING = {
-    "patient_sensitivity": "Sensitivity in screening",
-    "patient_specificity": "Specificity in screening",
-}
-
 _FEW_PATIENTS = 20
 
 
@@ -88,25 +84,6 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
             f"The change is from run {gain.alone}, in which each hospital's model learnt from its "
             f"own cases only, to run {gain.together}.{unlike} {CHANCE}"
         )
-
-
-def before_and_after(report: Report, found: Report) -> list[Cell]:
-    """The main score at two times, and then the change in each judged score."""
-    main = found[main_metric(report)]
-    differences = (change(found.get(key)) for key in JUDGED[report["task"]])
-    return [Score(main["before"]), Score(main["after"]), *differences]
-
-
-def counts_before_and_after(found: Report) -> list[Cell]:
-    """A share at two times, each with its errors where they are counted, and then its change."""
-
-    def at(time: str) -> Score:
-        if not (errors := found.get("missed")):
-            return Score(found[time])
-        among = errors.get(f"of_{time}", errors["of"])
-        return Score(found[time], note=f"wrong for {errors[time]:,} of {among:,}")
-
-    return [at("before"), at("after"), change(found)]
 
 
 def _of(part: Report, name: str | None) -> Report | None:
@@ -175,7 +152,7 @@ def _joining(report: Report, name: str) -> Blocks:
     metric = main_metric(report)
     yield Heading("Before and after its turn")
     notes = ["It came first, so there was no model before it."] * (name == report["order"][0])
-    if any(score(stage["sites"][name], metric).interval for stage in report["stages"]):
+    if any(found.interval for found in after_each_turn(report, name, metric)):
         notes += ["The line is dashed until its turn."] * (name != report["order"][0])
         chart = curves_together(report, metric, [name], pooled=False)
         yield Chart(f"{TITLES[metric]} at this hospital after each turn", chart)

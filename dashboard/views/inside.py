@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Lead, Note, Table
-from dashboard.charts.grids import Square, grid
+from dashboard.charts.grids import Square, count_grid, grid
 from dashboard.charts.training import fusion_curve, loss_panels
 from dashboard.reading import is_alone, joined
 from dashboard.wording import counted
@@ -32,16 +32,10 @@ def _routing(report: Report) -> Blocks:
         return
     targets = joined(report)
     rows = {name: [counts.get(target, 0) for target in targets] for name, counts in routed.items()}
-    squares = [
-        Square(name, target, count / sum(row), f"{count:,}")
-        for name, row in rows.items()
-        for target, count in zip(targets, row, strict=True)
-    ]
     yield Heading("Which hospital does each image look like?")
     yield Lead(" ".join(_routing_in_words(rows, targets)))
-    yield Chart(
-        "Which hospital each image is taken for", grid(squares, "Image from", "Taken for", "Images")
-    )
+    chart = count_grid(rows, targets, "Image from", "Taken for", "Images")
+    yield Chart("Which hospital each image is taken for", chart)
     yield Note(
         "Mixing up two hospitals is not an error in itself: their images may simply look alike."
     )

@@ -1,20 +1,19 @@
 """How well the model works, and how that changed as hospitals joined."""
 
-from dashboard.blocks import (
-    Blocks,
-    Cell,
-    Chart,
-    Heading,
-    Note,
-    Notice,
-    Score,
-    Sentences,
-    Table,
-)
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.curves import curve_panels, curves_together
-from dashboard.colours import PALETTE, hospitals
-from dashboard.reading import cases_tested, is_alone, is_joint, joined, rare, score, unplottable
-from dashboard.views import findings, setbacks
+from dashboard.reading import (
+    PALETTE,
+    cases_tested,
+    hospitals,
+    is_alone,
+    is_joint,
+    joined,
+    rare,
+    score,
+    unplottable,
+)
+from dashboard.views import findings
 from dashboard.views.diagnoses import screening_errors
 from dashboard.wording import (
     BASELINE,
@@ -38,7 +37,7 @@ def summary(report: Report) -> Blocks:
             *findings.misses(report, report["details"]["pooled"]),
             *findings.where_worst(report),
             *findings.blind_spots(report),
-            *setbacks.who_got_worse(report),
+            *findings.who_got_worse(report),
         ]
     )
     if not report["stages"][-1]["pooled"]["n"]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
-from dashboard.colours import hospitals
+from dashboard.reading import hospitals
 from dashboard.wording import counted, listed
 from fedsim.methods.registry import METHODS
 from server.reporting.reports import Report

@@ -9,7 +9,7 @@ from dashboard.blocks import Chart, Columns, Table
 from dashboard.render.document import parts
 from dashboard.render.formats import markup
 from dashboard.runs import Runs
-from dashboard.views import findings, forgetting, hospital, inside, overview, setbacks
+from dashboard.views import findings, forgetting, hospital, inside, overview
 from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.store.workspace import Workspace
 from tests.dashboard.invented import CLASSES, answering, random_hospitals, record
@@ -76,7 +76,7 @@ def test_every_page_is_drawn_and_only_patients_are_called_patients(scene):
 
 def test_a_hospital_is_called_unharmed_only_if_no_miss_was_added(scene):
     _, report, joined, last = scene
-    told = list(setbacks.who_got_worse(report))
+    told = list(findings.who_got_worse(report))
     earlier = list(enumerate(joined[: last if report["stages"][-1]["pooled"]["n"] else 0]))
     rises = {
         (each.name, label): (each.missed(turn, label), each.missed(last, label))

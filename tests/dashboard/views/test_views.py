@@ -9,19 +9,9 @@ import numpy as np
 import pytest
 
 from dashboard.blocks import Chart, Notice, Score, Table
-from dashboard.colours import hospitals
+from dashboard.reading import hospitals
 from dashboard.render.formats import table_csv
-from dashboard.views import (
-    comparison,
-    diagnoses,
-    findings,
-    hospital,
-    inside,
-    overview,
-    sent,
-    setbacks,
-    state,
-)
+from dashboard.views import comparison, diagnoses, findings, hospital, inside, overview, sent, state
 from dashboard.wording import spoken, when
 from fedsim.metrics.counting import class_counts
 from fedsim.tasks.classification.scores import ClassScores
@@ -40,7 +30,7 @@ def notices(blocks):
 def test_a_hospital_that_stayed_away_is_not_told_as_unharmed(report):
     report["gaps"] = [{"site": "north", "stage": 2, "taught": True}]
     report["details"]["sites"]["north"]["changes"]["since_joining"] = None
-    absent, *others = setbacks.who_got_worse(report)
+    absent, *others = findings.who_got_worse(report)
     assert "no test at north" in absent
     assert "north" not in " ".join(others)
     assert "north did not answer in turn 2" in notices(state.caveats(report))
