@@ -126,9 +126,12 @@ def _text(report: Report) -> Blocks:
         [[hospital, *row(name)] for name, hospital in hospitals(report).items()],
     )
     yield Note(
-        "The date is that of the earliest image, unless the hospital gave one. Each also sends "
-        "fingerprints of its data and weights, the versions of its software, the kinds of its "
-        "images, and its rule for choosing a series if it has one."
+        "The date is that of the earliest image, unless the hospital gave one; two dates are sent "
+        "if day and month cannot be told apart. Each also sends fingerprints of its data and "
+        "weights, the versions of its software, the kinds of its images, whether they are "
+        "synthetic, which splits its table gives, why records were left out, the CT window of its "
+        "files if that is far from the default one, and its rule for choosing a series if it has "
+        "one (for a number, the description of the series that it picked)."
     )
 
 

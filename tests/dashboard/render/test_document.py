@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64decode
+from hashlib import sha256
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -95,3 +96,13 @@ def test_only_an_unedited_report_of_the_same_run_is_replaced(command, workspace,
         file.write_bytes(content)
         done = write(run)
         assert (done.code, "another name" in done.err, file.read_bytes()) == (2, True, content)
+
+
+def test_a_report_in_an_earlier_layout_is_known_by_its_seal(command, workspace, tmp_path):
+    store, file, page = Workspace(workspace), tmp_path / "first.html", b"<p>Earlier</p>"
+    with store.claim("first"):
+        store.create("first", {})
+    seal = f"<!-- fedsim report of run first, sha256 {sha256(page).hexdigest()} -->\n"
+    file.write_bytes(seal.encode() + page)
+    assert command("report", "--html").code == 0
+    assert page not in file.read_bytes()

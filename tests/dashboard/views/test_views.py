@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from copy import deepcopy
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from dashboard.render.formats import table_csv
 from dashboard.views import comparison, diagnoses, findings, hospital, inside, overview, sent, state
 from dashboard.wording import spoken, when
 from fedsim.metrics.counting import class_counts
+from fedsim.protocol import Description
 from fedsim.tasks.classification.scores import ClassScores
 from tests.dashboard.scenes import FORMULA
 
@@ -139,6 +141,33 @@ def test_what_left_names_the_text_and_who_else_receives_the_adapter(report):
     assert tables["text"].rows[0][1:4] == ["2015-01-01", None, "ash, green, grey, red"]
     assert tables["text"].rows[0][4] == "female, male"
     assert re.search("Every hospital receives .* their adapter weights", " ".join(blocks[0].lines))
+
+
+def test_what_left_names_all_that_a_hospital_tells_of_itself(report):
+    """A new field of the protocol fails here until the page names it, unless it only counts."""
+    words = {
+        "Hospital": ["site"],
+        "Group": ["group"],
+        "Date": ["joined"],
+        "Diagnoses": ["train", "validation", "test"],
+        "Values of 'sex'": ["subgroups"],
+        "two dates": ["joined_at_most"],
+        "fingerprints of its data": ["content", "data", "grouping"],
+        "versions of its software": ["software", "libraries"],
+        "kinds of its images": ["modalities", "is_volume"],
+        "synthetic": ["synthetic"],
+        "which splits": ["splits", "given_splits"],
+        "left out": ["left_out"],
+        "CT window": ["unmet_window"],
+        "choosing a series": ["series"],
+    }
+    sent_as_text = {k for k, v in Description.model_fields.items() if v.annotation is not int}
+    assert sent_as_text == {field for fields in words.values() for field in fields}
+    blocks = list(sent.account(report))
+    table, note = next(
+        pair for pair in pairwise(blocks) if isinstance(pair[0], Table) and pair[0].name == "text"
+    )
+    assert [word for word in words if word not in table.header and word not in note.text] == []
 
 
 def test_the_ranks_are_shaded_against_the_room_that_there_is(report):
