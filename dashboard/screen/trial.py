@@ -1,7 +1,6 @@
 """Try an image. Only this page loads torch and the image readers, and only after an upload."""
 
 from base64 import b64encode
-from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,14 +12,12 @@ from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences,
 from dashboard.reading import hospitals, is_alone
 from dashboard.runs import Runs
 from dashboard.screen.elements import draw
-from dashboard.wording import amount, listed
+from dashboard.wording import amount, diseases, listed
 from fedsim.errors import FedsimError, InputError
 from server.reporting.reports import Report
 from server.store.workspace import Workspace
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from sites.inference.answer import Answer
     from sites.inference.trained import TrainedModel
 
@@ -92,8 +89,7 @@ def _model(folder: Path, run_id: str) -> "TrainedModel":
 
 
 def _show(report: Report, model: "TrainedModel", name: str, content: bytes) -> None:
-    from sites.inference.predict.rows import notes_on
-    from sites.inference.uploads import read_upload
+    from sites.inference.inputs import read_upload
 
     with st.spinner("Looking at the image. A large one takes longer.", show_time=True):
         try:
@@ -102,7 +98,7 @@ def _show(report: Report, model: "TrainedModel", name: str, content: bytes) -> N
             raise InputError(f"{error} Choose another file: {_wanted(report)}.") from None
         answer = model.answer(scan, attention=not model.segments)
         pictures = _pictures(model, answer)
-    about, notes = f"{name}, series {series}" if series else name, notes_on(model, scan, answer)
+    about, notes = f"{name}, series {series}" if series else name, model.notes(scan, answer)
     draw([Note(f"File: {about}"), *_verdict(report, answer, notes)])
     left, right = st.columns([3, 2], gap="large")
     with left:
@@ -126,10 +122,10 @@ def _verdict(report: Report, answer: "Answer", notes: list[str]) -> Blocks:
         chance = amount(Score(answer.probabilities[answer.label]))
         lines.append(f"The model's answer is {answer.label}, with a probability of {chance}.")
     if answer.positive is not None:
-        diseases = listed(report["settings"]["positive"], "or")
+        flag = "flag" if answer.positive else "not flag"
         lines.append(
-            f"Screening for {diseases} would {'flag' if answer.positive else 'not flag'} this "
-            "image. It has a threshold of its own, so it can differ from that answer."
+            f"Screening for {diseases(report)} would {flag} this image. "
+            "It has a threshold of its own, so it can differ from that answer."
         )
     if answer.structures is not None:
         found = listed(name for name, size in answer.structures.items() if size)
@@ -146,24 +142,21 @@ def _likeness(answer: "Answer") -> list[tuple[str, float]]:
 
 
 def _pictures(model: "TrainedModel", answer: "Answer") -> dict[str, str]:
-    from sites.inference.predict.pictures import attention_picture, mask_picture, plain_picture
+    """As addresses that hold them: Streamlit would serve its own long after the tab has closed."""
+    from sites.inference.predict import pictures
 
     scan, settings = answer.shown, model.settings
     step = -(-max(scan.pixels.shape[1:3]) // _LONGEST_SIDE)
-    pictures = {"Your image": plain_picture(scan, settings, step)}
+    made = {"Your image": pictures.plain_picture(scan, settings, step)}
     if answer.mask is not None:
         mask = answer.mask if answer.frame is None else answer.mask[answer.frame]
-        pictures["The model's outline"] = mask_picture(scan, settings, mask, step)
+        made["The model's outline"] = pictures.mask_picture(scan, settings, mask, step)
     if (looks := answer.attention) is not None:
-        pictures["Where the model looked"] = attention_picture(scan, settings, looks, step)
-    return {caption: _inline(picture) for caption, picture in pictures.items()}
-
-
-def _inline(picture: "Image") -> str:
-    """Streamlit would give it an address, and serve that long after the tab has closed."""
-    file = BytesIO()
-    picture.save(file, "PNG")
-    return f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"
+        made["Where the model looked"] = pictures.attention_picture(scan, settings, looks, step)
+    return {
+        caption: f"data:image/png;base64,{b64encode(pictures.png(picture)).decode()}"
+        for caption, picture in made.items()
+    }
 
 
 def _captions(answer: "Answer") -> Blocks:

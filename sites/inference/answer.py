@@ -1,8 +1,9 @@
 """What a model says of one scan, and how the frames of a cine loop make one answer."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,19 +42,19 @@ class Answer:
     attention: NDArray[np.float32] | None = None
     """Over `shown`, from 0 to 1, where 1 is the most."""
 
+    def among(self, names: Sequence[str], each: Tensor, *, loop: bool) -> Self:
+        """With the label that the probabilities [frames, names] give on average."""
+        mean, votes = each.mean(0), Counter(each.argmax(1).tolist())
+        return replace(
+            self,
+            label=names[int(mean.argmax())],
+            probabilities=named(names, mean),
+            frame_labels={name: votes[i] for i, name in enumerate(names)} if loop else None,
+        )
+
 
 def named(names: Sequence[str], values: Tensor) -> dict[str, float]:
     return dict(zip(names, values.tolist(), strict=True))
-
-
-def suspicion(classes: Sequence[str], each: Tensor, positive: Collection[str]) -> Tensor:
-    """[frames] from the probabilities [frames, classes]."""
-    return each[:, [name in positive for name in classes]].double().sum(1)
-
-
-def votes(classes: Sequence[str], each: Tensor) -> dict[str, int]:
-    counts = Counter(each.argmax(1).tolist())
-    return {name: counts[place] for place, name in enumerate(classes)}
 
 
 def loop_note(scan: Scan, answer: Answer, taught_frame: str) -> list[str]:

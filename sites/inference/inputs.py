@@ -1,19 +1,22 @@
-"""The images among the files and folders that a user names."""
+"""The images among the files and folders that a user names or uploads."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.files import folder_of, masks_among, site_files, without_suffix
 from sites.catalogue.pacs import Series, find_series
+from sites.imaging import Scan
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import detect_format
 from sites.inference.series import SeriesRule, series_name
+from sites.inference.trained import TrainedModel
 
 ATTENTION_SUFFIX = ".attention.png"
 
@@ -51,6 +54,28 @@ def find_inputs(paths: Iterable[Path], rule: SeriesRule, *, volumes: bool) -> In
     if not inputs.found:
         raise InputError("Name at least one image file or folder.")
     return inputs
+
+
+def read_upload(model: TrainedModel, name: str, content: bytes) -> tuple[Scan, str | None]:
+    """The scan and series in one file from a web page.
+
+    An InputError gives the cause alone: advice about folders and options would be of no use there.
+    The readers need a file, so there is one, for this user alone, while they read.
+    """
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "upload")
+        path.write_bytes(content)
+        if not detect_format(path):
+            raise InputError(f"{name} is damaged, or is not in a format that fedsim reads.")
+        rule, volumes = SeriesRule.of(model.manifest), model.manifest.is_volume
+        ((case, series, problem),) = find_inputs([path], rule, volumes=volumes).found
+        try:
+            if problem:
+                raise InputError(problem)
+            return model.read(case), series
+        except InputError as error:
+            cause = str(error).replace(str(path), "\0").partition(". ")[0].removesuffix(".")
+            raise InputError(cause.replace("\0", name) + ".") from None
 
 
 def _files(folder: Path) -> tuple[list[str], list[Input]]:

@@ -26,8 +26,8 @@ from sites.catalogue.case import Case
 from sites.features.geometry import Geometry
 from sites.features.preprocessing import preprocess
 from sites.imaging import Scan
-from sites.inference.answer import Answer, named, suspicion, votes
-from sites.inference.intake import admit
+from sites.inference.answer import Answer, loop_note, named
+from sites.inference.intake import admit, remarks
 
 _BATCH = 16
 _SAME_PROBABILITY = 0.05
@@ -135,6 +135,9 @@ class TrainedModel:
             ((frozen, prediction),) = self._passes([answer.shown], self.settings)
         return replace(answer, attention=self._attention(frozen, prediction, geometry))
 
+    def notes(self, scan: Scan, answer: Answer) -> list[str]:
+        return [*loop_note(scan, answer, self.settings.image.frame), *remarks(self.manifest, scan)]
+
     def _views(self, scan: Scan) -> list[tuple[int, Scan]]:
         return list(each_frame(scan, self.settings.image)) if self.every_frame else [(0, scan)]
 
@@ -155,17 +158,11 @@ class TrainedModel:
     def _classified(self, answer: Answer, each: Tensor, *, loop: bool) -> tuple[Answer, int]:
         """From the probabilities [frames, classes]; and the frame that tells most."""
         classes, threshold = self.manifest.classes, self.manifest.screening_threshold
-        mean, suspect = each.mean(0), suspicion(classes, each, self.settings.positive)
+        suspect = each[:, [name in self.settings.positive for name in classes]].double().sum(1)
         positive = None if threshold is None else float(suspect.max()) >= threshold
-        answer = replace(
-            answer,
-            label=classes[int(mean.argmax())],
-            probabilities=named(classes, mean),
-            frame_labels=votes(classes, each) if loop else None,
-            worst=named(classes, each[suspect.argmax()]),
-            positive=positive,
-        )
-        return answer, int((suspect if positive else each[:, mean.argmax()]).argmax())
+        answer = replace(answer, worst=named(classes, each[suspect.argmax()]), positive=positive)
+        telling = (suspect if positive else each[:, each.mean(0).argmax()]).argmax()
+        return answer.among(classes, each, loop=loop), int(telling)
 
     def _attention(
         self, frozen: Frozen, prediction: Prediction, geometry: Geometry
@@ -205,6 +202,14 @@ class TrainedModel:
                 "CT window. Give --ct-window if it learnt from CT in DICOM files, and "
                 "--no-ct-window if from anything else."
             )
+
+
+def problem_with(file: str | Path, error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"There is not enough memory for {file}. Free some, or give --device cpu."
+    if isinstance(error, FloatingPointError):
+        return f"{file} gives values that are not finite. Check the image."
+    return str(error)
 
 
 def _windowed(settings: Settings, ct_window: bool) -> Settings:

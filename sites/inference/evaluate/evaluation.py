@@ -36,8 +36,7 @@ from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.inference.answer import Answer
 from sites.inference.evaluate.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
-from sites.inference.predict.rows import problem_with
-from sites.inference.trained import TrainedModel
+from sites.inference.trained import TrainedModel, problem_with
 
 FORMAT = 1
 Track = Callable[[Sequence[Case]], Iterable[Case]]

@@ -9,21 +9,21 @@ from fedsim.admission import undeclared
 from fedsim.admission.vocabulary import codes_among_names
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.io.export import ModelManifest
+from fedsim.settings.files import read_toml
 from fedsim.settings.sections import Settings
 from sites import gate
 from sites.cache.folder import cache_path
 from sites.cases.manifest import Manifest
-from sites.catalogue.case import Case
-from sites.catalogue.federation import FILE_NAME, SiteSpec
+from sites.catalogue.case import SPLIT_NAMES, Case
+from sites.catalogue.federation import FILE_NAME, SiteSpec, federation_file, read_federation
+from sites.catalogue.files import TABLE_NAMES
 from sites.catalogue.survey import survey
 from sites.catalogue.values.labels import tidy_label
 from sites.errors import DataError
-from sites.gate import Kept, admit_for_testing
+from sites.gate import Kept, admit, admit_for_testing, examine, kept_by
 from sites.gate.seen import seen_among
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import scan_files
-from sites.inference.evaluate.held_out import taught_cases
-from sites.inference.evaluate.layout import sites_in
 from sites.inference.evaluate.verdict import SEEN
 from sites.inference.series import SeriesRule, series_name
 from sites.inference.trained import TrainedModel
@@ -73,10 +73,10 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
     if choices.cache and not choices.cache.is_dir():
         raise InputError(f"{choices.cache} is not a folder. Give --cache the cache of the run.")
     settings = _declared(model.settings, own.classes, choices)
-    specs = sites_in(folder, own.classes)
+    specs = _sites_in(folder, own.classes)
     rules = [_rule(own, spec, choices.series) for spec in specs]
     found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
-    taught = taught_cases(own, settings, found, cache_path(choices.cache))
+    taught = _taught_cases(own, settings, found, cache_path(choices.cache))
     sites, left_out = [], Counter[str]()
     for site, rule in zip(found, rules, strict=True):
         seen = seen_among(taught, site)
@@ -111,6 +111,50 @@ def _declared(settings: Settings, classes: list[str], choices: Choices) -> Setti
     return settings.model_copy(
         update=sides | {"skip_bad_files": choices.skip_bad_files, "subgroups": ()}
     )
+
+
+def _sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
+    """The folder is one site, or a federation of several."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the one with your labelled images.")
+    if file := federation_file(folder):
+        _refuse_a_site(file, classes)
+    if _is_federation(folder, {*classes, *SPLIT_NAMES}):
+        return read_federation(folder).sites
+    # The federation around a site may say what its columns, labels and mask values mean.
+    around = read_federation(folder.parent).sites if federation_file(folder.parent) else []
+    listed = [spec for spec in around if spec.path == folder]
+    return listed or [SiteSpec(name=folder.name, path=folder)]
+
+
+def _refuse_a_site(path: Path, classes: list[str]) -> None:
+    """With a federation.toml inside it, a site's class folders would be taken for sites."""
+    file, folder = read_toml(path), path.parent
+    aliases = file["aliases"] if isinstance(file.get("aliases"), dict) else {}
+    telling = {*TABLE_NAMES, *classes, *map(tidy_label, aliases)}
+    if not file.keys() & {"sites", "order"} and _names_in(folder) & telling:
+        raise InputError(
+            f"{folder} is one site, and a {FILE_NAME} belongs beside a site, not in it. "
+            f"Move that file to {folder.parent}."
+        )
+
+
+def _is_federation(folder: Path, telling: set[str]) -> bool:
+    """`telling` are the names of folders that lie in a site."""
+
+    def is_site(path: Path) -> bool:
+        return bool(_names_in(path) & {*TABLE_NAMES, *telling})
+
+    return bool(federation_file(folder)) or (
+        not is_site(folder) and any(map(is_site, folder.iterdir()))
+    )
+
+
+def _names_in(path: Path) -> set[str]:
+    try:
+        return {tidy_label(child.name) for child in path.iterdir()} if path.is_dir() else set()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
 def _rule(model: ModelManifest, spec: SiteSpec, series: str | None) -> SeriesRule:
@@ -155,6 +199,39 @@ def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpe
             "Choose one with --series."
         )
     return specs[best[0]]
+
+
+def _taught_cases(
+    model: ModelManifest, settings: Settings, sites: Sequence[Kept], cache: Path
+) -> list[Kept]:
+    """The run's lists of cases: from its cache, or drawn again from `sites` and proved.
+
+    A site of the model for which there is neither is missing.
+    """
+    named = (sites[0].spec.model_copy(update={"name": name}) for name in model.sites)
+    known = [kept for spec in named if (kept := kept_by(model.run, spec, cache))]
+    kept_names = {site.spec.name for site in known}
+    lost = {name: own for name, own in model.data.items() if name not in kept_names}
+    by_content = {own.content: name for name, own in lost.items()}
+    # The run may have left out copies, so a site of the same name is tried too.
+    names = [by_content.get(site.manifest.content(), site.spec.name) for site in sites]
+    suspects = {name: site for name, site in zip(names, sites, strict=True) if name in lost}
+    examined = [
+        examine(site.spec.model_copy(update={"name": name}), settings)
+        for name, site in suspects.items()
+    ]
+    drawn = admit(examined, settings, None).manifests if examined else {}
+    for name, site in suspects.items():
+        again = drawn.get(name, site.manifest)
+        if again.fingerprint() == lost[name].data:
+            known.append(Kept(site.spec.model_copy(update={"name": name}), again, site.pictures))
+        elif lost[name].content in (site.manifest.content(), again.content()):
+            raise InputError(
+                f"{site.spec.path} holds the cases that the model learnt from as '{name}', and "
+                "which of them were held out cannot be worked out here. Give --cache the cache "
+                "of that run, or evaluate other cases."
+            )
+    return known
 
 
 def _check_classes(

@@ -17,7 +17,7 @@ from sites.catalogue.case import Case
 from sites.imaging import Scan
 from sites.imaging.guard import load
 from sites.inference.inputs import ATTENTION_SUFFIX
-from sites.inference.predict.pictures import structure_colour
+from sites.inference.predict.pictures import png, structure_colour
 
 
 class OutputFolder:
@@ -35,13 +35,13 @@ class OutputFolder:
         self._shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
 
     def write_attention(self, case: Case, picture: Image.Image) -> Path:
-        return self._write(case, ATTENTION_SUFFIX, _png(picture))
+        return self._write(case, ATTENTION_SUFFIX, png(picture))
 
     def write_mask(self, case: Case, scan: Scan, mask: NDArray[np.uint8]) -> Path:
         if scan.is_volume:
             return self._write(case, ".mask.nii.gz", _nifti(scan, mask))
         if mask.ndim == 2:
-            return self._write(case, ".mask.png", _png(_coloured(mask)))
+            return self._write(case, ".mask.png", png(_coloured(mask)))
         file, (first, *rest) = BytesIO(), map(_coloured, mask)
         first.save(file, "TIFF", save_all=True, append_images=rest, compression="packbits")
         return self._write(case, ".mask.tif", file.getvalue())
@@ -75,12 +75,6 @@ def _coloured(mask: NDArray[np.uint8]) -> Image.Image:
     colours = [(0, 0, 0), *map(structure_colour, range(1, 256))]
     picture.putpalette([round(255 * part) for colour in colours for part in colour])
     return picture
-
-
-def _png(picture: Image.Image) -> bytes:
-    file = BytesIO()
-    picture.save(file, "PNG")
-    return file.getvalue()
 
 
 def _nifti(scan: Scan, mask: NDArray[np.uint8]) -> bytes:

@@ -5,6 +5,7 @@ patient's right, or front, on the left. `step` shrinks a 2D picture to every so-
 """
 
 from colorsys import hsv_to_rgb
+from io import BytesIO
 from typing import TypeVar
 
 import numpy as np
@@ -60,6 +61,12 @@ def mask_picture(
         edge = ndimage.morphological_gradient(values, width) > 0
         views.append(_blend(image, palette[values], np.where(edge, 0.9, 0.25) * (values > 0)))
     return _joined(scan, views)
+
+
+def png(picture: Image.Image) -> bytes:
+    file = BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
 
 
 def _middle(scan: Scan) -> tuple[int, ...]:

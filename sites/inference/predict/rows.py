@@ -8,12 +8,11 @@ from typing import Any
 from fedsim.errors import InputError
 from sites.catalogue.case import Case
 from sites.imaging import Scan
-from sites.inference.answer import Answer, loop_note, named, votes
+from sites.inference.answer import Answer
 from sites.inference.inputs import Input
-from sites.inference.intake import remarks
 from sites.inference.predict.outputs import OutputFolder
 from sites.inference.predict.pictures import attention_picture
-from sites.inference.trained import TrainedModel
+from sites.inference.trained import TrainedModel, problem_with
 from sites.inference.zero_shot import Prompts
 
 Row = dict[str, Any]
@@ -55,27 +54,15 @@ def predicted_rows(
 
 def zero_shot_rows(model: TrainedModel, inputs: Sequence[Input], prompts: Prompts) -> Iterator[Row]:
     def classify(_case: Case, scan: Scan) -> Row:
-        answer, texts = model.answer(scan), prompts.texts
-        each = prompts.probabilities(answer.features)
-        answer = replace(
-            answer,
-            label=texts[int(each.mean(0).argmax())],
-            probabilities=named(texts, each.mean(0)),
-            frame_labels=None if answer.frame is None else votes(texts, each),
-            positive=None,
-        )
-        return _answered(model, scan, answer)
+        answer = replace(model.answer(scan), positive=None)
+        each, loop = prompts.probabilities(answer.features), answer.frame is not None
+        return _answered(model, scan, answer.among(prompts.texts, each, loop=loop))
 
     return _rows(model, inputs, classify)
 
 
-def notes_on(model: TrainedModel, scan: Scan, answer: Answer) -> list[str]:
-    return [*loop_note(scan, answer, model.settings.image.frame), *remarks(model.manifest, scan)]
-
-
 def _answered(model: TrainedModel, scan: Scan, answer: Answer) -> Row:
-    row = {key: getattr(answer, key) for key in _ANSWERED}
-    return row | {"notes": notes_on(model, scan, answer)}
+    return {key: getattr(answer, key) for key in _ANSWERED} | {"notes": model.notes(scan, answer)}
 
 
 def _rows(
@@ -88,11 +75,3 @@ def _rows(
         except (InputError, FloatingPointError, MemoryError) as error:
             row["error"] = problem_with(case.file, error)
         yield {"file": case.file, "series": series} | row | {"error": row.get("error", problem)}
-
-
-def problem_with(file: str | Path, error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return f"There is not enough memory for {file}. Free some, or give --device cpu."
-    if isinstance(error, FloatingPointError):
-        return f"{file} gives values that are not finite. Check the image."
-    return str(error)

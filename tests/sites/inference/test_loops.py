@@ -11,7 +11,6 @@ from PIL import Image, ImageSequence
 import fedsim
 from fedsim.io.export import Export
 from sites.catalogue.case import Case
-from sites.inference.predict.rows import notes_on
 from sites.inference.trained import TrainedModel
 from tests.sites.imaging import builders
 
@@ -73,7 +72,7 @@ def test_a_frame_that_was_chosen_for_training_is_kept_to(classifier, stills, tmp
     scan = model.read(Case("loop.dcm", ""))
     answer = model.answer(scan)
     assert (answer.label, answer.frames) == ("blue", 1)
-    assert "only the first was judged" in notes_on(model, scan, answer)[0]
+    assert "only the first was judged" in model.notes(scan, answer)[0]
 
 
 def test_each_frame_is_outlined(segmenter, tmp_path):
