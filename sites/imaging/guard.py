@@ -19,10 +19,10 @@ _importing = threading.Lock()
 
 
 @cache
-def load(package: Literal["highdicom", "nibabel", "pydicom"]) -> None:
+def load(package: Literal["gdcm", "highdicom", "nibabel", "pydicom"]) -> None:
     """Call this before importing any part of `package`.
 
-    Each of the three imports GDCM, which imports whatever is named `dl` and fails if that is a
+    Each of the others imports GDCM, which imports whatever is named `dl` and fails if that is a
     user's own script or folder. The lock keeps threads from meeting in circular imports.
     """
     with _importing:

@@ -2,23 +2,29 @@
 
 import struct
 from functools import cache
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from fedsim.errors import InputError
-from sites.imaging.dicom import jpeg_plugin
 from sites.imaging.dicom.files import frame_count, numbers
+from sites.imaging.dicom.gdcm_pool import decode_with_gdcm
 from sites.imaging.limits import check_size
 
 if TYPE_CHECKING:
     from pydicom import Dataset
-    from pydicom.pixels.decoders.base import Decoder
+    from pydicom.pixels.decoders.base import Decoder, DecodeRunner
     from pydicom.uid import UID
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)
+_BASELINE = "1.2.840.10008.1.2.4.50"
+_LOSSY = (_BASELINE, "1.2.840.10008.1.2.4.51")
+_LOSSLESS = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
 
 
 def frame_shape(path: Path, header: "Dataset") -> tuple[int, int, int]:
@@ -99,12 +105,50 @@ def _decoder(syntax: "UID") -> tuple["Decoder", str]:
     from pydicom import uid
     from pydicom.pixels.decoders.base import Decoder, get_decoder
 
-    if jpeg_plugin.is_available(syntax):
+    if is_available(syntax):
         decoder = Decoder(syntax)
-        decoder.add_plugin("fedsim", (jpeg_plugin.__name__, "decode_frame"))
+        decoder.add_plugin("fedsim", (__name__, "decode_frame"))
         return decoder, "fedsim"
     if syntax in uid.JPEGLSTransferSyntaxes:
         return get_decoder(syntax), "pyjpegls"
     if syntax in uid.JPEG2000TransferSyntaxes:
         return get_decoder(syntax), "pylibjpeg"
     return get_decoder(syntax), "pydicom" if syntax == uid.RLELossless else ""
+
+
+def is_available(uid: str) -> bool:
+    """With `decode_frame`, this makes the module a plugin of pydicom's, for JPEG."""
+    return uid in _LOSSY + _LOSSLESS
+
+
+def decode_frame(frame: bytes, runner: "DecodeRunner") -> bytes:
+    # Both decoders return samples pixel by pixel, whatever the header says.
+    runner.set_option("planar_configuration", 0)
+    if runner.transfer_syntax == _BASELINE and runner.bits_allocated == 16:
+        return np.frombuffer(_decode_with_pillow(frame, runner), np.uint8).astype("<u2").tobytes()
+    if runner.transfer_syntax in _LOSSY and runner.bits_allocated == 8:
+        return _decode_with_pillow(frame, runner)
+    layout = (
+        runner.columns,
+        runner.rows,
+        runner.samples_per_pixel,
+        runner.bits_allocated,
+        runner.bits_stored,
+        runner.pixel_representation,
+    )
+    # As a UID, the syntax would make the child import pydicom.
+    return decode_with_gdcm(frame, str(runner.transfer_syntax), layout)
+
+
+def _decode_with_pillow(frame: bytes, runner: "DecodeRunner") -> bytes:
+    with Image.open(BytesIO(frame), formats=["JPEG"]) as image:
+        if image.mode == "RGB":
+            transform = image.info.get("adobe_transform")
+            components = bytes(layer[0] for layer in getattr(image, "layer", ()))
+            if transform or "jfif" in image.info or components == b"RGB":
+                # The stream names its own colour space, so Pillow converts and pydicom must not.
+                runner.set_option("photometric_interpretation", "RGB")
+            elif transform is None:
+                # Pillow would guess. This keeps the samples as stored, for the header to decide.
+                image.draft("YCbCr", image.size)
+        return image.tobytes()

@@ -121,7 +121,8 @@ PROGRAM = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
 sys.path.append(sys.argv[1])
-from sites.imaging import headers, read_scan, series
+from sites.imaging import read_scan
+from sites.imaging.dicom import headers
 read_scan("a.png")
 assert not {"highdicom", "nibabel", "pydicom"} & set(sys.modules)
 with ThreadPoolExecutor(3) as pool:
