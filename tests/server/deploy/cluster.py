@@ -5,7 +5,7 @@ import itertools
 import json
 import threading
 import tomllib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date
 
 import numpy as np
@@ -16,7 +16,7 @@ from flwr.proto.node_pb2 import Node
 from PIL import Image
 
 from fedsim.hosting import keys
-from server.deploy.link.control import Control
+from server.deploy.link.control import Control, ControlError
 from server.deploy.setup.deployment import Deployment
 from server.deploy.setup.enrolment import add_site
 from sites.client import ledger
@@ -76,6 +76,18 @@ class Cluster:
         }
         self.control = Control.of(Deployment(self.deployment))
 
+    def restore(self):
+        """Start again what a test has stopped, and let what it left running come to an end."""
+        if self.server.process.poll() is not None:
+            times = self.server.err.count("Ready")
+            self.server.start()
+            self.server.wait_to_say("Ready", times + 1)
+        for site in self.sites.values():
+            if site.process.poll() is not None:
+                site.start()
+        wait_for(self._has_joined, "all sites to join")
+        wait_for(self._is_idle, "the work of an earlier run to end")
+
     def program(self, *arguments, **environment):
         folder = self.folder / f"{next(self._numbers)}-{arguments[1]}"
         self.programs.append(Program(folder, *arguments, **environment))
@@ -97,10 +109,16 @@ class Cluster:
     def online(self):
         return sorted(node.site for node in self.control.nodes() if node.online)
 
-    def has_joined(self):
+    def _has_joined(self):
         """The server may still hold the place of one that has stopped, so each must say so too."""
         started = all((self.kit(site) / "state" / "alive").exists() for site in SITES)
-        return started and self.online() == list(SITES)
+        with suppress(ControlError):  # Its SuperLink is being replaced.
+            return started and self.online() == list(SITES)
+
+    def _is_idle(self):
+        """No ServerApp holds a token, and no site has forked a worker."""
+        working = any(len(site.family("forkserver")) > 1 for site in self.sites.values())
+        return not (working or any(self.deployment.glob("state/task-*")))
 
     def await_poll(self, site):
         """Only then does a site surely know that it has joined."""

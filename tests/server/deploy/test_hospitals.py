@@ -50,10 +50,7 @@ def _cluster(tmp_path_factory, tiny):
 
 @pytest.fixture
 def cluster(_cluster):
-    for site in _cluster.sites.values():
-        if site.process.poll() is not None:  # The test before has stopped it.
-            site.start()
-    wait_for(_cluster.has_joined, "all sites to join")
+    _cluster.restore()
     earlier = len(_cluster.programs)
     yield _cluster
     _cluster.tap.swallow = lambda _: False
@@ -108,7 +105,7 @@ def test_a_site_that_is_stopped_while_it_joins_signs_off(cluster):
 
 
 def test_a_site_that_could_not_sign_off_starts_again_at_once(cluster):
-    north = cluster.sites["north"]
+    north, logged = cluster.sites["north"], len(cluster.server.err)
     cluster.await_poll("north")
     cluster.tap.swallow = lambda piece: b"/deactivate-node" in piece
     north.stop()
@@ -117,7 +114,7 @@ def test_a_site_that_could_not_sign_off_starts_again_at_once(cluster):
     north.start()
     wait_for(lambda: "Joining" in north.err[before:], "north to join")
     assert "with this key already" not in north.err[before:]
-    assert "could not be deactivated" not in cluster.server.err
+    assert "could not be deactivated" not in cluster.server.err[logged:]
 
 
 def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
@@ -191,12 +188,15 @@ def assert_no_secret_shows(cluster):
 
 def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, workspace):
     def has_answered(site, stage, number):
-        return [(e.stage, e.round) for e in cluster.sent(site)[-1:]] == [(stage, number)]
+        last = cluster.sent(site)[earlier[site] :][-1:]
+        return [(entry.stage, entry.round) for entry in last] == [(stage, number)]
 
     def hold_up(piece):
         if b"pull-object" in piece and has_answered("north", 1, 1):
             fetching.set()
             killed.wait(PATIENCE)
+
+    earlier = {site: len(cluster.sent(site)) for site in SITES}
 
     # The run dies while a site has only a part of its next message.
     fetching, killed = threading.Event(), threading.Event()
