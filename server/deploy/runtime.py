@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fedsim.errors import InputError, RunError, first_few
-from fedsim.hosting.wire import planned
+from fedsim.hosting.sources import planned
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings

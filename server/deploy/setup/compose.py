@@ -8,11 +8,10 @@ from typing import Any
 import fedsim
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
-from fedsim.hosting.wire import model_path, named_models
+from fedsim.hosting.sources import model_path, named_models
 from fedsim.methods.resolving import resolve_settings
-from server.deploy.setup.compose_files import SIGNATURE, Hospital, Project
-from server.deploy.setup.naming import slug
-from server.deploy.setup.plan import Plan
+from server.deploy.setup.compose_files import SIGNATURE, Mounts, Project
+from server.deploy.setup.plan import Plan, slug
 from server.embedded import Embedded
 from server.planning.options import Options
 
@@ -24,7 +23,7 @@ _BUILD_FILES = ("Dockerfile", "README.md", "constraints.txt", "pyproject.toml")
 
 def demo_project(plan: Plan, demo: str) -> Project:
     """The one in the repository's root."""
-    hospitals = [Hospital(service, {}) for service in _services(plan)]
+    hospitals: dict[str, Mounts] = {f"hospital-{name}": {} for name in plan.slugs().values()}
     return Project("fedsim", ".", demo, demo, {}, hospitals, {}, {})
 
 
@@ -40,12 +39,11 @@ def write_project(options: Options, folder: Path) -> Plan:
             "see only that folder. Copy them into it, and name the copies in its table."
         )
     plan.check_data(options)
-    specs, hospitals = {}, []
-    for site, service in zip(plan.roster.sites, _services(plan), strict=True):
-        specs[site], mounts = _contained_site(plan, site)
-        hospitals.append(Hospital(service, mounts))
+    specs, hospitals = {}, {}
+    for site, name in plan.slugs().items():
+        specs[site], hospitals[f"hospital-{name}"] = _contained_site(plan, site)
     settings, models, model_mounts = _contained_models(plan)
-    inputs = _stamp([*model_mounts.values(), *(p for h in hospitals for p in h.data.values())])
+    inputs = _stamp([model_mounts, *hospitals.values()])
     contained = Plan(
         roster=plan.roster, specs=specs, settings=settings, models=models, inputs=inputs
     )
@@ -75,18 +73,12 @@ def _is_project(folder: Path) -> bool:
     return ours and (folder / PLAN).is_file()
 
 
-def _stamp(mounted: list[Path]) -> str:
-    files = (file for path in mounted for file in [path, *sorted(path.rglob("*"))])
+def _stamp(mounted: list[Mounts]) -> str:
+    paths = (path for mounts in mounted for path in mounts.values())
+    files = (file for path in paths for file in [path, *sorted(path.rglob("*"))])
     states = {file: file.stat() for file in files if file.is_file()}
     stamps = (f"{file!r} {state.st_size} {state.st_mtime_ns}" for file, state in states.items())
     return fingerprint(fedsim.__version__, *stamps)
-
-
-def _services(plan: Plan) -> list[str]:
-    slugs: list[str] = []
-    for site in plan.roster.sites:
-        slugs.append(slug(site, slugs))
-    return [f"hospital-{name}" for name in slugs]
 
 
 def _contained_site(plan: Plan, site: str) -> tuple[dict[str, Any], dict[str, Path]]:

@@ -1,10 +1,11 @@
-"""The text of compose.yaml and its GPU override. Users' text enters only quoted, or as a slug."""
+"""What compose.yaml and its GPU override say."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from textwrap import indent
+from typing import Any
 
 import yaml
 
@@ -13,166 +14,33 @@ Mounts = Mapping[str, Path]
 
 SIGNATURE = "# Written by `fedsim deploy compose`."
 
-_HEAD = """\
-{signature} Start it with `docker compose up`.
-name: {project}
-
-x-fedsim: &fedsim
-  image: {project}-image
-  pull_policy: never
-  labels: {{fedsim.plan: "{revision}"}} # Another plan has other keys, so all must start anew.
-  init: true
-  cap_drop: [ALL]
-  security_opt: ["no-new-privileges:true"]
-
-x-health: &health
-  interval: 10s
-  timeout: 20s
-  start_period: 10m
-
-x-store: &store
-  FEDSIM_DATABASE_URL: postgresql+psycopg://fedsim@/fedsim?host=/socket
-  HF_HUB_OFFLINE: "1"
-
-x-hospital: &hospital
-  <<: *fedsim
-  command: [fedsim, site, serve, /kit]
-  environment: {{HF_HUB_OFFLINE: "1"}}
-  networks: [fleet]
-  restart: unless-stopped
-  depends_on:
-    superlink: {{condition: service_healthy}}
-  healthcheck:
-    <<: *health
-    test: find /kit/state/alive -mmin -1 | grep -q .
-
-services:
-  # Once: the weights, the certificates, and each hospital's kit.
-  prepare:
-    <<: *fedsim
-    build:
-      context: {context}
-      args: {{{build_arguments}}}
-    command: [python, -m, server.deploy.container, prepare, {source}]
-    networks: [outside]
-    volumes:
-      - server:/server
-      - weights:/weights
-{prepared}
-  # Reached through a socket in a volume, so it needs no network and no password.
-  database:
-    image: postgres:17-bookworm
-    user: postgres
-    network_mode: none
-    restart: unless-stopped
-    environment: {{POSTGRES_USER: fedsim, POSTGRES_HOST_AUTH_METHOD: trust}}
-    volumes:
-      - database:/var/lib/postgresql/data
-      - socket:/var/run/postgresql
-    healthcheck:
-      <<: *health
-      test: [CMD, pg_isready, --host, 127.0.0.1, --username, fedsim]
-
-  # Hospitals reach only its fleet routes, over TLS and with their keys.
-  superlink:
-    <<: *fedsim
-    command: [fedsim, deploy, serve, /server]
-    environment: *store
-    networks: [fleet]
-    restart: unless-stopped
-    volumes:
-      - server:/server
-      - results:/results
-      - socket:/socket
-{models}\
-    depends_on:
-      prepare: {{condition: service_completed_successfully}}
-      database: {{condition: service_healthy}}
-    healthcheck:
-      <<: *health
-      test: find /server/state/alive -mmin -1 | grep -q .
-
-  # Starts the run, or resumes it, or prints it if it is finished.
-  run:
-    <<: *fedsim
-    command: [python, -m, server.deploy.container, run]
-    environment: *store
-    network_mode: service:superlink # The control API listens on its loopback alone.
-    restart: on-failure:3
-    volumes:
-      - server:/server:ro
-      - results:/results
-      - socket:/socket
-{models}\
-    depends_on:
-      superlink: {{condition: service_healthy}}
-{awaited}
-  dashboard:
-    <<: *fedsim
-    command: [fedsim, dashboard, --address, 0.0.0.0]
-    environment: *store
-    networks: [outside]
-    ports: ["127.0.0.1:8501:8501"]
-    restart: unless-stopped
-    volumes:
-      - results:/results
-      - socket:/socket
-      - weights:/weights:ro
-{models}\
-    depends_on:
-      prepare: {{condition: service_completed_successfully}}
-      database: {{condition: service_healthy}}
-    healthcheck:
-      <<: *health
-      test:
-        - CMD
-        - python
-        - -c
-        - import http.client as h; c = h.HTTPConnection('127.0.0.1', 8501);
-          c.request('GET', '/_stcore/health'); exit(c.getresponse().status != 200)
-
-  # The hospitals take turns through a lock in `turns`, so one model is in memory at a time.
-{hospitals}\
-networks:
-  fleet: {{internal: true}}
-  outside:
-
-volumes:
-{volumes}"""
-
-_HOSPITAL = """\
-  {service}:
-    <<: *hospital
-    volumes:
-{data}\
-      - {service}.kit:/kit
-      - weights:/weights:ro
-      - turns:/turns
-{models}
+_HEAD = f"""\
+{SIGNATURE} Start it with `docker compose up`.
+#
+#   prepare     Once: the weights, the certificates, and each hospital's kit.
+#   database    Reached through a socket in a volume, so it needs no network and no password.
+#   superlink   Hospitals reach only its fleet routes, over TLS and with their keys.
+#   run         Starts the run, or resumes it, or prints it if it is finished. It shares the
+#               SuperLink's network, as the control API listens on its loopback alone.
+#   dashboard   At http://127.0.0.1:8501.
+#   hospital-*  They take turns through a lock in `turns`, so one model is in memory at a time.
+#
+# Another plan has other keys, so all must start anew. The label fedsim.plan sees to that.
 """
-
-_GPU = """\
+_GPU_HEAD = """\
 # Gives the hospitals an NVIDIA GPU, and the image a CUDA build of torch:
 #     docker compose -f compose.yaml -f compose.gpu.yaml up --build
+"""
 
-x-gpu: &gpu
-  deploy:
-    resources:
-      reservations:
-        devices: [{{driver: nvidia, count: 1, capabilities: [gpu]}}]
-
-services:
-  prepare:
-    build:
-      args: {{TORCH: cu130}}
-{hospitals}"""
-
-
-@dataclass(frozen=True)
-class Hospital:
-    service: str
-    data: Mounts
-    """Empty for a demo, whose data is generated into a volume."""
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+_STORE = {"FEDSIM_DATABASE_URL": "postgresql+psycopg://fedsim@/fedsim?host=/socket", **_OFFLINE}
+_STORE_VOLUMES = ["results:/results", "socket:/socket"]
+_HEALTHY = {"condition": "service_healthy"}
+_PREPARED = {"prepare": {"condition": "service_completed_successfully"}, "database": _HEALTHY}
+_DASHBOARD_ANSWERS = (
+    "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8501); "
+    "c.request('GET', '/_stcore/health'); exit(c.getresponse().status != 200)"
+)
 
 
 @dataclass(frozen=True)
@@ -185,55 +53,135 @@ class Project:
     revision: str
     """Changes with the plan."""
     prepared: Mounts
-    hospitals: Sequence[Hospital]
+    hospitals: Mapping[str, Mounts]
+    """Each one's service and its data. A demo has none, as that is generated into a volume."""
     models: Mounts
     user: Mapping[str, int]
     """UID and GID, where the containers must be able to read what this user can."""
 
     def files(self) -> dict[str, str]:
-        gpus = "".join(f"  {hospital.service}: *gpu\n" for hospital in self.hospitals)
-        return {"compose.yaml": self._main(), "compose.gpu.yaml": _GPU.format(hospitals=gpus)}
-
-    def _main(self) -> str:
         volumes = ["database", "results", "server", "socket", "turns", "weights"]
-        prepared, hospitals, models = _binds(self.prepared), "", _items(_binds(self.models))
-        for number, hospital in enumerate(self.hospitals, start=1):
-            service = hospital.service
-            for part in ["kit"] if hospital.data else ["data", "kit"]:
-                volumes.append(f"{service}.{part}")
-                prepared.append(f"{service}.{part}:/sites/{number}/{part}")
-            data = _items(_binds(hospital.data) or [f"{service}.data:/data:ro"])
-            hospitals += _HOSPITAL.format(service=service, data=data, models=models)
-        arguments = {"SITES": len(self.hospitals), **self.user}
-        awaited = (f"{site.service}: {{condition: service_healthy}}\n" for site in self.hospitals)
-        return _HEAD.format(
-            signature=SIGNATURE,
-            project=self.name,
-            context=self.context,
-            build_arguments=", ".join(f"{name}: {value}" for name, value in arguments.items()),
-            source=self.source,
-            revision=self.revision,
-            prepared=_items(prepared) + models,
-            models=models,
-            awaited=indent("".join(awaited), " " * 6),
-            hospitals=hospitals,
-            volumes="".join(f"  {volume}:\n" for volume in volumes),
+        main = {
+            "name": self.name,
+            "services": self._server() | {name: self._hospital(name) for name in self.hospitals},
+            "networks": {"fleet": {"internal": True}, "outside": {}},
+            "volumes": {name: {} for name in [*volumes, *self._site_volumes()]},
+        }
+        device = {"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}
+        gpu = {"deploy": {"resources": {"reservations": {"devices": [device]}}}}
+        cuda = {"prepare": {"build": {"args": {"TORCH": "cu130"}}}}
+        override = {"services": cuda | dict.fromkeys(self.hospitals, gpu)}
+        return {"compose.yaml": _text(_HEAD, main), "compose.gpu.yaml": _text(_GPU_HEAD, override)}
+
+    def _server(self) -> dict[str, Any]:
+        container, arguments = "python -m server.deploy.container", {"SITES": len(self.hospitals)}
+        sites = [f"{volume}:{target}" for volume, target in self._site_volumes().items()]
+        return {
+            "prepare": self._service(
+                f"{container} prepare {self.source}",
+                ["server:/server", "weights:/weights", *_binds(self.prepared), *sites],
+                build={"context": self.context, "args": {**arguments, **self.user}},
+                networks=["outside"],
+            ),
+            "database": {
+                "image": "postgres:17-bookworm",
+                "user": "postgres",
+                "network_mode": "none",
+                "restart": "unless-stopped",
+                "environment": {"POSTGRES_USER": "fedsim", "POSTGRES_HOST_AUTH_METHOD": "trust"},
+                "volumes": ["database:/var/lib/postgresql/data", "socket:/var/run/postgresql"],
+                "healthcheck": _health(
+                    ["CMD", "pg_isready", "--host", "127.0.0.1", "--username", "fedsim"]
+                ),
+            },
+            "superlink": self._service(
+                "fedsim deploy serve /server",
+                ["server:/server", *_STORE_VOLUMES],
+                environment=_STORE,
+                networks=["fleet"],
+                restart="unless-stopped",
+                depends_on=_PREPARED,
+                healthcheck=_alive("/server"),
+            ),
+            "run": self._service(
+                f"{container} run",
+                ["server:/server:ro", *_STORE_VOLUMES],
+                environment=_STORE,
+                network_mode="service:superlink",
+                restart="on-failure:3",
+                depends_on=dict.fromkeys(["superlink", *self.hospitals], _HEALTHY),
+            ),
+            "dashboard": self._service(
+                "fedsim dashboard --address 0.0.0.0",
+                [*_STORE_VOLUMES, "weights:/weights:ro"],
+                environment=_STORE,
+                networks=["outside"],
+                ports=["127.0.0.1:8501:8501"],
+                restart="unless-stopped",
+                depends_on=_PREPARED,
+                healthcheck=_health(["CMD", "python", "-c", _DASHBOARD_ANSWERS]),
+            ),
+        }
+
+    def _hospital(self, name: str) -> dict[str, Any]:
+        data = _binds(self.hospitals[name]) or [f"{name}.data:/data:ro"]
+        return self._service(
+            "fedsim site serve /kit",
+            [*data, f"{name}.kit:/kit", "weights:/weights:ro", "turns:/turns"],
+            environment=_OFFLINE,
+            networks=["fleet"],
+            restart="unless-stopped",
+            depends_on={"superlink": _HEALTHY},
+            healthcheck=_alive("/kit"),
         )
 
+    def _service(self, command: str, volumes: list[Any], **rest: Any) -> dict[str, Any]:
+        """One that runs fedsim's image."""
+        return {
+            "command": command.split(),
+            **rest,
+            "volumes": [*volumes, *_binds(self.models)],
+            "image": f"{self.name}-image",
+            "pull_policy": "never",
+            # As a list: alone, Compose would read some revisions, such as 12e34, as numbers.
+            "labels": [f"fedsim.plan={self.revision}"],
+            "init": True,
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges:true"],
+        }
 
-def _items(lines: Iterable[str]) -> str:
-    return "".join(f"      - {line}\n" for line in lines)
+    def _site_volumes(self) -> dict[str, str]:
+        """The hospitals' volumes, and where `prepare` fills each."""
+        return {
+            f"{name}.{part}": f"/sites/{number}/{part}"
+            for number, (name, data) in enumerate(self.hospitals.items(), start=1)
+            for part in (["kit"] if data else ["data", "kit"])
+        }
 
 
-def _binds(mounts: Mounts) -> list[str]:
+def _binds(mounts: Mounts) -> list[Any]:
     return [
-        f"{{type: bind, source: {_quoted(source)}, target: {_quoted(target)}, read_only: true}}"
+        {"type": "bind", "source": str(source), "target": target, "read_only": True}
         for target, source in mounts.items()
     ]
 
 
-def _quoted(text: object) -> str:
-    """As a YAML string in which Compose finds no variable."""
-    escaped = str(text).replace("$", "$$")
-    quoted: str = yaml.safe_dump(escaped, default_style='"', width=math.inf, allow_unicode=True)
-    return quoted.strip()
+def _health(test: str | list[str]) -> dict[str, Any]:
+    return {"test": test, "interval": "10s", "timeout": "20s", "start_period": "10m"}
+
+
+def _alive(folder: str) -> dict[str, Any]:
+    return _health(f"find {folder}/state/alive -mmin -1 | grep -q .")
+
+
+def _text(head: str, content: dict[str, Any]) -> str:
+    """Compose finds no variable in it. The way through JSON also leaves YAML no part to alias."""
+    escaped = json.dumps(content, ensure_ascii=False).replace("$", "$$")
+    text = yaml.safe_dump(
+        json.loads(escaped),
+        default_flow_style=None,
+        sort_keys=False,
+        allow_unicode=escaped.isprintable(),  # Else some would be read back as line breaks.
+    )
+    # A blank line before each section and each service.
+    return head + re.sub(r"(?m)(?<!services:\n)^(?=(  )?[\w-]+:$)", "\n", text)

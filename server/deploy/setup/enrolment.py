@@ -11,15 +11,15 @@ import tomli_w
 
 from fedsim.errors import InputError, suggest
 from fedsim.hosting import keys
-from fedsim.hosting.wire import planned, split_address
+from fedsim.hosting.sources import planned
+from fedsim.hosting.wire import split_address
 from fedsim.io.files import write_atomically
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import resolve_settings
 from fedsim.text import read_text
 from server.deploy.setup import certificates
 from server.deploy.setup.deployment import FILE_NAME, Deployment, Record
-from server.deploy.setup.naming import slug
-from server.deploy.setup.plan import Plan, check_name, models_of
+from server.deploy.setup.plan import Plan, check_name, models_of, slug
 
 _PREFACE = """\
 # This site's own configuration. Read it before you join: all that it lists is allowed.
@@ -41,9 +41,7 @@ def initialise(
             f"{folder} is not empty. Name a new folder; to let a site into a deployment that "
             "exists, use 'fedsim deploy add'."
         )
-    kits: dict[str, Path] = {}
-    for site in plan.roster.sites:
-        kits[site] = folder / "kits" / slug(site, [kit.name for kit in kits.values()])
+    kits = {site: folder / "kits" / name for site, name in plan.slugs().items()}
     plan = plan.model_copy(update={"models": _without_code(plan.models)})
     create(Deployment(folder), plan, address, control_port, kits, {}, with_keys=with_keys)
     return kits

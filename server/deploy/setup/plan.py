@@ -1,13 +1,15 @@
 """What is to be deployed: the sites, what each is told about itself, and the settings."""
 
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from fedsim.errors import InputError
-from fedsim.hosting.wire import named_models
+from fedsim.hosting.sources import named_models
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Name
 from fedsim.settings.files import flatten
@@ -64,6 +66,24 @@ class Plan(BaseModel, frozen=True):
 
     def data(self, site: str) -> Path:
         return Path(self.specs[site]["path"])
+
+    def slugs(self) -> dict[str, str]:
+        """For each site, a name for its folder, service and volumes."""
+        slugs: dict[str, str] = {}
+        for site in self.roster.sites:
+            slugs[site] = slug(site, slugs.values())
+        return slugs
+
+
+def slug(name: str, taken: Container[str] = ()) -> str:
+    """Lower-case ASCII letters, digits and hyphens, and not among `taken`."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
+    stem = "-".join(re.findall(r"[a-z0-9]+", plain))[:40].rstrip("-") or "site"
+    candidate, number = stem, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{stem}-{number}"
+    return candidate
 
 
 def models_of(settings: Mapping[str, Any]) -> dict[str, str]:

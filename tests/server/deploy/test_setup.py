@@ -10,6 +10,7 @@ import tomllib
 from functools import partial
 from itertools import cycle
 from pathlib import Path
+from string import Template
 
 import pytest
 import tomli_w
@@ -26,6 +27,7 @@ from server.deploy.attempt import AbandonedError, Attempt
 from server.deploy.link.control import FLOWER_APP
 from server.deploy.runtime import Deployed, OnGrid
 from server.deploy.setup.compose import demo_project
+from server.deploy.setup.compose_files import Project
 from server.deploy.setup.deployment import Deployment
 from server.deploy.setup.plan import Plan
 from server.embedded import Embedded
@@ -244,8 +246,16 @@ def test_a_users_compose_file_mounts_each_sites_data_at_that_site_alone(command,
 
     plan = json.loads((out / "plan.json").read_text(encoding="utf-8"))
     assert str(tmp_path.parent) not in json.dumps(plan)
-    assert (out / "image" / "sites" / "app.py").is_file()
+    assert (out / "image" / "sites" / "client" / "app.py").is_file()
     assert (out / "image" / "Dockerfile").is_file()
+
+
+@pytest.mark.parametrize("path", ["/a: b #$c ${D}", "/'\"\\ [x], *y", "/東京\x85", "/a\n\nb:\n"])
+def test_a_compose_file_keeps_any_path_and_compose_finds_no_variable_in_it(path):
+    project = Project("p", ".", "demo", "12e34", {}, {"hospital": {path: path}}, {}, {})
+    service = yaml.safe_load(project.files()["compose.yaml"])["services"]["hospital"]
+    mount = service["volumes"][0]
+    assert [Template(mount[end]).substitute() for end in ("source", "target")] == [path, path]
 
 
 def test_a_compose_project_starts_anew_only_once_its_data_has_changed(command, federation):
