@@ -1,7 +1,5 @@
 """The key that says which site a node is: ECDSA in OpenSSH's format, as Flower reads it."""
 
-import os
-import tempfile
 from base64 import b64encode
 from pathlib import Path
 
@@ -11,22 +9,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 from fedsim.errors import InputError
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    """A file that only its owner can read, from its first byte. It replaces `path` in one step."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    Path(file.name).replace(path)
+from fedsim.io.files import write_atomically
 
 
 def create_key(path: Path) -> str:
     """Write a new private key, and return its public half as one line."""
     key = ec.generate_private_key(ec.SECP384R1())
-    plain = serialization.NoEncryption()
-    write_secret(path, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, plain))
+    content = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
+    write_atomically(path, content, secret=True)
     return public_line(key.public_key())
 
 

@@ -14,6 +14,9 @@ from fedsim.errors import InputError
 
 # The Cache Directory Tagging standard: backup tools pass such a folder by, and so does fedsim.
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
+_VARIABLE, _DEFAULT_GB = "FEDSIM_CACHE_GB", 20
+# Some file systems keep times to two seconds.
+_CLOCK_SLACK = 2
 
 
 def cache_path(given: Path | None = None) -> Path:
@@ -79,11 +82,6 @@ def _gate(cache: Path) -> Iterator[None]:
         ) from error
     with held:
         yield
-
-
-_VARIABLE, _DEFAULT_GB = "FEDSIM_CACHE_GB", 20
-# Some file systems keep times to two seconds.
-_CLOCK_SLACK = 2
 
 
 def limit() -> float:

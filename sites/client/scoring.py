@@ -195,9 +195,5 @@ def _labels(cases: list[Case]) -> NDArray[np.str_]:
 
 
 def _winners(weights: Tensor, names: list[str]) -> dict[str, int]:
-    return _sorted(Counter(names[index] for index in weights.argmax(1).tolist()))
-
-
-def _sorted(counts: Counter[str]) -> dict[str, int]:
-    """The order of first appearance would tell of single cases."""
-    return dict(sorted(counts.items()))
+    """By name. The order of first appearance would tell of single cases."""
+    return dict(sorted(Counter(names[index] for index in weights.argmax(1).tolist()).items()))

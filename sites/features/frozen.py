@@ -7,10 +7,12 @@ damaged entry is computed again.
 
 import os
 import time
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -27,17 +29,56 @@ from sites.cases.reading import case_fingerprint, reread_case
 from sites.catalogue.case import Case
 from sites.errors import DataChangedError
 from sites.features.preprocessing import preprocess, preprocessing_fingerprint
-from sites.features.resident import resident_on
 from sites.imaging import Scan
 
 _BATCH = 16
 _KEPT = ("tokens", "style", "final")
+_SHARE_OF_THE_CARD = 0.25
 
 
 class Source(NamedTuple):
     case: Case
     digest: str
     is_volume: bool
+
+
+class Resident:
+    """Entries that stay on a GPU, so that an epoch need not fetch them from the disk again.
+
+    Keeps up to `budget` bytes on `device`, and lets the least recently used go first.
+    """
+
+    def __init__(self, device: torch.device, budget: int) -> None:
+        self._device, self._budget, self._bytes = device, budget, 0
+        self._entries: OrderedDict[str, Tensors] = OrderedDict()
+
+    def get(self, key: str, read: Callable[[], Tensors]) -> Tensors:
+        if not self._budget:
+            return read()
+        entry = self._entries.pop(key, None)
+        if entry is None:
+            entry = {name: upload(tensor, self._device) for name, tensor in read().items()}
+            self._bytes += _size(entry)
+        self._entries[key] = entry
+        while self._bytes > self._budget:
+            self._bytes -= _size(self._entries.popitem(last=False)[1])
+        return entry
+
+
+_residents: WeakKeyDictionary[Backbone, tuple[Path, Resident]] = WeakKeyDictionary()
+
+
+def _resident_on(backbone: Backbone, folder: Path) -> Resident:
+    """For the entries of `folder`, as long as `backbone` lives. On the CPU it keeps nothing."""
+    if backbone not in _residents or _residents[backbone][0] != folder:
+        device = backbone.device
+        card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        _residents[backbone] = folder, Resident(device, int(_SHARE_OF_THE_CARD * card))
+    return _residents[backbone][1]
+
+
+def _size(entry: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in entry.values())
 
 
 class FeatureCache:
@@ -47,7 +88,7 @@ class FeatureCache:
         parts = backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
         key = fingerprint(*parts, "bfloat16") if backbone.in_bfloat16 else fingerprint(*parts)
         self._folder, self._key, self._opened = folder, key[:16], time.time()
-        self._resident, self._limit = resident_on(backbone, folder / self._key), limit()
+        self._resident, self._limit = _resident_on(backbone, folder / self._key), limit()
         self._batches: dict[str, Sequence[Source]] = {}
 
     def fill(self, sources: Sequence[Source]) -> None:

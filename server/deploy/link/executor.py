@@ -15,8 +15,8 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
-from fedsim.hosting.keys import write_secret
 from fedsim.hosting.processes import tethered
+from fedsim.io.files import write_atomically
 from server.deploy.setup.deployment import Deployment
 
 _SERVERAPP = "flwr.superlink.cli:flwr_serverapp"
@@ -55,7 +55,7 @@ class Executor:
     def _start(self, token: str) -> None:
         deployment, held = self._deployment, ExitStack()
         file = deployment.state / f"task-{secrets.token_hex(4)}"
-        write_secret(file, token.encode())
+        write_atomically(file, token.encode(), secret=True)
         held.callback(file.unlink, missing_ok=True)
         arguments = [
             *("--runtime-api-address", self._address, "--token-file", file),

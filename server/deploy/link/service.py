@@ -13,9 +13,9 @@ from subprocess import Popen
 from typing import NoReturn
 
 from fedsim.errors import InputError, RunError
-from fedsim.hosting.keys import write_secret
 from fedsim.hosting.processes import LOOPBACK, service_folder, tethered
 from fedsim.hosting.wire import split_address
+from fedsim.io.files import write_atomically
 from server.deploy.link.control import Control, ControlError, describe_for_flwr
 from server.deploy.link.executor import Executor
 from server.deploy.link.gateway import Gateway, open_gateway
@@ -39,7 +39,7 @@ def serve(deployment: Deployment, listen: str | None) -> NoReturn:
         public = _listen(listen, "--listen")
         deployment.issue_certificate(record)
         credential = secrets.token_hex(32)
-        write_secret(deployment.credential, credential.encode())
+        write_atomically(deployment.credential, credential.encode(), secret=True)
         describe_for_flwr(deployment, control_address, credential)
         with open_gateway(public, deployment.folder, record.control_port, credential) as gateway:
             _log.info("Listening on %s for sites that dial %s.", listen, record.address)

@@ -11,7 +11,6 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedsim.errors import InputError
-from fedsim.hosting.keys import write_secret
 from fedsim.hosting.processes import LOOPBACK
 from fedsim.io.files import write_atomically
 
@@ -97,6 +96,6 @@ def _alternative_name(host: str) -> x509.GeneralName:
 def _write(
     certificate: x509.Certificate, path: Path, key: ec.EllipticCurvePrivateKey, key_path: Path
 ) -> None:
-    plain = serialization.NoEncryption()
-    write_secret(key_path, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, plain))
+    content = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
+    write_atomically(key_path, content, secret=True)
     write_atomically(path, certificate.public_bytes(Encoding.PEM))

@@ -10,9 +10,8 @@ from fedsim.tensors import from_bytes, to_bytes
 from sites.cases.reading import case_fingerprint
 from sites.catalogue.case import Case
 from sites.errors import DataChangedError
-from sites.features.frozen import FeatureCache, Source
+from sites.features.frozen import FeatureCache, Resident, Source
 from sites.features.preprocessing import preprocess
-from sites.features.resident import Resident
 from sites.imaging import read_scan
 from tests.helpers import SIDE, write_site
 
