@@ -1,8 +1,11 @@
-"""Turn presets, TOML files and KEY=VALUE flags into validated settings."""
+"""The two ways to `Settings`: resolve what a user gave, or read the record of a run or a model.
+
+A command does one of them, once, and hands the result down.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -12,10 +15,32 @@ from fedsim.methods.registry import method_type
 from fedsim.settings.files import explain, flatten
 from fedsim.settings.sections import ADDED_SETTINGS, PRESETS, TASK_DEFAULTS, Settings
 
-if TYPE_CHECKING:
-    from fedsim.methods.base import Method
-
 _TOP_BLOCKS = "backbone.top_blocks"
+
+
+def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Settings:
+    """What a user gave, over the defaults. Each of `values` must act."""
+    form = _Form(values)
+    defaults = form.defaults(preset)
+    if form.is_complete:
+        return read_settings(values)
+    settings = form.checked(defaults)
+    idle = idle_settings(form.method, settings, form.keys)
+    refuse_idle(idle, dict(sorted(form.values.items())))
+    if _TOP_BLOCKS in idle and _TOP_BLOCKS not in form.values:
+        # A preset's could be more than the backbone has, and nobody may give a lower one.
+        return changed(settings, {_TOP_BLOCKS: None})
+    return settings
+
+
+def read_settings(record: Mapping[str, Any]) -> Settings:
+    """Settings that were resolved before, then stored or sent. No default of today touches them."""
+    return _Form(record).checked(ADDED_SETTINGS)
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """With other values under these dotted names."""
+    return read_settings(flatten(settings.model_dump()) | dict(changes))
 
 
 def preset_values(preset: str) -> dict[str, Any]:
@@ -24,55 +49,18 @@ def preset_values(preset: str) -> dict[str, Any]:
     return PRESETS[preset]
 
 
-def resolve_settings(values: Mapping[str, Any], preset: str = "default") -> Settings:
-    """The chosen method's settings: its defaults, then the preset, then `values`.
-
-    Each of `values` must act. A stored record is exempt, as it names every setting of its day.
-    It keeps its meaning when settings are added.
-    """
-    given = flatten(values)
-    chosen, known = _method_of(given)
-    method = given.get("method", Settings().method)
-    for key in given:
-        if key not in known:
-            siblings = [name for name in known if name.startswith(key.split(".")[0] + ".")]
-            raise InputError(
-                f"The method '{method}' has no setting '{key}'. {suggest(key, siblings or known)}"
-            )
-    settings = _layered(given, preset)
-    if (reason := needs_all_patches(chosen, settings)) and settings.train.patch_share < 1:
-        raise InputError(f"{reason} needs all patches. Leave {PATCH_SHARE} out, or give 1.")
-    if settings.schedule == "joint" and not chosen.joint:
-        raise InputError(
-            f"In the method '{method}' sites take turns, so it has no joint schedule. "
-            "Choose another schedule, or a method such as dcrm-vit or fedavg."
-        )
-    if settings.schedule != "joint" and not chosen.sequential:
-        raise InputError(
-            f"In the method '{method}' all sites train at once. Give --schedule joint."
-        )
-    idle = idle_settings(chosen, settings, known)
-    refuse_idle(idle, {key: given[key] for key in sorted(given_keys(given))})
-    if _TOP_BLOCKS in idle and _TOP_BLOCKS not in given:
-        # A preset's could be more than the backbone has, and nobody may give a lower one.
-        backbone = settings.backbone.model_copy(update={"top_blocks": None})
-        return settings.model_copy(update={"backbone": backbone})
-    return settings
-
-
 def given_keys(values: Mapping[str, Any]) -> set[str]:
-    """The dotted names that somebody chose to give: none, if `values` is a stored record."""
+    """The dotted names that somebody chose to give: none, if they gave a run's whole record."""
     given = flatten(values)
-    whole = given.keys() >= {"method", "task"} and _is_record(given, _method_of(given)[1])
-    return set() if whole else set(given)
+    # Without these two it is not whole, and the method need not be loaded to tell.
+    return set() if given.keys() >= {"method", "task"} and _Form(given).is_complete else set(given)
 
 
 def acting(values: Mapping[str, Any], preset: str = "default") -> set[str]:
     """The dotted names of all settings that act beside `values`, which may hold any others too."""
-    given = flatten(values)
-    chosen, known = _method_of(given)
-    settings = _layered(given if chosen.sequential else given | {"schedule": "joint"}, preset)
-    return known - idle_settings(chosen, settings, known).keys()
+    form = _Form(values)
+    settings = form.filled(form.defaults(preset) | form.values | form.only_schedule)
+    return form.keys - idle_settings(form.method, settings, form.keys).keys()
 
 
 def overruled(
@@ -90,41 +78,62 @@ def overruled(
     return {key: value for key, value in stored.items() if key not in lost} | given
 
 
-def _method_of(given: Mapping[str, Any]) -> "tuple[type[Method[Any]], set[str]]":
-    """With the dotted names of its settings."""
-    method = given.get("method", Settings().method)
-    if not isinstance(method, str):
-        raise InputError(f"Bad setting: method is {method!r}, but it should be one name.")
-    task = str(given.get("task", Settings().task))
-    if task not in TASK_DEFAULTS:
-        raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")
-    chosen = method_type(method, task)
-    return chosen, set(flatten(chosen.settings_type().model_dump()))
+class _Form:
+    """Values by dotted name, beside the `keys` of the method that they name."""
 
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values, plain = flatten(values), Settings()
+        self._name = name = self.values.get("method", plain.method)
+        if not isinstance(name, str):
+            raise InputError(f"Bad setting: method is {name!r}, but it should be one name.")
+        self._task = task = str(self.values.get("task", plain.task))
+        if task not in TASK_DEFAULTS:
+            raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")
+        self.method = method_type(name, task)
+        self.keys = set(flatten(self.method.settings_type().model_dump()))
+        self.only_schedule = {} if self.method.sequential else {"schedule": "joint"}
+        self.is_complete = self.keys - self.values.keys() <= ADDED_SETTINGS.keys()
+        """Whether it names every setting of its day, as a user does who repeats a run."""
 
-def _is_record(given: Mapping[str, Any], known: set[str]) -> bool:
-    return known - given.keys() <= ADDED_SETTINGS.keys()
+    def defaults(self, preset: str) -> dict[str, Any]:
+        """Every layer, each over those before it. Under them all lie the fields' own defaults."""
+        is_tuned = (self._task, preset) == ("classification", "default")
+        tuned = dict(self.method.tuned_settings) if is_tuned else {}
+        if self.values.get("attention_bias.enabled"):
+            tuned.pop(PATCH_SHARE, None)
+        return tuned | TASK_DEFAULTS[self._task] | preset_values(preset) | self.only_schedule
 
-
-def _layered(given: Mapping[str, Any], preset: str) -> Settings:
-    """Keys that the method lacks are passed over."""
-    chosen, known = _method_of(given)
-    task = given.get("task", Settings().task)
-    tuned = dict(chosen.tuned_settings) if (task, preset) == ("classification", "default") else {}
-    if given.get("attention_bias.enabled"):
-        tuned.pop(PATCH_SHARE, None)
-    values = tuned | TASK_DEFAULTS[task] | preset_values(preset)
-    values |= {} if chosen.sequential else {"schedule": "joint"}
-    values |= ADDED_SETTINGS if _is_record(given, known) else {}
-    nested: dict[str, Any] = {}
-    for key, value in {**values, **given}.items():
-        if key in known:
+    def filled(self, values: Mapping[str, Any]) -> Settings:
+        """Keys that the method lacks are passed over."""
+        nested: dict[str, Any] = {}
+        for key in filter(self.keys.__contains__, values):
             *sections, name = key.split(".")
             table = nested
             for part in sections:
                 table = table.setdefault(part, {})
-            table[name] = value
-    try:
-        return chosen.settings_type.model_validate(nested)
-    except ValidationError as error:
-        raise InputError(f"Bad setting: {explain(error)}.") from error
+            table[name] = values[key]
+        try:
+            return self.method.settings_type.model_validate(nested)
+        except ValidationError as error:
+            raise InputError(f"Bad setting: {explain(error)}.") from error
+
+    def checked(self, missing: Mapping[str, Any]) -> Settings:
+        """With `missing` for the values that it lacks. Refuses what the method cannot run with."""
+        name, method = self._name, self.method
+        for key in (key for key in self.values if key not in self.keys):
+            siblings = [each for each in self.keys if each.startswith(key.split(".")[0] + ".")]
+            advice = suggest(key, siblings or self.keys)
+            raise InputError(f"The method '{name}' has no setting '{key}'. {advice}")
+        settings = self.filled({**missing, **self.values})
+        if (reason := needs_all_patches(method, settings)) and settings.train.patch_share < 1:
+            raise InputError(f"{reason} needs all patches. Leave {PATCH_SHARE} out, or give 1.")
+        if settings.schedule == "joint" and not method.joint:
+            raise InputError(
+                f"In the method '{name}' sites take turns, so it has no joint schedule. "
+                "Choose another schedule, or a method such as dcrm-vit or fedavg."
+            )
+        if settings.schedule != "joint" and not method.sequential:
+            raise InputError(
+                f"In the method '{name}' all sites train at once. Give --schedule joint."
+            )
+        return settings

@@ -4,15 +4,12 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
 from fedsim.errors import InputError
 from fedsim.text import read_text
-
-if TYPE_CHECKING:
-    pass
 
 PATH_SETTINGS = ("backbone.name", "zero_shot.model", "zero_shot.weights")
 """Those that name weights either on a hub or on this machine's disk."""

@@ -4,7 +4,7 @@ import pytest
 
 from fedsim.errors import InputError
 from fedsim.methods.registry import METHODS, build_method, method_type
-from fedsim.methods.resolving import overruled, resolve_settings
+from fedsim.methods.resolving import overruled, read_settings, resolve_settings
 from fedsim.settings.files import flatten, parse_assignment, read_toml
 from fedsim.settings.sections import ADDED_SETTINGS, PRESETS
 from tests.helpers import ROOT
@@ -63,6 +63,17 @@ def test_a_stored_record_that_lacks_added_settings_keeps_its_meaning():
     record = {key: value for key, value in now.items() if key not in ADDED_SETTINGS}
     assert flatten(resolve_settings(record).model_dump(mode="json")) == now | ADDED_SETTINGS
     assert flatten(resolve_settings(now).model_dump(mode="json")) == now
+
+
+def test_a_record_is_read_without_todays_defaults_and_may_hold_idle_settings():
+    record = {"method": "routed", "target_sensitivity": 0.5}
+    with pytest.raises(InputError, match="would do nothing"):
+        resolve_settings(record)
+    settings = read_settings(record)
+    assert (settings.train.learning_rate, settings.split.version) == (0.002, 1)
+    for damage, message in (({"train.epoch": 1}, "no setting"), ({"schedule": "joint"}, "turns")):
+        with pytest.raises(InputError, match=message):
+            read_settings(record | damage)
 
 
 def test_a_methods_tuned_defaults_yield_to_the_task_the_preset_and_the_user():
