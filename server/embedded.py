@@ -121,9 +121,9 @@ class Embedded:
     ) -> None:
         """The sites' own messages come as notes on the server's error: shown, but never stored."""
         listener.working("Loading the backbone")
-        from server.app import create_app as create_server
+        from server.coordination.coordinator import server_app
         from server.transport.local_grid import run_locally
-        from sites.client.app import create_app as create_client
+        from sites.client.app import create_app
         from sites.client.site import release_backbone, shared_backbone, shared_clip
         from sites.imaging.limits import OutOfMemoryError
 
@@ -138,7 +138,6 @@ class Embedded:
             site.name: {"site": site.model_dump_json(), "cache": str(self.cache), "device": device}
             for site in sites
         }
-        config: dict[str, Any] = {"workspace": str(workspace.folder), "run": run_id}
         _ONE_AT_A_TIME.acquire()
         try:
             # Every site would refuse a bad backbone or setting alike. Say it once, and first.
@@ -146,8 +145,8 @@ class Embedded:
             shared_clip(settings, device)
             with in_use(self.cache):
                 self._settle(workspace.load(run_id), settings, listener)
-                client = create_client(errors.__setitem__)
-                run_locally(create_server(listener), client, nodes, config)
+                server = server_app(workspace, run_id, settings, listener)
+                run_locally(server, create_app(errors.__setitem__), nodes, {})
         except FedsimError as error:
             for _, cause in sorted(errors.items()):
                 if isinstance(cause, InputError | OutOfMemoryError):

@@ -1,122 +1,137 @@
-"""Drive a run from wherever its journal stands: describe the sites, then go through the stages.
+"""The ServerApp of both runtimes. It drives a run from wherever its journal stands.
 
 Every step reads what it needs from the journal, so a resumed run takes the very same path.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
 
 from fedsim import protocol
 from fedsim.admission import check_federation
 from fedsim.errors import first_few
 from fedsim.methods.registry import build_method
-from fedsim.methods.resolving import resolve_settings
 from fedsim.settings.sections import Settings
 from server.coordination import checks
 from server.coordination.stages import Stages
 from server.errors import AbsentError, failure_error
 from server.planning.options import Options
-from server.planning.plan import Plan
-from server.planning.schedules import Roster, order_sites
+from server.planning.plan import Plan, rows_of
+from server.planning.schedules import Roster, schedule_turns
 from server.progress import Listener
 from server.store import tables
 from server.store.journal import Journal
+from server.store.workspace import Workspace
 from server.transport.messenger import Messenger
 
 
-def coordinate(journal: Journal, messenger: Messenger, listener: Listener) -> None:
-    while True:
-        try:
-            _describe(journal, messenger, listener)
-            Stages(journal, messenger, listener).run()
-        except AbsentError as error:
-            _leave_out(journal, error)
-            listener.note(f"The run goes on without {first_few(error.sites)}, which stayed away.")
-        else:
-            return
+def server_app(
+    workspace: Workspace,
+    run_id: str,
+    settings: Settings,
+    listener: Listener,
+    check: Callable[[], None] = lambda: None,
+) -> ServerApp:
+    """`check` is called while sites are waited for, and may raise to end the run."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, _context: Context) -> None:
+        messenger = Messenger(grid, settings.absence.deadline, listener.note, check)
+        _Coordinator(Journal(workspace, run_id), settings, messenger, listener).run()
+
+    return app
 
 
-def _describe(journal: Journal, messenger: Messenger, listener: Listener) -> None:
-    """Hear from every site, and put those in order that have no place yet."""
-    run = journal.load()
-    settings, roster = resolve_settings(run.settings), Roster.model_validate(run.federation)
-    plan = Plan.of(run)
-    roster = roster.model_copy(update={"sites": plan.present(roster.sites)})
-    data = {name: site.data for name, site in plan.sites.items()}
-    request = protocol.Describe(
-        run=run.id,
-        parent=run.parent,
-        settings=run.settings,
-        data=data,
-        trained=sorted(_trained(run, plan, settings)),
-    )
-    listener.working("Checking the sites' images")
-    sites = messenger.discover(
-        request, roster.sites, lambda site: listener.working(f"Checked the images of {site}")
-    )
-    new = {name: site for name, site in sites.items() if name not in plan.sites}
-    trimmed = {name: site for name, site in sites.items() if site.data != data.get(name, site.data)}
-    if new or trimmed:
-        given = () if run.sites else Options.model_validate(run.options).given
-        ordered = roster.ordered or bool(run.sites)
-        everyone = plan.sites | sites
-        check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)
-    checks.check_software(sites)
-    checks.check_unchanged(plan.sites, sites)
-    _record_trimmed(journal, run, trimmed, listener)
-    if not new:
-        return
-    checks.check_software(plan.sites | sites)
-    order = list(new)
-    if not run.sites:
-        joined = {name: site.joined for name, site in sites.items()}
-        order = order_sites(settings.schedule, roster, joined, settings.seed)
-        shift = settings.rotation % len(order)
-        order = order[shift:] + order[:shift]
-    journal.commit(
-        tables.Site(
-            run_id=run.id, name=name, position=place, description=new[name].model_dump(mode="json")
+@dataclass(frozen=True)
+class _Coordinator:
+    journal: Journal
+    settings: Settings
+    messenger: Messenger
+    listener: Listener
+
+    def run(self) -> None:
+        while True:
+            try:
+                self._describe()
+                Stages(self.journal, self.settings, self.messenger, self.listener).run()
+            except AbsentError as error:
+                self._leave_out(error)
+            else:
+                return
+
+    def _describe(self) -> None:
+        """Hear from every site, and give turns to those that have none yet."""
+        run, settings, listener = self.journal.load(), self.settings, self.listener
+        plan = Plan.of(run)
+        roster = Roster(**run.federation | {"sites": plan.present(run.federation["sites"])})
+        data = {name: site.data for name, site in plan.sites.items()}
+        last_turns = plan.latest_turn(len(plan.turns)).items()
+        request = protocol.Describe(
+            run=run.id,
+            parent=run.parent,
+            settings=run.settings,
+            data=data,
+            trained=sorted(name for name, _ in last_turns & self._finished(run, plan)),
         )
-        for place, name in enumerate(order, start=1 + len(run.sites))
-    )
+        listener.working("Checking the sites' images")
+        sites = self.messenger.discover(
+            request, roster.sites, lambda site: listener.working(f"Checked the images of {site}")
+        )
+        new = {name: site for name, site in sites.items() if name not in data}
+        trimmed = {name: s for name, s in sites.items() if s.data != data.get(name, s.data)}
+        everyone = plan.sites | sites
+        if new or trimmed:
+            given = () if run.sites else Options.model_validate(run.options).given
+            ordered = roster.ordered or bool(run.sites)
+            check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)
+        checks.check_software(sites)
+        checks.check_unchanged(plan.sites, sites)
+        self._record_trimmed(run, trimmed)
+        if new:
+            checks.check_software(everyone)
+            turns = schedule_turns(run, settings, roster, new)
+            self.journal.commit(rows_of(turns, new, known=len(run.sites)))
 
+    def _record_trimmed(self, run: tables.Run, sites: checks.Descriptions) -> None:
+        """A run that comes from another begins without the cases that a site has since removed."""
+        for row in (row for row in run.sites if row.name in sites):
+            if run.metrics or not run.parent:
+                raise failure_error([protocol.Failure(site=row.name, code="data_changed")])
+            site = sites[row.name]
+            with self.journal.workspace.writing() as session:
+                session.merge(replace(row, description=site.model_dump(mode="json")))
+            gone = sum(row.description["splits"].values()) - sum(site.splits.values())
+            self.listener.note(
+                f"Left out: {gone} of the cases at {row.name}, which it no longer lists."
+            )
 
-def _record_trimmed(
-    journal: Journal, run: tables.Run, sites: checks.Descriptions, listener: Listener
-) -> None:
-    """A run that comes from another begins without the cases that a site has since removed."""
-    for row in (row for row in run.sites if row.name in sites):
-        if run.metrics or not run.parent:
-            raise failure_error([protocol.Failure(site=row.name, code="data_changed")])
-        site = sites[row.name]
-        with journal.workspace.writing() as session:
-            session.merge(replace(row, description=site.model_dump(mode="json")))
-        gone = sum(row.description["splits"].values()) - sum(site.splits.values())
-        listener.note(f"Left out: {gone} of the cases at {row.name}, which it no longer lists.")
+    def _finished(self, run: tables.Run, plan: Plan) -> set[tuple[str, int]]:
+        """The site and the stage of each turn that has had all its rounds."""
+        if not plan.sites:
+            return set()
+        rounds = build_method(self.settings, next(iter(plan.sites.values())).software.shape).rounds
+        return {(row.site, row.stage) for row in run.rounds if row.number >= rounds}
 
+    def _leave_out(self, error: AbsentError) -> None:
+        """Record that sites are asked nothing more, or raise if the run may not go on without them.
 
-def _trained(run: tables.Run, plan: Plan, settings: Settings) -> set[str]:
-    """The sites that have done all their rounds."""
-    if not plan.sites:
-        return set()
-    rounds = build_method(settings, next(iter(plan.sites.values())).software.shape).rounds
-    return {row.site for row in run.rounds if row.number >= rounds}
-
-
-def _leave_out(journal: Journal, error: AbsentError) -> None:
-    """Record that sites are asked nothing more, or raise if the run may not go on without them.
-
-    A site that has finished its stage, or under `joint` any round, stays in the model.
-    """
-    run = journal.load()
-    settings, plan = resolve_settings(run.settings), Plan.of(run)
-    left = set(plan.present(run.federation["sites"])) - set(error.sites)
-    if settings.absence.policy == "stop" or not left:
-        raise error
-    taught = {row.site for row in run.rounds} if plan.joint else _trained(run, plan, settings)
-    for stage in {row.stage for row in run.rounds if row.site in set(error.sites) - taught}:
-        journal.forget_rounds(stage)
-    stage = 1 + len({row.stage for row in run.metrics})
-    journal.commit(
-        tables.Gap(run_id=run.id, site=site, stage=stage, taught=site in taught)
-        for site in error.sites
-    )
+        A turn that is finished stays in the model, and so does any round of a joint one.
+        """
+        run = self.journal.load()
+        plan = Plan.of(run)
+        left = set(plan.present(run.federation["sites"])) - set(error.sites)
+        if self.settings.absence.policy == "stop" or not left:
+            raise error
+        begun = {(row.site, row.stage) for row in run.rounds if row.site in error.sites}
+        kept = begun if plan.joint else self._finished(run, plan)
+        for _, stage in begun - kept:
+            self.journal.forget_rounds(stage)
+        stage, taught = 1 + len({row.stage for row in run.metrics}), {site for site, _ in kept}
+        self.journal.commit(
+            tables.Gap(run_id=run.id, site=site, stage=stage, taught=site in taught)
+            for site in error.sites
+        )
+        self.listener.note(f"The run goes on without {first_few(error.sites)}, which stayed away.")

@@ -15,20 +15,20 @@ from fedsim.training.fusion import fusion_alpha
 
 
 def stage_facts(
-    method: Method[Any], turns: Sequence[Turn], contributions: Sequence[Contribution]
+    method: Method[Any], turns: list[Turn], contributions: Sequence[Contribution], *, joint: bool
 ) -> dict[str, Any]:
-    """`turns` are those of the stage's sites, and `contributions` end with theirs."""
-    rounds = range(1, method.rounds + 1)
-    return {
+    """`turns` are those of the stage's sites, which are among the `contributions` by now."""
+    rounds, last = range(1, method.rounds + 1), turns[-1]
+    own = next(part for part in contributions if part.site == last.site)
+    inherited = method.inherits != "nothing" and last.stage > 1
+    return method.summarise(own) | {
         "tensor_bytes": {
             turn.site: _tensor_bytes(method, (replace(turn, round=number) for number in rounds))
             for turn in turns
         },
         "inherits": method.inherits,
-        "fusion": _fusion(method, rounds)
-        if method.inherits != "nothing" and len(contributions) > len(turns)
-        else None,
-        "similarity": None if method.settings.schedule == "joint" else _similarity(contributions),
+        "fusion": _fusion(method, rounds) if inherited else None,
+        "similarity": None if joint else _similarity(own, contributions),
     }
 
 
@@ -49,9 +49,12 @@ def _fusion(method: Method[Any], rounds: range) -> list[float] | None:
     return [fusion_alpha(train.epochs_of(n).start, train.epochs, settings.fusion) for n in rounds]
 
 
-def _similarity(contributions: Sequence[Contribution]) -> list[list[float]] | None:
-    """The cosines of the newest site's prototypes with every site's, its own included."""
+def _similarity(
+    own: Contribution, contributions: Sequence[Contribution]
+) -> list[list[float]] | None:
+    """The cosines of one site's prototypes with every site's, its own included."""
     prototypes = [part.tensors.get("prototypes", torch.empty(0)) for part in contributions]
     if [len(each) for each in prototypes] != [len(part.classes) for part in contributions]:
         return None
-    return cosine(prototypes[-1], torch.cat(prototypes)).double().round(decimals=4).tolist()
+    cosines = cosine(own.tensors["prototypes"], torch.cat(prototypes))
+    return cosines.double().round(decimals=4).tolist()

@@ -11,7 +11,7 @@ from fedsim import protocol
 from fedsim.fingerprints import fingerprint
 from fedsim.methods.base import Contribution, Returns, Turn, pooled_turn
 from fedsim.methods.registry import build_method
-from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import solve_alignment
 from fedsim.statistics.familiarity import THRESHOLD, choose_threshold
 from fedsim.statistics.moments import check_moments, from_reply, pool
@@ -48,29 +48,26 @@ def _refusing(site: str) -> Iterator[None]:
 
 
 class Stages:
-    def __init__(self, journal: Journal, messenger: Messenger, listener: Listener) -> None:
+    def __init__(
+        self, journal: Journal, settings: Settings, messenger: Messenger, listener: Listener
+    ) -> None:
         self._journal, self._messenger, self._listener = journal, messenger, listener
         self._record = journal.load()
         self._plan = plan = Plan.of(self._record)
-        self._settings = settings = resolve_settings(self._record.settings)
+        self._settings = settings
         self._software = next(iter(plan.sites.values())).software
         self._method = build_method(settings, self._software.shape)
         self._task = TASKS[settings.task]
         self._workload = Workload(plan, settings.train.epochs, self._method.rounds)
-        self._earlier: list[Contribution] = []
+        self._contributions: list[Contribution] = []
+        """One for each site that has taught, in the order in which they joined."""
 
     def run(self) -> None:
         record, plan, workload = self._record, self._plan, self._workload
         self._listener.planned(list(plan.sites.values()), workload.done(record), workload.total())
         for stage in plan.stages:
             self._train(stage, len({row.number for row in record.rounds if row.stage == stage}))
-            tensors, scope = self._returned(stage), plan.scope(stage)
-            for turn in self._turns(stage, self._method.rounds, plan.teachers(stage)):
-                group = scope.groups[scope.sites.index(turn.site)]
-                self._earlier.append(
-                    Contribution(turn.site, group, turn.classes, turn.counts, turn.cases, tensors)
-                )
-            self._earlier = self._method.condense(self._earlier)
+            self._take_in(stage)
             if not any(row.number == stage for row in record.stages):
                 self._calibrate(stage)
             if not any(row.stage == stage for row in record.metrics):
@@ -99,7 +96,7 @@ class Stages:
         width = 2 * self._software.shape.width + clip.width
         request = protocol.Align(**self._context(stage))
         shapes: Shapes = {"means": (1, width), "scatter": (width, width)}
-        sites = self._plan.present(self._plan.teachers(stage))
+        sites = self._plan.present(self._plan.turns[stage])
         replies = self._messenger.ask(sites, request, {}, protocol.Trained, shapes)
         for name, reply in replies.items():
             with _refusing(name):
@@ -110,13 +107,13 @@ class Stages:
     def _round(self, stage: int, number: int) -> None:
         method, started = self._method, time.monotonic()
         self._announce(stage, f"round {number} of {method.rounds}")
-        turns = self._turns(stage, number, sorted(self._plan.present(self._plan.teachers(stage))))
+        turns = self._turns(stage, number, sorted(self._plan.present(self._plan.turns[stage])))
         returned = self._returned(stage) if number > 1 else {}
         # Under `joint` all sites get the same tensors, and answer in the same shapes.
         replies = self._messenger.ask(
             [turn.site for turn in turns],
             protocol.Train(**self._context(stage), round=number),
-            method.send(turns[0], self._earlier, returned),
+            method.send(turns[0], self._contributions, returned),
             protocol.Trained,
             method.reply_shapes(turns[0]),
         )
@@ -126,7 +123,7 @@ class Stages:
                     raise ValueError("it does not count the training cases that the site described")
                 method.check_reply(replies[turn.site].tensors)
         returns = Returns(turns, [replies[turn.site].tensors for turn in turns], average)
-        merged = method.merge(returns, self._earlier, returned)
+        merged = method.merge(returns, self._contributions, returned)
         rows = [
             tables.Round(
                 run_id=self._record.id,
@@ -142,6 +139,24 @@ class Stages:
         self._journal.commit(rows, {stage_artefact(stage): to_bytes(merged)})
         self._listener.advanced(self._workload.round(stage, number))
 
+    def _take_in(self, stage: int) -> None:
+        """Add a trained stage to the contributions. A site's later turn overwrites its earlier."""
+        plan, stages = self._plan, [stage]
+        if plan.newcomers(stage) != plan.turns[stage]:
+            # What is condensed cannot be taken apart, so all are gathered anew.
+            self._contributions, stages = [], list(plan.latest_turn(stage).values())
+        for latest in stages:
+            teachers, tensors = plan.turns[latest], Tensors()
+            # What a method asks for only once, such as the first stage's adapter, stays.
+            for own in (each for each in plan.stages[:latest] if plan.turns[each] == teachers):
+                tensors |= self._returned(own)
+            for turn in self._turns(latest, self._method.rounds, teachers):
+                group = plan.sites[turn.site].group or turn.site
+                self._contributions.append(
+                    Contribution(turn.site, group, turn.classes, turn.counts, turn.cases, tensors)
+                )
+            self._contributions = self._method.condense(self._contributions)
+
     def _calibrate(self, stage: int) -> None:
         self._announce(stage, "calibrating")
         method, plan, grid = self._method, self._plan, self._method.candidates()
@@ -149,7 +164,7 @@ class Stages:
         replies: dict[str, Reply[Any]] = self._messenger.ask(
             plan.present(plan.calibrators(stage)),
             request,
-            method.assemble(self._earlier, grid),
+            method.assemble(self._contributions, grid),
             self._task.validated,
             {},
         )
@@ -158,18 +173,16 @@ class Stages:
                 self._task.check_validated(reply.header, plan.sites[name], request.scope, len(grid))
         headers = [reply.header for reply in replies.values()]
         validation: Validation = self._task.choose(headers)
-        model = method.assemble(self._earlier, [grid[validation.candidate]]) | self._alignment(
-            stage
-        )
+        chosen, turns = grid[validation.candidate], self._turns(stage, 1, plan.turns[stage])
+        model = method.assemble(self._contributions, [chosen]) | self._alignment(stage)
         if (threshold := choose_threshold([header.strangeness for header in headers])) is not None:
             model[THRESHOLD] = torch.tensor([threshold])
         row = tables.Stage(
             run_id=self._record.id,
             number=stage,
-            training=method.summarise(self._earlier[-1])
-            | stage_facts(method, self._turns(stage, 1, plan.teachers(stage)), self._earlier),
+            training=stage_facts(method, turns, self._contributions, joint=plan.joint),
             calibration={
-                "chosen": grid[validation.candidate],
+                "chosen": chosen,
                 "scores": validation.scores,
                 "reply_bytes": {name: reply.size for name, reply in replies.items()},
             },

@@ -17,11 +17,12 @@ class Workload:
         self._encoding = shape.depth / shape.top_blocks
 
     def round(self, stage: int, number: int) -> float:
-        teachers = self._plan.teachers(stage)
+        teachers = self._plan.turns[stage]
         training, validation = self._cases(teachers, "train"), self._cases(teachers, "validation")
         work = self._epochs / self._rounds * (_TRAINING_COST * training + validation)
         if number == 1:
-            work += training + self._encoding * (training + validation)
+            cold = self._cases(self._plan.newcomers(stage), "train", "validation")
+            work += training + self._encoding * cold
         return work + (training if number == self._rounds else 0)
 
     def calibration(self, stage: int) -> float:
@@ -45,5 +46,5 @@ class Workload:
             + sum(map(self.evaluation, {row.stage for row in run.metrics}))
         )
 
-    def _cases(self, sites: list[str], split: SplitName) -> int:
-        return sum(self._plan.sites[name].splits[split] for name in sites)
+    def _cases(self, sites: list[str], *splits: SplitName) -> int:
+        return sum(self._plan.sites[name].splits[split] for name in sites for split in splits)

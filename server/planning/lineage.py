@@ -1,6 +1,7 @@
 """How a run differs from its parent: a site has joined, or has withdrawn."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import takewhile
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -13,7 +14,7 @@ class Change(BaseModel, frozen=True):
     action: Literal["join", "withdraw"]
     site: str
     trained: list[str]
-    """The sites that train in this run. They come last, and the others' stages are the parent's."""
+    """The sites that train in this run. The stages before that are the parent's."""
     traces: Traces
 
 
@@ -41,15 +42,24 @@ def joining(site: str, traces: Traces) -> Change:
     return Change(action="join", site=site, trained=[site], traces=passed_on)
 
 
-def heirs_of(site: str, order: list[str], traces: Traces) -> list[str]:
-    """The sites of `order` that came after `site`, now or when it was a member before."""
-    later = order[order.index(site) + 1 :] if site in order else []
-    return [name for name in order if name != site and name in {*later, *traces.get(site, [])}]
+def before(site: str, turns: list[str], traces: Traces) -> list[str]:
+    """The turns before any that inherited from `site`, now or when it was a member before."""
+    return list(takewhile(lambda name: name not in {site, *traces.get(site, [])}, turns))
 
 
-def withdrawing(site: str, heirs: list[str], traces: Traces, *, retrain: bool) -> Change:
+def heirs_of(site: str, turns: list[str], traces: Traces) -> list[str]:
+    """The other sites that have a turn after those."""
+    later = turns[len(before(site, turns, traces)) :]
+    return [name for name in dict.fromkeys(later) if name != site]
+
+
+def withdrawing(
+    site: str, heirs: list[str], traces: Traces, *, retrain: bool, kept: Collection[str] = ()
+) -> Change:
+    """`kept` are the sites that keep a turn as it was, even if they do a later one again."""
     trained = heirs if retrain else []
     left = {gone: [name for name in names if name != site] for gone, names in traces.items()}
+    left[site], renewed = [] if retrain else heirs, {*trained} - {*kept}
     # A trace lasts while any stage that bears it is kept, as later stages inherit it anew.
-    kept = {gone: names for gone, names in (left | {site: heirs}).items() if {*names} - {*trained}}
-    return Change(action="withdraw", site=site, trained=trained, traces=kept)
+    lasting = {gone: names for gone, names in left.items() if {*names} - renewed}
+    return Change(action="withdraw", site=site, trained=trained, traces=lasting)

@@ -34,13 +34,13 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     def gather(
         cls,
         *,
-        data: Path | None,
-        demo: str | None,
-        preset: str | None,
-        config: Path | None,
-        settings: Mapping[str, Any],
-        flags: Mapping[str, Any],
-        cache: Path | None,
+        data: Path | None = None,
+        demo: str | None = None,
+        preset: str | None = None,
+        config: Path | None = None,
+        settings: Mapping[str, Any] = {},
+        flags: Mapping[str, Any] = {},
+        cache: Path | None = None,
         superlink: str | None = None,
     ) -> Self:
         """The settings file is overruled by single settings, and those by flags."""

@@ -1,4 +1,4 @@
-"""The order in which sites take their turns."""
+"""Make a run's list of turns. Whatever comes after reads that list, not the schedule's name."""
 
 from collections.abc import Mapping
 from datetime import date
@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from fedsim.errors import InputError, first_few
 from fedsim.fingerprints import derive_seed
-from fedsim.settings.sections import Schedule
+from fedsim.protocol import Holdings
+from fedsim.settings.sections import Schedule, Settings
+from server.store.tables import Run, Turn
 
 
 class Roster(BaseModel):
@@ -19,6 +21,23 @@ class Roster(BaseModel):
     ordered: bool
     """Whether the list was given as `order`, which overrules dates."""
     synthetic: bool
+
+
+def schedule_turns(
+    run: Run, settings: Settings, roster: Roster, sites: Mapping[str, Holdings]
+) -> list[Turn]:
+    """For `sites`, which have none yet. If others have, they come last whatever their dates."""
+    order, joint = list(sites), settings.schedule == "joint"
+    if not run.turns:
+        dates = {name: site.joined for name, site in sites.items()}
+        order = order_sites(settings.schedule, roster, dates, settings.seed)
+        shift = settings.rotation % len(order)
+        order = order[shift:] + order[:shift]
+    first = 1 + max((turn.stage for turn in run.turns), default=0)
+    return [
+        Turn(run_id=run.id, stage=first if joint else stage, site=name, joint=joint)
+        for stage, name in enumerate(order, start=first)
+    ]
 
 
 def order_sites(

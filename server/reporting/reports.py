@@ -39,6 +39,7 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
         "parent": run.parent,
         "change": run.change,
         "order": list(plan.sites),
+        **({"turns": plan.sequence} if len(plan.sequence) > len(plan.sites) else {}),
         "classes": plan.scope(results.done).classes,
         "negative": results.negative(),
         "copies": sum(site.left_out.get("copies", 0) for site in plan.sites.values()),
@@ -151,10 +152,12 @@ def _fingerprints(plan: Plan) -> dict[str, str | None]:
 
 
 def _costs(run: Run, plan: Plan) -> Report:
-    """A model that is carried from site to site counts once."""
-    carried = any(stage.training.get("inherits") == "model" for stage in run.stages)
+    """A model that is carried from site to site counts once, and so does a site that returns."""
+    latest = set(plan.latest_turn(len(run.stages)).values())
+    parts = [stage.training for stage in run.stages if stage.number in latest]
+    carried = any(part.get("inherits") == "model" for part in parts)
     return {
-        key: (max if carried else sum)([stage.training.get(key, 0) for stage in run.stages])
+        key: (max if carried else sum)([part.get(key, 0) for part in parts])
         for key in ("trainable_parameters", "active_parameters")
     } | {"bytes_sent": sum(sum(bytes_sent(run, s).values()) for s in plan.sites.values())}
 
@@ -187,7 +190,7 @@ def _stage(run: Run, results: Results, stage: Stage) -> Report:
         if row.stage == number:
             rounds[row.number].append(row.figures)
     return {
-        "site": None if plan.joint else plan.teachers(number)[0],
+        "site": None if plan.joint else plan.turns[number][0],
         "new_classes": plan.scope(number).classes[len(plan.scope(number - 1).classes) :],
         "pooled": results.scores(number, joined),
         "waiting": results.scores(number, waiting) if waiting else None,
@@ -211,13 +214,21 @@ def _seconds(run: Run, stage: Stage) -> float:
 
 
 def _prototypes(plan: Plan, stages: list[Stage]) -> Report | None:
-    """Each stage stored the rows of its own prototypes, which fill the lower triangle."""
-    blocks = [stage.training["similarity"] for stage in stages]
-    if not blocks or None in blocks:
+    """Those of each site's latest turn, which stored their cosines with all that there were then.
+
+    So the later of two prototypes has the cosine of both.
+    """
+    latest = plan.latest_turn(len(stages))
+    blocks = {stage: stages[stage - 1].training["similarity"] for stage in latest.values()}
+    if not blocks or None in blocks.values():
         return None
-    rows = [row for block in blocks for row in block]
-    places = range(len(rows))
+    rows = [(stage, row) for stage, block in blocks.items() for row in block]
+
+    def cosine(*pair: int) -> Any:
+        earlier, later = sorted(pair, key=lambda place: (rows[place][0], place))
+        return rows[later][1][earlier]
+
     return {
-        "labels": [[s, label] for s in plan.joined(len(stages)) for label in plan.sites[s].taught],
-        "similarity": [[rows[max(i, j)][min(i, j)] for j in places] for i in places],
+        "labels": [[name, label] for name in latest for label in plan.sites[name].taught],
+        "similarity": [[cosine(i, j) for j in range(len(rows))] for i in range(len(rows))],
     }

@@ -85,13 +85,12 @@ class Results:
             return dict.fromkeys([f"average_{main}", *repeated, *rest])
         last = self.scores(self.done, list(plan.sites))
         pooled = [self._main(stage, plan.joined(stage)) for stage in plan.stages]
-        matrix = [[self._main(stage, [name]) for name in plan.sites] for stage in plan.stages]
-        ends = {s: end for s, end in zip(plan.sites, matrix[-1], strict=True) if end is not None}
+        ends = {s: end for s in plan.sites if (end := self._main(self.done, [s])) is not None}
         worst = min(ends, key=ends.__getitem__, default=None)
         return {
             f"average_{main}": continual.average_accuracy(pooled),
             **{name: last[key] for name, key in repeated.items()},
-            **self._sequence(matrix),
+            **self._sequence(),
             "site_mean": spread(ends.values()).mean,
             **self._within_sites(),
             "worst_site": worst and {"site": worst, "score": ends[worst]},
@@ -109,9 +108,13 @@ class Results:
         each = (scores.scorer(self.task, [result]).by_class().value() for result in given)
         return {"site_mean_balanced": spread(each).mean}
 
-    def _sequence(self, matrix: continual.Matrix) -> Scores:
-        cases = [site.splits["test"] for site in self.plan.sites.values()]
-        guesses = [self._guess(place, name) for place, name in enumerate(self.plan.sites)]
+    def _sequence(self) -> Scores:
+        """A column for each stage follows the site that joined in it. A return's stays empty."""
+        plan = self.plan
+        columns = [plan.newcomers(stage) for stage in plan.stages]
+        matrix = [[self._main(stage, sites) for sites in columns] for stage in plan.stages]
+        cases = [sum(plan.sites[name].splits["test"] for name in sites) for sites in columns]
+        guesses = [self._guess(done, s[0]) if s else 0.0 for done, s in enumerate(columns)]
         return {
             "forgetting": continual.forgetting(matrix, cases),
             "backward_transfer": continual.backward_transfer(matrix, cases),
@@ -134,8 +137,8 @@ class Results:
         return choose_threshold(positives, self._settings["target_sensitivity"])
 
     def _past(self, site: str) -> Scores:
-        """What changed at a site in its own turn, and since."""
-        turn = next(stage for stage in self.plan.stages if site in self.plan.joined(stage))
+        """What changed at a site in its first turn, and since: so a bad later turn shows too."""
+        turn = self.plan.first_turn[site]
         tests = {stage: self.test(stage, [site]) for stage in range(turn - 1, self.done + 1)}
         tests = {stage: test for stage, test in tests.items() if test.results}
         periods = {"on_joining": (turn - 1, turn), "since_joining": (turn, self.done)}

@@ -26,9 +26,9 @@ def bytes_sent(run: Run, site: Description) -> dict[str, int]:
     for row in run.rounds:
         if row.site == site.site:
             rounds[row.stage] += row.reply_bytes
-    if rounds and site.software.clip:
+    if site.software.clip:
         width = 2 * site.software.shape.width + site.software.clip.width
-        sent["statistics for zero-shot use"] = 4 * width * (width + 1)
+        sent["statistics for zero-shot use"] = 4 * width * (width + 1) * len(rounds)
     for stage in run.stages:
         tensors = stage.training["tensor_bytes"].get(site.site, {})
         for name, size in tensors.items():

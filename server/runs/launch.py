@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from fedsim.admission import idle_absence
 from fedsim.errors import FedsimError, InputError
-from fedsim.methods.resolving import acting, given_keys, overruled, preset_values, resolve_settings
+from fedsim.methods import resolving
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
 from server.coordination.checks import check_deployable
@@ -69,10 +69,7 @@ def start(
                 runtime, settings = _prepare(workspace, run_id, options, listener, open_runtime)
                 runtime.run(workspace, run_id, settings, device, listener)
     except InputError:
-        # Refused before any training: there is nothing to resume, and it would hide the latest run.
-        if run_id in workspace.run_ids() and not workspace.load(run_id).rounds:
-            workspace.delete(run_id)
-            forget_run(run_id, options.cache)
+        discard_untrained(workspace, run_id)
         raise
     return run_id
 
@@ -91,16 +88,14 @@ def resume(
         run = workspace.load(run_id)
         own = Options.model_validate(run.options)
         if run.status == "finished":
-            _refuse_changes(run_id, resolve_settings(run.settings), own.demo, options)
+            _as_resumed(run_id, resolving.read_settings(run.settings), own.demo, options)
             listener.note(f"Run {run_id} is finished already.")
             return run_id
         if not can_resume(run.error):
             raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
         runtime, settings = _prepare(workspace, run_id, moved(own, options), listener, open_runtime)
         own = moved(Options.model_validate(workspace.load(run_id).options), options)
-        _refuse_changes(run_id, settings, own.demo, options)
-        changes = {key: options.values[key] for key in _CHANGEABLE if key in options.values}
-        settings = resolve_settings(flatten(settings.model_dump()) | changes)
+        settings = _as_resumed(run_id, settings, own.demo, options)
         workspace.update(
             run_id,
             status="running",
@@ -111,6 +106,18 @@ def resume(
         with _recording(workspace, run_id, listener):
             runtime.run(workspace, run_id, settings, device, listener)
     return run_id
+
+
+def discard_untrained(workspace: Workspace, run_id: str, inherited: int = 0) -> bool:
+    """Of a run that was refused: there is nothing to resume, and it would hide the one before it.
+
+    It stays if it has done any rounds besides those `inherited`.
+    """
+    if run_id not in workspace.run_ids() or len((run := workspace.load(run_id)).rounds) > inherited:
+        return False
+    workspace.delete(run_id)
+    forget_run(run_id, Options.model_validate(run.options).cache)
+    return True
 
 
 def moved(own: Options, now: Options) -> Options:
@@ -137,31 +144,35 @@ def _prepare(
     listener.working("Preparing the demo's images" if demo else "Finding the sites")
     runtime, run = open_runtime(options), workspace.load(run_id)
     if run.settings:
-        settings = resolve_settings(run.settings)
+        settings = resolving.read_settings(run.settings)
     else:
         preset = options.preset or "default"
-        values = overruled(runtime.settings, options.values, preset)
-        settings = resolve_settings(values, preset)
-        for key in given_keys(options.values) & {*_CHANGEABLE} if not options.superlink else ():
-            raise InputError(idle_absence(key))
+        values = resolving.overruled(runtime.settings, options.values, preset)
+        settings = resolving.resolve_settings(values, preset)
+        if not options.superlink:
+            for key in resolving.given_keys(options.values) & {*_CHANGEABLE}:
+                raise InputError(idle_absence(key))
     if not isinstance(runtime, Embedded):
         check_deployable(settings)
     if run.settings:
         return runtime.only(run.federation["sites"]), settings
+    given = sorted(resolving.given_keys(values))
     workspace.update(
         run_id,
-        options=options.model_copy(update={"given": sorted(given_keys(values))}).record(),
+        options=options.model_copy(update={"given": given}).record(),
         settings=settings.model_dump(mode="json"),
         federation=runtime.roster.model_dump(),
     )
     return runtime, settings
 
 
-def _refuse_changes(run_id: str, settings: Settings, demo: str | None, options: Options) -> None:
+def _as_resumed(run_id: str, settings: Settings, demo: str | None, options: Options) -> Settings:
+    """With what `options` may change. Any other change is refused."""
     own = flatten(settings.model_dump())
-    used = acting(own)
-    preset = {k: v for k, v in preset_values(options.preset or "default").items() if k in used}
-    asked = flatten(resolve_settings(own | preset | options.values).model_dump())
+    used, preset = resolving.acting(own), resolving.preset_values(options.preset or "default")
+    changes = {key: value for key, value in preset.items() if key in used} | options.values
+    settings = resolving.changed(settings, changes)
+    asked = flatten(settings.model_dump())
     own["demo"], asked["demo"] = demo, options.demo or demo
     for name, value in own.items():
         if asked.get(name) != value and name not in _CHANGEABLE:
@@ -169,6 +180,7 @@ def _refuse_changes(run_id: str, settings: Settings, demo: str | None, options: 
                 f"A resumed run keeps its own settings, and {run_id} has {name} = {value!r}. "
                 "Leave that option out, or start a new run without --resume."
             )
+    return settings
 
 
 @contextmanager

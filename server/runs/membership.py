@@ -12,15 +12,13 @@ from typing import Any
 from fedsim.admission import check_federation
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods.registry import method_type
-from fedsim.methods.resolving import resolve_settings
+from fedsim.methods.resolving import changed, read_settings
 from fedsim.protocol import Description
-from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
 from server.coordination.stages import alignment_artefact, stage_artefact
-from server.embedded import forget_run
-from server.planning.lineage import Change, Traces, heirs_of, joining, withdrawing
+from server.planning.lineage import Change, Traces, before, heirs_of, joining, withdrawing
 from server.planning.options import Options
-from server.planning.plan import Plan
+from server.planning.plan import Plan, rows_of
 from server.progress import Listener
 from server.runs import launch
 from server.store import tables
@@ -41,9 +39,8 @@ def join(
     """`newcomer` is a site's name or its folder. `places` may say where folders have moved, and
     give the settings that a newcomer can make necessary.
     """
-    parent = _parent(workspace, run_id)
-    options = launch.moved(Options.model_validate(parent.options), places)
-    order, site = list(Plan.of(parent).sites), newcomer
+    parent, plan, options = _parent(workspace, run_id, places)
+    order, site = list(plan.sites), newcomer
     if site not in (known := launch.roster_of(options).sites):
         folder = Path(newcomer).expanduser().resolve()
         if options.deployment or not folder.is_dir():
@@ -54,7 +51,7 @@ def join(
         raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
     child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
     child.settings = _with_changes(parent, places.values) | {"schedule": "listed", "rotation": 0}
-    return _carry_out(workspace, parent, child, device, listener)
+    return _carry_out(workspace, parent, child, plan.stages, device, listener)
 
 
 def withdraw(
@@ -70,9 +67,8 @@ def withdraw(
     """Without `retrain`, later sites keep what they inherited from it. With it, `site` may also
     be one that has withdrawn in that way before.
     """
-    parent = _parent(workspace, run_id)
-    sites, traces = Plan.of(parent).sites, _traces(parent)
-    settings = resolve_settings(parent.settings)
+    parent, plan, options = _parent(workspace, run_id, places)
+    sites, traces, settings = plan.sites, _traces(parent), read_settings(parent.settings)
     if site not in sites and not (retrain and site in traces):
         again = "It has withdrawn already. Leave --no-retrain out to remove what others inherited."
         advice = again if site in traces else suggest(site, sites)
@@ -83,24 +79,26 @@ def withdraw(
             "Remove the run with 'fedsim runs delete'."
         )
     scoring = _scoring_left(settings, rest.values())
-    check_federation(rest, resolve_settings(flatten(settings.model_dump()) | scoring), members=rest)
+    check_federation(rest, changed(settings, scoring), members=rest)
     inherits = method_type(settings.method, settings.task).inherits
-    heirs = [] if inherits == "nothing" else heirs_of(site, list(sites), traces)
+    heirs = [] if inherits == "nothing" else heirs_of(site, plan.sequence, traces)
     if heirs and inherits == "model" and not retrain:
         raise InputError(
             f"In the method '{settings.method}' {first_few(heirs)} went on training the model "
             f"that '{site}' left, so its part cannot be taken out. Leave --no-retrain out."
         )
-    options = launch.moved(Options.model_validate(parent.options), places)
     guests = {name: folder for name, folder in options.guests.items() if name != site}
     options = options.model_copy(update={"guests": guests})
-    child = _child(parent, options, list(rest), withdrawing(site, heirs, traces, retrain=retrain))
+    untouched = before(site, plan.sequence, traces)
+    kept = plan.stages[: len(untouched)] if heirs and retrain else plan.stages
+    change = withdrawing(site, heirs, traces, retrain=retrain, kept=untouched)
+    child = _child(parent, options, list(rest), change)
     child.settings = parent.settings | scoring
     for name, left in scoring.items():
         if lost := [each for each in getattr(settings, name) if each not in left]:
             listener.note(f"Without {site}, the setting {name} loses {first_few(lost)}.")
     try:
-        return _carry_out(workspace, parent, child, device, listener)
+        return _carry_out(workspace, parent, child, kept, device, listener)
     except InputError as error:
         if heirs and retrain:
             error.add_note(
@@ -117,14 +115,16 @@ def runs_holding(workspace: Workspace, site: str, *, besides: str) -> list[str]:
     return [run.id for run in runs if site in {*_traces(run), *(row.name for row in run.sites)}]
 
 
-def _parent(workspace: Workspace, run_id: str | None) -> tables.Run:
+def _parent(
+    workspace: Workspace, run_id: str | None, places: Options
+) -> tuple[tables.Run, Plan, Options]:
     run = workspace.load_finished(run_id)
-    if Plan.of(run).joint:
+    if (plan := Plan.of(run)).joint:
         raise InputError(
             f"In run {run.id} all sites trained one model together (schedule joint), so none can "
             "be added or taken out. Start a new run with the sites that you want."
         )
-    return run
+    return run, plan, launch.moved(Options.model_validate(run.options), places)
 
 
 def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,14 +136,14 @@ def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, An
             f"A newcomer takes the settings of run {parent.id}, so leave out '{key}'. "
             f"Only these may be given: {', '.join(_CHANGEABLE)}."
         )
-    before = resolve_settings(parent.settings)
-    after = resolve_settings(flatten(before.model_dump(mode="json")) | dict(values))
+    old = read_settings(parent.settings)
+    after = changed(old, values)
     if after.negative and not after.positive:
         raise InputError("negative would do nothing without positive. Give both, or neither.")
-    if (modality := after.image.modality) != before.image.modality:
+    if (modality := after.image.modality) != old.image.modality:
         other = "unscaled" if (modality or "").upper() == "CT" else "windowed"
         alters = any(getattr(site, other) for site in Plan.of(parent).sites.values())
-        if alters or before.image.modality or before.image.version == 1:
+        if alters or old.image.modality or old.image.version == 1:
             raise InputError(
                 f"image.modality = {modality!r} could change how the images look that run "
                 f"{parent.id} learnt from. Leave it out, or start a new run."
@@ -186,39 +186,32 @@ def _child(parent: tables.Run, options: Options, order: list[str], change: Chang
 
 
 def _carry_out(
-    workspace: Workspace, parent: tables.Run, child: tables.Run, device: str, listener: Listener
+    workspace: Workspace,
+    parent: tables.Run,
+    child: tables.Run,
+    kept: range,
+    device: str,
+    listener: Listener,
 ) -> str:
-    run_id, cache = child.id, Options.model_validate(child.options).cache
-    rows, artefacts = _inheritance(Journal(workspace, parent.id), parent, child)
+    """The child has the parent's turns of the sites that stay, and their stages among `kept`."""
+    plan, journal, run_id = Plan.of(parent), Journal(workspace, parent.id), child.id
+    staying = [old for old, (name,) in plan.turns.items() if name in child.federation["sites"]]
+    turns, rounds, artefacts = [], [], {}
+    for new, old in enumerate(staying, start=1):
+        (name,) = plan.turns[old]
+        turns.append(tables.Turn(run_id=run_id, stage=new, site=name))
+        if old in kept:
+            rounds += [
+                replace(r, run_id=run_id, stage=new) for r in parent.rounds if r.stage == old
+            ]
+            artefacts[stage_artefact(new)] = journal.read(stage_artefact(old))
+            if plan.sites[name].software.clip:
+                artefacts[alignment_artefact(name)] = journal.read(alignment_artefact(name))
     with workspace.claim(run_id):
-        Journal(workspace, run_id).commit([child, *rows], artefacts)
+        Journal(workspace, run_id).commit([child, *rows_of(turns, plan.sites), *rounds], artefacts)
     try:
         return launch.resume(workspace, run_id, Options(), device, listener)
     except InputError as error:
-        # Refused before any training: there is nothing to resume, and it would hide its parent.
-        run = workspace.load(run_id)
-        if not {row.site for row in run.rounds} & {*Change.model_validate(run.change).trained}:
-            workspace.delete(run_id)
-            forget_run(run_id, cache)
+        if launch.discard_untrained(workspace, run_id, inherited=len(rounds)):
             error.add_note(f"No run was made, and run {parent.id} is as it was.")
         raise
-
-
-def _inheritance(
-    journal: Journal, parent: tables.Run, child: tables.Run
-) -> tuple[list[tables.OfRun], dict[str, bytes]]:
-    """The sites' descriptions and the stages that are kept, numbered by their new places."""
-    sites, trained = Plan.of(parent).sites, Change.model_validate(child.change).trained
-    rows: list[tables.OfRun] = []
-    artefacts = {}
-    for stage, name in enumerate(child.federation["sites"], start=1):
-        if name in sites:
-            said = sites[name].model_dump(mode="json")
-            rows.append(tables.Site(run_id=child.id, name=name, position=stage, description=said))
-        if name in trained:
-            continue
-        rows += [replace(r, run_id=child.id, stage=stage) for r in parent.rounds if r.site == name]
-        artefacts[stage_artefact(stage)] = journal.read(stage_artefact(1 + [*sites].index(name)))
-        if sites[name].software.clip:
-            artefacts[alignment_artefact(name)] = journal.read(alignment_artefact(name))
-    return rows, artefacts

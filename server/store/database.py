@@ -1,4 +1,4 @@
-"""Open the database, and bring its schema up to date."""
+"""Open the database, and bring its schema up to date before it is written to."""
 
 import json
 import sqlite3
@@ -12,8 +12,10 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 
 from fedsim.errors import InputError, RunError
 
-SCHEMA = "0001"
-"""The newest migration. Knowing it spares every reader the import of Alembic."""
+SCHEMA = "0002"
+"""The newest migration. Knowing it spares almost every command the import of Alembic."""
+_READABLE = ("0001", SCHEMA)
+"""`Workspace.load` reads these as they are, since a reader may have no right to migrate."""
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 
@@ -33,10 +35,7 @@ def open_database(url: URL | str) -> Engine:
         event.listen(engine, "connect", _configure_sqlite)
         event.listen(engine, "begin", _begin_sqlite)
     try:
-        with engine.connect() as connection:
-            current = _revision(connection)
-        if current != SCHEMA:
-            _migrate(engine)
+        _migrate(engine, unless=_READABLE)
     except DBAPIError as error:
         raise InputError(
             f"Cannot open the database {engine.url}: {' '.join(str(error.orig).split())}. "
@@ -63,6 +62,7 @@ def check_pages(engine: Engine) -> None:
 
 
 def for_writing(engine: Engine) -> Engine:
+    _migrate(engine, unless=(SCHEMA,))
     return engine.execution_options(writes=True)
 
 
@@ -106,7 +106,10 @@ def _revision(connection: Connection) -> str | None:
     return revision
 
 
-def _migrate(engine: Engine) -> None:
+def _migrate(engine: Engine, unless: tuple[str, ...]) -> None:
+    with engine.connect() as connection:
+        if _revision(connection) in unless:
+            return
     from alembic import command
     from alembic.config import Config
     from alembic.script import ScriptDirectory
@@ -114,7 +117,7 @@ def _migrate(engine: Engine) -> None:
     config = Config()
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    with for_writing(engine).begin() as connection:
+    with engine.execution_options(writes=True).begin() as connection:
         if engine.dialect.name == "postgresql":
             connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('fedsim schema'))"))
         if (current := _revision(connection)) not in {None, *known}:

@@ -32,13 +32,27 @@ class OfRun(Base):
 
 
 class Site(OfRun):
-    """A site's description of itself, and its place in the schedule."""
+    """A site's description of itself, and its place in the order in which sites joined."""
 
     __tablename__ = "sites"
 
     name: Mapped[str] = mapped_column(primary_key=True)
     position: Mapped[int]
     description: Mapped[dict[str, Any]]
+
+
+class Turn(OfRun):
+    """A site is to teach in a stage. It may have a turn in several.
+
+    This is the list as it was planned. `Plan` takes out the turns that a site stayed away from.
+    """
+
+    __tablename__ = "turns"
+
+    stage: Mapped[int] = mapped_column(primary_key=True)
+    site: Mapped[str] = mapped_column(primary_key=True)
+    joint: Mapped[bool] = mapped_column(default=False)
+    """Whether it trains one model with all the others, even if there happens to be no other."""
 
 
 class Round(OfRun):
@@ -115,6 +129,7 @@ class Run(Base):
     """With a parent: a `server.planning.lineage.Change`."""
 
     sites: Mapped[list[Site]] = _children(Site.position)
+    turns: Mapped[list[Turn]] = _children(Turn.stage, Turn.site)
     rounds: Mapped[list[Round]] = _children(Round.stage, Round.number, Round.site)
     stages: Mapped[list[Stage]] = _children(Stage.number)
     metrics: Mapped[list[Metric]] = _children(Metric.stage, Metric.site)

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout, lock_descriptor, unlock_descriptor
-from sqlalchemy import URL, Engine, delete, select, update
+from sqlalchemy import URL, Engine, delete, inspect, select, update
 from sqlalchemy.exc import NoResultFound
 from sqlalchemy.orm import Session, selectinload
+from sqlalchemy.orm.attributes import set_committed_value
 
 import fedsim
 from fedsim.errors import InputError, suggest
 from server.store.database import check_pages, damaged, for_writing, open_database
-from server.store.tables import Artefact, Run, Status
+from server.store.tables import Artefact, Run, Status, Turn
 
 DEFAULT_FOLDER = "fedsim-runs"
 
@@ -38,6 +39,15 @@ def new_run(run_id: str, options: dict[str, Any]) -> Run:
         settings={},
         federation={},
     )
+
+
+def _turns_of_schema_1(run: Run) -> list[Turn]:
+    """What migration 0002 would store. An older fedsim may also still be writing runs after it."""
+    joint = run.settings.get("schedule") == "joint"
+    return [
+        Turn(run_id=run.id, stage=1 if joint else site.position, site=site.name, joint=joint)
+        for site in run.sites
+    ]
 
 
 class Workspace:
@@ -85,11 +95,13 @@ class Workspace:
         return run_id or known[-1]
 
     def load(self, run_id: str) -> Run:
-        """The run with its sites, rounds, stages, metrics and gaps."""
-        children = (Run.sites, Run.rounds, Run.stages, Run.metrics, Run.gaps)
+        """The run with its sites, turns, rounds, stages, metrics and gaps."""
+        children = [Run.sites, Run.rounds, Run.stages, Run.metrics, Run.gaps]
         with self.reading() as session:
+            migrated = inspect(session.connection()).has_table(Turn.__tablename__)
+            children += [Run.turns] if migrated else []
             try:
-                return session.get_one(Run, run_id, options=[*map(selectinload, children)])
+                run = session.get_one(Run, run_id, options=[*map(selectinload, children)])
             except NoResultFound:
                 raise InputError(
                     f"Run {run_id} is not in {self.folder}: it was just deleted, or the database "
@@ -97,6 +109,9 @@ class Workspace:
                 ) from None
             except (ValueError, TypeError) as error:  # A date or a key that is none.
                 raise self.damaged(run_id) from error
+        if not (migrated and run.turns):
+            set_committed_value(run, "turns", _turns_of_schema_1(run))
+        return run
 
     def damaged(self, run_id: str) -> InputError:
         return damaged(self._engine.url, f"the record of run {run_id} makes no sense")
@@ -176,7 +191,7 @@ class Workspace:
     @contextmanager
     def writing(self) -> Iterator[Session]:
         """One transaction."""
-        with Session(for_writing(self._engine)) as session, session.begin():
+        with Session(self._writer) as session, session.begin():
             yield session
 
     @cached_property
@@ -185,6 +200,10 @@ class Workspace:
         if emptied and any(self.folder.glob("runs/*/*.safetensors")):
             raise damaged(self._file, "it is empty, although the workspace holds runs")
         return open_database(self._url or URL.create("sqlite", database=str(self._file)))
+
+    @cached_property
+    def _writer(self) -> Engine:
+        return for_writing(self._engine)
 
     def _lock_file(self, run_id: str) -> Path:
         return self.run_folder(run_id) / "lock"

@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 import torch
+from sqlalchemy import update
 
 import fedsim
 from server.planning.lineage import heirs_of, joining, withdrawing
+from server.store.tables import Turn
 from server.store.workspace import Workspace
 from sites.client.site import Site
 from tests.helpers import artefact, outcome, write_site
@@ -189,7 +191,8 @@ def test_a_model_that_sites_share_is_not_taken_apart(adopt, command, workspace, 
     store, report = Workspace(workspace), listed["ac"].report
     store.update(report["run"], settings={"method": "dcrm-vit", "schedule": "listed"})
     assert "cannot be taken out" in command("withdraw", "a", "--no-retrain").err
-    store.update(report["run"], settings={"method": "dcrm-vit", "schedule": "joint"})
+    with store.writing() as session:
+        session.execute(update(Turn).values(stage=1, joint=True))
     for verb in ("join", "withdraw"):
         result = command(verb, "a")
         assert (result.code, "schedule joint" in result.err) == (2, True)

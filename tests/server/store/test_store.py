@@ -12,12 +12,15 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, select, text
 from sqlalchemy.exc import IntegrityError
 
-from fedsim.errors import InputError
+import fedsim
+from fedsim.errors import InputError, RunError
+from server.reporting.reports import build_report
 from server.store.database import MIGRATIONS, SCHEMA, open_database
 from server.store.journal import Journal
-from server.store.tables import Base, Site
+from server.store.tables import Base, Site, Turn
 from server.store.workspace import Workspace
-from tests.helpers import free_port, outcome, start_python
+from tests.helpers import ROOT, free_port, outcome, start_python
+from tests.server.runs.test_resume import stop_at_commit
 from tests.server.store.postgres import new_database, running_postgres
 
 
@@ -108,6 +111,54 @@ def test_a_run_gives_the_same_result_in_either_database(
 ):
     assert outcome(simulate(federation), workspace) == unbroken.outcome
     assert not (workspace / "fedsim.db").exists()
+
+
+def back_to_the_first_schema(workspace):
+    """Returns the turns that were stored."""
+    turns = stored_turns(workspace)
+    with Workspace(workspace).writing() as session:
+        session.execute(text("DROP TABLE turns"))
+        session.execute(text("UPDATE alembic_version SET version_num = '0001'"))
+    return turns
+
+
+def stored_turns(workspace):
+    with Workspace(workspace).reading() as session:
+        return sorted(map(tuple, session.execute(select(Turn.__table__))))
+
+
+def test_runs_from_before_turns_were_stored_are_read_alike_and_resume(
+    url, simulate, federation, workspace, unbroken
+):
+    joint = simulate(federation, {"train.epochs": 1}, method="fedavg")
+    with pytest.MonkeyPatch.context() as patch:
+        stop_at_commit(patch, 8)
+        with pytest.raises(KeyboardInterrupt):
+            simulate(federation)
+    stopped = build_report(Workspace(workspace))
+    turns = back_to_the_first_schema(workspace)
+    for report in (joint, stopped):
+        assert build_report(Workspace(workspace), report["run"]) == report
+    assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome
+    assert (len(turns), stored_turns(workspace)) == (6, turns)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+def test_a_releases_workspace_is_read_where_it_cannot_be_migrated(release, workspace):
+    shutil.copytree(ROOT / "tests" / "releases" / release / "workspace", workspace)
+    read_only = Workspace(workspace)
+    with pytest.MonkeyPatch.context() as patch:  # Permissions would not stop root.
+
+        def connect(path, honest=sqlite3.connect, **options):
+            return honest(f"{Path(path).as_uri()}?mode=ro", uri=True, **options)
+
+        patch.setattr("sqlite3.dbapi2.connect", connect)
+        report = build_report(read_only)
+        with pytest.raises(RunError, match="readonly"):
+            read_only.update(report["run"], error=None)
+    Workspace(workspace).update(report["run"], error=None)
+    assert [site for _, _, site, _ in stored_turns(workspace)] == report["order"]
+    assert build_report(Workspace(workspace)) == report
 
 
 def test_a_file_that_is_no_database_is_explained(workspace):
