@@ -62,7 +62,7 @@ class _Judged:
 
 
 def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track = iter) -> Scores:
-    """`folder` is one site, or a federation of several. docs/models.md has the keys."""
+    """`folder` is one site, or a federation of several. docs/reference/models.md has the keys."""
     folder, own = folder.expanduser().resolve(), model.manifest
     data = own_data(model, folder, choices)
     judged = {site.spec.name: _judge(model, data.settings, site, track) for site in data.sites}
