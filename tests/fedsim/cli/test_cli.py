@@ -94,12 +94,15 @@ def test_names_are_printed_as_they_are_however_narrow_the_terminal(
     assert "…" not in result.out
 
 
-def test_reading_commands_do_not_import_torch(unbroken):
-    for arguments in (["--help"], ["report", "--workspace", unbroken.workspace]):
-        out, imports = start_python("-X", "importtime", "-m", "fedsim", *arguments).communicate()
-        assert "run" in out.lower()
-        assert "| typer" in " ".join(imports.split())
-        assert "| torch" not in " ".join(imports.split())
+@pytest.mark.parametrize("word", ["--help", "runs", "report"])
+def test_reading_commands_import_nothing_heavy(unbroken, word):
+    where = [] if word == "--help" else ["--workspace", unbroken.workspace]
+    out, log = start_python("-X", "importtime", "-m", "fedsim", word, *where).communicate()
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "run" in out.lower()
+    assert "typer" in imported
+    assert not imported & {"torch", "flwr", "pydicom", "nibabel", "PIL", "pandas"}
+    assert word != "--help" or not imported & {"server", "sites", "dashboard", "pydantic"}
 
 
 def test_help_shows_a_default_plainly():

@@ -222,6 +222,21 @@ def test_a_setting_goes_to_the_methods_that_have_it(compare):
     assert [job["settings"]["split"]["fold"] for job in plan] == [1] * 4 + [2] * 4
 
 
+def test_a_method_whose_sites_take_no_turns_ignores_the_federations_schedule(compare, pair):
+    (pair / "federation.toml").write_text('[settings]\nschedule = "reverse"')
+    plan = compare("--methods", "finetune,pooled", "--seeds", "1", "--dry-run", "--json")
+    schedules = {job["row"]: job["settings"]["schedule"] for job in plan}
+    assert schedules == {"finetune": "reverse", "pooled": "joint"}
+
+
+def test_a_plan_counts_the_runs_that_are_left(compare):
+    compare("--methods", "simplecil", "--seeds", "1")
+    words = " ".join(compare("--methods", "simplecil", "--seeds", "3", "--dry-run").out.split())
+    assert words.endswith(
+        "simplecil 1 0 2 Seeds 0, 1, 2. 2 of 3 runs are left to do. None was started."
+    )
+
+
 def test_no_run_is_reused_once_weights_patients_or_dates_have_changed(compare, pair, tiny_weights):
     weights = Path(shutil.copytree(tiny_weights, "weights")) / "model.safetensors"
     asked = ("--methods", "simplecil", "--seeds", "1", "--set", "backbone.name=weights")
