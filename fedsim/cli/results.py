@@ -62,7 +62,7 @@ def runs(context: Context, workspace: WorkspaceOption = None, as_json: JsonOptio
     from fedsim.hosting.console import show
     from server.reporting.reports import list_runs
     from server.store.workspace import Workspace
-    from server.terminal.run_list import print_runs
+    from server.terminal.tables import print_runs
 
     store = Workspace(workspace)
     show(list_runs(store), print_runs, store, as_json=as_json)
