@@ -1,4 +1,4 @@
-"""An exported model: a manifest and one safetensors file. docs/models.md has the format."""
+"""An exported model: a manifest and a safetensors file. docs/reference/models.md has the format."""
 
 import hashlib
 import json

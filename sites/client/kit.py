@@ -1,7 +1,6 @@
 """Where a site runs, and what it allows. A deployed one has a kit, with its file and its key."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
@@ -24,53 +23,43 @@ class NotAllowedError(InputError):
     """A run names a model or a column that the site has not listed."""
 
 
-class _SiteFile(BaseModel):
+class Host(BaseModel):
+    """A simulated site needs no more: it allows every run, and keeps no ledger."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    format: Literal[1]
-    server: Address
+    site: SiteSpec
     device: str = "auto"
     cache: Path | None = None
     lock: Path | None = None
-    subgroups: list[str] = []
-    site: SiteSpec
-    models: dict[str, str] = {}
-    settings: dict[str, Any] = {}
-
-
-@dataclass(frozen=True)
-class Host:
-    """A simulated site needs no more: it allows every run, and keeps no ledger."""
-
-    site: SiteSpec
-    device: str
-    cache: Path | None
-    lock: Path | None
     """Sites that name the same file work one at a time."""
 
     @classmethod
     def open(cls, node_config: Mapping[str, Any]) -> Self:
         """From `site` (a `SiteSpec` as JSON), `device` and `cache`."""
         site = SiteSpec.model_validate_json(node_config["site"])
-        return cls(site, node_config["device"], Path(node_config["cache"]), None)
+        return cls(site=site, device=node_config["device"], cache=node_config["cache"])
 
     def resolve(self, settings: Mapping[str, Any]) -> Settings:
         """A run's settings, as this site will use them."""
         return resolve_settings(settings)
 
 
-@dataclass(frozen=True)
-class Kit(Host):
+class _SiteFile(Host):
+    format: Literal[1]
+    server: Address
+    subgroups: list[str] = []
+    """The columns of its table that a run may ask for scores by. Their values then leave."""
+    models: dict[str, str] = {}
+    """What the server may name, and what this site then loads."""
+    settings: dict[str, Any] = {}
+    """Those that the federation plans to use. Only a dry run reads them."""
+
+
+class Kit(_SiteFile):
     """Its paths are absolute."""
 
     folder: Path
-    server: str
-    subgroups: list[str]
-    """The columns of its table that a run may ask for scores by. Their values then leave."""
-    models: dict[str, str]
-    """What the server may name, and what this site then loads."""
-    settings: dict[str, Any]
-    """Those that the federation plans to use. Only a dry run reads them."""
 
     @classmethod
     def open(cls, node_config: Mapping[str, Any]) -> Self:
@@ -90,17 +79,15 @@ class Kit(Host):
                 f"Give it with --data, or as path under [site] in {path}."
             )
         cache = node_config.get("cache") or file.cache
-        return cls(
-            folder=folder,
-            server=file.server,
-            site=file.site.model_copy(update={"path": data}),
-            device=node_config.get("device") or file.device,
-            cache=_within(folder, cache) if cache else None,
-            lock=_within(folder, file.lock) if file.lock else None,
-            subgroups=file.subgroups,
-            models={_label(name): _anchored(folder, at) for name, at in file.models.items()},
-            settings=file.settings,
-        )
+        placed = {
+            "folder": folder,
+            "site": file.site.model_copy(update={"path": data}),
+            "device": node_config.get("device") or file.device,
+            "cache": _within(folder, cache) if cache else None,
+            "lock": _within(folder, file.lock) if file.lock else None,
+            "models": {_label(name): _anchored(folder, at) for name, at in file.models.items()},
+        }
+        return cls.model_validate(dict(file) | placed)
 
     @property
     def key(self) -> Path:

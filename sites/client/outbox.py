@@ -68,14 +68,14 @@ def _answered(reply: Reply, request: protocol.Request | None) -> str:
 def _packed(reply: Reply) -> tuple[str, ArrayRecord]:
     """Raises ValueError for all that its release does not declare."""
     release, header, tensors = reply
-    if type(header) is not (declared := release.header_type()):
+    if type(header) is not (declared := release.header_type):
         raise ValueError(f"its header is {type(header).__name__} in place of {declared.__name__}")
     text = header.model_dump_json()
     declared.model_validate_json(text)  # A header that was copied with changes was never validated.
-    if (shapes := release.shapes()) or tensors:
+    if release.shapes or tensors:
         from fedsim.tensors import check_tensors  # It loads torch.
 
-        check_tensors(tensors, shapes)
+        check_tensors(tensors, dict(release.shapes))
     return text, ArrayRecord(tensors)
 
 

@@ -3,7 +3,7 @@
 The outbox holds each reply against its release, and a dry run shows the same declarations.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from fedsim import protocol
@@ -11,18 +11,14 @@ from fedsim import protocol
 if TYPE_CHECKING:  # They load torch, and a failure must leave without it.
     from fedsim.methods.base import Method, Turn
     from fedsim.tasks.checks import Classification, Segmentation
-    from fedsim.tensors import Shapes, Tensors
+    from fedsim.tensors import Tensors
 
 
 class Release:
     answers: ClassVar[type[protocol.Request]]
-
-    def header_type(self) -> type[protocol.Header]:
-        raise NotImplementedError
-
-    def shapes(self) -> "Shapes":
-        """Of its tensors, which are float32."""
-        return {}
+    header_type: type[protocol.Header]
+    shapes: Mapping[str, tuple[int, ...]] = {}
+    """Of its tensors, which are float32."""
 
     def of(self, header: protocol.Header, tensors: "Tensors | None" = None) -> "Reply":
         return Reply(self, header, tensors or {})
@@ -36,62 +32,45 @@ class Reply(NamedTuple):
 
 class Description(Release):
     answers = protocol.Describe
-
-    def header_type(self) -> type[protocol.Header]:
-        return protocol.Description
+    header_type = protocol.Description
 
 
-@dataclass(frozen=True)
 class AlignmentSums(Release):
     """The moments of the frozen features and CLIP's embeddings, side by side."""
 
     answers = protocol.Align
-    backbone: protocol.BackboneShape
-    clip: protocol.ClipShape
+    header_type = protocol.Trained
 
-    def header_type(self) -> type[protocol.Header]:
-        return protocol.Trained
-
-    def shapes(self) -> "Shapes":
-        width = 2 * self.backbone.width + self.clip.width
-        return {"means": (1, width), "scatter": (width, width)}
+    def __init__(self, backbone: protocol.BackboneShape, clip: protocol.ClipShape) -> None:
+        width = 2 * backbone.width + clip.width
+        self.shapes = {"means": (1, width), "scatter": (width, width)}
 
 
-@dataclass(frozen=True)
 class Training(Release):
     """What one round has taught."""
 
     answers = protocol.Train
-    method: "Method[Any]"
-    turn: "Turn"
+    header_type = protocol.Trained
 
-    def header_type(self) -> type[protocol.Header]:
-        return protocol.Trained
-
-    def shapes(self) -> "Shapes":
-        return self.method.reply_shapes(self.turn)
+    def __init__(self, method: "Method[Any]", turn: "Turn") -> None:
+        self.shapes = method.reply_shapes(turn)
 
 
-@dataclass(frozen=True)
 class ValidationSums(Release):
     answers = protocol.Calibrate
-    task: "Classification | Segmentation"
 
-    def header_type(self) -> Any:
-        return self.task.validated
+    def __init__(self, task: "Classification | Segmentation") -> None:
+        self.header_type = task.validated
 
 
-@dataclass(frozen=True)
 class TestCounts(Release):
     answers = protocol.Evaluate
-    task: "Classification | Segmentation"
 
-    def header_type(self) -> Any:
-        return self.task.tested
+    def __init__(self, task: "Classification | Segmentation") -> None:
+        self.header_type = task.tested
 
 
 class Failure(Release):
     """In place of any other, even if the request could not be read."""
 
-    def header_type(self) -> type[protocol.Header]:
-        return protocol.Failure
+    header_type = protocol.Failure

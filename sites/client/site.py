@@ -204,8 +204,8 @@ class Site:
         peers = sorted(self._spec.peers, key=lambda spec: spec.name)
         if set(request.scope.sites) - {self._spec.name} != {spec.name for spec in peers}:
             raise InputError(f"The method '{self._settings.method}' runs only in a simulation.")
-        others = (Site(replace(self._host, site=spec), request, self._settings) for spec in peers)
-        sites = [self, *others]
+        hosts = (self._host.model_copy(update={"site": spec}) for spec in peers)
+        sites = [self, *(Site(host, request, self._settings) for host in hosts)]
         return sites, pooled_turn([site._turn(request) for site in sites])
 
     def _scorer(self, model: Model) -> Scorer:

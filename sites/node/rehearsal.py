@@ -4,6 +4,7 @@ import json
 import math
 import secrets
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rich.filesize import decimal
@@ -17,7 +18,6 @@ from fedsim.methods.base import Turn
 from fedsim.methods.registry import build_method
 from fedsim.methods.resolving import resolve_settings
 from fedsim.tasks.checks import TASKS
-from fedsim.tensors import Shapes
 from sites.cache.folder import cache_folder
 from sites.client import releases
 from sites.client.kit import FILE_NAME, Kit
@@ -59,7 +59,7 @@ def _what_would_leave(kit: Kit) -> list[str]:
     counts = [site.train[label] for label in site.taught]
     turn = Turn(site.site, 1, 1, site.taught, counts, site.training_cases, scope)
     first, last = (
-        releases.Training(method, replace(turn, round=n)).shapes() for n in (1, method.rounds)
+        releases.Training(method, replace(turn, round=n)).shapes for n in (1, method.rounds)
     )
     lines = [f"In a run of the method '{settings.method}', this would leave.", "", "At the start:"]
     lines += [
@@ -67,11 +67,11 @@ def _what_would_leave(kit: Kit) -> list[str]:
         for name, value in site.model_dump(mode="json").items()
     ]
     if clip := site.software.clip:
-        lines += _tensors("For zero-shot use", releases.AlignmentSums(method.shape, clip).shapes())
+        lines += _tensors("For zero-shot use", releases.AlignmentSums(method.shape, clip).shapes)
     lines += _tensors(f"In each of {method.rounds} rounds, mean losses and", first)
     lines += _tensors("With the last round also", {k: last[k] for k in last if k not in first})
     for split, release in (("validation", releases.ValidationSums), ("test", releases.TestCounts)):
-        fields = release(TASKS[settings.task]).header_type().model_fields
+        fields = release(TASKS[settings.task]).header_type.model_fields
         lines += [f"After each stage, sums over the {split} cases: {', '.join(fields)}"]
     if site.subgroups:
         lines += [f"Also by each common value of these columns: {', '.join(site.subgroups)}"]
@@ -81,7 +81,7 @@ def _what_would_leave(kit: Kit) -> list[str]:
     return [*lines, "", f"None of it has been sent. Features would be kept in {cache}."]
 
 
-def _tensors(when: str, shapes: Shapes) -> list[str]:
+def _tensors(when: str, shapes: Mapping[str, Sequence[int]]) -> list[str]:
     size = decimal(sum(4 * math.prod(shape) for shape in shapes.values()))
     lines = [f"  {line}" for line in shape_lines(shapes)]
     return [f"{when} these tensors ({size}):", *lines] if shapes else []

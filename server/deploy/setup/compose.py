@@ -21,12 +21,6 @@ _PACKAGES = ("dashboard", "fedsim", "server", "sites")
 _BUILD_FILES = ("Dockerfile", "README.md", "constraints.txt", "pyproject.toml")
 
 
-def demo_project(plan: Plan, demo: str) -> Project:
-    """The one in the repository's root."""
-    hospitals: dict[str, Mounts] = {f"hospital-{name}": {} for name in plan.slugs().values()}
-    return Project("fedsim", ".", demo, demo, {}, hospitals, {}, {})
-
-
 def write_project(options: Options, folder: Path) -> Plan:
     """The compose files, the plan, and the code to build the image from."""
     folder = folder.expanduser().resolve()

@@ -26,7 +26,6 @@ from server.app import create_app as create_server
 from server.deploy.attempt import AbandonedError, Attempt
 from server.deploy.link.control import FLOWER_APP
 from server.deploy.runtime import Deployed, OnGrid
-from server.deploy.setup.compose import demo_project
 from server.deploy.setup.compose_files import Project
 from server.deploy.setup.deployment import Deployment
 from server.deploy.setup.plan import Plan
@@ -218,7 +217,9 @@ def test_pyproject_describes_the_app_that_is_submitted():
 
 def test_the_repositorys_compose_files_are_the_generated_ones():
     plan = Plan.of_names("demo", [hospital.name for hospital in HOSPITALS], {})
-    for name, text in demo_project(plan, "lesions").files().items():
+    hospitals = {f"hospital-{name}": {} for name in plan.slugs().values()}
+    project = Project("fedsim", ".", "lesions", "lesions", {}, hospitals, {}, {})
+    for name, text in project.files().items():
         if os.environ.get("UPDATE_COMPOSE"):
             (ROOT / name).write_text(text, encoding="utf-8")
         assert (ROOT / name).read_text(encoding="utf-8") == text, "Run with UPDATE_COMPOSE=1."

@@ -85,7 +85,7 @@ def header(value):
 
 def test_a_reply_that_its_release_does_not_declare_is_held_back(kit, train, monkeypatch, caplog):
     fields, failure = {"cases": 1, "figures": {}}, protocol.Failure(site="north", code="internal")
-    aligned = releases.AlignmentSums(None, None)
+    unasked = releases.Description()
     for change, code, reason in [
         (tensors(image=torch.ones(3)), "internal", "1 tensor(s) that were not asked for"),
         (tensors(prototypes=torch.ones(9, 24)), "internal", "(9, 24) in place of (2, 24)"),
@@ -95,7 +95,7 @@ def test_a_reply_that_its_release_does_not_declare_is_held_back(kit, train, monk
         (header(Wider(**fields)), "internal", "Wider in place of Trained"),
         (header(failure), "internal", "Failure in place of Trained"),
         (header(protocol.Trained.model_construct(cases=0, figures={})), "internal", "cases"),
-        (lambda reply: reply._replace(release=aligned), "internal", "asked for its AlignmentSums"),
+        (lambda reply: reply._replace(release=unasked), "internal", "asked for its Description"),
         (lambda reply: releases.Failure().of(failure, reply.tensors), "internal", "not asked for"),
         (lambda reply: (reply.header, reply.tensors), "internal", "release"),
     ]:
