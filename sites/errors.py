@@ -10,8 +10,8 @@ _SHOWN = 10
 class DataError(InputError):
     """One or more problems in a site's data."""
 
-    def __init__(self, problems: Sequence[str], advice: str = "") -> None:
-        self.problems = list(problems)
+    def __init__(self, problems: str | Sequence[str], advice: str = "") -> None:
+        self.problems = problems = [problems] if isinstance(problems, str) else list(problems)
         lines = self.problems[:_SHOWN]
         if len(problems) > _SHOWN:
             lines.append(

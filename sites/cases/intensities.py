@@ -15,12 +15,12 @@ def one_frame(frames: NDArray[np.float32], settings: ImageSettings) -> NDArray[n
     """One image stands for a cine loop."""
     if settings.frame == "mean":
         return np.asarray(frames.mean(0))
-    return np.asarray(frames[_frame_index(len(frames), settings)])
+    return np.asarray(frames[frame_index(len(frames), settings)])
 
 
 def standing(scan: Scan, settings: ImageSettings) -> Scan:
     """The frames that `one_frame` draws on."""
-    return scan if settings.frame == "mean" else frame_of(scan, _frame_index(scan.frames, settings))
+    return scan if settings.frame == "mean" else frame_of(scan, frame_index(scan.frames, settings))
 
 
 def frame_of(scan: Scan, index: int) -> Scan:
@@ -32,7 +32,8 @@ def frame_of(scan: Scan, index: int) -> Scan:
     return replace(scan, pixels=scan.pixels[cut], padding=padding)
 
 
-def _frame_index(frames: int, settings: ImageSettings) -> int:
+def frame_index(frames: int, settings: ImageSettings) -> int:
+    """Of the frame that stands for a loop. The middle serves for a mean, which masks have not."""
     return {"first": 0, "last": frames - 1}.get(settings.frame, frames // 2)
 
 

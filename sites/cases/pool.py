@@ -1,11 +1,10 @@
 """Go through all of a site's images, a few at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
-from fedsim.errors import InputError, first_few
+from fedsim.errors import InputError
 from sites.imaging.limits import is_out_of_memory, one_scan
 
 Item = TypeVar("Item")
@@ -51,15 +50,3 @@ def inspect_each(
             return InputError(str(error))  # Its traceback would keep the pixels alive.
 
     return zip(items, decode_each(items, attempt), strict=True)
-
-
-def mixed_dimensions(site: Path, is_volume: Mapping[str, bool]) -> list[str]:
-    """The problem, if there is one, of a site whose files are partly 2D and partly 3D."""
-    volumes = [file for file, volume in is_volume.items() if volume]
-    images = [file for file, volume in is_volume.items() if not volume]
-    if not (volumes and images):
-        return []
-    return [
-        f"{site} mixes 2D images ({first_few(images, 3)}) with 3D volumes "
-        f"({first_few(volumes, 3)}). One model reads one kind: leave the other out."
-    ]

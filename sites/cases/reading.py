@@ -10,10 +10,10 @@ from sites.cases.intensities import each_frame, is_blank, lacks_hounsfield_units
 from sites.catalogue.case import Case
 from sites.imaging import Scan, read_scan
 from sites.imaging.formats import detect_format, scan_files
-from sites.imaging.guard import reading
+from sites.imaging.guard import absent, reading
+from sites.imaging.opening import read_series
 from sites.imaging.pictures.plain import read_picture
 from sites.imaging.scan import Unfit
-from sites.imaging.series import read_series
 from sites.imaging.volumes import as_picture, is_flat
 
 
@@ -74,9 +74,7 @@ def case_fingerprint(root: Path, case: Case) -> str:
         files = [root / part for part in case.parts] or scan_files(path)
         digests = sorted(map(file_fingerprint, files))
     except FileNotFoundError as error:
-        raise InputError(
-            f"{error.filename} does not exist. Restore the file, or correct its name."
-        ) from error
+        raise InputError(absent(error.filename)) from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     return digests[0] if len(digests) == 1 else fingerprint(digests)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from fedsim.errors import InputError
-from sites.imaging.formats import IMAGE_SUFFIXES
+from sites.imaging.formats import DICOM_SUFFIXES, IMAGE_SUFFIXES
 
 TABLE_NAMES = ("labels.csv", "labels.tsv", "labels.xlsx")
 
@@ -78,7 +78,7 @@ def without_suffix(file: str) -> str:
 
 
 def may_be_dicom(file: str) -> bool:
-    return without_suffix(file) == file or file.lower().endswith((".dcm", ".dicom", ".ima"))
+    return without_suffix(file) == file or file.lower().endswith(DICOM_SUFFIXES)
 
 
 def looks_like_mask(file: str) -> bool:

@@ -32,11 +32,9 @@ def list_folders(spec: SiteSpec, listing: Listing) -> None:
     files = _images(spec, listing)
     if not any("/" in file for file in files):
         raise DataError(
-            [
-                f"{spec.path} has neither a labels.csv nor class folders with images. Add a table "
-                "with the columns file and label, or put each class's images in a sub-folder. "
-                "If it is itself a class, give the folder that holds the sites."
-            ]
+            f"{spec.path} has neither a labels.csv nor class folders with images. Add a table "
+            "with the columns file and label, or put each class's images in a sub-folder. "
+            "If it is itself a class, give the folder that holds the sites."
         )
     by_split = all(file.split("/")[0].lower() in SPLIT_NAMES for file in files)
     depth = 2 if by_split else 1

@@ -11,8 +11,9 @@ from fedsim.errors import InputError, first_few
 from fedsim.settings.sections import Settings
 from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest, Masks
-from sites.cases.masks.legend import MaskValues, inspect_mask, make_legend
-from sites.cases.pool import inspect_each, mixed_dimensions
+from sites.cases.masks.legend import make_legend
+from sites.cases.masks.values import MaskValues, inspect_mask
+from sites.cases.pool import inspect_each
 from sites.cases.reading import case_fingerprint, mask_fingerprint, read_case
 from sites.catalogue.case import SPLITS, Case, Listing, Split
 from sites.catalogue.federation import SiteSpec
@@ -20,6 +21,7 @@ from sites.catalogue.survey import survey
 from sites.errors import DataError
 from sites.gate.looks import Look, LookCache, look_at
 from sites.imaging.dicom.headers import is_numbered
+from sites.imaging.guard import absent
 
 SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
 _NAMED = 20
@@ -131,17 +133,16 @@ def examine(
             noted[note].append(case.file)
     unreadable = list(dict.fromkeys(unreadable))  # A damaged slice also fails its series.
     skips = settings.skip_bad_files and bool(found)
-    problems += [Problem("unreadable", text, stops=not skips) for text in unreadable]
-    problems += [Problem("unreadable", text, stops=not skips) for text in _missing(spec, listing)]
-    mixed = mixed_dimensions(spec.path, {file: each.look.is_volume for file, each in found.items()})
-    problems += [Problem("dimensions", text, stops=True) for text in mixed]
+    lost = [*unreadable, *_missing(spec, listing)]
+    problems += [Problem("unreadable", text, stops=not skips) for text in lost]
+    looks = {file: each.look for file, each in found.items()}
+    problems += [Problem("dimensions", text, stops=True) for text in _mixed_dimensions(spec, looks)]
     problems += [Problem("splits", text, stops=True) for text in _two_splits(listing, settings)]
     masks = None
     try:
         masks = _masks(spec, found) if segments and found else None
     except InputError as error:
         problems.append(Problem("masks", str(error), stops=True))
-    looks = {file: each.look for file, each in found.items()}
     skipped = skips * (len(unreadable) + len(listing.missing))
     return Examination(spec, listing, looks, noted, masks, problems, skipped)
 
@@ -177,9 +178,7 @@ def _missing(spec: SiteSpec, listing: Listing) -> list[str]:
             f"{len(files):,} files that the table names do not exist in {spec.path}: "
             f"{first_few(files)}. Restore them, or correct their names."
         ]
-    return [
-        f"{spec.path / f} does not exist. Restore the file, or correct its name." for f in files
-    ]
+    return [absent(spec.path / file) for file in files]
 
 
 def _masks(spec: SiteSpec, found: dict[str, _Found]) -> Masks:
@@ -206,3 +205,14 @@ def _two_splits(listing: Listing, settings: Settings) -> list[str]:
                 "give none and leave it to fedsim."
             )
     return problems
+
+
+def _mixed_dimensions(spec: SiteSpec, looks: Mapping[str, Look]) -> list[str]:
+    volumes = [file for file, look in looks.items() if look.is_volume]
+    images = [file for file, look in looks.items() if not look.is_volume]
+    if not (volumes and images):
+        return []
+    return [
+        f"{spec.path} mixes 2D images ({first_few(images, 3)}) with 3D volumes "
+        f"({first_few(volumes, 3)}). One model reads one kind: leave the other out."
+    ]

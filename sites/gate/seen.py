@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sites.cases.splits.sides import Place, find_copies
-from sites.gate import Kept
+from sites.gate.keeping import Kept
 
 _NEW = ""  # No site has this name.
 

@@ -5,9 +5,9 @@ import struct
 import zlib
 from pathlib import Path
 
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 IMAGE_SUFFIXES = frozenset(
-    {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
-    | {".dcm", ".dicom", ".ima"}
+    {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", *DICOM_SUFFIXES}
     | {".hdr", ".hdr.gz", ".nii", ".nii.gz"}
 )
 """Names that promise an image. A .hdr stands for its pair, so .img is not among them."""

@@ -62,6 +62,10 @@ for _name in (
     logging.getLogger(_name).addFilter(lambda _: not _reading.get())
 
 
+def absent(path: Path | str) -> str:
+    return f"{path} does not exist. Restore the file, or correct its name."
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Inside, no warning is shown and every fault of the file is an `InputError` naming it."""
@@ -73,9 +77,7 @@ def reading(path: Path) -> Iterator[None]:
     except (InputError, OutOfMemoryError):
         raise
     except FileNotFoundError as error:
-        raise InputError(
-            f"{path} does not exist. Restore the file, or correct its name."
-        ) from error
+        raise InputError(absent(path)) from error
     except PermissionError as error:
         raise InputError(f"{path} may not be read. Give this user read permission.") from error
     # Parsers meet damaged bytes with nearly every type of exception.

@@ -52,10 +52,14 @@ def nearest_axes(axes: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(io_orientation(affine), dtype=np.float64)
 
 
+def affine_of(volume: Scan) -> NDArray[np.float64]:
+    assert volume.affine is not None
+    return volume.affine
+
+
 def in_file_order(scan: Scan) -> NDArray[np.float32]:
     """A volume's voxels as NIfTI stores them: `to_ras` undone."""
-    assert scan.affine is not None
-    turn = nearest_axes(scan.affine[:3, :3])
+    turn = nearest_axes(affine_of(scan)[:3, :3])
     backwards = tuple(axis for axis, direction in turn.astype(int) if direction < 0)
     return np.flip(scan.pixels, backwards).transpose(turn[:, 0].astype(int))
 
@@ -65,23 +69,24 @@ def is_flat(scan: Scan) -> bool:
     return scan.is_volume and 1 in scan.pixels.shape
 
 
+def is_unplaced(scan: Scan) -> bool:
+    """Programs that know no orientation write none, or an affine that only scales."""
+    scale = np.diag(affine_of(scan))
+    only_scales = scale.min() > 0 and np.array_equal(affine_of(scan), np.diag(scale))
+    return only_scales or any(isinstance(note, Unfit) for note in scan.notes)
+
+
 def as_picture(scan: Scan) -> Scan:
     """A flat volume as a DICOM viewer shows that plane.
 
     Where the file does not say how it lies, its first index is the column and its second the row.
     """
-    assert scan.affine is not None
     assert scan.spacing is not None
-    scale = np.diag(scan.affine)
-    # Programs that know no orientation write none, or an affine that only scales.
-    unplaced = any(isinstance(note, Unfit) for note in scan.notes) or (
-        scale.min() > 0 and np.array_equal(scan.affine, np.diag(scale))
-    )
     flat = 2 - scan.pixels.shape[::-1].index(1)
     steps = [step for axis, step in enumerate(scan.spacing) if axis != flat]
 
     def turned(voxels: NDArray[Any]) -> NDArray[Any]:
-        if unplaced:
+        if is_unplaced(scan):
             plane = in_file_order(replace(scan, pixels=voxels)).take(0, flat)
         else:
             plane = np.flip(voxels.take(0, flat))

@@ -6,39 +6,28 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.text import known_encoding
-from sites.importers.cutting import one_site
+from sites.importers import one_site
 from sites.importers.download import Download
 from sites.importers.plan import Plan
-from sites.importers.public import (
-    acdc,
-    bus_bra,
-    bus_uclm,
-    busi,
-    cyst_x,
-    fetal_planes,
-    fpus23,
-    mm_whs,
-    office_home,
-)
-from sites.importers.skin import sources as skin
+from sites.importers.public import breast, cardiac, cyst_x, fetal, office_home, skin
 
 Importer = Callable[[Download], Plan]
 
 _IMPORTERS: dict[str, Importer] = {
     "cyst-x": cyst_x.read,
     "skin": skin.read,
-    "fetal-planes": fetal_planes.read,
-    "fpus23": fpus23.read,
-    "busi": busi.read,
-    "bus-bra": bus_bra.read,
-    "bus-uclm": bus_uclm.read,
-    "acdc": acdc.read,
-    "mm-whs": mm_whs.read,
+    "fetal-planes": fetal.fetal_planes,
+    "fpus23": fetal.fpus23,
+    "busi": breast.busi,
+    "bus-bra": breast.bus_bra,
+    "bus-uclm": breast.bus_uclm,
+    "acdc": cardiac.acdc,
+    "mm-whs": cardiac.mm_whs,
     "office-home": office_home.read,
 }
 _VARIANTS: dict[str, Mapping[str, Importer]] = {
     "cyst-x": cyst_x.VARIANTS,
-    "fpus23": fpus23.VARIANTS,
+    "fpus23": fetal.FPUS23_VARIANTS,
 }
 
 DATASETS = (*_IMPORTERS, "site")

@@ -1,16 +1,20 @@
-"""The files below SOURCE, listed once so that every look-up after it is a dictionary's."""
+"""The files below SOURCE, listed once, and its publisher's tables by their columns' names."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from sites.catalogue.files import is_clutter
+from sites.catalogue.tables.sheets import UNCALCULATED, Line, read_sheets
+from sites.catalogue.values.labels import is_blank
 
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp")
 VOLUMES = (".nii.gz", ".nii")
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".rar", ".7z")
+_HEADER_WITHIN = 100
 _DEEPEST = 8
 _MOST_FILES = 2_000_000
 
@@ -58,6 +62,27 @@ class Download:
                     index[name] = file
         return index
 
+    def rows(self, path: Path, *needed: str) -> list[dict[str, str]]:
+        """The rows below the header that has the `needed` columns. Names are in lower case."""
+        header, *rows = self.grid(path, *needed)
+        return [dict(zip_longest(header, row[: len(header)], fillvalue="")) for row in rows]
+
+    def grid(self, path: Path, *needed: str) -> list[list[str]]:
+        """The first row with several cells, the `needed` among them, and the rows below it."""
+        widest: list[str] = []
+        for sheet in read_sheets(path, self.encoding, "with --encoding"):
+            for line in _top(sheet.lines):
+                header = [" ".join(cell.lower().split()) for cell in line.cells]
+                if sum(map(bool, header)) > 1 and set(needed) <= set(header):
+                    return [header, *(_cells(path, below) for below in sheet.lines)]
+                widest = max(widest, header, key=len)
+        lacking = [name for name in needed if name not in widest] or ["of labels"]
+        raise InputError(
+            f"{path} has no column {', '.join(lacking)}, only: "
+            f"{first_few(filter(None, widest), 15)[:300] or 'none'}. "
+            "Use the table as it was published."
+        )
+
     def lacks(self, wanted: str) -> InputError:
         packed = [file.name for file in self.files if file.name.lower().endswith(_ARCHIVES)]
         fix = f"Unpack {first_few(packed, 3)}, or give" if packed else "Give"
@@ -91,6 +116,26 @@ def in_mask_folder(file: Path) -> bool:
 
 def outside_mask_folder(file: Path) -> bool:
     return not in_mask_folder(file)
+
+
+def pick(row: Mapping[str, str], **columns: str) -> dict[str, str]:
+    """Optional cells under new names."""
+    cells = {name: row.get(column, "") for name, column in columns.items()}
+    return {name: "" if is_blank(cell) else cell for name, cell in cells.items()}
+
+
+def _cells(path: Path, line: Line) -> list[str]:
+    if UNCALCULATED in line.doubts.values():
+        raise InputError(f"{path}, line {line.number}: a cell {UNCALCULATED}.")
+    return line.cells
+
+
+def _top(lines: Iterator[Line]) -> Iterator[Line]:
+    try:
+        yield from islice(lines, _HEADER_WITHIN)
+    except InputError:
+        # Under the wrong delimiter, quotation marks need not pair up.
+        return
 
 
 def _shared(one: Path, other: Path) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 class Entry:
     """One row of a site's labels.csv."""
 
-    file: Path
+    file: Path | None
+    """None where the download lacks it."""
     label: str
     patient_id: str
     """The patient, or else the lesion or stream. Blank where the data set names none."""
@@ -22,6 +23,8 @@ class Entry:
     """Stands in for `file` where a DICOM series may share its folder with others."""
     together: str = ""
     extras: dict[str, str] = field(default_factory=dict)
+    name: str = ""
+    """What the publisher calls the image."""
 
 
 @dataclass
@@ -55,7 +58,9 @@ class Plan:
     _taken: set[Path] = field(default_factory=set)
 
     def add(self, site: str, entry: Entry) -> None:
-        if entry.file in self._taken:
+        if not entry.file:
+            self.not_found.append(entry.name)
+        elif entry.file in self._taken:
             self.left_out["naming an image that is listed already"] += 1
         else:
             self._taken.add(entry.file)

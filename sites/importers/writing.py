@@ -18,6 +18,7 @@ from sites.catalogue.values.labels import names_no_class
 from sites.importers.plan import Entry, Plan
 
 _LONGEST = 60
+_FORMULA = re.compile(r"[=@]|[+-](?!\d+(\.\d+)?$)")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[0-9¹²³])(\..*)?", re.IGNORECASE)
 
 
@@ -37,9 +38,6 @@ def folder_names(names: Iterable[str]) -> dict[str, str]:
         taken.add(folder.casefold())
         folders[name] = folder
     return folders
-
-
-_FORMULA = re.compile(r"[=@]|[+-](?!\d+(\.\d+)?$)")
 
 
 def check_destination(dest: Path, source: Path) -> None:
@@ -149,7 +147,7 @@ def _relative(path: Path, folder: Path) -> str:
 
 def _cells(entry: Entry, site: Path) -> dict[str, str]:
     cells = {
-        "file": "" if entry.series_uid else _relative(entry.file, site),
+        "file": _relative(entry.file, site) if entry.file and not entry.series_uid else "",
         # fedsim strips the space on reading, whereas an apostrophe would change a class or an id.
         "label": _as_text(entry.label, " "),
         "patient_id": _as_text(entry.patient_id, " "),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedsim.errors import InputError
 from fedsim.settings.sections import ImageSettings
-from sites.cases.masks.edges import rim
+from sites.cases.intensities import frame_index
 from sites.cases.masks.placing import MisfitError, on_picture, on_volume
 from sites.catalogue.case import Case
 from sites.imaging import Scan, read_scan
@@ -53,20 +53,13 @@ def read_drawing(root: Path, case: Case, settings: ImageSettings, image: Scan | 
             f"The mask {path} does not fit {root / case.file}: {error}. "
             "Export it on the image's grid, with the image's header."
         ) from None
-    if pixels.ndim == 4:
-        _check_frame(path, pixels, settings)
     return Drawing(
-        pixels[..., None] if pixels.ndim == 3 else frame(pixels, settings),
+        pixels[..., None] if pixels.ndim == 3 else _standing(path, pixels, settings),
         file.format,
         file.display_range == (0, 255),
         first,
         needs_image=file.volumes > 1 or pixels is not mask.pixels,
     )
-
-
-def frame(frames: NDArray[np.float32], settings: ImageSettings) -> NDArray[np.float32]:
-    """The one that stands for a cine loop. The mean of masks is none, so the middle serves."""
-    return np.asarray(frames[{"first": 0, "last": -1}.get(settings.frame, len(frames) // 2)])
 
 
 def _read(path: Path, volume: int | None) -> Scan:
@@ -83,15 +76,19 @@ def _read(path: Path, volume: int | None) -> Scan:
     return replace(scan, pixels=whole, mirror=None)
 
 
-def _check_frame(path: Path, frames: NDArray[np.float32], settings: ImageSettings) -> None:
+def _standing(
+    path: Path, frames: NDArray[np.float32], settings: ImageSettings
+) -> NDArray[np.float32]:
     """In a loop with only its key frames outlined, a blank frame is not a healthy one."""
+    frame = np.asarray(frames[frame_index(len(frames), settings)])
     drawn = np.flatnonzero(np.ptp(frames, axis=(1, 2)).any(-1))
-    if 0 < len(drawn) <= _KEY_FRAMES and not np.ptp(frame(frames, settings), axis=(0, 1)).any():
+    if 0 < len(drawn) <= _KEY_FRAMES and not np.ptp(frame, axis=(0, 1)).any():
         raise InputError(
             f"{path} is drawn only in frame {' and '.join(map(str, drawn + 1))} of {len(frames)}, "
             "not in the one that stands for the loop. Save an outlined frame and its mask as "
             "pictures, or choose another image.frame."
         )
+    return frame
 
 
 def _placed(mask: Scan, path: Path, image: Scan, settings: ImageSettings) -> NDArray[np.float32]:
@@ -176,3 +173,9 @@ def _rgba(path: Path) -> NDArray[np.float32] | None:
         if stored.has_transparency_data and not stored.mode.startswith("I"):
             return np.asarray(ImageOps.exif_transpose(stored).convert("RGBA"), np.float32)
     return None
+
+
+def rim(array: NDArray[Any]) -> NDArray[Any]:
+    """The values along its edges or faces. An axis that is all edge has none."""
+    axes = [axis for axis, side in enumerate(array.shape) if side > 2] or [0]
+    return np.concatenate([array.take([0, -1], axis).ravel() for axis in axes])

@@ -7,8 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sites.imaging import Scan
-from sites.imaging.scan import Unfit
-from sites.imaging.volumes import as_picture, in_file_order, is_flat, nearest_axes, to_ras
+from sites.imaging.volumes import (
+    affine_of,
+    as_picture,
+    in_file_order,
+    is_flat,
+    is_unplaced,
+    nearest_axes,
+    to_ras,
+)
 
 # Within half a voxel, the nearest voxel is still the same one.
 _TOLERANCE = 0.501
@@ -27,7 +34,7 @@ def on_volume(mask: Scan, image: Scan) -> NDArray[np.float32]:
         raise _other_size(mask.pixels.shape[1:3], image.pixels.shape)
     if same_size and _lacks_only_the_tilt(mask, image):
         return mask.pixels
-    ours, theirs = _affine(mask), _affine(image)
+    ours, theirs = _turned_affine(mask), _turned_affine(image)
     corners = np.array(list(product(*((0, side - 1) for side in shape))))
     into = np.linalg.solve(theirs, ours)
     moves = corners @ into[:3, :3].T + into[:3, 3] - corners
@@ -61,11 +68,8 @@ def on_picture(mask: Scan, image: Scan) -> NDArray[np.float32]:
 
 def _as_frames(mask: Scan, image: Scan) -> NDArray[np.float32]:
     """A picture's mask in a NIfTI file, as ITK's editors and nibabel write them."""
-    assert mask.affine is not None
     stored, (rows, columns) = in_file_order(mask), image.pixels.shape[1:3]
-    scale = np.diag(mask.affine)
-    only_scales = scale.min() > 0 and np.array_equal(mask.affine, np.diag(scale))
-    if only_scales or any(isinstance(note, Unfit) for note in mask.notes):
+    if is_unplaced(mask):
         if stored.shape[:2] == (columns, rows) == (rows, columns):
             raise MisfitError(
                 "it is square and its header gives no orientation, so its rows cannot be told "
@@ -73,7 +77,7 @@ def _as_frames(mask: Scan, image: Scan) -> NDArray[np.float32]:
             )
         return np.moveaxis(stored, 2, 0) if stored.shape[:2] == (rows, columns) else stored.T
     if not is_flat(mask):
-        if scale[:2].max() >= 0:
+        if np.diag(affine_of(mask))[:2].max() >= 0:
             raise MisfitError("it is a volume and the image is not")
         return stored.T
     if image.plane is None:
@@ -87,42 +91,37 @@ def _as_frames(mask: Scan, image: Scan) -> NDArray[np.float32]:
 
 
 def _origin(scan: Scan) -> NDArray[np.float64]:
-    assert scan.affine is not None
-    return scan.affine[:3, 3]
+    return affine_of(scan)[:3, 3]
 
 
-def _affine(scan: Scan) -> NDArray[np.float64]:
+def _turned_affine(scan: Scan) -> NDArray[np.float64]:
     """From the indices of `scan.pixels`, which are turned to RAS, to millimetres."""
     from nibabel.orientations import inv_ornt_aff
 
-    assert scan.affine is not None
-    turn = nearest_axes(scan.affine[:3, :3])
-    return np.asarray(scan.affine @ inv_ornt_aff(turn, in_file_order(scan).shape))
+    turn = nearest_axes(affine_of(scan)[:3, :3])
+    return np.asarray(affine_of(scan) @ inv_ornt_aff(turn, in_file_order(scan).shape))
 
 
 def _lacks_only_the_tilt(mask: Scan, image: Scan) -> bool:
     """Editors stack a tilted gantry's slices straight, from the same first slice."""
-    assert mask.affine is not None
-    assert image.affine is not None
-    row, column, step = (image.affine[:3, :3] / np.linalg.norm(image.affine[:3, :3], axis=0)).T
-    first_slices = np.delete([mask.affine, image.affine], 2, axis=2)
+    axes = affine_of(image)[:3, :3]
+    row, column, step = (axes / np.linalg.norm(axes, axis=0)).T
+    first_slices = np.delete([affine_of(mask), affine_of(image)], 2, axis=2)
     return bool(
         max(abs(step @ row), abs(step @ column)) > 0.01
         and np.ptp(first_slices, axis=0).max() < _SAME_MM
-        and step @ mask.affine[:3, 2] > 0
+        and step @ affine_of(mask)[:3, 2] > 0
     )
 
 
 def _difference(mask: Scan, image: Scan, moves: NDArray[np.float64]) -> MisfitError:
     """`moves` [corners, 3] lead from the mask's corners to their places, in the image's voxels."""
-    assert mask.affine is not None
-    assert image.affine is not None
     if mask.pixels.shape != image.pixels.shape:
         return _other_size(mask.pixels.shape, image.pixels.shape)
     ours, theirs = np.array(mask.spacing), np.array(image.spacing)
     if (np.abs(ours / theirs - 1) * (np.array(mask.pixels.shape) - 1)).max() > _TOLERANCE:
         return MisfitError(f"its voxels are {_show(ours)} mm and the image's {_show(theirs)}")
-    turns = [nearest_axes(affine[:3, :3]) for affine in (mask.affine, image.affine)]
+    turns = [nearest_axes(affine[:3, :3]) for affine in (affine_of(mask), affine_of(image))]
     if np.ptp(moves, axis=0).max() > _TOLERANCE or not np.array_equal(turns[0], turns[1]):
         return MisfitError("its header gives it another orientation and another place in space")
     apart = np.linalg.norm(moves.mean(0) * theirs)

@@ -51,10 +51,8 @@ class SplitMemory:
             return record.splits
         if self._entry.path.exists():
             raise DataError(
-                [
-                    f"{self._entry.path} is damaged. It says which patients earlier runs tested. "
-                    "Restore it; or delete it, and a few patients of small classes may move."
-                ]
+                f"{self._entry.path} is damaged. It says which patients earlier runs tested. "
+                "Restore it; or delete it, and a few patients of small classes may move."
             )
         return {}
 

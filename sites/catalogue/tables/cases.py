@@ -9,16 +9,19 @@ from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import is_outside, looks_like_mask, may_be_dicom, site_files
 from sites.catalogue.pacs import Export, find_series, pick_series, tagged
-from sites.catalogue.tables.columns import read_table
+from sites.catalogue.tables.columns import Table
 from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row, read_rows
 
 
-def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing) -> None:
-    rows = read_rows(read_table(path, spec), spec, listing)
+def list_table(
+    table: Table, spec: SiteSpec, finder: FileFinder, listing: Listing
+) -> dict[str, Row]:
+    """The cases go into `listing`. Returns the row of each, by its `file`."""
+    path, rows = table.path, read_rows(table, spec, listing)
     export = Export(spec.path, listing) if any(row.keys for row in rows) else None
-    has_dates = any(row.date for row in rows)
-    claims: dict[str, list[tuple[int, Case]]] = defaultdict(list)
+    has_dates = any(row.typed_date for row in rows)
+    claims: dict[str, list[tuple[Row, Case]]] = defaultdict(list)
     unmatched = []
     for row in rows:
         try:
@@ -30,10 +33,10 @@ def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing)
             unmatched.append(f"'{next(iter(row.keys.values()), row.case.file)}' in line {row.line}")
         for case in cases:
             dated = replace(case, acquired=row.case.acquired) if has_dates else case
-            claims[case.file].append((row.line, dated))
+            claims[case.file].append((row, dated))
     listing.cases = [claimed[0][1] for claimed in claims.values()]
-    typed_ids = {row.line: row.case.patient_id for row in rows}
-    untyped = {file for file, claimed in claims.items() if not typed_ids[claimed[0][0]]}
+    by_file = {file: claimed[0][0] for file, claimed in claims.items()}
+    untyped = {file for file, row in by_file.items() if not row.case.patient_id}
     listing.cases = _with_the_tables_ids(listing.cases, untyped, spec)
     listing.problems += [_repeated(path, claimed) for claimed in claims.values() if claimed[1:]]
     if unmatched:
@@ -50,6 +53,7 @@ def list_table(path: Path, spec: SiteSpec, finder: FileFinder, listing: Listing)
             f"{path} lists as images what look like masks: {first_few(masks)}. "
             "If they are, remove their rows."
         )
+    return by_file
 
 
 def _cases(
@@ -88,10 +92,11 @@ def _with_the_tables_ids(cases: list[Case], untyped: set[str], spec: SiteSpec) -
     ]
 
 
-def _repeated(path: Path, claimed: list[tuple[int, Case]]) -> str:
+def _repeated(path: Path, claimed: list[tuple[Row, Case]]) -> str:
+    lines = first_few(str(row.line) for row, _ in claimed)
     labels = sorted({case.label for _, case in claimed})
     conflict = f", with conflicting labels: {' and '.join(labels)}" if labels[1:] else ""
     return (
-        f"{path}, lines {first_few(str(line) for line, _ in claimed)}: {claimed[0][1].file} is "
+        f"{path}, lines {lines}: {claimed[0][1].file} is "
         f"listed {len(claimed)} times{conflict}. Keep one row for each image."
     )

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.sheets.lines import DATE_CELL, HIDDEN_COLUMN, UNCALCULATED, Line
 from sites.catalogue.tables.columns import Table, places_of
+from sites.catalogue.tables.sheets import DATE_CELL, HIDDEN_COLUMN, UNCALCULATED, Line
 from sites.errors import DataError
 
 _LONGEST = 4096

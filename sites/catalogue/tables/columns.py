@@ -8,8 +8,7 @@ from pathlib import Path
 
 from fedsim.errors import first_few
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.sheets.lines import Line, Sheet
-from sites.catalogue.sheets.reading import read_sheets
+from sites.catalogue.tables.sheets import Line, Sheet, read_sheets
 from sites.errors import DataError
 
 PACS_KEYS = ("series_uid", "study_uid", "accession")
@@ -82,22 +81,20 @@ def read_table(path: Path, spec: SiteSpec) -> Table:
             place = max(range(len(top)), key=lambda index: _score(top[index], spec))
             found.append((sheet, top[place], top[place + 1 :]))
     if not found:
-        raise DataError([f"{path} is empty. Add a header, and one row for each image."])
+        raise DataError(f"{path} is empty. Add a header, and one row for each image.")
     worksheets = [f for f in found if f[0].name and _score(f[1], spec) >= (True, 2)]
     if len(worksheets) > 1:
         found = [each for each in worksheets if each[0].name.strip().lower() == "labels"]
         if not found:
             names = first_few(sheet.name for sheet, *_ in worksheets)
             problem = f"{path} has several sheets of cases: {names}."
-            raise DataError([f"{problem} Join them, or call the one to use 'labels'."])
+            raise DataError(f"{problem} Join them, or call the one to use 'labels'.")
     sheet, header, below = max(found, key=lambda f: (_score(f[1], spec), len(f[1].cells)))
     lines = [line for line in (*below, *sheet.lines) if line.cells != header.cells]
     if hidden := [str(line.number) for line in lines if line.hidden]:
         raise DataError(
-            [
-                f"{path} has rows that are hidden or filtered out (line {first_few(hidden)}). "
-                "Show them to use them, or delete them."
-            ]
+            f"{path} has rows that are hidden or filtered out (line {first_few(hidden)}). "
+            "Show them to use them, or delete them."
         )
     return Table(path, header.cells, _columns(path, header.cells, spec), lines)
 
@@ -116,10 +113,8 @@ def places_of(name: str, header: list[str]) -> list[int]:
 def no_column(path: Path, name: str, header: list[str], site: str) -> DataError:
     names = first_few(filter(None, header), 25)[:500]
     return DataError(
-        [
-            f"{path} has no column '{name}', only: {names}. Rename the column, or name it under "
-            f"[sites.{site}.columns] in federation.toml."
-        ]
+        f"{path} has no column '{name}', only: {names}. Rename the column, or name it under "
+        f"[sites.{site}.columns] in federation.toml."
     )
 
 

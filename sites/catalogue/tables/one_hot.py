@@ -2,8 +2,8 @@
 
 from fedsim.errors import first_few
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.sheets.lines import Line
 from sites.catalogue.tables.columns import Table, no_column, places_of
+from sites.catalogue.tables.sheets import Line
 from sites.catalogue.values.labels import is_blank, plain_number
 
 _ON = {"1", "x", "true", "yes", "y"}

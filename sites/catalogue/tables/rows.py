@@ -1,20 +1,21 @@
 """What each row of a table says. No file that it names is looked at here."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 from fedsim.errors import first_few
 from sites.catalogue.aliases import site_classes
 from sites.catalogue.case import SPLIT_NAMES, Case, Listing
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.sheets.lines import Line
 from sites.catalogue.tables.cells import readable_lines
 from sites.catalogue.tables.columns import PACS_KEYS, Table, no_column, places_of
 from sites.catalogue.tables.one_hot import class_columns, doubt_marks, marked_class
+from sites.catalogue.tables.sheets import Line
 from sites.catalogue.values.dates import DATE_ADVICE, parse_dates, why_no_date
-from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
+from sites.catalogue.values.labels import is_blank, plain_number, subgroup_names, tidy_label
 from sites.catalogue.values.patient_ids import patient_id, patient_ids, patient_key
-from sites.catalogue.values.subgroups import subgroup_names
 from sites.errors import DataError
 
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d+", re.IGNORECASE)
@@ -27,7 +28,10 @@ class Row:
     """With `file` and `mask` as they were typed."""
     keys: dict[str, str]
     """The accession number and UIDs that it gives, the most exact first."""
-    date: str
+    cells: list[str]
+    typed_date: str
+    days: Sequence[date] = ()
+    """All that the date can mean."""
 
 
 def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
@@ -37,7 +41,7 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
     if not (classes or {"label", "mask"} & table.columns.keys()):
         raise no_column(table.path, "label", table.header, spec.name)
     if not table.lines:
-        raise DataError([f"{table.path} lists no image. Add one row for each."])
+        raise DataError(f"{table.path} lists no image. Add one row for each.")
     _note_columns(table, classes, listing)
     listing.problems += doubt_marks(table, classes, spec)
     places = {n: at[0] for n in listing.subgroups if (at := places_of(n, table.header))}
@@ -92,7 +96,7 @@ def _row(table: Table, line: Line, classes: list[int], subgroups: dict[str, int]
         mask=cells.get("mask", ""),
         subgroups=tuple((name, line.cells[index]) for name, index in subgroups.items()),
     )
-    return Row(line.number, case, keys, cells.get("acquired", ""))
+    return Row(line.number, case, keys, line.cells, cells.get("acquired", ""))
 
 
 def _study(cells: dict[str, str]) -> str:
@@ -123,7 +127,7 @@ def _tidied(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> 
             problem = f"{table.path}, line {row.line}: the {name} is blank."
             listing.problems.append(f"{problem} Fill it in, or remove the row.")
         else:
-            tidied.append(Row(row.line, case, row.keys, row.date))
+            tidied.append(Row(row.line, case, row.keys, row.cells, row.typed_date))
     return tidied
 
 
@@ -153,28 +157,28 @@ def _without_unlabelled(
 
 
 def _with_dates(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> list[Row]:
-    days = parse_dates((row.date for row in rows if row.date), spec.date_order)
+    days = parse_dates((row.typed_date for row in rows if row.typed_date), spec.date_order)
     listing.problems += [
-        f"{table.path}, line {row.line}: {why_no_date(row.date, spec.date_order)}. {DATE_ADVICE} "
-        "If it is unknown, leave it blank."
+        f"{table.path}, line {row.line}: {why_no_date(row.typed_date, spec.date_order)}. "
+        f"{DATE_ADVICE} If it is unknown, leave it blank."
         for row in rows
-        if row.date and not days[row.date]
+        if row.typed_date and not days[row.typed_date]
     ]
     days = {text: readings for text, readings in days.items() if readings}
     first = min((readings[0] for readings in days.values()), default=None)
     at_most = min((readings[-1] for readings in days.values()), default=None)
     # Only the site's first date is ever used, so doubt about the others does no harm.
     if first != at_most and not spec.joined:
-        row = next(row for row in rows if first in days.get(row.date, ()))
+        row = next(row for row in rows if first in days.get(row.typed_date, ()))
         listing.earliest_at_most = at_most
         listing.warnings.append(
-            f"{table.path}, line {row.line}: the date '{row.date}' is ambiguous, since day and "
-            f"month cannot be told apart, so the site began between {first} and {at_most}. Put "
-            f'date_order = "dmy" or "mdy" under [sites.{spec.name}] in federation.toml.'
+            f"{table.path}, line {row.line}: the date '{row.typed_date}' is ambiguous, since day "
+            f"and month cannot be told apart, so the site began between {first} and {at_most}. "
+            f'Put date_order = "dmy" or "mdy" under [sites.{spec.name}] in federation.toml.'
         )
     return [
-        replace(row, case=replace(row.case, acquired=days[row.date][0]))
-        if row.date in days
+        replace(row, case=replace(row.case, acquired=own[0]), days=own)
+        if (own := days.get(row.typed_date))
         else row
         for row in rows
     ]

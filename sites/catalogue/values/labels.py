@@ -1,4 +1,4 @@
-"""One spelling for each class, so that classes match by name across sites; and blank cells."""
+"""One spelling for each class and subgroup, so that they match across sites; and blank cells."""
 
 import re
 import unicodedata
@@ -21,6 +21,16 @@ _PLAIN = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
 _PLAIN |= dict.fromkeys(map(ord, "\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"), "")
 _FULL_STOP = re.compile(r"(?<=[^\W\d]{2})[.\u3002]$")
 _PLUS_GRADE = re.compile(r"\d?\(?\++\)?|\+/?-|-/\+|\u00b1")
+
+_LONGEST_SUBGROUP = 80
+_SEX_COLUMN = re.compile(r"(?:patient)?(?:sex[eo]?|gender|geschlecht)")
+_AGE_COLUMN = re.compile(r"(?:patient)?(?:age|alter|edad)(?:at\w+|in)?(?:years?|yrs?|y|approx)?")
+_SEXES = dict.fromkeys(("f", "w", "female", "woman", "women", "fem", "weiblich"), "female")
+_SEXES |= dict.fromkeys(("m", "male", "man", "men", "m\u00e4nnlich"), "male")
+_ANSWERS = dict.fromkeys(("y", "yes", "true"), "yes") | dict.fromkeys(("n", "no", "false"), "no")
+_AGE = re.compile(r"(?:> ?=? ?(?=[89]))?(-?\d+(?:[.,]\d+)?) ?(?:(d|w|m)[a-z]*|y[a-z. /]*)?")
+_PER_YEAR = {"d": 365.25, "w": 52.18, "m": 12.0, None: 1.0}
+_BANDS = {18: "under 18", 40: "18-39", 60: "40-59", 80: "60-79", 125: "80+"}
 
 
 def is_blank(text: str) -> bool:
@@ -62,3 +72,28 @@ def classes_of(typed: Iterable[str], aliases: Mapping[str, str]) -> dict[str, st
         text: label if label in kept or not names_no_class(label) else ""
         for text, label in labels.items()
     }
+
+
+def subgroup_names(column: str, typed: Iterable[str]) -> dict[str, str]:
+    """The subgroup for each text of the column, or blank."""
+    names = classes_of(typed, {})
+    key, values = re.sub(r"[\W_]", "", tidy_label(column)), set(names.values()) - {""}
+    spelt: dict[str, str] = {}
+    if _SEX_COLUMN.fullmatch(key):
+        spelt = _SEXES
+    elif _AGE_COLUMN.fullmatch(key):
+        spelt = {value: _band(value) for value in values}
+    elif values <= {*_ANSWERS, "unknown"}:
+        spelt = _ANSWERS
+    return {
+        text: "".join(filter(str.isprintable, spelt.get(name, name)))[:_LONGEST_SUBGROUP]
+        for text, name in names.items()
+    }
+
+
+def _band(age: str) -> str:
+    """Single years are too rare to be scored. A placeholder such as -1 or 999 has no band."""
+    if not (match := _AGE.fullmatch(re.sub(r"^([89]\d) ?\+$", r"\1", age))):
+        return age
+    years = float(match[1].replace(",", ".")) / _PER_YEAR[match[2]]
+    return next((band for end, band in _BANDS.items() if 0 <= years < end), "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fedsim.errors import InputError, first_few
 from sites.imaging.dicom.planes import Plane
@@ -38,11 +38,12 @@ def place_of(plane: Plane) -> NDArray[np.float64] | None:
         return None
     along_row, down_column = np.reshape(plane.orientation, (2, 3))
     axes = along_row * plane.spacing[1], down_column * plane.spacing[0]
-    affine = np.eye(4)
-    affine[:3] = _LPS_TO_RAS @ np.column_stack(
-        [*axes, np.cross(along_row, down_column), plane.position]
-    )
-    return affine
+    return _affine(*axes, np.cross(along_row, down_column), plane.position)
+
+
+def _affine(*columns: ArrayLike) -> NDArray[np.float64]:
+    """To RAS, from three axes and an origin in LPS."""
+    return np.vstack([_LPS_TO_RAS @ np.column_stack(columns), [0, 0, 0, 1]])
 
 
 def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:
@@ -66,10 +67,8 @@ def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:
     if tilt > 3:
         notes.append(f"The gantry was tilted by {tilt:.0f} degrees. The shear was not corrected.")
     along_row, down_column = np.reshape(first.orientation, (2, 3))
-    axes = np.column_stack([step, down_column * first.spacing[0], along_row * first.spacing[1]])
-    affine = np.eye(4)
-    affine[:3] = _LPS_TO_RAS @ np.column_stack([axes, chosen[0].position])
-    return Stack(chosen, affine, repeats, notes)
+    axes = step, down_column * first.spacing[0], along_row * first.spacing[1]
+    return Stack(chosen, _affine(*axes, chosen[0].position), repeats, notes)
 
 
 def _check_alike(path: Path, planes: Sequence[Plane]) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from fedsim.errors import InputError
 from sites.importers.download import VOLUMES, Download, in_mask_folder, stem
 from sites.importers.plan import DK_DDIL, Entry, Plan, convention
-from sites.importers.rows import read_grid
 
 _PAPER = {"NYU": 150, "MCF": 134, "NU": 186, "AHN": 16, "MCA": 24, "IU": 74, "EMC": 78}
 _CENTRES = {name.lower(): name for name in _PAPER} | {"cad": "MCF", "northwestern": "NU"}
@@ -47,7 +46,7 @@ VARIANTS = {sequence: partial(read, sequence=sequence) for sequence in ("t1", "t
 
 
 def _risks(download: Download, table: Path) -> list[tuple[str, str]]:
-    header, *rows = read_grid(download, table)
+    header, *rows = download.grid(table)
     if _RISK_COLUMN in header:
         place = header.index(_RISK_COLUMN)
     elif len(header) > _RISK_PLACE:

@@ -11,7 +11,8 @@ from fedsim.metrics.counting import summed_overlaps
 from fedsim.settings.sections import ImageSettings, Settings, VolumeSettings
 from fedsim.tasks.segmentation import overlaps as segmentation
 from fedsim.tasks.segmentation.counting import overlaps
-from sites.cases.masks.legend import Legend, inspect_mask, make_legend, read_mask
+from sites.cases.masks.legend import Legend, make_legend, read_mask
+from sites.cases.masks.values import inspect_mask
 from sites.cases.reading import reread_case
 from sites.catalogue.case import Case
 from sites.catalogue.federation import SiteSpec

@@ -14,8 +14,8 @@ from fedsim.errors import InputError
 from sites.cases.manifest import list_cases
 from sites.catalogue.case import Case
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.sheets.lines import MAX_ROWS
 from sites.catalogue.survey import survey
+from sites.catalogue.tables.sheets import MAX_ROWS
 from sites.catalogue.values.dates import parse_date
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)

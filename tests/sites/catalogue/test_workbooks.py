@@ -8,7 +8,7 @@ from openpyxl.styles import Font
 
 from fedsim.errors import InputError
 from sites.cases.manifest import list_cases
-from sites.catalogue.sheets.number_formats import shown
+from sites.catalogue.tables.number_formats import shown
 from tests.sites.catalogue.test_tables import site, workbook
 
 

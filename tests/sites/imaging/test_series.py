@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from fedsim.errors import InputError
 from sites.imaging import read_scan
-from sites.imaging.series import read_series
+from sites.imaging.opening import read_series
 from tests.sites.imaging.builders import (
     AXIAL,
     PHANTOM,

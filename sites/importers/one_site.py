@@ -4,16 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, first_few
-from sites.catalogue.case import Case
+from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import Columns, SiteSpec, federation_file, read_federation
 from sites.catalogue.files import TABLE_NAMES, is_clutter
 from sites.catalogue.survey import survey
+from sites.catalogue.tables.cases import list_table
+from sites.catalogue.tables.choice import choose_table
 from sites.catalogue.tables.columns import Table, places_of
+from sites.catalogue.tables.finder import FileFinder
+from sites.catalogue.tables.rows import Row
 from sites.catalogue.values.labels import tidy_label
 from sites.errors import DataError
 from sites.imaging.dicom.headers import read_header
-from sites.importers.cutting import cuts
-from sites.importers.cutting.site_rows import SiteRow, rows_of
+from sites.importers import cuts
 from sites.importers.plan import Entry, Plan, convention
 
 _MOST_SITES = 200
@@ -48,7 +51,7 @@ def read(
         no_columns=[role for role, name in spec.columns if name == ""],
     )
     cases = _present_cases(spec, plan)
-    table, rows = rows_of(cases, spec)
+    table, rows = _rows_of(cases, spec)
     if column:
         value, cut = f"a value in the column {column}", cuts.by_column(column, spec, table, rows)
     elif tag:
@@ -130,6 +133,15 @@ def _present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
     return cases
 
 
+def _rows_of(cases: list[Case], spec: SiteSpec) -> tuple[Table | None, dict[str, Row]]:
+    """The site's table, unless it is class folders, and the row of each case by its `file`."""
+    finder, unheard = FileFinder(spec.path), Listing()
+    if not (table := choose_table(spec, finder, unheard)):
+        return None, {}
+    rows = list_table(table, spec, finder, unheard)
+    return table, {case.file: rows[case.file] for case in cases}
+
+
 def _further_columns(table: Table | None) -> dict[str, int]:
     """Those that fedsim does not read, unless they are named like one that it writes."""
     if not table:
@@ -139,7 +151,7 @@ def _further_columns(table: Table | None) -> dict[str, int]:
     return {name: place for place, name in enumerate(table.header) if name and place not in taken}
 
 
-def _entry(case: Case, spec: SiteSpec, row: SiteRow | None, further: dict[str, int]) -> Entry:
+def _entry(case: Case, spec: SiteSpec, row: Row | None, further: dict[str, int]) -> Entry:
     file, series_uid = spec.path / case.file, ""
     if case.parts:
         first, last = spec.path / case.parts[0], spec.path / case.parts[-1]

@@ -10,16 +10,16 @@ from fedsim.fingerprints import derive_seed
 from sites.catalogue.case import Case
 from sites.catalogue.federation import FILE_NAME, SiteSpec
 from sites.catalogue.tables.columns import Table, places_of
+from sites.catalogue.tables.rows import Row
 from sites.catalogue.values.dates import DATE_ADVICE, parse_date
 from sites.catalogue.values.labels import is_blank, plain_number
 from sites.imaging.dicom.headers import read_header, read_tag
 from sites.imaging.formats import scan_files
-from sites.importers.cutting.site_rows import SiteRow
 
 Cut = Callable[[Case], str]
 
 
-def by_column(name: str, spec: SiteSpec, table: Table | None, rows: Mapping[str, SiteRow]) -> Cut:
+def by_column(name: str, spec: SiteSpec, table: Table | None, rows: Mapping[str, Row]) -> Cut:
     if not table:
         raise InputError(f"{spec.path} has no table, so it has no column '{name}'. Add one.")
     places = places_of(name, table.header)
@@ -45,7 +45,7 @@ def by_tag(keyword: str, spec: SiteSpec) -> Cut:
     return cut
 
 
-def by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, SiteRow]) -> tuple[list[str], Cut]:
+def by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, Row]) -> tuple[list[str], Cut]:
     """With the periods' names, earliest first. A cut date is the first day of the later one."""
     starts = sorted(set(map(_cut_date, texts)))
     periods = [f"{start} to before {end}" for start, end in pairwise(starts)]

@@ -1,4 +1,4 @@
-"""FPUS23: ultrasound streams of a fetal phantom. Frames of a stream are near-copies."""
+"""Fetal ultrasound: FETAL_PLANES_DB and FPUS23."""
 
 import re
 from collections.abc import Iterator
@@ -6,8 +6,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fedsim.errors import InputError
-from sites.importers.download import PICTURES, Download, folder_and_stem, folder_name, stem
+from sites.importers.download import PICTURES, Download, folder_and_stem, folder_name, pick, stem
 from sites.importers.plan import DCRM_VIT, ONE_SITE, Entry, Plan, convention
+
+_SPLITS = {"1": "train", "0": "test"}
 
 _POSES = ("hdvb", "hdvf", "huvb", "huvf")
 _PARTS = {"head": "head", "abdomen": "abdomen", "arm": "arms", "arms": "arms", "legs": "legs"}
@@ -15,21 +17,49 @@ _PLANES = ("ac_plane", "bpd_plane", "fl_plane", "no_plane")
 _STREAM = re.compile(r"stream_[a-z]{4}_[a-z]+_[hv]")
 _PAPER = f"{DCRM_VIT} (all frames, before any is left out)"
 _FRAMES = 15_728
-_SITE = "phantom"
+_PHANTOM = "phantom"
+
+Frames = dict[tuple[str, str], tuple[str, set[str]]]
+"""The pose and the boxed body parts, by stream and file name."""
 
 
-def read(download: Download) -> Plan:
-    """The DCRM-ViT paper's task where the download has boxes, and else the task that it allows."""
+def fetal_planes(download: Download) -> Plan:
+    """FETAL_PLANES_DB: maternal-fetal ultrasound in six planes, cut by scanner."""
+    table = download.require("FETAL_PLANES_DB_data.csv", "FETAL_PLANES_DB_data.xlsx")
+    images = download.index(PICTURES, near=table)
+    plan = Plan(
+        "Fetal Planes",
+        convention("the scanner with the most images comes first"),
+        hospital="fetal-planes",
+        paper=f"{DCRM_VIT} (1,792 patients)",
+        paper_total=12_400,
+    )
+    for row in download.rows(table, "image_name", "patient_num", "plane", "us_machine"):
+        if not (row["plane"] and row["us_machine"]):
+            plan.left_out["without a plane or a scanner"] += 1
+        elif image := images.get(stem(row["image_name"])):
+            extras = pick(row, brain_plane="brain_plane", operator="operator")
+            extras["published_split"] = _SPLITS.get(row.get("train", ""), "")
+            plan.add(
+                row["us_machine"], Entry(image, row["plane"], row["patient_num"], extras=extras)
+            )
+        else:
+            plan.not_found.append(row["image_name"])
+    plan.put_largest_first()
+    return plan
+
+
+def fpus23(download: Download) -> Plan:
+    """FPUS23: ultrasound streams of a fetal phantom. Frames of a stream are near-copies.
+
+    The DCRM-ViT paper's task where the download has boxes, and else the task that it allows.
+    """
     if frames := _annotated_frames(download):
         has_boxes = any(parts for _, parts in frames.values())
         return _by_anatomy(download, frames) if has_boxes else _by_pose(download, frames)
     if any(folder_name(file) in _PLANES for file in download.files):
         return _by_plane(download)
     raise download.lacks("stream_*/annotations.xml, or class folders such as AC_PLANE")
-
-
-Frames = dict[tuple[str, str], tuple[str, set[str]]]
-"""The pose and the boxed body parts, by stream and file name."""
 
 
 def _by_anatomy(download: Download, frames: Frames) -> Plan:
@@ -50,13 +80,13 @@ def _by_anatomy(download: Download, frames: Frames) -> Plan:
 
 def _by_pose(download: Download, frames: Frames) -> Plan:
     plan = _plan("pose", ONE_SITE)
-    plan.expect(_PAPER, {_SITE: _FRAMES})
+    plan.expect(_PAPER, {_PHANTOM: _FRAMES})
     images = download.index(PICTURES, key=folder_and_stem)
     for (stream, name), (pose, _) in frames.items():
         if not pose:
             plan.left_out["without a pose"] += 1
         elif image := images.get(f"{stream}/{stem(name)}"):
-            plan.add(_SITE, Entry(image, pose, stream))
+            plan.add(_PHANTOM, Entry(image, pose, stream))
         else:
             plan.not_found.append(f"{stream}/{name}")
     return plan
@@ -72,20 +102,13 @@ def _by_plane(download: Download) -> Plan:
     for name, image in images.items():
         stream = _STREAM.search(name)
         label = folder_name(image).replace("_", " ")
-        plan.add(_SITE, Entry(image, label, stream[0] if stream else ""))
+        plan.add(_PHANTOM, Entry(image, label, stream[0] if stream else ""))
     if loose := sum(not _STREAM.search(name) for name in images):
         plan.notes.append(
             f"Images that name no stream: {loose:,}. They are split by image, so near-copies can "
             "fall in both training and test, which inflates the scores."
         )
     return plan
-
-
-VARIANTS = {
-    "anatomy": lambda download: _by_anatomy(download, _required_frames(download)),
-    "pose": lambda download: _by_pose(download, _required_frames(download)),
-    "plane": _by_plane,
-}
 
 
 def _plan(task: str, order_note: str) -> Plan:
@@ -120,3 +143,10 @@ def _images_in(path: Path) -> Iterator[ElementTree.Element]:
         return ElementTree.parse(path).iter("image")
     except ElementTree.ParseError as error:
         raise InputError(f"{path} is not valid XML ({error}). Download it again.") from error
+
+
+FPUS23_VARIANTS = {
+    "anatomy": lambda download: _by_anatomy(download, _required_frames(download)),
+    "pose": lambda download: _by_pose(download, _required_frames(download)),
+    "plane": _by_plane,
+}

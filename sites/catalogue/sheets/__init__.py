@@ -1,1 +1,0 @@
-"""CSV, TSV and XLSX files as rows of text."""

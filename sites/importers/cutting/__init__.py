@@ -1,1 +1,0 @@
-"""Cut one site into several."""

@@ -1,1 +1,0 @@
-"""The seven sources of skin images that the DK-DDIL paper takes in turn."""
