@@ -1,7 +1,8 @@
 """What a method of your own builds on. docs/own-method.md shows one."""
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.methods.base import (
     Contribution,
     Method,

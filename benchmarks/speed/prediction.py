@@ -8,6 +8,7 @@ from pairs import Row, interleaved, ratios
 from torch import Tensor
 
 from fedsim.adapters.rank_masked import adapter_deltas
+from fedsim.backbone.blocks import BlockDelta, run_block
 from fedsim.backbone.loading import load_backbone
 from fedsim.backbone.vit import Backbone
 from fedsim.methods.base import Contribution, Model
@@ -82,14 +83,17 @@ def _routed(
 def _a_pass_for_each(
     backbone: Backbone, parts: list[Contribution], images: Tensor
 ) -> Callable[[], object]:
-    """timm's whole forward pass for each adapter, as in DK-DDIL's release."""
+    """A whole forward pass for each adapter, as in DK-DDIL's release."""
     deltas = [adapter_deltas(section("adapter", p.tensors), _SETTINGS.adapter) for p in parts]
+    vit, trunk = backbone.vit, [BlockDelta()] * (backbone.shape.depth - backbone.shape.top_blocks)
 
     def predict() -> Tensor:
         cosines = []
         for part, own in zip(parts, deltas, strict=True):
-            with backbone._steered(own):
-                features = backbone.vit((images - backbone.mean) / backbone.std)
+            x = vit._pos_embed(vit.patch_embed((images - backbone.mean) / backbone.std))
+            for block, delta in zip(vit.blocks, [*trunk, *own], strict=True):
+                x = run_block(block, x, delta)
+            features = vit.forward_head(vit.norm(x), pre_logits=True)
             cosines.append(cosine(features, part.tensors["prototypes"]))
         return torch.cat(cosines, dim=1).argmax(1)
 

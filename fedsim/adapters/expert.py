@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fedsim.adapters.rank_masked import AdapterBank, AdapterSettings, adapter_deltas, new_adapter
 from fedsim.adapters.synthesiser import SynthesiserSettings, new_synthesiser, synthesise
-from fedsim.backbone.vit import BlockDelta, Frozen
+from fedsim.backbone.blocks import BlockDelta
+from fedsim.backbone.vit import Frozen
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section, Settings
 from fedsim.tensors import Tensors, prefixed, section

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from fedsim.adapters.expert import BiasSettings
 from fedsim.adapters.synthesiser import SynthesiserSettings, new_synthesiser, synthesise
-from fedsim.backbone.vit import BlockDelta, Frozen
+from fedsim.backbone.blocks import BlockDelta
+from fedsim.backbone.vit import Frozen
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, Settings, idle_if
 from fedsim.tensors import Tensors, prefixed, section, uniform

@@ -10,12 +10,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from timm.layers import Attention, resample_abs_pos_embed
 from timm.models import vision_transformer
-from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+from timm.models.vision_transformer import (
+    Block,
+    ResPostBlock,
+    VisionTransformer,
+    checkpoint_filter_fn,
+)
 from torch import nn
 
-from fedsim.backbone.normalisation import normalisation
 from fedsim.backbone.vit import Backbone, Pretrained
-from fedsim.backbone.weights import Checkpoint, find_checkpoint, not_a_vit
+from fedsim.backbone.weights import Checkpoint, find_checkpoint, normalisation, not_a_vit
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import BackboneSettings, VolumeSettings
@@ -148,7 +152,8 @@ def _transformers_vit(checkpoint: Checkpoint, image_size: int) -> VisionTransfor
 
 def _check_fit(vit: VisionTransformer, settings: BackboneSettings, image_size: int) -> None:
     for block in vit.blocks:
-        attention = getattr(block, "attn", None)
+        # The top is computed from a block's sublayers, so only these layouts will do.
+        attention = block.attn if type(block) in (Block, ResPostBlock) else None
         if not isinstance(attention, Attention) or attention.attn_dim != vit.embed_dim:
             raise not_a_vit(settings.name)
     if (channels := vit.patch_embed.proj.in_channels) not in (1, 3):

@@ -5,15 +5,21 @@ volume whose slabs pass one by one. Features are means over a case's sequences.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fedsim.backbone.blocks import (
+    BlockDelta,
+    attention_weights,
+    class_token,
+    has_shortcut,
+    run_block,
+)
 from fedsim.backbone.device import upload, uses_bfloat16
-from fedsim.backbone.last_block import class_token, has_shortcut
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Precision, VolumeSettings
 
@@ -39,18 +45,6 @@ class Frozen(NamedTuple):
         return Frozen(*(field[indices] for field in self))
 
 
-class BlockDelta(NamedTuple):
-    """How one block of the top is steered. What is None is left alone."""
-
-    qkv: Callable[[Tensor], Tensor] | None = None
-    """What to add to this projection's output, given its input [n * s, t, d]."""
-    proj: Callable[[Tensor], Tensor] | None = None
-    bias: Tensor | None = None
-    """[n, t, t], added to every head's attention logits."""
-    keep: Tensor | None = None
-    """[n], the factor on all that the block adds to its input: drop path."""
-
-
 class Pretrained(NamedTuple):
     """A ViT, and what else its checkpoint says."""
 
@@ -68,7 +62,7 @@ class Pretrained(NamedTuple):
 
 
 class Backbone(nn.Module):
-    """Wraps the ViT without changing it: deltas reach it through hooks that last one pass."""
+    """Wraps the ViT and never changes it, so any number of passes may share one backbone."""
 
     mean: Tensor
     std: Tensor
@@ -141,15 +135,14 @@ class Backbone(nn.Module):
         return Frozen(tokens.unflatten(0, by_case), torch.cat(style, dim=1), final, cases)
 
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
-        """Features [n, d] from the trunk's tokens, with one delta for each block of the top."""
-        with self._steered(deltas) as (blocks, _):
-            x, last = blocks[:-1](tokens.flatten(0, 1)), deltas[-1]
-            if self._pools_first_token and has_shortcut(blocks[-1]):
-                bias = None if last.bias is None else _by_sequence(last.bias[:, 0], x)
-                token = class_token(blocks[-1], x, last.qkv, bias)
-                x = token if last.keep is None else _kept(x[:, :1], token, last.keep)
-            else:
-                x = blocks[-1](x)
+        """Features [n, d] from the trunk's tokens, with one delta for each block of the top.
+
+        Patches may be missing, and other tokens, such as prompts, may follow them.
+        """
+        last = self.vit.blocks[-1]
+        run = class_token if self._pools_first_token and has_shortcut(last) else run_block
+        with self._autocast():
+            x = run(last, self._up_to_last(tokens, deltas), deltas[-1])
             features = self._pool(self.vit.norm(x))
         return features.view(*tokens.shape[:2], -1).mean(1)
 
@@ -166,8 +159,9 @@ class Backbone(nn.Module):
 
     def top_patches(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """As `top`, but every patch's token: [n, patches, d]."""
-        with self._steered(deltas) as (blocks, _):
-            return self.patches(self.vit.norm(blocks(tokens.flatten(0, 1))).view_as(tokens))
+        with self._autocast():
+            x = run_block(self.vit.blocks[-1], self._up_to_last(tokens, deltas), deltas[-1])
+            return self.patches(self.vit.norm(x).view_as(tokens))
 
     def patches(self, tokens: Tensor) -> Tensor:
         """[n, patches, d] out of [n, s, t, d], in the order of the grid."""
@@ -179,17 +173,9 @@ class Backbone(nn.Module):
 
         Each case's weights add up to 1.
         """
-        seen: list[Tensor] = []
-        with self._steered(deltas) as (blocks, hooks):
-            layer = blocks[-1].attn
-            for norm in (layer.q_norm, layer.k_norm):
-                hooks.enter_context(norm.register_forward_hook(lambda *call: seen.append(call[2])))
-            blocks(tokens.flatten(0, 1))
-        queries, keys = (part.float() for part in seen)
-        logits = layer.scale * queries @ keys.mT
-        if (bias := deltas[-1].bias) is not None:
-            logits = logits + _by_sequence(bias, logits)[:, None]
-        weights = logits.softmax(-1).mean(1)
+        with self._autocast():
+            x = self._up_to_last(tokens, deltas)
+            weights = attention_weights(self.vit.blocks[-1], x, deltas[-1]).mean(1)
         pooled = self.vit.global_pool == "token"
         rows = weights[:, :1] if pooled else weights[:, self.vit.num_prefix_tokens :]
         looks = self.patches(rows.mean(1).view(*tokens.shape[:3], 1))[..., 0]
@@ -200,23 +186,12 @@ class Backbone(nn.Module):
         distilled = self._pretrained.own_head and hasattr(self.vit, "dist_token")
         return self.vit.global_pool == "token" and not distilled
 
-    @contextmanager
-    def _steered(self, deltas: Sequence[BlockDelta]) -> Iterator[tuple[Any, ExitStack]]:
-        blocks: Any = self.vit.blocks[-self.shape.top_blocks :]
-        with ExitStack() as hooks:
-            for block, delta in zip(blocks, deltas, strict=True):
-                for layer, change in ((block.attn.qkv, delta.qkv), (block.attn.proj, delta.proj)):
-                    if change is not None:
-                        hooks.enter_context(layer.register_forward_hook(_adding(change)))
-                if delta.bias is not None:
-                    biasing = _biasing(delta.bias)
-                    hooks.enter_context(
-                        block.attn.register_forward_pre_hook(biasing, with_kwargs=True)
-                    )
-                if delta.keep is not None:
-                    hooks.enter_context(block.register_forward_hook(_keeping(delta.keep)))
-            hooks.enter_context(self._autocast())
-            yield blocks, hooks
+    def _up_to_last(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """What the last block reads: [n * s, t, d]."""
+        x, blocks = tokens.flatten(0, 1), list(self.vit.blocks)[-self.shape.top_blocks :]
+        for block, delta in zip(blocks[:-1], deltas[:-1], strict=True):
+            x = run_block(block, x, delta)
+        return x
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return (
@@ -255,30 +230,3 @@ class Backbone(nn.Module):
     def _mean_patch(self, x: Tensor) -> Tensor:
         pooled: Tensor = self.vit.fc_norm(x[:, self.vit.num_prefix_tokens :].mean(1))
         return pooled
-
-
-def _adding(delta: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda _module, inputs, output: output + delta(inputs[0])
-
-
-def _biasing(bias: Tensor) -> Callable[..., tuple[Any, dict[str, Any]]]:
-    def hook(_module: nn.Module, inputs: Any, options: dict[str, Any]) -> Any:
-        x, *rest = inputs
-        if bias.requires_grad and not x.requires_grad:
-            # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
-            x = x.detach().requires_grad_()
-        return (x, *rest), options | {"attn_mask": _by_sequence(bias, x)[:, None]}
-
-    return hook
-
-
-def _keeping(keep: Tensor) -> Callable[..., Tensor]:
-    return lambda _module, inputs, output: _kept(inputs[0], output, keep)
-
-
-def _kept(before: Tensor, after: Tensor, keep: Tensor) -> Tensor:
-    return before.lerp(after, _by_sequence(keep, after)[:, None, None])
-
-
-def _by_sequence(by_case: Tensor, sequences: Tensor) -> Tensor:
-    return by_case.repeat_interleave(len(sequences) // len(by_case), dim=0)

@@ -9,6 +9,7 @@ The embedding is frozen with the trunk, so how it starts is how it stays:
 """
 
 import math
+import threading
 
 import torch
 from timm.layers import resample_patch_embed
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from fedsim.settings.sections import VolumeSettings
+
+# MONAI draws from the generator that all threads share.
+_DRAWING = threading.Lock()
 
 
 class VolumeEmbedding(nn.Module):
@@ -36,7 +40,7 @@ class VolumeEmbedding(nn.Module):
         slabs, rows, columns = (voxels // step for voxels, step in zip(size, patch, strict=True))
         self._sequences = slabs if settings.embedding == "slices" else 1
         self._norm = norm
-        with torch.random.fork_rng(devices=[]):
+        with _DRAWING, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self.block = PatchEmbeddingBlock(1, size, patch, width, num_heads=1)
         if settings.embedding != "random":

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Settings

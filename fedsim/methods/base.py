@@ -12,8 +12,9 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.settings.sections import Settings, Task

@@ -13,8 +13,9 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.methods.base import (
     Candidate,
     Contribution,

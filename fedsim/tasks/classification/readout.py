@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.heads.readout import Loss, Readout
 from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import Tensors

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, BlockDelta, Frozen
+from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.heads.decoder import DecoderSettings, decode, new_decoder, new_outputs
 from fedsim.heads.readout import Logits, Loss, Readout
 from fedsim.tensors import Tensors

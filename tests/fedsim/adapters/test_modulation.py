@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fedsim.adapters.expert import expert_deltas, mixer, new_expert
 from fedsim.adapters.modulation import drop_paths, modulate, new_modulation
-from fedsim.backbone.vit import BlockDelta
+from fedsim.backbone.blocks import BlockDelta
 from tests.fedsim.teaching import everything, make_cases, make_method
 
 WEIGHTS = torch.tensor([[1.0, 0.0], [0.3, 0.7], [0.0, 1.0]])

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.loading import load_backbone
-from fedsim.backbone.vit import BlockDelta
 from fedsim.errors import InputError
 from fedsim.settings.sections import BackboneSettings, VolumeSettings
 from tests.helpers import SIDE

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.device import choose_device
-from fedsim.backbone.vit import BlockDelta
 from fedsim.errors import InputError
 from tests.helpers import SIDE
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
 from fedsim.backbone import vit as backbone_module
-from fedsim.backbone.last_block import has_shortcut
+from fedsim.backbone.blocks import BlockDelta, has_shortcut
 from fedsim.methods.dk_ddil.trainer import AdapterTrainer
 from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import section
@@ -45,7 +45,7 @@ def test_a_block_that_normalises_its_keys_runs_whole(backbone):
     attention = backbone.vit.blocks[-1].attn
     attention.k_norm = torch.nn.LayerNorm(attention.head_dim)
     frozen = everything(make_cases(backbone, 0, [0, 1]))
-    features = backbone.top(frozen.tokens, [backbone_module.BlockDelta()] * 2)
+    features = backbone.top(frozen.tokens, [BlockDelta()] * 2)
     assert_close(features, frozen.final[:, : backbone.shape.width])
 
 

@@ -1,0 +1,132 @@
+"""One of timm's blocks under a delta, as plain functions of the block's own sublayers.
+
+Nothing here changes a module or outlasts a call, so a pass can be compiled, exported, mapped over
+cases, or run in several threads at once. A sequence may have any number of tokens.
+
+Shapes: n cases, m sequences, t tokens, d width, h heads, e a head's width.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Change = Callable[[Tensor], Tensor]
+
+
+class BlockDelta(NamedTuple):
+    """How one block of the top is steered. What is None is left alone."""
+
+    qkv: Change | None = None
+    """What to add to this projection's output, given its input [n * sequences, t, d]."""
+    proj: Change | None = None
+    bias: Tensor | None = None
+    """[n, t, t], added to every head's attention logits."""
+    keep: Tensor | None = None
+    """[n], the factor on all that the block adds to its input: drop path."""
+
+
+def run_block(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+    """[m, t, d] from x [m, t, d]."""
+    if _norms_first(block):
+        return _completed(block, x, _attend(block.attn, block.norm1(x), delta), delta)
+    attended = x + block.norm1(_attend(block.attn, x, delta))
+    return _kept(x, attended + block.norm2(block.mlp(attended)), delta)
+
+
+def attention_weights(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+    """[m, h, t, t]: how much each token reads of each other one, in float32."""
+    queries, keys, _ = _heads(block.attn, block.norm1(x) if _norms_first(block) else x, delta)
+    with torch.autocast(x.device.type, enabled=False):
+        logits: Tensor = block.attn.scale * queries.float() @ keys.float().mT
+    if delta.bias is not None:
+        logits = logits + _by_sequence(delta.bias, x)[:, None]
+    return logits.softmax(-1)
+
+
+def has_shortcut(block: Any) -> bool:
+    """Whether `class_token` computes what this block does."""
+    plain_keys = isinstance(block.attn.k_norm, nn.Identity)
+    return _norms_first(block) and plain_keys and getattr(block.attn, "gate", None) is None
+
+
+def class_token(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+    """`run_block` for the first token alone, [m, 1, d], at almost no cost for the others.
+
+    With one query q for each head, no key or value need be made:
+
+        q . (K x_t + b) = (K' q) . x_t + a constant
+        sum_t a_t (V x_t + b) = V (sum_t a_t x_t) + b
+    """
+    layer, normed = block.attn, block.norm1(x)
+    heads = (layer.num_heads, layer.head_dim)
+    to_query, to_keys, to_values = layer.qkv.weight.chunk(3)
+    biases = (None,) * 3 if layer.qkv.bias is None else layer.qkv.bias.chunk(3)
+    added = None
+    if delta.qkv is not None:
+        fused = torch.as_tensor(delta.qkv(normed), device=x.device)
+        fused = fused.expand(*x.shape[:2], layer.qkv.out_features)
+        added = fused.unflatten(2, (3, *heads)).unbind(2)
+
+    query = functional.linear(normed[:, 0], to_query, biases[0]).unflatten(1, heads)
+    query = layer.scale * layer.q_norm(query + added[0][:, 0] if added else query)
+    logits = torch.einsum("mhe,hed->mhd", query, to_keys.unflatten(0, heads)) @ normed.mT
+    if added:
+        logits = logits + (added[1] * query[:, None]).sum(3).mT
+    if delta.bias is not None:
+        logits = logits + _by_sequence(delta.bias[:, 0], x)[:, None]
+    weights = logits.softmax(2)
+
+    read = torch.einsum("mhd,hed->mhe", weights @ normed, to_values.unflatten(0, heads))
+    if added:
+        read = read + (added[2] * weights.mT[..., None]).sum(1)
+    read = read.flatten(1) if biases[2] is None else read.flatten(1) + biases[2]
+    attention = _projected(layer.proj, layer.norm(read[:, None]), delta.proj)
+    return _completed(block, x[:, :1], attention, delta)
+
+
+def _norms_first(block: Any) -> bool:
+    """As timm's `Block` does. The only other kind that is loaded is its `ResPostBlock`."""
+    return hasattr(block, "ls1")
+
+
+def _attend(layer: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+    queries, keys, values = _heads(layer, x, delta)
+    bias = None if delta.bias is None else _by_sequence(delta.bias, x)[:, None]
+    if bias is not None and bias.requires_grad and not queries.requires_grad:
+        # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
+        queries = queries + bias[..., :0].sum()
+    read = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
+    read = layer.norm(read.transpose(1, 2).flatten(2))
+    if getattr(layer, "gate", None) is not None:
+        read = read * layer.gate(x).sigmoid()
+    return _projected(layer.proj, read, delta.proj)
+
+
+def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each [m, h, t, e]."""
+    fused = _projected(layer.qkv, x, delta.qkv).unflatten(2, (3, layer.num_heads, layer.head_dim))
+    queries, keys, values = fused.permute(2, 0, 3, 1, 4).unbind(0)
+    return layer.q_norm(queries), layer.k_norm(keys), values
+
+
+def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
+    output: Tensor = layer(x)
+    return output if change is None else output + change(x)
+
+
+def _completed(block: Any, x: Tensor, attention: Tensor, delta: BlockDelta) -> Tensor:
+    attended = x + block.ls1(attention)
+    return _kept(x, attended + block.ls2(block.mlp(block.norm2(attended))), delta)
+
+
+def _kept(before: Tensor, after: Tensor, delta: BlockDelta) -> Tensor:
+    if delta.keep is None:
+        return after
+    return before.lerp(after, _by_sequence(delta.keep, after)[:, None, None])
+
+
+def _by_sequence(by_case: Tensor, sequences: Tensor) -> Tensor:
+    return by_case.repeat_interleave(sequences.shape[0] // by_case.shape[0], dim=0)
