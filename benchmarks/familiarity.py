@@ -22,6 +22,7 @@ from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import choose_threshold, histogram
 from fedsim.statistics.moments import from_reply
 from fedsim.tensors import moved
+from fedsim.training.routing import solve_router
 from sites.cache.folder import cache_folder
 from sites.catalogue.federation import read_federation
 from sites.client.site import shared_backbone
@@ -53,10 +54,10 @@ def read_sites(folder: Path, settings: Settings) -> dict[str, Splits]:
 
 def flagger(sites: dict[str, Splits], settings: Settings) -> Callable[[list[Cases]], float]:
     backbone = shared_backbone(settings, "auto")
-    router = Router(RouterSettings(), backbone.shape, settings.seed)
+    router = Router(RouterSettings(), backbone.shape)
     trained = [site["train"] for site in sites.values()]
     moments = [from_reply(router.measure(cases, BATCH), [len(cases)]) for cases in trained]
-    tensors = moved(router.solve(moments, list(sites)), backbone.device)
+    tensors = moved(solve_router(router, moments, list(sites), settings.seed), backbone.device)
 
     def strangeness(parts: list[Cases]) -> Tensor:
         batches = (frozen for cases in parts for frozen, _ in cases.batches(BATCH))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,9 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedsim.adapters.expert import new_expert
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.loading import load_backbone
-from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterTrainer
+from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterLoss
 from fedsim.methods.resolving import resolve_settings
 from fedsim.statistics.prototypes import Memory
+from fedsim.training.loop import fit
 
 _SETTINGS = AdaptedSettings()  # With all patches, so that a step does the same work as PEFT's.
 _CLASSES, _PRODUCTS = 3, 20
@@ -42,7 +44,7 @@ def rows(_bench: Bench) -> Iterator[Row]:
 
 
 def step(kind: str) -> Callable[[], object]:
-    """One optimiser step on one batch, with the same blocks and rank."""
+    """A round of one optimiser step on one batch, with the same blocks and rank."""
     settings, side, size = _SETTINGS, _SETTINGS.image.size, _SETTINGS.train.batch_size
     backbone = load_backbone(settings.backbone, side, settings.volume)
     shape, generator = backbone.shape, torch.Generator()
@@ -60,8 +62,18 @@ def step(kind: str) -> Callable[[], object]:
         cases = Cases(labels, lambda chosen: backbone.encode(images[chosen], blocks=0))
     memory = Memory(torch.randn(_CLASSES, shape.width), torch.arange(_CLASSES))
     adapter = new_expert(shape, settings, generator)
-    trainer = AdapterTrainer(backbone, settings, cases, adapter, memory, {})
-    return partial(trainer.train_epoch, 0, generator)
+    objective = AdapterLoss(backbone, settings, cases, adapter, memory, {}).objective()
+    return partial(
+        fit,
+        replace(objective, validation_loss=None),
+        backbone,
+        cases,
+        cases,
+        passes=[(0.0, 1.0)],
+        settings=settings.train,
+        state={},
+        generator=generator,
+    )
 
 
 def _operations(work: Callable[[], object]) -> int:

@@ -1,1 +1,1 @@
-"""Layers that read the backbone: the router, the shared head and the decoder."""
+"""Layers that read the backbone: router, shared head and decoder. They hold no training code."""

@@ -8,20 +8,17 @@ No site holds images of two domains, so the server trains it on draws from each 
 Draws have no tokens: the gate channel counts for nothing until sites send gradients for it.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, layer_norm, linear
+from torch.nn.functional import layer_norm, linear
 
-from fedsim.statistics.moments import Moments, pool
-from fedsim.tensors import Tensors, snapshot, uniform
+from fedsim.tensors import Tensors, uniform
 
 FIXED = ("centre", "scale")
 """The tensors that standardise the input, and are never trained."""
 
 _BOTTLENECK, _JOINED, _GATES = 64, 128, 16
-_STEPS, _DRAWS, _RATE = 200, 64, 2e-3
+_STEPS = 200
 
 
 def new_router(width: int, domains: int, generator: torch.Generator) -> Tensors:
@@ -47,38 +44,3 @@ def router_logits(router: Tensors, style: Tensor, patches: Tensor | None) -> Ten
     if patches is not None:
         gate = linear(layer_norm(patches, patches.shape[-1:]), router["gate"]).sigmoid().mean(1)
     return linear(torch.cat([bottleneck, gate], dim=1), router["classifier"], router["bias"])
-
-
-def train_on_draws(
-    sites: Sequence[Moments], owners: Tensor, shrinkage: float, generator: torch.Generator
-) -> Tensors:
-    """A router that tells the domains apart, where site i belongs to the domain `owners[i]`."""
-    features = sites[0].means.shape[1]
-    router = new_router(features // 2, int(owners.max()) + 1, generator)
-    total = pool(sites)
-    variance = total.scatter.diagonal() / total.counts
-    variance = variance + 1e-3 * variance.mean() + 1e-8
-    router |= {"centre": total.means[0].float(), "scale": variance.sqrt().float()}
-    means = torch.stack([site.means for site in sites]).float()
-    # Shrinking towards the overall variance also gives a site of few cases a full Gaussian.
-    roots = torch.stack(
-        [
-            torch.linalg.cholesky(
-                (1 - shrinkage) * site.scatter / site.counts + shrinkage * variance.diag()
-            ).float()
-            for site in sites
-        ]
-    )
-    trained = [router[name].requires_grad_() for name in router if name not in (*FIXED, "gate")]
-    optimiser = torch.optim.Adam(trained, _RATE)
-    labels, balance = owners.repeat_interleave(_DRAWS), 1 / torch.bincount(owners)
-    with torch.enable_grad():
-        for _ in range(_STEPS):
-            draws = (
-                means + torch.randn(len(sites), _DRAWS, features, generator=generator) @ roots.mT
-            )
-            logits = router_logits(router, draws.flatten(0, 1), None)
-            optimiser.zero_grad()
-            cross_entropy(logits, labels, weight=balance).backward()
-            optimiser.step()
-    return snapshot(router)

@@ -15,14 +15,13 @@ from torch.nn.functional import one_hot
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.errors import InputError
-from fedsim.fingerprints import derive_seed
-from fedsim.heads.learned_router import router_logits, train_on_draws
+from fedsim.heads.learned_router import router_logits
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, idle_if
-from fedsim.statistics.discriminant import discriminant_logits, solve_discriminant
-from fedsim.statistics.familiarity import solve_familiarity, strangeness
-from fedsim.statistics.moments import Moments, as_reply, measure, pool
-from fedsim.tensors import Shapes, Tensors, prefixed, section
+from fedsim.statistics.discriminant import discriminant_logits
+from fedsim.statistics.familiarity import strangeness
+from fedsim.statistics.moments import as_reply, measure, pool
+from fedsim.tensors import Shapes, Tensors, section
 
 RouterKind = Literal["discriminant", "learned", "uniform"]
 
@@ -47,8 +46,8 @@ class Route(NamedTuple):
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, shape: BackboneShape, seed: int) -> None:
-        self._settings, self._features, self._seed = settings, 2 * shape.width, seed
+    def __init__(self, settings: RouterSettings, shape: BackboneShape) -> None:
+        self.settings, self._features = settings, 2 * shape.width
         self.block = settings.block or max(1, 5 * shape.depth // 12)
         if self.block > shape.depth:
             raise InputError(
@@ -58,7 +57,7 @@ class Router:
 
     def owners(self, groups: Sequence[str]) -> Tensor:
         """Each site's domain, given each site's group."""
-        if self._settings.by == "site":
+        if self.settings.by == "site":
             return torch.arange(len(groups))
         names = list(dict.fromkeys(groups))
         return torch.tensor([names.index(group) for group in groups])
@@ -76,22 +75,6 @@ class Router:
         f = self._features
         return {f"{prefix}.means": (1, f), f"{prefix}.scatter": (f, f)}
 
-    def solve(self, sites: Sequence[Moments], groups: Sequence[str]) -> Tensors:
-        """Server: the router, from each site's moments."""
-        settings, owners = self._settings, self.owners(groups)
-        by_site = _placed(sites, torch.arange(len(sites)))
-        tensors = {"owners": owners} | prefixed("familiar", solve_familiarity(by_site))
-        if settings.kind == "learned":
-            generator = torch.Generator().manual_seed(derive_seed(self._seed, "router"))
-            network = train_on_draws(sites, owners, settings.shrinkage, generator)
-            tensors |= prefixed("network", network)
-        elif settings.kind == "discriminant":
-            solution = solve_discriminant(_placed(sites, owners), settings.shrinkage)
-            tensors |= prefixed("domains", solution)
-        if settings.by == "group" and settings.kind != "uniform":
-            tensors |= prefixed("sites", solve_discriminant(by_site, settings.shrinkage))
-        return tensors
-
     def logits(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Tensor:
         """[n, domains]."""
         style = self._style(frozen)
@@ -104,7 +87,7 @@ class Router:
     def route(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Route:
         style = self._style(frozen)
         sites = domains = self.logits(tensors, backbone, frozen).softmax(1)
-        if self._settings.by == "group":
+        if self.settings.by == "group":
             outside = one_hot(tensors["owners"]).T == 0
             logits = style.new_zeros(len(style), outside.shape[1])
             if solution := section("sites", tensors):
@@ -115,8 +98,3 @@ class Router:
 
     def _style(self, frozen: Frozen) -> Tensor:
         return frozen.style[:, self.block - 1]
-
-
-def _placed(sites: Sequence[Moments], places: Tensor) -> Moments:
-    total = int(places.max()) + 1
-    return pool(site.placed(place[None], total) for site, place in zip(sites, places, strict=True))

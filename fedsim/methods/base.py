@@ -18,7 +18,8 @@ from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.settings.sections import Settings, Task
-from fedsim.tensors import Shapes, Tensors
+from fedsim.statistics.moments import Moments, from_reply, pool
+from fedsim.tensors import Shapes, Tensors, section
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 Inheritance = Literal["nothing", "influence", "model"]
@@ -130,6 +131,22 @@ def places_of(classes: Sequence[str], among: Sequence[str]) -> Tensor:
     return torch.tensor([among.index(label) for label in classes], dtype=torch.long)
 
 
+def moments_by_site(contributions: Sequence[Contribution], name: str) -> list[Moments]:
+    """Those that each site sent under `name`, of all its cases as one group."""
+    return [from_reply(section(name, part.tensors), [part.cases]) for part in contributions]
+
+
+def moments_by_class(contributions: Sequence[Contribution], name: str) -> Moments:
+    """Those that the sites sent under `name`, pooled in the order of `label_space`."""
+    classes = label_space(contributions)
+    return pool(
+        from_reply(section(name, part.tensors), part.counts).placed(
+            places_of(part.classes, classes), len(classes)
+        )
+        for part in contributions
+    )
+
+
 def grid_tensors(grid: Sequence[Candidate]) -> Tensors:
     """`grid.NAME` [candidates] for each name in the candidates."""
     return {f"grid.{name}": torch.tensor([row[name] for row in grid]) for name in grid[0]}
@@ -165,6 +182,11 @@ class Method(ABC, Generic[SettingsT]):
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape
+
+    @classmethod
+    def for_task(cls, task: str) -> "type[Method[Any]]":
+        """The class that runs `task`, where `METHODS` names this one for several."""
+        return cls
 
     @classmethod
     def idle_settings(cls, settings: SettingsT) -> dict[str, str]:

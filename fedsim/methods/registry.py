@@ -12,37 +12,27 @@ if TYPE_CHECKING:
     from fedsim.protocol import BackboneShape
     from fedsim.settings.sections import Settings
 
+_ANY_TASK = ("classification", "segmentation")
+
 METHODS = {
     "routed": {
         "classification": "routed.classes:Routed",
         "segmentation": "routed.masks:RoutedMasks",
     },
     "dk-ddil": {"classification": "dk_ddil.method:DkDdil"},
-    "dcrm-vit": {
-        "classification": "dcrm_vit.method:DcrmVit",
-        "segmentation": "dcrm_vit.method:DcrmVitMasks",
-    },
+    "dcrm-vit": dict.fromkeys(_ANY_TASK, "dcrm_vit.method:DcrmVit"),
     "simplecil": {"classification": "baselines.simplecil:SimpleCil"},
     "ranpac": {"classification": "baselines.ranpac:RanPac"},
-    "finetune": {
-        "classification": "baselines.finetune:Finetune",
-        "segmentation": "baselines.finetune:FinetuneMasks",
-    },
-    "fedavg": {
-        "classification": "baselines.fedavg:FedAvg",
-        "segmentation": "baselines.fedavg:FedAvgMasks",
-    },
-    "fedprox": {
-        "classification": "baselines.fedprox:FedProx",
-        "segmentation": "baselines.fedprox:FedProxMasks",
-    },
+    "finetune": dict.fromkeys(_ANY_TASK, "baselines.lora:Finetune"),
+    "fedavg": dict.fromkeys(_ANY_TASK, "baselines.fedavg:FedAvg"),
+    "fedprox": dict.fromkeys(_ANY_TASK, "baselines.fedavg:FedProx"),
     "local": {
-        "classification": "baselines.local:Local",
-        "segmentation": "baselines.local:LocalMasks",
+        "classification": "baselines.bounds:Local",
+        "segmentation": "baselines.bounds:LocalMasks",
     },
     "pooled": {
-        "classification": "baselines.pooled:Pooled",
-        "segmentation": "baselines.pooled:PooledMasks",
+        "classification": "baselines.bounds:Pooled",
+        "segmentation": "baselines.bounds:PooledMasks",
     },
 }
 
@@ -67,7 +57,7 @@ def method_type(name: str, task: str = "classification") -> "type[Method[Any]]":
         able = ", ".join(other for other, tasks in METHODS.items() if task in tasks)
         raise InputError(f"The method '{name}' does no {task}. Choose from: {able}.")
     method: type[Method[Any]] = resolve_name(f"{__package__}.{METHODS[name][task]}")
-    return method
+    return method.for_task(task)
 
 
 def method_name(name: str) -> str:

@@ -1,14 +1,13 @@
-"""What the plain baselines share: one LoRA of fixed rank on the top, under one readout.
+"""The plain baselines: one LoRA of fixed rank on the top, under one readout.
 
 It sits where `routed`'s adapters do, and trains with the same optimiser and class weights. A site
 teaches only its own classes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -19,7 +18,6 @@ from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.methods.base import (
     Candidate,
     Contribution,
-    Method,
     Model,
     Prediction,
     Predictor,
@@ -27,11 +25,12 @@ from fedsim.methods.base import (
     Turn,
     grid_tensors,
 )
+from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section, Settings
-from fedsim.tasks.readouts import readout_for
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
-from fedsim.training.optimiser import Best, Optimiser
+from fedsim.training.loop import Objective
+from fedsim.training.optimiser import Batch
 
 
 class LoraSection(Section):
@@ -46,14 +45,15 @@ class LoraSettings(Settings):
 LoraT = TypeVar("LoraT", bound=LoraSettings)
 
 
-class LoraMethod(Method[LoraT]):
+class LoraMethod(ReadoutMethod[LoraT]):
     """Its tensors are `adapter.A`, `adapter.B` and those of the `readout`."""
 
+    settings_type = LoraSettings
     tuned_settings: ClassVar[Mapping[str, Any]] = {"train.patch_share": 0.5}
 
     def __init__(self, settings: LoraT, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
-        rank, self._readout = settings.lora.rank, readout_for(settings, shape)
+        rank = settings.lora.rank
         self._adapter = AdapterSettings(min_rank=rank, max_rank=rank, scale=settings.lora.scale)
 
     @property
@@ -85,37 +85,33 @@ class LoraMethod(Method[LoraT]):
     ) -> RoundResult:
         """A site that trains by itself ends with its best checkpoint on validation data."""
         start, trained = (moved(snapshot(received), backbone.device) for _ in range(2))
-        optimiser, best = Optimiser(trained, self.settings.train, state), Best(state)
-        loss, figures = self._readout.loss(cases), {}
-        generator = self.generator(turn.site, turn.stage, turn.round)
+        loss, places = self._readout.loss(cases), turn.places
 
-        def objective(frozen: Frozen, targets: Tensor, _progress: float) -> Tensors:
-            frozen = backbone.thinned(frozen, self.settings.train.patch_share, generator)
-            now, before = (partial(self._logits, t, backbone, frozen) for t in (trained, start))
-            task = self._readout.site_loss(loss, now, before, targets, turn.places)
-            terms = self.penalties(trained, start)
+        def logits(tensors: Tensors, frozen: Frozen, places: Tensor | None) -> Tensor:
+            readout = section("readout", tensors)
+            return self._readout.logits(readout, backbone, frozen, self.deltas(tensors), places)
+
+        def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
+            now, before = (partial(logits, each, batch.inputs) for each in (parameters, start))
+            task = self._readout.site_loss(loss, now, before, batch.targets, places)
+            terms = self.penalties(parameters, start)
             return {"loss": sum(terms.values(), task), **terms}
 
-        for epoch in self.epochs_of(turn):
-            figures = optimiser.run_epoch(cases, objective, epoch, generator)
-            if self.sequential:
-                losses = list(self._losses(trained, backbone, validation, turn.places))
-                figures |= best.offer(trained, sum(losses) if losses else None)
-        reply = best.tensors if self.sequential and self.is_last(turn) else trained
-        return RoundResult(snapshot(reply), figures, optimiser.state() | best.state())
+        def validation_loss(held: Cases) -> float:
+            loss = self._readout.loss(held)
+            return sum(
+                float(loss(logits(trained, frozen, places), targets)) * len(targets) / len(held)
+                for frozen, targets in held.batches(self.settings.train.batch_size)
+            )
 
-    def epochs_of(self, turn: Turn) -> range:
-        return self.settings.train.epochs_of(turn.round)
+        objective = Objective(trained, losses, validation_loss if self.sequential else None)
+        return self.fit(objective, turn, backbone, cases, validation, state)
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         return shapes_of(self.untrained(turn.scope.classes))
 
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
-        count = sum(each.numel() for each in section("adapter", contribution.tensors).values())
-        return {"trainable_parameters": count, "active_parameters": count}
-
-    def candidates(self) -> list[Candidate]:
-        return [{"temperature": value} for value in self._readout.temperatures()]
+        return parameter_counts(section("adapter", contribution.tensors))
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         return contributions[-1].tensors | grid_tensors(grid)
@@ -126,25 +122,14 @@ class LoraMethod(Method[LoraT]):
 
         def predict(frozen: Frozen) -> Prediction:
             logits = self._readout.logits(readout, backbone, frozen, deltas)
-            answers = [(logits / heat).softmax(1) for heat in tensors["grid.temperature"]]
-            return Prediction(torch.stack(answers), deltas=deltas)
+            return Prediction(tempered(logits, tensors), deltas=deltas)
 
         return predict
 
-    def _logits(
-        self, tensors: Tensors, backbone: Backbone, frozen: Frozen, places: Tensor | None
-    ) -> Tensor:
-        readout = section("readout", tensors)
-        return self._readout.logits(readout, backbone, frozen, self.deltas(tensors), places)
 
-    @torch.no_grad()
-    def _losses(
-        self, tensors: Tensors, backbone: Backbone, cases: Cases, places: Tensor
-    ) -> Iterator[float]:
-        """Each batch's part of the mean loss."""
-        if not len(cases):
-            return
-        loss = self._readout.loss(cases)
-        for frozen, targets in cases.batches(self.settings.train.batch_size):
-            logits = self._logits(tensors, backbone, frozen, places)
-            yield float(loss(logits, targets)) * len(targets) / len(cases)
+class Finetune(LoraMethod[LoraSettings]):
+    """The one model is carried from site to site. Nothing guards against forgetting."""
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        carried = earlier[-1].tensors if earlier else {}
+        return returned or grown(carried, self.untrained(turn.scope.classes))

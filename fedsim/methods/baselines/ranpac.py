@@ -27,12 +27,11 @@ from fedsim.methods.base import (
     Turn,
     check_weights,
     grid_tensors,
-    label_space,
-    places_of,
+    moments_by_class,
 )
 from fedsim.methods.baselines.lora import LoraMethod, LoraSettings
 from fedsim.settings.sections import Idle, Section
-from fedsim.statistics.moments import as_reply, check_moments, from_reply, measure, pool
+from fedsim.statistics.moments import as_reply, check_moments, measure, pool
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
 
 _CHUNK = 1024
@@ -110,13 +109,7 @@ class RanPac(LoraMethod[RanPacSettings]):
         return [{"ridge": ridge, "temperature": temperature} for ridge, temperature in grid]
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        classes = label_space(contributions)
-        counts, means, scatter = pool(
-            from_reply(section("head", part.tensors), part.counts).placed(
-                places_of(part.classes, classes), len(classes)
-            )
-            for part in contributions
-        )
+        counts, means, scatter = moments_by_class(contributions, "head")
         gram = scatter + (means.T * counts) @ means
         sums = means.T * (counts.mean() if self.settings.train.balance_classes else counts)
         unit = gram.diagonal().mean() * torch.eye(len(gram), dtype=gram.dtype)

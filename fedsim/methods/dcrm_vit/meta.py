@@ -16,8 +16,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.settings.sections import Section
-from fedsim.tensors import Tensors, prefixed, section, snapshot
+from fedsim.adapters.modulation import ModulatedSettings
+from fedsim.heads.learned_router import FIXED
+from fedsim.heads.router import RouterKind, RouterSettings
+from fedsim.settings.sections import Idle, Section, idle_if
+from fedsim.tensors import Tensors, snapshot
+from fedsim.training.optimiser import Optimiser
 
 LOG_RATE = "log_rate"
 """The learned factor on the inner rate, as a logarithm: [1]."""
@@ -30,6 +34,46 @@ class MetaSettings(Section):
     outer_rate: float = Field(1e-3, gt=0)
     log_rate_step: float = Field(0.03, ge=0)
     domain_weight: float = Field(1.0, ge=0)
+
+
+class _RouterSettings(RouterSettings):
+    kind: RouterKind = "learned"
+
+
+class DcrmSettings(ModulatedSettings):
+    router: _RouterSettings = _RouterSettings()
+    meta: MetaSettings = MetaSettings()
+
+    def idle_keys(self) -> Idle:
+        fixed = self.schedule != "joint" or self.router.kind != "learned"
+        reason = "sites train the router only if it is learned and the schedule is joint"
+        outer = ["meta.query", "meta.log_rate_step", *(["meta.outer_rate"] if fixed else [])]
+        return (
+            super().idle_keys()
+            | {"train.epochs_per_round": "meta.rounds_per_epoch takes its place"}
+            | idle_if(fixed, reason, "meta.domain_weight")
+            | idle_if(not self.meta.enabled, "meta.enabled is false", *outer)
+        )
+
+
+def inner_part(parameters: Tensors, settings: DcrmSettings) -> Tensors:
+    """phi: what the inner loop adapts."""
+    own = ("base.", "domain.", "readout.", *(() if settings.meta.enabled else ("synthesiser.",)))
+    return {name: tensor for name, tensor in parameters.items() if name.startswith(own)}
+
+
+def outer_part(parameters: Tensors, settings: DcrmSettings) -> Tensors:
+    """omega: what only the server changes.
+
+    One site's gradients would teach the router that site alone, so they count only under `joint`.
+    """
+    own = ["synthesiser."] if settings.meta.enabled else []
+    own += ["router.network."] if settings.schedule == "joint" else []
+    return {
+        name: tensor
+        for name, tensor in parameters.items()
+        if name.startswith(tuple(own)) and name.removeprefix("router.network.") not in FIXED
+    }
 
 
 def outer_gradients(
@@ -57,9 +101,8 @@ def outer_step(
     after: Tensors = {}
     for name, gradient in gradients.items():
         rate = settings.log_rate_step if name == LOG_RATE else settings.outer_rate
-        adam = torch.optim.Adam([stepped[name]], lr=decay * rate)
-        adam.state[stepped[name]] = snapshot(section(name, moments))
+        optimiser = Optimiser({name: stepped[name]}, moments)
         stepped[name].grad = gradient
-        adam.step()
-        after |= prefixed(name, adam.state[stepped[name]])
+        optimiser.step(decay * rate)
+        after |= optimiser.state()
     return snapshot(stepped), after

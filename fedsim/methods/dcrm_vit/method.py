@@ -14,14 +14,11 @@ import torch
 from fedsim.adapters.modulation import modulate, new_modulation
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
-from fedsim.heads.decoder import DecoderSettings
 from fedsim.heads.learned_router import new_router
-from fedsim.heads.readout import grown
 from fedsim.heads.router import Router
 from fedsim.methods.base import (
     Candidate,
     Contribution,
-    Method,
     Model,
     Prediction,
     Predictor,
@@ -30,18 +27,20 @@ from fedsim.methods.base import (
     Turn,
     check_weights,
     grid_tensors,
+    moments_by_site,
 )
-from fedsim.methods.dcrm_vit.inner_loop import DcrmSettings, InnerLoop, inner_part, outer_part
-from fedsim.methods.dcrm_vit.meta import LOG_RATE, outer_step
-from fedsim.methods.routing import styles_of
+from fedsim.methods.dcrm_vit.loss import SiteLoss
+from fedsim.methods.dcrm_vit.meta import LOG_RATE, DcrmSettings, inner_part, outer_part, outer_step
+from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.statistics.moments import check_moments, from_reply
-from fedsim.tasks.readouts import readout_for
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
+from fedsim.training.loop import Span
 from fedsim.training.optimiser import cosine_decay
+from fedsim.training.routing import solve_router
 
 
-class DcrmVit(Method[DcrmSettings]):
+class DcrmVit(ReadoutMethod[DcrmSettings]):
     """Between rounds the server keeps `model`, the outer step's `adam`, and a site's `router`."""
 
     settings_type = DcrmSettings
@@ -49,12 +48,14 @@ class DcrmVit(Method[DcrmSettings]):
 
     def __init__(self, settings: DcrmSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
-        self._router = Router(settings.router, shape, settings.seed)
-        self._readout = readout_for(settings, shape)
+        self._router = Router(settings.router, shape)
 
     @property
     def rounds(self) -> int:
         return self.settings.train.epochs * self.settings.meta.rounds_per_epoch
+
+    def passes(self, turn: Turn) -> Sequence[Span]:
+        return [((turn.round - 1) / self.rounds, turn.round / self.rounds)]
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         if returned:
@@ -72,25 +73,27 @@ class DcrmVit(Method[DcrmSettings]):
         received: Tensors,
         state: Tensors,
     ) -> RoundResult:
-        owners, start = self._router.owners(turn.scope.groups), moved(received, backbone.device)
-        loop = InnerLoop(
+        owners = self._router.owners(turn.scope.groups)
+        loss = SiteLoss(
             backbone,
             self.settings,
             self._router,
             self._readout,
             self._readout.loss(cases),
             parameters=moved(snapshot(received), backbone.device),
-            received=start,
+            received=moved(received, backbone.device),
             places=turn.places,
             domain=int(owners[turn.scope.sites.index(turn.site)]),
             domains=int(owners.max()) + 1,
-            generator=self.generator(turn.site, turn.stage, turn.round),
         )
-        support, query = self._episode(turn, cases)
-        span = (turn.round - 1) / self.rounds, turn.round / self.rounds
-        figures, state = loop.adapt(support, span, state)
-        reply = prefixed("adapted", snapshot(inner_part(loop.parameters, self.settings)))
-        reply |= prefixed("gradient", loop.gradients(query, start))
+        objective, (support, query) = loss.objective(), self._episode(turn, cases)
+        generator = self.generator(turn.site, turn.stage, turn.round)
+        adapted, figures, state = self.fit(
+            objective, turn, backbone, support, validation, state, generator
+        )
+        figures["inner_rate"] = objective.rate_factor * self.settings.train.learning_rate
+        reply = prefixed("adapted", adapted)
+        reply |= prefixed("gradient", loss.gradients(query, generator))
         if turn.round == 1:
             reply |= prefixed("router", self._router.measure(cases, self.settings.train.batch_size))
         return RoundResult(reply, figures, state)
@@ -133,12 +136,7 @@ class DcrmVit(Method[DcrmSettings]):
 
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         model, settings = section("model", contribution.tensors), self.settings
-        trained = inner_part(model, settings) | outer_part(model, settings)
-        count = sum(tensor.numel() for tensor in trained.values())
-        return {"trainable_parameters": count, "active_parameters": count}
-
-    def candidates(self) -> list[Candidate]:
-        return [{"temperature": value} for value in self._readout.temperatures()]
+        return parameter_counts(inner_part(model, settings) | outer_part(model, settings))
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         return section("model", contributions[-1].tensors) | grid_tensors(grid)
@@ -151,8 +149,7 @@ class DcrmVit(Method[DcrmSettings]):
             route = self._router.route(router, backbone, frozen)
             deltas = modulate(tensors, frozen, route.domains, self.shape.top_blocks).deltas
             logits = self._readout.logits(readout, backbone, frozen, deltas)
-            answers = [(logits / heat).softmax(1) for heat in tensors["grid.temperature"]]
-            return Prediction(torch.stack(answers), route.sites, route.strangeness, deltas)
+            return Prediction(tempered(logits, tensors), route.sites, route.strangeness, deltas)
 
         return predict
 
@@ -178,15 +175,9 @@ class DcrmVit(Method[DcrmSettings]):
 
     def _solve_router(self, returns: Returns, earlier: Sequence[Contribution]) -> Tensors:
         scope = returns.turns[0].scope
-        styles = dict(zip((part.site for part in earlier), styles_of(earlier), strict=True))
+        sites = (part.site for part in earlier)
+        styles = dict(zip(sites, moments_by_site(earlier, "router"), strict=True))
         for turn, reply in zip(returns.turns, returns.replies, strict=True):
             styles[turn.site] = from_reply(section("router", reply), [turn.cases])
-        return self._router.solve([styles[site] for site in scope.sites], scope.groups)
-
-
-class DcrmMaskSettings(DcrmSettings):
-    decoder: DecoderSettings = DecoderSettings()
-
-
-class DcrmVitMasks(DcrmVit):
-    settings_type = DcrmMaskSettings
+        ordered = [styles[site] for site in scope.sites]
+        return solve_router(self._router, ordered, scope.groups, self.settings.seed)

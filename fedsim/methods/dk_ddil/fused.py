@@ -3,17 +3,29 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
-from fedsim.adapters.expert import new_expert
+from fedsim.adapters.expert import ExpertSettings, new_expert
 from fedsim.adapters.rank_masked import rank_mask
-from fedsim.methods.base import Contribution, Inheritance, Method, Turn, check_weights
-from fedsim.methods.dk_ddil.trainer import FusedSettings
+from fedsim.methods.base import Contribution, Inheritance, Turn, check_weights
+from fedsim.methods.trained import TrainedMethod
+from fedsim.settings.sections import Idle, idle_if
 from fedsim.tensors import Shapes, Tensors, prefixed, section, shapes_of
-from fedsim.training.fusion import fuse, fusion_alpha
+from fedsim.training.fusion import FusionSettings, fuse, fusion_alpha
+
+
+class FusedSettings(ExpertSettings):
+    """The settings of a method that gives each site a DK-DDIL adapter."""
+
+    fusion: FusionSettings = FusionSettings()
+
+    def idle_keys(self) -> Idle:
+        reason = "alpha moves between rounds, and train.epochs makes only one"
+        return idle_if(self.train.rounds == 1, reason, "fusion.schedule") | super().idle_keys()
+
 
 FusedT = TypeVar("FusedT", bound=FusedSettings)
 
 
-class FusedMethod(Method[FusedT]):
+class FusedMethod(TrainedMethod[FusedT]):
     inherits: ClassVar[Inheritance] = "influence"
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
@@ -24,7 +36,7 @@ class FusedMethod(Method[FusedT]):
             adapter = self._new_adapter()
             if settings.fusion.warm_start and inherited:
                 adapter = inherited[-1]
-        epoch = settings.train.epochs_of(turn.round).start
+        epoch = self.epochs_of(turn).start
         alpha = fusion_alpha(epoch, settings.train.epochs, settings.fusion)
         return prefixed("adapter", fuse(adapter, inherited, alpha, settings.fusion))
 

@@ -1,18 +1,112 @@
-"""DK-DDIL as released: one pass for each adapter, and the nearest (site, class) prototype wins."""
+"""DK-DDIL, and what `routed` shares with it: a site trains an adapter and leaves its prototypes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedsim.adapters.expert import expert_deltas, mixer
+from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
-from fedsim.methods.base import Candidate, Model, Prediction, Predictor
-from fedsim.methods.dk_ddil.adapted import AdaptedMethod, experts_of
-from fedsim.methods.dk_ddil.trainer import AdaptedSettings
-from fedsim.statistics.prototypes import cosine
-from fedsim.tensors import moved
+from fedsim.methods.base import (
+    Candidate,
+    Contribution,
+    Model,
+    Prediction,
+    Predictor,
+    RoundResult,
+    Turn,
+    grid_tensors,
+    label_space,
+    places_of,
+)
+from fedsim.methods.dk_ddil.fused import FusedMethod
+from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterLoss
+from fedsim.statistics.moments import Moments
+from fedsim.statistics.prototypes import Memory, check_prototypes, cosine
+from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, snapshot
+
+AdaptedT = TypeVar("AdaptedT", bound=AdaptedSettings)
+
+
+class Expert(NamedTuple):
+    """One site's adapter, its prototypes [c, d], and their places [c] in the label space."""
+
+    adapter: Tensors
+    prototypes: Tensor
+    labels: Tensor
+
+
+def experts_of(tensors: Tensors) -> list[Expert]:
+    return [
+        Expert(section("adapter", part), part["prototypes"], part["labels"])
+        for part in numbered("site", tensors)
+    ]
+
+
+class AdaptedMethod(FusedMethod[AdaptedT]):
+    tuned_settings: ClassVar[Mapping[str, Any]] = {"train.patch_share": 0.5}
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        place = {label: index for index, label in enumerate(turn.classes)}
+        labels = [place.get(label, -1) for part in earlier for label in part.classes]
+        prototypes = [part.tensors["prototypes"] for part in earlier]
+        return super().send(turn, earlier, returned) | {
+            "memory.prototypes": torch.cat([torch.empty(0, self.shape.width), *prototypes]),
+            "memory.labels": torch.tensor(labels, dtype=torch.long),
+        }
+
+    def train(
+        self,
+        turn: Turn,
+        backbone: Backbone,
+        cases: Cases,
+        validation: Cases,
+        received: Tensors,
+        state: Tensors,
+    ) -> RoundResult:
+        memory = Memory(**section("memory", received))
+        adapter = section("adapter", received)
+        loss = AdapterLoss(backbone, self.settings, cases, adapter, memory, state)
+        adapter, figures, state = self.fit(
+            loss.objective(), turn, backbone, cases, validation, state
+        )
+        reply = prefixed("adapter", adapter)
+        if self.is_last(turn):
+            reply |= snapshot(self.describe_features(loss.moments_under(adapter)))
+        return RoundResult(reply, figures, loss.state() | state)
+
+    def describe_features(self, moments: Moments) -> Tensors:
+        """Site: what it sends of its training cases' unit features under its finished adapter."""
+        return {"prototypes": moments.means.float()}
+
+    def reply_shapes(self, turn: Turn) -> Shapes:
+        shapes = super().reply_shapes(turn)
+        if self.is_last(turn):
+            shapes["prototypes"] = (len(turn.classes), self.shape.width)
+        return shapes
+
+    def check_reply(self, reply: Tensors) -> None:
+        super().check_reply(reply)
+        if "prototypes" in reply:
+            check_prototypes(reply["prototypes"])
+
+    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
+        classes, tensors = label_space(contributions), grid_tensors(grid)
+        for index, part in enumerate(contributions):
+            expert = prefixed("adapter", section("adapter", part.tensors)) | {
+                "prototypes": part.tensors["prototypes"],
+                "labels": places_of(part.classes, classes),
+            }
+            tensors |= prefixed(f"site.{index}", expert)
+        return tensors
 
 
 class DkDdil(AdaptedMethod[AdaptedSettings]):
+    """As released: one pass for each adapter, and the nearest (site, class) prototype wins."""
+
     settings_type = AdaptedSettings
 
     def candidates(self) -> list[Candidate]:

@@ -28,18 +28,18 @@ from fedsim.methods.base import (
     Predictor,
     RoundResult,
     Turn,
-    label_space,
-    places_of,
+    moments_by_class,
+    moments_by_site,
 )
-from fedsim.methods.dk_ddil.adapted import AdaptedMethod, experts_of
+from fedsim.methods.dk_ddil.method import AdaptedMethod, experts_of
 from fedsim.methods.dk_ddil.trainer import AdaptedSettings
-from fedsim.methods.routing import solved_router
 from fedsim.protocol import BackboneShape
 from fedsim.statistics.discriminant import solve_discriminant
-from fedsim.statistics.moments import Moments, as_reply, check_moments, from_reply, gathered, pool
+from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered
 from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
 from fedsim.training.contrast import ContrastSettings
+from fedsim.training.routing import solve_router
 
 
 class RoutedSettings(AdaptedSettings):
@@ -58,7 +58,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
 
     def __init__(self, settings: RoutedSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
-        self._router = Router(settings.router, shape, settings.seed)
+        self._router = Router(settings.router, shape)
         self._head = Head(settings.head, shape)
 
     @property
@@ -124,17 +124,14 @@ class Routed(AdaptedMethod[RoutedSettings]):
         return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        tensors = super().assemble(contributions, grid) | solved_router(self._router, contributions)
+        styles, groups = moments_by_site(contributions, "router"), [c.group for c in contributions]
+        router = solve_router(self._router, styles, groups, self.settings.seed)
+        tensors = super().assemble(contributions, grid) | prefixed("router", router)
         if not self.settings.head.enabled:
             return tensors
-        classes, shrinkages = label_space(contributions), sorted({r["shrinkage"] for r in grid})
+        shrinkages = sorted({row["shrinkage"] for row in grid})
         for name in self._head.parts:
-            by_class = pool(
-                from_reply(section(name, part.tensors), part.counts).placed(
-                    places_of(part.classes, classes), len(classes)
-                )
-                for part in contributions
-            )
+            by_class = moments_by_class(contributions, name)
             for index, shrinkage in enumerate(shrinkages):
                 tensors |= prefixed(f"{name}.{index}", solve_discriminant(by_class, shrinkage))
         tensors["grid.head"] = torch.tensor([shrinkages.index(r["shrinkage"]) for r in grid])

@@ -4,7 +4,7 @@
     tokens = top with h = W x + sum_d p_d * delta_d(x)                  one pass
     answer = sum_d p_d * softmax(decoder_d(tokens))
 
-A decoder has no say on a structure that its site did not teach: see `model/mask_mixture.py`.
+A decoder has no say on a structure that its site did not teach: see `mix_masks`.
 There are no prototypes, so no contrastive loss and no shared head.
 """
 
@@ -16,8 +16,7 @@ from fedsim.adapters.expert import expert_deltas, mixer
 from fedsim.adapters.rank_masked import sparsity_loss
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
-from fedsim.heads.decoder import DecoderSettings, decode
-from fedsim.heads.mask_mixture import mix_masks
+from fedsim.heads.decoder import DecoderSettings, decode, mix_masks
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.methods.base import (
     Candidate,
@@ -29,16 +28,17 @@ from fedsim.methods.base import (
     Turn,
     check_weights,
     label_space,
+    moments_by_site,
     places_of,
 )
-from fedsim.methods.dk_ddil.fused import FusedMethod
-from fedsim.methods.dk_ddil.trainer import FusedSettings
-from fedsim.methods.routing import solved_router
+from fedsim.methods.dk_ddil.fused import FusedMethod, FusedSettings
 from fedsim.protocol import BackboneShape
 from fedsim.statistics.moments import check_moments
 from fedsim.tasks.segmentation.readout import MaskReadout, with_background
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, shapes_of, snapshot
-from fedsim.training.fitting import fit
+from fedsim.training.loop import Objective
+from fedsim.training.optimiser import Batch
+from fedsim.training.routing import solve_router
 
 
 class RoutedMaskSettings(FusedSettings):
@@ -51,7 +51,7 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
 
     def __init__(self, settings: RoutedMaskSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
-        self._router = Router(settings.router, shape, settings.seed)
+        self._router = Router(settings.router, shape)
         self._readout = MaskReadout(settings, shape)
 
     @property
@@ -75,30 +75,28 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         received: Tensors,
         state: Tensors,
     ) -> RoundResult:
-        settings, parameters = self.settings, moved(snapshot(received), backbone.device)
-        adapter, decoder = section("adapter", parameters), section("decoder", parameters)
+        settings, trained = self.settings, moved(snapshot(received), backbone.device)
+        loss, size = self._readout.loss(cases), settings.train.batch_size
 
-        def logits(frozen: Frozen) -> Tensor:
-            deltas = expert_deltas(adapter, settings.adapter, frozen)
-            return self._readout.logits(decoder, backbone, frozen, deltas)
+        def logits(tensors: Tensors, frozen: Frozen) -> Tensor:
+            deltas = expert_deltas(section("adapter", tensors), settings.adapter, frozen)
+            return self._readout.logits(section("decoder", tensors), backbone, frozen, deltas)
 
-        fitted = fit(
-            parameters,
-            logits,
-            lambda: {"sparsity": sparsity_loss(adapter["scores"], settings.adapter)},
-            readout=self._readout,
-            cases=cases,
-            validation=validation,
-            epochs=settings.train.epochs_of(turn.round),
-            settings=settings.train,
-            state=state,
-            generator=self.generator(turn.site, turn.stage, turn.round),
-        )
-        reply = fitted.latest
+        def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
+            task = loss(logits(parameters, batch.inputs), batch.targets)
+            sparsity = sparsity_loss(parameters["adapter.scores"], settings.adapter)
+            return {"loss": task + sparsity, "task": task, "sparsity": sparsity}
+
+        def validation_loss(held: Cases) -> float:
+            loss, batches = self._readout.loss(held), held.batches(size)
+            total = sum(len(masks) * loss(logits(trained, each), masks) for each, masks in batches)
+            return float(total) / len(held)
+
+        objective = Objective(trained, losses, validation_loss)
+        result = self.fit(objective, turn, backbone, cases, validation, state)
         if self.is_last(turn):
-            styles = self._router.measure(cases, settings.train.batch_size)
-            reply = fitted.best | prefixed("router", styles)
-        return RoundResult(reply, fitted.figures, fitted.state)
+            result.reply.update(prefixed("router", self._router.measure(cases, size)))
+        return result
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         decoder = shapes_of(prefixed("decoder", self._readout.new(turn.classes)))
@@ -111,7 +109,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         check_moments(reply, "router")
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        classes, tensors = label_space(contributions), solved_router(self._router, contributions)
+        styles, groups = moments_by_site(contributions, "router"), [c.group for c in contributions]
+        tensors = prefixed("router", solve_router(self._router, styles, groups, self.settings.seed))
+        classes = label_space(contributions)
         for index, part in enumerate(contributions):
             own = {k: v for k, v in part.tensors.items() if not k.startswith("router.")}
             own["channels"] = with_background(places_of(part.classes, classes))

@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy, normalize
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
-from fedsim.heads.readout import Loss, Readout
 from fedsim.statistics.prototypes import cosine
+from fedsim.tasks.readout import Loss, Readout
 from fedsim.tensors import Tensors
 
 

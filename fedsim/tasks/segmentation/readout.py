@@ -1,6 +1,7 @@
 """How a segmenter answers, and its loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.heads.decoder import DecoderSettings, decode, new_decoder, new_outputs
-from fedsim.heads.readout import Logits, Loss, Readout
+from fedsim.settings.sections import Section
+from fedsim.tasks.readout import Logits, Loss, Readout
 from fedsim.tensors import Tensors
 
 _IMPOSSIBLE = -1e4  # A logit. Infinity would make its gradient undefined.
@@ -22,6 +24,8 @@ class MaskReadout(Readout):
     A structure that a site does not teach may lie anywhere in what its masks leave blank. So there
     the loss takes the sum of its probability and the background's (a marginal loss).
     """
+
+    sections: ClassVar[Mapping[str, Section]] = {"decoder": DecoderSettings()}
 
     def new(self, classes: Sequence[str]) -> Tensors:
         settings = getattr(self._settings, "decoder", DecoderSettings())

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
 from fedsim.backbone import vit as backbone_module
 from fedsim.backbone.blocks import BlockDelta, has_shortcut
-from fedsim.methods.dk_ddil.trainer import AdapterTrainer
+from fedsim.methods.dk_ddil.trainer import AdapterLoss
 from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import section
 from tests.fedsim.teaching import everything, first_turn, make_cases, make_method
@@ -56,6 +56,6 @@ def test_an_untrained_adapter_takes_its_prototypes_from_the_cache(backbone, monk
     deltas = adapter_deltas(adapter, method.settings.adapter)
     unit = torch.nn.functional.normalize(backbone.top(everything(cases).tokens, deltas))
     monkeypatch.delattr(type(backbone), "top")
-    trainer = AdapterTrainer(backbone, method.settings, cases, adapter, memory, {})
+    loss = AdapterLoss(backbone, method.settings, cases, adapter, memory, {})
     expected = torch.stack([unit[0::2].mean(0), unit[1::2].mean(0)])
-    assert_close(trainer.state()["prototypes"], expected)
+    assert_close(loss.state()["prototypes"], expected)

@@ -4,8 +4,7 @@ from torch.nn.functional import interpolate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim.backbone.cases import Cases, joined
-from fedsim.heads.decoder import decode, shrunk
-from fedsim.heads.mask_mixture import mix_masks
+from fedsim.heads.decoder import decode, mix_masks, shrunk
 from fedsim.methods.base import Contribution, Turn
 from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
 from fedsim.protocol import BackboneShape, Scope

@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.statistics.moments import from_reply
+from fedsim.training.routing import solve_router
 from tests.fedsim.teaching import everything, make_cases
 
 GROUPS = ["medical", "natural", "medical"]
@@ -11,10 +12,10 @@ GROUPS = ["medical", "natural", "medical"]
 
 def route(backbone, **settings):
     """Ten new images of each of three sites, through a router made from their sums alone."""
-    router = Router(RouterSettings(**settings), backbone.shape, seed=0)
+    router = Router(RouterSettings(**settings), backbone.shape)
     sites = [make_cases(backbone, 3 * site, [0] * 70) for site in range(3)]
     sums = [router.measure(cases.subset(torch.arange(10, 70)), 16) for cases in sites]
-    tensors = router.solve([from_reply(each, [60]) for each in sums], GROUPS)
+    tensors = solve_router(router, [from_reply(each, [60]) for each in sums], GROUPS, seed=0)
     held_out = (everything(cases.subset(torch.arange(10))) for cases in sites)
     return [router.route(tensors, backbone, frozen) for frozen in held_out]
 

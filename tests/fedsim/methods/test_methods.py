@@ -5,19 +5,19 @@ import math
 import pytest
 import torch
 from torch.nn.functional import cosine_similarity, normalize
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterBank, adapter_deltas
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Frozen
 from fedsim.errors import InputError
-from fedsim.methods.dk_ddil.trainer import AdapterTrainer
+from fedsim.methods.dk_ddil.trainer import AdapterLoss
 from fedsim.methods.registry import METHODS
 from fedsim.statistics.discriminant import discriminant_logits, solve_discriminant
 from fedsim.statistics.moments import measure
 from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import section, snapshot, to_bytes
+from fedsim.training.optimiser import Batch
 from tests.fedsim.teaching import everything, first_turn, make_cases, make_method, predict, teach
 from tests.helpers import SIDE
 
@@ -151,18 +151,16 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
     assert_close(probabilities[0], expected, **close)
 
 
-def make_trainer(backbone, labels, **values):
-    method = make_method(backbone, "dk-ddil", **values)
-    sent = method.send(first_turn(1), [], {})
-    parts = section("adapter", sent), Memory(**section("memory", sent))
-    return AdapterTrainer(backbone, method.settings, make_cases(backbone, 0, labels), *parts, {})
-
-
 @pytest.mark.parametrize(("balance", "weight"), [(True, 2.0), (False, 1.0)])
-def test_the_objective_is_the_sum_of_its_terms(backbone, balance, weight):
-    trainer = make_trainer(backbone, [0, 0, 0, 1], **{"train.balance_classes": balance})
-    prototypes = trainer.prototypes_under(trainer.adapter)
-    terms = {k: v.item() for k, v in trainer.losses(prototypes[:1], torch.tensor([1]), 0.5).items()}
+def test_the_objective_is_the_sum_of_its_terms(backbone, monkeypatch, balance, weight):
+    method = make_method(backbone, "dk-ddil", **{"train.balance_classes": balance})
+    sent, cases = method.send(first_turn(1), [], {}), make_cases(backbone, 0, [0, 0, 0, 1])
+    parts = section("adapter", sent), Memory(**section("memory", sent))
+    loss = AdapterLoss(backbone, method.settings, cases, *parts, {})
+    objective, prototypes = loss.objective(), loss.state()["prototypes"]
+    monkeypatch.setattr(backbone, "top", lambda *_: prototypes[:1])
+    batch = Batch(cases.load([0]), torch.tensor([1]), 0.5, torch.Generator())
+    terms = {k: v.item() for k, v in objective.losses(objective.parameters, batch).items()}
     between = float(cosine_similarity(*prototypes, dim=0))
     entropy = -math.log(math.exp(16 * between) / (math.exp(16) + math.exp(16 * between)))
     assert terms["cross_entropy"] == pytest.approx(weight * entropy, rel=1e-4)
@@ -180,28 +178,6 @@ def test_rounds_lose_nothing_of_the_optimisers_state(backbone):
         assert_close(
             apart.parts[0].tensors[name], together.parts[0].tensors[name], atol=2e-4, rtol=0
         )
-
-
-def test_each_step_has_its_rate_its_ramp_and_a_clipped_gradient(backbone, monkeypatch):
-    trainer = make_trainer(backbone, [0, 1] * 4, **{"train.epochs": 2, "train.clip_norm": 0.01})
-    ramps, rates, norms, losses = [], [], [], trainer.losses
-
-    def record_ramp(features, labels, progress):
-        ramps.append(progress)
-        return losses(features, labels, progress)
-
-    def record_step(optimiser, *_):
-        rates.append({group["lr"] for group in optimiser.param_groups}.pop())
-        gradients = [group["params"][0].grad.flatten() for group in optimiser.param_groups]
-        norms.append(float(torch.cat(gradients).norm()))
-
-    monkeypatch.setattr(trainer, "losses", record_ramp)
-    with register_optimizer_step_pre_hook(record_step):
-        for epoch in range(2):
-            trainer.train_epoch(epoch, torch.Generator().manual_seed(epoch))
-    assert ramps == [0, 0.25, 0.5, 0.75]
-    assert rates == pytest.approx([0.02, 0.01707107, 0.01, 0.00292893])
-    assert norms == pytest.approx([0.01] * 4, rel=1e-3)
 
 
 def test_the_best_checkpoint_on_validation_cases_is_sent_with_its_prototypes(backbone):

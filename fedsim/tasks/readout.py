@@ -5,7 +5,8 @@ named by `places`, and leaves what the model says of the others as it was.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import BackboneShape
-from fedsim.settings.sections import Settings
+from fedsim.settings.sections import Section, Settings
 from fedsim.tensors import Tensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -24,6 +25,9 @@ Logits = Callable[[Tensor | None], Tensor]
 
 
 class Readout(ABC):
+    sections: ClassVar[Mapping[str, Section]] = {}
+    """Its own settings with their defaults, which join those of a method that ends in it."""
+
     def __init__(self, settings: Settings, shape: BackboneShape) -> None:
         self._settings, self._shape = settings, shape
 
@@ -58,11 +62,3 @@ class Readout(ABC):
 
     def _generator(self, *stream: str) -> torch.Generator:
         return torch.Generator().manual_seed(derive_seed(self._settings.seed, "readout", *stream))
-
-
-def grown(old: Tensors, new: Tensors) -> Tensors:
-    """`new` overlaid with `old`, whose tensors may have fewer rows: classes or domains."""
-    return {
-        name: torch.cat([old[name], tensor[len(old[name]) :]]) if name in old else tensor
-        for name, tensor in new.items()
-    }

@@ -1,0 +1,93 @@
+"""What the methods that descend on a loss share: their way into the one training loop."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from pydantic import create_model
+from torch import Tensor
+
+from fedsim.backbone.cases import Cases
+from fedsim.backbone.vit import Backbone
+from fedsim.methods.base import Candidate, Method, RoundResult, SettingsT, Turn
+from fedsim.protocol import BackboneShape
+from fedsim.tasks.readouts import readout_type
+from fedsim.tensors import Tensors
+from fedsim.training.loop import Objective, Span, fit
+
+
+class TrainedMethod(Method[SettingsT]):
+    def epochs_of(self, turn: Turn) -> range:
+        return self.settings.train.epochs_of(turn.round)
+
+    def passes(self, turn: Turn) -> Sequence[Span]:
+        """Those that a site makes over its cases in this round."""
+        epochs = self.settings.train.epochs
+        return [(epoch / epochs, (epoch + 1) / epochs) for epoch in self.epochs_of(turn)]
+
+    def fit(
+        self,
+        objective: Objective,
+        turn: Turn,
+        backbone: Backbone,
+        cases: Cases,
+        validation: Cases,
+        state: Tensors,
+        generator: torch.Generator | None = None,
+    ) -> RoundResult:
+        """Site: the reply is the latest checkpoint, and after the last round the best one.
+
+        Give a `generator` only if the round goes on drawing from it afterwards.
+        """
+        latest, best, figures, state = fit(
+            objective,
+            backbone,
+            cases,
+            validation,
+            passes=self.passes(turn),
+            settings=self.settings.train,
+            state=state,
+            generator=generator or self.generator(turn.site, turn.stage, turn.round),
+        )
+        return RoundResult(best if self.is_last(turn) else latest, figures, state)
+
+
+class ReadoutMethod(TrainedMethod[SettingsT]):
+    """One model for all sites, which ends in the task's readout and so serves any task."""
+
+    def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
+        super().__init__(settings, shape)
+        self._readout = readout_type(settings.task)(settings, shape)
+
+    @classmethod
+    @cache
+    def for_task(cls, task: str) -> type[Method[Any]]:
+        """With the readout's sections among its settings."""
+        if not (sections := readout_type(task).sections):
+            return cls
+        fields: dict[str, Any] = {name: (type(each), each) for name, each in sections.items()}
+        settings = create_model(cls.settings_type.__name__, __base__=cls.settings_type, **fields)
+        return type(cls.__name__, (cls,), {"settings_type": settings})
+
+    def candidates(self) -> list[Candidate]:
+        return [{"temperature": value} for value in self._readout.temperatures()]
+
+
+def tempered(logits: Tensor, model: Tensors) -> Tensor:
+    """Probabilities for each of the model's candidates."""
+    return torch.stack([(logits / heat).softmax(1) for heat in model["grid.temperature"]])
+
+
+def parameter_counts(trained: Tensors) -> dict[str, Any]:
+    """For `summarise`, where all that is trained also acts."""
+    count = sum(tensor.numel() for tensor in trained.values())
+    return {"trainable_parameters": count, "active_parameters": count}
+
+
+def grown(old: Tensors, new: Tensors) -> Tensors:
+    """`new` overlaid with `old`, whose tensors may have fewer rows: classes or domains."""
+    return {
+        name: torch.cat([old[name], tensor[len(old[name]) :]]) if name in old else tensor
+        for name, tensor in new.items()
+    }

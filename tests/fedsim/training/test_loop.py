@@ -1,0 +1,104 @@
+"""The one training loop, on objectives small enough to follow by hand."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.testing import assert_close
+
+from fedsim.methods.dk_ddil.trainer import AdapterLoss
+from fedsim.settings.sections import TrainSettings
+from fedsim.training.loop import Objective, fit
+from tests.fedsim.teaching import first_turn, make_cases, make_method, through_bytes
+
+SETTINGS = TrainSettings(batch_size=4, learning_rate=0.1, weight_decay=0.5, clip_norm=0.7)
+THIRDS = [(0, 1 / 3), (1 / 3, 2 / 3), (2 / 3, 1)]
+
+
+def start():
+    return {"weight": torch.tensor([1.0, -2.0]), "rows": torch.tensor([3.0])}
+
+
+def squares(parameters, _batch=None):
+    return {"loss": (parameters["weight"] * parameters["rows"] - 1).square().sum()}
+
+
+@pytest.fixture
+def run(backbone):
+    """Each pass is one batch."""
+    cases = make_cases(backbone, 0, [0, 1, 0, 1])
+
+    def run(objective, passes, state=None, held_out=4):
+        validation, generator = cases.subset(torch.arange(held_out)), torch.Generator()
+        options = {"passes": passes, "settings": SETTINGS, "state": through_bytes(state or {})}
+        return fit(objective, backbone, cases, validation, generator=generator, **options)
+
+    return run
+
+
+def test_rounds_through_the_disk_are_torchs_own_adamw_under_a_cosine(run):
+    theirs = {name: tensor.requires_grad_() for name, tensor in start().items()}
+    groups = [{"params": [theirs["weight"]]}, {"params": [theirs["rows"]], "weight_decay": 0}]
+    adam = torch.optim.AdamW(groups, lr=2 * 0.1, weight_decay=0.5)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 3)
+    ours, state = start(), {}
+    for span in THIRDS:
+        adam.zero_grad()
+        (loss := squares(theirs)["loss"]).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.values(), 0.7)
+        adam.step()
+        schedule.step()
+        ours, best, figures, state = run(Objective(ours, squares, rate_factor=2), [span], state)
+        assert_close([ours, best], [theirs, theirs])
+        assert figures == pytest.approx({"loss": loss.item()})
+
+
+@pytest.mark.parametrize(
+    ("losses", "held_out", "kept"), [([2, 1, 3], 4, 1), ([1, 2, 1], 4, 2), ([1, 2, 3], 0, 2)]
+)
+def test_the_best_checkpoint_outlasts_its_round(run, losses, held_out, kept):
+    parameters, state, history = start(), {}, []
+    for span, loss in zip(THIRDS, losses, strict=True):
+        objective = Objective(parameters, squares, lambda _, loss=loss: loss, unsent=("rows",))
+        latest, best, figures, state = run(objective, [span], state, held_out)
+        history.append(latest)
+        assert figures.get("validation_loss") == (loss if held_out else None)
+    assert_close(best, {"weight": history[kept]["weight"]})
+    moments = [f"optimiser.{n}.{m}" for n in parameters for m in ("step", "exp_avg", "exp_avg_sq")]
+    assert state.keys() == {"best.weight", "best_loss", *moments}  # As unfinished runs hold them.
+
+
+@pytest.mark.parametrize(
+    "spoilt",
+    [
+        {"losses": lambda parameters, _: {"loss": math.inf * parameters["rows"].sum()}},
+        {"validation_loss": lambda _: math.nan},
+    ],
+)
+def test_a_loss_that_is_not_finite_ends_the_round(run, spoilt):
+    with pytest.raises(FloatingPointError, match="not finite"):
+        run(replace(Objective(start(), squares), **spoilt), THIRDS)
+
+
+def test_each_step_has_its_rate_its_ramp_and_a_clipped_gradient(backbone, monkeypatch):
+    values = {"train.epochs": 2, "train.epochs_per_round": 2, "train.clip_norm": 0.01}
+    method, cases = make_method(backbone, "dk-ddil", **values), make_cases(backbone, 0, [0, 1] * 4)
+    ramps, rates, norms, losses = [], [], [], AdapterLoss._losses
+
+    def record_ramp(self, parameters, batch):
+        ramps.append(batch.progress)
+        return losses(self, parameters, batch)
+
+    def record_step(optimiser, *_):
+        rates.append({group["lr"] for group in optimiser.param_groups}.pop())
+        gradients = [group["params"][0].grad.flatten() for group in optimiser.param_groups]
+        norms.append(float(torch.cat(gradients).norm()))
+
+    monkeypatch.setattr(AdapterLoss, "_losses", record_ramp)
+    with register_optimizer_step_pre_hook(record_step):
+        method.train(first_turn(1), backbone, cases, cases, method.send(first_turn(1), [], {}), {})
+    assert ramps == [0, 0.25, 0.5, 0.75]
+    assert rates == pytest.approx([0.02, 0.01707107, 0.01, 0.00292893])
+    assert norms == pytest.approx([0.01] * 4, rel=1e-3)
