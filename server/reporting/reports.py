@@ -1,6 +1,6 @@
-"""A run's report: plain JSON, computed from stored counts. docs/reports.md has the keys."""
+"""A run's report: plain JSON, from stored counts. docs/reference/reports.md has the keys."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import UTC
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,6 @@ from server.planning.plan import Plan
 from server.reporting.caveats import caveats
 from server.reporting.results import Results
 from server.reporting.scores import split_by_image
-from server.reporting.traffic import bytes_sent
 from server.store.tables import Run, Stage
 from server.store.workspace import Workspace
 
@@ -24,6 +23,18 @@ Report = dict[str, Any]
 FORMAT = 1
 _SHOWN_ELSEWHERE = ("tensor_bytes", "similarity", "inherits")
 _LISTED_ANYWAY = ("method", "task", "seed", "split.folds", "split.fold")
+# By the first part of a tensor's name.
+_KINDS = {
+    "adapter": "adapter weights",
+    "adapted": "adapter weights",
+    "readout": "output layer weights",
+    "decoder": "mask decoder weights",
+    "gradient": "summed gradients",
+    "prototypes": "class averages",
+    "router": "statistics for the router",
+    "head": "statistics for the shared classifier",
+    "adapted_head": "statistics for the shared classifier",
+}
 
 
 def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
@@ -159,7 +170,7 @@ def _costs(run: Run, plan: Plan) -> Report:
     return {
         key: (max if carried else sum)([part.get(key, 0) for part in parts])
         for key in ("trainable_parameters", "active_parameters")
-    } | {"bytes_sent": sum(sum(bytes_sent(run, s).values()) for s in plan.sites.values())}
+    } | {"bytes_sent": sum(sum(_bytes_sent(run, s).values()) for s in plan.sites.values())}
 
 
 def _site(run: Run, site: Description) -> Report:
@@ -177,8 +188,31 @@ def _site(run: Run, site: Description) -> Report:
         "left_out": site.left_out,
         "min_class_size": site.min_class_size,
         "withheld": [label for label in site.classes if label not in site.taught],
-        "sent": bytes_sent(run, site),
+        "sent": _bytes_sent(run, site),
     }
+
+
+def _bytes_sent(run: Run, site: Description) -> dict[str, int]:
+    """The site's replies that are on record, by kind."""
+    said = site.model_dump_json(exclude_unset=True)
+    sent = Counter({"description and case counts": len(said.encode())})
+    rounds = Counter[int]()
+    for row in run.rounds:
+        if row.site == site.site:
+            rounds[row.stage] += row.reply_bytes
+    if site.software.clip:
+        width = 2 * site.software.shape.width + site.software.clip.width
+        sent["statistics for zero-shot use"] = 4 * width * (width + 1) * len(rounds)
+    for stage in run.stages:
+        tensors = stage.training["tensor_bytes"].get(site.site, {})
+        for name, size in tensors.items():
+            sent[_KINDS.get(name, name)] += size
+        sent["losses and packaging"] += rounds.pop(stage.number, 0) - sum(tensors.values())
+        sent["validation sums"] += stage.calibration["reply_bytes"].get(site.site, 0)
+    # Only a finished stage records which tensors its rounds held.
+    sent["training in an unfinished turn"] = rounds.total()
+    sent["test counts"] += sum(row.reply_bytes for row in run.metrics if row.site == site.site)
+    return dict(+sent)
 
 
 def _stage(run: Run, results: Results, stage: Stage) -> Report:

@@ -43,7 +43,7 @@ class Runtime(Protocol):
 OpenRuntime = Callable[[Options], Runtime]
 
 
-def _open_runtime(options: Options) -> Runtime:
+def chosen_runtime(options: Options) -> Runtime:
     if options.superlink is None:
         return Embedded.open(options)
     from server.deploy.runtime import Deployed
@@ -56,7 +56,7 @@ def start(
     options: Options,
     device: str,
     listener: Listener,
-    open_runtime: OpenRuntime = _open_runtime,
+    open_runtime: OpenRuntime = chosen_runtime,
 ) -> str:
     """Do a new run to its end, and return its id."""
     run_id = new_run_id()
@@ -80,7 +80,7 @@ def resume(
     options: Options,
     device: str,
     listener: Listener,
-    open_runtime: OpenRuntime = _open_runtime,
+    open_runtime: OpenRuntime = chosen_runtime,
 ) -> str:
     """Finish a run, by default the latest. `options` may say where its folders have moved."""
     run_id = workspace.find(run_id)
@@ -125,11 +125,6 @@ def moved(own: Options, now: Options) -> Options:
         own = own.model_copy(update={"data": None, "demo": None, "cache": None})
     places = ("data", "cache", "superlink")
     return own.model_copy(update={key: getattr(now, key) or getattr(own, key) for key in places})
-
-
-def roster_of(options: Options) -> Roster:
-    """The sites that are there now, whether or not any run has had them."""
-    return _open_runtime(options).roster
 
 
 def _prepare(

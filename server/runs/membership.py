@@ -41,7 +41,7 @@ def join(
     """
     parent, plan, options = _parent(workspace, run_id, places)
     order, site = list(plan.sites), newcomer
-    if site not in (known := launch.roster_of(options).sites):
+    if site not in (known := launch.chosen_runtime(options).roster.sites):
         folder = Path(newcomer).expanduser().resolve()
         if options.deployment or not folder.is_dir():
             raise _unknown(newcomer, [name for name in known if name not in order], options)

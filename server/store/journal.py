@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from sqlalchemy import delete, select
 
@@ -35,8 +34,9 @@ class Journal:
                 session.flush()  # In the order given, so that a run comes before its rows.
             for artefact in written:
                 session.merge(artefact)
+            kept = set(session.scalars(select(Artefact.file).filter_by(run_id=self.run_id)))
         if written:
-            self._sweep()
+            self.workspace.sweep(self.run_id, kept)
 
     def read(self, name: str) -> bytes:
         with self.workspace.reading() as session:
@@ -56,11 +56,3 @@ class Journal:
         file = f"{name}-{digest[:12]}.safetensors"
         write_atomically(self._folder / file, content)
         return Artefact(run_id=self.run_id, name=name, file=file, sha256=digest)
-
-    def _sweep(self) -> None:
-        with self.workspace.reading() as session:
-            kept = set(session.scalars(select(Artefact.file).where(Artefact.run_id == self.run_id)))
-        files: list[Path] = [*self._folder.glob("*.safetensors"), *self._folder.glob(".*.partial")]
-        for path in files:
-            if path.name not in kept:
-                path.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
@@ -169,12 +169,17 @@ class Workspace:
 
     def delete(self, run_id: str) -> None:
         """The tensors go first: a run that is left on record can be deleted again."""
-        folder = self.run_folder(run_id)
-        for file in (*folder.glob("*.safetensors"), *folder.glob(".*.partial")):
-            file.unlink()
+        self.sweep(run_id, kept=())
         with self.writing() as session:
             session.execute(delete(Run).where(Run.id == run_id))
-        shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a lock file that is held.
+        shutil.rmtree(self.run_folder(run_id), ignore_errors=True)  # Windows keeps a held lock.
+
+    def sweep(self, run_id: str, kept: Collection[str]) -> None:
+        """Remove a run's other files of tensors, whole or half written."""
+        folder = self.run_folder(run_id)
+        for file in (*folder.glob("*.safetensors"), *folder.glob(".*.partial")):
+            if file.name not in kept:
+                file.unlink(missing_ok=True)
 
     def has_files_elsewhere(self, run_id: str) -> bool:
         """Workspaces can share a database, and each keeps the files of its own runs."""

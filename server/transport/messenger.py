@@ -6,7 +6,7 @@ state before the step, and only the answer to the latest copy counts.
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -19,7 +19,6 @@ from fedsim.errors import RunError, first_few
 from fedsim.hosting.wire import checked_size
 from fedsim.tensors import Shapes, Tensors, check_tensors
 from server.errors import AbsentError, failure_error, refusal
-from server.transport.nodes import Node, Nodes
 
 HeaderT = TypeVar("HeaderT", bound=protocol.Header)
 
@@ -47,13 +46,13 @@ class Messenger:
     ) -> None:
         """A site has `deadline` seconds for each answer. `check` may raise to end a wait."""
         self._grid, self._deadline, self._note, self._check = grid, deadline, note, check
-        self._nodes: Nodes | None = None
+        self._nodes: _Nodes | None = None
 
     def discover(
         self, request: protocol.Describe, sites: Sequence[str], heard: Callable[[str], None]
     ) -> dict[str, protocol.Description]:
         """Each site's description of itself. A run begins with this."""
-        self._nodes = self._nodes or Nodes(self._grid, _pack(request, {}), _claimed_site)
+        self._nodes = self._nodes or _Nodes(self._grid, _pack(request, {}))
         described = {}
         for site, reply in self._exchange(sites, request, {}, protocol.Description, {}):
             if reply.header.site != site:
@@ -71,8 +70,7 @@ class Messenger:
         shapes: Shapes,
     ) -> dict[str, Reply[HeaderT]]:
         """The replies in order of site name, whatever order they came in."""
-        replies = dict(self._exchange(sites, request, tensors, reply_type, shapes))
-        return {site: replies[site] for site in sorted(sites)}
+        return dict(sorted(self._exchange(sites, request, tensors, reply_type, shapes)))
 
     def _exchange(
         self,
@@ -133,6 +131,49 @@ class Messenger:
             if not waiting or last_chance:
                 return
             time.sleep(_POLL_SECONDS)
+
+
+class Node(NamedTuple):
+    id: int
+    since: str
+    """When it joined. One that has joined anew has lost what it was sent before."""
+
+
+class _Nodes:
+    """Which node speaks for a site, as they come and go: the one whose key bears its name.
+
+    Only on a SuperLink without keys do nodes lack names. Those are asked, and taken at their word.
+    """
+
+    def __init__(self, grid: Grid, question: RecordDict) -> None:
+        self._grid, self._question = grid, question
+        self._asked: set[Node] = set()
+        self._open: dict[str, int] = {}
+        self._claims: dict[int, str] = {}
+
+    def find(self, sites: Collection[str]) -> dict[str, Node]:
+        """Those of the sites that are connected now."""
+        listed = {Node(n.node_id, n.last_activated_at): n.name for n in self._grid.get_nodes()}
+        found = {name: node for node, name in listed.items() if name}
+        nameless = {node.id: node for node, name in listed.items() if not name}
+        if nameless and not found:
+            self._identify(nameless.values())
+            # The first to claim a name keeps it for as long as it stays.
+            for node, site in self._claims.items():
+                if node in nameless:
+                    found.setdefault(site, nameless[node])
+        return {site: found[site] for site in sites if site in found}
+
+    def _identify(self, nodes: Collection[Node]) -> None:
+        for node in set(nodes) - self._asked:
+            self._asked.add(node)
+            question = Message(self._question, node.id, protocol.Describe.kind)
+            for sent in self._grid.push_messages([question]):
+                self._open[sent] = node.id
+        for reply in self._grid.pull_messages(list(self._open)) if self._open else ():
+            asked = self._open.pop(reply.metadata.reply_to_message_id, None)
+            if asked is not None and (site := _claimed_site(reply)):
+                self._claims[asked] = site
 
 
 def _pack(request: protocol.Request, tensors: Tensors) -> RecordDict:
