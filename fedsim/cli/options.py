@@ -55,5 +55,4 @@ def gather(
     """`flags` stand for settings. `given` are those other options that the command has."""
     from server.planning.options import Options
 
-    given = dict.fromkeys(("data", "demo", "preset", "config", "cache")) | given
     return Options.gather(settings=settings_in(assignments), flags=flags or {}, **given)
