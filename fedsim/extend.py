@@ -9,13 +9,13 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Returns,
-    RoundResult,
     Turn,
     grid_tensors,
     label_space,
     places_of,
 )
 from fedsim.settings.sections import Section, Settings
+from fedsim.training.loop import RoundResult
 
 __all__ = [
     "Backbone",

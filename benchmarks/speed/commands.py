@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from federations import write_federation
+from hospitals import write_federation
 from pairs import Bench, Row, interleaved, python, ratios
 
 import fedsim

@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from datetime import date, timedelta
+from pathlib import Path
 
+import numpy as np
 import prediction
-from federations import write_federation
 from pairs import Bench, Row, measured, ratios
 
 from server.store.workspace import Workspace
+from sites.demos.hospitals import Hospital, write_hospitals
+from sites.demos.lesions import Scanner
 
 _FEW, _MANY = 7, 70
+_IMAGES_OF_EACH_CLASS = (10, 10, 10)
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -33,3 +38,16 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("70 hospitals over 7: peak memory", memory, at_most=1.5)
     yield Row("70 hospitals over 7: the whole run, with `evaluation.every` 10 and 1", whole)
     yield from prediction.rows(data[_MANY], Workspace(bench.folder / f"{_MANY}-0" / "runs"))
+
+
+def write_federation(folder: Path, count: int) -> Path:
+    """A synthetic one of small hospitals, each with a scanner of its own."""
+    rng, hospitals = np.random.default_rng(0), []
+    for number in range(count):
+        red, green, blue, gamma, blur, zoom = rng.uniform(0.75, 1.3, 6).tolist()
+        noise, vignette, lines = rng.uniform(0, [0.06, 0.6, 0.03]).tolist()
+        scanner = Scanner((red, green, blue), gamma, blur, noise, vignette, lines, zoom)
+        joined = date(2015, 1, 1) + timedelta(weeks=number)
+        hospitals.append(Hospital(f"site-{number}", joined, _IMAGES_OF_EACH_CLASS, scanner))
+    write_hospitals(folder, hospitals=hospitals)
+    return folder

@@ -6,9 +6,9 @@ Flower starts a new process for such an app. Transport is the same for both, and
 from collections.abc import Iterator
 from functools import partial
 
-from federations import write_federation
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
+from hospitals import write_federation
 from pairs import Bench, Row, interleaved, python, ratios
 
 import fedsim

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -16,7 +15,8 @@ from fedsim.backbone.loading import load_backbone
 from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterLoss
 from fedsim.methods.resolving import resolve_settings
 from fedsim.statistics.prototypes import Memory
-from fedsim.training.loop import fit
+from fedsim.tensors import prefixed
+from fedsim.training.loop import Lesson, fit
 
 _SETTINGS = AdaptedSettings()  # With all patches, so that a step does the same work as PEFT's.
 _CLASSES, _PRODUCTS = 3, 20
@@ -61,19 +61,11 @@ def step(kind: str) -> Callable[[], object]:
     else:
         cases = Cases(labels, lambda chosen: backbone.encode(images[chosen], blocks=0))
     memory = Memory(torch.randn(_CLASSES, shape.width), torch.arange(_CLASSES))
-    adapter = new_expert(shape, settings, generator)
-    objective = AdapterLoss(backbone, settings, cases, adapter, memory, {}).objective()
-    return partial(
-        fit,
-        replace(objective, validation_loss=None),
-        backbone,
-        cases,
-        cases,
-        passes=[(0.0, 1.0)],
-        settings=settings.train,
-        state={},
-        generator=generator,
-    )
+    sent = prefixed("adapter", new_expert(shape, settings, generator))
+    sent |= prefixed("memory", memory._asdict())
+    none = cases.subset(labels[:0])
+    lesson = Lesson(backbone, cases, none, sent, {}, settings.train, [(0, 1)], False, generator)
+    return partial(fit, AdapterLoss(settings, lesson).objective(), lesson)
 
 
 def _operations(work: Callable[[], object]) -> int:

@@ -10,19 +10,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fedsim.adapters.modulation import (
+    BiasSettings,
+    SynthesiserSettings,
+    new_synthesiser,
+    synthesise,
+)
 from fedsim.adapters.rank_masked import AdapterBank, AdapterSettings, adapter_deltas, new_adapter
-from fedsim.adapters.synthesiser import SynthesiserSettings, new_synthesiser, synthesise
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.vit import Frozen
 from fedsim.protocol import BackboneShape
-from fedsim.settings.sections import Section, Settings
+from fedsim.settings.sections import Settings
 from fedsim.tensors import Tensors, prefixed, section
 
 Mixer = Callable[[Frozen, Tensor], list[BlockDelta]]
-
-
-class BiasSettings(Section):
-    enabled: bool = False
 
 
 class ExpertSettings(Settings):

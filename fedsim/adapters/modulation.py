@@ -1,4 +1,4 @@
-"""DCRM-ViT's modulation (RMB) and attention bias (DAB), with parameters of each image's own.
+"""DCRM-ViT's modulation (RMB), attention bias (DAB) and synthesiser (PSN), set for each image.
 
 For a token x in a block of the top, and for Q and V apart (K is untouched):
 
@@ -11,15 +11,16 @@ The published formula multiplies vectors of different widths. Here the rescaling
 factor for each token. Tensors under `domain.` have a first axis of domains.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import layer_norm, linear
 
-from fedsim.adapters.expert import BiasSettings
-from fedsim.adapters.synthesiser import SynthesiserSettings, new_synthesiser, synthesise
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.vit import Frozen
 from fedsim.protocol import BackboneShape
@@ -33,6 +34,18 @@ class ModulationSettings(Section):
     rescale: bool = True
     pull: float = Field(1e-3, ge=0)
     drop_path: float = Field(0.1, ge=0, lt=1)
+
+
+class SynthesiserSettings(Section):
+    enabled: bool = False
+    bottleneck: int = Field(120, ge=1, le=4096)
+
+    def idle_keys(self) -> Idle:
+        return idle_if(not self.enabled, "synthesiser.enabled is false", "bottleneck")
+
+
+class BiasSettings(Section):
+    enabled: bool = False
 
 
 class _Synthesiser(SynthesiserSettings):
@@ -117,6 +130,31 @@ def drop_paths(
     kept = torch.rand(len(deltas), len(frozen.tokens), generator=generator) >= rate
     factors = kept.to(frozen.tokens.device) / (1 - rate)
     return [delta._replace(keep=keep) for delta, keep in zip(deltas, factors, strict=True)]
+
+
+def new_synthesiser(
+    features: int, output: Sequence[int], settings: SynthesiserSettings, generator: torch.Generator
+) -> Tensors:
+    """One that answers 0, in the shape `output`, for every image."""
+    return {
+        "down": uniform((settings.bottleneck, features), features, generator),
+        "shift": torch.zeros(settings.bottleneck),
+        "up": torch.zeros(*output, settings.bottleneck),
+    }
+
+
+def synthesise(synthesiser: Tensors, embedding: Tensor, shift: Tensor | float = 0.0) -> Tensor:
+    """[n, *output] from frozen embeddings e [n, features], by a small hypernetwork:
+
+        output = up(ReLU(down(norm(e)) + shift))
+
+    `shift` carries the domain's weights p into it, where there are several domains.
+    """
+    normed = layer_norm(embedding, embedding.shape[1:])
+    hidden = (linear(normed, synthesiser["down"], synthesiser["shift"]) + shift).relu()
+    up = synthesiser["up"]
+    # Adam moves every weight alike, so without the root a wider bottleneck would jump further.
+    return (hidden @ up.flatten(0, -2).T).view(-1, *up.shape[:-1]) / math.sqrt(up.shape[-1])
 
 
 @dataclass(frozen=True)

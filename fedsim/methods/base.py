@@ -20,6 +20,7 @@ from fedsim.protocol import BackboneShape, Scope
 from fedsim.settings.sections import Settings, Task
 from fedsim.statistics.moments import Moments, from_reply, pool
 from fedsim.tensors import Shapes, Tensors, section
+from fedsim.training.loop import RoundResult
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 Inheritance = Literal["nothing", "influence", "model"]
@@ -84,14 +85,6 @@ class Model:
     tensors: Tensors
     site: str | None = None
     """Where it is used. Only a method that asks is told."""
-
-
-class RoundResult(NamedTuple):
-    """`reply` and `figures` go to the server; `state` stays on the site's disk."""
-
-    reply: Tensors
-    figures: dict[str, float]
-    state: Tensors
 
 
 class Prediction(NamedTuple):

@@ -1,5 +1,6 @@
 """What the methods that descend on a loss share: their way into the one training loop."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone
-from fedsim.methods.base import Candidate, Method, RoundResult, SettingsT, Turn
+from fedsim.methods.base import Candidate, Method, SettingsT, Turn
 from fedsim.protocol import BackboneShape
 from fedsim.tasks.readouts import readout_type
 from fedsim.tensors import Tensors
-from fedsim.training.loop import Objective, Span, fit
+from fedsim.training.loop import Lesson, RoundResult, Span
 
 
 class TrainedMethod(Method[SettingsT]):
@@ -26,31 +27,31 @@ class TrainedMethod(Method[SettingsT]):
         epochs = self.settings.train.epochs
         return [(epoch / epochs, (epoch + 1) / epochs) for epoch in self.epochs_of(turn)]
 
-    def fit(
+    def train(
         self,
-        objective: Objective,
         turn: Turn,
         backbone: Backbone,
         cases: Cases,
         validation: Cases,
+        received: Tensors,
         state: Tensors,
-        generator: torch.Generator | None = None,
     ) -> RoundResult:
-        """Site: the reply is the latest checkpoint, and after the last round the best one.
-
-        Give a `generator` only if the round goes on drawing from it afterwards.
-        """
-        latest, best, figures, state = fit(
-            objective,
+        lesson = Lesson(
             backbone,
             cases,
             validation,
-            passes=self.passes(turn),
-            settings=self.settings.train,
-            state=state,
-            generator=generator or self.generator(turn.site, turn.stage, turn.round),
+            received,
+            state,
+            self.settings.train,
+            self.passes(turn),
+            self.is_last(turn),
+            self.generator(turn.site, turn.stage, turn.round),
         )
-        return RoundResult(best if self.is_last(turn) else latest, figures, state)
+        return self.teach(turn, lesson)
+
+    @abstractmethod
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        """Site: `fit` an objective to the lesson, and add to the reply what else it must hold."""
 
 
 class ReadoutMethod(TrainedMethod[SettingsT]):

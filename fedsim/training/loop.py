@@ -5,7 +5,7 @@ validate, which checkpoint to keep, and the state from which the next round goes
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.settings.sections import TrainSettings
-from fedsim.tensors import Tensors, prefixed, section, snapshot
+from fedsim.tensors import Tensors, moved, prefixed, section, snapshot
 from fedsim.training.optimiser import Batch, Losses, Optimiser, cosine_decay
 
 Span = tuple[float, float]
@@ -22,7 +22,29 @@ Span = tuple[float, float]
 
 
 @dataclass(frozen=True)
+class Lesson:
+    """What a site has for one round."""
+
+    backbone: Backbone
+    cases: Cases
+    validation: Cases
+    received: Tensors
+    state: Tensors
+    """Empty, or what the round before left."""
+    settings: TrainSettings
+    passes: Sequence[Span]
+    is_last: bool
+    generator: torch.Generator
+
+    def start(self) -> Tensors:
+        """A copy of what was received, on the backbone's device."""
+        return moved(snapshot(self.received), self.backbone.device)
+
+
+@dataclass(frozen=True)
 class Objective:
+    """What a method trains."""
+
     parameters: Tensors
     """On the backbone's device. They are trained in place."""
     losses: Losses[Frozen]
@@ -34,27 +56,21 @@ class Objective:
     rate_factor: float = 1.0
 
 
-class Fitted(NamedTuple):
-    latest: Tensors
-    best: Tensors
-    """Of the stage so far. Where nothing validates, or of equals, it is the latest."""
+class RoundResult(NamedTuple):
+    """`reply` and `figures` go to the server; `state` stays on the site's disk."""
+
+    reply: Tensors
     figures: dict[str, float]
-    """Of the last pass."""
     state: Tensors
 
 
-def fit(
-    objective: Objective,
-    backbone: Backbone,
-    cases: Cases,
-    validation: Cases,
-    *,
-    passes: Iterable[Span],
-    settings: TrainSettings,
-    state: Tensors,
-    generator: torch.Generator,
-) -> Fitted:
-    """Train for one round. `state` is empty, or holds what the round before left."""
+def fit(objective: Objective, lesson: Lesson) -> RoundResult:
+    """The reply is the latest checkpoint, and after the stage's last round the best one.
+
+    Of equals, or where nothing validates, the latest is the best. The figures are the last pass's.
+    """
+    settings, generator, state = lesson.settings, lesson.generator, lesson.state
+    cases, validation = lesson.cases, lesson.validation
     optimiser = Optimiser(
         objective.parameters, section("optimiser", state), settings.weight_decay, settings.clip_norm
     )
@@ -64,14 +80,14 @@ def fit(
     def batches(start: float, end: float) -> Iterator[Batch[Frozen]]:
         steps = cases.batch_count(settings.batch_size)
         for step, (frozen, targets) in enumerate(cases.batches(settings.batch_size, generator)):
-            thinned = backbone.thinned(frozen, settings.patch_share, generator)
-            yield Batch(thinned, targets, start + (end - start) * step / steps, generator)
+            thinned = lesson.backbone.thinned(frozen, settings.patch_share, generator)
+            yield Batch(thinned, targets, start + (end - start) * step / steps)
 
     def rate(progress: float) -> float:
         return objective.rate_factor * settings.learning_rate * cosine_decay(progress)
 
     figures: dict[str, float] = {}
-    for span in passes:
+    for span in lesson.passes:
         figures = optimiser.descend(objective.losses, batches(*span), rate)
         objective.after_pass()
         if objective.validation_loss:
@@ -86,5 +102,4 @@ def fit(
     state = prefixed("optimiser", optimiser.state())
     if best:
         state |= prefixed("best", best) | {"best_loss": torch.tensor(lowest, dtype=torch.float64)}
-    latest = snapshot(checkpoint)
-    return Fitted(latest, best or latest, figures, state)
+    return RoundResult(best if best and lesson.is_last else snapshot(checkpoint), figures, state)

@@ -21,8 +21,6 @@ class Batch(NamedTuple, Generic[InputsT]):
     targets: Tensor
     progress: float
     """Of the stage, from 0 to 1."""
-    generator: torch.Generator
-    """For a loss that draws random numbers."""
 
 
 Losses = Callable[[Tensors, Batch[InputsT]], Tensors]

@@ -68,7 +68,7 @@ def _train_on_draws(
 
     def drawn(progress: float) -> Batch[Tensor]:
         noise = torch.randn(len(sites), _DRAWS, features, generator=generator)
-        return Batch((means + noise @ roots.mT).flatten(0, 1), labels, progress, generator)
+        return Batch((means + noise @ roots.mT).flatten(0, 1), labels, progress)
 
     def losses(trained: Tensors, batch: Batch[Tensor]) -> Tensors:
         logits = router_logits(router | trained, batch.inputs, None)

@@ -11,6 +11,7 @@ from fedsim.methods.registry import build_method
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.protocol import Scope
 from fedsim.tensors import check_tensors, from_bytes, to_bytes
+from fedsim.training.loop import Lesson
 from server.transport.averaging import average
 from tests.helpers import SIDE
 
@@ -44,6 +45,13 @@ def make_method(backbone, name="routed", **values):
     base = {"method": name, "train.epochs": 3, "train.batch_size": 4, "train.learning_rate": 0.02}
     base = {key: value for key, value in base.items() if key in acting(base | values)}
     return build_method(resolve_settings(base | values), backbone.shape)
+
+
+def make_lesson(backbone, method, cases):
+    """The first site's first round, without validation cases."""
+    sent, train = method.send(first_turn(1), [], {}), method.settings.train
+    none = cases.subset(torch.arange(0))
+    return Lesson(backbone, cases, none, sent, {}, train, [(0, 1)], False, torch.Generator())
 
 
 def through_bytes(tensors):

@@ -21,15 +21,14 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
-    RoundResult,
     Turn,
     grid_tensors,
 )
 from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section, Settings
-from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
-from fedsim.training.loop import Objective
+from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
+from fedsim.training.loop import Lesson, Objective, RoundResult, fit
 from fedsim.training.optimiser import Batch
 
 
@@ -74,18 +73,10 @@ class LoraMethod(ReadoutMethod[LoraT]):
         """Named terms to add to the loss."""
         return {}
 
-    def train(
-        self,
-        turn: Turn,
-        backbone: Backbone,
-        cases: Cases,
-        validation: Cases,
-        received: Tensors,
-        state: Tensors,
-    ) -> RoundResult:
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         """A site that trains by itself ends with its best checkpoint on validation data."""
-        start, trained = (moved(snapshot(received), backbone.device) for _ in range(2))
-        loss, places = self._readout.loss(cases), turn.places
+        backbone, start, trained = lesson.backbone, lesson.start(), lesson.start()
+        loss, places = self._readout.loss(lesson.cases), turn.places
 
         def logits(tensors: Tensors, frozen: Frozen, places: Tensor | None) -> Tensor:
             readout = section("readout", tensors)
@@ -104,8 +95,7 @@ class LoraMethod(ReadoutMethod[LoraT]):
                 for frozen, targets in held.batches(self.settings.train.batch_size)
             )
 
-        objective = Objective(trained, losses, validation_loss if self.sequential else None)
-        return self.fit(objective, turn, backbone, cases, validation, state)
+        return fit(Objective(trained, losses, validation_loss if self.sequential else None), lesson)
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         return shapes_of(self.untrained(turn.scope.classes))

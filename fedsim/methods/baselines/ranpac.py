@@ -8,6 +8,7 @@ column of C is scaled as if the classes were equally large.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any, ClassVar
 
@@ -15,7 +16,6 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.methods.base import (
     Candidate,
@@ -23,7 +23,6 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
-    RoundResult,
     Turn,
     check_weights,
     grid_tensors,
@@ -33,6 +32,7 @@ from fedsim.methods.baselines.lora import LoraMethod, LoraSettings
 from fedsim.settings.sections import Idle, Section
 from fedsim.statistics.moments import as_reply, check_moments, measure, pool
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
+from fedsim.training.loop import Lesson, RoundResult
 
 _CHUNK = 1024
 
@@ -66,20 +66,13 @@ class RanPac(LoraMethod[RanPacSettings]):
         start = _adapter_of(earlier[0].tensors) if earlier else self.untrained(turn.scope.classes)
         return start | {"projection": self._projection()}
 
-    def train(
-        self,
-        turn: Turn,
-        backbone: Backbone,
-        cases: Cases,
-        validation: Cases,
-        received: Tensors,
-        state: Tensors,
-    ) -> RoundResult:
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        backbone, cases, received = lesson.backbone, lesson.cases, lesson.received
         reply: Tensors = {}
         figures: dict[str, float] = {}
         if turn.stage == 1:
             start = {name: tensor for name, tensor in received.items() if name != "projection"}
-            trained, figures, _ = super().train(turn, backbone, cases, validation, start, state)
+            trained, figures, _ = super().teach(turn, replace(lesson, received=start))
             reply = _adapter_of(trained)
         tensors, size = moved(received | reply, backbone.device), self.settings.train.batch_size
         with torch.no_grad():

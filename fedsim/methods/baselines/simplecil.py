@@ -13,7 +13,6 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
-    RoundResult,
     Turn,
     grid_tensors,
     label_space,
@@ -22,6 +21,7 @@ from fedsim.methods.base import (
 from fedsim.settings.sections import Idle, Settings, TrainSettings
 from fedsim.statistics.prototypes import PrototypeMeter, check_prototypes, cosine
 from fedsim.tensors import Shapes, Tensors, moved
+from fedsim.training.loop import RoundResult
 
 
 class SimpleCil(Method[Settings]):

@@ -7,7 +7,6 @@ synthesiser trains in the inner loop too.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,8 +15,9 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from fedsim.adapters.modulation import drop_paths, modulate
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone.vit import Frozen
 from fedsim.heads.router import Router
+from fedsim.methods.base import Turn
 from fedsim.methods.dcrm_vit.meta import (
     LOG_RATE,
     DcrmSettings,
@@ -25,33 +25,30 @@ from fedsim.methods.dcrm_vit.meta import (
     outer_gradients,
     outer_part,
 )
-from fedsim.tasks.readout import Loss, Readout
+from fedsim.tasks.readout import Readout
 from fedsim.tensors import Tensors, section, snapshot
-from fedsim.training.loop import Objective
+from fedsim.training.loop import Lesson, Objective
 from fedsim.training.optimiser import Batch
 
 
-@dataclass
 class SiteLoss:
-    """`parameters` lie on the backbone's device. `places` are those of the site's classes."""
-
-    backbone: Backbone
-    settings: DcrmSettings
-    router: Router
-    readout: Readout
-    loss: Loss
-    parameters: Tensors
-    received: Tensors
-    places: Tensor
-    domain: int
-    domains: int
+    def __init__(
+        self, settings: DcrmSettings, router: Router, readout: Readout, turn: Turn, lesson: Lesson
+    ) -> None:
+        self.settings, self.router, self.readout = settings, router, readout
+        self.backbone, self.generator = lesson.backbone, lesson.generator
+        self.parameters, self.received = lesson.start(), lesson.start()
+        self.loss, self.places = readout.loss(lesson.cases), turn.places
+        owners = router.owners(turn.scope.groups)
+        self.domain = int(owners[turn.scope.sites.index(turn.site)])
+        self.domains = int(owners.max()) + 1
 
     def objective(self) -> Objective:
         """The inner loop, which trains phi at the rate that the outer one has learnt."""
         inner = inner_part(self.parameters, self.settings)
         return Objective(inner, self._losses, rate_factor=float(self.parameters[LOG_RATE].exp()))
 
-    def gradients(self, query: Cases, generator: torch.Generator) -> Tensors:
+    def gradients(self, query: Cases) -> Tensors:
         """For the outer step, as means over `query`."""
         outer = outer_part(self.parameters, self.settings)
         adapted = inner_part(self.parameters, self.settings) if self.settings.meta.enabled else {}
@@ -59,24 +56,23 @@ class SiteLoss:
             return {}
         for tensor in outer.values():
             tensor.requires_grad_()
-        losses = self._query_losses(query, generator)
-        return snapshot(outer_gradients(losses, self.received, adapted, outer))
+        return snapshot(outer_gradients(self._query_losses(query), self.received, adapted, outer))
 
-    def _query_losses(self, query: Cases, generator: torch.Generator) -> Iterator[Tensor]:
+    def _query_losses(self, query: Cases) -> Iterator[Tensor]:
         for frozen, targets in query.batches(self.settings.train.batch_size):
             if self.settings.meta.enabled:
-                loss = self._losses({}, Batch(frozen, targets, 0, generator))["loss"]
+                loss = self._losses({}, Batch(frozen, targets, 0))["loss"]
             else:
                 loss = self._route(frozen)[1]
             yield loss * len(targets) / len(query)
 
     def _losses(self, inner: Tensors, batch: Batch[Frozen]) -> Tensors:
         parameters, modulation = self.parameters | inner, self.settings.modulation
-        frozen, targets, _, generator = batch
+        frozen, targets, _ = batch
         weights, domain = self._route(frozen)
         blocks = self.backbone.shape.top_blocks
         deltas, distance = modulate(parameters, frozen, weights, blocks)
-        deltas = drop_paths(deltas, frozen, modulation.drop_path, generator)
+        deltas = drop_paths(deltas, frozen, modulation.drop_path, self.generator)
         readout = section("readout", parameters)
         trained = partial(self.readout.logits, readout, self.backbone, frozen, deltas)
 

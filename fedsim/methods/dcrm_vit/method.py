@@ -7,6 +7,7 @@ schedules each stage takes the model over from the stage before, with a new doma
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from fedsim.methods.base import (
     Prediction,
     Predictor,
     Returns,
-    RoundResult,
     Turn,
     check_weights,
     grid_tensors,
@@ -34,8 +34,8 @@ from fedsim.methods.dcrm_vit.meta import LOG_RATE, DcrmSettings, inner_part, out
 from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.statistics.moments import check_moments, from_reply
-from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
-from fedsim.training.loop import Span
+from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
+from fedsim.training.loop import Lesson, RoundResult, Span, fit
 from fedsim.training.optimiser import cosine_decay
 from fedsim.training.routing import solve_router
 
@@ -64,38 +64,15 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
             section("model", earlier[-1].tensors) if earlier else {}, self._new(turn.scope)
         )
 
-    def train(
-        self,
-        turn: Turn,
-        backbone: Backbone,
-        cases: Cases,
-        validation: Cases,
-        received: Tensors,
-        state: Tensors,
-    ) -> RoundResult:
-        owners = self._router.owners(turn.scope.groups)
-        loss = SiteLoss(
-            backbone,
-            self.settings,
-            self._router,
-            self._readout,
-            self._readout.loss(cases),
-            parameters=moved(snapshot(received), backbone.device),
-            received=moved(received, backbone.device),
-            places=turn.places,
-            domain=int(owners[turn.scope.sites.index(turn.site)]),
-            domains=int(owners.max()) + 1,
-        )
-        objective, (support, query) = loss.objective(), self._episode(turn, cases)
-        generator = self.generator(turn.site, turn.stage, turn.round)
-        adapted, figures, state = self.fit(
-            objective, turn, backbone, support, validation, state, generator
-        )
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        loss = SiteLoss(self.settings, self._router, self._readout, turn, lesson)
+        objective, (support, query) = loss.objective(), self._episode(turn, lesson.cases)
+        adapted, figures, state = fit(objective, replace(lesson, cases=support))
         figures["inner_rate"] = objective.rate_factor * self.settings.train.learning_rate
-        reply = prefixed("adapted", adapted)
-        reply |= prefixed("gradient", loss.gradients(query, generator))
+        reply = prefixed("adapted", adapted) | prefixed("gradient", loss.gradients(query))
         if turn.round == 1:
-            reply |= prefixed("router", self._router.measure(cases, self.settings.train.batch_size))
+            styles = self._router.measure(lesson.cases, self.settings.train.batch_size)
+            reply |= prefixed("router", styles)
         return RoundResult(reply, figures, state)
 
     def reply_shapes(self, turn: Turn) -> Shapes:

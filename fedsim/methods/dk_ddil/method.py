@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedsim.adapters.expert import expert_deltas, mixer
-from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.methods.base import (
     Candidate,
@@ -16,7 +15,6 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
-    RoundResult,
     Turn,
     grid_tensors,
     label_space,
@@ -25,8 +23,9 @@ from fedsim.methods.base import (
 from fedsim.methods.dk_ddil.fused import FusedMethod
 from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterLoss
 from fedsim.statistics.moments import Moments
-from fedsim.statistics.prototypes import Memory, check_prototypes, cosine
+from fedsim.statistics.prototypes import check_prototypes, cosine
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, snapshot
+from fedsim.training.loop import Lesson, RoundResult, fit
 
 AdaptedT = TypeVar("AdaptedT", bound=AdaptedSettings)
 
@@ -58,21 +57,9 @@ class AdaptedMethod(FusedMethod[AdaptedT]):
             "memory.labels": torch.tensor(labels, dtype=torch.long),
         }
 
-    def train(
-        self,
-        turn: Turn,
-        backbone: Backbone,
-        cases: Cases,
-        validation: Cases,
-        received: Tensors,
-        state: Tensors,
-    ) -> RoundResult:
-        memory = Memory(**section("memory", received))
-        adapter = section("adapter", received)
-        loss = AdapterLoss(backbone, self.settings, cases, adapter, memory, state)
-        adapter, figures, state = self.fit(
-            loss.objective(), turn, backbone, cases, validation, state
-        )
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        loss = AdapterLoss(self.settings, lesson)
+        adapter, figures, state = fit(loss.objective(), lesson)
         reply = prefixed("adapter", adapter)
         if self.is_last(turn):
             reply |= snapshot(self.describe_features(loss.moments_under(adapter)))

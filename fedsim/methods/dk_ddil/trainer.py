@@ -7,14 +7,14 @@ from torch.nn.functional import cross_entropy, normalize
 from fedsim.adapters.expert import expert_deltas
 from fedsim.adapters.rank_masked import sparsity_loss
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone.vit import Frozen
 from fedsim.methods.dk_ddil.fused import FusedSettings
 from fedsim.statistics.moments import Moments, measure, pool
 from fedsim.statistics.prototypes import Memory, PrototypeMeter, cosine
 from fedsim.tasks.classification.readout import class_weights
-from fedsim.tensors import Tensors, moved, snapshot
+from fedsim.tensors import Tensors, moved, section, snapshot
 from fedsim.training.contrast import ContrastSettings, contrast_loss, contrast_terms
-from fedsim.training.loop import Objective
+from fedsim.training.loop import Lesson, Objective
 from fedsim.training.optimiser import Batch
 
 
@@ -25,23 +25,13 @@ class AdaptedSettings(FusedSettings):
 class AdapterLoss:
     """For one round. Besides the adapter it trains a classifier, which stays at the site."""
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        settings: AdaptedSettings,
-        cases: Cases,
-        adapter: Tensors,
-        memory: Memory,
-        state: Tensors,
-    ) -> None:
-        """Every class from 0 to the largest label must be among `cases`. `state` may be empty."""
-        device = backbone.device
-        self._backbone, self._settings, self._cases = backbone, settings, cases
-        self._memory = Memory(*(tensor.to(device) for tensor in memory))
+    def __init__(self, settings: AdaptedSettings, lesson: Lesson) -> None:
+        """Every class from 0 to the largest label must be among the lesson's cases."""
+        self._backbone, self._settings, self._cases = lesson.backbone, settings, lesson.cases
+        device, start, state = lesson.backbone.device, lesson.start(), lesson.state
+        self._adapter, self._memory = section("adapter", start), Memory(**section("memory", start))
         balance = settings.train.balance_classes
-        self._weights = class_weights(cases.labels, balance=balance).to(device)
-
-        self._adapter = moved(snapshot(adapter), device)
+        self._weights = class_weights(lesson.cases.labels, balance=balance).to(device)
         if state:
             self._prototypes = state["prototypes"].to(device)
             self._classifier = state["classifier"].to(device, copy=True)

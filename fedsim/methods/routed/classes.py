@@ -16,7 +16,6 @@ from typing import Any, ClassVar
 import torch
 
 from fedsim.adapters.expert import mixer
-from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.heads.shared import ADAPTED, FROZEN, Head, HeadSettings
@@ -26,7 +25,6 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
-    RoundResult,
     Turn,
     moments_by_class,
     moments_by_site,
@@ -39,6 +37,7 @@ from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered
 from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
 from fedsim.training.contrast import ContrastSettings
+from fedsim.training.loop import Lesson, RoundResult
 from fedsim.training.routing import solve_router
 
 
@@ -66,19 +65,11 @@ class Routed(AdaptedMethod[RoutedSettings]):
         reads_final = self.settings.head.enabled or self.settings.synthesiser.enabled
         return None if reads_final else self._router.block
 
-    def train(
-        self,
-        turn: Turn,
-        backbone: Backbone,
-        cases: Cases,
-        validation: Cases,
-        received: Tensors,
-        state: Tensors,
-    ) -> RoundResult:
-        result = super().train(turn, backbone, cases, validation, received, state)
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        result = super().teach(turn, lesson)
         if not self.is_last(turn):
             return result
-        size = self.settings.train.batch_size
+        cases, size = lesson.cases, self.settings.train.batch_size
         result.reply.update(prefixed("router", self._router.measure(cases, size)))
         if self.settings.head.enabled:
             moments = self._head.measure_frozen(cases, len(turn.classes), size)

@@ -24,7 +24,6 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
-    RoundResult,
     Turn,
     check_weights,
     label_space,
@@ -35,8 +34,8 @@ from fedsim.methods.dk_ddil.fused import FusedMethod, FusedSettings
 from fedsim.protocol import BackboneShape
 from fedsim.statistics.moments import check_moments
 from fedsim.tasks.segmentation.readout import MaskReadout, with_background
-from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, shapes_of, snapshot
-from fedsim.training.loop import Objective
+from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, shapes_of
+from fedsim.training.loop import Lesson, Objective, RoundResult, fit
 from fedsim.training.optimiser import Batch
 from fedsim.training.routing import solve_router
 
@@ -66,17 +65,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         decoder = section("decoder", returned) or self._first_decoder(turn, donors)
         return super().send(turn, others + donors, returned) | prefixed("decoder", decoder)
 
-    def train(
-        self,
-        turn: Turn,
-        backbone: Backbone,
-        cases: Cases,
-        validation: Cases,
-        received: Tensors,
-        state: Tensors,
-    ) -> RoundResult:
-        settings, trained = self.settings, moved(snapshot(received), backbone.device)
-        loss, size = self._readout.loss(cases), settings.train.batch_size
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        settings, backbone, trained = self.settings, lesson.backbone, lesson.start()
+        loss, size = self._readout.loss(lesson.cases), settings.train.batch_size
 
         def logits(tensors: Tensors, frozen: Frozen) -> Tensor:
             deltas = expert_deltas(section("adapter", tensors), settings.adapter, frozen)
@@ -92,10 +83,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             total = sum(len(masks) * loss(logits(trained, each), masks) for each, masks in batches)
             return float(total) / len(held)
 
-        objective = Objective(trained, losses, validation_loss)
-        result = self.fit(objective, turn, backbone, cases, validation, state)
+        result = fit(Objective(trained, losses, validation_loss), lesson)
         if self.is_last(turn):
-            result.reply.update(prefixed("router", self._router.measure(cases, size)))
+            result.reply.update(prefixed("router", self._router.measure(lesson.cases, size)))
         return result
 
     def reply_shapes(self, turn: Turn) -> Shapes:

@@ -8,9 +8,8 @@ from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_ada
 from fedsim.backbone import vit as backbone_module
 from fedsim.backbone.blocks import BlockDelta, has_shortcut
 from fedsim.methods.dk_ddil.trainer import AdapterLoss
-from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import section
-from tests.fedsim.teaching import everything, first_turn, make_cases, make_method
+from tests.fedsim.teaching import everything, make_cases, make_lesson, make_method
 
 
 @pytest.mark.parametrize("sequences", [1, 2])
@@ -51,11 +50,10 @@ def test_a_block_that_normalises_its_keys_runs_whole(backbone):
 
 def test_an_untrained_adapter_takes_its_prototypes_from_the_cache(backbone, monkeypatch):
     method, cases = make_method(backbone), make_cases(backbone, 0, [0, 1] * 3)
-    sent = method.send(first_turn(1), [], {})
-    adapter, memory = section("adapter", sent), Memory(**section("memory", sent))
-    deltas = adapter_deltas(adapter, method.settings.adapter)
+    lesson = make_lesson(backbone, method, cases)
+    deltas = adapter_deltas(section("adapter", lesson.received), method.settings.adapter)
     unit = torch.nn.functional.normalize(backbone.top(everything(cases).tokens, deltas))
     monkeypatch.delattr(type(backbone), "top")
-    loss = AdapterLoss(backbone, method.settings, cases, adapter, memory, {})
+    loss = AdapterLoss(method.settings, lesson)
     expected = torch.stack([unit[0::2].mean(0), unit[1::2].mean(0)])
     assert_close(loss.state()["prototypes"], expected)

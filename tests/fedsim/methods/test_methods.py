@@ -15,10 +15,17 @@ from fedsim.methods.dk_ddil.trainer import AdapterLoss
 from fedsim.methods.registry import METHODS
 from fedsim.statistics.discriminant import discriminant_logits, solve_discriminant
 from fedsim.statistics.moments import measure
-from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import section, snapshot, to_bytes
 from fedsim.training.optimiser import Batch
-from tests.fedsim.teaching import everything, first_turn, make_cases, make_method, predict, teach
+from tests.fedsim.teaching import (
+    everything,
+    first_turn,
+    make_cases,
+    make_lesson,
+    make_method,
+    predict,
+    teach,
+)
 from tests.helpers import SIDE
 
 every_method = pytest.mark.parametrize("name", METHODS)
@@ -154,12 +161,11 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
 @pytest.mark.parametrize(("balance", "weight"), [(True, 2.0), (False, 1.0)])
 def test_the_objective_is_the_sum_of_its_terms(backbone, monkeypatch, balance, weight):
     method = make_method(backbone, "dk-ddil", **{"train.balance_classes": balance})
-    sent, cases = method.send(first_turn(1), [], {}), make_cases(backbone, 0, [0, 0, 0, 1])
-    parts = section("adapter", sent), Memory(**section("memory", sent))
-    loss = AdapterLoss(backbone, method.settings, cases, *parts, {})
+    cases = make_cases(backbone, 0, [0, 0, 0, 1])
+    loss = AdapterLoss(method.settings, make_lesson(backbone, method, cases))
     objective, prototypes = loss.objective(), loss.state()["prototypes"]
     monkeypatch.setattr(backbone, "top", lambda *_: prototypes[:1])
-    batch = Batch(cases.load([0]), torch.tensor([1]), 0.5, torch.Generator())
+    batch = Batch(cases.load([0]), torch.tensor([1]), 0.5)
     terms = {k: v.item() for k, v in objective.losses(objective.parameters, batch).items()}
     between = float(cosine_similarity(*prototypes, dim=0))
     entropy = -math.log(math.exp(16 * between) / (math.exp(16) + math.exp(16 * between)))

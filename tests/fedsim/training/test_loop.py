@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from fedsim.methods.dk_ddil.trainer import AdapterLoss
 from fedsim.settings.sections import TrainSettings
-from fedsim.training.loop import Objective, fit
+from fedsim.training.loop import Lesson, Objective, fit
 from tests.fedsim.teaching import first_turn, make_cases, make_method, through_bytes
 
 SETTINGS = TrainSettings(batch_size=4, learning_rate=0.1, weight_decay=0.5, clip_norm=0.7)
@@ -31,9 +31,12 @@ def run(backbone):
     cases = make_cases(backbone, 0, [0, 1, 0, 1])
 
     def run(objective, passes, state=None, held_out=4):
-        validation, generator = cases.subset(torch.arange(held_out)), torch.Generator()
-        options = {"passes": passes, "settings": SETTINGS, "state": through_bytes(state or {})}
-        return fit(objective, backbone, cases, validation, generator=generator, **options)
+        validation, state = cases.subset(torch.arange(held_out)), through_bytes(state or {})
+        last = passes[-1] == THIRDS[-1]
+        lesson = Lesson(
+            backbone, cases, validation, {}, state, SETTINGS, passes, last, torch.Generator()
+        )
+        return fit(objective, lesson)
 
     return run
 
@@ -50,8 +53,8 @@ def test_rounds_through_the_disk_are_torchs_own_adamw_under_a_cosine(run):
         torch.nn.utils.clip_grad_norm_(theirs.values(), 0.7)
         adam.step()
         schedule.step()
-        ours, best, figures, state = run(Objective(ours, squares, rate_factor=2), [span], state)
-        assert_close([ours, best], [theirs, theirs])
+        ours, figures, state = run(Objective(ours, squares, rate_factor=2), [span], state)
+        assert_close(ours, theirs)
         assert figures == pytest.approx({"loss": loss.item()})
 
 
@@ -62,10 +65,10 @@ def test_the_best_checkpoint_outlasts_its_round(run, losses, held_out, kept):
     parameters, state, history = start(), {}, []
     for span, loss in zip(THIRDS, losses, strict=True):
         objective = Objective(parameters, squares, lambda _, loss=loss: loss, unsent=("rows",))
-        latest, best, figures, state = run(objective, [span], state, held_out)
-        history.append(latest)
+        reply, figures, state = run(objective, [span], state, held_out)
+        history.append({"weight": parameters["weight"].detach().clone()})
+        assert_close(reply, history[kept if span == THIRDS[-1] else -1])
         assert figures.get("validation_loss") == (loss if held_out else None)
-    assert_close(best, {"weight": history[kept]["weight"]})
     moments = [f"optimiser.{n}.{m}" for n in parameters for m in ("step", "exp_avg", "exp_avg_sq")]
     assert state.keys() == {"best.weight", "best_loss", *moments}  # As unfinished runs hold them.
 
