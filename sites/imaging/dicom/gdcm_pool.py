@@ -37,20 +37,20 @@ class _Worker:
         from loky import ProcessPoolExecutor
 
         self._log = tempfile.NamedTemporaryFile(buffering=0, delete=False)  # noqa: SIM115
-        lifeline, self._held = multiprocessing.Pipe(duplex=False)
-        with _fit_to_start():
+        # Nothing is sent along it: each side only learns that the other has ended.
+        self._lifeline, lifeline = multiprocessing.Pipe()
+        with lifeline, _fit_to_start():
             self._pool = ProcessPoolExecutor(
                 1, initializer=_prepare, initargs=(self._log.name, lifeline)
             )
             # Not `atexit`, which a process of `multiprocessing` skips, to wait for its children.
             self.stop = Finalize(None, self._stop, exitpriority=20)
-            self.is_alive()  # The first task starts the process.
+            self._pool.submit(int)  # The first task starts the process.
 
-    def is_alive(self) -> bool:
-        with suppress(BrokenExecutor):
-            return bool(self._pool.submit(int))
-        self.stop()
-        return False
+    def has_ended(self) -> bool:
+        with suppress(OSError):
+            return self._lifeline.poll()
+        return True
 
     def decode(self, frame: bytes, syntax: str, layout: Sequence[int]) -> bytes:
         try:
@@ -73,7 +73,8 @@ class _Worker:
     def _stop(self) -> None:
         self._pool.shutdown(kill_workers=True)
         self._log.close()
-        Path(self._log.name).unlink(missing_ok=True)
+        with suppress(OSError):
+            Path(self._log.name).unlink()
 
 
 # By process, as a fork cannot use its parent's. No two threads pop the same worker from a list.
@@ -87,8 +88,8 @@ def decode_with_gdcm(frame: bytes, syntax: str, layout: Sequence[int]) -> bytes:
     """
     idle = _idle[os.getpid()]
     try:
-        while not (worker := idle.pop()).is_alive():
-            pass
+        while (worker := idle.pop()).has_ended():
+            worker.stop()
     except IndexError:
         worker = _Worker()
     try:
