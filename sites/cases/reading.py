@@ -12,7 +12,7 @@ from sites.imaging import Scan, read_scan
 from sites.imaging.formats import detect_format, scan_files
 from sites.imaging.guard import absent, reading
 from sites.imaging.opening import read_series
-from sites.imaging.pictures.plain import read_picture
+from sites.imaging.pictures import read_picture
 from sites.imaging.scan import Unfit
 from sites.imaging.volumes import as_picture, is_flat
 

@@ -21,7 +21,7 @@ from sites.imaging.dicom.scans import read_dicom
 from sites.imaging.formats import DICOM_SUFFIXES, GZIP, detect_format, folder_files
 from sites.imaging.guard import reading
 from sites.imaging.nifti import read_nifti
-from sites.imaging.pictures.plain import read_picture
+from sites.imaging.pictures import read_picture
 from sites.imaging.scan import Scan
 
 if TYPE_CHECKING:

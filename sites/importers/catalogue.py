@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.text import known_encoding
-from sites.importers import one_site
+from sites.importers import cutting
 from sites.importers.download import Download
 from sites.importers.plan import Plan
 from sites.importers.public import breast, cardiac, cyst_x, fetal, office_home, skin
@@ -57,7 +57,7 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
         raise InputError(f"--encoding: {error}.") from None
     cut = options.by_column, options.by_tag, options.cut_dates, options.deal
     if name == "site":
-        return one_site.read(source, *cut, options.encoding)
+        return cutting.read(source, *cut, options.encoding)
     if cut != (None, None, [], None):
         raise InputError(
             f"--by-column, --by-tag, --cut-date and --deal are not for {name}. Import it without "

@@ -13,9 +13,8 @@ from fedsim.errors import InputError, first_few
 from sites.imaging.dicom import values as display
 from sites.imaging.dicom.decoding import decode
 from sites.imaging.dicom.files import open_whole
+from sites.imaging.dicom.geometry import Plane, Stack, is_one_place, place_of, read_planes, stack
 from sites.imaging.dicom.headers import summarise
-from sites.imaging.dicom.planes import Plane, read_planes
-from sites.imaging.dicom.stacking import Stack, is_one_place, place_of, stack
 from sites.imaging.guard import reading
 from sites.imaging.limits import check_size, make_room
 from sites.imaging.scan import Scan, Unfit

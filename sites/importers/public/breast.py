@@ -64,12 +64,11 @@ def bus_bra(download: Download) -> Plan:
         device = row["device"].partition("@")[0].strip()
         if not (row["pathology"] and device):
             plan.left_out["without a pathology or a device"] += 1
-        elif image := images.get(name):
-            mask = masks.get(f"mask_{name.removeprefix('bus_')}")
-            extras = pick(row, histology="histology", birads="birads", side="side")
-            plan.add(device, Entry(image, row["pathology"], row["case"], mask, extras=extras))
         else:
-            plan.not_found.append(row["id"])
+            image, mask = images.get(name), masks.get(f"mask_{name.removeprefix('bus_')}")
+            extras = pick(row, histology="histology", birads="birads", side="side")
+            entry = Entry(image, row["pathology"], row["case"], mask, extras=extras, name=row["id"])
+            plan.add(device, entry)
     plan.put_largest_first()
     return plan
 
@@ -85,11 +84,11 @@ def bus_uclm(download: Download) -> Plan:
         name = stem(row["image"])
         if not row["label"]:
             plan.left_out["without a label"] += 1
-        elif image := images.get(name):
+        else:
+            image, mask = images.get(name), masks.get(name)
             flags = pick(row, calliper_marks="marks", doppler="doppler", combined="combined")
             extras = {flag: _ANSWERS.get(cell[:1].lower(), cell) for flag, cell in flags.items()}
             patient = name.partition("_")[0].upper()
-            plan.add(_UCLM, Entry(image, row["label"], patient, masks.get(name), extras=extras))
-        else:
-            plan.not_found.append(row["image"])
+            entry = Entry(image, row["label"], patient, mask, extras=extras, name=row["image"])
+            plan.add(_UCLM, entry)
     return plan

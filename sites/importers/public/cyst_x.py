@@ -35,10 +35,9 @@ def read(download: Download, sequence: str = "t1") -> Plan:
             plan.left_out["without a risk class"] += 1
         elif not centre:
             plan.left_out["whose id names no known centre"] += 1
-        elif image := images.get(stem(name)):
-            plan.add(centre, Entry(image, label, stem(name), masks.get(stem(name))))
         else:
-            plan.not_found.append(name)
+            key = stem(name)
+            plan.add(centre, Entry(images.get(key), label, key, masks.get(key), name=name))
     return plan
 
 

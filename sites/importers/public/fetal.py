@@ -37,14 +37,12 @@ def fetal_planes(download: Download) -> Plan:
     for row in download.rows(table, "image_name", "patient_num", "plane", "us_machine"):
         if not (row["plane"] and row["us_machine"]):
             plan.left_out["without a plane or a scanner"] += 1
-        elif image := images.get(stem(row["image_name"])):
+        else:
+            name, patient = row["image_name"], row["patient_num"]
             extras = pick(row, brain_plane="brain_plane", operator="operator")
             extras["published_split"] = _SPLITS.get(row.get("train", ""), "")
-            plan.add(
-                row["us_machine"], Entry(image, row["plane"], row["patient_num"], extras=extras)
-            )
-        else:
-            plan.not_found.append(row["image_name"])
+            entry = Entry(images.get(stem(name)), row["plane"], patient, extras=extras, name=name)
+            plan.add(row["us_machine"], entry)
     plan.put_largest_first()
     return plan
 
@@ -71,10 +69,9 @@ def _by_anatomy(download: Download, frames: Frames) -> Plan:
             plan.left_out["with several body parts" if parts else "with no body part"] += 1
         elif not pose:
             plan.left_out["without a pose"] += 1
-        elif image := images.get(f"{stream}/{stem(name)}"):
-            plan.add(pose, Entry(image, min(parts), stream))
         else:
-            plan.not_found.append(f"{stream}/{name}")
+            image = images.get(f"{stream}/{stem(name)}")
+            plan.add(pose, Entry(image, min(parts), stream, name=f"{stream}/{name}"))
     return plan
 
 
@@ -85,10 +82,9 @@ def _by_pose(download: Download, frames: Frames) -> Plan:
     for (stream, name), (pose, _) in frames.items():
         if not pose:
             plan.left_out["without a pose"] += 1
-        elif image := images.get(f"{stream}/{stem(name)}"):
-            plan.add(_PHANTOM, Entry(image, pose, stream))
         else:
-            plan.not_found.append(f"{stream}/{name}")
+            image = images.get(f"{stream}/{stem(name)}")
+            plan.add(_PHANTOM, Entry(image, pose, stream, name=f"{stream}/{name}"))
     return plan
 
 

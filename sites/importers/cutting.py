@@ -1,11 +1,22 @@
 """Any one site, cut into several by a column, a DICOM tag, dates or chance."""
 
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError, first_few
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.fingerprints import derive_seed
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import Columns, SiteSpec, federation_file, read_federation
+from sites.catalogue.federation import (
+    FILE_NAME,
+    Columns,
+    SiteSpec,
+    federation_file,
+    read_federation,
+)
 from sites.catalogue.files import TABLE_NAMES, is_clutter
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.cases import list_table
@@ -13,14 +24,18 @@ from sites.catalogue.tables.choice import choose_table
 from sites.catalogue.tables.columns import Table, places_of
 from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row
-from sites.catalogue.values.labels import tidy_label
+from sites.catalogue.values.dates import DATE_ADVICE, parse_date
+from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
 from sites.errors import DataError
-from sites.imaging.dicom.headers import read_header
-from sites.importers import cuts
+from sites.imaging.dicom.headers import read_header, read_tag
+from sites.imaging.formats import scan_files
 from sites.importers.plan import Entry, Plan, convention
 
 _MOST_SITES = 200
 _LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM image"}
+
+Cut = Callable[[Case], str]
+"""Gives the name of a case's new site, or '' for none."""
 
 
 def read(
@@ -53,16 +68,16 @@ def read(
     cases = _present_cases(spec, plan)
     table, rows = _rows_of(cases, spec)
     if column:
-        value, cut = f"a value in the column {column}", cuts.by_column(column, spec, table, rows)
+        value, cut = f"a value in the column {column}", _by_column(column, spec, table, rows)
     elif tag:
-        value, cut = f"the DICOM tag {tag}", cuts.by_tag(tag, spec)
+        value, cut = f"the DICOM tag {tag}", _by_tag(tag, spec)
     elif deal:
-        value, (parts, cut) = "a patient", cuts.by_chance(deal, spec, cases)
+        value, (parts, cut) = "a patient", _by_chance(deal, spec, cases)
         plan.sites = {part: [] for part in parts}
         plan.order_note = convention("the sites are artificial, dealt at random by patient")
         plan.hospital = None  # No patient is at two, and each site can stratify its own split.
     else:
-        value, (periods, cut) = "a date", cuts.by_date(cut_dates, spec, rows)
+        value, (periods, cut) = "a date", _by_date(cut_dates, spec, rows)
         plan.sites = {period: [] for period in periods}
     spellings: dict[str, str] = {}
     further = _further_columns(table)
@@ -199,3 +214,67 @@ def _order(plan: Plan, *, certain: bool) -> None:
         plan.order_note = "The order is a chronology: it follows each site's earliest date."
     else:
         plan.order_note = convention("dates do not settle it, so the largest site comes first")
+
+
+def _by_column(name: str, spec: SiteSpec, table: Table | None, rows: Mapping[str, Row]) -> Cut:
+    if not table:
+        raise InputError(f"{spec.path} has no table, so it has no column '{name}'. Add one.")
+    places = places_of(name, table.header)
+    if not places:
+        hint = suggest(name, filter(None, table.header))
+        raise InputError(f"{table.path} has no column '{name}'. {hint}")
+    if len(places) > 1:
+        raise InputError(f"{table.path} has several columns '{name}'. Rename all but one.")
+
+    def cut(case: Case) -> str:
+        cell = rows[case.file].cells[places[0]]
+        return "" if is_blank(cell) else plain_number(cell)
+
+    return cut
+
+
+def _by_tag(keyword: str, spec: SiteSpec) -> Cut:
+    def cut(case: Case) -> str:
+        files = [spec.path / part for part in case.parts] or scan_files(spec.path / case.file)
+        image = next(filter(read_header, files), None)
+        return read_tag(image, keyword) if image else ""
+
+    return cut
+
+
+def _by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, Row]) -> tuple[list[str], Cut]:
+    """With the periods' names, earliest first. A cut date is the first day of the later one."""
+    starts = sorted(set(map(_cut_date, texts)))
+    periods = [f"{start} to before {end}" for start, end in pairwise(starts)]
+    periods = [f"before {starts[0]}", *periods, f"from {starts[-1]}"]
+
+    def cut(case: Case) -> str:
+        row = rows.get(case.file)
+        if row and len({bisect_right(starts, day) for day in row.days}) > 1:
+            raise InputError(
+                f"The date '{row.typed_date}' of {case.file} could be on either side of a cut, "
+                'since day and month cannot be told apart. Put date_order = "dmy" or "mdy" under '
+                f"[sites.{spec.name}] in {spec.path.parent / FILE_NAME}."
+            )
+        return periods[bisect_right(starts, case.acquired)] if case.acquired else ""
+
+    return periods, cut
+
+
+def _by_chance(sites: int, spec: SiteSpec, cases: Sequence[Case]) -> tuple[list[str], Cut]:
+    """With the sites' names. They get patients in turn, in an order that is random but fixed."""
+    patients = sorted({case.patient for case in cases}, key=lambda name: derive_seed(0, name))
+    if len(patients) < sites:
+        raise InputError(
+            f"{spec.path} has only {len(patients)} patients for {sites} sites. Lower --deal."
+        )
+    parts = [f"part-{number}" for number in range(1, sites + 1)]
+    homes = {patient: parts[index % sites] for index, patient in enumerate(patients)}
+    return parts, lambda case: homes[case.patient]
+
+
+def _cut_date(text: str) -> date:
+    try:
+        return parse_date(text)
+    except ValueError as error:
+        raise InputError(f"--cut-date: {error}. {DATE_ADVICE}") from None

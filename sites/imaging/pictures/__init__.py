@@ -1,1 +1,0 @@
-"""PNG, JPEG, TIFF and the like."""
