@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -81,7 +82,7 @@ class Export:
     manifest: ModelManifest
     tensors: Tensors
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         return resolve_settings(self.manifest.settings | self.manifest.preprocessing)
 
@@ -115,15 +116,15 @@ class Export:
             raise _damaged(folder, f"{TENSORS} is not the file that was exported")
         record = _with_trusted_method(record, folder)
         try:
-            manifest = ModelManifest.model_validate(record)
-            resolve_settings(manifest.settings | manifest.preprocessing)
+            export = cls(ModelManifest.model_validate(record), from_bytes(content))
+            _ = export.settings  # Raises if this version cannot use them.
         except (ValidationError, InputError) as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(
                 f"The model in {folder} was made by fedsim {record.get('version')}, and this "
                 f"version cannot use it ({cause}). Upgrade fedsim."
             ) from error
-        return cls(manifest, from_bytes(content))
+        return export
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
