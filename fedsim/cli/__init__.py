@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Context, Exit, Option
 
 import fedsim
-from fedsim.cli import data, deploy, importing, models, results, site, training
+from fedsim.cli import data, deploy, models, results, site, training
 from fedsim.cli.program import Commands, group, run_to_exit
 
 _RUNS: Commands = {"delete": results.delete}
@@ -30,7 +30,7 @@ _COMMANDS: Commands = {
     "check": data.check,
     "split": data.split,
     "cache": data.cache,
-    "import": importing.import_dataset,
+    "import": data.import_dataset,
     "export": models.export,
     "predict": models.predict,
     "zero-shot": models.zero_shot,
