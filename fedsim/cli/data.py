@@ -1,7 +1,5 @@
 """The commands about a federation's data and its cache, before or apart from any run."""
 
-import shutil
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +10,6 @@ from fedsim.cli.options import (
     set_option,
     settings_in,
 )
-from fedsim.errors import InputError
-
-_REPLACEABLE = {"features": "Features of images", "demos": "Demo data"}
-_PARTS = _REPLACEABLE | {
-    "runs": "Case lists and training state",
-    "splits": "Each patient's split",
-    "scores": "Scores for each case",
-}
 
 
 def check(
@@ -96,23 +86,11 @@ def cache(
     ] = False,
 ) -> None:
     """Show or erase the cache, which holds data derived from patients' images."""
-    from sites.cache.folder import cache_folder, files_in, limit, unused
+    from sites.cache.folder import PARTS, REPLACEABLE, limit, measure_and_erase
 
-    most = limit()
-    if given and not given.expanduser().is_dir():
-        raise InputError(f"{given} is not a folder. Give the one that runs were given as --cache.")
-    folder = cache_folder(given)
-    if not (folder / "CACHEDIR.TAG").exists():
-        raise InputError(
-            f"{folder} held other files before fedsim used it, or is no cache, so nothing in it "
-            f"is touched. A cache's own sub-folders are {', '.join(_PARTS)}: erase them by hand."
-        )
-    erased = _PARTS if everything else _REPLACEABLE if clear else {}
-    with unused(folder) if erased else nullcontext():
-        sizes = {part: sum(f.st_size for f in files_in(folder / part).values()) for part in _PARTS}
-        for part in erased:
-            _erase(folder / part)
-    kept = {part: title for part, title in _PARTS.items() if part not in erased}
+    most, erased = limit(), PARTS if everything else REPLACEABLE if clear else {}
+    folder, sizes = measure_and_erase(given, erased)
+    kept = {part: title for part, title in PARTS.items() if part not in erased}
     for heading, parts in (("Erased from", erased), ("Kept in" if erased else "In", kept)):
         if parts:
             print(f"{heading} {folder}:")
@@ -122,16 +100,6 @@ def cache(
         print(f"Features are kept under {most / 1e9:g} GB. FEDSIM_CACHE_GB sets that.")
     elif kept:
         print("Those are patient data that cannot be made again. --erase-patient-data erases them.")
-
-
-def _erase(folder: Path) -> None:
-    try:
-        if folder.exists():
-            shutil.rmtree(folder)
-    except OSError as error:
-        raise InputError(
-            f"Cannot erase all of {folder}: {error.strerror or error}. Erase the rest by hand."
-        ) from error
 
 
 def import_dataset(

@@ -76,31 +76,16 @@ def delete(
 ) -> None:
     """Remove a run for good: its model, its scores and all that the sites sent."""
     from fedsim.hosting.console import confirmed
-    from server.embedded import forget_run
-    from server.planning.options import Options
+    from server.runs import launch
     from server.store.workspace import Workspace
 
     store = Workspace(workspace or context.obj)
-    run = store.load(store.find(run_id))
-    if store.has_files_elsewhere(run.id):
-        raise InputError(
-            f"The files of run {run.id} are not in {store.folder}. Give --workspace the folder "
-            f"that has them; or, if they are lost, make the folder {store.run_folder(run.id)}."
-        )
-    options = Options.model_validate(run.options)
-    sites = ", ".join(site.name for site in run.sites) or "no site yet"
-    saved = run.settings.get("save_case_scores") and not options.deployment
-    question = f"Delete run {run.id} ({sites}){' and its saved case scores' if saved else ''}"
-    if not (yes or confirmed(f"{question} for good?")):
-        raise InputError(f"Run {run.id} was not deleted. Answer y, or give --yes.")
-    with store.claim(run.id):
-        forget_run(run.id, options.cache)  # First: a run left on record can be deleted again.
-        store.delete(run.id)
+    run = launch.delete(store, run_id, lambda question: yes or confirmed(question))
     print(
         f"Run {run.id} is deleted. Its exports are not. Nor are the features and splits in the "
         "sites' caches, which 'fedsim cache --erase-patient-data' erases."
     )
-    if options.superlink:
+    if run.options.get("superlink"):
         print("It ran on a SuperLink, so each site may still have its list of cases and scores.")
     if heirs := store.children(run.id):
         print(f"Runs that were made from it keep their own copy: {first_few(heirs, 20)}.")

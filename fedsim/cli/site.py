@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedsim.cli.options import DEVICE
-from fedsim.errors import InputError, suggest
 
 _Kit = Annotated[
     Path, Argument(metavar="KIT", help="The folder that the server's operator sent you.")
@@ -57,22 +56,11 @@ def ledger(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every value.")] = False,
 ) -> None:
     """Show everything that this site has sent."""
-    from fedsim.hosting.console import note, print_json
+    from fedsim.hosting.console import print_json
     from sites.client.kit import kit_folder
-    from sites.client.ledger import read
-    from sites.node.sent import print_ledger
+    from sites.node.sent import print_ledger, read_ledger
 
-    entries = []
-    for entry in read(kit_folder(kit)):
-        if isinstance(entry, int):
-            note(f"Line {entry} of the ledger is cut short or damaged.")
-        else:
-            entries.append(entry)
-    if run is not None and entries:
-        runs = list(dict.fromkeys(entry.run for entry in entries if entry.run))
-        if run not in runs:
-            raise InputError(f"The ledger has no run '{run}'. {suggest(run, runs) if runs else ''}")
-        entries = [entry for entry in entries if entry.run == run]
+    entries = read_ledger(kit_folder(kit), run)
     if as_json:
         print_json([entry.model_dump(mode="json") for entry in entries])
     else:

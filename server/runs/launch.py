@@ -18,6 +18,7 @@ from server.errors import DivergedError, can_resume
 from server.planning.options import Options
 from server.planning.schedules import Roster
 from server.progress import Listener
+from server.store.tables import Run
 from server.store.workspace import Workspace, new_run_id
 
 # They say how long to wait for a site, not what is learnt.
@@ -118,6 +119,27 @@ def discard_untrained(workspace: Workspace, run_id: str, inherited: int = 0) -> 
     workspace.delete(run_id)
     forget_run(run_id, Options.model_validate(run.options).cache)
     return True
+
+
+def delete(workspace: Workspace, run_id: str, confirmed: Callable[[str], bool]) -> Run:
+    """For good, if `confirmed` says yes to the question. Returns what was on record."""
+    run = workspace.load(workspace.find(run_id))
+    if workspace.has_files_elsewhere(run.id):
+        raise InputError(
+            f"The files of run {run.id} are not in {workspace.folder}. Give --workspace the "
+            "folder that has them; or, if they are lost, make the folder "
+            f"{workspace.run_folder(run.id)}."
+        )
+    options = Options.model_validate(run.options)
+    sites = ", ".join(site.name for site in run.sites) or "no site yet"
+    saved = run.settings.get("save_case_scores") and not options.deployment
+    question = f"Delete run {run.id} ({sites}){' and its saved case scores' if saved else ''}"
+    if not confirmed(f"{question} for good?"):
+        raise InputError(f"Run {run.id} was not deleted. Answer y, or give --yes.")
+    with workspace.claim(run.id):
+        forget_run(run.id, options.cache)  # First: a run left on record can be deleted again.
+        workspace.delete(run.id)
+    return run
 
 
 def moved(own: Options, now: Options) -> Options:

@@ -2,9 +2,10 @@
 
 import math
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import platformdirs
@@ -14,6 +15,13 @@ from fedsim.errors import InputError
 
 # The Cache Directory Tagging standard: backup tools pass such a folder by, and so does fedsim.
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
+REPLACEABLE = {"features": "Features of images", "demos": "Demo data"}
+PARTS = REPLACEABLE | {
+    "runs": "Case lists and training state",
+    "splits": "Each patient's split",
+    "scores": "Scores for each case",
+}
+"""A cache's own sub-folders, and what each holds."""
 _VARIABLE, _DEFAULT_GB = "FEDSIM_CACHE_GB", 20
 # Some file systems keep times to two seconds.
 _CLOCK_SLACK = 2
@@ -56,7 +64,7 @@ def in_use(cache: Path) -> Iterator[None]:
 
 
 @contextmanager
-def unused(cache: Path) -> Iterator[None]:
+def _unused(cache: Path) -> Iterator[None]:
     """Refuse if a run uses the cache, and make new ones wait. A killed run holds no lock."""
     with _gate(cache):
         for user in (cache / "locks").glob("*.user"):
@@ -84,6 +92,33 @@ def _gate(cache: Path) -> Iterator[None]:
         yield
 
 
+def measure_and_erase(given: Path | None, erased: Collection[str]) -> tuple[Path, dict[str, int]]:
+    """The cache's folder, and the bytes that each part held before those `erased` went."""
+    if given and not given.expanduser().is_dir():
+        raise InputError(f"{given} is not a folder. Give the one that runs were given as --cache.")
+    folder = cache_folder(given)
+    if not (folder / "CACHEDIR.TAG").exists():
+        raise InputError(
+            f"{folder} held other files before fedsim used it, or is no cache, so nothing in it "
+            f"is touched. A cache's own sub-folders are {', '.join(PARTS)}: erase them by hand."
+        )
+    with _unused(folder) if erased else nullcontext():
+        sizes = {part: sum(f.st_size for f in _files_in(folder / part).values()) for part in PARTS}
+        for part in erased:
+            _erase(folder / part)
+    return folder, sizes
+
+
+def _erase(folder: Path) -> None:
+    try:
+        if folder.exists():
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise InputError(
+            f"Cannot erase all of {folder}: {error.strerror or error}. Erase the rest by hand."
+        ) from error
+
+
 def limit() -> float:
     """In bytes."""
     text = os.environ.get(_VARIABLE) or str(_DEFAULT_GB)
@@ -93,7 +128,7 @@ def limit() -> float:
     raise InputError(f"{_VARIABLE} is '{text}'. Set it to a number of gigabytes, such as 20.")
 
 
-def files_in(folder: Path) -> dict[Path, os.stat_result]:
+def _files_in(folder: Path) -> dict[Path, os.stat_result]:
     found = {}
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
@@ -104,7 +139,7 @@ def files_in(folder: Path) -> dict[Path, os.stat_result]:
 
 def trim(folder: Path, most: float, spare_since: float) -> None:
     """Remove the files that were used longest ago, but none used since the time `spare_since`."""
-    files = files_in(folder)
+    files = _files_in(folder)
     excess = sum(facts.st_size for facts in files.values()) - most
     for path, facts in sorted(files.items(), key=lambda file: file[1].st_mtime):
         if excess <= 0 or facts.st_mtime >= spare_since - _CLOCK_SLACK:

@@ -1,11 +1,29 @@
 """What a site has sent, or would send, for a terminal."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rich.filesize import decimal
 
-from fedsim.hosting.console import new_table, plain_console, print_whole
-from sites.client.ledger import Entry
+from fedsim.errors import InputError, suggest
+from fedsim.hosting.console import new_table, note, plain_console, print_whole
+from sites.client.ledger import Entry, read
+
+
+def read_ledger(kit: Path, run: str | None) -> list[Entry]:
+    """Of one run, or else of all. Damaged lines are named on stderr."""
+    entries = []
+    for entry in read(kit):
+        if isinstance(entry, int):
+            note(f"Line {entry} of the ledger is cut short or damaged.")
+        else:
+            entries.append(entry)
+    if run is not None and entries:
+        runs = list(dict.fromkeys(entry.run for entry in entries if entry.run))
+        if run not in runs:
+            raise InputError(f"The ledger has no run '{run}'. {suggest(run, runs) if runs else ''}")
+        entries = [entry for entry in entries if entry.run == run]
+    return entries
 
 
 def print_ledger(entries: Sequence[Entry]) -> None:

@@ -1,0 +1,69 @@
+"""Fill the volumes of compose.yaml, from within its container. The paths are its mounts."""
+
+import shutil
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedsim.fingerprints import fingerprint
+from fedsim.io.files import write_atomically
+from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.sections import AbsenceSettings
+from server.deploy.setup.deployment import CONTROL_PORT, Deployment
+from server.deploy.setup.enrolment import create
+from server.deploy.setup.plan import Plan
+from server.planning.options import Options
+from server.store.workspace import Workspace
+
+SERVER, _SITES = Path("/server"), Path("/sites")
+
+
+def prepare(source: str) -> None:
+    """`source` is a plan's file or a demo's name. What was prepared for it before is kept."""
+    written = Path(source).read_text(encoding="utf-8") if source.endswith(".json") else None
+    stamp = SERVER / f"prepared-{fingerprint(written or source)[:16]}"
+    if stamp.exists():
+        return
+    for old in SERVER.glob("prepared-*"):
+        old.unlink()
+    plan = Plan.model_validate_json(written) if written else _generate(source)
+    _download(plan)
+    # The hospitals work one at a time, so each may have to wait for all the others.
+    patience = {"absence.deadline": AbsenceSettings().deadline * len(plan.specs)}
+    plan = plan.model_copy(update={"settings": patience | plan.settings})
+    kits = {site: _SITES / str(n) / "kit" for n, site in enumerate(plan.roster.sites, start=1)}
+    options = {"cache": "cache", "lock": "/turns/lock"}
+    # One person runs all these hospitals. Each key goes to a volume that only its own one mounts.
+    create(Deployment(SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options, with_keys=True)
+    write_atomically(stamp, datetime.now(UTC).isoformat().encode())
+
+
+def has_run(workspace: Workspace) -> bool:
+    """Whether a run was started since `prepare`."""
+    (stamp,) = SERVER.glob("prepared-*")
+    prepared = datetime.fromisoformat(stamp.read_text(encoding="ascii"))
+    return bool(workspace.run_ids()) and workspace.load(workspace.find(None)).created > prepared
+
+
+def _generate(demo: str) -> Plan:
+    print("Preparing the demo's images", file=sys.stderr)
+    with TemporaryDirectory() as cache:
+        plan = Plan.of_federation(Options(demo=demo, cache=Path(cache)))
+        for number, site in enumerate(plan.roster.sites, start=1):
+            shutil.copytree(plan.data(site), _SITES / str(number) / "data", dirs_exist_ok=True)
+    specs = {site: spec | {"path": "/data"} for site, spec in plan.specs.items()}
+    return plan.model_copy(update={"specs": specs})
+
+
+def _download(plan: Plan) -> None:
+    """The hospitals' network has no way out."""
+    from fedsim.backbone.clip import Clip
+    from fedsim.backbone.device import choose_device
+    from fedsim.backbone.weights import find_checkpoint
+
+    settings = resolve_settings(plan.settings)
+    print(f"Fetching {settings.backbone.name}", file=sys.stderr)
+    find_checkpoint(settings.backbone.name)
+    if settings.zero_shot.model:
+        Clip(settings.zero_shot, choose_device("cpu"))
