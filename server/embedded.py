@@ -6,7 +6,7 @@ It is the one part of the server that may import `sites`. The two still meet onl
 import shutil
 import threading
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,8 +29,18 @@ from sites.catalogue.federation import SiteSpec, read_federation
 from sites.demos.catalogue import demo_folder
 
 if TYPE_CHECKING:
-    from sites.gate import Admission, Kept
+    from sites.gate import Admission, Examination, Kept
 
+_READING = {*Settings.model_fields} - {
+    "method",
+    "seed",
+    "schedule",
+    "rotation",
+    "backbone",
+    "train",
+}
+"""The settings that may bear on what examining a site finds, apart from those of `_DEALING`."""
+_DEALING = {"split": {"seed", "fold"}}
 _ONE_AT_A_TIME = threading.Lock()
 """The runs of one process share a backbone, in which their adapters would mix."""
 
@@ -67,17 +77,28 @@ class Embedded:
         return replace(self, sites=[site for site in self.sites if site.name in names])
 
     def describe(
-        self, settings: Settings, device: str, given: Collection[str] = ()
-    ) -> dict[str, Description]:
-        """What each site would say at the start of a run. Raises what the run would raise."""
+        self, runs: Iterable[tuple[Settings, Collection[str]]], device: str
+    ) -> list[dict[str, Description]]:
+        """What each site would say at the start of each run. Raises what any of them would raise.
+
+        With its settings come the names of those that must act. Runs that read the files alike
+        share one reading, and those that follow on with one backbone share its loading.
+        """
         from sites.client.site import described, release_backbone
 
-        holdings = self._admit(self.sites, settings, Listener()).holdings
-        self._check(holdings, settings, given)
+        readings: dict[str, list[Examination]] = {}
+        said = []
         try:
-            return {name: described(site, settings, device) for name, site in holdings.items()}
+            for settings, given in runs:
+                way = settings.model_dump_json(include=_READING, exclude=_DEALING)
+                if way not in readings:
+                    readings[way] = self._examine(self.sites, settings, Listener())
+                holdings = self._admit(readings[way], settings).holdings
+                self._check(holdings, settings, given)
+                said.append({n: described(own, settings, device) for n, own in holdings.items()})
         finally:
             release_backbone()
+        return said
 
     def check_apart(self, settings: Settings, given: Collection[str]) -> None:
         """Raise what a deployed run would, and for the copies that its sites could not find.
@@ -86,7 +107,7 @@ class Embedded:
         """
         from sites.gate import admit
 
-        together = self._admit(self.sites, settings, Listener())
+        together = self._admit(self._examine(self.sites, settings, Listener()), settings)
         together.log_warnings()
         holdings: dict[str, Holdings] = {}
         sides: dict[tuple[str, str], str | None] = {}
@@ -171,7 +192,9 @@ class Embedded:
             else:
                 lost.append(with_classes(site, known[site.name].classes))
         if lost:  # They must come out as they were, before any newcomer was there.
-            admission = self._admit(lost, settings, listener, kept, whole=False)
+            admission = self._admit(
+                self._examine(lost, settings, listener), settings, kept, whole=False
+            )
             now = admission.manifests
             if changed := [name for name in now if now[name].fingerprint() != known[name].data]:
                 error = failure_error([Failure(site=name, code="data_changed") for name in changed])
@@ -181,7 +204,8 @@ class Embedded:
             kept += admission.keep(self.cache, run.id)
         if new:
             kept = [with_pictures(site, settings, self.cache) for site in kept]
-            admission = self._admit(new, settings, listener, kept, whole=not known)
+            examined = self._examine(new, settings, listener)
+            admission = self._admit(examined, settings, kept, whole=not known)
             admission.log_warnings()
             if not known:
                 self._check(admission.holdings, settings, Options.model_validate(run.options).given)
@@ -194,16 +218,10 @@ class Embedded:
         joined = {name: site.joined for name, site in holdings.items()}
         order_sites(settings.schedule, self.roster, joined, settings.seed)
 
-    def _admit(
-        self,
-        sites: list[SiteSpec],
-        settings: Settings,
-        listener: Listener,
-        kept: "Sequence[Kept]" = (),
-        *,
-        whole: bool = True,
-    ) -> "Admission":
-        from sites.gate import LookCache, admit, examine
+    def _examine(
+        self, sites: list[SiteSpec], settings: Settings, listener: Listener
+    ) -> "list[Examination]":
+        from sites.gate import LookCache, examine
 
         examined = []
         for site in sites:
@@ -214,6 +232,18 @@ class Embedded:
                 failure = failure_error([Failure(site=site.name, code="out_of_memory")])
                 failure.add_note(str(lack))
                 raise failure from lack
+        return examined
+
+    def _admit(
+        self,
+        examined: "list[Examination]",
+        settings: Settings,
+        kept: "Sequence[Kept]" = (),
+        *,
+        whole: bool = True,
+    ) -> "Admission":
+        from sites.gate import admit
+
         admission = admit(examined, settings, self.cache, kept, whole=whole)
         if errors := sorted(admission.errors().items()):
             error = failure_error(

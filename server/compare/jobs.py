@@ -63,23 +63,22 @@ def plan_jobs(
             and _essence(Plan.of(run).sites) in ({}, _essence(sites))
         )
 
+    planned = [(row, row.runs[repeat]) for repeat in range(len(rows[0].runs)) for row in rows]
+    described = federation.describe([(settings, row.given) for row, settings in planned], device)
     jobs = []
-    for repeat in range(len(rows[0].runs)):
-        for row in rows:
-            settings = row.runs[repeat]
-            record = settings.model_dump(mode="json")
-            sites = federation.describe(settings, device, row.given)
-            runs = map(workspace.load, reversed(candidates.get(fingerprint(record), [])))
-            usable = (run for run in runs if serves(run, sites))
-            best = max(usable, key=lambda run: run.status == "finished", default=None)
-            own = options.model_copy(update={"values": flatten(record), "preset": None})
-            finished = best is not None and best.status == "finished"
-            data = {
-                name: [site.data, site.grouping, site.group, str(site.joined)]
-                for name, site in sites.items()
-            }
-            subject = fingerprint(record, data)
-            jobs.append(Job(row.label, settings, own, best.id if best else None, finished, subject))
+    for (row, settings), sites in zip(planned, described, strict=True):
+        record = settings.model_dump(mode="json")
+        runs = map(workspace.load, reversed(candidates.get(fingerprint(record), [])))
+        usable = (run for run in runs if serves(run, sites))
+        best = max(usable, key=lambda run: run.status == "finished", default=None)
+        own = options.model_copy(update={"values": flatten(record), "preset": None})
+        finished = best is not None and best.status == "finished"
+        data = {
+            name: [site.data, site.grouping, site.group, str(site.joined)]
+            for name, site in sites.items()
+        }
+        subject = fingerprint(record, data)
+        jobs.append(Job(row.label, settings, own, best.id if best else None, finished, subject))
     return jobs
 
 

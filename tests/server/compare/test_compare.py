@@ -1,8 +1,10 @@
 import csv
+import hashlib
 import json
 import re
 import shutil
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -235,6 +237,19 @@ def test_a_plan_counts_the_runs_that_are_left(compare):
     assert words.endswith(
         "simplecil 1 0 2 Seeds 0, 1, 2. 2 of 3 runs are left to do. None was started."
     )
+
+
+def test_planning_hashes_no_file_more_often_for_more_runs(compare, monkeypatch):
+    hashed = []
+
+    def digest(file, name, honest=hashlib.file_digest):
+        hashed.append(Path(file.name).name)
+        return honest(file, name)
+
+    monkeypatch.setattr(hashlib, "file_digest", digest)
+    compare("--methods", "routed,finetune", "--seeds", "2", "--folds", "2", "--dry-run")
+    counts = Counter(hashed)
+    assert (counts["000.png"], counts["model.safetensors"]) == (2, 1)  # Each site has a 000.png.
 
 
 def test_no_run_is_reused_once_weights_patients_or_dates_have_changed(compare, pair, tiny_weights):
