@@ -43,7 +43,10 @@ def has_run(workspace: Workspace) -> bool:
     """Whether a run was started since `prepare`."""
     (stamp,) = SERVER.glob("prepared-*")
     prepared = datetime.fromisoformat(stamp.read_text(encoding="ascii"))
-    return bool(workspace.run_ids()) and workspace.load(workspace.find(None)).created > prepared
+    if not workspace.run_ids():
+        return False
+    created = workspace.load(workspace.find(None)).created
+    return created.replace(tzinfo=created.tzinfo or UTC) > prepared  # SQLite keeps no zone.
 
 
 def _generate(demo: str) -> Plan:
