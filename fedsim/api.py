@@ -93,13 +93,11 @@ class Model:
         """
         from sites.inference.inputs import find_inputs
         from sites.inference.predict.rows import predicted_rows
-        from sites.inference.series import SeriesRule
 
         named = [files] if isinstance(files, str | PathLike) else files
         paths = [Path(file).expanduser() for file in named]
-        manifest = self._trained.manifest
-        rule = SeriesRule.of(manifest, [series] if isinstance(series, str) else list(series))
-        inputs = find_inputs(paths, rule, volumes=manifest.is_volume)
+        wanted = [series] if isinstance(series, str) else list(series)
+        inputs = find_inputs(paths, self._trained.manifest, wanted)
         for note in inputs.notes:
             logging.getLogger("sites").warning("%s", note)
         return list(predicted_rows(self._trained, inputs.found, _path(masks), _path(attention)))

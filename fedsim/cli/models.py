@@ -106,12 +106,11 @@ def zero_shot(
     from fedsim.hosting.console import tracked
     from sites.inference.predict.rows import zero_shot_rows
     from sites.inference.trained import TrainedModel
-    from sites.inference.zero_shot import Prompts
 
     style = _style(as_json, as_csv)
     model = TrainedModel.open(folder, backbone, device, ct_window)
     inputs = _find(model, files, series)
-    rows = zero_shot_rows(model, inputs, Prompts(model, prompts, clip))
+    rows = zero_shot_rows(model, inputs, prompts, clip)
     _finish(list(tracked(rows, len(inputs))), style)
 
 
@@ -148,7 +147,7 @@ def evaluate(
     from sites.inference.evaluate import evaluation
     from sites.inference.evaluate.own_data import Choices
     from sites.inference.evaluate.page import check_place, write_page
-    from sites.inference.printing import print_evaluation
+    from sites.inference.evaluate.verdict import print_evaluation
     from sites.inference.trained import TrainedModel
 
     check_place(to)
@@ -169,10 +168,8 @@ def _style(as_json: bool, as_csv: bool) -> str:
 def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) -> "list[Input]":
     from fedsim.hosting.console import note
     from sites.inference.inputs import find_inputs
-    from sites.inference.series import SeriesRule
 
-    rule = SeriesRule.of(model.manifest, series or ())
-    inputs = find_inputs(files, rule, volumes=model.manifest.is_volume)
+    inputs = find_inputs(files, model.manifest, series or ())
     for text in inputs.notes:
         note(text)
     return inputs.found
@@ -180,7 +177,7 @@ def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) ->
 
 def _finish(rows: list[dict[str, Any]], style: str) -> None:
     from fedsim.hosting.console import print_csv, print_json
-    from sites.inference.printing import flat_rows, print_rows
+    from sites.inference.predict.tables import flat_rows, print_rows
 
     if style == "json":
         print_json(rows)

@@ -2,20 +2,21 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from fedsim.errors import InputError, first_few
+from fedsim.io.export import ModelManifest
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.files import folder_of, masks_among, site_files, without_suffix
 from sites.catalogue.pacs import Series, find_series
 from sites.imaging import Scan
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import detect_format
-from sites.inference.series import SeriesRule, series_name
+from sites.inference.intake import SeriesRule, series_name
 from sites.inference.trained import TrainedModel
 
 ATTENTION_SUFFIX = ".attention.png"
@@ -37,15 +38,18 @@ class Inputs:
     """What was passed over."""
 
 
-def find_inputs(paths: Iterable[Path], rule: SeriesRule, *, volumes: bool) -> Inputs:
-    """A file is always a case. In a folder, DICOM slices are stacked if `volumes` are wanted."""
-    inputs = Inputs()
+def find_inputs(paths: Iterable[Path], model: ModelManifest, series: Sequence[str] = ()) -> Inputs:
+    """A file is always a case. In a folder, DICOM slices are stacked for a model of volumes.
+
+    `series` names those to read, in place of the model's own rule.
+    """
+    inputs, rule = Inputs(), SeriesRule.of(model, series)
     for path in paths:
         if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises in a locked folder.
-            inputs.found += _cases(path, path.parent, [path.name], rule, volumes, inputs.notes)
+            inputs.found += _cases(path, path.parent, [path.name], rule, inputs.notes)
             continue
         files, found = _files(path)
-        found += _cases(path, path, _images(path, files, inputs.notes), rule, volumes, inputs.notes)
+        found += _cases(path, path, _images(path, files, inputs.notes), rule, inputs.notes)
         # An empty folder stays as a case, and is reported like any other that cannot be read.
         inputs.found += sorted(found, key=lambda each: each.case.file) or [
             Input(Case(str(path), ""))
@@ -67,8 +71,7 @@ def read_upload(model: TrainedModel, name: str, content: bytes) -> tuple[Scan, s
         path.write_bytes(content)
         if not detect_format(path):
             raise InputError(f"{name} is damaged, or is not in a format that fedsim reads.")
-        rule, volumes = SeriesRule.of(model.manifest), model.manifest.is_volume
-        ((case, series, problem),) = find_inputs([path], rule, volumes=volumes).found
+        ((case, series, problem),) = find_inputs([path], model.manifest).found
         try:
             if problem:
                 raise InputError(problem)
@@ -117,7 +120,7 @@ def _is_image(folder: Path, file: str) -> bool:
 
 
 def _cases(
-    named: Path, folder: Path, images: list[str], rule: SeriesRule, volumes: bool, notes: list[str]
+    named: Path, folder: Path, images: list[str], rule: SeriesRule, notes: list[str]
 ) -> Iterator[Input]:
     """`images` lie below `folder`, and `named` is what the user called them."""
     found = find_series(folder, images, Listing())
@@ -128,16 +131,16 @@ def _cases(
     passed = []
     for study in _studies(found):
         # Scouts and screen captures lie beside a study's volumes.
-        fitting = [series for series in study if series.is_volume or not volumes] or study
+        fitting = [series for series in study if series.is_volume or not rule.volumes] or study
         try:
-            places = rule.choose([series.header for series in fitting], volumes=volumes)
+            places = rule.choose([series.header for series in fitting])
             chosen, problem = [fitting[place] for place in places], None
         except ValueError as error:
             chosen, problem = fitting, f"{named} {error}"
         passed += [series for series in study if series not in chosen]
         for series in chosen:
             cases = [Case(str(folder / file), "") for file in series.files]
-            if volumes and series.is_stack:
+            if rule.volumes and series.is_stack:
                 cases = [_stacked(folder, series, homes, rest)]
             yield from (Input(case, series_name(series.header), problem) for case in cases)
     if passed:

@@ -25,7 +25,7 @@ from sites.gate.seen import seen_among
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import scan_files
 from sites.inference.evaluate.verdict import SEEN
-from sites.inference.series import SeriesRule, series_name
+from sites.inference.intake import SeriesRule, series_name
 from sites.inference.trained import TrainedModel
 
 SKIP_ADVICE = "To leave these cases out, give --skip-bad-files."
@@ -53,7 +53,7 @@ class OwnSite(NamedTuple):
         if not (header := next(filter(None, map(read_header, files)), None)):
             return None
         try:
-            self.rule.choose([header], volumes=False)
+            self.rule.choose([header])
         except ValueError as error:
             raise InputError(f"{path} {error}") from None
         return series_name(header)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fedsim.errors import first_few
+from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores
 from fedsim.metrics.screening import threshold_text
 
@@ -24,6 +25,21 @@ class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+
+
+def print_evaluation(result: Scores) -> None:
+    console = plain_console()
+    console.print(f"Scored: {size(result)}.")
+    for sentence in (*findings(result), *cautions(result)):
+        console.print(sentence)
+    for title, header, rows in tables(result):
+        table = new_table(header[:1], header[1:])
+        for row in rows:
+            table.add_row(*row)
+        console.print(f"\n{title}", style="bold")
+        print_whole(console, table)
+    brackets = "In brackets: 95% intervals. " * has_intervals(result)
+    console.print(f"\n{brackets}For research, not for diagnosis.")
 
 
 def findings(result: Scores) -> Iterator[str]:

@@ -1,11 +1,21 @@
-"""One row of JSON for each image. One that cannot be read has an `error`, and the rest go on."""
+"""One row of JSON for each image, by the model's own classes or by text prompts.
+
+An image that cannot be read has an `error`, and the rest go on.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from fedsim.backbone.clip import Clip
 from fedsim.errors import InputError
+from fedsim.statistics.alignment import align
+from fedsim.statistics.prototypes import cosine
+from fedsim.tensors import moved, section
 from sites.catalogue.case import Case
 from sites.imaging import Scan
 from sites.inference.answer import Answer
@@ -13,7 +23,6 @@ from sites.inference.inputs import Input
 from sites.inference.predict.outputs import OutputFolder
 from sites.inference.predict.pictures import attention_picture
 from sites.inference.trained import TrainedModel, problem_with
-from sites.inference.zero_shot import Prompts
 
 Row = dict[str, Any]
 
@@ -52,7 +61,48 @@ def predicted_rows(
     return _rows(model, inputs, predict)
 
 
-def zero_shot_rows(model: TrainedModel, inputs: Sequence[Input], prompts: Prompts) -> Iterator[Row]:
+class Prompts:
+    """The model's features, mapped into CLIP's space, are held against CLIP's of these texts."""
+
+    def __init__(self, model: TrainedModel, texts: Sequence[str], clip: Path | None = None) -> None:
+        """`clip` is the CLIP model's folder or checkpoint, if it is not where the run had it."""
+        own, settings, device = model.manifest.clip, model.settings.zero_shot, model.backbone.device
+        if own is None:
+            raise InputError(
+                "This model has no map into CLIP's space. Train one with zero_shot.model set, as "
+                "in --set zero_shot.model=ViT-B-32 --set zero_shot.weights=laion2b_s34b_b79k."
+            )
+        self.texts = list(dict.fromkeys(text.strip() for text in texts))
+        if len(self.texts) < 2 or not all(self.texts):
+            raise InputError(
+                "Give two or more different prompts, none of them empty, as in "
+                "--prompt 'a benign mass' --prompt 'a malignant mass'."
+            )
+        if clip and not clip.exists():
+            raise InputError(f"{clip} does not exist. Give --clip a folder or a checkpoint.")
+        if clip and clip.is_dir():
+            settings, clip = settings.model_copy(update={"model": str(clip), "weights": None}), None
+        loaded = Clip(settings, device, checkpoint=clip)
+        if loaded.shape.weights != own.fingerprint:
+            raise InputError(
+                f"This is another CLIP model than the run had as '{own.name}'. "
+                "Give --clip the folder or checkpoint with those weights."
+            )
+        with torch.no_grad():
+            self._embeddings, self._scale = loaded.embed_texts(self.texts), loaded.logit_scale
+        self._alignment = moved(section("zero_shot", model.model.tensors), device)
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        """[frames, texts]: CLIP's own softmax over the prompts. Nothing has calibrated it."""
+        cosines = cosine(align(self._alignment, features), self._embeddings)
+        return (self._scale * cosines).softmax(1).cpu()
+
+
+def zero_shot_rows(
+    model: TrainedModel, inputs: Sequence[Input], texts: Sequence[str], clip: Path | None
+) -> Iterator[Row]:
+    prompts = Prompts(model, texts, clip)
+
     def classify(_case: Case, scan: Scan) -> Row:
         answer = replace(model.answer(scan), positive=None)
         each, loop = prompts.probabilities(answer.features), answer.frame is not None

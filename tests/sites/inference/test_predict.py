@@ -20,8 +20,8 @@ from sites.imaging import Scan, read_scan
 from sites.inference.inputs import read_upload
 from sites.inference.predict.outputs import OutputFolder
 from sites.inference.predict.pictures import attention_picture, mask_picture
+from sites.inference.predict.rows import Prompts
 from sites.inference.trained import TrainedModel
-from sites.inference.zero_shot import Prompts
 from tests.server.runs.test_volumes import VOLUME, write_volumes
 from tests.sites.imaging import builders
 

@@ -1,4 +1,4 @@
-"""Answers and evaluations as tables for people, and answers flat for a spreadsheet."""
+"""Answers as a table for people, and flat for a spreadsheet."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,6 @@ from rich.text import Text
 
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, plain_console, print_whole
-from fedsim.metrics.intervals import Scores
-from sites.inference.evaluate import verdict
 from sites.inference.predict.rows import Row
 
 _FLAGS = ("positive", "unfamiliar")
@@ -53,21 +51,6 @@ def print_rows(rows: Sequence[Row]) -> None:
             f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
             "the model, so do not rely on its answer."
         )
-
-
-def print_evaluation(result: Scores) -> None:
-    console = plain_console()
-    console.print(f"Scored: {verdict.size(result)}.")
-    for sentence in (*verdict.findings(result), *verdict.cautions(result)):
-        console.print(sentence)
-    for title, header, rows in verdict.tables(result):
-        table = new_table(header[:1], header[1:])
-        for row in rows:
-            table.add_row(*row)
-        console.print(f"\n{title}", style="bold")
-        print_whole(console, table)
-    brackets = "In brackets: 95% intervals. " * verdict.has_intervals(result)
-    console.print(f"\n{brackets}For research, not for diagnosis.")
 
 
 def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
