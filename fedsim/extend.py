@@ -12,6 +12,7 @@ from fedsim.methods.base import (
     Turn,
     grid_tensors,
     label_space,
+    newest,
     places_of,
 )
 from fedsim.settings.sections import Section, Settings
@@ -33,5 +34,6 @@ __all__ = [
     "Turn",
     "grid_tensors",
     "label_space",
+    "newest",
     "places_of",
 ]

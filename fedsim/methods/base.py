@@ -54,7 +54,10 @@ class Turn:
 
 @dataclass(frozen=True)
 class Contribution:
-    """A site that has taught, as in its `Turn`, and the tensors that its stage ended with."""
+    """A site that has taught, as in its `Turn`, and the tensors that its latest stage ended with.
+
+    A method gets one for each site, in the order in which they joined. See also `newest`.
+    """
 
     site: str
     group: str
@@ -62,6 +65,7 @@ class Contribution:
     counts: list[int]
     cases: int
     tensors: Tensors
+    stage: int = 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,11 @@ class Prediction(NamedTuple):
 
 
 Predictor = Callable[[Frozen], Prediction]
+
+
+def newest(contributions: Sequence[Contribution]) -> Contribution:
+    """That of the latest stage. It is the last one, unless a site has come back."""
+    return max(reversed(contributions), key=lambda part: part.stage)
 
 
 def label_space(contributions: Sequence[Contribution]) -> list[str]:

@@ -152,9 +152,8 @@ class Stages:
                 tensors |= self._returned(own)
             for turn in self._turns(latest, self._method.rounds, teachers):
                 group = plan.sites[turn.site].group or turn.site
-                self._contributions.append(
-                    Contribution(turn.site, group, turn.classes, turn.counts, turn.cases, tensors)
-                )
+                held = turn.classes, turn.counts, turn.cases
+                self._contributions.append(Contribution(turn.site, group, *held, tensors, latest))
             self._contributions = self._method.condense(self._contributions)
 
     def _calibrate(self, stage: int) -> None:

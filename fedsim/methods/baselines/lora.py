@@ -23,6 +23,7 @@ from fedsim.methods.base import (
     Predictor,
     Turn,
     grid_tensors,
+    newest,
 )
 from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
 from fedsim.protocol import BackboneShape
@@ -104,7 +105,7 @@ class LoraMethod(ReadoutMethod[LoraT]):
         return parameter_counts(section("adapter", contribution.tensors))
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        return contributions[-1].tensors | grid_tensors(grid)
+        return newest(contributions).tensors | grid_tensors(grid)
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
@@ -121,5 +122,5 @@ class Finetune(LoraMethod[LoraSettings]):
     """The one model is carried from site to site. Nothing guards against forgetting."""
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        carried = earlier[-1].tensors if earlier else {}
+        carried = newest(earlier).tensors if earlier else {}
         return returned or grown(carried, self.untrained(turn.scope.classes))

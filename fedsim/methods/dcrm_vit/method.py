@@ -28,6 +28,7 @@ from fedsim.methods.base import (
     check_weights,
     grid_tensors,
     moments_by_site,
+    newest,
 )
 from fedsim.methods.dcrm_vit.loss import SiteLoss
 from fedsim.methods.dcrm_vit.meta import LOG_RATE, DcrmSettings, inner_part, outer_part, outer_step
@@ -61,7 +62,7 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
         if returned:
             return section("model", returned)
         return grown(
-            section("model", earlier[-1].tensors) if earlier else {}, self._new(turn.scope)
+            section("model", newest(earlier).tensors) if earlier else {}, self._new(turn.scope)
         )
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
@@ -116,7 +117,7 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
         return parameter_counts(inner_part(model, settings) | outer_part(model, settings))
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        return section("model", contributions[-1].tensors) | grid_tensors(grid)
+        return section("model", newest(contributions).tensors) | grid_tensors(grid)
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import fedsim
+from fedsim.tensors import snapshot
 from server.planning.lineage import heirs_of, withdrawing
 from server.store.journal import Journal
 from server.store.tables import Turn
 from server.store.workspace import Workspace
 from server.transport import messenger
 from server.transport.local_grid import LocalGrid
+from sites.client.site import Site
 from tests.helpers import artefact, for_method, outcome, write_federation
 from tests.server.runs.test_resume import stop_at_commit
 
@@ -43,7 +45,20 @@ def run_turns(simulate, federation, workspace):
     return run
 
 
-@pytest.fixture(scope="module", params=["routed"])
+@pytest.fixture
+def received(monkeypatch):
+    """By stage, the tensors that its first round began with."""
+    first, train = {}, Site.train
+
+    def spy(site, request, tensors):
+        first.setdefault(request.stage, snapshot(tensors))
+        return train(site, request, tensors)
+
+    monkeypatch.setattr(Site, "train", spy)
+    return first
+
+
+@pytest.fixture(scope="module", params=["routed", "finetune"])
 def returned(request, tmp_path_factory, tiny):
     """A finished run of north, east, north."""
     folder = tmp_path_factory.mktemp("returned")
@@ -131,6 +146,15 @@ def test_scores_are_followed_from_a_sites_first_turn(run_turns):
         (2, "compared"),
         (4, "latest"),
     ]
+
+
+@pytest.mark.parametrize(("method", "part"), [("finetune", ""), ("dcrm-vit", "model.")])
+def test_a_carried_model_goes_on_from_the_turn_before(run_turns, workspace, received, method, part):
+    run = run_turns(method=method, **{"train.epochs": 1})["run"]
+    left = artefact(workspace, run, "stage-3")
+    readout = [name for name in received[4] if name.startswith("readout.")]
+    assert readout
+    assert all(torch.equal(received[4][name], left[part + name]) for name in readout)
 
 
 def test_the_reports_prototypes_are_those_of_the_model(run_turns, workspace):
