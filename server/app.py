@@ -4,7 +4,6 @@ Its run config is described in pyproject.toml.
 """
 
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,25 +16,11 @@ from server.coordination.coordinator import server_app
 from server.deploy.attempt import Attempt
 from server.deploy.runtime import OnGrid
 from server.planning.options import Options
-from server.progress import Listener
 from server.reporting.reports import build_report
 from server.runs import launch
 from server.store.workspace import Workspace
 from server.terminal.progress import ProgressDisplay
 from server.terminal.tables import print_report
-
-
-def create_app(listener: Listener) -> ServerApp:
-    """For a run config that names a `workspace` and the `run` in it."""
-    server = ServerApp()
-
-    @server.main()
-    def main(grid: Grid, context: Context) -> None:
-        workspace = Workspace(_path(context.run_config, "workspace"))
-        _drive(grid, context, workspace, str(context.run_config["run"]), listener)
-
-    return server
-
 
 app = ServerApp()
 
@@ -54,19 +39,8 @@ def _main(grid: Grid, context: Context) -> None:
                 "The SuperLink uses another database than this command. "
                 "Give both the same FEDSIM_DATABASE_URL."
             )
-        _drive(grid, context, workspace, run_id, listener, attempt.check_wanted)
-
-
-def _drive(
-    grid: Grid,
-    context: Context,
-    workspace: Workspace,
-    run_id: str,
-    listener: Listener,
-    check: Callable[[], None] = lambda: None,
-) -> None:
-    settings = read_settings(workspace.load(run_id).settings)
-    server_app(workspace, run_id, settings, listener, check)(grid, context)
+        settings = read_settings(workspace.load(run_id).settings)
+        server_app(workspace, run_id, settings, listener, attempt.check_wanted)(grid, context)
 
 
 def _run_alone(grid: Grid, context: Context, workspace: Workspace, run_id: str) -> None:
@@ -76,7 +50,7 @@ def _run_alone(grid: Grid, context: Context, workspace: Workspace, run_id: str) 
         config=_path(context.run_config, "config"),
         superlink=os.environ.get("FEDSIM_DEPLOYMENT"),
     )
-    runtime = partial(OnGrid.open, partial(_drive, grid, context))
+    runtime = partial(OnGrid.open, lambda *run: server_app(*run)(grid, context))
     with ProgressDisplay() as listener:
         if run_id:
             launch.resume(workspace, run_id, options, "auto", listener, runtime)

@@ -167,7 +167,7 @@ class Embedded:
             with in_use(self.cache):
                 self._settle(workspace.load(run_id), settings, listener)
                 server = server_app(workspace, run_id, settings, listener)
-                run_locally(server, create_app(errors.__setitem__), nodes, {})
+                run_locally(server, create_app(errors.__setitem__), nodes)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):
                 if isinstance(cause, InputError | OutOfMemoryError):

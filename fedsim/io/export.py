@@ -16,7 +16,7 @@ from fedsim.io.files import write_atomically
 from fedsim.methods.base import Model
 from fedsim.methods.own import anchor_method, own_method
 from fedsim.methods.registry import method_fingerprint, method_type
-from fedsim.methods.resolving import resolve_settings
+from fedsim.methods.resolving import read_settings
 from fedsim.protocol import Scope
 from fedsim.settings.files import explain
 from fedsim.settings.sections import Settings
@@ -84,7 +84,7 @@ class Export:
 
     @cached_property
     def settings(self) -> Settings:
-        return resolve_settings(self.manifest.settings | self.manifest.preprocessing)
+        return read_settings(self.manifest.settings | self.manifest.preprocessing)
 
     @property
     def model(self) -> Model:

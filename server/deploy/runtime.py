@@ -21,6 +21,8 @@ from server.planning.schedules import Roster
 from server.progress import Listener
 from server.store.workspace import Workspace
 
+Drive = Callable[[Workspace, str, Settings, Listener], None]
+
 _POLL_SECONDS = 0.2
 _ASK_SECONDS = 2
 _START_SECONDS = 300
@@ -57,17 +59,17 @@ class _Remote:
 class OnGrid(_Remote):
     """For a ServerApp that is running already, and starts a run by itself."""
 
-    drive: Callable[[Workspace, str, Listener], None]
+    drive: Drive
 
     @classmethod
-    def open(cls, drive: Callable[[Workspace, str, Listener], None], options: Options) -> Self:
+    def open(cls, drive: Drive, options: Options) -> Self:
         return cls(*_federation(options), drive)
 
     def run(
         self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
     ) -> None:
         self._say_what_is_unseen(listener)
-        self.drive(workspace, run_id, listener)
+        self.drive(workspace, run_id, settings, listener)
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,14 @@ from flwr.supercore.task_identity import TaskIdentity
 _RUN_ID = _SERVER_NODE = _TASK_ID = 1
 
 
-def run_locally(
-    server: ServerApp, client: ClientApp, nodes: Mapping[str, UserConfig], run_config: UserConfig
-) -> None:
+def run_locally(server: ServerApp, client: ClientApp, nodes: Mapping[str, UserConfig]) -> None:
     """Run `server` on this thread, against one node for each name and node config."""
     TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = (
         _RUN_ID,
         _SERVER_NODE,
         _TASK_ID,
     )
-    server(LocalGrid(client, nodes), Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), run_config))
+    server(LocalGrid(client, nodes), Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), {}))
 
 
 class LocalGrid(Grid):

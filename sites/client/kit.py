@@ -10,7 +10,7 @@ from fedsim.errors import InputError
 from fedsim.hosting.sources import model_path, named_models, planned
 from fedsim.hosting.wire import Address
 from fedsim.methods.own import own_method
-from fedsim.methods.resolving import resolve_settings
+from fedsim.methods.resolving import read_settings, resolve_settings
 from fedsim.settings.files import explain, flatten, read_toml
 from fedsim.settings.sections import Settings
 from sites.catalogue.federation import SiteSpec
@@ -42,7 +42,7 @@ class Host(BaseModel):
 
     def resolve(self, settings: Mapping[str, Any]) -> Settings:
         """A run's settings, as this site will use them."""
-        return resolve_settings(settings)
+        return read_settings(settings)
 
 
 class _SiteFile(Host):
@@ -103,13 +103,13 @@ class Kit(_SiteFile):
 
     def resolve(self, settings: Mapping[str, Any]) -> Settings:
         """If they are allowed, and with this site's source in place of each model's name."""
-        return self._allowed(self._with_own_sources(settings))
+        return self._allowed(read_settings(self._with_own_sources(settings)))
 
     def plan(self) -> dict[str, Any]:
         """The same for the kit's own `settings`, by dotted name."""
         # Sources first: to see which settings act is to run the method's file.
         values = planned(self._with_own_sources(self.settings))
-        self._allowed(values)
+        self._allowed(resolve_settings(values))
         return values
 
     def _with_own_sources(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,8 +130,7 @@ class Kit(_SiteFile):
             flat["zero_shot.model"] = exact_name(clip.model_copy(update={"weights": tag}))
         return flat
 
-    def _allowed(self, flat: dict[str, Any]) -> Settings:
-        settings = resolve_settings(flat)
+    def _allowed(self, settings: Settings) -> Settings:
         for column in settings.subgroups:
             if column not in self.subgroups:
                 raise NotAllowedError(

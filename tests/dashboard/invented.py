@@ -7,7 +7,7 @@ import numpy as np
 from fedsim import protocol
 from fedsim.methods.resolving import resolve_settings
 from fedsim.metrics.counting import class_counts, patient_ranking
-from server.planning.plan import Plan
+from server.planning.plan import Plan, rows_of
 from server.reporting.reports import build_report
 from server.store import tables
 from server.store.journal import Journal
@@ -75,13 +75,16 @@ def record(workspace, hospitals, settings=None, done=None, run_id="run", **colum
     run = new_run(run_id, {})
     run.settings = settings.model_dump(mode="json")
     run.federation = {"name": "invented", "sites": [each.name for each in hospitals]}
-    sites = [
-        tables.Site(run_id=run_id, name=h.name, position=place, description=_description(h))
-        for place, h in enumerate(hospitals, start=1)
+    joint = settings.schedule == "joint"
+    turns = [
+        tables.Turn(run_id=run_id, stage=1 if joint else place, site=each.name, joint=joint)
+        for place, each in enumerate(hospitals, start=1)
     ]
     journal = Journal(workspace, run_id)
     with workspace.claim(run_id):
-        journal.commit([run, *sites])
+        journal.commit(
+            [run, *rows_of(turns, {each.name: _description(each) for each in hospitals})]
+        )
     plan = Plan.of(journal.load())
     journal.commit(
         row
@@ -116,7 +119,7 @@ def _description(hospital):
         data="2" * 64,
         software=_SOFTWARE,
         libraries={},
-    ).model_dump(mode="json")
+    )
 
 
 def _probabilities(answers):

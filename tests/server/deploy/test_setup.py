@@ -22,7 +22,7 @@ import fedsim
 from fedsim.errors import InputError
 from fedsim.hosting import keys
 from fedsim.settings.sections import Settings
-from server.app import create_app as create_server
+from server.coordination.coordinator import server_app
 from server.deploy.attempt import AbandonedError, Attempt
 from server.deploy.link.control import FLOWER_APP
 from server.deploy.runtime import Deployed, OnGrid
@@ -324,9 +324,8 @@ def test_a_deployed_run_refuses_the_deployments_idle_settings_too(
         for site in Embedded.open(Options(data=federation)).only(list(names)).sites
     }
 
-    def drive(store, run_id, listener):
-        config = {"workspace": str(store.folder), "run": run_id}
-        run_locally(create_server(listener), create_client(lambda *_: None), nodes, config)
+    def drive(*run):
+        run_locally(server_app(*run), create_client(lambda *_: None), nodes)
 
     heard, listener = [], Listener()
     listener.note = heard.append

@@ -8,6 +8,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim import protocol
+from fedsim.settings.files import flatten
+from fedsim.settings.sections import ADDED_SETTINGS, Settings
 from sites.client import app
 
 
@@ -25,7 +27,10 @@ def ask(kit, header, arrays=None, kind="query.describe", answer=app.app):
 
 
 def describe(settings):
-    return protocol.Describe(run="one", settings=settings, data={}).model_dump_json()
+    """Settings that are left out have their fields' defaults, and not those of old records."""
+    today = flatten(Settings().model_dump(mode="json"))
+    record = {key: today[key] for key in ADDED_SETTINGS if key in today} | settings
+    return protocol.Describe(run="one", settings=record, data={}).model_dump_json()
 
 
 def said(reply):
