@@ -6,7 +6,7 @@ from itertools import cycle
 
 from dashboard.blocks import Cell, Count, Score, Swatch, Table, Unit
 from dashboard.wording import BY_IMAGE, JUDGED, METRICS, TITLES, in_sentence, in_units, when
-from server.reporting.reports import Report
+from server.reporting.reports import Report, first_turn
 
 ALONE = "local"
 """The method in which each hospital trains a model of its own."""
@@ -122,30 +122,27 @@ def is_alone(report: Report) -> bool:
     return bool(report["method"] == ALONE)
 
 
-def turns_since_joining(report: Report, stage: Report, name: str) -> int:
-    """0 at the hospital's own turn, and negative before it."""
-    order: list[str] = report["order"]
-    return 0 if stage["site"] is None else order.index(stage["site"]) - order.index(name)
-
-
 def joined(report: Report) -> list[str]:
-    last = report["stages"][-1]
-    return [name for name in report["order"] if turns_since_joining(report, last, name) >= 0]
+    return [name for name in report["order"] if first_turn(report, name) <= len(report["stages"])]
 
 
 def earlier(report: Report) -> list[str]:
-    """The hospitals after whose turn another has had one."""
-    return [] if is_joint(report) else joined(report)[:-1]
+    """The hospitals whose first turn has been followed by another."""
+    return [name for name in report["order"] if first_turn(report, name) < len(report["stages"])]
 
 
 def own_stage(report: Report, name: str) -> Report:
-    stage: Report = report["stages"][0 if is_joint(report) else report["order"].index(name)]
+    stage: Report = report["stages"][first_turn(report, name) - 1]
     return stage
 
 
-def turn_labels(report: Report) -> dict[str | None, str]:
-    """By a stage's `site`, those still to come included: the hospital, then a line for its date."""
-    if is_joint(report):
-        return {None: "All together"}
-    dates = {name: when(report["sites"][name]["joined"]) for name in report["order"]}
-    return {name: f"{name}\n{day}".rstrip("\n") for name, day in dates.items()}
+def turn_names(report: Report) -> list[str]:
+    """One for each stage, those still to come included. No two are alike."""
+    turns = ["All together"] if is_joint(report) else report.get("turns") or report["order"]
+    return [f"{name} (turn {n + 1})" if name in turns[:n] else name for n, name in enumerate(turns)]
+
+
+def turn_labels(report: Report) -> list[str]:
+    """Their names, with a line for the date under a hospital's first."""
+    dates = {name: when(site["joined"]) for name, site in report["sites"].items()}
+    return [f"{name}\n{dates.get(name, '')}".rstrip("\n") for name in turn_names(report)]

@@ -19,9 +19,9 @@ from dashboard.charts.common import (
     name_axis,
     panels,
 )
-from dashboard.reading import hospitals, score, turn_labels, turns_since_joining
+from dashboard.reading import hospitals, score, turn_labels
 from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
-from server.reporting.reports import Report
+from server.reporting.reports import Report, first_turn
 
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
 _DASH = "M-1.2,-0.25H1.2V0.25H-1.2Z"
@@ -36,10 +36,10 @@ def curves_together(
     (turns, slant), stages = _turns(report), report["stages"]
     reference = [stage["pooled"] if pooled else stage["sites"][names[0]] for stage in stages]
     rows, floors = _hospital_rows(report, metric, names), []
-    for stage, scores in zip(stages, reference, strict=True):
+    for turn, scores in zip(turns, reference, strict=False):
         if pooled:
-            rows += _point(turns[stage["site"]], EVERYONE, score(scores, metric))
-        floors += _point(turns[stage["site"]], BASELINE, Score(scores.get(f"majority_{metric}")))
+            rows += _point(turn, EVERYONE, score(scores, metric))
+        floors += _point(turn, BASELINE, Score(scores.get(f"majority_{metric}")))
 
     colours = {name: hospitals(report)[name].colour for name in names}
     shapes = dict(zip(report["order"], cycle(_SHAPES), strict=False))
@@ -56,9 +56,8 @@ def curves_together(
         domain=list(colours),
         range=[(shapes | {BASELINE: _DASH}).get(n, "circle") for n in colours],
     )
-    labels = list(turns.values())
-    x = alt.X("turn:O", title="After the turn of", axis=name_axis(labels, slant))
-    x = x.scale(type="band", domain=labels, paddingInner=0.7, paddingOuter=0.35)
+    x = alt.X("turn:O", title="After the turn of", axis=name_axis(turns, slant))
+    x = x.scale(type="band", domain=turns, paddingInner=0.7, paddingOuter=0.35)
     y = _y(metric, rows + floors).title(
         labelled(TITLES[metric], report if pooled else reference[0])
     )
@@ -93,7 +92,7 @@ def curves_together(
 
 def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.FacetChart:
     rows = _hospital_rows(report, metric, names)
-    x = alt.X("number:Q", title="Turn").scale(domain=[1, len(report["order"])], nice=False)
+    x = alt.X("number:Q", title="Turn").scale(domain=[1, report["stages_planned"]], nice=False)
     base = alt.Chart().encode(
         x.axis(tickCount=4, tickMinStep=1), color=alt.Color("colour:N", scale=None)
     )
@@ -107,13 +106,13 @@ def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.Facet
     return panels(layers, rows)
 
 
-def _turns(report: Report) -> tuple[dict[str | None, str], bool]:
+def _turns(report: Report) -> tuple[list[str], bool]:
     """Their labels, and whether those must be slanted."""
     turns = turn_labels(report)
     letters = int(_PLOT / len(turns) / LETTER)
-    if letters < 10 < breadth(turns.values()) / LETTER or letters < 8:
+    if letters < 10 < breadth(turns) / LETTER or letters < 8:
         return turns, True
-    return {site: folded(label, letters) for site, label in turns.items()}, False
+    return [folded(label, letters) for label in turns], False
 
 
 def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Row]:
@@ -121,14 +120,14 @@ def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Ro
     return [
         {
             **row,
-            "since": turns_since_joining(report, stage, name),
-            "number": list(turns).index(stage["site"]) + 1,
+            "since": number - first_turn(report, name),
+            "number": number,
             "place": report["order"].index(name),
             "colour": known[name].colour,
         }
         for name in names
-        for stage in report["stages"]
-        for row in _point(turns[stage["site"]], name, score(stage["sites"][name], metric))
+        for number, stage in enumerate(report["stages"], start=1)
+        for row in _point(turns[number - 1], name, score(stage["sites"][name], metric))
     ]
 
 
@@ -155,8 +154,8 @@ def _new_diagnoses(report: Report, x: alt.X) -> list[alt.Chart]:
     """All are new at the first turn, so it has no mark."""
     turns, _ = _turns(report)
     rows = [
-        {"turn": turns[stage["site"]], "text": f"New: {listed(stage['new_classes'], most=3)}"}
-        for stage in report["stages"][1:]
+        {"turn": turn, "text": f"New: {listed(stage['new_classes'], most=3)}"}
+        for turn, stage in zip(turns[1:], report["stages"][1:], strict=False)
         if stage["new_classes"]
     ]
     if not rows:

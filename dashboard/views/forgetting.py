@@ -16,7 +16,7 @@ from dashboard.reading import (
     main_metric,
     own_stage,
     turn_labels,
-    turns_since_joining,
+    turn_names,
     unplottable,
 )
 from dashboard.views import findings
@@ -32,7 +32,7 @@ from dashboard.wording import (
     not_plotted,
     spoken,
 )
-from server.reporting.reports import Report
+from server.reporting.reports import Report, first_turn
 
 
 def summary(report: Report) -> Blocks:
@@ -63,25 +63,24 @@ def since_joining(report: Report) -> Blocks:
 
 
 def turn_by_turn(report: Report, metric: str) -> Blocks:
-    labels, stages = turn_labels(report), report["stages"]
+    turns = turn_labels(report)[: len(report["stages"])]
     scores = {name: after_each_turn(report, name, metric) for name in report["order"]}
     squares = [
         Square(
             name,
-            labels[stage["site"]],
+            turns[index],
             found.value,
             amount(found),
             spoken(found),
-            small=turns_since_joining(report, stage, name) < 0,
+            small=index + 1 < first_turn(report, name),
         )
         for name, row in scores.items()
-        for stage, found in zip(stages, row, strict=True)
+        for index, found in enumerate(row)
         if found.value is not None and not found.unsure
     ]
     title = TITLES[metric]
     if squares:
         legend = ".2f" if metric == "auroc" else ".0%"
-        turns = [labels[stage["site"]] for stage in stages]
         chart = grid(
             squares, "Tested at", "After the turn of", labelled(title, report), legend, turns
         )
@@ -93,7 +92,8 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
         yield from _short_of_best(squares, turns[-1], metric)
     if unsure := unplottable(report, metric):
         yield Notice("info", not_plotted(unsure))
-    header = ["Tested at", *(f"{title} after {stage['site'] or 'all'}" for stage in stages)]
+    names = ["all"] if is_joint(report) else turn_names(report)[: len(turns)]
+    header = ["Tested at", *(f"{title} after {name}" for name in names)]
     rows: list[list[Cell]] = [[name, *row] for name, row in scores.items()]
     yield Table("turns", header, rows, shown=False)
 

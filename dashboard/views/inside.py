@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Lead, Note, Table
 from dashboard.charts.grids import Square, count_grid, grid
 from dashboard.charts.training import fusion_curve, loss_panels
-from dashboard.reading import is_alone, joined
+from dashboard.reading import is_alone, joined, turn_names
 from dashboard.wording import counted
 from server.reporting.reports import Report
 
@@ -89,8 +89,8 @@ def _prototypes(report: Report) -> Blocks:
 
 def _losses(report: Report) -> Blocks:
     rounds = [
-        (stage["site"] or "All together", number, figures)
-        for stage in report["stages"]
+        (name, number, figures)
+        for name, stage in zip(turn_names(report), report["stages"], strict=False)
         for number, figures in enumerate(stage["rounds"], start=1)
         if "loss" in figures
     ]
@@ -104,7 +104,9 @@ def _losses(report: Report) -> Blocks:
     ) * ("validation_loss" in terms)
     yield Lead(f"The loss measures the model's errors while it learns, and should fall.{checked}")
     yield Chart("The loss in each round of training", loss_panels(report, rounds))
-    rows = [[name, number, *map(figures.get, terms)] for name, number, figures in rounds]
+    rows: list[list[Cell]] = [
+        [name, number, *map(figures.get, terms)] for name, number, figures in rounds
+    ]
     yield Table("losses", ["Hospital", "Round", *terms], rows, shown=False)
 
 

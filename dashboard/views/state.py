@@ -1,7 +1,7 @@
 """Which run this is, and how far it has come."""
 
 from dashboard.blocks import Blocks, Byline, Command, Note, Notice
-from dashboard.reading import is_joint, joined
+from dashboard.reading import is_joint, joined, turn_names
 from dashboard.wording import BY_IMAGE, method_title
 from server.errors import can_resume
 from server.planning.lineage import origin
@@ -75,7 +75,7 @@ def progress(report: Report, latest_round: tuple[int, int] | None) -> Blocks:
     text = f"Running. {_so_far(report)}"
     if latest_round and report["order"] and latest_round[0] > len(report["stages"]):
         stage, number = latest_round
-        who = "They have" if is_joint(report) else f"{report['order'][stage - 1]} has"
+        who = "They have" if is_joint(report) else f"{turn_names(report)[stage - 1]} has"
         text += f" {who} done round {number} of training."
     yield Notice("info", f"{text} This page updates by itself.")
 

@@ -10,7 +10,7 @@ _Report = Mapping[str, Any]
 
 
 def caveats(report: _Report) -> list[str]:
-    kinds = (on_method, on_split, on_fold, on_copies, on_loops, on_negatives)
+    kinds = (on_method, on_split, on_fold, on_returns, on_copies, on_loops, on_negatives)
     return [sentence for kind in kinds for sentence in kind(report)]
 
 
@@ -42,6 +42,14 @@ def on_fold(report: _Report) -> Iterator[str]:
         yield (
             f"This is fold {fold['number']} of {fold['of']} of a cross-validation. Its scores "
             "are those of that fold's test cases alone."
+        )
+
+
+def on_returns(report: _Report) -> Iterator[str]:
+    if again := [name for name in report["order"] if report.get("turns", []).count(name) > 1]:
+        yield (
+            f"More than one turn: {first_few(again)}. The model holds what each taught in its "
+            "latest turn. Changes since a site's own turn are counted from its first."
         )
 
 

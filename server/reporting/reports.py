@@ -99,6 +99,11 @@ def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None
     }
 
 
+def first_turn(report: Report, site: str) -> int:
+    """The stage in which it joined or will join, in a report that has any stage."""
+    return int(report["details"]["sites"][site]["history"]["turn"])
+
+
 def _results(workspace: Workspace, run: Run) -> Results:
     try:
         return Results(run)

@@ -12,7 +12,7 @@ from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.errors import can_resume
 from server.planning.lineage import origin
-from server.reporting.reports import Report
+from server.reporting.reports import Report, first_turn
 from server.reporting.scores import MAIN_SCORE
 from server.reporting.wording import (
     by_image,
@@ -149,14 +149,20 @@ def _stage_table(report: Report, block: range) -> Table:
     task, stages = report["task"], [report["stages"][index] for index in block]
     main, (heading, second) = MAIN_SCORE[task], _SECOND_SCORE[task]
     table = new_table(["Site"], ["Cases", *(str(index + 1) for index in block), heading])
-    for position, name in enumerate(report["order"]):
+    for place, name in enumerate(report["order"], start=1):
+        turn = first_turn(report, name)
         scores = [percent(stage["sites"][name][main]) for stage in stages]
         cells = [
-            Text(f"({score})", style="dim") if stage["site"] and index < position else Text(score)
-            for index, stage, score in zip(block, stages, scores, strict=True)
+            Text(f"({score})", style="dim") if index + 1 < turn else Text(score)
+            for index, score in zip(block, scores, strict=True)
         ]
         cases, last = report["sites"][name]["splits"]["test"], stages[-1]["sites"][name]
-        table.add_row(f"{position + 1} {name}", str(cases), *cells, percent(last[second]))
+        table.add_row(
+            f"{turn if stages[0]['site'] else place} {name}",
+            str(cases),
+            *cells,
+            percent(last[second]),
+        )
     table.add_section()
     last = stages[-1]["pooled"]
     for title, prefix in ({"Sites so far": ""} | _BASELINES[task]).items():
@@ -219,11 +225,12 @@ def _over_the_run(report: Report) -> Iterator[str]:
 
 def _print_unfamiliar(console: Console, report: Report) -> None:
     """Each site as the last model saw it that had not learnt from it."""
-    stages = report["stages"] if report["settings"].get("schedule") != "joint" else []
+    stages = report["stages"]
     shares = [
         f"{name} {share:.0%}"
-        for place, name in enumerate(report["order"])
-        if (before := stages[:place]) and (share := before[-1]["sites"][name]["unfamiliar"])
+        for name in report["order"]
+        if (before := stages and stages[: first_turn(report, name) - 1])
+        and (share := before[-1]["sites"][name]["unfamiliar"])
     ]
     if shares:
         text = f"Images that looked unfamiliar before joining: {first_few(shares, 10)}"

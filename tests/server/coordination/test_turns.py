@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import re
+from base64 import b64decode
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -165,6 +167,19 @@ def test_the_reports_prototypes_are_those_of_the_model(run_turns, workspace):
         torch.cat([model[f"site.{n}.prototypes"] for n in range(3)])
     )
     torch.testing.assert_close(torch.tensor(shown["similarity"]), unit @ unit.T, atol=1e-4, rtol=0)
+
+
+def test_both_reports_show_every_turn_and_when_each_site_joined(run_turns, command, tmp_path):
+    run_turns(method="simplecil")
+    printed = command("report").out
+    rows = re.findall(r"^(\d) ([a-z]+) +\d+ +(.*)", printed, re.MULTILINE)
+    brackets = [(int(turn), name, scores.count("(")) for turn, name, scores in rows]
+    assert brackets == [(1, "north", 0), (2, "east", 1), (4, "central", 3)]
+    assert command("report", "--html", "--to", "out.html").code == 0
+    page = (tmp_path / "out.html").read_text(encoding="utf-8")
+    curves = b64decode(re.search('base64,([^"]+)', page)[1]).decode()
+    assert "north (turn 3)" in curves
+    assert all("More than one turn: north." in text for text in (printed, page))
 
 
 def test_withdrawing_keeps_the_turns_before_the_sites_first_and_redoes_the_rest(
