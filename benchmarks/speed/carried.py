@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedsim.backbone.loading import load_backbone
-from fedsim.methods.dk_ddil.trainer import AdaptedSettings
+from fedsim.methods.dk_ddil.loss import AdaptedSettings
 from sites.cases.reading import read_case
 from sites.catalogue.case import SPLITS
 from sites.catalogue.federation import read_federation

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedsim.adapters.expert import new_expert
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.loading import load_backbone
-from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterLoss
+from fedsim.methods.dk_ddil.loss import AdaptedSettings, AdapterLoss
 from fedsim.methods.resolving import resolve_settings
 from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import prefixed

@@ -18,7 +18,6 @@ FIXED = ("centre", "scale")
 """The tensors that standardise the input, and are never trained."""
 
 _BOTTLENECK, _JOINED, _GATES = 64, 128, 16
-_STEPS = 200
 
 
 def new_router(width: int, domains: int, generator: torch.Generator) -> Tensors:

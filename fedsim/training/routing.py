@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedsim.fingerprints import derive_seed
-from fedsim.heads import learned_router
 from fedsim.heads.learned_router import FIXED, new_router, router_logits
 from fedsim.heads.router import Router
 from fedsim.statistics.discriminant import solve_discriminant
@@ -16,7 +15,7 @@ from fedsim.statistics.moments import Moments, pool
 from fedsim.tensors import Tensors, prefixed, snapshot
 from fedsim.training.optimiser import Batch, Optimiser
 
-_DRAWS, _RATE = 64, 2e-3
+_STEPS, _DRAWS, _RATE = 200, 64, 2e-3
 
 
 def solve_router(
@@ -75,6 +74,6 @@ def _train_on_draws(
         return {"loss": cross_entropy(logits, batch.targets, weight=balance)}
 
     trained = {name: router[name] for name in router if name not in (*FIXED, "gate")}
-    batches = (drawn(step / learned_router._STEPS) for step in range(learned_router._STEPS))
+    batches = (drawn(step / _STEPS) for step in range(_STEPS))
     Optimiser(trained, {}).descend(losses, batches, lambda _: _RATE)
     return snapshot(router)

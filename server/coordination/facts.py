@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fedsim.methods.base import Contribution, Method, Turn
-from fedsim.methods.dk_ddil.trainer import FusedSettings
+from fedsim.methods.dk_ddil.fused import FusedSettings
 from fedsim.statistics.prototypes import cosine
 from fedsim.training.fusion import fusion_alpha
 

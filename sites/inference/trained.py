@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.device import choose_device, memory_errors
 from fedsim.backbone.loading import load_backbone
-from fedsim.backbone.vit import BlockDelta, Frozen
+from fedsim.backbone.vit import Frozen
 from fedsim.errors import InputError
 from fedsim.io.export import Export
 from fedsim.methods.base import Prediction

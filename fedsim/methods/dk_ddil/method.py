@@ -21,7 +21,7 @@ from fedsim.methods.base import (
     places_of,
 )
 from fedsim.methods.dk_ddil.fused import FusedMethod
-from fedsim.methods.dk_ddil.trainer import AdaptedSettings, AdapterLoss
+from fedsim.methods.dk_ddil.loss import AdaptedSettings, AdapterLoss
 from fedsim.statistics.moments import Moments
 from fedsim.statistics.prototypes import check_prototypes, cosine
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, snapshot

@@ -29,8 +29,8 @@ from fedsim.methods.base import (
     moments_by_class,
     moments_by_site,
 )
+from fedsim.methods.dk_ddil.loss import AdaptedSettings
 from fedsim.methods.dk_ddil.method import AdaptedMethod, experts_of
-from fedsim.methods.dk_ddil.trainer import AdaptedSettings
 from fedsim.protocol import BackboneShape
 from fedsim.statistics.discriminant import solve_discriminant
 from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered

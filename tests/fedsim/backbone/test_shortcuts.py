@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
 from fedsim.backbone import vit as backbone_module
 from fedsim.backbone.blocks import BlockDelta, has_shortcut
-from fedsim.methods.dk_ddil.trainer import AdapterLoss
+from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.tensors import section
 from tests.fedsim.teaching import everything, make_cases, make_lesson, make_method
 

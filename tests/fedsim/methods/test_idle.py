@@ -9,10 +9,10 @@ import torch
 
 from fedsim.backbone.loading import load_backbone
 from fedsim.errors import InputError
-from fedsim.heads import learned_router
 from fedsim.methods.registry import METHODS, build_method
 from fedsim.methods.resolving import acting, given_keys, resolve_settings
 from fedsim.settings.files import flatten
+from fedsim.training import routing
 from tests.fedsim.teaching import everything, make_cases, predict, teach
 from tests.helpers import ROOT, SIDE
 
@@ -81,7 +81,7 @@ def another(key, value):
 @pytest.fixture
 def trial(tiny_weights, monkeypatch):
     """For some settings: the keys that concern the method, and its answers with others changed."""
-    monkeypatch.setattr(learned_router, "_STEPS", 5)
+    monkeypatch.setattr(routing, "_STEPS", 5)
 
     def prepare(values):
         quick = {key: QUICK[key] for key in QUICK.keys() & acting(values)}

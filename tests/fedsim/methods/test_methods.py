@@ -11,7 +11,7 @@ from fedsim.adapters.rank_masked import AdapterBank, adapter_deltas
 from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Frozen
 from fedsim.errors import InputError
-from fedsim.methods.dk_ddil.trainer import AdapterLoss
+from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.methods.registry import METHODS
 from fedsim.statistics.discriminant import discriminant_logits, solve_discriminant
 from fedsim.statistics.moments import measure

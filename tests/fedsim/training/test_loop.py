@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
-from fedsim.methods.dk_ddil.trainer import AdapterLoss
+from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.settings.sections import TrainSettings
 from fedsim.training.loop import Lesson, Objective, fit
 from tests.fedsim.teaching import first_turn, make_cases, make_method, through_bytes
