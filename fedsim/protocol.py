@@ -66,6 +66,12 @@ class Align(StageRequest):
 
     kind = "train.align"
 
+    @staticmethod
+    def shapes(backbone: "BackboneShape", clip: "ClipShape") -> dict[str, tuple[int, ...]]:
+        """Of the reply: the moments of the frozen features and CLIP's embeddings, side by side."""
+        width = 2 * backbone.width + clip.width
+        return {"means": (1, width), "scatter": (width, width)}
+
 
 class Train(StageRequest):
     kind = "train.round"
@@ -331,6 +337,22 @@ class Failure(Header):
         "out_of_memory",
         "bad_request",
         "not_allowed",
+        "held_back",
         "internal",
     ]
     count: Count = 1
+
+
+MAX_HEADER_BYTES = 8 * 2**20
+MAX_MESSAGE_BYTES = 2**30
+"""Header and tensors together."""
+
+
+def checked_size(header: str, tensor_bytes: int) -> int:
+    """A message's size in bytes. Raises ValueError for one that is too large to be opened."""
+    header_bytes = len(header.encode())
+    if header_bytes > MAX_HEADER_BYTES:
+        raise ValueError(f"its header has {header_bytes} bytes, over {MAX_HEADER_BYTES}")
+    if (size := header_bytes + tensor_bytes) > MAX_MESSAGE_BYTES:
+        raise ValueError(f"it has {size} bytes, over {MAX_MESSAGE_BYTES}")
+    return size

@@ -17,6 +17,8 @@ _SENTENCES = {
     "bad_request": "refused the request as malformed. Install the same fedsim everywhere.",
     "not_allowed": "does not allow a model or a column that this run names. "
     "Have it listed under [models] or subgroups in that site's site.toml.",
+    "held_back": "held back a reply that was not as declared. Its own log says how. If the method "
+    "is your own, compare what its train returns with its reply_shapes.",
     "internal": "met an unexpected error.",
 }
 

@@ -29,7 +29,8 @@ def serve(
     ] = False,
 ) -> None:
     """Join the server, and answer its runs until stopped."""
-    from fedsim.hosting.processes import bypass_proxy_on_loopback, log_to_stderr
+    from fedsim.hosting.addresses import bypass_proxy_on_loopback
+    from fedsim.hosting.processes import log_to_stderr
     from sites.cache.folder import cache_folder, in_use
     from sites.client.kit import Kit
 

@@ -1,1 +1,1 @@
-"""What the programs around the science share: keys, processes, the wire and the console."""
+"""What the programs around the science share: keys, processes, addresses and the console."""

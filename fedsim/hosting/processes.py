@@ -15,8 +15,6 @@ from filelock import FileLock, Timeout
 
 from fedsim.errors import InputError
 
-LOOPBACK = "127.0.0.1"
-
 # What a SuperLink complains of in normal use: a site that signs off to be sure, and our credential.
 _ROUTINE = ("[/v1/fleet/deactivate-node]", "EXPERIMENTAL: SuperExec authentication")
 
@@ -83,13 +81,6 @@ def log_to_stderr(name: str) -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
-
-
-def bypass_proxy_on_loopback() -> None:
-    """HTTPS_PROXY is for the way out. Flower's programs would also use it to reach each other."""
-    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    hosts = f"{given},{LOOPBACK}" if given else LOOPBACK
-    os.environ.update(no_proxy=given if given == "*" else hosts)
 
 
 def _take_tether() -> int:

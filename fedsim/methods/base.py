@@ -233,7 +233,7 @@ class Method(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def reply_shapes(self, turn: Turn) -> Shapes:
-        """Server: the tensors that a round's reply must hold."""
+        """Both: the tensors that a round's reply must hold. No others can leave a site."""
 
     def check_reply(self, reply: Tensors) -> None:
         """Server: raise ValueError if a finite, well-shaped reply still makes no sense."""

@@ -16,7 +16,7 @@ from fedsim.statistics.alignment import solve_alignment
 from fedsim.statistics.familiarity import THRESHOLD, choose_threshold
 from fedsim.statistics.moments import check_moments, from_reply, pool
 from fedsim.tasks.checks import TASKS, Validation
-from fedsim.tensors import Shapes, Tensors, from_bytes, prefixed, to_bytes
+from fedsim.tensors import Tensors, from_bytes, prefixed, to_bytes
 from server.coordination.facts import stage_facts
 from server.coordination.workload import Workload
 from server.errors import StateLostError, refusal
@@ -93,9 +93,8 @@ class Stages:
 
     def _align(self, stage: int, clip: protocol.ClipShape) -> None:
         self._announce(stage, "embedding with CLIP")
-        width = 2 * self._software.shape.width + clip.width
         request = protocol.Align(**self._context(stage))
-        shapes: Shapes = {"means": (1, width), "scatter": (width, width)}
+        shapes = request.shapes(self._software.shape, clip)
         sites = self._plan.present(self._plan.turns[stage])
         replies = self._messenger.ask(sites, request, {}, protocol.Trained, shapes)
         for name, reply in replies.items():

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from fedsim.errors import InputError
-from fedsim.hosting.wire import is_address
+from fedsim.hosting.addresses import is_address
 from fedsim.methods.own import anchor_method
 from fedsim.settings.files import anchor_backbone, read_toml
 

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from fedsim import protocol
 from fedsim.errors import RunError, first_few
-from fedsim.hosting.wire import checked_size
+from fedsim.protocol import checked_size
 from fedsim.tensors import Shapes, Tensors, check_tensors
 from server.errors import AbsentError, failure_error, refusal
 

@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 
 from fedsim import protocol
 from fedsim.errors import InputError
-from fedsim.hosting.wire import checked_size
+from fedsim.protocol import checked_size
 from sites.client import outbox
 from sites.client.kit import Host, Kit, NotAllowedError
 from sites.client.releases import Failure, Reply
@@ -36,7 +36,7 @@ class _BadRequestError(ValueError):
 _CODES = {
     _BadRequestError: "bad_request",
     FloatingPointError: "diverged",
-    outbox.HeldBackError: "internal",
+    outbox.HeldBackError: "held_back",
     NotAllowedError: "not_allowed",
     DataChangedError: "data_changed",
     InputError: "bad_input",

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedsim.errors import InputError
+from fedsim.hosting.addresses import Address
 from fedsim.hosting.sources import model_path, named_models, planned
-from fedsim.hosting.wire import Address
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import read_settings, resolve_settings
 from fedsim.settings.files import explain, flatten, read_toml

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 
 from fedsim import protocol
 from fedsim.errors import InputError
-from fedsim.hosting.wire import checked_size
+from fedsim.protocol import checked_size
 from sites.client import ledger
 from sites.client.kit import Host, Kit
 from sites.client.releases import Failure, Reply
@@ -37,8 +37,7 @@ def send(host: Host, reply: Reply, request: protocol.Request | None, asked: Mess
     except ValueError as error:
         finite = all(tensor.isfinite().all() for tensor in reply.tensors.values())
         raise (HeldBackError if finite else NotFiniteError)(
-            f"The reply of site '{host.site.name}' was held back: {error}. Nothing of it has left. "
-            "If the method is your own, hold what its train returns against its reply_shapes."
+            f"The reply of site '{host.site.name}' was held back: {error}. Nothing of it has left."
         ) from error
     if isinstance(host, Kit):
         try:

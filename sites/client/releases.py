@@ -36,14 +36,11 @@ class Description(Release):
 
 
 class AlignmentSums(Release):
-    """The moments of the frozen features and CLIP's embeddings, side by side."""
-
     answers = protocol.Align
     header_type = protocol.Trained
 
     def __init__(self, backbone: protocol.BackboneShape, clip: protocol.ClipShape) -> None:
-        width = 2 * backbone.width + clip.width
-        self.shapes = {"means": (1, width), "scatter": (width, width)}
+        self.shapes = protocol.Align.shapes(backbone, clip)
 
 
 class Training(Release):

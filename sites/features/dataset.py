@@ -21,8 +21,7 @@ from sites.cases.reading import mask_fingerprint
 from sites.catalogue.case import Case
 from sites.errors import DataChangedError
 from sites.features.frozen import FeatureCache, Source
-from sites.features.geometry import Geometry
-from sites.features.preprocessing import preprocess, preprocessing_fingerprint
+from sites.features.preprocessing import Geometry, preprocess, preprocessing_fingerprint
 
 
 class Truth(NamedTuple):

@@ -24,8 +24,7 @@ from fedsim.statistics.familiarity import THRESHOLD
 from sites.cases.intensities import each_frame, scaling
 from sites.cases.reading import read_case
 from sites.catalogue.case import Case
-from sites.features.geometry import Geometry
-from sites.features.preprocessing import preprocess
+from sites.features.preprocessing import Geometry, preprocess
 from sites.imaging import Scan
 from sites.inference.answer import Answer, loop_note, named
 from sites.inference.intake import admit, remarks

@@ -23,7 +23,7 @@ from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 
 import fedsim
 from fedsim.errors import RunError
-from fedsim.hosting.processes import LOOPBACK, bypass_proxy_on_loopback
+from fedsim.hosting.addresses import LOOPBACK, bypass_proxy_on_loopback
 from fedsim.io.files import write_atomically
 from server.deploy.setup.deployment import Deployment
 

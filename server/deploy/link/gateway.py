@@ -23,8 +23,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from fedsim.hosting.processes import LOOPBACK
-from fedsim.hosting.wire import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
+from fedsim.hosting.addresses import LOOPBACK
+from fedsim.protocol import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
 from server.deploy.setup import certificates
 
 MAX_BODY_BYTES = 2 * MAX_HEADER_BYTES

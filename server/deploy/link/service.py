@@ -13,8 +13,8 @@ from subprocess import Popen
 from typing import NoReturn
 
 from fedsim.errors import InputError, RunError
-from fedsim.hosting.processes import LOOPBACK, service_folder, tethered
-from fedsim.hosting.wire import split_address
+from fedsim.hosting.addresses import LOOPBACK, split_address
+from fedsim.hosting.processes import service_folder, tethered
 from fedsim.io.files import write_atomically
 from server.deploy.link.control import Control, ControlError, describe_for_flwr
 from server.deploy.link.executor import Executor

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedsim.errors import InputError
-from fedsim.hosting.processes import LOOPBACK
+from fedsim.hosting.addresses import LOOPBACK
 from fedsim.io.files import write_atomically
 
 AUTHORITY, AUTHORITY_KEY = "ca.crt", "ca.key"

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from fedsim.errors import InputError
 from fedsim.hosting import keys
-from fedsim.hosting.wire import Address, split_address
+from fedsim.hosting.addresses import Address, split_address
 from fedsim.io.files import write_atomically
 from fedsim.protocol import Name
 from fedsim.settings.files import explain, flatten, read_toml

@@ -11,8 +11,8 @@ import tomli_w
 
 from fedsim.errors import InputError, suggest
 from fedsim.hosting import keys
+from fedsim.hosting.addresses import split_address
 from fedsim.hosting.sources import planned
-from fedsim.hosting.wire import split_address
 from fedsim.io.files import write_atomically
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import resolve_settings

@@ -10,8 +10,8 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
 import fedsim
+from fedsim import protocol
 from fedsim.errors import RunError
-from fedsim.hosting import wire
 from server.errors import AbsentError
 from server.transport import messenger
 from server.transport.local_grid import LocalGrid
@@ -166,7 +166,7 @@ def test_a_node_without_a_name_cannot_stand_in_for_a_registered_site(
 
 def test_a_reply_that_is_too_large_is_refused(simulate, federation, monkeypatch):
     def pad(_request, reply):
-        reply.content["header"]["json"] += " " * wire.MAX_HEADER_BYTES
+        reply.content["header"]["json"] += " " * protocol.MAX_HEADER_BYTES
         return reply
 
     change_replies(monkeypatch, pad)

@@ -9,7 +9,6 @@ from flwr.app import Array
 from fedsim import protocol
 from fedsim.admission import check_federation
 from fedsim.errors import InputError
-from fedsim.hosting import wire
 from fedsim.settings.sections import Settings
 from server.deploy.setup.deployment import Deployment
 from sites.client import ledger
@@ -131,7 +130,7 @@ def test_malformed_requests_are_refused(kit, tiny):
     for header, arrays in [
         ("not JSON", None),
         (good.replace('"one"', '"../../elsewhere"'), None),
-        (good + " " * wire.MAX_HEADER_BYTES, None),
+        (good + " " * protocol.MAX_HEADER_BYTES, None),
         (good, {"a": Array(np.array([np.nan]))}),
         (good, {"a": Array(np.array(["text"]))}),
         (good, {"a": Array("float32", (1,), "numpy.ndarray", b"no array")}),

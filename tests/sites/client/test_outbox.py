@@ -10,7 +10,6 @@ import torch
 
 from fedsim import protocol
 from fedsim.errors import RunError
-from fedsim.hosting import wire
 from server.errors import DivergedError
 from sites.client import app, ledger, releases
 from sites.client.site import Site
@@ -87,16 +86,16 @@ def test_a_reply_that_its_release_does_not_declare_is_held_back(kit, train, monk
     fields, failure = {"cases": 1, "figures": {}}, protocol.Failure(site="north", code="internal")
     unasked = releases.Description()
     for change, code, reason in [
-        (tensors(image=torch.ones(3)), "internal", "1 tensor(s) that were not asked for"),
-        (tensors(prototypes=torch.ones(9, 24)), "internal", "(9, 24) in place of (2, 24)"),
-        (tensors(prototypes=torch.ones(2, 24).double()), "internal", "is torch.float64"),
+        (tensors(image=torch.ones(3)), "held_back", "1 tensor(s) that were not asked for"),
+        (tensors(prototypes=torch.ones(9, 24)), "held_back", "(9, 24) in place of (2, 24)"),
+        (tensors(prototypes=torch.ones(2, 24).double()), "held_back", "is torch.float64"),
         (tensors(prototypes=torch.ones(2, 24) / 0), "diverged", "prototypes holds values that"),
-        (lambda reply: reply._replace(tensors={}), "internal", "lacks the tensors prototypes"),
-        (header(Wider(**fields)), "internal", "Wider in place of Trained"),
-        (header(failure), "internal", "Failure in place of Trained"),
-        (header(protocol.Trained.model_construct(cases=0, figures={})), "internal", "cases"),
-        (lambda reply: reply._replace(release=unasked), "internal", "asked for its Description"),
-        (lambda reply: releases.Failure().of(failure, reply.tensors), "internal", "not asked for"),
+        (lambda reply: reply._replace(tensors={}), "held_back", "lacks the tensors prototypes"),
+        (header(Wider(**fields)), "held_back", "Wider in place of Trained"),
+        (header(failure), "held_back", "Failure in place of Trained"),
+        (header(protocol.Trained.model_construct(cases=0, figures={})), "held_back", "cases"),
+        (lambda reply: reply._replace(release=unasked), "held_back", "asked for its Description"),
+        (lambda reply: releases.Failure().of(failure, reply.tensors), "held_back", "not asked for"),
         (lambda reply: (reply.header, reply.tensors), "internal", "release"),
     ]:
         with monkeypatch.context() as patch:
@@ -111,15 +110,15 @@ def test_a_reply_that_its_release_does_not_declare_is_held_back(kit, train, monk
 
 
 def test_a_reply_that_is_too_large_is_held_back(kit, tiny, monkeypatch, caplog):
-    monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", len(describe(tiny)))
-    assert said(ask(kit, describe(tiny)))["code"] == "internal"
+    monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", len(describe(tiny)))
+    assert said(ask(kit, describe(tiny)))["code"] == "held_back"
     assert re.search(r"held back: it has \d+ bytes, over", caplog.text)
 
 
 @pytest.mark.parametrize(
     ("value", "error", "reason"),
     [
-        ("[:1]", RunError, r"prototypes has shape \(1, 24\) in place of \(2, 24\).*reply_shapes"),
+        ("[:1]", RunError, r"prototypes has shape \(1, 24\) in place of \(2, 24\)"),
         ("/ 0", DivergedError, "prototypes holds values that are not finite"),
     ],
 )

@@ -1,25 +1,12 @@
-"""The line between the server and a site: its address, and the most that a message may weigh."""
+"""Where a server is found: HOST:PORT, or on this machine, past any proxy."""
 
+import os
 import re
 from typing import Annotated
 
 from pydantic import AfterValidator
 
-MAX_HEADER_BYTES = 8 * 2**20
-MAX_MESSAGE_BYTES = 2**30
-"""Header and tensors together."""
-
 _ADDRESS = re.compile(r"(?:([A-Za-z0-9_.-]+)|\[([0-9A-Fa-f:]+)\]):([0-9]{1,5})")
-
-
-def checked_size(header: str, tensor_bytes: int) -> int:
-    """A message's size in bytes. Raises ValueError for one that is too large to be opened."""
-    header_bytes = len(header.encode())
-    if header_bytes > MAX_HEADER_BYTES:
-        raise ValueError(f"its header has {header_bytes} bytes, over {MAX_HEADER_BYTES}")
-    if (size := header_bytes + tensor_bytes) > MAX_MESSAGE_BYTES:
-        raise ValueError(f"it has {size} bytes, over {MAX_MESSAGE_BYTES}")
-    return size
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -40,3 +27,12 @@ def _checked_address(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_checked_address)]
+
+LOOPBACK = "127.0.0.1"
+
+
+def bypass_proxy_on_loopback() -> None:
+    """HTTPS_PROXY is for the way out. Flower's programs would also use it to reach each other."""
+    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = f"{given},{LOOPBACK}" if given else LOOPBACK
+    os.environ.update(no_proxy=given if given == "*" else hosts)
