@@ -19,8 +19,8 @@ from fedsim.settings.files import parse_assignment
 from server.reporting.reports import Report
 from server.store.workspace import Workspace
 from sites.cache.folder import cache_folder
-from sites.cases.manifest import list_cases
 from sites.catalogue.federation import read_federation
+from sites.catalogue.survey import list_cases
 from sites.demos.catalogue import demo_folder
 
 VALIDATION = ("balanced_accuracy", "log_loss")

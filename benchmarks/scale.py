@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sites.demos.layout import write_labels
+from sites.demos.writing import write_labels
 
 
 def write_site(folder: Path, cases: int) -> None:

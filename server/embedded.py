@@ -42,7 +42,7 @@ _READING = {*Settings.model_fields} - {
 """The settings that may bear on what examining a site finds, apart from those of `_DEALING`."""
 _DEALING = {"split": {"seed", "fold"}}
 _ONE_AT_A_TIME = threading.Lock()
-"""The runs of one process share a backbone, in which their adapters would mix."""
+"""A process keeps one backbone loaded, which runs side by side would take from each other."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, federation, tiny, unbroke
     flags = ["--data", federation, "--device", "cpu", "--json", *set_flags(tiny)]
     report = json.loads(succeed("-m", "fedsim", "run", *flags, env=environment))
     assert report["stages"] == unbroken.report["stages"]
+    assert succeed("-m", "fedsim", "report", "--html", env=environment).startswith("Wrote")
+    assert (tmp_path / "site/sites/inference/evaluate/page.html").is_file()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")

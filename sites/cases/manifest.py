@@ -14,9 +14,7 @@ from fedsim.settings.sections import Settings
 from sites.cases.masks.legend import Legend
 from sites.catalogue.case import SPLITS, Case, Split
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.survey import survey
 from sites.catalogue.values.labels import tidy_label
-from sites.errors import DataError
 
 
 class Masks(BaseModel):
@@ -122,11 +120,3 @@ class Manifest(BaseModel):
             data=self.fingerprint(),
             grouping=fingerprint(grouping),
         )
-
-
-def list_cases(spec: SiteSpec) -> list[Case]:
-    """The site's cases in order of file name. At a site with only masks, labels are blank."""
-    listing = survey(spec)
-    if problems := listing.problems + listing.unreadable:
-        raise DataError(problems)
-    return listing.cases

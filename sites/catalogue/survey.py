@@ -2,7 +2,7 @@
 
 from fedsim.errors import InputError
 from fedsim.settings.sections import Task
-from sites.catalogue.case import Listing
+from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.folders import list_folders
 from sites.catalogue.pacs import doubt_series
@@ -51,3 +51,11 @@ def survey(
         series = f" of the series '{spec.series}'" if spec.series else ""
         listing.problems.append(f"{spec.path} has no labelled image{series}. Check its folders.")
     return listing
+
+
+def list_cases(spec: SiteSpec) -> list[Case]:
+    """The site's cases in order of file name. At a site with only masks, labels are blank."""
+    listing = survey(spec)
+    if problems := listing.problems + listing.unreadable:
+        raise DataError(problems)
+    return listing.cases

@@ -16,7 +16,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
 from fedsim.fingerprints import derive_seed
-from sites.demos.layout import write_labels, write_synthetic_toml
+from sites.demos.writing import write_labels, write_synthetic_toml
 
 _FIELD = np.array([80.0, 70.0, 48.0])
 

@@ -11,9 +11,8 @@ from PIL import Image
 
 from fedsim.fingerprints import derive_seed
 from fedsim.settings.sections import Task
-from sites.demos.capture import Photometric, write_capture
-from sites.demos.layout import write_labels, write_synthetic_toml
 from sites.demos.lesions import CLASSES, Scanner, draw, patients_lesion
+from sites.demos.writing import Photometric, write_capture, write_labels, write_synthetic_toml
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """An exported model on its backbone: a scan in, an answer out."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -72,8 +71,6 @@ class TrainedModel:
         method = build_method(settings, self._shape)
         self.predictor = method.predictor(self.backbone, self.model)
         self._blocks = None if self.manifest.clip else method.frozen_blocks
-        # A pass steers the one backbone through hooks, so passes must not overlap.
-        self._lock = threading.Lock()
 
     @classmethod
     def open(
@@ -146,7 +143,7 @@ class TrainedModel:
     ) -> Iterator[tuple[Frozen, Prediction]]:
         for start in range(0, len(views), _BATCH):
             pixels = torch.stack([preprocess(v, settings) for v in views[start : start + _BATCH]])
-            with self._lock, memory_errors():
+            with memory_errors():
                 frozen = self.backbone.encode(pixels.to(self.backbone.device), self._blocks)
                 # As in a site's feature cache, from which the model learnt and was scored.
                 frozen = Frozen(*(field.half().float() for field in frozen))
@@ -168,7 +165,7 @@ class TrainedModel:
         self, frozen: Frozen, prediction: Prediction, geometry: Geometry
     ) -> NDArray[np.float32]:
         deltas = prediction.deltas or [BlockDelta()] * self._shape.top_blocks
-        with self._lock, memory_errors():
+        with memory_errors():
             looks = self.backbone.attention(frozen.tokens, deltas)[0].cpu()
         restored = geometry.restore(looks.view(self._shape.grid))
         return (restored / restored.max()).numpy()

@@ -1,1 +1,1 @@
-"""Which patients train, validate and test. docs/splits.md has the rules."""
+"""Which patients train, validate and test. docs/reference/splits.md has the rules."""

@@ -21,7 +21,7 @@ from sites.catalogue.survey import survey
 from sites.catalogue.values.labels import tidy_label
 from sites.errors import DataError
 from sites.gate import Kept, admit, admit_for_testing, examine, kept_by
-from sites.gate.seen import seen_among
+from sites.gate.keeping import seen_among
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import scan_files
 from sites.inference.evaluate.verdict import SEEN

@@ -1,4 +1,4 @@
-"""How often a 95% interval holds the truth. docs/reports.md quotes what this prints with -s."""
+"""How often a 95% interval holds the truth. The manual quotes what this finds."""
 
 from collections import defaultdict
 

@@ -20,7 +20,7 @@ from server.deploy.link.control import Control, ControlError
 from server.deploy.setup.deployment import Deployment
 from server.deploy.setup.enrolment import add_site
 from sites.client import ledger
-from sites.demos.capture import write_capture
+from sites.demos.writing import write_capture
 from tests.helpers import free_port, set_flags, write_federation, write_table
 from tests.server.deploy.programs import Program, Proxy, Tap, wait_for
 

@@ -3,8 +3,8 @@ from datetime import date
 import pytest
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
 from sites.catalogue.federation import read_federation
+from sites.catalogue.survey import list_cases
 from tests.helpers import write_table
 
 

@@ -5,9 +5,8 @@ import time
 import pytest
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
 from sites.catalogue.aliases import idle_aliases
-from sites.catalogue.survey import survey
+from sites.catalogue.survey import list_cases, survey
 from sites.catalogue.values.labels import tidy_label
 from tests.sites.catalogue.test_tables import site
 

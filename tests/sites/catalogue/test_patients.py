@@ -6,10 +6,9 @@ import pytest
 from pydicom.uid import generate_uid
 
 from fedsim.settings.sections import Settings
-from sites.cases.manifest import list_cases
 from sites.cases.reading import read_case
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.survey import survey
+from sites.catalogue.survey import list_cases, survey
 from tests.sites.catalogue.test_tables import site
 from tests.sites.imaging.builders import RAMP, image, save, slices
 

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
 from sites.catalogue.case import Case
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.survey import survey
+from sites.catalogue.survey import list_cases, survey
 from sites.catalogue.tables.sheets import MAX_ROWS
 from sites.catalogue.values.dates import parse_date
 

@@ -7,7 +7,7 @@ import pytest
 from openpyxl.styles import Font
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
+from sites.catalogue.survey import list_cases
 from sites.catalogue.tables.number_formats import shown
 from tests.sites.catalogue.test_tables import site, workbook
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from fedsim.fingerprints import file_fingerprint
-from sites.cases.manifest import list_cases
 from sites.catalogue.federation import read_federation
+from sites.catalogue.survey import list_cases
 from sites.demos import centres, hospitals
-from sites.demos.capture import write_capture
+from sites.demos.writing import write_capture
 from sites.imaging import read_scan
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
+from sites.catalogue.survey import list_cases
 from sites.importers import writing
 from sites.importers.writing import folder_names
 from tests.sites.importers.layouts import small_bus_bra, touch, write

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
+from sites.catalogue.survey import list_cases
 from tests.sites.importers.layouts import touch, workbook, write
 
 

@@ -7,8 +7,8 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
 from fedsim.errors import InputError
-from sites.cases.manifest import list_cases
 from sites.catalogue.federation import read_federation
+from sites.catalogue.survey import list_cases
 from tests.sites.importers.layouts import touch, write
 
 

@@ -1,7 +1,7 @@
 from collections import Counter
 from pathlib import Path
 
-from sites.cases.manifest import list_cases
+from sites.catalogue.survey import list_cases
 from tests.sites.importers.layouts import real_listing, real_table, touch
 
 
