@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import cycle
 
 from dashboard.blocks import Cell, Count, Score, Swatch, Table, Unit
-from dashboard.wording import BY_IMAGE, JUDGED, METRICS, TITLES, in_sentence, in_units, when
+from dashboard.wording import BY_IMAGE, TITLES, in_sentence, in_units, when
+from fedsim.tasks import TASKS, Task
 from server.reporting.reports import Report, first_turn
 
 ALONE = "local"
@@ -70,7 +71,7 @@ def _change(found: Report | None) -> Score | None:
 def before_and_after(report: Report, found: Report) -> list[Cell]:
     """The main score at two times, and then the change in each judged score."""
     main = found[main_metric(report)]
-    differences = (_change(found.get(key)) for key in JUDGED[report["task"]])
+    differences = (_change(found.get(key)) for key in task_of(report).judged)
     return [Score(main["before"]), Score(main["after"]), *differences]
 
 
@@ -79,7 +80,7 @@ def change_table(
 ) -> Table:
     """Each row is a hospital and its cells `before_and_after`. `then` and `now` name the times."""
     main = TITLES[main_metric(report)]
-    differences = (f"Change in {in_sentence(metric)}" for metric in JUDGED[report["task"]])
+    differences = (f"Change in {in_sentence(metric)}" for metric in task_of(report).judged)
     return Table(name, ["Hospital", f"{main} {then}", f"{main} {now}", *differences], list(rows))
 
 
@@ -110,8 +111,12 @@ def unplottable(report: Report, metric: str) -> list[str]:
     ]
 
 
+def task_of(report: Report) -> Task:
+    return TASKS[report["task"]]
+
+
 def main_metric(report: Report) -> str:
-    return METRICS[report["task"]][0]
+    return task_of(report).main
 
 
 def is_joint(report: Report) -> bool:

@@ -5,6 +5,7 @@ from datetime import date
 
 from dashboard.blocks import Byline, Score
 from fedsim.methods.registry import method_name
+from fedsim.tasks import METRICS
 from server.reporting.reports import Report
 
 DISCLAIMER = "For research. Not for diagnosis."
@@ -22,35 +23,12 @@ CHANCE = (
     "confidence interval leaves out zero. One that could be chance may still be real."
 )
 
-TITLES = {
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "auroc": "AUROC",
-    "dice": "Dice",
-    "false_alarm_rate": "False outlines",
-}
+TITLES = {key: metric.title for key, metric in METRICS.items()}
+MEANINGS = {key: metric.meaning for key, metric in METRICS.items()}
 SCREENING = {
     "patient_sensitivity": "Sensitivity in screening",
     "patient_specificity": "Specificity in screening",
 }
-MEANINGS = {
-    "accuracy": "Accuracy is the share of cases with the right answer.",
-    "balanced_accuracy": "Balanced accuracy is the mean sensitivity over the diagnoses, so a rare "
-    "one counts as much as a common one.",
-    "auroc": "AUROC is the area under the ROC curve, averaged over the diagnoses: 0.5 is chance, "
-    "and 1 is perfect.",
-    "dice": "Dice is the overlap between the model's outline and the true one: 100% is a perfect "
-    "match.",
-    "false_alarm_rate": "A false outline is one drawn in a case that lacks the structure: lower "
-    "is better.",
-}
-METRICS = {
-    "classification": ("accuracy", "balanced_accuracy", "auroc"),
-    "segmentation": ("dice", "false_alarm_rate"),
-}
-"""What each task can show. The first is its main score."""
-JUDGED = {"classification": ("accuracy", "balanced_accuracy"), "segmentation": ("dice",)}
-"""The scores whose changes are tested against chance."""
 
 _METHODS = {
     "local": "each hospital alone",
@@ -93,7 +71,7 @@ def spoken(score: Score) -> str:
 
 
 def in_sentence(metric: str) -> str:
-    return TITLES[metric] if metric in ("auroc", "dice") else TITLES[metric].lower()
+    return METRICS[metric].in_sentence
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import streamlit as st
 
 from dashboard.blocks import Block
-from dashboard.reading import ALONE, is_alone
+from dashboard.reading import ALONE, is_alone, task_of
 from dashboard.runs import Runs
 from dashboard.screen.elements import choose, draw
 from dashboard.screen.trial import try_an_image
 from dashboard.views import comparison, forgetting, hospital, inside, overview, sent, state
-from dashboard.wording import METRICS, TITLES, method_title
+from dashboard.wording import TITLES, method_title
 from server.reporting.reports import Report
 
 
@@ -91,7 +91,7 @@ def _sent(_runs: Runs, report: Report) -> None:
 
 
 def _metric(report: Report) -> str | None:
-    titles = {metric: TITLES[metric] for metric in METRICS[report["task"]]}
+    titles = {metric: TITLES[metric] for metric in task_of(report).shown}
     return _switch("metric", "Score", titles)
 
 

@@ -9,7 +9,7 @@ from streamlit.runtime.memory_uploaded_file_manager import MemoryUploadedFileMan
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences, Swatch, Table
-from dashboard.reading import hospitals, is_alone
+from dashboard.reading import hospitals, is_alone, task_of
 from dashboard.runs import Runs
 from dashboard.screen.elements import draw
 from dashboard.wording import amount, diseases, listed
@@ -41,13 +41,7 @@ def try_an_image(runs: Runs, report: Report) -> None:
     if report["status"] != "finished":
         draw([Notice("info", "An image can be tried once the run has finished.")])
         return
-    known = listed(report["classes"], most=12)
-    scope = (
-        f"The structures that the model can outline: {known}."
-        if report["task"] == "segmentation"
-        else f"The model knows only {known}. Its answer is one of them, even if none is right."
-    )
-    draw([Lead(scope)])
+    draw([Lead(task_of(report).words.scope.format(names=listed(report["classes"], most=12)))])
     key = f"upload-{st.session_state.setdefault('uploads', 0)}"
     st.file_uploader(f"Choose {_wanted(report)}", key=key, on_change=_take, args=(key,))
     draw([Note("It is read on the computer that runs this dashboard, and is not kept.")])
@@ -96,7 +90,7 @@ def _show(report: Report, model: "TrainedModel", name: str, content: bytes) -> N
             scan, series = read_upload(model, name, content)
         except InputError as error:
             raise InputError(f"{error} Choose another file: {_wanted(report)}.") from None
-        answer = model.answer(scan, attention=not model.segments)
+        answer = model.answer(scan, attention=not model.task.has_masks)
         pictures = _pictures(model, answer)
     about, notes = f"{name}, series {series}" if series else name, model.notes(scan, answer)
     draw([Note(f"File: {about}"), *_verdict(report, answer, notes)])

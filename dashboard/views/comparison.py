@@ -14,9 +14,10 @@ from dashboard.reading import (
     is_alone,
     is_joint,
     main_metric,
+    task_of,
 )
 from dashboard.runs import OF_THE_INPUT, Runs, settings_of
-from dashboard.wording import CHANCE, EVERYONE, JUDGED, TITLES, labelled, method_title
+from dashboard.wording import CHANCE, EVERYONE, TITLES, labelled, method_title
 from fedsim.methods.resolving import acting
 from fedsim.metrics.comparison import spread
 from fedsim.settings.files import flatten
@@ -41,7 +42,7 @@ def side_by_side(report: Report, runs: Sequence[Report]) -> Blocks:
             "info", "There is no other finished run of this task and data to compare with."
         )
         return
-    groups, metrics = _groups(runs, report["run"]), JUDGED[report["task"]]
+    groups, metrics = _groups(runs, report["run"]), task_of(report).judged
     yield from _warnings(groups)
     own = next(
         (t for t, group in groups.items() if report["run"] in {r["run"] for r in group}), None

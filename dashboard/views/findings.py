@@ -17,10 +17,10 @@ from dashboard.reading import (
     own_stage,
     rare,
     score,
+    task_of,
 )
 from dashboard.wording import (
     BY_IMAGE,
-    JUDGED,
     TITLES,
     amount,
     counted,
@@ -33,8 +33,6 @@ from dashboard.wording import (
 )
 from server.reporting.reports import Report
 
-# Plain accuracy would flatter a hospital whose cases nearly all have one diagnosis.
-_RANKED_BY = {"classification": "balanced_accuracy", "segmentation": "dice"}
 _AGAINST_BASELINE = {
     "better": "better, by more than chance",
     "worse": "worse, by more than chance",
@@ -46,30 +44,25 @@ _VERDICTS = {
     None: " The test set is too small to tell whether that is chance.",
     "untested": "",
 }
-_SPARED = {
-    "classification": "no diagnosis is missed in more test cases",
-    "segmentation": "no structure has a lower Dice",
-}
 
 
 def how_well(report: Report, scores: Report) -> Iterator[str]:
     cases = counted(scores["n"], "test case") + (f", {BY_IMAGE}" * scores["split_by_image"])
     who = _subject(report)
-    if report["task"] == "segmentation":
-        if scores["dice"] is not None:
-            dice = spoken(score(scores, "dice"))
-            yield f"On {cases}, the outlines of {who} overlap the true ones with a Dice of {dice}."
-        if scores["false_alarm_rate"]:
-            alarms = spoken(score(scores, "false_alarm_rate"))
-            yield f"Where a structure is absent, {who} still draws it in {alarms} of cases."
-    elif scores["accuracy"] is not None:
+    if scores.get("dice") is not None:
+        dice = spoken(score(scores, "dice"))
+        yield f"On {cases}, the outlines of {who} overlap the true ones with a Dice of {dice}."
+    if scores.get("false_alarm_rate"):
+        alarms = spoken(score(scores, "false_alarm_rate"))
+        yield f"Where a structure is absent, {who} still draws it in {alarms} of cases."
+    if scores.get("accuracy") is not None:
         yield f"{who.capitalize()} is right in {spoken(score(scores, 'accuracy'))} of {cases}."
         yield _against_baseline(scores, who)
 
 
 def misses(report: Report, details: Report) -> Iterator[str]:
     who, positive = _subject(report), report["settings"]["positive"]
-    if report["task"] == "segmentation":
+    if "confusion" not in details:
         return
     rows = [row for truth, row in details["confusion"].items() if truth in positive]
     if cases := sum(n for row in rows for n in row.values()):
@@ -93,7 +86,7 @@ def misses(report: Report, details: Report) -> Iterator[str]:
 
 
 def where_worst(report: Report) -> Iterator[str]:
-    metric, sites = _RANKED_BY[report["task"]], report["stages"][-1]["sites"]
+    metric, sites = task_of(report).ranked_by, report["stages"][-1]["sites"]
     scores = {name: score(sites[name], metric) for name in joined(report)}
     values = {n: s.value for n, s in scores.items() if s.value is not None and not s.unsure}
     if len(set(values.values())) > 1:
@@ -113,14 +106,14 @@ def where_worst(report: Report) -> Iterator[str]:
 def blind_spots(report: Report) -> Iterator[str]:
     """Failures that a good accuracy can hide."""
     flagged, missed = [], []
-    for name in joined(report) if report["task"] == "classification" else []:
+    for name in joined(report):
         scores = report["stages"][-1]["sites"][name]
-        found = scores["screening"]
+        found = scores.get("screening")
         if found and found["false_alarms"] == found["negative"] > 0:
             flagged.append(f"{name} ({in_units(found['negative'], found)})")
         missed += [
             f"{label} at {name} ({counted(each['n'], 'case')})"
-            for label, each in scores["missed"].items()
+            for label, each in scores.get("missed", {}).items()
             if each["missed"] == each["n"] >= FEWEST_CASES
         ]
     if flagged:
@@ -184,7 +177,7 @@ def who_got_worse(report: Report) -> Iterator[str]:
     yield from _told(found)
     if spared := [name for name in tested if name not in {each.hospital for each in found}]:
         turn = "its turn" if len(spared) == 1 else "their turns"
-        yield f"At {listed(spared)}, {_SPARED[report['task']]} than just after {turn}."
+        yield f"At {listed(spared)}, {task_of(report).words.spared} than just after {turn}."
 
 
 def _told(found: list[_Setback]) -> Iterator[str]:
@@ -205,7 +198,7 @@ def _told(found: list[_Setback]) -> Iterator[str]:
 
 def _scores(report: Report, name: str) -> Iterator[_Setback]:
     since = changes(report, name, "since_joining")
-    for key in JUDGED[report["task"]]:
+    for key in task_of(report).judged:
         if _fell(found := since[key]):
             yield _Setback(name, f"{in_sentence(key)} fell", _from_to(found), *_weight(found))
     before, after = (
@@ -220,7 +213,7 @@ def _scores(report: Report, name: str) -> Iterator[_Setback]:
 def _classes(report: Report, name: str) -> Iterator[_Setback]:
     classes = changes(report, name, "since_joining", "class_changes")
     for label, found in classes.items():
-        if _fell(found) and report["task"] == "classification":
+        if _fell(found) and "missed" in found:
             figures = _rise(found["missed"], counted(found["missed"]["of"], "case"))
             grave = label in report["settings"]["positive"]
             yield _Setback(name, f"misses of {label} rose", figures, *_weight(found), grave)

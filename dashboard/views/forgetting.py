@@ -15,6 +15,7 @@ from dashboard.reading import (
     joined,
     main_metric,
     own_stage,
+    task_of,
     turn_labels,
     turn_names,
     unplottable,
@@ -22,7 +23,6 @@ from dashboard.reading import (
 from dashboard.views import findings
 from dashboard.wording import (
     CHANCE,
-    JUDGED,
     MEANINGS,
     SCREENING,
     TITLES,
@@ -32,6 +32,7 @@ from dashboard.wording import (
     not_plotted,
     spoken,
 )
+from fedsim.tasks import METRICS
 from server.reporting.reports import Report, first_turn
 
 
@@ -100,7 +101,7 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
 
 def _short_of_best(squares: list[Square], last_turn: str, metric: str) -> Blocks:
     """Read off the very squares that are drawn, so that the words cannot contradict them."""
-    pick, short = min if metric == "false_alarm_rate" else max, []
+    pick, short = min if METRICS[metric].lower_is_better else max, []
     for end in (square for square in squares if square.column == last_turn and not square.small):
         row = (square for square in squares if square.row == end.row and not square.small)
         if (best := pick(row, key=lambda square: square.shade)).text != end.text:
@@ -113,7 +114,7 @@ def _since(report: Report, name: str) -> list[Cell]:
     main, last = main_metric(report), report["stages"][-1]["sites"][name]
     if last["n"] and (found := changes(report, name, "since_joining")):
         return before_and_after(report, found)
-    blanks: list[Cell] = [None] * (len(JUDGED[report["task"]]) - 1)
+    blanks: list[Cell] = [None] * (len(task_of(report).judged) - 1)
     if name not in joined(report):
         return [None, None, Score(None, note="it has not had its turn"), *blanks]
     reason = "not tested since" if name in earlier(report) else "no turn has followed its own"
@@ -122,13 +123,13 @@ def _since(report: Report, name: str) -> list[Cell]:
 
 
 def _by_class(report: Report) -> Blocks:
-    masks, rows = report["task"] == "segmentation", []
+    task, rows = task_of(report), []
     for name, hospital in hospitals(report).items():
         since = changes(report, name, "since_joining")
         classes = changes(report, name, "since_joining", "class_changes")
-        found = [(f"{'Dice' if masks else 'Sensitivity'}: {c}", f) for c, f in classes.items()]
+        found = [(f"{TITLES[task.rows.scores[0]]}: {c}", f) for c, f in classes.items()]
         found += [(title, since[key]) for key, title in SCREENING.items() if since.get(key)]
         rows += [[hospital, title, *counts_before_and_after(each)] for title, each in found]
     if rows:
-        yield Heading("The same for each structure" if masks else "The same for each diagnosis")
+        yield Heading(f"The same for each {task.words.thing}")
         yield Table("each", ["Hospital", "Score", "After its turn", "Now", "Change"], rows)

@@ -26,14 +26,13 @@ from dashboard.reading import (
     main_metric,
     rare,
     score,
+    task_of,
 )
 from dashboard.runs import Gain
 from dashboard.views import diagnoses, findings
 from dashboard.wording import (
     CHANCE,
-    JUDGED,
     MEANINGS,
-    METRICS,
     RARE,
     SCREENING,
     TITLES,
@@ -65,11 +64,13 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     elif few := rare(details):
         yield Notice("warning", f"There are too few test cases of {listed(few)} to judge. {RARE}")
     yield _figures(report, name, scores)
-    if report["task"] == "segmentation":
+    if "structures" in scores:
         yield from _structures(scores["structures"])
-    else:
+    if "screening" in details:
         yield from diagnoses.screening(report, details["screening"])
+    if "classes" in details:
         yield from diagnoses.each_diagnosis(details["classes"], _learnt(report, name))
+    if "confusion" in details:
         yield from diagnoses.confusion(details["confusion"])
         yield from diagnoses.roc_and_calibration(details, scores)
     yield from _subgroups(report, details["subgroups"])
@@ -109,7 +110,7 @@ def _figures(report: Report, name: str | None, scores: Report) -> Figures:
         whose = mixed if unnamed < cases else "no patient ids"
     return Figures(
         {"Cases in all": Count(cases, whose), "Test cases": cases_tested(scores)}
-        | {labelled(TITLES[m], scores): score(scores, m) for m in METRICS[report["task"]]}
+        | {labelled(TITLES[m], scores): score(scores, m) for m in task_of(report).shown}
     )
 
 
@@ -129,7 +130,7 @@ def _structures(structures: Report) -> Blocks:
 def _subgroups(report: Report, subgroups: Report) -> Blocks:
     if not subgroups:
         return
-    metrics = JUDGED[report["task"]]
+    metrics = task_of(report).judged
     groups = [(c, v, g) for c, found in subgroups.items() for v, g in found["groups"].items()]
     screened = ["Sensitivity", "Specificity"] if any(g.get("screening") for *_, g in groups) else []
 
@@ -169,7 +170,7 @@ def _joining(report: Report, name: str) -> Blocks:
 
 
 def _rows(report: Report, found: Report) -> list[Sequence[Cell]]:
-    titles = {key: TITLES[key] for key in JUDGED[report["task"]]} | SCREENING
+    titles = {key: TITLES[key] for key in task_of(report).judged} | SCREENING
     return [
         [title, *counts_before_and_after(found[key])]
         for key, title in titles.items()

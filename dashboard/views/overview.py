@@ -11,6 +11,7 @@ from dashboard.reading import (
     joined,
     rare,
     score,
+    task_of,
     unplottable,
 )
 from dashboard.views import findings
@@ -19,7 +20,6 @@ from dashboard.wording import (
     BASELINE,
     EVERYONE,
     MEANINGS,
-    METRICS,
     RARE,
     TITLES,
     diseases,
@@ -63,7 +63,7 @@ def curves(report: Report, metric: str) -> Blocks:
         yield Chart(title, curves_together(report, metric, []))
         yield Chart(f"{title}, a panel for each hospital", curve_panels(report, metric, names))
     spans = "Vertical lines" if together else "Vertical lines and shading"
-    thing = "structure" if report["task"] == "segmentation" else "diagnosis"
+    thing = task_of(report).words.thing
     marked = any(stage["new_classes"] for stage in stages[1:])
     new = (
         f" A triangle above the chart marks a hospital that brought a new {thing}."
@@ -80,8 +80,8 @@ def curves(report: Report, metric: str) -> Blocks:
 
 
 def by_hospital(report: Report) -> Blocks:
-    last, metrics = report["stages"][-1], METRICS[report["task"]]
-    baseline = [BASELINE] if "accuracy" in metrics else []
+    last, metrics = report["stages"][-1], task_of(report).shown
+    baseline = [BASELINE] if task_of(report).baselines else []
     screened = ["Missed", "False alarms"] if baseline and report["settings"]["positive"] else []
 
     def cells(scores: Report) -> list[Cell]:

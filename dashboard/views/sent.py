@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
-from dashboard.reading import hospitals
+from dashboard.reading import hospitals, task_of
 from dashboard.wording import counted, listed
 from fedsim.methods.registry import METHODS
 from server.reporting.reports import Report
@@ -118,7 +118,7 @@ def _text(report: Report) -> Blocks:
             *(v or None for v in values),
         ]
 
-    classes = "Structures" if report["task"] == "segmentation" else "Diagnoses"
+    classes = task_of(report).words.things
     yield Heading("Sent as text")
     yield Table(
         "text",

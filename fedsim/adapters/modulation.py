@@ -65,7 +65,7 @@ class ModulatedSettings(Settings):
         off = not self.modulation.enabled
         parts = ("modulation.rank", "modulation.rescale", "synthesiser.*")
         idle = super().idle_keys() | idle_if(off, "modulation.enabled is false", *parts)
-        decayed = ["train.weight_decay"] if self.task == "classification" else []
+        decayed = [] if hasattr(self, "decoder") else ["train.weight_decay"]
         reason = "modulation.enabled and attention_bias.enabled are false"
         neither = off and not self.attention_bias.enabled
         return idle | idle_if(neither, reason, "modulation.pull", *decayed)

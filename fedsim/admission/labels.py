@@ -16,6 +16,7 @@ from fedsim.admission.vocabulary import (
 from fedsim.errors import first_few, suggest
 from fedsim.protocol import SOLE_STRUCTURE
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 
 MOST_CLASSES = 400
 """A reply holds some kilobytes of counts for each, and has only so much room."""
@@ -23,7 +24,7 @@ MOST_CLASSES = 400
 
 def label_refusals(sites: Sites, newcomers: Sites, settings: Settings) -> Iterator[Refusal]:
     labels = {label for site in sites.values() for label in site.classes}
-    if settings.task == "segmentation":
+    if TASKS[settings.task].has_masks:
         yield from [*_structures(sites, labels)] or _mask_values(sites, newcomers)
         return
     yield from _classes(labels)

@@ -77,7 +77,7 @@ def predict(
     model = TrainedModel.open(folder, backbone, device, ct_window)
     inputs = _find(model, files, series)
     rows = list(tracked(predicted_rows(model, inputs, masks, attention), len(inputs)))
-    if model.segments and not masks:
+    if model.task.has_masks and not masks:
         note("To get the masks themselves, give --masks DIR.")
     for kind, written in (("Masks", masks), ("Attention maps", attention)):
         if written and not all(row["error"] for row in rows):

@@ -17,8 +17,9 @@ from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import BackboneShape, Scope
-from fedsim.settings.sections import Settings, Task
+from fedsim.settings.sections import Settings, TaskName
 from fedsim.statistics.moments import Moments, from_reply, pool
+from fedsim.tasks import DEFAULT_TASK
 from fedsim.tensors import Shapes, Tensors, section
 from fedsim.training.loop import RoundResult
 
@@ -164,7 +165,7 @@ def check_weights(weights: Tensors, name: str) -> None:
 
 class Method(ABC, Generic[SettingsT]):
     settings_type: ClassVar[type[Settings]] = Settings
-    task: ClassVar[Task] = "classification"
+    task: ClassVar[TaskName] = DEFAULT_TASK.name
     """Of a user's own method. `METHODS` says it for the others."""
     sequential: ClassVar[bool] = True
     """Whether sites may take turns, one in each stage."""

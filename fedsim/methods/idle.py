@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from fedsim.errors import InputError
 from fedsim.methods.own import names_in, own_method
 from fedsim.methods.registry import method_name
-from fedsim.settings.sections import Idle, Settings, TrainSettings, idle_if
+from fedsim.settings.sections import Idle, Settings, TrainSettings
+from fedsim.tasks import TASKS
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
@@ -27,15 +28,11 @@ _NEUTRAL = {
 
 def idle_settings(method: "type[Method[Any]]", settings: Settings, known: Iterable[str]) -> Idle:
     """Those of the `known` dotted names that would change nothing, whatever the data."""
-    if own := own_method(settings.method):
-        idle = _unnamed(method, own[0])
-    else:
-        reason = "segmentation's loss is Dice and cross-entropy, on a decoder's own logits"
-        masks = settings.task == "segmentation"
-        idle = idle_if(masks, reason, "train.logit_scale", "train.balance_classes")
+    task, own = TASKS[settings.task], own_method(settings.method)
+    idle = _unnamed(method, own[0]) if own else dict(task.idle_in_loss)
     if cause := needs_all_patches(method, settings):
         idle[PATCH_SHARE] = f"{cause} needs all patches"
-    idle |= settings.idle_keys() | method.idle_settings(settings)
+    idle |= settings.idle_keys() | task.idle | method.idle_settings(settings)
     return {key: why for key in known for name, why in idle.items() if fnmatchcase(key, name)}
 
 
@@ -54,8 +51,8 @@ def refuse_idle(idle: Idle, given: Mapping[str, Any]) -> None:
 
 def needs_all_patches(method: "type[Method[Any]]", settings: Settings) -> str | None:
     """What stands in the way of patch dropout, if anything does."""
-    if settings.task == "segmentation":
-        return "Segmentation"
+    if TASKS[settings.task].has_masks:
+        return settings.task.capitalize()
     if PATCH_SHARE not in method.tuned_settings:
         return f"The method '{method_name(settings.method)}'"
     bias = getattr(getattr(settings, "attention_bias", None), "enabled", False)

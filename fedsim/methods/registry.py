@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 from fedsim.errors import InputError, suggest
 from fedsim.fingerprints import fingerprint
 from fedsim.methods.own import companions, load_method, own_method, source_of
+from fedsim.tasks import DEFAULT_TASK, TASKS
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
     from fedsim.protocol import BackboneShape
     from fedsim.settings.sections import Settings
-
-_ANY_TASK = ("classification", "segmentation")
 
 METHODS = {
     "routed": {
@@ -20,12 +19,12 @@ METHODS = {
         "segmentation": "routed.masks:RoutedMasks",
     },
     "dk-ddil": {"classification": "dk_ddil.method:DkDdil"},
-    "dcrm-vit": dict.fromkeys(_ANY_TASK, "dcrm_vit.method:DcrmVit"),
+    "dcrm-vit": dict.fromkeys(TASKS, "dcrm_vit.method:DcrmVit"),
     "simplecil": {"classification": "baselines.simplecil:SimpleCil"},
     "ranpac": {"classification": "baselines.ranpac:RanPac"},
-    "finetune": dict.fromkeys(_ANY_TASK, "baselines.lora:Finetune"),
-    "fedavg": dict.fromkeys(_ANY_TASK, "baselines.fedavg:FedAvg"),
-    "fedprox": dict.fromkeys(_ANY_TASK, "baselines.fedavg:FedProx"),
+    "finetune": dict.fromkeys(TASKS, "baselines.lora:Finetune"),
+    "fedavg": dict.fromkeys(TASKS, "baselines.fedavg:FedAvg"),
+    "fedprox": dict.fromkeys(TASKS, "baselines.fedavg:FedProx"),
     "local": {
         "classification": "baselines.bounds:Local",
         "segmentation": "baselines.bounds:LocalMasks",
@@ -35,6 +34,7 @@ METHODS = {
         "segmentation": "baselines.bounds:PooledMasks",
     },
 }
+"""For each task that a method can do, its class."""
 
 CAVEATS = {
     "local": "The method 'local' is told which site each image comes from. No other method is.",
@@ -44,7 +44,7 @@ CAVEATS = {
 """To be shown wherever the method's scores are."""
 
 
-def method_type(name: str, task: str = "classification") -> "type[Method[Any]]":
+def method_type(name: str, task: str = DEFAULT_TASK.name) -> "type[Method[Any]]":
     if own := own_method(name):
         found = load_method(*own)
         if task != found.task:

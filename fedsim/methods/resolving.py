@@ -13,7 +13,8 @@ from fedsim.errors import InputError, suggest
 from fedsim.methods.idle import PATCH_SHARE, idle_settings, needs_all_patches, refuse_idle
 from fedsim.methods.registry import method_type
 from fedsim.settings.files import explain, flatten
-from fedsim.settings.sections import ADDED_SETTINGS, PRESETS, TASK_DEFAULTS, Settings
+from fedsim.settings.sections import ADDED_SETTINGS, PRESETS, Settings
+from fedsim.tasks import DEFAULT_TASK, TASKS
 
 _TOP_BLOCKS = "backbone.top_blocks"
 
@@ -86,10 +87,10 @@ class _Form:
         self._name = name = self.values.get("method", plain.method)
         if not isinstance(name, str):
             raise InputError(f"Bad setting: method is {name!r}, but it should be one name.")
-        self._task = task = str(self.values.get("task", plain.task))
-        if task not in TASK_DEFAULTS:
-            raise InputError(f"Unknown task '{task}'. {suggest(task, TASK_DEFAULTS)}")
-        self.method = method_type(name, task)
+        task = str(self.values.get("task", plain.task))
+        if task not in TASKS:
+            raise InputError(f"Unknown task '{task}'. {suggest(task, TASKS)}")
+        self._task, self.method = TASKS[task], method_type(name, task)
         self.keys = set(flatten(self.method.settings_type().model_dump()))
         self.only_schedule = {} if self.method.sequential else {"schedule": "joint"}
         self.is_complete = self.keys - self.values.keys() <= ADDED_SETTINGS.keys()
@@ -97,11 +98,11 @@ class _Form:
 
     def defaults(self, preset: str) -> dict[str, Any]:
         """Every layer, each over those before it. Under them all lie the fields' own defaults."""
-        is_tuned = (self._task, preset) == ("classification", "default")
+        is_tuned = self._task is DEFAULT_TASK and preset == "default"
         tuned = dict(self.method.tuned_settings) if is_tuned else {}
         if self.values.get("attention_bias.enabled"):
             tuned.pop(PATCH_SHARE, None)
-        return tuned | TASK_DEFAULTS[self._task] | preset_values(preset) | self.only_schedule
+        return tuned | dict(self._task.defaults) | preset_values(preset) | self.only_schedule
 
     def filled(self, values: Mapping[str, Any]) -> Settings:
         """Keys that the method lacks are passed over."""

@@ -13,7 +13,7 @@ from fedsim.backbone.cases import Cases
 from fedsim.backbone.vit import Backbone
 from fedsim.methods.base import Candidate, Method, SettingsT, Turn
 from fedsim.protocol import BackboneShape
-from fedsim.tasks.readouts import readout_type
+from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors
 from fedsim.training.loop import Lesson, RoundResult, Span
 
@@ -59,13 +59,13 @@ class ReadoutMethod(TrainedMethod[SettingsT]):
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
-        self._readout = readout_type(settings.task)(settings, shape)
+        self._readout = TASKS[settings.task].readout()(settings, shape)
 
     @classmethod
     @cache
     def for_task(cls, task: str) -> type[Method[Any]]:
         """With the readout's sections among its settings."""
-        if not (sections := readout_type(task).sections):
+        if not (sections := TASKS[task].readout().sections):
             return cls
         fields: dict[str, Any] = {name: (type(each), each) for name, each in sections.items()}
         settings = create_model(cls.settings_type.__name__, __base__=cls.settings_type, **fields)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
-Task = Literal["classification", "segmentation"]
+TaskName = Literal["classification", "segmentation"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, le=1e5)]
@@ -185,7 +185,7 @@ class ZeroShotSettings(Section):
 
 class Settings(Section):
     method: str = "routed"
-    task: Task = "classification"
+    task: TaskName = "classification"
     schedule: Schedule = "chronological"
     rotation: int = Field(0, ge=0)
     seed: Seed = 0
@@ -211,11 +211,10 @@ class Settings(Section):
 
     def idle_keys(self) -> Idle:
         screening, turns = ("negative", "target_sensitivity"), ("rotation", "evaluation.every")
-        masks, joint = self.task == "segmentation", self.schedule == "joint"
+        joint = self.schedule == "joint"
         return (
             super().idle_keys()
             | idle_if(not self.positive, "positive names no malignant class", *screening)
-            | idle_if(masks, "segmentation has no classes", "positive", *screening)
             | idle_if(joint, "under the schedule joint all sites train in one stage", *turns)
         )
 
@@ -232,12 +231,6 @@ ADDED_SETTINGS: dict[str, Any] = {
     "zero_shot.version": 1,
 }
 """Those that some stored runs and models lack, with the values that do what was done then."""
-
-TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "classification": {},
-    # A decoder starts from nothing, and needs finer tokens and more steps than a classifier.
-    "segmentation": {"image.size": 224, "train.batch_size": 4, "fusion.warm_start": True},
-}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},

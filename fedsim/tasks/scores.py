@@ -2,19 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from fedsim.metrics.changes import between
 from fedsim.metrics.intervals import Estimate, Scores, reported
 from fedsim.metrics.screening import Threshold
 from fedsim.metrics.shares import Shares
-from fedsim.protocol import Counts
 
 
 class TaskScores(ABC):
-    """Of what one site counted, or several together. `unit` says what their patients truly are."""
+    """Of the `Counts` of one site or several. `unit` says what their patients truly are."""
 
-    def __init__(self, parts: Sequence[Counts], unit: str) -> None:
-        self.cases = sum(part.cases for part in parts)
-        self.patients = sum(part.patients for part in parts)
+    def __init__(self, parts: Sequence[Any], unit: str = "patients") -> None:
+        self.cases: int = sum(part.cases for part in parts)
+        self.patients: int = sum(part.patients for part in parts)
         self.unit = unit
 
     @abstractmethod
@@ -31,6 +32,17 @@ class TaskScores(ABC):
     def details(self, threshold: Threshold | None = None) -> Scores:
         """`threshold` is for runs that name positive classes."""
         return {}
+
+    def at_a_stage(self, threshold: Threshold | None) -> Scores:
+        """Those of the details that a report keeps of every stage."""
+        return {}
+
+    def screening(self, threshold: Threshold) -> Scores | None:
+        return None
+
+    def class_changes(self, before: "TaskScores", *, paired: bool) -> Scores:
+        """Of `by_class`, on the same test cases."""
+        return between(before.by_class(), self.by_class(), paired=paired)[0]
 
     def values(self) -> dict[str, float | None]:
         return {name: shares.value() for name, shares in self.means().items()}

@@ -48,7 +48,7 @@ class Comparison:
         chosen = _devices(devices)
         jobs = plan_jobs(rows, options, federation, workspace, chosen[0])
         split = "validation" if request.validation else "test"
-        folder = to and Folder(to, [job.subject for job in jobs], split)
+        folder = Folder(to, [job.subject for job in jobs], split) if to else None
         if folder:
             folder.check()
         return cls(request, workspace, federation.roster, rows, jobs, score, chosen, folder)

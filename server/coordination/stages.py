@@ -13,9 +13,9 @@ from fedsim.methods.base import Contribution, Returns, Turn, pooled_turn
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import solve_alignment
-from fedsim.statistics.familiarity import THRESHOLD, choose_threshold
+from fedsim.statistics.familiarity import THRESHOLD, check_histogram, choose_threshold
 from fedsim.statistics.moments import check_moments, from_reply, pool
-from fedsim.tasks.checks import TASKS, Validation
+from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors, from_bytes, prefixed, to_bytes
 from server.coordination.facts import stage_facts
 from server.coordination.workload import Workload
@@ -168,9 +168,11 @@ class Stages:
         )
         for name, reply in replies.items():
             with _refusing(name):
-                self._task.check_validated(reply.header, plan.sites[name], request.scope, len(grid))
+                site, sums = plan.sites[name], reply.header
+                cases = self._task.check_validated(sums, site, request.scope, len(grid))
+                check_histogram(sums.strangeness, cases)
         headers = [reply.header for reply in replies.values()]
-        validation: Validation = self._task.choose(headers)
+        validation = self._task.choose(headers)
         chosen, turns = grid[validation.candidate], self._turns(stage, 1, plan.turns[stage])
         model = method.assemble(self._contributions, [chosen]) | self._alignment(stage)
         if (threshold := choose_threshold([header.strangeness for header in headers])) is not None:
@@ -211,7 +213,7 @@ class Stages:
         self._listener.advanced(self._workload.evaluation(stage))
         if plan.scores_all(stage):
             seen = plan.present(plan.joined(stage))
-            text = headline(self._settings.task, [replies[name].header for name in seen])
+            text = headline(self._task, [replies[name].header for name in seen])
             if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):
                 text += " (split by image)"
             self._listener.note(f"{plan.title(stage)}: {text}")

@@ -8,19 +8,10 @@ from tabulate import tabulate
 from fedsim.io.export import Export
 from fedsim.methods.registry import method_name
 from fedsim.statistics.familiarity import THRESHOLD
+from fedsim.tasks import METRICS, TASKS
 from server.planning.lineage import origin
 from server.reporting.reports import Report
 from server.reporting.wording import fold_name, with_interval
-
-_SCORES = {
-    "classification": {
-        "Accuracy": "accuracy",
-        "Balanced accuracy": "balanced_accuracy",
-        "Always the largest class": "majority_accuracy",
-    },
-    "segmentation": {"Dice": "dice", "False alarms": "false_alarm_rate"},
-}
-_OF_A_CLASS = {"Sensitivity": "sensitivity", "Specificity": "specificity", "AUROC": "auroc"}
 
 
 def model_card(export: Export, report: Report) -> str:
@@ -31,12 +22,12 @@ def model_card(export: Export, report: Report) -> str:
 def _about(export: Export, report: Report) -> list[str]:
     own, run = export.manifest, export.settings
     kind = "3D volumes" if own.is_volume else "2D images"
-    task = "Outlines {} in {}" if report["task"] == "segmentation" else "Sorts {1} into {0}"
+    does = TASKS[run.task].words.does.format(names=_names(own.classes), input=kind)
     fold = fold_name(report)
     file = "scan.nii.gz" if own.is_volume else "image.png"
     return [
         f"# Model of {_text(report['federation'])}" + (f", {fold}" if fold else ""),
-        task.format(_names(own.classes), kind) + ". **For research, not for diagnosis.**",
+        f"{does}. **For research, not for diagnosis.**",
         _table(
             ["Made by", f"fedsim {own.version}"],
             [
@@ -66,7 +57,10 @@ def _taught_input(export: Export) -> Iterator[list[str]]:
 
 
 def _results(report: Report) -> list[str]:
-    last, scores = report["stages"][-1], _SCORES[report["task"]]
+    last, task = report["stages"][-1], TASKS[report["task"]]
+    scores = {METRICS[key].title: key for key in task.shown[:2]}
+    for prefix, (_, title) in [*task.baselines.items()][:1]:
+        scores[title] = prefix + task.main
     sites = {_text(name): cell for name, cell in last["sites"].items()}
     pooled = last["pooled"] | report["details"]["pooled"]
     blocks = [
@@ -76,12 +70,10 @@ def _results(report: Report) -> list[str]:
         + (" In brackets are 95% intervals." if any(pooled["intervals"].values()) else ""),
         _scores("Site", sites | {"**All sites**": pooled}, scores | {"Unfamiliar": "unfamiliar"}),
     ]
-    if report["task"] == "segmentation":
-        each = {_text(name): s | {"n": s["present"]} for name, s in pooled["structures"].items()}
-        return [*blocks, _scores("Structure", each, scores)]
-    each = {_text(name): cell for name, cell in pooled["classes"].items()}
-    blocks.append(_scores("Class", each, _OF_A_CLASS))
-    if (screening := pooled["screening"]) and screening["threshold"] is not None:
+    cases, keys = task.rows.columns[0], [c.key for c in task.rows.columns if c.key in METRICS]
+    each = {_text(name): row | {"n": row[cases.key]} for name, row in pooled[task.rows.key].items()}
+    blocks.append(_scores(task.rows.noun, each, {METRICS[key].title: key for key in keys}))
+    if (screening := pooled.get("screening")) and screening["threshold"] is not None:
         positive = " or ".join(map(_text, report["settings"]["positive"]))
         blocks.append(
             f"Flagging once the probability of {positive} reaches {screening['threshold']:.4g} in "

@@ -148,7 +148,7 @@ def _head(workspace: Workspace, run: Run, results: Results) -> Report:
         "federation": run.federation.get("name"),
         "synthetic": bool(run.federation.get("synthetic")) or any(s.synthetic for s in sites),
         "method": run.settings.get("method"),
-        "task": results.task,
+        "task": results.task.name,
         "seed": run.settings.get("seed"),
         "fold": {"number": split["fold"], "of": split["folds"]} if split.get("folds") else None,
         "split_by_image": split_by_image(run.settings, sites),

@@ -7,34 +7,22 @@ from fedsim.metrics import continual
 from fedsim.metrics.comparison import spread
 from fedsim.metrics.intervals import Scores
 from fedsim.metrics.screening import Threshold, choose_threshold
-from fedsim.protocol import Evaluation
+from fedsim.tasks import DEFAULT_TASK, TASKS
 from server.planning.plan import Plan
 from server.reporting import scores
 from server.store.tables import Run
 
-# The last stage's pooled scores that the summary repeats; those of the first list as `final_*`.
-_FINAL = {
-    "classification": ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error"),
-    "segmentation": ("dice",),
-}
-_REPEATED = {
-    "classification": (
-        *("majority_accuracy", "majority_balanced_accuracy"),
-        *("site_majority_accuracy", "site_majority_balanced_accuracy"),
-    ),
-    "segmentation": ("false_alarm_rate",),
-}
 _OF_THE_MODEL = ("router_accuracy", "group_router_accuracy", "clip_cosine")
 _OF_THE_SEQUENCE = ("forgetting", "backward_transfer", "before_joining", "forward_transfer")
 
 
 class Results:
     def __init__(self, run: Run) -> None:
-        self.plan, self.task = Plan.of(run), run.settings.get("task", "classification")
-        self._settings = run.settings
+        self.plan, self._settings = Plan.of(run), run.settings
+        self.task = TASKS[run.settings.get("task", DEFAULT_TASK.name)]
         self._results: dict[int, dict[str, scores.Result]] = defaultdict(dict)
         for row in run.metrics:
-            self._results[row.stage][row.site] = scores.parse_counts(self.task, row.counts)
+            self._results[row.stage][row.site] = self.task.tested.model_validate(row.counts)
         self.done = len(self._results)
         """How many stages are evaluated."""
         self._thresholds = {stage: self._threshold(stage) for stage in self._results}
@@ -76,12 +64,11 @@ class Results:
         return sorted(classes - {*positive})
 
     def summary(self) -> Scores:
-        task, plan, main = self.task, self.plan, scores.MAIN_SCORE[self.task]
-        final = {f"final_{key}": key for key in _FINAL[task]}
-        repeated = final | {key: key for key in (*_REPEATED[task], *_OF_THE_MODEL)}
+        task, plan, main = self.task, self.plan, self.task.main
+        final = {f"final_{key}": key for key in task.final}
+        repeated = final | {key: key for key in (*task.repeated, *_OF_THE_MODEL)}
         if not self.complete:
-            rest: tuple[str, ...] = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals")
-            rest += ("site_mean_balanced",) if task == "classification" else ()
+            rest = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals", *task.site_means)
             return dict.fromkeys([f"average_{main}", *repeated, *rest])
         last = self.scores(self.done, list(plan.sites))
         pooled = [self._main(stage, plan.joined(stage)) for stage in plan.stages]
@@ -92,21 +79,17 @@ class Results:
             **{name: last[key] for name, key in repeated.items()},
             **self._sequence(),
             "site_mean": spread(ends.values()).mean,
-            **self._within_sites(),
+            **{name: self._site_mean(key) for name, key in task.site_means.items()},
             "worst_site": worst and {"site": worst, "score": ends[worst]},
             "intervals": {name: last["intervals"].get(key) for name, key in final.items()},
         }
 
     def _main(self, stage: int, sites: list[str]) -> float | None:
-        return self.test(stage, sites).scorer.values()[scores.MAIN_SCORE[self.task]]
+        return self.test(stage, sites).scorer.values()[self.task.main]
 
-    def _within_sites(self) -> Scores:
-        """Unlike the pooled score, it gains nothing from knowing which classes a site has."""
-        if self.task != "classification":
-            return {}
+    def _site_mean(self, key: str) -> float | None:
         given = self.at(self.done, list(self.plan.sites)).values()
-        each = (scores.scorer(self.task, [result]).by_class().value() for result in given)
-        return {"site_mean_balanced": spread(each).mean}
+        return spread(self.task.scorer([result]).values()[key] for result in given).mean
 
     def _sequence(self) -> Scores:
         """A column for each stage follows the site that joined in it. A return's stays empty."""
@@ -114,7 +97,10 @@ class Results:
         columns = [plan.newcomers(stage) for stage in plan.stages]
         matrix = [[self._main(stage, sites) for sites in columns] for stage in plan.stages]
         cases = [sum(plan.sites[name].splits["test"] for name in sites) for sites in columns]
-        guesses = [self._guess(done, s[0]) if s else 0.0 for done, s in enumerate(columns)]
+        guesses = [
+            self.task.chance(plan.sites[sites[0]], plan.scope(done).classes) if sites else 0.0
+            for done, sites in enumerate(columns)
+        ]
         return {
             "forgetting": continual.forgetting(matrix, cases),
             "backward_transfer": continual.backward_transfer(matrix, cases),
@@ -122,18 +108,11 @@ class Results:
             "forward_transfer": continual.forward_transfer(matrix, guesses, cases),
         }
 
-    def _guess(self, stage: int, name: str) -> float:
-        """What a site scores by chance, among the classes known after `stage`."""
-        site, known = self.plan.sites[name], self.plan.scope(stage).classes
-        if self.task == "segmentation" or not (known and site.splits["test"]):
-            return 0.0
-        return sum(site.test.get(label, 0) for label in known) / len(known) / site.splits["test"]
-
     def _threshold(self, stage: int) -> Threshold | None:
         if not (self._settings["positive"] and self.plan.scores_all(stage)):
             return None
         given = self.at(stage, self.plan.joined(stage)).values()
-        positives = (r.validation_positives for r in given if isinstance(r, Evaluation))
+        positives = (result.validation_positives for result in given)
         return choose_threshold(positives, self._settings["target_sensitivity"])
 
     def _past(self, site: str) -> Scores:

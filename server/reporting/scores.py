@@ -9,34 +9,23 @@ from typing import Any
 from fedsim.metrics.changes import between, unpaired
 from fedsim.metrics.intervals import Scores, estimate_in, unit_of
 from fedsim.metrics.screening import Threshold
-from fedsim.protocol import Description, Evaluation, MaskEvaluation
-from fedsim.tasks.classification.scores import ClassScores
+from fedsim.protocol import Description
+from fedsim.tasks import Task
 from fedsim.tasks.scores import TaskScores
-from fedsim.tasks.segmentation.scores import MaskScores
 
-Result = Evaluation | MaskEvaluation
-
-MAIN_SCORE = {"classification": "accuracy", "segmentation": "dice"}
+Result = Any
+"""A site's test counts, of the type that the task names as `tested`."""
 
 _SCREENED = {"sensitivity": ("missed", "positive"), "specificity": ("false_alarms", "negative")}
 
 
-def parse_counts(task: str, counts: Mapping[str, Any]) -> Result:
-    return (MaskEvaluation if task == "segmentation" else Evaluation).model_validate(counts)
-
-
-def scorer(task: str, parts: Sequence[Any], unit: str = "patients") -> TaskScores:
-    return (MaskScores if task == "segmentation" else ClassScores)(parts, unit)
-
-
-def headline(task: str, results: Sequence[Result]) -> str:
-    scores = scorer(task, results).values()
-    if scores[MAIN_SCORE[task]] is None:
-        return "done, no test case yet"
-    if task == "segmentation":
-        return "Dice {dice:.1%} on the sites so far".format_map(scores)
-    text = "accuracy {accuracy:.1%}, balanced {balanced_accuracy:.1%}, on the sites so far"
-    return text.format_map(scores)
+def headline(task: Task, results: Sequence[Result]) -> str:
+    scores = task.scorer(results).values()
+    return (
+        "done, no test case yet"
+        if scores[task.main] is None
+        else task.words.so_far.format_map(scores)
+    )
 
 
 def split_by_image(settings: Mapping[str, Any], sites: Sequence[Description]) -> bool:
@@ -49,7 +38,7 @@ def split_by_image(settings: Mapping[str, Any], sites: Sequence[Description]) ->
 class Test:
     """One stage's model at some sites."""
 
-    task: str
+    task: Task
     settings: Mapping[str, Any]
     sites: Sequence[Description]
     results: Sequence[Result]
@@ -61,15 +50,10 @@ class Test:
 
     def scores(self) -> Scores:
         scores = self._overall(self.sites, self.scorer) | self._of_the_model()
-        if self.task == "classification":
-            screening = self.screening()
-            scores["screening"] = screening and {k: v for k, v in screening.items() if k != "roc"}
-        return scores
+        return scores | self.scorer.at_a_stage(self.threshold)
 
     def screening(self) -> Scores | None:
-        if self.threshold and isinstance(self.scorer, ClassScores):
-            return self.scorer.screening(self.threshold)
-        return None
+        return self.threshold and self.scorer.screening(self.threshold)
 
     def details(self) -> Scores:
         routing = sum((Counter(result.routed) for result in self.results), Counter[str]())
@@ -101,21 +85,14 @@ class Test:
         return changes
 
     def class_changes(self, before: "Test") -> Scores:
-        """Of each class's sensitivity, or each structure's Dice, on the same test cases."""
-        shares = self.scorer.by_class()
-        changes, _ = between(before.scorer.by_class(), shares, paired=self.pairs_with(before))
-        if self.task == "classification":
-            for change, cases in zip(changes.values(), shares.totals.tolist(), strict=True):
-                missed = {end: round(cases * (1 - change[end])) for end in ("before", "after")}
-                change["missed"] = missed | {"of": round(cases)}
-        return changes
+        return self.scorer.class_changes(before.scorer, paired=self.pairs_with(before))
 
     def _scorer(self, sites: Sequence[Description], parts: Sequence[Any]) -> TaskScores:
         """A site tells how many of all its cases lack an id, not which of them are test cases."""
         unnamed = sum(site.without_patient_id for site in sites)
         share = unnamed and unnamed / sum(sum(site.splits.values()) for site in sites)
         cases, units = sum(p.cases for p in parts), sum(p.patients for p in parts)
-        return scorer(self.task, parts, unit_of(cases, share * cases, units))
+        return self.task.scorer(parts, unit_of(cases, share * cases, units))
 
     def _overall(self, sites: Sequence[Description], own: TaskScores) -> Scores:
         return own.overall() | {"split_by_image": split_by_image(self.settings, sites)}

@@ -1,6 +1,6 @@
 """The tables under a report's summary: each class, subgroups, missed cancers, and changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -8,15 +8,16 @@ from rich.table import Table
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, print_whole
 from fedsim.metrics.screening import threshold_text
+from fedsim.tasks import METRICS, TASKS, Rows
 from server.reporting.reports import Report
 from server.reporting.wording import by_image, missing_from, percent, with_interval
 
-_OF_A_CLASS = {"Sensitivity": "sensitivity", "Specificity": "specificity"}
-_OF_A_GROUP = {
-    "classification": {"Accuracy": "accuracy", "Balanced": "balanced_accuracy"},
-    "segmentation": {"Dice": "dice"},
+_RATES = {"Sensitivity": "sensitivity", "Specificity": "specificity"}
+_CELLS: dict[str, Callable[[Report, str], str]] = {
+    "count": lambda row, key: str(row[key]),
+    "score": lambda row, key: percent(row[key]),
+    "interval": with_interval,
 }
-_SCORES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "dice": "Dice"}
 _SCREENED = {
     "patient_sensitivity": "Screening: missed",
     "patient_specificity": "Screening: false alarms",
@@ -30,14 +31,15 @@ _VERDICTS = {
 
 
 def print_details(console: Console, report: Report) -> None:
-    pooled = report["details"]["pooled"]
-    if "classes" in pooled:
-        console.print(f"\nEach class, by the model's likeliest answer, in %{by_image(report)}")
-        print_whole(console, _class_table(pooled["classes"]))
+    task, pooled = TASKS[report["task"]], report["details"]["pooled"]
+    console.print(f"\n{task.rows.heading}, in %{by_image(report)}")
+    print_whole(console, _row_table(task.rows, report["stages"][-1]["pooled"] | pooled))
+    if task.rows.note:
+        console.print(task.rows.note)
     for column, each in pooled["subgroups"].items():
         if each["groups"]:
             console.print(f"\nBy {column}, in %{by_image(report)}")
-            print_whole(console, _subgroup_table(each, _OF_A_GROUP[report["task"]]))
+            print_whole(console, _subgroup_table(each, task.judged))
         else:
             console.print(f"\nBy {column}: no group can be shown.")
         for sentence in missing_from(each):
@@ -47,22 +49,18 @@ def print_details(console: Console, report: Report) -> None:
         _print_screening(console, report)
 
 
-def _class_table(classes: Report) -> Table:
-    table = new_table(["Class"], ["Cases", *_OF_A_CLASS, "PPV", "AUROC"])
-    for name, scores in classes.items():
-        table.add_row(
-            *(name, str(scores["n"])),
-            *(with_interval(scores, key) for key in _OF_A_CLASS.values()),
-            *(percent(scores["ppv"]), percent(scores["auroc"])),
-        )
+def _row_table(rows: Rows, scores: Report) -> Table:
+    table = new_table([rows.noun], [column.title for column in rows.columns])
+    for name, row in scores[rows.key].items():
+        table.add_row(name, *(_CELLS[form](row, key) for _, key, form in rows.columns))
     return table
 
 
-def _subgroup_table(subgroups: Report, keys: dict[str, str]) -> Table:
-    table = new_table(["Group"], ["Cases", *keys])
+def _subgroup_table(subgroups: Report, keys: tuple[str, ...]) -> Table:
+    table = new_table(["Group"], ["Cases", *(METRICS[key].short for key in keys)])
     table.add_column("From")
     for value, scores in subgroups["groups"].items():
-        cells = (with_interval(scores, key) for key in keys.values())
+        cells = (with_interval(scores, key) for key in keys)
         table.add_row(value, str(scores["n"]), *cells, first_few(scores["sites"], 4))
     if subgroups["withheld"]:
         table.add_row("In no row", str(subgroups["withheld"]), style="dim")
@@ -80,14 +78,14 @@ def _print_screening(console: Console, report: Report) -> None:
         f"{title}, flagged from a probability of {threshold_text(threshold)},\nwhich found at "
         f"least {100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
     )
-    table = new_table(["Site"], ["Missed", "False alarms", *_OF_A_CLASS])
+    table = new_table(["Site"], ["Missed", "False alarms", *_RATES])
     rows = [(name, each["screening"]) for name, each in details["sites"].items()]
     for name, scores in (*rows, ("Together", pooled)):
         errors = (("missed", "positive"), ("false_alarms", "negative"))
         table.add_row(
             name,
             *(f"{scores[key]} of {scores[of]}" if scores[of] else "-" for key, of in errors),
-            *(with_interval(scores, key) for key in _OF_A_CLASS.values()),
+            *(with_interval(scores, key) for key in _RATES.values()),
         )
     print_whole(console, table)
 
@@ -113,12 +111,14 @@ def print_changes(console: Console, report: Report) -> None:
 def _changes(report: Report, site: Report) -> Iterator[tuple[str, Report]]:
     """Beside the overall scores: the positive classes, and any other that is clearly worse."""
     changes, positive = site["changes"]["since_joining"], report["settings"]["positive"]
-    for key, title in (_SCORES | _SCREENED).items():
+    task = TASKS[report["task"]]
+    for key, title in ({key: METRICS[key].short for key in task.judged} | _SCREENED).items():
         if key in changes and changes[key]["difference"] is not None:
             yield title, changes[key]
     for name, change in site["class_changes"]["since_joining"].items():
         if name in positive or change["verdict"] == "worse":
-            yield f"{name}: other answer" if "missed" in change else f"Dice of {name}", change
+            score = METRICS[task.rows.scores[0]].title
+            yield f"{name}: other answer" if "missed" in change else f"{score} of {name}", change
 
 
 def _ends(change: Report) -> list[str]:

@@ -10,10 +10,10 @@ from rich.text import Text
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.metrics.intervals import FEWEST_PATIENTS
+from fedsim.tasks import METRICS, TASKS, Task
 from server.errors import can_resume
 from server.planning.lineage import origin
 from server.reporting.reports import Report, first_turn
-from server.reporting.scores import MAIN_SCORE
 from server.reporting.wording import (
     by_image,
     command_line,
@@ -25,24 +25,7 @@ from server.reporting.wording import (
 from server.store.workspace import Workspace
 from server.terminal.details import print_changes, print_details
 
-_WORDS = {"classification": "accuracy", "segmentation": "Dice"}
-_SECOND_SCORE = {
-    "classification": ("Balanced", "balanced_accuracy"),
-    "segmentation": ("Alarms", "false_alarm_rate"),
-}
 _AGAINST = {"better": "better than", "worse": "worse than", "noise": "not clearly different from"}
-_BASELINES = {
-    "classification": {"Largest class": "majority_", "Site's largest": "site_majority_"},
-    "segmentation": {},
-}
-_LISTED = {
-    "classification": {
-        "Accuracy": "final_accuracy",
-        "Balanced": "final_balanced_accuracy",
-        "Largest": "majority_accuracy",
-    },
-    "segmentation": {"Dice": "final_dice", "Alarms": "false_alarm_rate"},
-}
 
 
 def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
@@ -53,7 +36,7 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
     for run in runs:
         groups.setdefault((federation_title(run), run["task"]), []).append(run)
     for (federation, task), group in groups.items():
-        scores, remarks = _LISTED[task], [_remarks(run) for run in group]
+        scores, remarks = _listed(TASKS[task]), [_remarks(run) for run in group]
         table = new_table(["Run", "Status", "Method"], ["Seed", "Stages", *scores])
         if any(remarks):
             table.add_column("Remarks")
@@ -67,6 +50,13 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
             )
         console.print(f"\n{federation}", style="bold")
         print_whole(console, table)
+
+
+def _listed(task: Task) -> dict[str, str]:
+    """The summary's keys by their titles: two scores, and the simplest baseline."""
+    own = {METRICS[k].short: f"final_{k}" if k in task.final else k for k in task.shown[:2]}
+    first = [*task.baselines.items()][:1]
+    return own | {short.split()[0]: prefix + task.main for prefix, (short, _) in first}
 
 
 def _remarks(run: Report) -> str:
@@ -87,7 +77,7 @@ def print_report(report: Report, workspace: Workspace) -> None:
         console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))
     if report["stages"]:
         _print_stages(console, report)
-    if report["summary"][f"final_{MAIN_SCORE[report['task']]}"] is not None:
+    if report["summary"][f"final_{TASKS[report['task']].main}"] is not None:
         _print_summary(console, report)
     elif report["details"]:
         print_changes(console, report)
@@ -134,7 +124,8 @@ def _print_stages(console: Console, report: Report) -> None:
     when = "after each stage; in brackets, before the site joined"
     if report["settings"]["schedule"] == "joint":
         when = "after all sites have trained together"
-    console.print(f"\nTest {_WORDS[report['task']]} in %{by_image(report)} {when}")
+    main = METRICS[TASKS[report["task"]].main]
+    console.print(f"\nTest {main.in_sentence} in %{by_image(report)} {when}")
     names = max(len("Site's largest"), *(len(name) + 3 for name in report["order"]))
     fitting = max(3, (console.width - names - len(" Cases Balanced")) // len(" (99.9)"))
     numbers = range(len(report["stages"]))
@@ -146,9 +137,11 @@ def _print_stages(console: Console, report: Report) -> None:
 
 def _stage_table(report: Report, block: range) -> Table:
     """Its last column is a second score, after its last stage."""
-    task, stages = report["task"], [report["stages"][index] for index in block]
-    main, (heading, second) = MAIN_SCORE[task], _SECOND_SCORE[task]
-    table = new_table(["Site"], ["Cases", *(str(index + 1) for index in block), heading])
+    task, stages = TASKS[report["task"]], [report["stages"][index] for index in block]
+    main, second = task.shown[:2]
+    table = new_table(
+        ["Site"], ["Cases", *(str(index + 1) for index in block), METRICS[second].short]
+    )
     for place, name in enumerate(report["order"], start=1):
         turn = first_turn(report, name)
         scores = [percent(stage["sites"][name][main]) for stage in stages]
@@ -165,7 +158,7 @@ def _stage_table(report: Report, block: range) -> Table:
         )
     table.add_section()
     last = stages[-1]["pooled"]
-    for title, prefix in ({"Sites so far": ""} | _BASELINES[task]).items():
+    for prefix, (title, _) in {"": ("Sites so far", ""), **task.baselines}.items():
         table.add_row(
             title,
             "" if prefix else str(last["n"]),
@@ -178,16 +171,8 @@ def _stage_table(report: Report, block: range) -> Table:
 
 def _print_summary(console: Console, report: Report) -> None:
     last = report["stages"][-1]["pooled"]
-    console.print(f"\nAt the end, in %{by_image(report)}")
-    if report["task"] == "segmentation":
-        print_whole(console, _structure_table(last["structures"]))
-        console.print("Alarms: how often a structure was drawn in a case that lacks it.")
-    else:
-        print_whole(console, _baseline_table(report["summary"]))
-        for key, change in last["against_baseline"].items():
-            if change["verdict"]:
-                score, verdict = key.replace("_", " "), _AGAINST[change["verdict"]]
-                console.print(f"In {score}, the model is {verdict} each site's largest class.")
+    if (task := TASKS[report["task"]]).baselines:
+        _print_baselines(console, report, task)
     print_details(console, report)
     print_changes(console, report)
     console.print(
@@ -200,7 +185,8 @@ def _print_summary(console: Console, report: Report) -> None:
 
 
 def _over_the_run(report: Report) -> Iterator[str]:
-    summary, main, word = report["summary"], MAIN_SCORE[report["task"]], _WORDS[report["task"]]
+    summary, main = report["summary"], TASKS[report["task"]].main
+    word = METRICS[main].in_sentence
     scored = sum(stage["pooled"][main] is not None for stage in report["stages"])
     lines = {
         f"average_{main}": f"Average {word} over {scored} stages: {{}}%" if scored > 1 else "",
@@ -237,24 +223,18 @@ def _print_unfamiliar(console: Console, report: Report) -> None:
         console.print(text, soft_wrap=False)
 
 
-def _baseline_table(summary: Report) -> Table:
-    table = new_table(["Answers"], ["Accuracy", "Balanced"])
-    for title, prefix in (
-        ("The model", "final_"),
-        ("Always the largest class", "majority_"),
-        ("Always each site's largest class", "site_majority_"),
-    ):
-        keys = (f"{prefix}accuracy", f"{prefix}balanced_accuracy")
-        table.add_row(title, *(with_interval(summary, key) for key in keys))
-    return table
-
-
-def _structure_table(structures: Report) -> Table:
-    table = new_table(["Structure"], ["Cases with it", "Dice", "Cases without", "Alarms"])
-    for name, scores in structures.items():
+def _print_baselines(console: Console, report: Report, task: Task) -> None:
+    console.print(f"\nAt the end, in %{by_image(report)}")
+    table = new_table(["Answers"], [METRICS[key].short for key in task.judged])
+    titles = {"final_": "The model"} | {
+        prefix: long for prefix, (_, long) in task.baselines.items()
+    }
+    for prefix, title in titles.items():
         table.add_row(
-            name,
-            *(str(scores["present"]), with_interval(scores, "dice")),
-            *(str(scores["absent"]), percent(scores["false_alarm_rate"])),
+            title, *(with_interval(report["summary"], prefix + key) for key in task.judged)
         )
-    return table
+    print_whole(console, table)
+    for key, change in report["stages"][-1]["pooled"]["against_baseline"].items():
+        if change["verdict"]:
+            score, verdict = METRICS[key].in_sentence, _AGAINST[change["verdict"]]
+            console.print(f"In {score}, the model is {verdict} each site's largest class.")

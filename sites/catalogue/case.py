@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Literal
 
-from fedsim.settings.sections import Task
+from fedsim.tasks import DEFAULT_TASK, Task
 from sites.catalogue.values.patient_ids import patient_key
 
 Split = Literal["train", "validation", "test"]
@@ -49,7 +49,7 @@ class Case:
 
 @dataclass
 class Listing:
-    task: Task = "classification"
+    task: Task = DEFAULT_TASK
     """Which rows are cases: those with a label, or those with a mask."""
     subgroups: tuple[str, ...] = ()
     """Further columns to read."""

@@ -1,7 +1,7 @@
 """List a site's cases from its table or its class folders, with all that is wrong on the way."""
 
 from fedsim.errors import InputError
-from fedsim.settings.sections import Task
+from fedsim.tasks import DEFAULT_TASK, TASKS
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.folders import list_folders
@@ -16,16 +16,16 @@ _LONGEST_LABEL = 200
 
 
 def survey(
-    spec: SiteSpec, task: Task = "classification", subgroups: tuple[str, ...] = ()
+    spec: SiteSpec, task: str = DEFAULT_TASK.name, subgroups: tuple[str, ...] = ()
 ) -> Listing:
     """Cases are in order of file name, so that the order of a table's rows never matters."""
-    listing, finder = Listing(task, subgroups), FileFinder(spec.path)
+    listing, finder = Listing(TASKS[task], subgroups), FileFinder(spec.path)
     try:
         if table := choose_table(spec, finder, listing):
             list_table(table, spec, finder, listing)
-        elif task == "segmentation":
+        elif listing.task.has_masks:
             listing.problems.append(
-                f"{spec.path} has no table, and segmentation needs one. Add a labels.csv with the "
+                f"{spec.path} has no table, and {task} needs one. Add a labels.csv with the "
                 "columns file and mask."
             )
         else:

@@ -12,6 +12,7 @@ from fedsim.admission.vocabulary import abbreviates, nearly_identical
 from fedsim.errors import first_few
 from fedsim.protocol import Holdings
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 from sites.cases.splits.sides import Place
 from sites.catalogue.files import masks_among, site_files, without_suffix
 from sites.check.findings import SiteFindings
@@ -62,7 +63,7 @@ def _check_images(site: SiteFindings, settings: Settings) -> None:
             f"The scanner changes within {name}: {scanners}. To measure what that does, "
             "make each scanner a site, with one hospital named for all of them.",
         )
-    masks = [case.mask for case in site.cases if case.mask and settings.task != "segmentation"]
+    masks = [case.mask for case in site.cases if case.mask and not TASKS[settings.task].has_masks]
     if gone := [mask for mask in masks if not os.path.lexists(root / mask)]:
         site.warn(
             "masks", f"Masks are missing from {root}: {first_few(gone)}. Correct their names."

@@ -10,6 +10,7 @@ from fedsim.errors import InputError
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Holdings
 from fedsim.settings.sections import Settings
+from fedsim.tasks import task_for
 from sites.cache.folder import cache_folder
 from sites.catalogue.federation import FILE_NAME, Federation, read_federation
 from sites.check.cautions import check_sites
@@ -53,8 +54,9 @@ def check_federation(
     findings = _check(federation, values, progress, cache)
     only_masks = all(any(p.kind == "task" for p in site.problems) for site in findings.sites)
     if only_masks and "task" not in values:
-        findings = _check(federation, values | {"task": "segmentation"}, progress, cache)
-        findings.needs.append("--task segmentation")
+        task = task_for("mask").name
+        findings = _check(federation, values | {"task": task}, progress, cache)
+        findings.needs.append(f"--task {task}")
     for key in (key for key in given or () if key.startswith("absence.")):
         findings.problems.append(Problem("settings", idle_absence(key), stops=True))
     return findings

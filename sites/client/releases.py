@@ -10,7 +10,7 @@ from fedsim import protocol
 
 if TYPE_CHECKING:  # They load torch, and a failure must leave without it.
     from fedsim.methods.base import Method, Turn
-    from fedsim.tasks.checks import Classification, Segmentation
+    from fedsim.tasks import Task
     from fedsim.tensors import Tensors
 
 
@@ -56,14 +56,14 @@ class Training(Release):
 class ValidationSums(Release):
     answers = protocol.Calibrate
 
-    def __init__(self, task: "Classification | Segmentation") -> None:
+    def __init__(self, task: "Task") -> None:
         self.header_type = task.validated
 
 
 class TestCounts(Release):
     answers = protocol.Evaluate
 
-    def __init__(self, task: "Classification | Segmentation") -> None:
+    def __init__(self, task: "Task") -> None:
         self.header_type = task.tested
 
 

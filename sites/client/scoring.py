@@ -1,7 +1,8 @@
 """Score a model on a site's own cases. Its replies hold sums and counts, never a single case."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,134 +17,137 @@ from fedsim.fingerprints import derive_seed
 from fedsim.io.spreadsheets import to_csv
 from fedsim.methods.base import Model, Predictor
 from fedsim.methods.registry import method_name
-from fedsim.metrics import counting
+from fedsim.metrics.subgroups import large_groups
 from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import align
 from fedsim.statistics.familiarity import THRESHOLD, histogram
-from fedsim.tasks.classification.calibration import calibration_sums
-from fedsim.tasks.segmentation.counting import overlaps
+from fedsim.tasks import TASKS
+from fedsim.tasks.classification.counting import patient_ranking
 from fedsim.tensors import section
 from sites.catalogue.case import Case
 from sites.features.dataset import Dataset
 
 _ROUNDING = 0.01  # What bfloat16 may be off by, near 1.
-_Count = Callable[[NDArray[np.bool_]], protocol.Counts]
-"""The counts of some of the test cases."""
 
 
 class Scorer:
-    """For one pass over one split."""
-
     def __init__(self, data: Dataset, model: Model, predict: Predictor, settings: Settings) -> None:
-        self._data, self._model, self._predict, self._settings = data, model, predict, settings
-        self._rows: list[list[Any]] = []
-        self._weights: list[Tensor] = []
-        self._strangeness: list[Tensor] = []
-        self._final: list[Tensor] = []
+        self._manifest, self._settings, self._task = data.manifest, settings, TASKS[settings.task]
+        self._answers = partial(_Answers, data, model, predict, settings)
 
     def validate(self, taught: list[str], candidates: int) -> protocol.Validated:
         """On the classes that the site teaches, so that a withheld one enters no sum."""
-        chosen, classes = (
-            self._data.manifest.select("validation", taught),
-            self._model.scope.classes,
-        )
-        reply: protocol.Validated
-        if self._data.manifest.masks:
-            sums = counting.summed_overlaps(self._overlaps(chosen, taught))
-            reply = protocol.MaskValidation(structures=dict(zip(taught, sums, strict=True)))
-        else:
-            reply = calibration_sums(self._batches(chosen, classes), candidates, len(classes))
-        if not self._strangeness:
+        answers = self._answers(self._manifest.select("validation", taught))
+        reply = self._task.validate(answers, taught, candidates)
+        if not answers.strangeness:
             return reply
-        return reply.model_copy(update={"strangeness": histogram(torch.cat(self._strangeness))})
+        return reply.model_copy(update={"strangeness": histogram(torch.cat(answers.strangeness))})
 
-    def test(self, clip: Clip | None = None, floor: int = 1) -> protocol.Tested:
-        """`floor` is the site's own limit on how few cases a subgroup may have."""
-        manifest = self._data.manifest
-        chosen = manifest.select("test")
-        patients = _patients(chosen)
+    def test(self, clip: Clip | None = None, floor: int = 1) -> tuple[protocol.Tested, str]:
+        """The counts; and a CSV table that names files and patients, for the site's own disk.
+
+        `floor` is the site's own limit on how few cases a subgroup may have.
+        """
+        answers = self._answers(chosen := self._manifest.select("test"))
         # Alike in every stage and run on these images, and unknown to whoever lacks them.
-        seed = derive_seed(0, "draws", [manifest.digests[case.file] for case in chosen])
-        count = (self._test_masks if manifest.masks else self._test_classes)(chosen, seed)
+        seed = derive_seed(0, "draws", [self._manifest.digests[case.file] for case in chosen])
+        count, header, rows = self._task.judge(answers, self._settings, seed)
         subgroups = {}
         for column in self._settings.subgroups:
             values = np.array([dict(c.subgroups).get(column, "") for c in chosen], dtype=str)
-            groups = counting.large_groups(values, patients, floor)
+            groups = large_groups(values, answers.patients, floor)
             subgroups[column] = {value: count(members) for value, members in groups.items()}
-        fields = dict(count(np.ones(len(chosen), dtype=bool))) | self._sums(chosen, clip)
-        reply = protocol.MaskEvaluation if manifest.masks else protocol.Evaluation
-        return reply.model_validate(fields | {"subgroups": subgroups})
-
-    def case_scores(self) -> str:
-        """After `test`: a CSV table that names files and patients, for the site's own disk."""
-        return to_csv(self._rows[0], self._rows[1:])
+        fields = dict(count(np.ones(len(chosen), dtype=bool))) | answers.sums(clip)
+        named = (
+            [case.file, case.patient_id, *row]
+            for case, own in zip(chosen, rows, strict=True)
+            for row in own
+        )
+        reply = self._task.tested.model_validate(fields | {"subgroups": subgroups})
+        return reply, to_csv(["file", "patient_id", *header], named)
 
     def validation_positives(self, taught: list[str]) -> protocol.Histogram:
-        positive, classes = self._settings.positive, self._model.scope.classes
-        cases = self._data.manifest.select("validation", taught)
+        positive, cases = self._settings.positive, self._manifest.select("validation", taught)
         concerned = {case.patient for case in cases if case.label in positive}
-        chosen = [case for case in cases if case.patient in concerned]
-        probabilities = self._probabilities(chosen)
-        return counting.patient_ranking(
-            _labels(chosen), probabilities, classes, _patients(chosen), positive
-        ).positive
+        own = self._answers([case for case in cases if case.patient in concerned])
+        ranked = own.labels, own.probabilities(), own.classes, own.patients
+        return patient_ranking(*ranked, positive).positive
 
-    def _test_classes(self, chosen: list[Case], seed: int) -> _Count:
-        labels, patients, classes = _labels(chosen), _patients(chosen), self._model.scope.classes
-        probabilities, positive = self._probabilities(chosen), self._settings.positive
-        self._rows = [["file", "patient_id", "label", "answer", *(f"p({c})" for c in classes)]] + [
-            [case.file, case.patient_id, case.label, classes[row.argmax()], *row.tolist()]
-            for case, row in zip(chosen, probabilities, strict=True)
-        ]
-        return lambda among: counting.class_counts(
-            labels[among],
-            probabilities[among],
-            classes,
-            patients[among],
-            seed,
-            positive,
-            self._settings.negative,
-        )
 
-    def _test_masks(self, chosen: list[Case], seed: int) -> _Count:
-        """A structure that no mask at the site has is unknown there, and is not scored."""
+class _Answers:
+    """The task's `Answers`, for one pass. It gathers what every task reports of the model."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        model: Model,
+        predict: Predictor,
+        settings: Settings,
+        chosen: list[Case],
+    ) -> None:
+        self._data, self._model, self._predict, self._settings = data, model, predict, settings
+        self._chosen, self.classes, numbers = chosen, model.scope.classes, dict[str, int]()
+        self.labels = np.array([case.label for case in chosen], dtype=str)
+        owners = [numbers.setdefault(case.patient, len(numbers)) for case in chosen]
+        self.patients = np.array(owners, np.int64)
+        self.strangeness: list[Tensor] = []
+        self._weights: list[Tensor] = []
+        self._final: list[Tensor] = []
+
+    def held(self) -> tuple[set[str], set[str]]:
         manifest = self._data.manifest
-        outlined = {name for case in manifest.cases for name in manifest.classes_of(case)}
-        scored = sorted(
-            {*manifest.counts("test"), *outlined.intersection(self._model.scope.classes)}
+        own, every = (
+            {name for case in cases for name in manifest.classes_of(case)}
+            for cases in (self._chosen, manifest.cases)
         )
-        found, patients = self._overlaps(chosen, scored), _patients(chosen)
-        self._rows = [["file", "patient_id", "structure", "dice", "false_alarm"]] + [
-            [case.file, case.patient_id, name, *((dice, None) if present else (None, int(alarm)))]
-            for case, row in zip(chosen, found.tolist(), strict=True)
-            for name, (present, dice, _, alarm) in zip(scored, row, strict=True)
-        ]
-        return lambda among: counting.mask_counts(found[among], scored, patients[among], seed)
+        return own, every
 
-    def _probabilities(self, chosen: list[Case]) -> NDArray[np.float64]:
-        """[n, the model's classes], from its one candidate."""
-        batches = self._batches(chosen, sorted({case.label for case in chosen}))
-        none = torch.empty(0, len(self._model.scope.classes))
+    def probabilities(self) -> NDArray[np.float64]:
+        batches = self.batches(sorted({case.label for case in self._chosen}))
+        none = torch.empty(0, len(self.classes))
         return torch.cat([none, *(batch[0].cpu() for batch, _ in batches)]).double().numpy()
 
-    def _batches(self, chosen: list[Case], classes: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
-        for frozen, targets in self._data.cases(chosen, classes).batches(
-            self._settings.train.batch_size
-        ):
+    def batches(self, classes: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
+        cases = self._data.cases(self._chosen, classes)
+        for frozen, targets in cases.batches(self._settings.train.batch_size):
             prediction = self._predict(frozen)
             self._check(prediction.probabilities, len(targets))
             if prediction.site_weights is not None:
                 self._weights.append(prediction.site_weights.cpu())
             if prediction.strangeness is not None:
-                self._strangeness.append(prediction.strangeness.cpu())
+                self.strangeness.append(prediction.strangeness.cpu())
             self._final.append(frozen.final.cpu())
             yield prediction.probabilities, targets
+
+    def masks(self, structures: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
+        places = (structures.index(c) + 1 if c in structures else 0 for c in self.classes)
+        renamed = torch.tensor([0, *places]).byte()
+        answers = (each for batch, _ in self.batches(structures) for each in batch[0].cpu())
+        for case, probabilities in zip(self._chosen, answers, strict=True):
+            mask, geometry = self._data.truth(case, structures)
+            yield mask, renamed[geometry.restore_mask(probabilities).int()]
+
+    def sums(self, clip: Clip | None) -> dict[str, Any]:
+        scope, tensors = self._model.scope, self._model.tensors
+        sums: dict[str, Any] = {}
+        if self._weights:
+            weights, groups = torch.cat(self._weights), list(dict.fromkeys(scope.groups))
+            members = one_hot(torch.tensor([groups.index(group) for group in scope.groups])).float()
+            sums["routed"] = _winners(weights, scope.sites)
+            sums["routed_groups"] = _winners(weights @ members, groups)
+        if self.strangeness and THRESHOLD in tensors:
+            sums["unfamiliar"] = int((torch.cat(self.strangeness) > tensors[THRESHOLD]).sum())
+        if clip and self._chosen:
+            ours = align(section("zero_shot", tensors), torch.cat(self._final))
+            theirs = self._data.clip_embeddings(self._chosen, clip)
+            sums["clip_cosine"] = float(cosine_similarity(ours, theirs).sum())
+        return sums
 
     def _check(self, probabilities: Tensor, cases: int) -> None:
         """A user's own method would otherwise fail far from its mistake."""
         whose = f"The predictor of '{method_name(self._settings.method)}'"
-        masks = bool(self._data.manifest.masks)
-        shape, answers = list(probabilities.shape), len(self._model.scope.classes) + masks
+        masks = TASKS[self._settings.task].has_masks
+        shape, answers = list(probabilities.shape), len(self.classes) + masks
         if (shape[1:3] if masks else shape[1:]) != [cases, answers]:
             raise ValueError(
                 f"{whose} gave probabilities of the shape {shape}. They need the shape "
@@ -154,44 +158,6 @@ class Scorer:
             raise FloatingPointError("the model's probabilities are not finite")
         if low < -_ROUNDING or high > 1 + _ROUNDING:
             raise ValueError(f"{whose} gave probabilities outside 0 to 1. Apply a softmax.")
-
-    def _overlaps(self, chosen: list[Case], scored: list[str]) -> NDArray[np.float64]:
-        """Of the structures `scored`, at each mask's own resolution."""
-        known = self._model.scope.classes
-        renamed = torch.tensor([0, *(scored.index(c) + 1 if c in scored else 0 for c in known)])
-        answers = (each for batch, _ in self._batches(chosen, scored) for each in batch[0].cpu())
-
-        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for case, probabilities in zip(chosen, answers, strict=True):
-                mask, geometry = self._data.truth(case, scored)
-                yield mask, renamed.byte()[geometry.restore_mask(probabilities).int()]
-
-        return overlaps(pairs(), len(scored))
-
-    def _sums(self, chosen: list[Case], clip: Clip | None) -> dict[str, Any]:
-        scope, tensors = self._model.scope, self._model.tensors
-        sums: dict[str, Any] = {}
-        if self._weights:
-            weights, groups = torch.cat(self._weights), list(dict.fromkeys(scope.groups))
-            members = one_hot(torch.tensor([groups.index(group) for group in scope.groups])).float()
-            sums["routed"] = _winners(weights, scope.sites)
-            sums["routed_groups"] = _winners(weights @ members, groups)
-        if self._strangeness and THRESHOLD in tensors:
-            sums["unfamiliar"] = int((torch.cat(self._strangeness) > tensors[THRESHOLD]).sum())
-        if clip and chosen:
-            ours = align(section("zero_shot", tensors), torch.cat(self._final))
-            theirs = self._data.clip_embeddings(chosen, clip)
-            sums["clip_cosine"] = float(cosine_similarity(ours, theirs).sum())
-        return sums
-
-
-def _patients(cases: list[Case]) -> NDArray[np.int64]:
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(case.patient, len(numbers)) for case in cases], np.int64)
-
-
-def _labels(cases: list[Case]) -> NDArray[np.str_]:
-    return np.array([case.label for case in cases], dtype=str)
 
 
 def _winners(weights: Tensor, names: list[str]) -> dict[str, int]:

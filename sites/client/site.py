@@ -24,7 +24,7 @@ from fedsim.methods.base import Method, Model, Turn, pooled_turn
 from fedsim.methods.registry import build_method, method_fingerprint
 from fedsim.settings.sections import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
 from fedsim.statistics.moments import as_reply, measure, pool
-from fedsim.tasks.checks import TASKS
+from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors
 from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
@@ -161,15 +161,15 @@ class Site:
 
     @torch.no_grad()
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
-        model, settings = Model(request.scope, tensors), self._settings
-        scorer = self._scorer(model)
-        reply = scorer.test(shared_clip(settings, self._host.device), self._spec.min_class_size)
+        scorer, settings = self._scorer(Model(request.scope, tensors)), self._settings
+        clip = shared_clip(settings, self._host.device)
+        reply, case_scores = scorer.test(clip, self._spec.min_class_size)
         if settings.positive and self._spec.name in request.scope.sites:
-            positives = self._scorer(model).validation_positives(self._taught)
+            positives = scorer.validation_positives(self._taught)
             reply = reply.model_copy(update={"validation_positives": positives})
         if settings.save_case_scores:
             folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
-            write_atomically(folder / f"stage-{request.stage}.csv", scorer.case_scores().encode())
+            write_atomically(folder / f"stage-{request.stage}.csv", case_scores.encode())
         return releases.TestCounts(TASKS[settings.task]).of(reply)
 
     def _remember_splits(self) -> None:

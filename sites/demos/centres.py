@@ -139,4 +139,4 @@ def write_centres(folder: Path, seed: int = 0) -> None:
             draw_volume(GRADES[label], centre.protocol, rng).to_filename(site / file)
             rows.append({"file": file, "label": label, "patient_id": f"p{number:03d}"})
         write_labels(site, rows)
-    write_synthetic_toml(folder, "Seven MRI centres", {c.name: c.joined for c in CENTRES})
+    write_synthetic_toml(folder, "Seven MRI centres", {c.name: c.joined for c in CENTRES}, {})

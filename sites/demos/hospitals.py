@@ -1,7 +1,7 @@
 """Seven invented hospitals, written as an ordinary federation of PNG and DICOM files."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from pathlib import Path
@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image
 
 from fedsim.fingerprints import derive_seed
-from fedsim.settings.sections import Task
 from sites.demos.lesions import CLASSES, Scanner, draw, patients_lesion
 from sites.demos.writing import Photometric, write_capture, write_labels, write_synthetic_toml
 
@@ -72,7 +71,7 @@ HOSPITALS = (
 def write_hospitals(
     folder: Path,
     seed: int = 0,
-    task: Task = "classification",
+    settings: Mapping[str, object] | None = None,
     hospitals: Sequence[Hospital] = HOSPITALS,
 ) -> None:
     """The same `seed` gives the same files."""
@@ -80,11 +79,12 @@ def write_hospitals(
         rng = np.random.default_rng(derive_seed(seed, hospital.name))
         _write_hospital(folder / hospital.name, hospital, rng)
     joined = {hospital.name: hospital.joined for hospital in hospitals}
-    write_synthetic_toml(folder, "Seven hospitals", joined, task, positive=["carcinoma"])
+    write_synthetic_toml(folder, "Seven hospitals", joined, settings or {"positive": ["carcinoma"]})
 
 
 def write_masked_hospitals(folder: Path) -> None:
-    write_hospitals(folder, task="segmentation")
+    # The synthetic images are too small to gain from the size that the task has by default.
+    write_hospitals(folder, settings={"task": "segmentation", "image": {"size": 112}})
 
 
 def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) -> None:

@@ -11,8 +11,6 @@ import tomli_w
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
 
-from fedsim.settings.sections import Task
-
 Photometric = Literal["RGB", "MONOCHROME1", "MONOCHROME2"]
 
 
@@ -37,10 +35,6 @@ def write_capture(
     dataset.save_as(path, enforce_file_format=True)
 
 
-# The synthetic images are too small to gain from the size that segmentation has by default.
-_FOR_MASKS = {"task": "segmentation", "image": {"size": 112}}
-
-
 def write_labels(site: Path, rows: Sequence[Mapping[str, object]]) -> None:
     with (site / "labels.csv").open("w", encoding="utf-8", newline="") as table:
         writer = csv.DictWriter(table, list(rows[0]))
@@ -49,14 +43,9 @@ def write_labels(site: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def write_synthetic_toml(
-    folder: Path,
-    name: str,
-    joined: Mapping[str, date],
-    task: Task = "classification",
-    positive: Sequence[str] = (),
+    folder: Path, name: str, joined: Mapping[str, date], settings: Mapping[str, object]
 ) -> None:
     sites = {site: {"joined": day} for site, day in joined.items()}
-    screening = {"settings": {"positive": positive}} if positive else {}
-    settings = screening if task == "classification" else {"settings": _FOR_MASKS}
-    content = tomli_w.dumps({"name": name, "synthetic": True, **settings, "sites": sites})
+    given = {"settings": settings} if settings else {}
+    content = tomli_w.dumps({"name": name, "synthetic": True, **given, "sites": sites})
     (folder / "federation.toml").write_text(content, encoding="utf-8")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from fedsim.admission import MOST_CLASSES, Refusal
 from fedsim.errors import first_few
-from fedsim.metrics.counting import FEWEST_IN_GROUP
+from fedsim.metrics.subgroups import FEWEST_IN_GROUP
 from fedsim.protocol import Holdings
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory
 from sites.cases.splits.sides import Cohort, Place, choose_sides, find_copies
@@ -69,7 +70,7 @@ def admit(
     `whole` if `sites` are the whole federation.
     """
     problems = {site.spec.name: list(site.problems) for site in sites}
-    if settings.task == "classification":
+    if not TASKS[settings.task].has_masks:
         misspelt, idle = idle_aliases((site.spec, site.listing) for site in sites)
         # Unless we see all the sites, an alias may well be for another.
         problems[sites[0].spec.name] += [Problem("aliases", text, whole) for text in misspelt]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fedsim.admission import MOST_CLASSES, too_many_classes
 from fedsim.errors import InputError, first_few
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS, task_for
 from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest, Masks
 from sites.cases.masks.legend import make_legend
@@ -109,14 +110,14 @@ def examine(
     listing = survey(spec, settings.task, settings.subgroups)
     problems = [Problem("listing", text, stops=True) for text in listing.problems]
     problems += [Problem("left out", text) for text in listing.warnings]
-    segments, labels = settings.task == "segmentation", {case.label for case in listing.cases}
-    if len(labels) > MOST_CLASSES and not segments:
+    has_masks, labels = listing.task.has_masks, {case.label for case in listing.cases}
+    if len(labels) > MOST_CLASSES and not has_masks:
         limit = Problem("classes", too_many_classes(spec.name, labels), stops=True)
         return Examination(spec, listing, problems=[*problems, limit])
-    if labels == {""} and not segments:
+    if labels == {""} and not has_masks:
         text = (
-            f"{spec.path} has masks but no labels, and classification needs them. "
-            "Give --task segmentation, or fill in a label column."
+            f"{spec.path} has masks but no labels, and {settings.task} needs them. "
+            f"Give --task {task_for('mask').name}, or fill in a label column."
         )
         problems.append(Problem("task", text, stops=True))
 
@@ -140,7 +141,7 @@ def examine(
     problems += [Problem("splits", text, stops=True) for text in _two_splits(listing, settings)]
     masks = None
     try:
-        masks = _masks(spec, found) if segments and found else None
+        masks = _masks(spec, found) if has_masks and found else None
     except InputError as error:
         problems.append(Problem("masks", str(error), stops=True))
     skipped = skips * (len(unreadable) + len(listing.missing))
@@ -157,15 +158,15 @@ def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
 def _find(
     spec: SiteSpec, settings: Settings, known: LookCache | None, every_frame: bool, case: Case
 ) -> _Found:
-    digest, segments = case_fingerprint(spec.path, case), settings.task == "segmentation"
-    if (look := known and known.get(digest)) and not segments:
+    digest, has_masks = case_fingerprint(spec.path, case), TASKS[settings.task].has_masks
+    if (look := known and known.get(digest)) and not has_masks:
         return _Found(look)
     scan = read_case(spec.path, case, settings.image, every_frame=every_frame)
     if not look:
         look = look_at(scan, digest, settings.image)
         if known:
             known.put(look)
-    if not segments:
+    if not has_masks:
         return _Found(look, scan.notes)
     values = inspect_mask(spec.path, case, scan, settings.image)
     return _Found(look, scan.notes, (mask_fingerprint(spec.path, case), values))

@@ -20,6 +20,7 @@ from fedsim.methods.base import Prediction
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import THRESHOLD
+from fedsim.tasks import TASKS
 from sites.cases.intensities import each_frame, scaling
 from sites.cases.reading import read_case
 from sites.catalogue.case import Case
@@ -48,7 +49,7 @@ class TrainedModel:
         `ct_window` says whether a model that does not record it learnt from CT DICOM.
         """
         self.manifest, self.model, self.settings = export.manifest, export.model, export.settings
-        image = self.settings.image
+        self.task, image = TASKS[self.settings.task], self.settings.image
         self._unsure = self.manifest.files is None and not (image.window or image.modality)
         if ct_window is not None:
             if not self._unsure:
@@ -79,10 +80,6 @@ class TrainedModel:
         return cls(Export.read(folder.expanduser()), backbone, device, ct_window)
 
     @property
-    def segments(self) -> bool:
-        return self.settings.task == "segmentation"
-
-    @property
     def every_frame(self) -> bool:
         """The default frame stands for any. Another was chosen for what it shows."""
         return self.settings.image.frame == "middle"
@@ -104,7 +101,7 @@ class TrainedModel:
         for frozen, prediction in self._passes(views, self.settings):
             each = prediction.probabilities[0].cpu()
             features.append(frozen.final)
-            results += map(geometry.restore_mask, each) if self.segments else each
+            results += map(geometry.restore_mask, each) if self.task.has_masks else each
             predictions.append((prediction.site_weights, prediction.strangeness))
         weights, strangeness = map(_joined, zip(*predictions, strict=True))
         answer = Answer(
@@ -115,7 +112,7 @@ class TrainedModel:
             shown=scan,
         )
         each, loop = torch.stack(results), scan.frames > 1 and self.every_frame
-        if self.segments:
+        if self.task.has_masks:
             sizes = torch.stack([m.flatten().bincount(minlength=1 + len(classes)) for m in each])
             structures = dict(zip(classes, sizes[:, 1:].sum(0).tolist(), strict=True))
             mask = np.zeros((scan.frames if loop else 1, *each.shape[1:]), np.uint8)

@@ -17,7 +17,7 @@ from fedsim.hosting.console import plain_console
 from fedsim.methods.base import Turn
 from fedsim.methods.registry import build_method
 from fedsim.methods.resolving import resolve_settings
-from fedsim.tasks.checks import TASKS
+from fedsim.tasks import TASKS
 from sites.cache.folder import cache_folder
 from sites.client import releases
 from sites.client.kit import FILE_NAME, Kit

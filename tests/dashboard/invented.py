@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim import protocol
 from fedsim.methods.resolving import resolve_settings
-from fedsim.metrics.counting import class_counts, patient_ranking
+from fedsim.tasks.classification.counting import class_counts, patient_ranking
 from server.planning.plan import Plan, rows_of
 from server.reporting.reports import build_report
 from server.store import tables

@@ -13,7 +13,7 @@ from fedsim.metrics.reliability import calibration_error, reliability
 from fedsim.metrics.screening import Threshold, screening
 from fedsim.metrics.shares import Floats, Shares
 from fedsim.protocol import RESAMPLES, ClassCounts
-from fedsim.tasks.classification import confusion as classification
+from fedsim.tasks.classification import confusion
 from fedsim.tasks.scores import TaskScores
 
 _OF_A_CLASS = {
@@ -30,7 +30,7 @@ class ClassScores(TaskScores):
     def __init__(self, parts: Sequence[ClassCounts], unit: str = "patients") -> None:
         super().__init__(parts, unit)
         self._parts = parts
-        self._confusion = classification.pooled(part.confusion for part in parts)
+        self._confusion = confusion.pooled(part.confusion for part in parts)
         self._names = sorted({name for part in parts for name in (*part.draws, *part.rankings)})
         place = {name: index for index, name in enumerate(self._names)}
         sums = np.zeros((3, len(parts), len(place), 1 + RESAMPLES))
@@ -71,7 +71,7 @@ class ClassScores(TaskScores):
             },
             "missed": {
                 label: {"n": n, "missed": n - self._confusion[label].get(label, 0)}
-                for label, n in classification.support(self._confusion).items()
+                for label, n in confusion.support(self._confusion).items()
             },
         }
 
@@ -84,6 +84,17 @@ class ClassScores(TaskScores):
             "reliability": self._reliability(),
             "screening": threshold and self.screening(threshold),
         }
+
+    def at_a_stage(self, threshold: Threshold | None) -> Scores:
+        found = threshold and self.screening(threshold)
+        return {"screening": found and {k: v for k, v in found.items() if k != "roc"}}
+
+    def class_changes(self, before: TaskScores, *, paired: bool) -> Scores:
+        changes = super().class_changes(before, paired=paired)
+        for change, cases in zip(changes.values(), self.by_class().totals.tolist(), strict=True):
+            missed = {end: round(cases * (1 - change[end])) for end in ("before", "after")}
+            change["missed"] = missed | {"of": round(cases)}
+        return changes
 
     def screening(self, threshold: Threshold) -> Scores:
         rankings = (part.screening for part in self._parts if part.screening)
@@ -143,13 +154,13 @@ class ClassScores(TaskScores):
         return reliability([part.confidence for part in self._parts])
 
     def _baselines(self) -> Scores:
-        by_site = (classification.always_largest(part.confusion) for part in self._parts)
+        by_site = (confusion.always_largest(part.confusion) for part in self._parts)
         answers = {
-            "majority": classification.always_largest(self._confusion),
-            "site_majority": classification.pooled(by_site),
+            "majority": confusion.always_largest(self._confusion),
+            "site_majority": confusion.pooled(by_site),
         }
         return {
             f"{prefix}_{score.__name__}": score(table)
             for prefix, table in answers.items()
-            for score in (classification.accuracy, classification.balanced_accuracy)
+            for score in (confusion.accuracy, confusion.balanced_accuracy)
         }

@@ -1,12 +1,38 @@
-"""Scores of summed overlaps: structure -> `Overlap`."""
+"""Overlaps as they may leave a site, summed for each structure; and their scores."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim import protocol
+from fedsim.metrics.shares import resample
 from fedsim.protocol import Overlap
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Overlaps = Mapping[str, Overlap]
+
+
+def of_each(pairs: Iterable[tuple["Tensor", "Tensor"]], structures: int) -> NDArray[np.float64]:
+    """[n, structures, 4]: the fields of `Overlap`, for each case's true and answered mask.
+
+    Masks hold 0 or a structure's number. Dice = 2 |A and B| / (|A| + |B|).
+    """
+
+    def sizes(mask: "Tensor") -> NDArray[np.int64]:
+        return mask.flatten().bincount(minlength=1 + structures)[1:].numpy()
+
+    rows = []
+    for truth, answer in pairs:
+        true, answered, both = sizes(truth), sizes(answer), sizes(truth[truth == answer])
+        dice = 2 * both / (true + answered).clip(min=1)
+        rows.append(np.stack([true > 0, dice, true == 0, (true == 0) & (answered > 0)], axis=1))
+    return np.array(rows).reshape(len(rows), structures, 4)
 
 
 def pooled(tables: Iterable[Overlaps]) -> Overlaps:
@@ -30,3 +56,31 @@ def false_alarm_rate(table: Overlaps) -> float | None:
     """How often a structure was drawn, if only as one pixel, in a case that lacks it."""
     absent = sum(overlap.absent for overlap in table.values())
     return sum(overlap.false_alarms for overlap in table.values()) / absent if absent else None
+
+
+def mask_counts(
+    overlaps: NDArray[np.float64], structures: Sequence[str], patients: NDArray[Any], seed: int
+) -> protocol.MaskCounts:
+    """`overlaps` [n, structures, 4] holds the fields of `Overlap` for each case."""
+    values = overlaps[:, :, :2].reshape(len(overlaps), 2 * len(structures))
+    draws = resample(values, patients, seed).reshape(len(structures), 2, protocol.RESAMPLES)
+    return protocol.MaskCounts(
+        cases=len(overlaps),
+        patients=len(np.unique(patients)),
+        structures=dict(zip(structures, summed_overlaps(overlaps), strict=True)),
+        draws={
+            name: protocol.MaskDraws(
+                present=present.astype(int).tolist(), dice=dice.round(4).tolist()
+            )
+            for name, (present, dice) in zip(structures, draws, strict=True)
+        },
+    )
+
+
+def summed_overlaps(overlaps: NDArray[np.float64]) -> list[protocol.Overlap]:
+    return [
+        protocol.Overlap(
+            present=int(present), dice=dice, absent=int(absent), false_alarms=int(alarms)
+        )
+        for present, dice, absent, alarms in overlaps.sum(axis=0).tolist()
+    ]

@@ -8,7 +8,7 @@ from fedsim.metrics.intervals import Estimate, Scores, exact_interval
 from fedsim.metrics.shares import Shares
 from fedsim.protocol import RESAMPLES, MaskCounts
 from fedsim.tasks.scores import TaskScores
-from fedsim.tasks.segmentation import overlaps as segmentation
+from fedsim.tasks.segmentation import overlaps
 
 _REASONS = {
     "dice": "No test case has a structure to find.",
@@ -19,7 +19,7 @@ _REASONS = {
 class MaskScores(TaskScores):
     def __init__(self, parts: Sequence[MaskCounts], unit: str = "patients") -> None:
         super().__init__(parts, unit)
-        self._table = segmentation.pooled(part.structures for part in parts)
+        self._table = overlaps.pooled(part.structures for part in parts)
         names = list(self._table)
         dice, present = sums = np.zeros((2, len(parts), len(names), 1 + RESAMPLES))
         for own, part in zip(sums.swapaxes(0, 1), parts, strict=True):
@@ -44,8 +44,8 @@ class MaskScores(TaskScores):
         scores = self._scores(self.by_class().mean(), self._table)
         return self._sizes() | scores | {"structures": structures}
 
-    def _scores(self, dice: Estimate, table: segmentation.Overlaps) -> Scores:
-        alarms = Estimate(segmentation.false_alarm_rate(table), None)
+    def _scores(self, dice: Estimate, table: overlaps.Overlaps) -> Scores:
+        alarms = Estimate(overlaps.false_alarm_rate(table), None)
         if alarms.value is not None:
             # No draw counts these, so they are taken to be as bunched as the most bunched cases.
             bunch = max(self.cases / self.patients, *(self._dice.totals / self._dice.patients))

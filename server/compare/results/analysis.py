@@ -6,21 +6,9 @@ from typing import Any
 from fedsim.errors import InputError, suggest
 from fedsim.metrics.comparison import holm, paired_test, spread
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 from server.reporting.reports import Report
-from server.reporting.scores import MAIN_SCORE
 
-_DEFAULT_SCORE = {"classification": "final_balanced_accuracy", "segmentation": "final_dice"}
-_VALIDATION = {
-    "classification": ("balanced_accuracy", "log_loss"),
-    "segmentation": ("dice", "false_alarm_rate"),
-}
-_FINAL = {
-    "classification": (
-        *("average_accuracy", "final_accuracy", "final_balanced_accuracy", "final_macro_f1"),
-        *("final_auroc", "final_calibration_error", "site_mean_balanced", "majority_accuracy"),
-    ),
-    "segmentation": ("average_dice", "final_dice", "false_alarm_rate"),
-}
 _OF_EVERY_TASK = (
     *("site_mean", "worst_site", "forgetting", "backward_transfer", "forward_transfer"),
     *("before_joining", "router_accuracy", "trainable_parameters", "active_parameters"),
@@ -31,21 +19,22 @@ _SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
 
 def score_names(rows: Sequence[Settings], validation: bool) -> list[str]:
     """For rows with these settings. With `validation`, none of the scores has seen a test case."""
-    task = rows[0].task
-    chosen = [f"validation_{name}" for name in _VALIDATION[task]]
+    task = TASKS[rows[0].task]
+    final = [f"average_{task.main}", *(f"final_{key}" for key in task.final), *task.compared]
+    chosen = [f"validation_{name}" for name in task.validation]
     screening = _SCREENING if any(row.positive for row in rows) else ()
-    return chosen if validation else [*_FINAL[task], *_OF_EVERY_TASK, *chosen, *screening]
+    return chosen if validation else [*final, *_OF_EVERY_TASK, *chosen, *screening]
 
 
 def choose_score(given: str | None, rows: Sequence[Settings], validation: bool) -> str:
     """The one to test."""
-    task, names = rows[0].task, score_names(rows, validation)
+    task, names = TASKS[rows[0].task], score_names(rows, validation)
     if given is not None and given not in names:
         advice = suggest(given, names)
-        if given in _SCREENING and task == "classification" and not validation:
+        if given in _SCREENING and "positive" not in task.idle and not validation:
             advice = "Name the malignant classes, as in --set positive=malignant."
         raise InputError(f"--score names '{given}', which is no score here. {advice}")
-    return given or (names[0] if validation else _DEFAULT_SCORE[task])
+    return given or (names[0] if validation else f"final_{task.ranked_by}")
 
 
 def side_by_side(
@@ -82,7 +71,7 @@ def side_by_side(
 
 def curve(reports: Sequence[Report]) -> list[Report]:
     """The accuracy or Dice at the sites so far, after each stage."""
-    stages = ([s["pooled"][MAIN_SCORE[r["task"]]] for s in r["stages"]] for r in reports)
+    stages = ([s["pooled"][TASKS[r["task"]].main] for s in r["stages"]] for r in reports)
     return [_summed_up(list(values)) for values in zip(*stages, strict=True)]
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import altair as alt
 import vl_convert
 
+from fedsim.tasks import TASKS
 from server.compare.results.tables import in_words, label_of, scale_of, title
 from server.reporting.reports import Report
-from server.reporting.scores import MAIN_SCORE
 
 # Okabe and Ito's, which colour-blind readers can tell apart. Dashes tell further rows apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -71,7 +71,7 @@ def _stages(comparison: Report) -> Any:
     colours = alt.Scale(domain=labels, range=[_COLOURS[i % len(_COLOURS)] for i in places])
     dashes = [_DASHES[i // len(_COLOURS) % len(_DASHES)] for i in places]
     legend = alt.Legend(title=None, labelLimit=0, symbolType="stroke", symbolSize=400)
-    axis = _axis_title(f"{in_words(MAIN_SCORE[comparison['task']])} at those sites", 100)
+    axis = _axis_title(f"{in_words(TASKS[comparison['task']].main)} at those sites", 100)
     base = alt.Chart({"values": points}).encode(
         x=alt.X("sites:O", title="Sites that have joined", axis=alt.Axis(labelAngle=0))
     )

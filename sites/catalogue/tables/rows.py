@@ -136,10 +136,8 @@ def _without_unlabelled(
 ) -> list[Row]:
     """A table with masks and no label at all is for segmentation, and keeps its rows."""
     masked = [row for row in rows if row.case.mask and (row.case.file or row.keys)]
-    if listing.task == "segmentation":
-        kept, needed = masked, "mask"
-    else:
-        kept, needed = [row for row in rows if row.case.label] or masked, "label"
+    labelled = [] if listing.task.has_masks else [row for row in rows if row.case.label]
+    kept, needed = labelled or masked, listing.task.target
     dropped = sorted({row.line for row in rows} - {row.line for row in kept})
     words = sorted({f"'{typed[line]}'" for line in dropped if typed[line] and needed == "label"})
     advice = f"{first_few(words)} names no class, unless an alias makes it one. " if words else ""

@@ -13,7 +13,6 @@ import torch
 
 from fedsim.errors import InputError
 from fedsim.fingerprints import derive_seed
-from fedsim.metrics import counting
 from fedsim.metrics.changes import unpaired_mean
 from fedsim.metrics.intervals import (
     FEWEST_PATIENTS,
@@ -27,8 +26,7 @@ from fedsim.metrics.ranking import EDGES
 from fedsim.metrics.screening import Threshold
 from fedsim.protocol import Evaluation
 from fedsim.settings.sections import Settings
-from fedsim.tasks.classification.scores import ClassScores
-from fedsim.tasks.segmentation.scores import MaskScores
+from fedsim.tasks.classification import counting
 from sites.catalogue.case import Case
 from sites.client.scoring import Scorer
 from sites.errors import DataError
@@ -88,7 +86,9 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "unchecked": data.unchecked,
         "series": dict(sum((each.series for each in judged.values()), Counter[str]())),
         "loops": sum(each.loops for each in judged.values()),
-        "frame": "all" if model.every_frame and not model.segments else model.settings.image.frame,
+        "frame": "all"
+        if model.every_frame and not model.task.has_masks
+        else model.settings.image.frame,
         "without_patient_id": _without_id(judged.values()),
         "comparison": _comparison(model, pooled),
         "pooled": pooled,
@@ -102,7 +102,7 @@ def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
         try:
             series = site.series_of(case)
             scan = model.read(case, site.spec.path)
-            if not model.segments:
+            if not model.task.has_masks:
                 judged.add(model.answer(scan))
         except (InputError, FloatingPointError) as error:
             problems.append(problem_with(site.spec.path / case.file, error))
@@ -114,7 +114,7 @@ def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
         raise DataError(problems, SKIP_ADVICE if judged.cases else "")
     for problem in problems:
         logging.getLogger("sites").warning("Skipped: %s", problem)
-    count = _count_masks if model.segments else _count_classes
+    count = _count_masks if model.task.has_masks else _count_classes
     judged.counts = count(model, settings, site, judged)
     return judged
 
@@ -141,7 +141,7 @@ def _count_masks(model: TrainedModel, settings: Settings, site: OwnSite, judged:
     with TemporaryDirectory() as scratch:
         features = FeatureCache(Path(scratch), site.spec.path, model.backbone, settings)
         data = Dataset(site.spec.path, manifest, features, Path(scratch), settings)
-        return Scorer(data, model.model, model.predictor, settings).test()
+        return Scorer(data, model.model, model.predictor, settings).test()[0]
 
 
 def _without_id(sites: Iterable[_Judged]) -> int:
@@ -151,7 +151,7 @@ def _without_id(sites: Iterable[_Judged]) -> int:
 def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
     counts, unnamed = [site.counts for site in sites], _without_id(sites)
     unit = unit_of(sum(c.cases for c in counts), unnamed, sum(c.patients for c in counts))
-    scorer = MaskScores(counts, unit) if model.segments else ClassScores(counts, unit)
+    scorer = model.task.scorer(counts, unit)
     scores = scorer.overall() | scorer.details(_threshold(model))
     share = interval = None
     if all(each.unfamiliar is not None for each in counts):
@@ -165,7 +165,7 @@ def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
 
 def _comparison(model: TrainedModel, here: Scores) -> Scores:
     """From the model's own sites to here, in the mean over the learnt classes that both have."""
-    kind, key = ("structures", "dice") if model.segments else ("classes", "sensitivity")
+    kind, key = model.task.rows.key, model.task.rows.scores[0]
     there = model.manifest.results
     shared = [
         name

@@ -89,7 +89,7 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
             f"The model was trained or tuned on every case in {folder}, or on its patient, so "
             "the scores would be inflated. Give cases that it has not seen."
         )
-    if not model.segments:
+    if not model.task.has_masks:
         _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
     # A list of fedsim 0.2 knows its files by their bytes alone, and so no copy in another format.
     checked = {site.spec.name for site in taught if site.pictures}
@@ -163,7 +163,7 @@ def _rule(model: ModelManifest, spec: SiteSpec, series: str | None) -> SeriesRul
 
 
 def _admitted(model: TrainedModel, spec: SiteSpec, rule: SeriesRule, settings: Settings) -> Kept:
-    every_frame = model.every_frame and not model.segments
+    every_frame = model.every_frame and not model.task.has_masks
     try:
         site = admit_for_testing(
             _under_rule(spec, rule, settings), settings, every_frame=every_frame

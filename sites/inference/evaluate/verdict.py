@@ -7,13 +7,10 @@ from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores
 from fedsim.metrics.screening import threshold_text
+from fedsim.tasks import METRICS, TASKS, Rows
 
 SEEN = "trained or tuned on"
 """A reason in `left_out`."""
-_MAIN = {
-    "classification": ("balanced_accuracy", "Balanced accuracy"),
-    "segmentation": ("dice", "Dice"),
-}
 _VERDICTS = {
     "worse": "so it does worse here",
     "better": "so it does better here",
@@ -45,7 +42,7 @@ def print_evaluation(result: Scores) -> None:
 def findings(result: Scores) -> Iterator[str]:
     """What speaks for or against joining."""
     here, there = result["pooled"], result["model"]["results"]
-    key, name = _MAIN[result["task"]]
+    key, name = _ranking(result)
     if here[key] is not None:
         yield f"{name} on your cases is {_score(here, key, '%')}."
         yield _comparison(result["comparison"])
@@ -104,20 +101,27 @@ def has_intervals(result: Scores) -> bool:
 
 def tables(result: Scores) -> Iterator[Table]:
     here, there = result["pooled"], result["model"]["results"]
-    if result["task"] == "segmentation":
-        yield _structures(here["structures"], there["structures"])
-    else:
-        yield _classes(here["classes"], there["classes"])
-        if here["screening"]:
-            yield _screening(here["screening"], result["positive"])
+    yield _rows(TASKS[result["task"]].rows, here, there)
+    if here.get("screening"):
+        yield _screening(here["screening"], result["positive"])
+    if "confusion" in here:
         yield _answers(here["confusion"], result["model"]["classes"])
     if len(result["sites"]) > 1:
-        key, name = _MAIN[result["task"]]
+        key, name = _ranking(result)
         rows = [
             [site, str(each["n"]), _score(each, key), _score(each, "unfamiliar")]
             for site, each in result["sites"].items()
         ]
         yield Table("Each of your sites, in %", ["Site", "Cases", name, "Unfamiliar"], rows)
+
+
+def legend(result: Scores) -> str:
+    return TASKS[result["task"]].words.legend
+
+
+def _ranking(result: Scores) -> tuple[str, str]:
+    key = TASKS[result["task"]].ranked_by
+    return key, METRICS[key].title
 
 
 def _comparison(change: Scores) -> str:
@@ -135,16 +139,17 @@ def _comparison(change: Scores) -> str:
 
 
 def _unshared(result: Scores) -> Iterator[str]:
-    classes, segments = result["model"]["classes"], result["task"] == "segmentation"
+    classes, task = result["model"]["classes"], TASKS[result["task"]]
     if new := result["new_classes"]:
-        effect = "outlines none of them" if segments else "gives these cases another label"
-        fix = "name them so under [structures]" if segments else "give them as aliases"
+        effect, fix = task.words.unlearnt, task.words.renaming
         yield (
             f"The model has not learnt {first_few((f'{k} ({n})' for k, n in new.items()), 12)}, so "
             f"it {effect}. If they are other names for {first_few(classes, 12)}, {fix} in a "
             "federation.toml beside the site's folder."
         )
-    if segments and (rest := [n for n in classes if n not in result["pooled"]["structures"]]):
+    if task.has_masks and (
+        rest := [n for n in classes if n not in result["pooled"][task.rows.key]]
+    ):
         yield f"The model also outlines {first_few(rest, 12)}. No mask here has that to score."
 
 
@@ -159,29 +164,17 @@ def _frames(result: Scores) -> str:
     return f"{what} alone, as at the model's own sites"
 
 
-def _classes(here: Scores, there: Scores) -> Table:
-    keys = ("sensitivity", "specificity")
-    rows = [
+def _rows(rows: Rows, here: Scores, there: Scores) -> Table:
+    cases, titles = rows.columns[0].key, (METRICS[key].title for key in rows.scores)
+    cells = [
         [
-            *(name, str(each["n"]), *(_score(each, key) for key in keys)),
-            " / ".join(_percent(there.get(name, {}).get(key)) for key in keys),
+            *(name, str(each[cases]), *(_score(each, key) for key in rows.scores)),
+            " / ".join(_percent(there[rows.key].get(name, {}).get(key)) for key in rows.scores),
         ]
-        for name, each in here.items()
+        for name, each in here[rows.key].items()
     ]
-    header = ["Class", "Cases", "Sensitivity", "Specificity", "At its own sites"]
-    return Table("Each class against the rest, in %", header, rows)
-
-
-def _structures(here: Scores, there: Scores) -> Table:
-    rows = [
-        [
-            *(name, str(each["present"]), _score(each, "dice")),
-            *(_percent(each["false_alarm_rate"]), _percent(there.get(name, {}).get("dice"))),
-        ]
-        for name, each in here.items()
-    ]
-    header = ["Structure", "Cases", "Dice", "False alarms", "Dice at its own sites"]
-    return Table("Each structure, in %", header, rows)
+    header = [rows.noun, "Cases", *titles, "At its own sites"]
+    return Table(f"Each {rows.noun.lower()}, in %", header, cells)
 
 
 def _screening(scores: Scores, positive: list[str]) -> Table:

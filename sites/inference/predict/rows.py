@@ -15,6 +15,7 @@ from fedsim.backbone.clip import Clip
 from fedsim.errors import InputError
 from fedsim.statistics.alignment import align
 from fedsim.statistics.prototypes import cosine
+from fedsim.tasks import task_for
 from fedsim.tensors import moved, section
 from sites.catalogue.case import Case
 from sites.imaging import Scan
@@ -33,10 +34,10 @@ def predicted_rows(
     model: TrainedModel, inputs: Sequence[Input], masks: Path | None, attention: Path | None
 ) -> Iterator[Row]:
     """`masks` and `attention` are folders to write into."""
-    if masks and not model.segments:
+    if masks and not model.task.has_masks:
         raise InputError(
             "This model classifies, and draws no masks. Leave out --masks, or train one with "
-            "--task segmentation."
+            f"--task {task_for('mask').name}."
         )
     cases = [each.case for each in inputs]
     mask_folder = OutputFolder(masks, cases) if masks else None

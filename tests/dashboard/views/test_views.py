@@ -14,8 +14,8 @@ from dashboard.reading import hospitals
 from dashboard.render.formats import table_csv
 from dashboard.views import comparison, diagnoses, findings, hospital, inside, overview, sent, state
 from dashboard.wording import spoken, when
-from fedsim.metrics.counting import class_counts
 from fedsim.protocol import Description
+from fedsim.tasks.classification.counting import class_counts
 from fedsim.tasks.classification.scores import ClassScores
 from tests.dashboard.scenes import FORMULA
 

@@ -8,8 +8,9 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from fedsim.metrics.changes import between
-from fedsim.metrics.counting import class_counts, mask_counts
+from fedsim.tasks.classification.counting import class_counts
 from fedsim.tasks.classification.scores import ClassScores
+from fedsim.tasks.segmentation.overlaps import mask_counts
 from fedsim.tasks.segmentation.scores import MaskScores
 
 CLASSES = np.array(["a", "b", "c"])

@@ -8,11 +8,13 @@ from sklearn import metrics
 
 from fedsim.metrics.changes import against, between, unpaired
 from fedsim.metrics.comparison import holm, paired_test, spread
-from fedsim.metrics.counting import class_counts, large_groups, mask_counts, patient_ranking
 from fedsim.metrics.intervals import Estimate, exact
 from fedsim.metrics.ranking import histogram
 from fedsim.metrics.screening import choose_threshold, screening
+from fedsim.metrics.subgroups import large_groups
+from fedsim.tasks.classification.counting import class_counts, patient_ranking
 from fedsim.tasks.classification.scores import ClassScores
+from fedsim.tasks.segmentation.overlaps import mask_counts
 from fedsim.tasks.segmentation.scores import MaskScores
 
 CLASSES = ["b", "a", "c"]

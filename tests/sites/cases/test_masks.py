@@ -7,10 +7,10 @@ import torch
 from PIL import Image, ImageFilter
 
 from fedsim.errors import InputError
-from fedsim.metrics.counting import summed_overlaps
 from fedsim.settings.sections import ImageSettings, Settings, VolumeSettings
 from fedsim.tasks.segmentation import overlaps as segmentation
-from fedsim.tasks.segmentation.counting import overlaps
+from fedsim.tasks.segmentation.overlaps import of_each as overlaps
+from fedsim.tasks.segmentation.overlaps import summed_overlaps
 from sites.cases.masks.legend import Legend, make_legend, read_mask
 from sites.cases.masks.values import inspect_mask
 from sites.cases.reading import reread_case

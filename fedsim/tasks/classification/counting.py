@@ -1,4 +1,4 @@
-"""Turn a site's results for single cases into the counts that may leave it.
+"""Turn a site's answers for single cases into the counts that may leave it.
 
 `patients` [n] numbers each case's patient. `seed` decides the draws and must stay at the site.
 """
@@ -14,8 +14,6 @@ from fedsim import protocol
 from fedsim.metrics.ranking import ranking
 from fedsim.metrics.reliability import confidence_bins
 from fedsim.metrics.shares import resample
-
-FEWEST_IN_GROUP, FEWEST_PATIENTS_IN_GROUP = 10, 3
 
 
 def class_counts(
@@ -77,48 +75,3 @@ def patient_ranking(
     np.logical_or.at(truth, owners, np.isin(labels, list(positive)))
     np.logical_or.at(unknown, owners, ~np.isin(labels, [*classes, *negative]))
     return ranking(suspicion[truth | ~unknown], truth[truth | ~unknown])
-
-
-def mask_counts(
-    overlaps: NDArray[np.float64], structures: Sequence[str], patients: NDArray[Any], seed: int
-) -> protocol.MaskCounts:
-    """`overlaps` [n, structures, 4] holds the fields of `Overlap` for each case."""
-    values = overlaps[:, :, :2].reshape(len(overlaps), 2 * len(structures))
-    draws = resample(values, patients, seed).reshape(len(structures), 2, protocol.RESAMPLES)
-    return protocol.MaskCounts(
-        cases=len(overlaps),
-        patients=len(np.unique(patients)),
-        structures=dict(zip(structures, summed_overlaps(overlaps), strict=True)),
-        draws={
-            name: protocol.MaskDraws(
-                present=present.astype(int).tolist(), dice=dice.round(4).tolist()
-            )
-            for name, (present, dice) in zip(structures, draws, strict=True)
-        },
-    )
-
-
-def summed_overlaps(overlaps: NDArray[np.float64]) -> list[protocol.Overlap]:
-    return [
-        protocol.Overlap(
-            present=int(present), dice=dice, absent=int(absent), false_alarms=int(alarms)
-        )
-        for present, dice, absent, alarms in overlaps.sum(axis=0).tolist()
-    ]
-
-
-def large_groups(
-    values: NDArray[np.str_], patients: NDArray[Any], floor: int
-) -> dict[str, NDArray[np.bool_]]:
-    """The cases with each value that may be reported. `floor` can raise the fewest cases."""
-
-    def large(members: NDArray[np.bool_]) -> bool:
-        enough = len(np.unique(patients[members])) >= FEWEST_PATIENTS_IN_GROUP
-        return enough and int(members.sum()) >= max(floor, FEWEST_IN_GROUP)
-
-    groups = {value: values == value for value in np.unique(values).tolist() if value}
-    groups = {value: members for value, members in groups.items() if large(members)}
-    rest = ~np.isin(values, list(groups))
-    if groups and rest.any() and not large(rest):  # The site's totals would give the rest away.
-        del groups[min(groups, key=lambda value: groups[value].sum())]
-    return groups

@@ -1,0 +1,218 @@
+"""What a task must say: its targets, its loss, what is counted and checked, and how it is shown."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim import protocol
+from fedsim.protocol import Description, Scope
+from fedsim.settings.sections import Idle, Settings, TaskName
+from fedsim.tasks.scores import TaskScores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedsim.tasks.readout import Readout
+
+
+class Answers(Protocol):
+    """A model's answers on some of a site's cases, computed as they are asked for."""
+
+    classes: list[str]
+    """The model's."""
+    labels: NDArray[np.str_]
+    patients: NDArray[np.int64]
+
+    def held(self) -> tuple[set[str], set[str]]:
+        """The classes of these cases, and those of all the site's."""
+
+    def probabilities(self) -> NDArray[np.float64]:
+        """[n, the model's classes], from its one candidate."""
+
+    def batches(self, classes: list[str]) -> Iterator[tuple["Tensor", "Tensor"]]:
+        """Probabilities [candidates, n, ...], and targets as places among `classes`."""
+
+    def masks(self, structures: list[str]) -> Iterator[tuple["Tensor", "Tensor"]]:
+        """Each case's true and answered mask of `structures`, at its own resolution."""
+
+
+class Judgement(NamedTuple):
+    """Of a site's test cases."""
+
+    counts: Callable[[NDArray[np.bool_]], protocol.Counts]
+    """What may leave about some of them."""
+    header: list[str]
+    rows: list[list[list[Any]]]
+    """For each case its rows under `header`. They stay at the site."""
+
+
+class Validation(NamedTuple):
+    candidate: int
+    scores: dict[str, float | None]
+
+
+class Metric(NamedTuple):
+    title: str
+    short: str
+    meaning: str = ""
+    lower_is_better: bool = False
+    is_name: bool = False
+
+    @property
+    def in_sentence(self) -> str:
+        return self.title if self.is_name else self.title.lower()
+
+
+class Column(NamedTuple):
+    title: str
+    key: str
+    form: Literal["count", "score", "interval"]
+
+
+class Rows(NamedTuple):
+    """A report's row for each thing that the model tells apart."""
+
+    key: str
+    """Where a report has them."""
+    heading: str
+    noun: str
+    scores: tuple[str, ...]
+    """The chief ones. Changes are tested in the first."""
+    columns: tuple[Column, ...]
+    """The first counts the cases that have the thing."""
+    note: str = ""
+
+
+class Words(NamedTuple):
+    """Parts of sentences. `{names}` stands for the model's classes."""
+
+    thing: str
+    things: str
+    """What a clinician calls the classes."""
+    does: str
+    """The model's work, on `{input}`."""
+    scope: str
+    so_far: str
+    """The progress of a run, from its scores."""
+    spared: str
+    """That no class has got worse."""
+    unlearnt: str
+    """What the model does with a class that it lacks."""
+    renaming: str
+    legend: str
+    """Explains the scores of an evaluation."""
+
+
+class Task(ABC):
+    """Each check raises ValueError with the reason. Scores go by their keys in a report."""
+
+    name: ClassVar[TaskName]
+    target: ClassVar[Literal["label", "mask"]]
+    """What a site reads for each case, from the column of this name."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own, by dotted name."""
+    idle: ClassVar[Idle] = {}
+    idle_in_loss: ClassVar[Idle] = {}
+    """Those that its readout does not read. A user's own method may."""
+
+    validated: ClassVar[type[protocol.Validated]]
+    tested: ClassVar[type[protocol.Tested]]
+    scorer: ClassVar[type[TaskScores]]
+
+    metrics: ClassVar[Mapping[str, Metric]]
+    shown: ClassVar[tuple[str, ...]]
+    """Beside each site: the main score first, and where there is little room only two."""
+    judged: ClassVar[tuple[str, ...]]
+    """Those whose changes are tested against chance."""
+    ranked_by: ClassVar[str]
+    """The one by which sites and methods are ranked."""
+    final: ClassVar[tuple[str, ...]]
+    """Those that a run's summary takes from the last stage, as `final_*`."""
+    repeated: ClassVar[tuple[str, ...]]
+    """Those that it takes under their own names."""
+    site_means: ClassVar[Mapping[str, str]] = {}
+    """Those that it also gives as a mean over sites, each under a key of its own."""
+    compared: ClassVar[tuple[str, ...]]
+    """The summary's keys that a comparison has besides the average and `final_*`."""
+    validation: ClassVar[tuple[str, ...]]
+    """Of `choose`. Settings are chosen by the first."""
+    baselines: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    """Ways to answer without a model: the prefix of their scores, a short title and a long one."""
+    rows: ClassVar[Rows]
+    words: ClassVar[Words]
+
+    @property
+    def main(self) -> str:
+        return self.shown[0]
+
+    @property
+    def has_masks(self) -> bool:
+        return self.target == "mask"
+
+    @abstractmethod
+    def readout(self) -> "type[Readout]":
+        """What turns the top's output into answers, with the loss. It loads torch."""
+
+    @abstractmethod
+    def validate(self, answers: Answers, taught: list[str], candidates: int) -> protocol.Validated:
+        """Site: sums over validation cases of the classes that it teaches."""
+
+    @abstractmethod
+    def judge(self, answers: Answers, settings: Settings, seed: int) -> Judgement:
+        """Site: score its test cases. `seed` decides the draws of patients."""
+
+    @abstractmethod
+    def check_validated(self, reply: Any, site: Description, scope: Scope, candidates: int) -> int:
+        """Server: hold what `validate` gave against what the site described. Gives its cases."""
+
+    @abstractmethod
+    def choose(self, replies: Sequence[Any]) -> Validation:
+        """Server: the best of a method's candidates."""
+
+    def check_tested(self, reply: Any, site: Description, scope: Scope) -> None:
+        """Server: hold a site's test counts against what it described."""
+        cases = site.splits["test"]
+        columns = [list(groups.values()) for groups in reply.subgroups.values()]
+        every = [reply, *(counts for groups in columns for counts in groups)]
+        self._check_totals(reply, site, scope)
+        if (
+            reply.cases != cases
+            or any(sum(counts.cases for counts in groups) > cases for groups in columns)
+            or not all(bool(each.cases) <= each.patients <= each.cases for each in every)
+        ):
+            raise miscounted("test")
+        for counts in every:
+            self._check_counts(counts, scope)
+        for routed, known in ((reply.routed, scope.sites), (reply.routed_groups, scope.groups)):
+            if routed and sum(routed.values()) != cases:
+                raise ValueError("it does not route the test cases that the site described")
+            check_known(routed, known)
+        if (reply.unfamiliar or 0) > cases or abs(reply.clip_cosine or 0) > 1.001 * cases:
+            raise ValueError("its sums are larger than its test cases can give")
+
+    def chance(self, site: Description, known: Sequence[str]) -> float:
+        """The main score of guessing at a site, among the `known` classes."""
+        return 0.0
+
+    @abstractmethod
+    def _check_totals(self, reply: Any, site: Description, scope: Scope) -> None: ...
+
+    @abstractmethod
+    def _check_counts(self, counts: Any, scope: Scope) -> None:
+        """Of all test cases, or of a subgroup."""
+
+
+IMPOSSIBLE_DRAWS = "its draws of patients cannot have come from its cases"
+
+
+def miscounted(split: protocol.SplitName) -> ValueError:
+    return ValueError(f"it does not count the {split} cases that the site described")
+
+
+def check_known(names: Collection[str], known: Collection[str]) -> None:
+    if not set(names) <= set(known):
+        raise ValueError("it names a class or a site that the model does not know")

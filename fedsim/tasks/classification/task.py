@@ -1,0 +1,162 @@
+"""The task of giving each case one class."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.protocol import CalibrationSums, ClassCounts, Description, Evaluation, Scope
+from fedsim.settings.sections import Settings
+from fedsim.tasks import base
+from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
+from fedsim.tasks.classification.confusion import support
+from fedsim.tasks.classification.counting import class_counts
+from fedsim.tasks.classification.scores import ClassScores
+
+if TYPE_CHECKING:
+    from fedsim.tasks.readout import Readout
+
+
+class Classification(base.Task):
+    name = "classification"
+    target = "label"
+    validated, tested, scorer = CalibrationSums, Evaluation, ClassScores
+
+    metrics: ClassVar[Mapping[str, Metric]] = {
+        "accuracy": Metric(
+            "Accuracy", "Accuracy", "Accuracy is the share of cases with the right answer."
+        ),
+        "balanced_accuracy": Metric(
+            "Balanced accuracy",
+            "Balanced",
+            "Balanced accuracy is the mean sensitivity over the diagnoses, so a rare one counts as "
+            "much as a common one.",
+        ),
+        "auroc": Metric(
+            "AUROC",
+            "AUROC",
+            "AUROC is the area under the ROC curve, averaged over the diagnoses: 0.5 is chance, "
+            "and 1 is perfect.",
+            is_name=True,
+        ),
+        "sensitivity": Metric("Sensitivity", "Sensitivity"),
+        "specificity": Metric("Specificity", "Specificity"),
+    }
+    shown = ("accuracy", "balanced_accuracy", "auroc")
+    judged = ("accuracy", "balanced_accuracy")
+    # Plain accuracy would flatter a hospital whose cases nearly all have one diagnosis.
+    ranked_by = "balanced_accuracy"
+    final = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error")
+    repeated = (
+        *("majority_accuracy", "majority_balanced_accuracy"),
+        *("site_majority_accuracy", "site_majority_balanced_accuracy"),
+    )
+    # Unlike the pooled score, it gains nothing from knowing which classes a site has.
+    site_means: ClassVar[Mapping[str, str]] = {"site_mean_balanced": "balanced_accuracy"}
+    compared = ("site_mean_balanced", "majority_accuracy")
+    validation = ("balanced_accuracy", "log_loss")
+    baselines: ClassVar[Mapping[str, tuple[str, str]]] = {
+        "majority_": ("Largest class", "Always the largest class"),
+        "site_majority_": ("Site's largest", "Always each site's largest class"),
+    }
+    rows = base.Rows(
+        key="classes",
+        heading="Each class, by the model's likeliest answer",
+        noun="Class",
+        scores=("sensitivity", "specificity"),
+        columns=(
+            Column("Cases", "n", "count"),
+            Column("Sensitivity", "sensitivity", "interval"),
+            Column("Specificity", "specificity", "interval"),
+            Column("PPV", "ppv", "score"),
+            Column("AUROC", "auroc", "score"),
+        ),
+    )
+    words = base.Words(
+        thing="diagnosis",
+        things="Diagnoses",
+        does="Sorts {input} into {names}",
+        scope="The model knows only {names}. Its answer is one of them, even if none is right.",
+        so_far="accuracy {accuracy:.1%}, balanced {balanced_accuracy:.1%}, on the sites so far",
+        spared="no diagnosis is missed in more test cases",
+        unlearnt="gives these cases another label",
+        renaming="give them as aliases",
+        legend="Sensitivity is the share of a class's cases that the model found, and specificity "
+        "the share of the other cases that it did not give this class. Balanced accuracy is the "
+        "mean of the sensitivities of the classes that have cases.",
+    )
+
+    def readout(self) -> "type[Readout]":
+        from fedsim.tasks.classification.readout import ClassReadout
+
+        return ClassReadout
+
+    def validate(self, answers: Answers, taught: list[str], candidates: int) -> CalibrationSums:
+        from fedsim.tasks.classification.calibration import calibration_sums
+
+        return calibration_sums(answers.batches(answers.classes), candidates, len(answers.classes))
+
+    def judge(self, answers: Answers, settings: Settings, seed: int) -> Judgement:
+        labels, classes, probabilities = answers.labels, answers.classes, answers.probabilities()
+
+        def count(among: NDArray[np.bool_]) -> ClassCounts:
+            cases = labels[among], probabilities[among], classes, answers.patients[among]
+            return class_counts(*cases, seed, settings.positive, settings.negative)
+
+        rows = [
+            [[label, classes[row.argmax()], *row.tolist()]]
+            for label, row in zip(labels.tolist(), probabilities, strict=True)
+        ]
+        return Judgement(count, ["label", "answer", *(f"p({name})" for name in classes)], rows)
+
+    def check_validated(
+        self, reply: CalibrationSums, site: Description, scope: Scope, candidates: int
+    ) -> int:
+        if len(reply.log_loss) != candidates:
+            raise ValueError(f"it scores {len(reply.log_loss)} candidates in place of {candidates}")
+        expected = [site.validation.get(c, 0) if c in site.taught else 0 for c in scope.classes]
+        if reply.cases != expected:
+            raise base.miscounted("validation")
+        return sum(expected)
+
+    def choose(self, replies: Sequence[CalibrationSums]) -> Validation:
+        from fedsim.tasks.classification.calibration import choose
+
+        candidate, cases, accuracy, log_loss = choose(replies)
+        scores = {"balanced_accuracy": accuracy, "log_loss": log_loss, "n": cases}
+        return Validation(candidate, scores)
+
+    def chance(self, site: Description, known: Sequence[str]) -> float:
+        if not (known and site.splits["test"]):
+            return 0.0
+        return sum(site.test.get(label, 0) for label in known) / len(known) / site.splits["test"]
+
+    def _check_totals(self, reply: Evaluation, site: Description, scope: Scope) -> None:
+        if support(reply.confusion) != site.test:
+            raise base.miscounted("test")
+        if sum(reply.validation_positives.values()) > site.splits["validation"]:
+            raise ValueError("it has more validation patients than the site described")
+
+    def _check_counts(self, counts: ClassCounts, scope: Scope) -> None:
+        true, cases = support(counts.confusion), counts.cases
+        answers = {answer for row in counts.confusion.values() for answer in row}
+        base.check_known({*answers, *counts.rankings}, scope.classes)
+        sizes = {
+            name: (sum(ranking.positive.values()), sum(ranking.negative.values()))
+            for name, ranking in counts.rankings.items()
+        }
+        bins, screened = counts.confidence, counts.screening or ()
+        if (
+            sizes != {c: (true.get(c, 0), cases - true.get(c, 0)) for c in scope.classes}
+            or not sum(true.values()) == sum(each.cases for each in bins) == cases
+            or any(max(each.correct, each.probability - 0.01) > each.cases for each in bins)
+            or sum(n for _, side in screened for n in side.values()) > counts.patients
+        ):
+            raise ValueError("its histograms do not count its test cases")
+        if counts.draws.keys() != {*counts.confusion, *answers} or any(
+            correct > min(drawn, answered)
+            for own in counts.draws.values()
+            for drawn, correct, answered in zip(own.cases, own.correct, own.answered, strict=True)
+        ):
+            raise ValueError(base.IMPOSSIBLE_DRAWS)
