@@ -4,6 +4,6 @@ import sys
 from pathlib import Path
 
 from dashboard.screen.frame import show
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 show(Workspace(Path(sys.argv[1]) if len(sys.argv) > 1 else None))

@@ -12,8 +12,8 @@ from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
 from server.planning.options import Options
 from server.reporting.reports import Report, build_report, compare_runs, list_runs
+from server.store import Workspace
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
-from server.store.workspace import Workspace
 
 _YARDSTICKS = (ALONE, "pooled")
 OF_THE_INPUT = ("backbone.name", "image.", "volume.")

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from fedsim.errors import InputError
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _ADDRESS = "127.0.0.1"
 _REFUSAL = (

@@ -11,7 +11,7 @@ from server.planning.options import Options
 from server.progress import Listener
 from server.reporting.reports import build_report
 from server.runs import launch
-from server.store.workspace import Workspace
+from server.store import Workspace
 from server.terminal.progress import ProgressDisplay
 
 if TYPE_CHECKING:

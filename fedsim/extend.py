@@ -1,8 +1,6 @@
 """What a method of your own builds on. docs/own-method.md shows one."""
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.methods.base import (
     Contribution,
     Method,

@@ -18,7 +18,7 @@ from server.deploy.runtime import OnGrid
 from server.planning.options import Options
 from server.reporting.reports import build_report
 from server.runs import launch
-from server.store.workspace import Workspace
+from server.store import Workspace
 from server.terminal.progress import ProgressDisplay
 from server.terminal.tables import print_report
 

@@ -22,8 +22,8 @@ from server.planning.options import Options
 from server.planning.plan import Plan
 from server.planning.schedules import Roster, order_sites
 from server.progress import Listener
+from server.store import Workspace
 from server.store.tables import Run
-from server.store.workspace import Workspace
 from sites.cache.folder import cache_folder, in_use
 from sites.catalogue.federation import SiteSpec, read_federation
 from sites.demos.catalogue import demo_folder

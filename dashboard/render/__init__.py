@@ -1,1 +1,3 @@
 """Blocks as files: HTML and CSV."""
+
+__all__ = ["document", "formats"]

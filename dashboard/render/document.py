@@ -13,7 +13,7 @@ from dashboard.views import forgetting, hospital, inside, overview, sent, state
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from server.reporting.reports import Report
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _ENDINGS = (".html", ".htm")
 

@@ -14,7 +14,7 @@ from dashboard.views import state
 from fedsim.errors import FedsimError
 from fedsim.methods.registry import method_name
 from server.reporting.reports import Report
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _WATCH_SECONDS = 3
 _STATES = {"running": "running", "failed": "failed", "interrupted": "stopped"}

@@ -15,7 +15,7 @@ from dashboard.screen.elements import draw
 from dashboard.wording import amount, diseases, listed
 from fedsim.errors import FedsimError, InputError
 from server.reporting.reports import Report
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 if TYPE_CHECKING:
     from sites.inference.answer import Answer

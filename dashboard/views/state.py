@@ -8,7 +8,7 @@ from server.planning.lineage import origin
 from server.reporting.caveats import on_method, on_split
 from server.reporting.reports import Report
 from server.reporting.wording import command_line, fold_name
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _ENDINGS = {
     "running": "This run had not finished when the report was made.",

@@ -17,8 +17,7 @@ from fedsim.adapters.modulation import (
     synthesise,
 )
 from fedsim.adapters.rank_masked import AdapterBank, AdapterSettings, adapter_deltas, new_adapter
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import BlockDelta, Frozen
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Settings
 from fedsim.tensors import Tensors, prefixed, section

@@ -21,8 +21,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import BlockDelta, Frozen
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, Settings, idle_if
 from fedsim.tensors import Tensors, prefixed, section, uniform

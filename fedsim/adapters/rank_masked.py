@@ -15,8 +15,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.device import upload
+from fedsim.backbone import BlockDelta, upload
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section
 from fedsim.tensors import Shapes, Tensors, uniform

@@ -6,12 +6,16 @@ The server holds every run against them before any training, and `fedsim check` 
 from fedsim.admission.federation import check_federation, idle_absence, refusals
 from fedsim.admission.labels import MOST_CLASSES, too_many_classes, undeclared
 from fedsim.admission.refusal import Refusal
+from fedsim.admission.vocabulary import abbreviates, codes_among_names, nearly_identical
 
 __all__ = [
     "MOST_CLASSES",
     "Refusal",
+    "abbreviates",
     "check_federation",
+    "codes_among_names",
     "idle_absence",
+    "nearly_identical",
     "refusals",
     "too_many_classes",
     "undeclared",

@@ -1,1 +1,24 @@
 """The frozen network: its trunk, its top, and the cases that have passed through the trunk."""
+
+from fedsim.backbone.blocks import BlockDelta
+from fedsim.backbone.cases import Cases, joined
+from fedsim.backbone.clip import Clip, exact_name
+from fedsim.backbone.device import choose_device, memory_errors, upload
+from fedsim.backbone.loading import load_backbone
+from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone.weights import find_checkpoint
+
+__all__ = [
+    "Backbone",
+    "BlockDelta",
+    "Cases",
+    "Clip",
+    "Frozen",
+    "choose_device",
+    "exact_name",
+    "find_checkpoint",
+    "joined",
+    "load_backbone",
+    "memory_errors",
+    "upload",
+]

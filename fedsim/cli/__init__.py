@@ -13,6 +13,8 @@ import fedsim
 from fedsim.cli import data, deploy, models, results, site, training
 from fedsim.cli.program import Commands, group, run_to_exit
 
+__all__ = ["main", "program", "training"]
+
 _RUNS: Commands = {"delete": results.delete}
 _DEPLOY: Commands = {
     "compose": deploy.compose,

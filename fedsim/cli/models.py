@@ -43,7 +43,7 @@ def export(
     from fedsim.io.export import CARD
     from server.reporting.export import write_export
     from server.reporting.wording import fedsim_command
-    from server.store.workspace import Workspace
+    from server.store import Workspace
 
     run_id = write_export(Workspace(workspace), run_id, to)
     size = sum(file.stat().st_size for file in to.iterdir())

@@ -21,7 +21,7 @@ def report(
     """Show the results of a run."""
     from fedsim.hosting.console import show
     from server.reporting.reports import build_report
-    from server.store.workspace import Workspace
+    from server.store import Workspace
     from server.terminal.tables import print_report
 
     store = Workspace(workspace)
@@ -50,7 +50,7 @@ def dashboard(
 ) -> None:
     """Show the results in your browser, while a run goes on or after it."""
     from dashboard.serve import serve
-    from server.store.workspace import Workspace
+    from server.store import Workspace
 
     serve(Workspace(workspace), port, address, names or [])
 
@@ -61,7 +61,7 @@ def runs(context: Context, workspace: WorkspaceOption = None, as_json: JsonOptio
         return
     from fedsim.hosting.console import show
     from server.reporting.reports import list_runs
-    from server.store.workspace import Workspace
+    from server.store import Workspace
     from server.terminal.tables import print_runs
 
     store = Workspace(workspace)
@@ -77,7 +77,7 @@ def delete(
     """Remove a run for good: its model, its scores and all that the sites sent."""
     from fedsim.hosting.console import confirmed
     from server.runs import launch
-    from server.store.workspace import Workspace
+    from server.store import Workspace
 
     store = Workspace(workspace or context.obj)
     run = launch.delete(store, run_id, lambda question: yes or confirmed(question))

@@ -66,7 +66,7 @@ def run(
 ) -> None:
     """Let the sites teach one model in turn."""
     from server.runs import launch
-    from server.store.workspace import Workspace
+    from server.store import Workspace
     from server.terminal.progress import show_run
 
     if run_id is not None and not resume:
@@ -141,7 +141,7 @@ def compare(
     from server.compare.comparison import Comparison, print_plan
     from server.compare.design import Request
     from server.compare.results.tables import print_comparison
-    from server.store.workspace import Workspace
+    from server.store import Workspace
 
     request = Request(study, methods, orders, varied or [], seeds, folds, score, validation)
     options = gather(
@@ -188,7 +188,7 @@ def repeat(
     """Do a run again from its record, and say whether the results are the same."""
     from fedsim.hosting.console import note
     from server.runs import repeat as repeating
-    from server.store.workspace import Workspace
+    from server.store import Workspace
     from server.terminal.progress import show_run
 
     store, now = Workspace(workspace), gather(assignments, data=data, demo=demo, cache=cache)
@@ -212,7 +212,7 @@ def join(
 ) -> None:
     """Add a site to a finished run, as a new run. Only the newcomer trains."""
     from server.runs import membership
-    from server.store.workspace import Workspace
+    from server.store import Workspace
     from server.terminal.progress import show_run
 
     store = Workspace(workspace)
@@ -237,7 +237,7 @@ def withdraw(
     from fedsim.hosting.console import note
     from server.reporting.wording import command_line
     from server.runs import membership
-    from server.store.workspace import Workspace
+    from server.store import Workspace
     from server.terminal.progress import show_run
 
     store, places = Workspace(workspace), gather(data=data, cache=cache, superlink=superlink)

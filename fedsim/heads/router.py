@@ -12,8 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.errors import InputError
 from fedsim.heads.learned_router import router_logits
 from fedsim.protocol import BackboneShape

@@ -12,8 +12,7 @@ from pydantic import BeforeValidator
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import Cases, Frozen
 from fedsim.errors import InputError
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, idle_if

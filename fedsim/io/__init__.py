@@ -1,1 +1,3 @@
 """What fedsim writes to disk: model folders, spreadsheets, and whole files."""
+
+__all__ = ["export", "files", "spreadsheets"]

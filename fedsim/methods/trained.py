@@ -9,8 +9,7 @@ import torch
 from pydantic import create_model
 from torch import Tensor
 
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone
+from fedsim.backbone import Backbone, Cases
 from fedsim.methods.base import Candidate, Method, SettingsT, Turn
 from fedsim.protocol import BackboneShape
 from fedsim.tasks import TASKS

@@ -7,7 +7,18 @@ from fedsim.tasks.base import Rows, Task
 from fedsim.tasks.classification.task import Classification
 from fedsim.tasks.segmentation.task import Segmentation
 
-__all__ = ["DEFAULT_TASK", "METRICS", "TASKS", "Rows", "Task", "task_for"]
+__all__ = [
+    "DEFAULT_TASK",
+    "METRICS",
+    "TASKS",
+    "Rows",
+    "Task",
+    "classification",
+    "readout",
+    "scores",
+    "segmentation",
+    "task_for",
+]
 
 TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Segmentation())}
 DEFAULT_TASK = TASKS[Classification.name]

@@ -11,9 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section, Settings

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.settings.sections import TrainSettings
 from fedsim.tensors import Tensors, moved, prefixed, section, snapshot
 from fedsim.training.optimiser import Batch, Losses, Optimiser, cosine_decay

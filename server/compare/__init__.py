@@ -1,1 +1,3 @@
 """`fedsim compare`: many runs, and what they say together."""
+
+__all__ = ["comparison", "design", "results"]

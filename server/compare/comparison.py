@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from fedsim.backbone.device import choose_device
+from fedsim.backbone import choose_device
 from fedsim.errors import InputError
 from fedsim.hosting.console import new_table, note, plain_console, print_whole
 from server.compare.design import Request, Row, design
@@ -19,7 +19,7 @@ from server.embedded import Embedded
 from server.planning.options import Options
 from server.planning.schedules import Roster
 from server.reporting.reports import Report
-from server.store.workspace import Workspace
+from server.store import Workspace
 from server.terminal.progress import ProgressDisplay
 
 _STATES = {"finished": "Finished", "stopped": "To resume", "new": "New"}

@@ -14,8 +14,8 @@ from server.embedded import Embedded
 from server.errors import can_resume
 from server.planning.options import Options
 from server.planning.plan import Plan
+from server.store import Workspace
 from server.store.tables import Run
-from server.store.workspace import Workspace
 
 
 @dataclass

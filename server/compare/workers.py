@@ -20,7 +20,7 @@ from server.embedded import Embedded
 from server.planning.options import Options
 from server.progress import Listener
 from server.runs import launch
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 
 class Outcome(NamedTuple):

@@ -21,9 +21,7 @@ from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.planning.schedules import Roster, schedule_turns
 from server.progress import Listener
-from server.store import tables
-from server.store.journal import Journal
-from server.store.workspace import Workspace
+from server.store import Journal, Workspace, tables
 from server.transport.messenger import Messenger
 
 

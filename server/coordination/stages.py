@@ -23,8 +23,7 @@ from server.errors import StateLostError, refusal
 from server.planning.plan import Plan
 from server.progress import Listener
 from server.reporting.scores import headline, split_by_image
-from server.store import tables
-from server.store.journal import Journal
+from server.store import Journal, tables
 from server.transport.averaging import average
 from server.transport.messenger import Messenger, Reply
 

@@ -3,7 +3,7 @@
 from fedsim.cli import training
 from fedsim.cli.program import group, run_to_exit
 from server.deploy.setup.volumes import SERVER, has_run, prepare
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 
 def run() -> None:

@@ -19,7 +19,7 @@ from server.errors import SiteInputError
 from server.planning.options import Options
 from server.planning.schedules import Roster
 from server.progress import Listener
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 Drive = Callable[[Workspace, str, Settings, Listener], None]
 

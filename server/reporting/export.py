@@ -11,8 +11,7 @@ from fedsim.tensors import from_bytes
 from server.planning.plan import Plan
 from server.reporting.model_card import model_card
 from server.reporting.reports import Report, build_report
-from server.store.journal import Journal
-from server.store.workspace import Workspace
+from server.store import Journal, Workspace
 
 _PREPROCESSING = ("image", "volume")
 _SCORES = (

@@ -15,8 +15,8 @@ from server.planning.plan import Plan
 from server.reporting.caveats import caveats
 from server.reporting.results import Results
 from server.reporting.scores import split_by_image
+from server.store import Workspace
 from server.store.tables import Run, Stage
-from server.store.workspace import Workspace
 
 Report = dict[str, Any]
 

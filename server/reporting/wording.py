@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import first_few
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _MISSING = {
     "not_recorded": "Not recorded at {}.",

@@ -18,8 +18,8 @@ from server.errors import DivergedError, can_resume
 from server.planning.options import Options
 from server.planning.schedules import Roster
 from server.progress import Listener
+from server.store import Workspace, new_run_id
 from server.store.tables import Run
-from server.store.workspace import Workspace, new_run_id
 
 # They say how long to wait for a site, not what is learnt.
 _CHANGEABLE = ("absence.deadline", "absence.policy")

@@ -21,9 +21,7 @@ from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.progress import Listener
 from server.runs import launch
-from server.store import tables
-from server.store.journal import Journal
-from server.store.workspace import Workspace, new_run, new_run_id
+from server.store import Journal, Workspace, new_run, new_run_id, tables
 
 _CHANGEABLE = ("positive", "negative", "skip_bad_files", "image.modality")
 

@@ -16,7 +16,7 @@ from server.planning.options import Options
 from server.progress import Listener
 from server.reporting.reports import Report, build_report
 from server.runs import launch
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _MOVABLE = (*PATH_SETTINGS, "method")
 _DERIVED = {"intervals", "undefined", "patients"}

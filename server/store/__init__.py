@@ -1,1 +1,6 @@
 """The workspace: a database of runs, and their tensors as files. Nothing here imports torch."""
+
+from server.store.journal import Journal
+from server.store.workspace import Workspace, new_run, new_run_id
+
+__all__ = ["Journal", "Workspace", "new_run", "new_run_id", "tables"]

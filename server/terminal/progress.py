@@ -15,7 +15,7 @@ from server.errors import DivergedError
 from server.progress import Listener
 from server.reporting.reports import Report, build_report
 from server.reporting.wording import command_line
-from server.store.workspace import Workspace
+from server.store import Workspace
 from server.terminal.tables import print_report
 
 

@@ -22,7 +22,7 @@ from server.reporting.wording import (
     percent,
     with_interval,
 )
-from server.store.workspace import Workspace
+from server.store import Workspace
 from server.terminal.details import print_changes, print_details
 
 _AGAINST = {"better": "better than", "worse": "worse than", "noise": "not clearly different from"}

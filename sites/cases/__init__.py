@@ -1,1 +1,3 @@
 """A site's cases as they are decoded, fingerprinted and split."""
+
+__all__ = ["intensities", "likeness", "manifest", "masks", "pool", "reading", "splits", "state"]

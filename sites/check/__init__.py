@@ -1,1 +1,3 @@
 """`fedsim check`: what a federation holds, and all that is wrong with it, before any training."""
+
+__all__ = ["federation", "printing", "splits"]

@@ -7,8 +7,7 @@ from contextlib import suppress
 from itertools import combinations
 from pathlib import PurePosixPath
 
-from fedsim.admission import MOST_CLASSES
-from fedsim.admission.vocabulary import abbreviates, nearly_identical
+from fedsim.admission import MOST_CLASSES, abbreviates, nearly_identical
 from fedsim.errors import first_few
 from fedsim.protocol import Holdings
 from fedsim.settings.sections import Settings

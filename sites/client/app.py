@@ -92,7 +92,7 @@ def _open(message: Message) -> tuple[protocol.Request, ArrayRecord]:
 
 def _answer(host: Host, request: protocol.Request, arrays: ArrayRecord) -> Reply:
     settings = host.resolve(request.settings)
-    from fedsim.backbone.device import memory_errors
+    from fedsim.backbone import memory_errors
     from sites.client.site import Site
 
     with FileLock(host.lock) if host.lock else nullcontext(), memory_errors():

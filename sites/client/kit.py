@@ -123,7 +123,7 @@ class Kit(_SiteFile):
                 )
             flat[key] = self.models[_label(name)]
         if tag and tag != flat["zero_shot.weights"] and flat.get("zero_shot.model"):
-            from fedsim.backbone.clip import exact_name
+            from fedsim.backbone import exact_name
 
             # A tag also says which activation its weights need. The site's file of them does not.
             clip = resolve_settings(planned(flat)).zero_shot

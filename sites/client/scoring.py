@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, one_hot
 
 from fedsim import protocol
-from fedsim.backbone.clip import Clip
+from fedsim.backbone import Clip
 from fedsim.fingerprints import derive_seed
 from fedsim.io.spreadsheets import to_csv
 from fedsim.methods.base import Model, Predictor

@@ -13,11 +13,7 @@ import torch
 
 import fedsim
 from fedsim import protocol
-from fedsim.backbone.cases import Cases, joined
-from fedsim.backbone.clip import Clip
-from fedsim.backbone.device import choose_device
-from fedsim.backbone.loading import load_backbone
-from fedsim.backbone.vit import Backbone
+from fedsim.backbone import Backbone, Cases, Clip, choose_device, joined, load_backbone
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from fedsim.methods.base import Method, Model, Turn, pooled_turn

@@ -1,1 +1,3 @@
 """Federations that fedsim makes for you."""
+
+__all__ = ["catalogue"]

@@ -1,1 +1,3 @@
 """From a scan to the tensors that a method sees."""
+
+__all__ = ["dataset", "frozen", "preprocessing"]

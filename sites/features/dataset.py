@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.clip import Clip
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import Cases, Clip, Frozen
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import Settings

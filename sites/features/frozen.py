@@ -16,8 +16,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fedsim.backbone.device import upload
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Frozen, upload
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import Settings

@@ -2,7 +2,7 @@
 
 from sites.gate.admission import Admission, admit, admit_for_testing, admit_site
 from sites.gate.examination import SKIP_ADVICE, Examination, Problem, examine
-from sites.gate.keeping import Kept, kept_by, revised, with_classes, with_pictures
+from sites.gate.keeping import Kept, kept_by, revised, seen_among, with_classes, with_pictures
 from sites.gate.looks import LookCache
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "examine",
     "kept_by",
     "revised",
+    "seen_among",
     "with_classes",
     "with_pictures",
 ]

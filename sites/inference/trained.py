@@ -10,10 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.device import choose_device, memory_errors
-from fedsim.backbone.loading import load_backbone
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import BlockDelta, Frozen, choose_device, load_backbone, memory_errors
 from fedsim.errors import InputError
 from fedsim.io.export import Export
 from fedsim.methods.base import Prediction

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from fedsim import protocol
 from fedsim.admission import refusals
-from fedsim.backbone.weights import find_checkpoint
+from fedsim.backbone import find_checkpoint
 from fedsim.errors import FedsimError, InputError
 from fedsim.hosting.console import plain_console
 from fedsim.methods.base import Turn

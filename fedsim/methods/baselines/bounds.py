@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Frozen
 from fedsim.heads.decoder import mix_masks
 from fedsim.methods.base import (
     Candidate,

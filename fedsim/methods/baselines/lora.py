@@ -12,9 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.methods.base import (
     Candidate,
     Contribution,

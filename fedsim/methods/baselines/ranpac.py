@@ -16,7 +16,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Frozen
 from fedsim.methods.base import (
     Candidate,
     Contribution,

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.methods.base import (
     Candidate,
     Contribution,

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
 from fedsim.adapters.modulation import drop_paths, modulate
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import Cases, Frozen
 from fedsim.heads.router import Router
 from fedsim.methods.base import Turn
 from fedsim.methods.dcrm_vit.meta import (

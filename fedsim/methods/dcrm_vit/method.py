@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from fedsim.adapters.modulation import modulate, new_modulation
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.heads.learned_router import new_router
 from fedsim.heads.router import Router
 from fedsim.methods.base import (

@@ -6,8 +6,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from fedsim.adapters.expert import expert_deltas
 from fedsim.adapters.rank_masked import sparsity_loss
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Frozen
+from fedsim.backbone import Cases, Frozen
 from fedsim.methods.dk_ddil.fused import FusedSettings
 from fedsim.statistics.moments import Moments, measure, pool
 from fedsim.statistics.prototypes import Memory, PrototypeMeter, cosine

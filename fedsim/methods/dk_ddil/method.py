@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedsim.adapters.expert import expert_deltas, mixer
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Frozen
 from fedsim.methods.base import (
     Candidate,
     Contribution,

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import torch
 
 from fedsim.adapters.expert import mixer
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Frozen
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.heads.shared import ADAPTED, FROZEN, Head, HeadSettings
 from fedsim.methods.base import (

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from fedsim.adapters.expert import expert_deltas, mixer
 from fedsim.adapters.rank_masked import sparsity_loss
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.heads.decoder import DecoderSettings, decode, mix_masks
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.methods.base import (

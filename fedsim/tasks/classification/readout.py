@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.statistics.prototypes import cosine
 from fedsim.tasks.readout import Loss, Readout
 from fedsim.tensors import Tensors

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Backbone, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.heads.decoder import DecoderSettings, decode, new_decoder, new_outputs
 from fedsim.settings.sections import Section
 from fedsim.tasks.readout import Logits, Loss, Readout

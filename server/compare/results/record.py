@@ -12,7 +12,7 @@ from server.compare.results.published import published
 from server.planning.schedules import Roster
 from server.reporting import caveats
 from server.reporting.reports import Report, build_report
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 _FORMAT = 1
 

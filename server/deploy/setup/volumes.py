@@ -14,7 +14,7 @@ from server.deploy.setup.deployment import CONTROL_PORT, Deployment
 from server.deploy.setup.enrolment import create
 from server.deploy.setup.plan import Plan
 from server.planning.options import Options
-from server.store.workspace import Workspace
+from server.store import Workspace
 
 SERVER, _SITES = Path("/server"), Path("/sites")
 
@@ -61,9 +61,7 @@ def _generate(demo: str) -> Plan:
 
 def _download(plan: Plan) -> None:
     """The hospitals' network has no way out."""
-    from fedsim.backbone.clip import Clip
-    from fedsim.backbone.device import choose_device
-    from fedsim.backbone.weights import find_checkpoint
+    from fedsim.backbone import Clip, choose_device, find_checkpoint
 
     settings = resolve_settings(plan.settings)
     print(f"Fetching {settings.backbone.name}", file=sys.stderr)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsim.admission import undeclared
-from fedsim.admission.vocabulary import codes_among_names
+from fedsim.admission import codes_among_names, undeclared
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.io.export import ModelManifest
 from fedsim.settings.files import read_toml
@@ -20,8 +19,7 @@ from sites.catalogue.files import TABLE_NAMES
 from sites.catalogue.survey import survey
 from sites.catalogue.values.labels import tidy_label
 from sites.errors import DataError
-from sites.gate import Kept, admit, admit_for_testing, examine, kept_by
-from sites.gate.keeping import seen_among
+from sites.gate import Kept, admit, admit_for_testing, examine, kept_by, seen_among
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import scan_files
 from sites.inference.evaluate.verdict import SEEN

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.backbone.clip import Clip
+from fedsim.backbone import Clip
 from fedsim.errors import InputError
 from fedsim.statistics.alignment import align
 from fedsim.statistics.prototypes import cosine
