@@ -29,6 +29,7 @@ def install(source, target):
     return os.environ | {"PYTHONPATH": str(target)}
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout(tmp_path, federation, tiny, unbroken):
     succeed("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT)
     environment = install(next(tmp_path.glob("dist/*.whl")), tmp_path / "site")

@@ -72,18 +72,16 @@ def follow(reader, request):
     return follow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, marks=[pytest.mark.slow] if page == THE_DEMO else [])
-        for page in PAGES
-        if blocks(page) and page != USING_A_MODEL
-    ],
+    [page for page in PAGES if blocks(page) and page != USING_A_MODEL],
 )
 def test_a_page_works_as_written(follow, page):
     follow(page)
 
 
+@pytest.mark.slow
 def test_using_a_model_gives_what_its_page_promises(follow):
     follow(USING_A_MODEL)
     answers = list(csv.DictReader(Path("answers.csv").read_text().splitlines()))

@@ -106,6 +106,7 @@ def trial(tiny_weights, monkeypatch):
     return prepare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", RUNS + SWITCHED, ids=label)
 def test_a_setting_that_is_refused_would_have_changed_nothing(trial, values):
     _, idle, answers = trial(values)
@@ -117,6 +118,7 @@ def test_a_setting_that_is_refused_would_have_changed_nothing(trial, values):
         torch.testing.assert_close(answers(changed), answers([]), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [RUNS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in RUNS[1:] + SWITCHED)],

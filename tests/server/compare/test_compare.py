@@ -57,6 +57,7 @@ def states(plan):
     return [job["state"] for job in plan]
 
 
+@pytest.mark.slow
 def test_a_comparison_resumes_tests_its_pairs_and_writes_its_files(
     compare, ridge, pair, workspace, monkeypatch, tmp_path, simulate
 ):
@@ -129,6 +130,7 @@ def test_every_method_runs_and_a_failed_one_does_not_stop_the_rest(compare, monk
     assert reports["local"]["details"]["sites"]["north"]["classes"]["red"]["ppv"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
@@ -149,6 +151,7 @@ def test_a_mistake_in_an_own_method_is_named_and_stops_no_other(
         assert re.search("failed are left out.*'Ridge, seed 0'", text)
 
 
+@pytest.mark.slow
 def test_the_files_say_which_runs_pair(compare, tmp_path):
     asked = ("--methods", "simplecil", "--seeds", "4,", "--folds", "2", "--score", "seconds")
     text = compare(*asked, "--vary", "split.seed=0,1", "--to", "out").out
@@ -160,6 +163,7 @@ def test_the_files_say_which_runs_pair(compare, tmp_path):
     assert repeats == [("4", "1"), ("4", "2")] * 2
 
 
+@pytest.mark.slow
 def test_screening_is_compared_where_a_run_has_a_threshold(compare, pair, workspace):
     asked = ("--methods", "simplecil,finetune", "--seeds", "2", "--set", "positive=pale")
     asked += ("--score", "patient_specificity")
@@ -291,6 +295,7 @@ def test_rows_that_are_split_by_image_are_named(compare, tmp_path):
         assert [line["split_by_image"] for line in csv.DictReader(lines)] == ["0", "1"]
 
 
+@pytest.mark.slow
 def test_files_replace_only_those_of_the_same_comparison(compare, pair, tmp_path):
     asked, out = ("--methods", "simplecil", "--to", "out", "--seeds"), tmp_path / "out"
     out.mkdir()

@@ -116,6 +116,7 @@ def test_the_model_has_each_site_once_as_its_latest_turn_left_it(returned, comma
         assert command(*words, "--workspace", returned.workspace).code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["routed", "ranpac", "simplecil"])
 def test_no_case_counts_twice_in_a_sum(run_turns, simulate, federation, workspace, method):
     """Sums of frozen features do not depend on training, so a return must leave them alone."""

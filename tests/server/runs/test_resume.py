@@ -39,6 +39,7 @@ def stopped(simulate, federation, monkeypatch):
         simulate(federation)
 
 
+@pytest.mark.slow
 def test_stopping_before_and_after_every_commit_changes_nothing(
     simulate, federation, workspace, unbroken
 ):
@@ -66,6 +67,7 @@ def test_a_stop_between_writing_a_file_and_recording_it(stopped, workspace, unbr
     assert len(list(workspace.rglob("*.safetensors"))) == 3 + 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize(("name", "code"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_signalled_process_resumes_to_the_same_result(
@@ -83,6 +85,7 @@ def test_a_signalled_process_resumes_to_the_same_result(
     assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_new_workspace_and_cache(federation, tiny, workspace, unbroken):
     flags = [
         "-m",

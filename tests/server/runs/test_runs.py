@@ -149,6 +149,7 @@ def test_divergence_names_the_site_and_the_fix(simulate, federation):
         simulate(federation, {"train.learning_rate": 1e30})
 
 
+@pytest.mark.slow
 def test_the_pretrained_backbone_learns_real_ultrasound(tmp_path):
     for name in ("busi_cairo", "breast_poland"):
         source = shared("data/breast_us") / name

@@ -71,6 +71,7 @@ def test_volumes_whose_masks_are_stored_another_way_round(simulate, tmp_path):
     assert simulate(tmp_path / "data", MASKS | volume)["summary"]["final_dice"] > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["routed", "finetune", "dcrm-vit", "fedavg", "pooled"])
 def test_a_structure_that_a_site_never_outlined_is_unknown_there(simulate, tmp_path, method):
     """The sites' images are alike and all show both squares. Only the first outlines the green."""

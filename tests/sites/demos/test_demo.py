@@ -13,6 +13,7 @@ from sites.demos.writing import write_capture
 from sites.imaging import read_scan
 
 
+@pytest.mark.slow
 def test_the_demo_has_seven_hospitals_whose_classes_grow(simulate, command, monkeypatch):
     report = simulate(None, {"train.epochs": 1, "train.batch_size": 256})
     sites = [report["sites"][name] for name in report["order"]]

@@ -78,6 +78,7 @@ def test_every_door_gives_the_same_answer(doors, tmp_path, last, entry, settings
         assert not reason or reason in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_they_agree_on_generated_federations(doors, tmp_path, seed):
     rng, names = np.random.default_rng(seed), ["benign", "malignant", "cyst", "1"]
@@ -132,6 +133,7 @@ def test_lung_ct_is_not_blacked_out_by_the_default_window(doors, tmp_path):
     assert [result.code for result in doors({"image.window": "[-600, 1500]"})] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_ct_in_two_formats_is_refused_until_it_is_named(doors, command, quick, tmp_path, workspace):
     for study in range(1, 10):
         label = ("benign", "malignant")[study > 5]

@@ -1,6 +1,8 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from sites.catalogue.survey import list_cases
 from tests.sites.importers.layouts import real_listing, real_table, touch
 
@@ -76,6 +78,7 @@ def test_busi_takes_no_mask_for_an_image(source, imported):
     assert not any(case.patient_id for case in list_cases(result.specs["BUSI"]))
 
 
+@pytest.mark.slow
 def test_skin_reads_ham10000_once_and_has_one_vocabulary(source, imported):
     isic = real_table("isic2019/ISIC_2019_Training_GroundTruth.csv", source / "isic")
     real_table("isic2019/ISIC_2019_Training_Metadata.EDITED_COPY.csv", source / "isic")
