@@ -90,7 +90,7 @@ def test_a_hospital_keeps_its_colour_in_another_order(report):
 def test_many_hospitals_get_a_panel_each(report):
     for name in (f"clinic {number}" for number in range(6)):
         report["order"].append(name)
-        for part in (report, *report["stages"]):
+        for part in (report, report["details"], *report["stages"]):
             part["sites"][name] = part["sites"]["north"]
     _, panels = (b.chart for b in overview.curves(report, "accuracy") if isinstance(b, Chart))
     assert set(panels.data["hospital"]) == set(report["order"]) - {FORMULA}
