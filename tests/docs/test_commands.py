@@ -13,7 +13,7 @@ from tests.docs.reader import Reader
 from tests.helpers import write_masked_federation, write_site, write_table
 
 DIAGNOSES = {"green": "benign", "red": "malignant"}
-THE_DEMO, USING_A_MODEL = "docs/try-it.md", "docs/use-model.md"
+USING_A_MODEL = "docs/use-model.md"
 TRAIN = "fedsim run --data hospitals --set positive=malignant"
 BEFOREHAND = {
     "docs/read-results.md": [TRAIN],
