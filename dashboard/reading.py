@@ -70,7 +70,7 @@ def _change(found: Report | None) -> Score | None:
 
 def before_and_after(report: Report, found: Report) -> list[Cell]:
     """The main score at two times, and then the change in each judged score."""
-    main = found[main_metric(report)]
+    main = found[task_of(report).main]
     differences = (_change(found.get(key)) for key in task_of(report).judged)
     return [Score(main["before"]), Score(main["after"]), *differences]
 
@@ -79,7 +79,7 @@ def change_table(
     report: Report, name: str, then: str, now: str, rows: Iterable[list[Cell]]
 ) -> Table:
     """Each row is a hospital and its cells `before_and_after`. `then` and `now` name the times."""
-    main = TITLES[main_metric(report)]
+    main = TITLES[task_of(report).main]
     differences = (f"Change in {in_sentence(metric)}" for metric in task_of(report).judged)
     return Table(name, ["Hospital", f"{main} {then}", f"{main} {now}", *differences], list(rows))
 
@@ -113,10 +113,6 @@ def unplottable(report: Report, metric: str) -> list[str]:
 
 def task_of(report: Report) -> Task:
     return TASKS[report["task"]]
-
-
-def main_metric(report: Report) -> str:
-    return task_of(report).main
 
 
 def is_joint(report: Report) -> bool:

@@ -10,7 +10,6 @@ from sqlalchemy import func, select
 from dashboard.reading import ALONE
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
-from server.planning.options import Options
 from server.reporting.reports import Report, build_report, compare_runs, list_runs
 from server.store import Workspace
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
@@ -83,9 +82,6 @@ class Runs:
         entry = self.entries[run_id]
         steps = entry.steps if every_round or entry.status != "running" else None
         return _report(self.workspace.folder, entry, steps)
-
-    def options(self, run_id: str) -> Options:
-        return Options.model_validate(self.entries[run_id].options)
 
     def finished(self) -> list[Report]:
         """As `list_runs` gives them, each with its `settings` and `parent`."""

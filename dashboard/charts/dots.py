@@ -1,26 +1,20 @@
 """Repeated runs, with their mean and spread."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import altair as alt
 
 from dashboard.blocks import Drawing
 from dashboard.charts.common import GREY, INK, LINE, Row, chart_of, folded, side_axis
+from fedsim.metrics.comparison import spread
 
 
-class Repeats(NamedTuple):
-    title: str
-    values: Sequence[float]
-    mean: float | None
-    deviation: float | None
-
-
-def spread_chart(groups: Sequence[Repeats], title: str, own: str | None) -> Drawing:
+def spread_chart(groups: Mapping[str, Sequence[float]], title: str, own: str | None) -> Drawing:
     """The best comes first. The group called `own` stands out."""
     means: list[Row] = []
     runs: list[Row] = []
-    for name, values, mean, deviation in sorted(groups, key=lambda group: -(group.mean or 0)):
+    for name, values in sorted(groups.items(), key=lambda group: -(spread(group[1]).mean or 0)):
+        mean, deviation, _ = spread(values)
         if mean is not None:
             mark = " (with this run)" if values[1:] else " (this run)"
             row = {"group": folded(name + mark * (name == own), 40)}
@@ -42,10 +36,9 @@ def spread_chart(groups: Sequence[Repeats], title: str, own: str | None) -> Draw
         alt.Tooltip("score:Q", title=title, format=".1%"),
     ]
     centres = chart_of(means).encode(x, y, colour, tooltip=tooltip)
+    low = alt.X("low:Q", title=None, scale=scale)
     return alt.layer(
-        centres.mark_rule(strokeWidth=2).encode(
-            alt.X("low:Q", title=None, scale=scale), x2="high:Q"
-        ),
+        centres.mark_rule(strokeWidth=2).encode(low, x2="high:Q"),
         chart_of(runs).mark_circle(size=40, opacity=0.6).encode(x, y, colour, tooltip=tooltip),
         centres.mark_circle(size=200, opacity=1),
         height=(36 + LINE * lines) * len(means),

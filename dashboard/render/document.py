@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from dashboard.blocks import Block
-from dashboard.reading import main_metric
+from dashboard.reading import task_of
 from dashboard.render.formats import TEMPLATES
 from dashboard.runs import Runs
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
@@ -55,7 +55,7 @@ def parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
     if not report["stages"]:
         yield "What left each hospital", sent.account(report)
         return
-    metric, gain = main_metric(report), runs.gain(report)
+    metric, gain = task_of(report).main, runs.gain(report)
     curves = overview.curves(report, metric)
     yield "Overview", chain(overview.summary(report), curves, overview.by_hospital(report))
     turns = chain(forgetting.turn_by_turn(report, metric), forgetting.since_joining(report))

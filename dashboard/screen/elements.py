@@ -28,10 +28,9 @@ def draw(blocks: Iterable[Block], prefix: str = "", about: Mapping[str, str] | N
                 own = isinstance(getattr(chart, "width", None), int)
                 st.altair_chart(chart, width="content" if own else None, alt=description)
             case Columns(columns):
-                for column, inside in zip(
-                    st.columns(len(columns), gap="large"), columns, strict=True
-                ):
-                    with column:
+                places = st.columns(len(columns), gap="large")
+                for place, inside in zip(places, columns, strict=True):
+                    with place:
                         draw(inside, prefix, about)
             case Command(line):
                 st.code(line, language=None, wrap_lines=True)

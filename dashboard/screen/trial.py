@@ -168,21 +168,20 @@ def _captions(answer: "Answer") -> Blocks:
 def _numbers(report: Report, answer: "Answer", file: str, notes: list[str]) -> Blocks:
     facts = {"File": file, "Warning": _warning(answer), "Note": " ".join(notes)}
     about = {title: text for title, text in facts.items() if text}
+    thing = task_of(report).words.thing.capitalize()
+    rows: list[list[Cell]]
     if answer.probabilities:
-        shares: list[list[Cell]] = [
-            [name, Score(share)] for name, share in _ranked(answer.probabilities)
-        ]
-        yield Table("answer", ["Diagnosis", "Probability"], shares, about=about)
+        rows = [[name, Score(share)] for name, share in _ranked(answer.probabilities)]
+        yield Table("answer", [thing, "Probability"], rows, about=about)
     if answer.structures:
-        header = ["Structure", "Voxels" if answer.shown.is_volume else "Pixels"]
+        unit = "Voxels" if answer.shown.is_volume else "Pixels"
         sizes = enumerate(answer.structures.items(), start=1)
-        yield Table(
-            "answer", header, [[Swatch(n, _colour(i)), s] for i, (n, s) in sizes], about=about
-        )
+        rows = [[Swatch(name, _colour(value)), size] for value, (name, size) in sizes]
+        yield Table("answer", [thing, unit], rows, about=about)
     if likeness := _likeness(answer):
         known = hospitals(report)
-        weights: list[list[Cell]] = [[known[name], Score(weight)] for name, weight in likeness]
-        yield Table("likeness", ["Looks like", "Weight"], weights, about=about)
+        rows = [[known[name], Score(weight)] for name, weight in likeness]
+        yield Table("likeness", ["Looks like", "Weight"], rows, about=about)
 
 
 def _ranked(shares: dict[str, float]) -> list[tuple[str, float]]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dashboard.blocks import Blocks, Cell, Chart, Command, Heading, Note, Notice, Score, Table
-from dashboard.charts.dots import Repeats, spread_chart
+from dashboard.charts.dots import spread_chart
 from dashboard.reading import (
     ALONE,
     before_and_after,
@@ -13,7 +13,6 @@ from dashboard.reading import (
     hospitals,
     is_alone,
     is_joint,
-    main_metric,
     task_of,
 )
 from dashboard.runs import OF_THE_INPUT, Runs, settings_of
@@ -44,11 +43,10 @@ def side_by_side(report: Report, runs: Sequence[Report]) -> Blocks:
         return
     groups, metrics = _groups(runs, report["run"]), task_of(report).judged
     yield from _warnings(groups)
-    own = next(
-        (t for t, group in groups.items() if report["run"] in {r["run"] for r in group}), None
-    )
+    titles = {run["run"]: title for title, group in groups.items() for run in group}
+    own = titles.get(report["run"])
     for metric in metrics:
-        rows = [_repeats(title, group, f"final_{metric}") for title, group in groups.items()]
+        rows = {title: _values(group, f"final_{metric}") for title, group in groups.items()}
         yield Heading(f"{TITLES[metric]} at the end, over all hospitals")
         yield Chart(f"{TITLES[metric]} of each run", spread_chart(rows, TITLES[metric], own))
     yield Note(
@@ -56,17 +54,12 @@ def side_by_side(report: Report, runs: Sequence[Report]) -> Blocks:
         "standard deviation either way. It shows how much repeats vary, and is no test of a gap: "
         "'fedsim compare' makes one."
     )
-    keys = {f"final_{metric}": TITLES[metric] for metric in metrics} | {
-        "forgetting": "Lost to forgetting"
-    }
-    yield Table(
-        "methods",
-        ["Method", "Runs", *keys.values()],
-        [
-            [title, len(group), *(_mean(_repeats(title, group, key), key) for key in keys)]
-            for title, group in groups.items()
-        ],
-    )
+    keys = {f"final_{metric}": TITLES[metric] for metric in metrics}
+    keys["forgetting"] = "Lost to forgetting"
+    means: list[list[Cell]] = [
+        [title, len(group), *(_mean(group, key) for key in keys)] for title, group in groups.items()
+    ]
+    yield Table("methods", ["Method", "Runs", *keys.values()], means)
     yield Note(
         "Forgetting is how far the earlier hospitals ended, on average, below their best before "
         "the last turn. Lower is better, but a gain at one hospital cancels a loss at another."
@@ -78,7 +71,7 @@ def paired(report: Report, before: Report, after: Report, found: Report | None) 
     if found is None:
         yield Notice("info", "These two runs cannot be compared case by case.")
         return
-    main = main_metric(report)
+    main = task_of(report).main
     places: list[tuple[Cell, Report]] = [
         *((hospital, found["sites"].get(name)) for name, hospital in hospitals(report).items()),
         (EVERYONE, found["pooled"]),
@@ -141,15 +134,14 @@ def _warnings(groups: dict[str, list[Report]]) -> Blocks:
         )
 
 
-def _repeats(title: str, runs: Sequence[Report], key: str) -> Repeats:
-    values = [run["summary"][key] for run in runs if run["summary"][key] is not None]
-    mean, deviation, _ = spread(values)
-    return Repeats(title, values, mean, deviation)
+def _values(runs: Sequence[Report], key: str) -> list[float]:
+    return [run["summary"][key] for run in runs if run["summary"][key] is not None]
 
 
-def _mean(repeats: Repeats, key: str) -> Score:
-    note = "" if repeats.deviation is None else f"SD {100 * repeats.deviation:.1f} points"
-    return Score(repeats.mean, note=note, unit="points" if key == "forgetting" else "percent")
+def _mean(runs: Sequence[Report], key: str) -> Score:
+    mean, deviation, _ = spread(_values(runs, key))
+    note = "" if deviation is None else f"SD {100 * deviation:.1f} points"
+    return Score(mean, note=note, unit="points" if key == "forgetting" else "percent")
 
 
 def how_to_compare(runs: Runs, report: Report) -> Blocks:
@@ -165,9 +157,8 @@ def how_to_compare(runs: Runs, report: Report) -> Blocks:
         )
         return
     yield Note("Run this in a terminal. 'My hospital' then shows what each gained by joining.")
-    yield Command(
-        command_line(runs.workspace, "run", *_arguments(runs.options(report["run"]), report))
-    )
+    options = Options.model_validate(runs.entries[report["run"]].options)
+    yield Command(command_line(runs.workspace, "run", *_arguments(options, report)))
 
 
 def _arguments(options: Options, report: Report) -> list[str]:
@@ -175,14 +166,13 @@ def _arguments(options: Options, report: Report) -> list[str]:
     stored, defaults = settings_of(report), flatten(Settings().model_dump())
     # Spelt out even if they were not asked for: the defaults of its day may have been others.
     shaping = (key for key in defaults if key.startswith((*OF_THE_INPUT, "split.", "seed")))
-    asked = [
-        *options.values,
-        *(key for key in shaping if _text(stored[key]) != _text(defaults[key])),
-    ]
+    unusual = [key for key in shaping if _text(stored[key]) != _text(defaults[key])]
+    asked = [*options.values, *unusual]
     values = {key: stored[key] for key in asked if stored.get(key) is not None}
     if is_joint(report):
         values["schedule"] = defaults["schedule"]
     usable = acting(values | {"method": ALONE, "task": report["task"]}, options.preset or "default")
+    usable.discard("method")
     flags = {
         "--data": options.data,
         "--demo": None if options.data else options.demo,
@@ -192,11 +182,7 @@ def _arguments(options: Options, report: Report) -> list[str]:
         "--method": ALONE,
     }
     pairs = [(flag, str(value)) for flag, value in flags.items() if value]
-    pairs += [
-        ("--set", f"{key}={_text(value)}")
-        for key, value in values.items()
-        if key in usable - {"method"}
-    ]
+    pairs += [("--set", f"{key}={_text(values[key])}") for key in values if key in usable]
     return [word for pair in pairs for word in pair]
 
 

@@ -212,13 +212,14 @@ def _scores(report: Report, name: str) -> Iterator[_Setback]:
 
 def _classes(report: Report, name: str) -> Iterator[_Setback]:
     classes = changes(report, name, "since_joining", "class_changes")
+    what = in_sentence(task_of(report).rows.scores[0])
     for label, found in classes.items():
         if _fell(found) and "missed" in found:
             figures = _rise(found["missed"], counted(found["missed"]["of"], "case"))
             grave = label in report["settings"]["positive"]
             yield _Setback(name, f"misses of {label} rose", figures, *_weight(found), grave)
         elif _fell(found) and len(classes) > 1:  # A sole structure's Dice is the overall one.
-            yield _Setback(name, f"the Dice of {label} fell", _from_to(found), *_weight(found))
+            yield _Setback(name, f"the {what} of {label} fell", _from_to(found), *_weight(found))
 
 
 def _screening(report: Report, name: str) -> Iterator[_Setback]:

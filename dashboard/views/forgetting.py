@@ -13,7 +13,6 @@ from dashboard.reading import (
     is_alone,
     is_joint,
     joined,
-    main_metric,
     own_stage,
     task_of,
     turn_labels,
@@ -111,7 +110,7 @@ def _short_of_best(squares: list[Square], last_turn: str, metric: str) -> Blocks
 
 
 def _since(report: Report, name: str) -> list[Cell]:
-    main, last = main_metric(report), report["stages"][-1]["sites"][name]
+    main, last = task_of(report).main, report["stages"][-1]["sites"][name]
     if last["n"] and (found := changes(report, name, "since_joining")):
         return before_and_after(report, found)
     blanks: list[Cell] = [None] * (len(task_of(report).judged) - 1)

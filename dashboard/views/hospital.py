@@ -23,7 +23,6 @@ from dashboard.reading import (
     is_alone,
     is_joint,
     joined,
-    main_metric,
     rare,
     score,
     task_of,
@@ -150,7 +149,7 @@ def _subgroups(report: Report, subgroups: Report) -> Blocks:
 
 
 def _joining(report: Report, name: str) -> Blocks:
-    metric = main_metric(report)
+    metric = task_of(report).main
     yield Heading("Before and after its turn")
     notes = ["It came first, so there was no model before it."] * (name == report["order"][0])
     if any(found.interval for found in after_each_turn(report, name, metric)):

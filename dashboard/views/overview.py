@@ -64,12 +64,8 @@ def curves(report: Report, metric: str) -> Blocks:
         yield Chart(f"{title}, a panel for each hospital", curve_panels(report, metric, names))
     spans = "Vertical lines" if together else "Vertical lines and shading"
     thing = task_of(report).words.thing
-    marked = any(stage["new_classes"] for stage in stages[1:])
-    new = (
-        f" A triangle above the chart marks a hospital that brought a new {thing}."
-        if marked
-        else ""
-    )
+    new = f" A triangle above the chart marks a hospital that brought a new {thing}."
+    new = new if any(stage["new_classes"] for stage in stages[1:]) else ""
     dashes = "" if is_joint(report) else " A line is dashed until its hospital's turn."
     yield Note(
         f"{_procedure(report)} Test cases are kept out of training.{dashes} {spans} are 95% "
@@ -101,17 +97,11 @@ def by_hospital(report: Report) -> Blocks:
         "Each hospital alone" if is_alone(report) else "The latest model at each hospital"
     )
     titles = [*(TITLES[metric] for metric in metrics), *baseline, *screened]
-    yield Table(
-        "hospitals",
-        ["Hospital", "Joined", "Test cases", *titles],
-        [
-            *([h, date(h.name), *cells(last["sites"][h.name])] for h in hospitals(report).values()),
-            [EVERYONE, None, *cells(last["pooled"])],
-        ],
-    )
-    yield Note(
-        " ".join(["In brackets: 95% confidence intervals.", *map(MEANINGS.__getitem__, metrics)])
-    )
+    rows = [[h, date(name), *cells(last["sites"][name])] for name, h in hospitals(report).items()]
+    rows.append([EVERYONE, None, *cells(last["pooled"])])
+    yield Table("hospitals", ["Hospital", "Joined", "Test cases", *titles], rows)
+    meanings = " ".join(MEANINGS[metric] for metric in metrics)
+    yield Note(f"In brackets: 95% confidence intervals. {meanings}")
     if screened:
         yield Note(f"Missed and false alarms are those of screening for {diseases(report)}.")
     if few := [name for name in report["order"] if rare(report["details"]["sites"][name])]:

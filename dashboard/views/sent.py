@@ -86,9 +86,8 @@ def _bytes(report: Report) -> Blocks:
         sent = sites[name]["sent"]
         sizes = (Size(sent[kind]) if kind in sent else None for kind in kinds)
         rows.append([hospital, *sizes, Size(sum(sent.values()))])
-    yield Table(
-        "sent", ["Hospital", *(kind[:1].upper() + kind[1:] for kind in kinds), "In all"], rows
-    )
+    titles = (kind[:1].upper() + kind[1:] for kind in kinds)
+    yield Table("sent", ["Hospital", *titles, "In all"], rows)
     used = (word for word in _MEANINGS if any(word.lower() in kind for kind in kinds))
     yield Note("\n".join(f"{word}: {_MEANINGS[word]}." for word in used))
     yield Note(
@@ -110,13 +109,9 @@ def _text(report: Report) -> Blocks:
 
     def row(name: str) -> list[Cell]:
         site, found = report["sites"][name], _subgroups(report, name)
-        values = (", ".join(found[c]["groups"]) if c in found else None for c in columns)
-        return [
-            site["joined"],
-            site["group"],
-            ", ".join(site["classes"]),
-            *(v or None for v in values),
-        ]
+        values = (", ".join(found[c]["groups"]) if c in found else "" for c in columns)
+        names = [value or None for value in values]
+        return [site["joined"], site["group"], ", ".join(site["classes"]), *names]
 
     classes = task_of(report).words.things
     yield Heading("Sent as text")

@@ -18,7 +18,7 @@ from torch.nn.functional import linear
 from fedsim.backbone import BlockDelta, upload
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section
-from fedsim.tensors import Shapes, Tensors, uniform
+from fedsim.tensors import Tensors, uniform
 
 # The paper calls tau learnable, but its equation gives it no gradient.
 TAU = 0.5
@@ -40,20 +40,15 @@ class AdapterSettings(Section):
         return self
 
 
-def adapter_shapes(shape: BackboneShape, settings: AdapterSettings) -> Shapes:
-    blocks, d, r = shape.top_blocks, shape.width, settings.max_rank
-    return {"A": (blocks, 4, d, r), "B": (blocks, 4, r, d), "scores": (blocks, 4, r)}
-
-
 def new_adapter(
     shape: BackboneShape, settings: AdapterSettings, generator: torch.Generator
 ) -> Tensors:
     """An adapter that changes nothing yet (A is 0), with every rank just switched on."""
-    shapes = adapter_shapes(shape, settings)
+    blocks, d, r = shape.top_blocks, shape.width, settings.max_rank
     return {
-        "A": torch.zeros(shapes["A"]),
-        "B": uniform(shapes["B"], shape.width, generator),
-        "scores": torch.empty(shapes["scores"]).uniform_(0.001, 0.02, generator=generator),
+        "A": torch.zeros(blocks, 4, d, r),
+        "B": uniform((blocks, 4, r, d), d, generator),
+        "scores": torch.empty(blocks, 4, r).uniform_(0.001, 0.02, generator=generator),
     }
 
 

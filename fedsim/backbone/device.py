@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 
 from fedsim.errors import InputError
-from fedsim.settings.sections import Precision
 
 
 def choose_device(name: str) -> torch.device:
@@ -48,13 +47,6 @@ def _fault(name: str) -> str | None:
         cause = " ".join(str(error).strip().partition("\n")[0].split())[:200].rstrip(".")
         return f"PyTorch cannot use the device '{name}' ({cause})."
     return None
-
-
-def uses_bfloat16(precision: Precision, device: torch.device) -> bool:
-    """`auto` takes it on CUDA cards that have it in hardware."""
-    if precision == "auto":
-        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return precision == "bfloat16"
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -83,10 +83,8 @@ def _pretrained(checkpoint: Checkpoint, settings: BackboneSettings, image_size: 
     digest = checkpoint.fingerprint()
     if own_head or normed or resizing or colours != first:
         digest = fingerprint(digest, settings.version)
-    mean, std = colours
-    return Pretrained(
-        vit, mean, std, positions, digest, own_head, vit.patch_embed.norm if normed else None
-    )
+    patch_norm = vit.patch_embed.norm if normed else None
+    return Pretrained(vit, *colours, positions, digest, own_head, patch_norm)
 
 
 def _pools_plainly(vit: VisionTransformer) -> bool:
@@ -98,10 +96,8 @@ def _pools_plainly(vit: VisionTransformer) -> bool:
 
 def _resizing(checkpoint: Checkpoint) -> dict[str, Any]:
     """For the families whose positions timm resizes in a way of their own."""
-    name, plain = (
-        checkpoint.config.get("architecture", ""),
-        {"interpolation": "bilinear", "antialias": False},
-    )
+    name = checkpoint.config.get("architecture", "")
+    plain = {"interpolation": "bilinear", "antialias": False}
     if "radio" in name:
         corners = any(part in name for part in vision_transformer._RADIO_ALIGN_CORNERS)
         return plain | {"align_corners": corners}

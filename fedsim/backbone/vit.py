@@ -19,7 +19,7 @@ from fedsim.backbone.blocks import (
     has_shortcut,
     run_block,
 )
-from fedsim.backbone.device import upload, uses_bfloat16
+from fedsim.backbone.device import upload
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Precision, VolumeSettings
 
@@ -84,7 +84,7 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(pretrained.std).view(-1, 1, 1))
         self._pretrained, self._volume_settings = pretrained, volume
         self._volume_embedding: nn.Module | None = None
-        self._precision: Precision = precision
+        self._precision = precision
 
     @property
     def device(self) -> torch.device:
@@ -93,7 +93,10 @@ class Backbone(nn.Module):
     @property
     def in_bfloat16(self) -> bool:
         """Whether the blocks multiply in bfloat16. Tokens and features stay float32 either way."""
-        return uses_bfloat16(self._precision, self.device)
+        if self._precision == "auto":  # On CUDA cards that have it in hardware.
+            device = self.device
+            return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        return self._precision == "bfloat16"
 
     def shape_for(self, *, is_volume: bool) -> BackboneShape:
         """`shape` is that for images. Volumes have another grid of patches."""

@@ -44,18 +44,16 @@ class VolumeEmbedding(nn.Module):
             torch.default_generator.manual_seed(0)
             self.block = PatchEmbeddingBlock(1, size, patch, width, num_heads=1)
         if settings.embedding != "random":
-            kernel = resample_patch_embed(weight, list(patch[1:]))
+            kernel = resample_patch_embed(weight, list(patch[1:]))[:, :, None]
             side = math.isqrt(len(positions))
             plane = positions.T.reshape(1, width, side, side)
             plane = interpolate(plane, (rows, columns), mode="bicubic").flatten(2).mT
-            self.block.load_state_dict(
-                {
-                    "patch_embeddings.weight": kernel[:, :, None].repeat(1, 1, patch[0], 1, 1)
-                    / patch[0],
-                    "patch_embeddings.bias": bias,
-                    "position_embeddings": plane.repeat(1, slabs, 1),
-                }
-            )
+            state = {
+                "patch_embeddings.weight": kernel.repeat(1, 1, patch[0], 1, 1) / patch[0],
+                "patch_embeddings.bias": bias,
+                "position_embeddings": plane.repeat(1, slabs, 1),
+            }
+            self.block.load_state_dict(state)
         self.requires_grad_(False).eval()
 
     def forward(self, volumes: Tensor) -> Tensor:

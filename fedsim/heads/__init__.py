@@ -1,3 +1,3 @@
 """Layers that read the backbone: router, shared head and decoder. They hold no training code."""
 
-__all__ = ["decoder", "learned_router", "router", "shared"]
+__all__ = ["decoder", "router", "shared"]

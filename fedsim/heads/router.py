@@ -2,6 +2,15 @@
 
 The router tells *domains* apart, which are the sites or else their named groups. Within a group,
 its weight is shared out by a discriminant between the sites.
+
+The learned kind is DCRM-ViT's (DR): a bottleneck beside a gate channel, under a softmax classifier.
+
+    bottleneck = up(ReLU(down(standardised style)))
+    gate       = mean over the trunk's patch tokens of sigmoid(1x1 convolution)
+    p          = softmax(classifier([bottleneck, gate]))
+
+No site holds images of two domains, so the server trains it on draws from each site's Gaussian.
+Draws have no tokens: the gate channel counts for nothing until sites send gradients for it.
 """
 
 from collections.abc import Sequence
@@ -10,19 +19,22 @@ from typing import Literal, NamedTuple
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import layer_norm, linear, one_hot
 
 from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.errors import InputError
-from fedsim.heads.learned_router import router_logits
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, idle_if
 from fedsim.statistics.discriminant import discriminant_logits
 from fedsim.statistics.familiarity import strangeness
 from fedsim.statistics.moments import as_reply, measure, pool
-from fedsim.tensors import Shapes, Tensors, section
+from fedsim.tensors import Shapes, Tensors, section, uniform
 
 RouterKind = Literal["discriminant", "learned", "uniform"]
+FIXED = ("centre", "scale")
+"""The learned router's tensors that standardise the input, and are never trained."""
+
+_BOTTLENECK, _JOINED, _GATES = 64, 128, 16
 
 
 class RouterSettings(Section):
@@ -63,12 +75,8 @@ class Router:
 
     def measure(self, cases: Cases, batch_size: int) -> Tensors:
         """Site: the mean and scatter of its styles."""
-        return as_reply(
-            pool(
-                measure(self._style(frozen), torch.zeros(len(targets), dtype=torch.long), 1)
-                for frozen, targets in cases.batches(batch_size)
-            )
-        )
+        styles = (self._style(frozen) for frozen, _ in cases.batches(batch_size))
+        return as_reply(pool(measure(s, torch.zeros(len(s), dtype=torch.long), 1) for s in styles))
 
     def reply_shapes(self, prefix: str) -> Shapes:
         f = self._features
@@ -97,3 +105,28 @@ class Router:
 
     def _style(self, frozen: Frozen) -> Tensor:
         return frozen.style[:, self.block - 1]
+
+
+def new_router(width: int, domains: int, generator: torch.Generator) -> Tensors:
+    """A learned one, for a backbone of this `width`. It gives every domain the same weight."""
+    features = 2 * width
+    return {
+        "centre": torch.zeros(features),
+        "scale": torch.ones(features),
+        "down": uniform((_BOTTLENECK, features), features, generator),
+        "shift": torch.zeros(_BOTTLENECK),
+        "up": uniform((_JOINED, _BOTTLENECK), _BOTTLENECK, generator),
+        "gate": uniform((_GATES, width), width, generator),
+        "classifier": torch.zeros(domains, _JOINED + _GATES),
+        "bias": torch.zeros(domains),
+    }
+
+
+def router_logits(router: Tensors, style: Tensor, patches: Tensor | None) -> Tensor:
+    """[n, domains] from styles [n, 2d] and, unless they are draws, tokens [n, patches, d]."""
+    standard = (style - router["centre"]) / router["scale"]
+    bottleneck = linear(linear(standard, router["down"], router["shift"]).relu(), router["up"])
+    gate = style.new_zeros(len(style), _GATES)
+    if patches is not None:
+        gate = linear(layer_norm(patches, patches.shape[-1:]), router["gate"]).sigmoid().mean(1)
+    return linear(torch.cat([bottleneck, gate], dim=1), router["classifier"], router["bias"])

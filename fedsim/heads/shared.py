@@ -63,12 +63,8 @@ class Head:
 
     def measure_frozen(self, cases: Cases, classes: int, batch_size: int) -> Tensors:
         """Site: the mean of each class, and the scatter about those."""
-        return as_reply(
-            pool(
-                measure(self._unadapted(frozen), labels, classes)
-                for frozen, labels in cases.batches(batch_size)
-            )
-        )
+        batches = cases.batches(batch_size)
+        return as_reply(pool(measure(self._unadapted(f), labels, classes) for f, labels in batches))
 
     def reply_shapes(self, classes: int) -> Shapes:
         shapes: Shapes = {}

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
@@ -49,9 +49,7 @@ class SiteData(BaseModel, frozen=True):
     data: str
 
 
-class ModelManifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class ModelManifest(BaseModel, frozen=True):
     version: str
     """Of the fedsim that made the run."""
     run: str

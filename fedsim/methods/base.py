@@ -5,7 +5,7 @@ A method keeps no state. The same class runs on both sides, and only tensors pas
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -177,7 +177,7 @@ class Method(ABC, Generic[SettingsT]):
     inherits: ClassVar[Inheritance] = "model"
     """What a stage takes from those before it. If it is the model itself, an earlier site cannot
     withdraw unless the later ones train again."""
-    tuned_settings: ClassVar[Mapping[str, Any]] = {}
+    tuned_settings: ClassVar[dict[str, Any]] = {}
     """Its own defaults for classifying under the default preset, by dotted name. A method may be
     given `train.patch_share` below 1 only if this names it, and then calls `Backbone.thinned`."""
 

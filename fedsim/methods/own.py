@@ -26,11 +26,6 @@ def own_method(name: object) -> tuple[Path, str] | None:
     return (Path(file), attribute) if file.endswith(".py") else None
 
 
-def source_of(path: Path) -> str:
-    """With the same line ends on every system, and so the same fingerprint."""
-    return read_text(path)
-
-
 def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
     from fedsim.methods.base import Method
 
@@ -53,7 +48,7 @@ def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
 def names_in(path: Path) -> set[str] | None:
     """The attributes that the file reads, or None if it may read settings that it does not name."""
     names = set()
-    for node in ast.walk(ast.parse(source_of(path))):
+    for node in ast.walk(ast.parse(read_text(path))):
         match node:
             case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()):
                 names.add(name)
@@ -86,7 +81,7 @@ def _own_files(module: str) -> list[Path]:
 def _imports(path: Path) -> list[str]:
     """Dotted names. Relative ones begin with a dot."""
     try:
-        tree = ast.parse(source_of(path))
+        tree = ast.parse(read_text(path))
     except SyntaxError:  # Then nothing has imported it.
         return []
     names = []
@@ -101,7 +96,7 @@ def _imports(path: Path) -> list[str]:
 
 def _module(path: Path) -> ModuleType:
     """Run once for each content that the file has."""
-    source = source_of(path)
+    source = read_text(path)
     name = f"fedsim_method_{fingerprint(str(path), source)[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import InputError, suggest
 from fedsim.fingerprints import fingerprint
-from fedsim.methods.own import companions, load_method, own_method, source_of
+from fedsim.methods.own import companions, load_method, own_method
 from fedsim.tasks import DEFAULT_TASK, TASKS
+from fedsim.text import read_text
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
@@ -23,8 +24,8 @@ METHODS = {
     "simplecil": {"classification": "baselines.simplecil:SimpleCil"},
     "ranpac": {"classification": "baselines.ranpac:RanPac"},
     "finetune": dict.fromkeys(TASKS, "baselines.lora:Finetune"),
-    "fedavg": dict.fromkeys(TASKS, "baselines.fedavg:FedAvg"),
-    "fedprox": dict.fromkeys(TASKS, "baselines.fedavg:FedProx"),
+    "fedavg": dict.fromkeys(TASKS, "baselines.lora:FedAvg"),
+    "fedprox": dict.fromkeys(TASKS, "baselines.lora:FedProx"),
     "local": {
         "classification": "baselines.bounds:Local",
         "segmentation": "baselines.bounds:LocalMasks",
@@ -70,7 +71,8 @@ def method_fingerprint(name: str, *, imports: bool = True) -> str | None:
     if not (own := own_method(name)):
         return None
     beside = companions(own[0]) if imports else []
-    return fingerprint(source_of(own[0]), own[1], *map(source_of, beside))
+    # As text, they have the same line ends on every system, and so the same fingerprint.
+    return fingerprint(read_text(own[0]), own[1], *map(read_text, beside))
 
 
 def build_method(settings: "Settings", shape: "BackboneShape") -> "Method[Any]":

@@ -71,7 +71,7 @@ class ReadoutMethod(TrainedMethod[SettingsT]):
         return type(cls.__name__, (cls,), {"settings_type": settings})
 
     def candidates(self) -> list[Candidate]:
-        return [{"temperature": value} for value in self._readout.temperatures()]
+        return [{"temperature": value} for value in self._readout.temperatures]
 
 
 def tempered(logits: Tensor, model: Tensors) -> Tensor:

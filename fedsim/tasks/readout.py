@@ -25,6 +25,8 @@ Logits = Callable[[Tensor | None], Tensor]
 class Readout(ABC):
     sections: ClassVar[Mapping[str, Section]] = {}
     """Its own settings with their defaults, which join those of a method that ends in it."""
+    temperatures: ClassVar[tuple[float, ...]] = (1.0,)
+    """Those worth trying in calibration."""
 
     def __init__(self, settings: Settings, shape: BackboneShape) -> None:
         self._settings, self._shape = settings, shape
@@ -53,10 +55,6 @@ class Readout(ABC):
     ) -> Tensor:
         """`loss` for a site that trains a model which it `received`, and which others share."""
         return loss(trained(places), targets)
-
-    @abstractmethod
-    def temperatures(self) -> list[float]:
-        """Those worth trying in calibration."""
 
     def _generator(self, *stream: str) -> torch.Generator:
         return torch.Generator().manual_seed(derive_seed(self._settings.seed, "readout", *stream))

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedsim.fingerprints import derive_seed
-from fedsim.heads.learned_router import FIXED, new_router, router_logits
-from fedsim.heads.router import Router
+from fedsim.heads.router import FIXED, Router, new_router, router_logits
 from fedsim.statistics.discriminant import solve_discriminant
 from fedsim.statistics.familiarity import solve_familiarity
 from fedsim.statistics.moments import Moments, pool
@@ -27,9 +26,8 @@ def solve_router(
     tensors = {"owners": owners} | prefixed("familiar", solve_familiarity(by_site))
     if settings.kind == "learned":
         generator = torch.Generator().manual_seed(derive_seed(seed, "router"))
-        tensors |= prefixed(
-            "network", _train_on_draws(sites, owners, settings.shrinkage, generator)
-        )
+        network = _train_on_draws(sites, owners, settings.shrinkage, generator)
+        tensors |= prefixed("network", network)
     elif settings.kind == "discriminant":
         solution = solve_discriminant(_placed(sites, owners), settings.shrinkage)
         tensors |= prefixed("domains", solution)
@@ -55,14 +53,8 @@ def _train_on_draws(
     router |= {"centre": total.means[0].float(), "scale": variance.sqrt().float()}
     means = torch.stack([site.means for site in sites]).float()
     # Shrinking towards the overall variance also gives a site of few cases a full Gaussian.
-    roots = torch.stack(
-        [
-            torch.linalg.cholesky(
-                (1 - shrinkage) * site.scatter / site.counts + shrinkage * variance.diag()
-            ).float()
-            for site in sites
-        ]
-    )
+    shrunk = ((1 - shrinkage) * s.scatter / s.counts + shrinkage * variance.diag() for s in sites)
+    roots = torch.stack([torch.linalg.cholesky(covariance).float() for covariance in shrunk])
     labels, balance = owners.repeat_interleave(_DRAWS), 1 / torch.bincount(owners)
 
     def drawn(progress: float) -> Batch[Tensor]:

@@ -55,9 +55,8 @@ class _Alone(Method[SettingsT]):
         tensors: Tensors = {}
         for index, part in enumerate(contributions):
             own = super().assemble([part], grid)  # type: ignore[safe-super]
-            tensors |= prefixed(
-                f"alone.{index}", own | {"places": places_of(part.classes, classes)}
-            )
+            own["places"] = places_of(part.classes, classes)
+            tensors |= prefixed(f"alone.{index}", own)
         return tensors
 
     def _members(self, backbone: Backbone, model: Model) -> list[tuple[Predictor, Tensor]]:
@@ -114,13 +113,8 @@ class _Together(Method[SettingsT]):
     @classmethod
     def idle_settings(cls, settings: SettingsT) -> Idle:
         # `router.block` still says which images are unfamiliar.
-        keys = (
-            "fusion.*",
-            "router.kind",
-            "router.by",
-            "router.shrinkage",
-            "contrast.negative_cross",
-        )
+        router = ("router.kind", "router.by", "router.shrinkage")
+        keys = ("fusion.*", *router, "contrast.negative_cross")
         return dict.fromkeys(keys, "the method 'pooled' trains as one site")
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:

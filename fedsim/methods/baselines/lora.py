@@ -4,10 +4,11 @@ It sits where `routed`'s adapters do, and trains with the same optimiser and cla
 teaches only its own classes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from fedsim.methods.base import (
     Model,
     Prediction,
     Predictor,
+    Returns,
     Turn,
     grid_tensors,
     newest,
@@ -47,16 +49,13 @@ class LoraMethod(ReadoutMethod[LoraT]):
     """Its tensors are `adapter.A`, `adapter.B` and those of the `readout`."""
 
     settings_type = LoraSettings
-    tuned_settings: ClassVar[Mapping[str, Any]] = {"train.patch_share": 0.5}
+    frozen_blocks = 1
+    tuned_settings: ClassVar[dict[str, Any]] = {"train.patch_share": 0.5}
 
     def __init__(self, settings: LoraT, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
         rank = settings.lora.rank
         self._adapter = AdapterSettings(min_rank=rank, max_rank=rank, scale=settings.lora.scale)
-
-    @property
-    def frozen_blocks(self) -> int | None:
-        return 1
 
     def untrained(self, classes: Sequence[str]) -> Tensors:
         adapter = new_adapter(self.shape, self._adapter, self.generator("adapter"))
@@ -122,3 +121,39 @@ class Finetune(LoraMethod[LoraSettings]):
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         carried = newest(earlier).tensors if earlier else {}
         return returned or grown(carried, self.untrained(turn.scope.classes))
+
+
+class FedAvg(LoraMethod[LoraT]):
+    """McMahan et al., 2017: all sites train, and Flower averages by their cases.
+
+    As is usual, the two factors are averaged apart. Each site keeps its own optimiser's moments.
+    """
+
+    sequential, joint = False, True
+    tuned_settings = LoraMethod.tuned_settings | {"train.learning_rate": 4e-3}
+
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        return returned or self.untrained(turn.scope.classes)
+
+    def merge(
+        self, returns: Returns, earlier: Sequence[Contribution], returned: Tensors
+    ) -> Tensors:
+        return returns.mean(returns.replies)
+
+
+class ProximalSettings(Section):
+    mu: float = Field(0.01, ge=0)
+
+
+class FedProxSettings(LoraSettings):
+    proximal: ProximalSettings = ProximalSettings()
+
+
+class FedProx(FedAvg[FedProxSettings]):
+    """Li et al., 2020: each site's loss gains mu / 2 * |w - w_server|^2."""
+
+    settings_type = FedProxSettings
+
+    def penalties(self, trained: Tensors, received: Tensors) -> Tensors:
+        squares = [(trained[name] - received[name]).square().sum() for name in sorted(trained)]
+        return {"proximal": self.settings.proximal.mu / 2 * torch.stack(squares).sum()}

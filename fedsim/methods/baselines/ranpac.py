@@ -7,10 +7,9 @@ adapter is a LoRA, lambda is chosen on validation data, and with `train.balance_
 column of C is scaled as if the classes were equally large.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -50,14 +49,8 @@ class RanPacSettings(LoraSettings):
 
 class RanPac(LoraMethod[RanPacSettings]):
     settings_type = RanPacSettings
-    tuned_settings: ClassVar[Mapping[str, Any]] = {
-        **LoraMethod.tuned_settings,
-        "train.learning_rate": 4e-3,
-    }
-
-    @property
-    def rounds(self) -> int:
-        return 1
+    tuned_settings = LoraMethod.tuned_settings | {"train.learning_rate": 4e-3}
+    rounds = 1
 
     def epochs_of(self, turn: Turn) -> range:
         return range(self.settings.train.epochs)
@@ -78,12 +71,9 @@ class RanPac(LoraMethod[RanPacSettings]):
         with torch.no_grad():
             deltas = self.deltas(tensors)
             features = torch.cat([backbone.top(f.tokens, deltas) for f, _ in cases.batches(size)])
-        moments = pool(
-            measure((chunk @ tensors["projection"]).relu(), labels, len(turn.classes))
-            for chunk, labels in zip(
-                features.split(_CHUNK), cases.labels.split(_CHUNK), strict=True
-            )
-        )
+        chunks = zip(features.split(_CHUNK), cases.labels.split(_CHUNK), strict=True)
+        projection, classes = tensors["projection"], len(turn.classes)
+        moments = pool(measure((f @ projection).relu(), labels, classes) for f, labels in chunks)
         return RoundResult(reply | prefixed("head", as_reply(moments)), figures, {})
 
     def reply_shapes(self, turn: Turn) -> Shapes:
@@ -125,10 +115,8 @@ class RanPac(LoraMethod[RanPacSettings]):
         return predict
 
     def _projection(self) -> Tensor:
-        d, generator = self.shape.width, self.generator("projection")
-        return torch.randn(d, self.settings.projection.expansion * d, generator=generator).div(
-            d**0.5
-        )
+        d, expansion = self.shape.width, self.settings.projection.expansion
+        return torch.randn(d, expansion * d, generator=self.generator("projection")).div(d**0.5)
 
 
 def _adapter_of(tensors: Tensors) -> Tensors:

@@ -25,16 +25,13 @@ from fedsim.training.loop import RoundResult
 
 class SimpleCil(Method[Settings]):
     inherits = "nothing"
+    rounds = 1
 
     @classmethod
     def idle_settings(cls, settings: Settings) -> Idle:
         training = TrainSettings.model_fields.keys() - {"batch_size", "logit_scale"}
         keys = ["backbone.top_blocks", *(f"train.{name}" for name in training)]
         return dict.fromkeys(keys, "the method 'simplecil' trains nothing")
-
-    @property
-    def rounds(self) -> int:
-        return 1
 
     def train(
         self,

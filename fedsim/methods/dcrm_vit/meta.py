@@ -17,8 +17,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsim.adapters.modulation import ModulatedSettings
-from fedsim.heads.learned_router import FIXED
-from fedsim.heads.router import RouterKind, RouterSettings
+from fedsim.heads.router import FIXED, RouterKind, RouterSettings
 from fedsim.settings.sections import Idle, Section, idle_if
 from fedsim.tensors import Tensors, snapshot
 from fedsim.training.optimiser import Optimiser

@@ -14,8 +14,7 @@ import torch
 
 from fedsim.adapters.modulation import modulate, new_modulation
 from fedsim.backbone import Backbone, Cases, Frozen
-from fedsim.heads.learned_router import new_router
-from fedsim.heads.router import Router
+from fedsim.heads.router import Router, new_router
 from fedsim.methods.base import (
     Candidate,
     Contribution,
@@ -60,9 +59,8 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         if returned:
             return section("model", returned)
-        return grown(
-            section("model", newest(earlier).tensors) if earlier else {}, self._new(turn.scope)
-        )
+        carried = section("model", newest(earlier).tensors) if earlier else {}
+        return grown(carried, self._new(turn.scope))
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         loss = SiteLoss(self.settings, self._router, self._readout, turn, lesson)

@@ -1,6 +1,6 @@
 """DK-DDIL, and what `routed` shares with it: a site trains an adapter and leaves its prototypes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -46,7 +46,7 @@ def experts_of(tensors: Tensors) -> list[Expert]:
 
 
 class AdaptedMethod(FusedMethod[AdaptedT]):
-    tuned_settings: ClassVar[Mapping[str, Any]] = {"train.patch_share": 0.5}
+    tuned_settings: ClassVar[dict[str, Any]] = {"train.patch_share": 0.5}
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         place = {label: index for index, label in enumerate(turn.classes)}
@@ -110,9 +110,8 @@ class DkDdil(AdaptedMethod[AdaptedSettings]):
             shape = (len(experts), len(frozen.tokens), len(model.scope.classes))
             cosines = torch.full(shape, -torch.inf, device=backbone.device)
             for index, expert in enumerate(experts):
-                features = backbone.top(
-                    frozen.tokens, expert_deltas(expert.adapter, settings, frozen)
-                )
+                deltas = expert_deltas(expert.adapter, settings, frozen)
+                features = backbone.top(frozen.tokens, deltas)
                 cosines[index][:, expert.labels] = cosine(features, expert.prototypes)
             winner = one_hot(cosines.amax(2).argmax(0), len(experts)).float()
             probabilities = (scale * cosines.amax(0)).softmax(-1)

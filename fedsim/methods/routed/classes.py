@@ -8,10 +8,9 @@ For an image:
     answer = (1 - blend) * routed + blend * softmax(head(frozen features, f) / head_temperature)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any, ClassVar
 
 import torch
 
@@ -48,8 +47,7 @@ class RoutedSettings(AdaptedSettings):
 
 class Routed(AdaptedMethod[RoutedSettings]):
     settings_type = RoutedSettings
-    tuned_settings: ClassVar[Mapping[str, Any]] = {
-        **AdaptedMethod.tuned_settings,
+    tuned_settings = AdaptedMethod.tuned_settings | {
         "train.learning_rate": 4e-3,
         "fusion.warm_start": True,
         **{f"contrast.{term}": 0.0 for term in ContrastSettings.model_fields},
@@ -94,11 +92,8 @@ class Routed(AdaptedMethod[RoutedSettings]):
 
     def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
         # A learned router draws from each site's own Gaussian. All else reads only the sum.
-        summed = [
-            *self._head.parts,
-            *([] if self.settings.router.kind == "learned" else ["router"]),
-        ]
-        tensors = gathered([part.tensors for part in contributions], summed)
+        router = [] if self.settings.router.kind == "learned" else ["router"]
+        tensors = gathered([part.tensors for part in contributions], [*self._head.parts, *router])
         return [replace(part, tensors=t) for part, t in zip(contributions, tensors, strict=True)]
 
     def candidates(self) -> list[Candidate]:

@@ -137,8 +137,6 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
     def _first_decoder(self, turn: Turn, donors: Sequence[Contribution]) -> Tensors:
         if not (self.settings.fusion.warm_start and donors):
             return self._readout.new(turn.classes)
-        last, places = (
-            section("decoder", donors[0].tensors),
-            places_of(turn.classes, donors[0].classes),
-        )
+        last = section("decoder", donors[0].tensors)
+        places = places_of(turn.classes, donors[0].classes)
         return last | {"rows": last["rows"][with_background(places)]}

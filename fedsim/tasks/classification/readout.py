@@ -15,6 +15,8 @@ from fedsim.tensors import Tensors
 class ClassReadout(Readout):
     """A cosine classifier."""
 
+    temperatures = (1.0, 0.5, 2.0, 4.0)
+
     def new(self, classes: Sequence[str]) -> Tensors:
         rows = [torch.randn(self._shape.width, generator=self._generator(c)) for c in classes]
         # Short rows turn quickly under Adam, so that their random start soon stops mattering.
@@ -36,9 +38,6 @@ class ClassReadout(Readout):
         return lambda logits, labels: (
             cross_entropy(logits, labels, reduction="none") * weights.to(logits.device)[labels]
         ).mean()
-
-    def temperatures(self) -> list[float]:
-        return [1.0, 0.5, 2.0, 4.0]
 
 
 def class_weights(labels: Tensor, *, balance: bool) -> Tensor:

@@ -1,8 +1,10 @@
 """The scores of what one site counted in classification, or several together."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 
@@ -13,9 +15,10 @@ from fedsim.metrics.reliability import calibration_error, reliability
 from fedsim.metrics.screening import Threshold, screening
 from fedsim.metrics.shares import Floats, Shares
 from fedsim.protocol import RESAMPLES, ClassCounts
-from fedsim.tasks.classification import confusion
 from fedsim.tasks.scores import TaskScores
 
+Confusion = Mapping[str, Mapping[str, int]]
+"""True class -> answer -> cases."""
 _OF_A_CLASS = {
     "sensitivity": "No test case has this class.",
     "specificity": "No test case has another class.",
@@ -30,7 +33,8 @@ class ClassScores(TaskScores):
     def __init__(self, parts: Sequence[ClassCounts], unit: str = "patients") -> None:
         super().__init__(parts, unit)
         self._parts = parts
-        self._confusion = confusion.pooled(part.confusion for part in parts)
+        self._confusion = pooled(part.confusion for part in parts)
+        self._reliability = reliability([part.confidence for part in parts])
         self._names = sorted({name for part in parts for name in (*part.draws, *part.rankings)})
         place = {name: index for index, name in enumerate(self._names)}
         sums = np.zeros((3, len(parts), len(place), 1 + RESAMPLES))
@@ -59,7 +63,7 @@ class ClassScores(TaskScores):
     def overall(self) -> Scores:
         estimates = {name: shares.mean() for name, shares in self.means().items()}
         estimates["auroc"] = mean_of(list(self._areas.values()), inflation=len(self._areas))
-        estimates["calibration_error"] = Estimate(calibration_error(self._reliability()), None)
+        estimates["calibration_error"] = Estimate(calibration_error(self._reliability), None)
         reasons = dict.fromkeys(estimates, "There is no test case.")
         if self.cases:
             reasons["auroc"] = "AUROC needs test cases of a learnt class, and of another class."
@@ -71,17 +75,16 @@ class ClassScores(TaskScores):
             },
             "missed": {
                 label: {"n": n, "missed": n - self._confusion[label].get(label, 0)}
-                for label, n in confusion.support(self._confusion).items()
+                for label, n in support(self._confusion).items()
             },
         }
 
     def details(self, threshold: Threshold | None = None) -> Scores:
+        rows = sorted(self._confusion.items())
         return {
             "classes": self._classes(),
-            "confusion": {
-                k: dict(sorted(row.items())) for k, row in sorted(self._confusion.items())
-            },
-            "reliability": self._reliability(),
+            "confusion": {label: dict(sorted(row.items())) for label, row in rows},
+            "reliability": self._reliability,
             "screening": threshold and self.screening(threshold),
         }
 
@@ -150,17 +153,44 @@ class ClassScores(TaskScores):
     def _curve(self, name: str) -> Curve:
         return Curve(part.rankings[name] for part in self._parts if name in part.rankings)
 
-    def _reliability(self) -> list[Scores]:
-        return reliability([part.confidence for part in self._parts])
-
     def _baselines(self) -> Scores:
-        by_site = (confusion.always_largest(part.confusion) for part in self._parts)
+        by_site = (always_largest(part.confusion) for part in self._parts)
         answers = {
-            "majority": confusion.always_largest(self._confusion),
-            "site_majority": confusion.pooled(by_site),
+            "majority": always_largest(self._confusion),
+            "site_majority": pooled(by_site),
         }
         return {
             f"{prefix}_{score.__name__}": score(table)
             for prefix, table in answers.items()
-            for score in (confusion.accuracy, confusion.balanced_accuracy)
+            for score in (accuracy, balanced_accuracy)
         }
+
+
+def pooled(tables: Iterable[Confusion]) -> Confusion:
+    total: dict[str, Counter[str]] = defaultdict(Counter)
+    for table in tables:
+        for label, answers in table.items():
+            total[label].update(answers)
+    return total
+
+
+def support(table: Confusion) -> dict[str, int]:
+    """The cases of each class that has any."""
+    return {label: n for label in sorted(table) if (n := sum(table[label].values()))}
+
+
+def accuracy(table: Confusion) -> float | None:
+    correct = sum(answers.get(label, 0) for label, answers in table.items())
+    return correct / n if (n := sum(support(table).values())) else None
+
+
+def balanced_accuracy(table: Confusion) -> float | None:
+    """Mean sensitivity over the classes that have cases, those the model never learnt included."""
+    sensitivities = [table[label].get(label, 0) / n for label, n in support(table).items()]
+    return fmean(sensitivities) if sensitivities else None
+
+
+def always_largest(table: Confusion) -> Confusion:
+    """The same cases, all given their own largest class: the best that one answer can do."""
+    sizes = support(table)
+    return {label: {max(sizes, key=sizes.__getitem__): n} for label, n in sizes.items()}

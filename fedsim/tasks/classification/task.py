@@ -10,9 +10,8 @@ from fedsim.protocol import CalibrationSums, ClassCounts, Description, Evaluatio
 from fedsim.settings.sections import Settings
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
-from fedsim.tasks.classification.confusion import support
 from fedsim.tasks.classification.counting import class_counts
-from fedsim.tasks.classification.scores import ClassScores
+from fedsim.tasks.classification.scores import ClassScores, support
 
 if TYPE_CHECKING:
     from fedsim.tasks.readout import Readout
@@ -123,9 +122,7 @@ class Classification(base.Task):
     def choose(self, replies: Sequence[CalibrationSums]) -> Validation:
         from fedsim.tasks.classification.calibration import choose
 
-        candidate, cases, accuracy, log_loss = choose(replies)
-        scores = {"balanced_accuracy": accuracy, "log_loss": log_loss, "n": cases}
-        return Validation(candidate, scores)
+        return choose(replies)
 
     def chance(self, site: Description, known: Sequence[str]) -> float:
         if not (known and site.splits["test"]):

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim import protocol
 from fedsim.metrics.shares import resample
-from fedsim.protocol import Overlap
+from fedsim.protocol import RESAMPLES, MaskCounts, MaskDraws, Overlap
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,27 +59,23 @@ def false_alarm_rate(table: Overlaps) -> float | None:
 
 def mask_counts(
     overlaps: NDArray[np.float64], structures: Sequence[str], patients: NDArray[Any], seed: int
-) -> protocol.MaskCounts:
+) -> MaskCounts:
     """`overlaps` [n, structures, 4] holds the fields of `Overlap` for each case."""
     values = overlaps[:, :, :2].reshape(len(overlaps), 2 * len(structures))
-    draws = resample(values, patients, seed).reshape(len(structures), 2, protocol.RESAMPLES)
-    return protocol.MaskCounts(
+    draws = resample(values, patients, seed).reshape(len(structures), 2, RESAMPLES)
+    return MaskCounts(
         cases=len(overlaps),
         patients=len(np.unique(patients)),
         structures=dict(zip(structures, summed_overlaps(overlaps), strict=True)),
         draws={
-            name: protocol.MaskDraws(
-                present=present.astype(int).tolist(), dice=dice.round(4).tolist()
-            )
+            name: MaskDraws(present=present.astype(int).tolist(), dice=dice.round(4).tolist())
             for name, (present, dice) in zip(structures, draws, strict=True)
         },
     )
 
 
-def summed_overlaps(overlaps: NDArray[np.float64]) -> list[protocol.Overlap]:
+def summed_overlaps(overlaps: NDArray[np.float64]) -> list[Overlap]:
     return [
-        protocol.Overlap(
-            present=int(present), dice=dice, absent=int(absent), false_alarms=int(alarms)
-        )
+        Overlap(present=int(present), dice=dice, absent=int(absent), false_alarms=int(alarms))
         for present, dice, absent, alarms in overlaps.sum(axis=0).tolist()
     ]

@@ -78,9 +78,6 @@ class MaskReadout(Readout):
 
         return marginal
 
-    def temperatures(self) -> list[float]:
-        return [1.0]
-
 
 def _parted(logits: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """The channels of the background with all other structures, and of those at `places`."""

@@ -9,11 +9,11 @@ from fedsim.adapters.rank_masked import (
     AdapterBank,
     AdapterSettings,
     adapter_deltas,
-    adapter_shapes,
     new_adapter,
     rank_mask,
     sparsity_loss,
 )
+from fedsim.tensors import shapes_of
 from tests.helpers import SIDE
 
 SETTINGS = AdapterSettings(min_rank=2, max_rank=6, scale=0.25)
@@ -21,7 +21,7 @@ SETTINGS = AdapterSettings(min_rank=2, max_rank=6, scale=0.25)
 
 def random_adapter(backbone, seed):
     generator = torch.Generator().manual_seed(seed)
-    shapes = adapter_shapes(backbone.shape, SETTINGS)
+    shapes = shapes_of(new_adapter(backbone.shape, SETTINGS, torch.Generator()))
     return {name: 0.3 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
 
 

@@ -10,7 +10,7 @@ from fedsim.metrics.continual import (
     forgetting,
     forward_transfer,
 )
-from fedsim.tasks.classification import confusion as scores
+from fedsim.tasks.classification import scores
 
 
 def table(truth, answers):

@@ -57,13 +57,14 @@ def test_calibration_weighs_classes_alike_across_sites():
         candidates = torch.tensor([[0.9, 0.1], [0.6, 0.4]])[:, None].expand(2, cases, 2)
         return calibration_sums([(candidates, torch.full((cases,), label))], 2, 2)
 
-    choice = choose([site(0, 99), site(1, 1)])
-    assert (choice.candidate, choice.cases, choice.balanced_accuracy) == (1, 100, 0.5)
-    assert choice.log_loss == pytest.approx(-(math.log(0.6) + math.log(0.4)) / 2)
+    candidate, scores = choose([site(0, 99), site(1, 1)])
+    assert (candidate, scores["n"], scores["balanced_accuracy"]) == (1, 100, 0.5)
+    assert scores["log_loss"] == pytest.approx(-(math.log(0.6) + math.log(0.4)) / 2)
 
 
 def test_without_validation_cases_the_first_candidate_serves():
-    assert choose([calibration_sums([], 4, 2)]) == (0, 0, None, None)
+    nothing = {"balanced_accuracy": None, "log_loss": None, "n": 0}
+    assert choose([calibration_sums([], 4, 2)]) == (0, nothing)
 
 
 def test_many_parts_pool_to_the_moments_of_all_their_cases():
