@@ -1,7 +1,7 @@
 """The cases on which a model may be evaluated: of its kind, of known classes, and new to it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,7 +117,8 @@ def _sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
         raise InputError(f"{folder} is not a folder. Give the one with your labelled images.")
     if file := federation_file(folder):
         _refuse_a_site(file, classes)
-    if _is_federation(folder, {*classes, *SPLIT_NAMES}):
+    inner = (_is_site(child, classes) for child in _children(folder).values())
+    if file or (not _is_site(folder, classes) and any(inner)):
         return read_federation(folder).sites
     # The federation around a site may say what its columns, labels and mask values mean.
     around = read_federation(folder.parent).sites if federation_file(folder.parent) else []
@@ -129,28 +130,32 @@ def _refuse_a_site(path: Path, classes: list[str]) -> None:
     """With a federation.toml inside it, a site's class folders would be taken for sites."""
     file, folder = read_toml(path), path.parent
     aliases = file["aliases"] if isinstance(file.get("aliases"), dict) else {}
-    telling = {*TABLE_NAMES, *classes, *map(tidy_label, aliases)}
-    if not file.keys() & {"sites", "order"} and _names_in(folder) & telling:
+    named = [*classes, *map(tidy_label, aliases)]
+    if not file.keys() & {"sites", "order"} and _is_site(folder, named, splits=()):
         raise InputError(
             f"{folder} is one site, and a {FILE_NAME} belongs beside a site, not in it. "
             f"Move that file to {folder.parent}."
         )
 
 
-def _is_federation(folder: Path, telling: set[str]) -> bool:
-    """`telling` are the names of folders that lie in a site."""
-
-    def is_site(path: Path) -> bool:
-        return bool(_names_in(path) & {*TABLE_NAMES, *telling})
-
-    return bool(federation_file(folder)) or (
-        not is_site(folder) and any(map(is_site, folder.iterdir()))
+def _is_site(folder: Path, classes: list[str], splits: Iterable[str] = SPLIT_NAMES) -> bool:
+    """Whether it holds a table, or the folder of a split or of a class."""
+    inside = _children(folder)
+    return bool(inside.keys() & {*TABLE_NAMES, *splits}) or any(
+        _is_class(inside[name], {*classes} - {name}) for name in inside.keys() & classes
     )
 
 
-def _names_in(path: Path) -> set[str]:
+def _is_class(folder: Path, others: set[str]) -> bool:
+    """Not so a site that is named like one: it holds a table, or the folders of other classes."""
+    inside = _children(folder)
+    in_splits = (name for split in inside.keys() & SPLIT_NAMES for name in _children(inside[split]))
+    return inside.keys().isdisjoint(TABLE_NAMES) and others.isdisjoint((*inside, *in_splits))
+
+
+def _children(path: Path) -> dict[str, Path]:
     try:
-        return {tidy_label(child.name) for child in path.iterdir()} if path.is_dir() else set()
+        return {tidy_label(c.name): c for c in path.iterdir()} if path.is_dir() else {}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 

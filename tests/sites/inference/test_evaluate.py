@@ -124,6 +124,37 @@ def test_aliases_inside_a_site_are_refused_with_a_fix_that_works(
     assert evaluate(classifier.model, "own/west")["pooled"]["classes"]["red"]["n"] == 1
 
 
+@pytest.mark.parametrize(
+    ("homes", "sizes"),
+    [
+        (["red/blue", "red/red", "west/blue"], {"red": 4, "west": 2}),
+        (["red/test/blue", "west/blue"], {"red": 2, "west": 2}),
+        (["red/red", "blue/blue"], {"own": 4}),
+        (["red/test", "blue/test"], {"own": 4}),
+        (["test/red", "test/blue"], {"own": 4}),
+    ],
+)
+def test_a_folder_with_a_class_name_is_a_site_if_it_holds_other_classes(
+    evaluate, classifier, tmp_path, homes, sizes
+):
+    rows = write_site(tmp_path / "drawn", {"red": 2 * len(homes)})
+    for row, home in zip(rows, homes * 2, strict=True):
+        (tmp_path / "own" / home).mkdir(parents=True, exist_ok=True)
+        shutil.move(tmp_path / "drawn" / row["file"], tmp_path / "own" / home)
+    sites = evaluate(classifier.model, "own")["sites"]
+    assert {name: site["n"] for name, site in sites.items()} == sizes
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_a_site_with_a_table_may_be_named_like_a_class(evaluate, classifier, tmp_path, described):
+    write_site(tmp_path / "own/red", {"red": 3, "blue": 2})
+    write_site(tmp_path / "own/west", {"blue": 4}, border=60)
+    if described:
+        (tmp_path / "own/federation.toml").write_text('name = "ours"')
+    sites = evaluate(classifier.model, "own")["sites"]
+    assert {name: site["n"] for name, site in sites.items()} == {"red": 5, "west": 4}
+
+
 def relabel(site, rows, names):
     write_table(
         site / "labels.csv", [r | {"label": names.get(r["label"], r["label"])} for r in rows]
