@@ -11,15 +11,8 @@ from fedsim.settings.sections import ImageSettings
 from sites.imaging import Scan
 
 
-def one_frame(frames: NDArray[np.float32], settings: ImageSettings) -> NDArray[np.float32]:
-    """One image stands for a cine loop."""
-    if settings.frame == "mean":
-        return np.asarray(frames.mean(0))
-    return np.asarray(frames[frame_index(len(frames), settings)])
-
-
 def standing(scan: Scan, settings: ImageSettings) -> Scan:
-    """The frames that `one_frame` draws on."""
+    """The frame that stands for a cine loop, or all of those whose mean does."""
     return scan if settings.frame == "mean" else frame_of(scan, frame_index(scan.frames, settings))
 
 
@@ -50,10 +43,11 @@ Scaling = Literal["fixed", "window", "percentiles", "unknown"]
 
 def brightness(scan: Scan, settings: ImageSettings) -> NDArray[np.float32]:
     """Values from 0 to 1 at the scan's own size: rows x columns x channels, or x, y, z."""
-    pixels = scan.pixels if scan.is_volume else one_frame(scan.pixels, settings)
-    padding = _padding(standing(scan, settings), settings)
-    if padding is not None and not scan.is_volume:
-        padding = np.asarray(padding.any(0))
+    shown = standing(scan, settings)
+    pixels, padding = shown.pixels, _padding(shown, settings)
+    if not scan.is_volume:
+        pixels = pixels.mean(0) if settings.frame == "mean" else pixels[0]
+        padding = None if padding is None else np.asarray(padding.any(0))
     black, white = _fixed_range(scan, settings) or _percentiles(pixels, padding, settings)
     scaled = pixels - black  # The one copy of what may be a very large picture.
     scaled /= (white - black) or 1

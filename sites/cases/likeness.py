@@ -71,9 +71,8 @@ def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
                 near = np.flatnonzero(cosines > max(_ALIKE, 1 - _CLEAR * (1 - crowd) + 1e-4))
                 for other in near:
                     one, two = distinct[row], distinct[other]
-                    if _same_tones(pictures[one], pictures[two]) or _same_tiles(
-                        rows[row], rows[other]
-                    ):
+                    toned_alike = _same_tones(pictures[one], pictures[two])
+                    if toned_alike or _same_tiles(rows[row], rows[other]):
                         yield one, two
 
 

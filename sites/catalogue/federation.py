@@ -53,6 +53,7 @@ def _tidy_aliases(aliases: Mapping[str, str]) -> dict[str, str]:
 
 
 _Aliases = Annotated[dict[str, Name], AfterValidator(_tidy_aliases)]
+_Path = Annotated[Path, BeforeValidator(lambda v: v.replace("\\", "/") if type(v) is str else v)]
 
 
 class _Table(BaseModel):
@@ -76,7 +77,7 @@ class Columns(_Table):
 
 
 class _SiteEntry(_Table):
-    path: Path | None = None
+    path: _Path | None = None
     joined: date | None = None
     hospital: Name | None = None
     group: Name | None = None
@@ -85,8 +86,8 @@ class _SiteEntry(_Table):
     structures: Structures = {}
     aliases: _Aliases = {}
     """The site's own, which overrule the federation's."""
-    table: Path | None = None
-    encoding: str | None = None
+    table: _Path | None = None
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
     """Of its table, if that is text without a byte-order mark and not in UTF-8."""
     ids_in_names: bool = True
     """Whether the names of files and folders may say whose an image is."""
@@ -101,16 +102,6 @@ class _SiteEntry(_Table):
             return None if value is None else parse_date(str(value))
         except ValueError as error:
             raise ValueError(f"joined = {error}. {DATE_ADVICE[:-1]}") from None
-
-    @field_validator("encoding")
-    @classmethod
-    def _known(cls, name: str | None) -> str | None:
-        return None if name is None else known_encoding(name)
-
-    @field_validator("path", "table", mode="before")
-    @classmethod
-    def _any_slash(cls, value: object) -> object:
-        return value.replace("\\", "/") if isinstance(value, str) else value
 
 
 class _FederationFile(_Table):
@@ -127,7 +118,7 @@ class SiteSpec(_SiteEntry):
     """All that a node is told about its own site. None of it comes from the server."""
 
     name: Name
-    path: Path
+    path: _Path
     aliases: Annotated[dict[str, str], AfterValidator(_tidy_aliases)] = {}
     synthetic: bool = False
     peers: list["SiteSpec"] = []

@@ -134,9 +134,8 @@ def _cases(
     if may_be_series and any(series.is_stack for series in found):
         # Pictures beside the slices are previews.
         picked = pick_series(found, case, spec, listing)
-        if not (spec.series or _has_folders(spec, case.file)):
-            return [tagged(spec.path, case)]
-        return picked
+        has_folders = any(path.is_dir() for path in (spec.path / case.file).iterdir())
+        return picked if spec.series or has_folders else [tagged(spec.path, case)]
     if any(series.is_stack for series in found):
         listing.notes.append(
             f"Each DICOM slice in {case.file} is a 2D case. For volumes, give each series a folder."
@@ -153,7 +152,3 @@ def _cases(
         for file in files
         if may_be_dicom(file) and detect_format(spec.path / file) not in (None, "DICOM")
     ]
-
-
-def _has_folders(spec: SiteSpec, folder: str) -> bool:
-    return any(path.is_dir() for path in (spec.path / folder).iterdir())

@@ -8,8 +8,6 @@ from sites.catalogue.folders import list_folders
 from sites.catalogue.pacs import doubt_series
 from sites.catalogue.patients import find_patients
 from sites.catalogue.tables.cases import list_table
-from sites.catalogue.tables.choice import choose_table
-from sites.catalogue.tables.finder import FileFinder
 from sites.errors import DataError
 
 _LONGEST_LABEL = 200
@@ -19,16 +17,15 @@ def survey(
     spec: SiteSpec, task: str = DEFAULT_TASK.name, subgroups: tuple[str, ...] = ()
 ) -> Listing:
     """Cases are in order of file name, so that the order of a table's rows never matters."""
-    listing, finder = Listing(TASKS[task], subgroups), FileFinder(spec.path)
+    listing = Listing(TASKS[task], subgroups)
     try:
-        if table := choose_table(spec, finder, listing):
-            list_table(table, spec, finder, listing)
-        elif listing.task.has_masks:
-            listing.problems.append(
+        table, _ = list_table(spec, listing)
+        if not table and listing.task.has_masks:
+            raise DataError(
                 f"{spec.path} has no table, and {task} needs one. Add a labels.csv with the "
                 "columns file and mask."
             )
-        else:
+        if not table:
             list_folders(spec, listing)
     except DataError as error:
         listing.problems += error.problems

@@ -1,7 +1,6 @@
 """What is worth knowing beyond what the gate says: of one site, and of the sites side by side."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import combinations
@@ -20,35 +19,21 @@ from sites.gate import Admission
 
 def check_sites(admission: Admission, settings: Settings) -> list[SiteFindings]:
     """A warning about several sites goes to each of them."""
-    sites = [_check_site(name, admission, settings) for name in admission.sites]
+    sites = [SiteFindings(admission, name) for name in admission.sites]
+    for site in sites:
+        _check_cases(site, settings)
+        if not site.listing.problems:
+            _note_unused(site)
+        if (holdings := admission.holdings.get(site.spec.name)) and holdings.taught:
+            _check_sizes(site, holdings, settings)
     _check_copies(sites, admission.copies)
     _check_patients(sites)
     _check_class_names(sites)
     return sites
 
 
-def _check_site(name: str, admission: Admission, settings: Settings) -> SiteFindings:
-    examined, holdings = admission.sites[name], admission.holdings.get(name)
-    left_out = holdings.left_out if holdings else dict(+examined.listing.left_out)
-    site = SiteFindings(examined, admission.problems[name], left_out, [*examined.listing.notes])
-    site.notes += [f"{first_few(files, 2)}: {note}" for note, files in examined.noted.items()]
-    _check_images(site, settings)
-    if site.without_patient_id:
-        site.warn(
-            "patients",
-            f"{site.without_patient_id} of {len(site.cases)} cases at {name} have no patient id. "
-            "One patient's images may then fall in both training and test, so its scores are "
-            'labelled "split by image". To mend that, give each a patient_id in a table.',
-        )
-    if not examined.listing.problems:
-        _note_unused(site)
-    if holdings and holdings.taught:
-        _check_sizes(site, holdings, settings)
-    return site
-
-
-def _check_images(site: SiteFindings, settings: Settings) -> None:
-    name, root, looks = site.spec.name, site.spec.path, site.examined.looks
+def _check_cases(site: SiteFindings, settings: Settings) -> None:
+    name, root, looks = site.spec.name, site.spec.path, site.looks
     if 0 < len(plain := [file for file, look in looks.items() if look.is_plain]) < len(looks):
         site.warn(
             "plain",
@@ -66,6 +51,13 @@ def _check_images(site: SiteFindings, settings: Settings) -> None:
     if gone := [mask for mask in masks if not os.path.lexists(root / mask)]:
         site.warn(
             "masks", f"Masks are missing from {root}: {first_few(gone)}. Correct their names."
+        )
+    if site.without_patient_id:
+        site.warn(
+            "patients",
+            f"{site.without_patient_id} of {len(site.cases)} cases at {name} have no patient id. "
+            "One patient's images may then fall in both training and test, so its scores are "
+            'labelled "split by image". To mend that, give each a patient_id in a table.',
         )
 
 
@@ -112,9 +104,8 @@ def _check_copies(sites: list[SiteFindings], copies: Sequence[list[Place]]) -> N
 
 
 def _check_patients(sites: list[SiteFindings]) -> None:
-    ids = [{c.patient: c.patient_id for c in site.cases if c.patient_id} for site in sites]
-    for (one, ours), (other, theirs) in combinations(zip(sites, ids, strict=True), 2):
-        shared = sorted(ours[key] for key in ours.keys() & theirs.keys())
+    for one, other in combinations(sites, 2):
+        shared = sorted(one.patients[key] for key in one.patients.keys() & other.patients.keys())
         if shared and not (one.spec.hospital and one.spec.hospital == other.spec.hospital):
             text = (
                 f"The same patient ids occur at two sites, {one.spec.name} and {other.spec.name}: "
@@ -126,20 +117,14 @@ def _check_patients(sites: list[SiteFindings]) -> None:
 
 
 def _check_class_names(sites: list[SiteFindings]) -> None:
-    homes = defaultdict(list)
-    for site in sites:
-        for label in site.classes:
-            homes[label].append(site)
-    labels = sorted(homes)[:MOST_CLASSES]
-    for index, one in enumerate(labels):
-        for other in labels[index + 1 :]:
-            apart = not any(site is home for site in homes[one] for home in homes[other])
-            if nearly_identical(one, other) or (
-                apart and abbreviates(*sorted((one, other), key=len))
-            ):
-                text = (
+    labels = sorted({label for site in sites for label in site.classes})[:MOST_CLASSES]
+    homes = {label: {site for site in sites if label in site.classes} for label in labels}
+    for one, other in combinations(labels, 2):
+        apart = homes[one].isdisjoint(homes[other])
+        if nearly_identical(one, other) or (apart and abbreviates(*sorted((one, other), key=len))):
+            for site in homes[one] | homes[other]:
+                site.warn(
+                    "classes",
                     f"The class names '{one}' and '{other}' are nearly identical. If they are one "
-                    f'class, put "{one}" = "{other}" under [aliases] in federation.toml.'
+                    f'class, put "{one}" = "{other}" under [aliases] in federation.toml.',
                 )
-                for site in {s.spec.name: s for s in homes[one] + homes[other]}.values():
-                    site.warn("classes", text)

@@ -2,74 +2,46 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import date
 from typing import Any
 
-from fedsim.errors import InputError
-from sites.catalogue.case import Case
-from sites.catalogue.federation import SiteSpec
-from sites.gate import Examination, Problem
+from fedsim.errors import InputError, first_few
+from sites.gate import Admission, Problem
 
 
-@dataclass
 class SiteFindings:
-    examined: Examination
-    problems: list[Problem]
-    left_out: dict[str, int]
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, admission: Admission, name: str) -> None:
+        examined, holdings = admission.sites[name], admission.holdings.get(name)
+        self.spec, self.listing, self.looks = examined.spec, examined.listing, examined.looks
+        self.problems = admission.problems[name]
+        self.left_out = holdings.left_out if holdings else dict(+self.listing.left_out)
+        noted = (f"{first_few(files, 2)}: {note}" for note, files in examined.noted.items())
+        self.notes = [*self.listing.notes, *noted]
 
-    @property
-    def spec(self) -> SiteSpec:
-        return self.examined.spec
-
-    @property
-    def cases(self) -> list[Case]:
+        self.cases = cases = self.listing.cases
         """All that are listed, readable or not."""
-        return self.examined.listing.cases
-
-    @property
-    def classes(self) -> dict[str, int]:
-        """In segmentation, the structures."""
-        names = [case.label for case in self.cases if case.label]
-        if masks := self.examined.masks:
+        names = [case.label for case in cases if case.label]
+        if masks := examined.masks:
             names = [name for structures in masks.structures.values() for name in structures]
-        return dict(sorted(Counter(names).items()))
+        self.classes = dict(sorted(Counter(names).items()))
+        self.patients = {case.patient: case.patient_id for case in cases if case.patient_id}
+        """Those with an id, and how it is spelt."""
+        self.without_patient_id = sum(not case.patient_id for case in cases)
+        days = (case.acquired for case in cases if case.acquired)
+        self.joined = self.spec.joined or min(days, default=None)
 
-    @property
-    def patients(self) -> int:
-        """Those with an id."""
-        return len({case.patient for case in self.cases if case.patient_id})
-
-    @property
-    def without_patient_id(self) -> int:
-        return sum(not case.patient_id for case in self.cases)
-
-    @property
-    def formats(self) -> Counter[str]:
-        return Counter(look.format for look in self.examined.looks.values())
-
-    @property
-    def scanners(self) -> Counter[str]:
-        return Counter(look.scanner for look in self.examined.looks.values() if look.scanner)
-
-    @property
-    def is_volume(self) -> bool | None:
+        self.formats = Counter(look.format for look in self.looks.values())
+        self.scanners = Counter(look.scanner for look in self.looks.values() if look.scanner)
+        kinds = {look.is_volume for look in self.looks.values()}
+        self.is_volume = kinds.pop() if len(kinds) == 1 else None
         """None if no image could be read, or if there are both kinds."""
-        kinds = {look.is_volume for look in self.examined.looks.values()}
-        return kinds.pop() if len(kinds) == 1 else None
 
-    @property
-    def joined(self) -> date | None:
-        days = (case.acquired for case in self.cases if case.acquired)
-        return self.spec.joined or min(days, default=None)
-
-    def warn(self, kind: str, *texts: str) -> None:
-        self.problems += [Problem(kind, text) for text in texts]
+    def warn(self, kind: str, text: str) -> None:
+        self.problems.append(Problem(kind, text))
 
     def as_json(self) -> dict[str, Any]:
         return {
             "cases": len(self.cases),
-            "patients": self.patients + self.without_patient_id,
+            "patients": len(self.patients) + self.without_patient_id,
             "without_patient_id": self.without_patient_id,
             "classes": self.classes,
             "formats": dict(sorted(self.formats.items())),

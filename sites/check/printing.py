@@ -18,9 +18,9 @@ def print_findings(findings: Findings) -> None:
     table = new_table(["Site", "Date", "Formats"], ["Cases", "Patients", "Classes"])
     for site in findings.sites:
         formats = _DIMENSIONS[site.is_volume] + ", ".join(sorted(site.formats))
-        day = f"{site.joined or '-'}{'?' if site.examined.listing.earliest_at_most else ''}"
-        patients = f"{site.patients or ''}{'+?' if site.without_patient_id else ''}".lstrip("+")
-        counts = (len(site.cases), patients or 0, len(site.classes))
+        day = f"{site.joined or '-'}{'?' if site.listing.earliest_at_most else ''}"
+        known, more = len(site.patients) or "", "+?" if site.without_patient_id else ""
+        counts = (len(site.cases), f"{known}{more}".lstrip("+") or 0, len(site.classes))
         table.add_row(site.spec.name, day, formats or "-", *map(str, counts))
     print_whole(console, table)
     for site in findings.sites:
@@ -60,7 +60,7 @@ def _verdict(findings: Findings) -> str:
         needs = " ".join(findings.needs)
         return f"{counts} A run can start{f' with {needs}' if needs else ''}."
     would_help = any(error.kind == "unreadable" for error in errors) and all(
-        site.examined.looks for site in findings.sites if site.cases
+        site.looks for site in findings.sites if site.cases
     )
     advice = f" {SKIP_ADVICE}" if would_help else ""
     return f"{counts} A run would stop.{advice}"

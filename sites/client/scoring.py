@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,15 +30,17 @@ from sites.features.dataset import Dataset
 _ROUNDING = 0.01  # What bfloat16 may be off by, near 1.
 
 
+@dataclass(frozen=True)
 class Scorer:
-    def __init__(self, data: Dataset, model: Model, predict: Predictor, settings: Settings) -> None:
-        self._manifest, self._settings, self._task = data.manifest, settings, TASKS[settings.task]
-        self._answers = partial(_Answers, data, model, predict, settings)
+    data: Dataset
+    model: Model
+    predict: Predictor
+    settings: Settings
 
     def validate(self, taught: list[str], candidates: int) -> protocol.Validated:
         """On the classes that the site teaches, so that a withheld one enters no sum."""
-        answers = self._answers(self._manifest.select("validation", taught))
-        reply = self._task.validate(answers, taught, candidates)
+        answers = _Answers(self, self.data.manifest.select("validation", taught))
+        reply = TASKS[self.settings.task].validate(answers, taught, candidates)
         if not answers.strangeness:
             return reply
         return reply.model_copy(update={"strangeness": histogram(torch.cat(answers.strangeness))})
@@ -48,12 +50,13 @@ class Scorer:
 
         `floor` is the site's own limit on how few cases a subgroup may have.
         """
-        answers = self._answers(chosen := self._manifest.select("test"))
+        task, chosen = TASKS[self.settings.task], self.data.manifest.select("test")
+        answers = _Answers(self, chosen)
         # Alike in every stage and run on these images, and unknown to whoever lacks them.
-        seed = derive_seed(0, "draws", [self._manifest.digests[case.file] for case in chosen])
-        count, header, rows = self._task.judge(answers, self._settings, seed)
+        seed = derive_seed(0, "draws", [self.data.manifest.digests[case.file] for case in chosen])
+        count, header, rows = task.judge(answers, self.settings, seed)
         subgroups = {}
-        for column in self._settings.subgroups:
+        for column in self.settings.subgroups:
             values = np.array([dict(c.subgroups).get(column, "") for c in chosen], dtype=str)
             groups = large_groups(values, answers.patients, floor)
             subgroups[column] = {value: count(members) for value, members in groups.items()}
@@ -63,13 +66,13 @@ class Scorer:
             for case, own in zip(chosen, rows, strict=True)
             for row in own
         )
-        reply = self._task.tested.model_validate(fields | {"subgroups": subgroups})
+        reply = task.tested.model_validate(fields | {"subgroups": subgroups})
         return reply, to_csv(["file", "patient_id", *header], named)
 
     def validation_positives(self, taught: list[str]) -> protocol.Histogram:
-        positive, cases = self._settings.positive, self._manifest.select("validation", taught)
+        positive, cases = self.settings.positive, self.data.manifest.select("validation", taught)
         concerned = {case.patient for case in cases if case.label in positive}
-        own = self._answers([case for case in cases if case.patient in concerned])
+        own = _Answers(self, [case for case in cases if case.patient in concerned])
         ranked = own.labels, own.probabilities(), own.classes, own.patients
         return patient_ranking(*ranked, positive).positive
 
@@ -77,16 +80,10 @@ class Scorer:
 class _Answers:
     """The task's `Answers`, for one pass. It gathers what every task reports of the model."""
 
-    def __init__(
-        self,
-        data: Dataset,
-        model: Model,
-        predict: Predictor,
-        settings: Settings,
-        chosen: list[Case],
-    ) -> None:
-        self._data, self._model, self._predict, self._settings = data, model, predict, settings
-        self._chosen, self.classes, numbers = chosen, model.scope.classes, dict[str, int]()
+    def __init__(self, scorer: Scorer, chosen: list[Case]) -> None:
+        self._data, self._model, self._settings = scorer.data, scorer.model, scorer.settings
+        self._predict = scorer.predict
+        self._chosen, self.classes, numbers = chosen, scorer.model.scope.classes, dict[str, int]()
         self.labels = np.array([case.label for case in chosen], dtype=str)
         owners = [numbers.setdefault(case.patient, len(numbers)) for case in chosen]
         self.patients = np.array(owners, np.int64)

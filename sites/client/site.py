@@ -24,7 +24,7 @@ from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors
 from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
-from sites.cases.splits.memory import SplitMemory, remembered_as
+from sites.cases.splits.memory import SplitMemory
 from sites.cases.state import RunState
 from sites.catalogue.case import SPLITS, Case, Split
 from sites.client import releases
@@ -138,7 +138,7 @@ class Site:
         state = self._state.before_round(request.stage, request.round)
         sites, turn = self._teachers(request)
         for site in sites if request.round == 1 else ():
-            site._remember_splits()
+            SplitMemory(self._cache, site._spec.path, self._settings).add(site._manifest)
         cases, validation = (
             joined([site._cases(split, turn.classes) for site in sites]) for split in SPLITS[:2]
         )
@@ -167,10 +167,6 @@ class Site:
             folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
             write_atomically(folder / f"stage-{request.stage}.csv", case_scores.encode())
         return releases.TestCounts(TASKS[settings.task]).of(reply)
-
-    def _remember_splits(self) -> None:
-        memory = SplitMemory(self._cache, self._spec.path, self._settings)
-        memory.add(remembered_as(self._manifest, self._settings.split))
 
     def _check_unchanged(self, manifest: Manifest) -> None:
         expected = self._request.data.get(self._spec.name)

@@ -29,7 +29,11 @@ class Grade:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class Centre:
+    name: str
+    joined: date
+    volumes: tuple[int, int, int]
+    """For each grade. They add up to a centre's cases in table 3 of DK-DDIL's supplement."""
     spacing: tuple[float, float, float]
     axes: str
     """The orientation on disk, such as LPS."""
@@ -44,10 +48,19 @@ GRADES = {
     "low risk": Grade(cyst_radius=7.5, duct_radius=1.3, nodule_chance=0.05),
     "high risk": Grade(cyst_radius=12.0, duct_radius=2.6, nodule_chance=0.75),
 }
+CENTRES = (
+    Centre("Aldersmoor", date(2016, 2, 1), (45, 80, 25), (1.2, 1.2, 3), "LPS", 1.9, 400, 0.1),
+    Centre("Corvane Bay", date(2017, 6, 5), (28, 46, 60), (1, 1, 4), "RAS", 0.15, 900, 0.07),
+    Centre("Dunmarrow", date(2018, 10, 8), (45, 122, 19), (1.5, 1.5, 2), "LAS", 2.3, 120, 0.14),
+    Centre("Elmsgarth", date(2020, 1, 13), (3, 8, 5), (1.4, 1.4, 5), "LPI", 0.25, 2000, 0.09),
+    Centre("Hollinmere", date(2021, 7, 19), (5, 10, 9), (1.3, 3, 1.3), "LIP", 1.7, 600, 0.08),
+    Centre("Kestlewick", date(2023, 3, 6), (12, 44, 18), (1.1, 1.1, 2.5), "PIR", 0.1, 250, 0.11),
+    Centre("Wyndlecombe", date(2025, 9, 1), (28, 34, 16), (1.6, 1.6, 3), "RPS", 2.1, 1500, 0.12),
+)
 
 
-def draw_volume(grade: Grade, protocol: Protocol, rng: np.random.Generator) -> nibabel.Nifti1Image:
-    spacing = np.array(protocol.spacing)
+def draw_volume(grade: Grade, site: Centre, rng: np.random.Generator) -> nibabel.Nifti1Image:
+    spacing = np.array(site.spacing)
     shape = np.round(_FIELD * rng.uniform(0.92, 1.08, 3) / spacing).astype(int)
     x, y, z = np.ix_(*((np.arange(n) - n / 2) * mm for n, mm in zip(shape, spacing, strict=True)))
 
@@ -71,61 +84,17 @@ def draw_volume(grade: Grade, protocol: Protocol, rng: np.random.Generator) -> n
     fluid = np.maximum(ball(centre, radius), duct)
     if rng.random() < grade.nodule_chance:
         direction = rng.normal(size=3) * [1, 1, 0.3]
-        fluid *= 1 - ball(
-            centre + 0.6 * radius * direction / np.linalg.norm(direction), radius / 2.5
-        )
-    image += fluid * (protocol.fluid - image)
+        nodule = centre + 0.6 * radius * direction / np.linalg.norm(direction)
+        fluid *= 1 - ball(nodule, radius / 2.5)
+    image += fluid * (site.fluid - image)
 
     image *= 1 + rng.normal(0, 0.003) * y
-    image = np.abs(image + protocol.noise * rng.normal(size=shape)) * protocol.gain
+    image = np.abs(image + site.noise * rng.normal(size=shape)) * site.gain
     ras = nibabel.Nifti1Image(image.astype(np.int16), np.diag([*spacing, 1]))
     ras.header.set_xyzt_units("mm")
-    turn = ornt_transform(axcodes2ornt("RAS"), axcodes2ornt(protocol.axes))
+    turn = ornt_transform(axcodes2ornt("RAS"), axcodes2ornt(site.axes))
     stored: nibabel.Nifti1Image = ras.as_reoriented(turn)
     return stored
-
-
-@dataclass(frozen=True)
-class Centre:
-    name: str
-    joined: date
-    volumes: tuple[int, int, int]
-    """For each grade. They add up to a centre's cases in table 3 of DK-DDIL's supplement."""
-    protocol: Protocol
-
-
-CENTRES = (
-    Centre(
-        "Aldersmoor", date(2016, 2, 1), (45, 80, 25), Protocol((1.2, 1.2, 3), "LPS", 1.9, 400, 0.1)
-    ),
-    Centre(
-        "Corvane Bay", date(2017, 6, 5), (28, 46, 60), Protocol((1, 1, 4), "RAS", 0.15, 900, 0.07)
-    ),
-    Centre(
-        "Dunmarrow",
-        date(2018, 10, 8),
-        (45, 122, 19),
-        Protocol((1.5, 1.5, 2), "LAS", 2.3, 120, 0.14),
-    ),
-    Centre(
-        "Elmsgarth", date(2020, 1, 13), (3, 8, 5), Protocol((1.4, 1.4, 5), "LPI", 0.25, 2000, 0.09)
-    ),
-    Centre(
-        "Hollinmere", date(2021, 7, 19), (5, 10, 9), Protocol((1.3, 3, 1.3), "LIP", 1.7, 600, 0.08)
-    ),
-    Centre(
-        "Kestlewick",
-        date(2023, 3, 6),
-        (12, 44, 18),
-        Protocol((1.1, 1.1, 2.5), "PIR", 0.1, 250, 0.11),
-    ),
-    Centre(
-        "Wyndlecombe",
-        date(2025, 9, 1),
-        (28, 34, 16),
-        Protocol((1.6, 1.6, 3), "RPS", 2.1, 1500, 0.12),
-    ),
-)
 
 
 def write_centres(folder: Path, seed: int = 0) -> None:
@@ -136,7 +105,7 @@ def write_centres(folder: Path, seed: int = 0) -> None:
         rows = []
         for number, label in enumerate(np.repeat(list(GRADES), centre.volumes).tolist(), start=1):
             file = f"images/p{number:03d}.nii.gz"
-            draw_volume(GRADES[label], centre.protocol, rng).to_filename(site / file)
+            draw_volume(GRADES[label], centre, rng).to_filename(site / file)
             rows.append({"file": file, "label": label, "patient_id": f"p{number:03d}"})
         write_labels(site, rows)
     write_synthetic_toml(folder, "Seven MRI centres", {c.name: c.joined for c in CENTRES}, {})

@@ -107,13 +107,6 @@ def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) 
                     write_capture(folder / file, picture, hospital.dicom, patient, acquired)
                 else:
                     Image.fromarray(picture).save(folder / file)
-                rows.append(
-                    {
-                        "file": file,
-                        "label": label,
-                        "patient_id": patient,
-                        "mask": mask_file,
-                        "acquired": acquired,
-                    }
-                )
+                row = {"file": file, "label": label, "patient_id": patient, "mask": mask_file}
+                rows.append({**row, "acquired": acquired})
     write_labels(folder, rows)

@@ -3,7 +3,7 @@
 The classes' ranges overlap, so some images are truly ambiguous.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,8 +56,7 @@ def patients_lesion(label: str, rng: np.random.Generator) -> Lesion:
     def vary(value: float, spread: float, trace: float = 0.0) -> float:
         return float(value * rng.lognormal(0, spread) + trace * rng.exponential())
 
-    return replace(
-        typical,
+    return Lesion(
         radius=vary(typical.radius, 0.15),
         elongation=vary(typical.elongation, 0.12),
         lobes=vary(typical.lobes, 0.35),
@@ -79,16 +78,14 @@ def draw(
     stretch = np.sqrt(lesion.elongation)
     place = place.real / stretch + 1j * place.imag * stretch
     angle = np.angle(place)
-    outline = (
-        1 + lesion.lobes * _waves(angle, 2, 6, rng) + lesion.spikes * _waves(angle, 9, 17, rng)
-    )
+    outline = 1 + lesion.lobes * _waves(angle, 2, 6, rng)
+    outline += lesion.spikes * _waves(angle, 9, 17, rng)
     depth = outline - np.abs(place) / lesion.radius
     inside = expit(depth / 0.035)
 
     tissue = 0.6 + 0.05 * _texture(9, rng) + 0.03 * _texture(1.5, rng)
-    image = tissue * (1 - lesion.darkness * inside) + lesion.mottle * 0.6 * inside * _texture(
-        2, rng
-    )
+    image = tissue * (1 - lesion.darkness * inside)
+    image += lesion.mottle * 0.6 * inside * _texture(2, rng)
     image += lesion.rim * np.exp(-((depth / 0.12) ** 2))
     for _ in range(rng.poisson(lesion.specks)):
         speck = 0.7 * lesion.radius * np.sqrt(rng.random()) * np.exp(2j * np.pi * rng.random())

@@ -1,8 +1,8 @@
 """A site's cases as tensors: what the manifest lists, read through the caches on its disk."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,33 +22,22 @@ from sites.features.frozen import FeatureCache, Source
 from sites.features.preprocessing import Geometry, preprocess, preprocessing_fingerprint
 
 
-class Truth(NamedTuple):
-    """A mask at its image's own resolution, and the way there from the backbone's input."""
-
-    mask: Tensor
-    geometry: Geometry
-
-
+@dataclass(frozen=True)
 class Dataset:
-    def __init__(
-        self,
-        root: Path,
-        manifest: Manifest,
-        features: FeatureCache,
-        folder: Path,
-        settings: Settings,
-    ) -> None:
-        """`folder` keeps what is derived from a case besides its features."""
-        self._root, self.manifest, self._features = root, manifest, features
-        self._folder, self._settings = folder, settings
+    root: Path
+    manifest: Manifest
+    features: FeatureCache
+    folder: Path
+    """Keeps what is derived from a case besides its features."""
+    settings: Settings
 
     def cases(self, chosen: Sequence[Case], classes: list[str]) -> Cases:
         """Labelled by their place in `classes`. Other structures are 0: none of these."""
         sources = [self._source(case) for case in chosen]
-        self._features.fill(sources)
+        self.features.fill(sources)
 
         def features(indices: list[int]) -> Frozen:
-            return self._features.load([sources[index] for index in indices])
+            return self.features.load([sources[index] for index in indices])
 
         if self.manifest.masks is None:
             labels = [classes.index(case.label) for case in chosen]
@@ -64,19 +53,19 @@ class Dataset:
         blank = torch.zeros(len(chosen), dtype=torch.long)
         return Cases(blank, load, lambda indices: dense("mask", indices).long())
 
-    def truth(self, case: Case, classes: list[str]) -> Truth:
-        entry = self._dense(case, classes)
-        shape, box, size = entry["geometry"].tolist()
-        return Truth(self._mask(case, classes), Geometry(shape, box, size))
+    def truth(self, case: Case, classes: list[str]) -> tuple[Tensor, Geometry]:
+        """A mask at its image's own resolution, and the way there from the backbone's input."""
+        geometry = Geometry(*self._dense(case, classes)["geometry"].tolist())
+        return self._mask(case, classes), geometry
 
     def clip_embeddings(self, chosen: Sequence[Case], clip: Clip) -> Tensor:
         """[n, width], on the CPU."""
-        image = self._settings.image.model_copy(update={"size": clip.size})
-        settings = self._settings.model_copy(update={"image": image})
+        image = self.settings.image.model_copy(update={"size": clip.size})
+        settings = self.settings.model_copy(update={"image": image})
 
         def embedding(case: Case) -> Tensor:
             def compute() -> Tensors:
-                pixels = preprocess(self._features.scan(self._source(case)), settings)
+                pixels = preprocess(self.features.scan(self._source(case)), settings)
                 return {"embedding": clip.embed_images(pixels[None])[0]}
 
             return self._cached(case, clip.shape.weights, compute)["embedding"]
@@ -85,10 +74,10 @@ class Dataset:
 
     def _dense(self, case: Case, classes: list[str]) -> Tensors:
         def compute() -> Tensors:
-            scan = self._features.scan(self._source(case))
-            geometry = Geometry.of(scan, self._settings)
+            scan = self.features.scan(self._source(case))
+            geometry = Geometry.of(scan, self.settings)
             return {
-                "pixels": preprocess(scan, self._settings).half(),
+                "pixels": preprocess(scan, self.settings).half(),
                 "mask": geometry.fit_mask(self._mask(case, classes)),
                 "geometry": torch.tensor([geometry.shape, geometry.box, geometry.size]),
             }
@@ -100,24 +89,24 @@ class Dataset:
     def _mask(self, case: Case, classes: list[str]) -> Tensor:
         masks = self.manifest.masks
         try:
-            if not masks or mask_fingerprint(self._root, case) != masks.digests[case.file]:
-                raise InputError(f"{self._root / case.mask} has changed since the run began.")
-            mask = read_mask(self._root, case, masks.legend, classes, self._settings.image)
+            if not masks or mask_fingerprint(self.root, case) != masks.digests[case.file]:
+                raise InputError(f"{self.root / case.mask} has changed since the run began.")
+            mask = read_mask(self.root, case, masks.legend, classes, self.settings.image)
         except InputError as error:
             raise DataChangedError(str(error)) from error
         return torch.from_numpy(mask)
 
     def _cached(self, case: Case, key: object, compute: Callable[[], Tensors]) -> Tensors:
         digest = self.manifest.digests[case.file]
-        name = fingerprint(digest, preprocessing_fingerprint(self._settings), key)
-        entry = Entry(self._folder, f"{name[:2]}/{name}.safetensors")
+        name = fingerprint(digest, preprocessing_fingerprint(self.settings), key)
+        entry = Entry(self.folder, f"{name[:2]}/{name}.safetensors")
         if (tensors := entry.tensors()) is not None:
             return tensors
         try:
             tensors = compute()
         except DataChangedError:
             # What fedsim 0.2 kept has no checksum, and must do where the image is gone.
-            if self._settings.image.version > 1 or not (tensors := entry.tensors(unchecked=True)):
+            if self.settings.image.version > 1 or not (tensors := entry.tensors(unchecked=True)):
                 raise
             return tensors
         entry.save_tensors(tensors, durable=False)

@@ -23,12 +23,12 @@ from fedsim.settings.sections import Settings
 from fedsim.tensors import Tensors
 from sites.cache.entry import Entry
 from sites.cache.folder import limit, trim
-from sites.cases.pool import decode_each
 from sites.cases.reading import case_fingerprint, reread_case
 from sites.catalogue.case import Case
 from sites.errors import DataChangedError
 from sites.features.preprocessing import preprocess, preprocessing_fingerprint
 from sites.imaging import Scan
+from sites.imaging.limits import decode_each
 
 _BATCH = 16
 _KEPT = ("tokens", "style", "final")
@@ -109,13 +109,13 @@ class FeatureCache:
     def _mark_used(self, source: Source) -> bool:
         """Whether its entry is there."""
         try:
-            os.utime(self._entry(source.digest, source.is_volume).path)
+            os.utime(self._entry(source).path)
         except FileNotFoundError:
             return False
         return True
 
     def _read(self, source: Source) -> Tensors:
-        entry = self._entry(source.digest, source.is_volume)
+        entry = self._entry(source)
         if (tensors := entry.tensors()) is None:
             self._compute(self._batches.get(source.digest, [source]))
             if (tensors := entry.tensors()) is None:
@@ -138,12 +138,11 @@ class FeatureCache:
             tensors = {name: field[index] for name, field in fields.items()}
             if not all(field.isfinite().all() for field in tensors.values()):
                 raise FloatingPointError("the backbone's features are not finite")
-            entry = self._entry(batch[index].digest, batch[index].is_volume)
-            entry.save_tensors(tensors, durable=False)
+            self._entry(batch[index]).save_tensors(tensors, durable=False)
 
     def _input(self, source: Source) -> torch.Tensor | None:
         """For the backbone, or None if the case's entry is sound or must serve."""
-        entry = self._entry(source.digest, source.is_volume)
+        entry = self._entry(source)
         if entry.tensors() is not None:
             return None
         try:
@@ -171,9 +170,9 @@ class FeatureCache:
         except InputError as error:
             raise DataChangedError(str(error)) from error
 
-    def _entry(self, digest: str, is_volume: bool) -> Entry:
-        file = f"{digest}.{'3d' if is_volume else '2d'}.safetensors"
-        return Entry(self._folder, f"{self._key}/{digest[:2]}/{file}")
+    def _entry(self, source: Source) -> Entry:
+        file = f"{source.digest}.{'3d' if source.is_volume else '2d'}.safetensors"
+        return Entry(self._folder, f"{self._key}/{source.digest[:2]}/{file}")
 
 
 def _plausible(tensors: Tensors) -> bool:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import NamedTuple
 
 from fedsim.admission import MOST_CLASSES, too_many_classes
@@ -14,7 +13,6 @@ from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest, Masks
 from sites.cases.masks.legend import make_legend
 from sites.cases.masks.values import MaskValues, inspect_mask
-from sites.cases.pool import inspect_each
 from sites.cases.reading import case_fingerprint, mask_fingerprint, read_case
 from sites.catalogue.case import SPLITS, Case, Listing, Split
 from sites.catalogue.federation import SiteSpec
@@ -23,6 +21,7 @@ from sites.errors import DataError
 from sites.gate.looks import Look, LookCache, look_at
 from sites.imaging.dicom.headers import is_numbered
 from sites.imaging.guard import absent
+from sites.imaging.limits import decode_each
 
 SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
 _NAMED = 20
@@ -121,13 +120,17 @@ def examine(
         )
         problems.append(Problem("task", text, stops=True))
 
+    def attempt(case: Case) -> _Found | str:
+        try:
+            return _find(spec, settings, known, every_frame, case)
+        except InputError as error:
+            return str(error)  # Its traceback would keep the pixels alive.
+
     found, noted, unreadable = {}, defaultdict(list), list(listing.unreadable)
-    find = partial(_find, spec, settings, known, every_frame)
-    for case, result in inspect_each(
-        [c for c in listing.cases if c.file not in listing.missing], find
-    ):
-        if isinstance(result, InputError):
-            unreadable.append(str(result))
+    present = [case for case in listing.cases if case.file not in listing.missing]
+    for case, result in zip(present, decode_each(present, attempt), strict=True):
+        if isinstance(result, str):
+            unreadable.append(result)
             continue
         found[case.file] = result
         for note in result.notes:

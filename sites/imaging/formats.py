@@ -59,17 +59,13 @@ def folder_files(folder: Path) -> list[Path]:
     # `rglob` would pass over a folder that it may not read, and with it over slices.
     while folders:
         for entry in folders.pop().iterdir():
-            if _is_clutter(entry.name):
+            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
                 continue
             if entry.is_file():
                 files.append(entry)
             elif entry.is_dir() and not entry.is_symlink():
                 folders.append(entry)
     return sorted(files)
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def _head(path: Path) -> bytes:

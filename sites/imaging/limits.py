@@ -3,14 +3,19 @@
 import errno
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import psutil
 
 from fedsim.errors import InputError, RunError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 MAX_PIXELS = 150_000_000
 """In one picture, frame or slice. A mammogram has up to about 30 million."""
@@ -39,6 +44,7 @@ def check_size(path: Path, rows: int, columns: int, frames: int = 1, channels: i
 
 _BYTES = 8
 """For each voxel: its float32, and as much again in the decoder or in one working copy."""
+_READERS, _QUEUED = 4, 256
 _ALWAYS_FITS = 2**24
 _SMALL_SHARE = 1 / 16
 _OWN_GROUPS = Path("/proc/self/cgroup")
@@ -76,15 +82,30 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
-@contextmanager
-def one_scan() -> Iterator[None]:
-    """Around all the work on one scan: if it proves large, other large ones wait until the end."""
-    with ExitStack() as held:
-        token = _work.set(held)
+def decode_each(items: Sequence[Item], work: Callable[[Item], Result]) -> Iterator[Result]:
+    """The results in order, within the memory that there is. They must not hold the scans.
+
+    Work that runs out of memory beside other work is done again alone, so the results never
+    depend on what was decoded at the same moment.
+    """
+
+    def attempt(item: Item) -> list[Result]:
+        """If its scan proves large, other large ones wait until all the work on it has ended."""
         try:
-            yield
-        finally:
-            _work.reset(token)
+            with ExitStack() as held:
+                _work.set(held)  # For this reader's thread alone.
+                return [work(item)]
+        except Exception as error:
+            if is_out_of_memory(error):
+                return []
+            raise
+
+    for start in range(0, len(items), _QUEUED):
+        batch = items[start : start + _QUEUED]
+        with ThreadPoolExecutor(_READERS) as readers:
+            attempts = list(readers.map(attempt, batch))
+        for item, done in zip(batch, attempts, strict=True):
+            yield done[0] if done else work(item)
 
 
 def make_room(path: Path, voxels: int) -> None:

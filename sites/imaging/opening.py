@@ -59,11 +59,6 @@ def read_scan(
     with reading(path):
         if path.is_dir():
             return _read_among(path, folder_files(path), series, volume, use_window)
-        return _read_file(path, volume, use_window)
-
-
-def _read_file(path: Path, volume: int | None, use_window: bool) -> Scan:
-    with reading(path):
         match detect_format(path):
             case None:
                 raise _unknown(path)
@@ -111,7 +106,7 @@ def read_series(
     if not files:
         raise InputError("A series has no files. Restore them, or leave the case out.")
     if len(files) == 1:
-        return _read_file(files[0], volume, use_window)
+        return read_scan(files[0], volume=volume, use_window=use_window)
     # The folder may hold thousands of other series, so messages name a file.
     label = files[0].with_name(f"{files[0].name} (with {len(files) - 1} more files)")
     return _read_among(label, files, None, volume, use_window)
@@ -162,7 +157,10 @@ def _choose(path: Path, found: dict[str, DicomHeader], series: str | None) -> st
     keys = [list(found)[place] for place in best_series(list(found.values()), series)]
     if len(keys) == 1:
         return keys[0]
-    names = [_describe(found[key]) for key in keys or found]
+    names = [
+        f"number {header.series_number or '?'} '{header.series_description or header.modality}'"
+        for header in (found[key] for key in keys or found)
+    ]
     if len(set(names)) < len(names):
         names = [f"{name} {key}" for name, key in zip(names, keys or found, strict=True)]
     if not keys:
@@ -173,7 +171,3 @@ def _choose(path: Path, found: dict[str, DicomHeader], series: str | None) -> st
         f"{path} holds {problem} {first_few(names, 8)}. Choose one by its number, UID or "
         "description, with `series` under [sites.NAME] in federation.toml."
     )
-
-
-def _describe(header: DicomHeader) -> str:
-    return f"number {header.series_number or '?'} '{header.series_description or header.modality}'"

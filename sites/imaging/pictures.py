@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL.ImageSequence import Iterator as PageIterator
 
 from fedsim.errors import InputError
 from sites.imaging.dicom.decoding import stream_size
@@ -109,17 +110,11 @@ def _read_with_pillow(path: Path, stored: ImageFile.ImageFile, version: int) -> 
 def _pages(path: Path, tiff: Image.Image) -> Sequence[int]:
     """The pages that are pictures in their own right, and not previews of another."""
     pages, kinds = [], set()
-    page = 0
-    while True:
+    for page, _ in enumerate(PageIterator(tiff)):
+        check_size(path, tiff.height, tiff.width, page + 1)
         if not tiff.getexif().get(_TAG.NewSubfileType, 0) & 1:
             pages.append(page)
             kinds.add((tiff.size, tiff.mode))
-        page += 1
-        check_size(path, tiff.height, tiff.width, page)
-        try:
-            tiff.seek(page)
-        except EOFError:
-            break
     if len(kinds) > 1:
         raise _unlike_pages(path, len(pages))
     return pages or [0]

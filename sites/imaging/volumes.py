@@ -57,11 +57,12 @@ def affine_of(volume: Scan) -> NDArray[np.float64]:
     return volume.affine
 
 
-def in_file_order(scan: Scan) -> NDArray[np.float32]:
-    """A volume's voxels as NIfTI stores them: `to_ras` undone."""
+def in_file_order(scan: Scan, voxels: NDArray[Any] | None = None) -> NDArray[Any]:
+    """A volume's voxels, or others on its grid, as NIfTI stores them: `to_ras` undone."""
+    voxels = scan.pixels if voxels is None else voxels
     turn = nearest_axes(affine_of(scan)[:3, :3])
     backwards = tuple(axis for axis, direction in turn.astype(int) if direction < 0)
-    return np.flip(scan.pixels, backwards).transpose(turn[:, 0].astype(int))
+    return np.flip(voxels, backwards).transpose(turn[:, 0].astype(int))
 
 
 def is_flat(scan: Scan) -> bool:
@@ -87,7 +88,7 @@ def as_picture(scan: Scan) -> Scan:
 
     def turned(voxels: NDArray[Any]) -> NDArray[Any]:
         if is_unplaced(scan):
-            plane = in_file_order(replace(scan, pixels=voxels)).take(0, flat)
+            plane = in_file_order(scan, voxels).take(0, flat)
         else:
             plane = np.flip(voxels.take(0, flat))
         return np.ascontiguousarray(plane.T)[None, :, :, None]

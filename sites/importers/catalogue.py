@@ -63,7 +63,11 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
             f"--by-column, --by-tag, --cut-date and --deal are not for {name}. Import it without "
             "them, then split one of its sites with: fedsim import site"
         )
-    read = _importer(name, options.variant)
+    read, variants = _IMPORTERS[name], _VARIANTS.get(name, {})
+    if (variant := options.variant) is not None:
+        if variant.lower() not in variants:
+            raise InputError(f"{name} has no variant '{variant}'. {suggest(variant, variants)}")
+        read = variants[variant.lower()]
     plan = read(download := Download(source, options.encoding))
     plan.notes += download.notes
     if any(plan.sites.values()):
@@ -72,11 +76,3 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
         raise download.lacks(f"the images of {plan.name} ({first_few(plan.not_found, 3)})")
     reasons = "".join(f" Left out {count} {why}." for why, count in plan.left_out.items())
     raise InputError(f"{source} has no usable case of {plan.name}.{reasons} Download it again.")
-
-
-def _importer(name: str, variant: str | None) -> Importer:
-    if variant is None:
-        return _IMPORTERS[name]
-    if variant.lower() not in _VARIANTS[name]:
-        raise InputError(f"{name} has no variant '{variant}'. {suggest(variant, _VARIANTS[name])}")
-    return _VARIANTS[name][variant.lower()]

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,7 @@ from sites.catalogue.federation import (
 from sites.catalogue.files import TABLE_NAMES, is_clutter
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.cases import list_table
-from sites.catalogue.tables.choice import choose_table
 from sites.catalogue.tables.columns import Table, places_of
-from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row
 from sites.catalogue.values.dates import DATE_ADVICE, parse_date
 from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
@@ -66,19 +63,16 @@ def read(
         no_columns=[role for role, name in spec.columns if name == ""],
     )
     cases = _present_cases(spec, plan)
-    table, rows = _rows_of(cases, spec)
+    table, rows = list_table(spec, Listing())
+    rows = {case.file: rows[case.file] for case in cases} if table else {}
     if column:
         value, cut = f"a value in the column {column}", _by_column(column, spec, table, rows)
     elif tag:
         value, cut = f"the DICOM tag {tag}", _by_tag(tag, spec)
     elif deal:
-        value, (parts, cut) = "a patient", _by_chance(deal, spec, cases)
-        plan.sites = {part: [] for part in parts}
-        plan.order_note = convention("the sites are artificial, dealt at random by patient")
-        plan.hospital = None  # No patient is at two, and each site can stratify its own split.
+        value, cut = "a patient", _by_chance(deal, spec, cases, plan)
     else:
-        value, (periods, cut) = "a date", _by_date(cut_dates, spec, rows)
-        plan.sites = {period: [] for period in periods}
+        value, cut = "a date", _by_date(cut_dates, spec, rows, plan)
     spellings: dict[str, str] = {}
     further = _further_columns(table)
     for case in cases:
@@ -90,9 +84,9 @@ def read(
     _check_count(list(spellings.values()), spec, value)
     if column or tag:
         _order(plan, certain=all(len(row.days) < 2 for row in rows.values()))
-    if any(entry.series_uid for entries in plan.sites.values() for entry in entries):
+    if any(entry.series_uid for entry in plan.entries):
         plan.export = spec.path
-    if loose := sum(not entry.patient_id for entries in plan.sites.values() for entry in entries):
+    if loose := sum(not entry.patient_id for entry in plan.entries):
         plan.notes.append(f"Cases without a patient id: {loose:,}. They are split by image.")
     return plan
 
@@ -104,10 +98,9 @@ def _spec(source: Path) -> tuple[SiteSpec, dict[str, Any]]:
         if federation_file(holder):
             federation = read_federation(holder)
             sites = federation.sites
+            is_sole = holder == folder and not sites[1:]
             for spec in sites:
-                if folder in (spec.path, holder / spec.name) or (
-                    holder == folder and not sites[1:]
-                ):
+                if is_sole or folder in (spec.path, holder / spec.name):
                     return spec, federation.settings
             if holder == folder:
                 names = first_few(spec.name for spec in sites)
@@ -146,15 +139,6 @@ def _present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
             "none. Give the folder that holds both the table and the images."
         )
     return cases
-
-
-def _rows_of(cases: list[Case], spec: SiteSpec) -> tuple[Table | None, dict[str, Row]]:
-    """The site's table, unless it is class folders, and the row of each case by its `file`."""
-    finder, unheard = FileFinder(spec.path), Listing()
-    if not (table := choose_table(spec, finder, unheard)):
-        return None, {}
-    rows = list_table(table, spec, finder, unheard)
-    return table, {case.file: rows[case.file] for case in cases}
 
 
 def _further_columns(table: Table | None) -> dict[str, int]:
@@ -242,11 +226,15 @@ def _by_tag(keyword: str, spec: SiteSpec) -> Cut:
     return cut
 
 
-def _by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, Row]) -> tuple[list[str], Cut]:
-    """With the periods' names, earliest first. A cut date is the first day of the later one."""
-    starts = sorted(set(map(_cut_date, texts)))
+def _by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, Row], plan: Plan) -> Cut:
+    """`plan` gets the periods, earliest first. A cut date is the first day of the later one."""
+    try:
+        starts = sorted(set(map(parse_date, texts)))
+    except ValueError as error:
+        raise InputError(f"--cut-date: {error}. {DATE_ADVICE}") from None
     periods = [f"{start} to before {end}" for start, end in pairwise(starts)]
     periods = [f"before {starts[0]}", *periods, f"from {starts[-1]}"]
+    plan.sites = {period: [] for period in periods}
 
     def cut(case: Case) -> str:
         row = rows.get(case.file)
@@ -258,11 +246,11 @@ def _by_date(texts: list[str], spec: SiteSpec, rows: Mapping[str, Row]) -> tuple
             )
         return periods[bisect_right(starts, case.acquired)] if case.acquired else ""
 
-    return periods, cut
+    return cut
 
 
-def _by_chance(sites: int, spec: SiteSpec, cases: Sequence[Case]) -> tuple[list[str], Cut]:
-    """With the sites' names. They get patients in turn, in an order that is random but fixed."""
+def _by_chance(sites: int, spec: SiteSpec, cases: Sequence[Case], plan: Plan) -> Cut:
+    """`plan` gets the sites. They take patients in turn, in an order that is random but fixed."""
     patients = sorted({case.patient for case in cases}, key=lambda name: derive_seed(0, name))
     if len(patients) < sites:
         raise InputError(
@@ -270,11 +258,7 @@ def _by_chance(sites: int, spec: SiteSpec, cases: Sequence[Case]) -> tuple[list[
         )
     parts = [f"part-{number}" for number in range(1, sites + 1)]
     homes = {patient: parts[index % sites] for index, patient in enumerate(patients)}
-    return parts, lambda case: homes[case.patient]
-
-
-def _cut_date(text: str) -> date:
-    try:
-        return parse_date(text)
-    except ValueError as error:
-        raise InputError(f"--cut-date: {error}. {DATE_ADVICE}") from None
+    plan.sites = {part: [] for part in parts}
+    plan.order_note = convention("the sites are artificial, dealt at random by patient")
+    plan.hospital = None  # No patient is at two, and each site can stratify its own split.
+    return lambda case: homes[case.patient]

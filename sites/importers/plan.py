@@ -57,6 +57,10 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     _taken: set[Path] = field(default_factory=set)
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entries in self.sites.values() for entry in entries]
+
     def add(self, site: str, entry: Entry) -> None:
         if not entry.file:
             self.not_found.append(entry.name)

@@ -16,10 +16,9 @@ def print_summary(plan: Plan, folders: dict[str, str], dest: Path) -> None:
         row = _counts(entries, _patients(entries), plan.paper_cases.get(site))
         table.add_row(folders.get(site, site), *row)
     if len(plan.sites) > 1:
-        everything = [entry for entries in plan.sites.values() for entry in entries]
-        pools = [everything] if plan.hospital else plan.sites.values()
+        pools = [plan.entries] if plan.hospital else plan.sites.values()
         table.add_section()
-        table.add_row("Total", *_counts(everything, sum(map(_patients, pools)), plan.paper_total))
+        table.add_row("Total", *_counts(plan.entries, sum(map(_patients, pools)), plan.paper_total))
     print_whole(console, table)
     console.print()
     for line in [_paper_line(plan), plan.order_note, *_losses(plan), *plan.notes]:

@@ -96,19 +96,17 @@ def _description(plan: Plan, order: list[str], dest: Path) -> str:
         plan.order_note,
     ]
     lines = [f"# {line}\n" for text in comment for line in textwrap.wrap(_printable(text), 98)]
-    content: dict[str, object] = {"name": _printable(plan.name)[:200], "order": order}
-    if plan.synthetic:
-        content["synthetic"] = True
-    labels = {entry.label for entries in plan.sites.values() for entry in entries}
-    if plain := sorted(label for label in labels if label and names_no_class(label)):
-        content["aliases"] = {label: label for label in plain}
-    if plan.structures:
-        content["structures"] = plan.structures
-    if plan.settings:
-        content["settings"] = plan.settings
-    if sites := {site: keys for site in order if (keys := _site_keys(plan, site, dest))}:
-        content["sites"] = sites
-    return "".join(lines) + tomli_w.dumps(content)
+    labels = sorted({entry.label for entry in plan.entries} - {""})
+    content = {
+        "name": _printable(plan.name)[:200],
+        "order": order,
+        "synthetic": plan.synthetic,
+        "aliases": {label: label for label in labels if names_no_class(label)},
+        "structures": plan.structures,
+        "settings": plan.settings,
+        "sites": {site: keys for site in order if (keys := _site_keys(plan, site, dest))},
+    }
+    return "".join(lines) + tomli_w.dumps({key: value for key, value in content.items() if value})
 
 
 def _site_keys(plan: Plan, site: str, dest: Path) -> dict[str, object]:

@@ -51,9 +51,8 @@ def find_inputs(paths: Iterable[Path], model: ModelManifest, series: Sequence[st
         files, found = _files(path)
         found += _cases(path, path, _images(path, files, inputs.notes), rule, inputs.notes)
         # An empty folder stays as a case, and is reported like any other that cannot be read.
-        inputs.found += sorted(found, key=lambda each: each.case.file) or [
-            Input(Case(str(path), ""))
-        ]
+        found = found or [Input(Case(str(path), ""))]
+        inputs.found += sorted(found, key=lambda each: each.case.file)
     inputs.found = list(dict.fromkeys(inputs.found))
     if not inputs.found:
         raise InputError("Name at least one image file or folder.")
@@ -128,8 +127,11 @@ def _cases(
     rest = [file for file in images if file not in in_series]
     yield from (Input(Case(str(folder / file), "")) for file in rest)
     homes = Counter(folder_of(series.files[0]) for series in found if series.is_stack)
-    passed = []
-    for study in _studies(found):
+    studies, passed = defaultdict(list), []
+    for series in found:
+        header = series.header
+        studies[header.patient_id, header.study_uid or folder_of(series.files[0])].append(series)
+    for study in studies.values():
         # Scouts and screen captures lie beside a study's volumes.
         fitting = [series for series in study if series.is_volume or not rule.volumes] or study
         try:
@@ -146,14 +148,6 @@ def _cases(
     if passed:
         names = dict.fromkeys(f"'{series_name(s.header) or s.files[0]}'" for s in passed)
         notes.append(f"Passed over other series in {named}: {first_few(names)}.")
-
-
-def _studies(found: list[Series]) -> Iterable[list[Series]]:
-    studies = defaultdict(list)
-    for series in found:
-        header = series.header
-        studies[header.patient_id, header.study_uid or folder_of(series.files[0])].append(series)
-    return studies.values()
 
 
 def _stacked(folder: Path, series: Series, homes: Counter[str], rest: list[str]) -> Case:

@@ -47,6 +47,9 @@ class TrainedModel:
         """
         self.manifest, self.model, self.settings = export.manifest, export.model, export.settings
         self.task, image = TASKS[self.settings.task], self.settings.image
+        self.every_frame = image.frame == "middle"
+        """The default frame stands for any. Another was chosen for what it shows."""
+        self.scores_every_frame = self.every_frame and not self.task.has_masks
         self._unsure = self.manifest.files is None and not (image.window or image.modality)
         if ct_window is not None:
             if not self._unsure:
@@ -75,11 +78,6 @@ class TrainedModel:
         cls, folder: Path, backbone: Path | None, device: str, ct_window: bool | None = None
     ) -> Self:
         return cls(Export.read(folder.expanduser()), backbone, device, ct_window)
-
-    @property
-    def every_frame(self) -> bool:
-        """The default frame stands for any. Another was chosen for what it shows."""
-        return self.settings.image.frame == "middle"
 
     def read(self, case: Case, root: Path = Path()) -> Scan:
         """As the sites read theirs. Raises InputError for one that is unfit or of another kind."""

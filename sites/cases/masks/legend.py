@@ -160,7 +160,11 @@ def _backgrounds(spec: SiteSpec, masks: Collection[Layout], names: Mapping[str, 
             or 2 * around[value] <= len(masks)
             or (black_inside and _BLACK not in names)
         ):
-            raise _in_doubt(spec, value, [mask for mask in masks if mask.outer == value])
+            raise InputError(
+                f"The background of the masks at {spec.path} is in doubt: {value} fills the edge "
+                f"of {first_few((mask.file for mask in masks if mask.outer == value), 3)}. "
+                f"{_how_to_name(spec, value)}, or {_BACKGROUND} = 0 if {value} is a structure."
+            )
     if not (_BLACK in names or black_inside or (found and held.keys() - found == {_BLACK})):
         found.add(_BLACK)
     found |= surrounding
@@ -183,14 +187,6 @@ def _is_inverted(mask: Layout, background: set[str]) -> bool:
     if mask.outer is None or mask.corners & background:
         return False
     return bool(mask.values & background) or mask.values == {_BLACK}
-
-
-def _in_doubt(spec: SiteSpec, value: str, masks: list[Layout]) -> InputError:
-    return InputError(
-        f"The background of the masks at {spec.path} is in doubt: {value} fills the edge of "
-        f"{first_few([mask.file for mask in masks], 3)}. {_how_to_name(spec, value)}, or "
-        f"{_BACKGROUND} = 0 if {value} is a structure."
-    )
 
 
 def _how_to_name(spec: SiteSpec, value: str) -> str:

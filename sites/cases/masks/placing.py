@@ -1,6 +1,5 @@
 """Lay a mask on its image's grid, by what their headers say."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -87,7 +86,7 @@ def _as_frames(mask: Scan, image: Scan) -> NDArray[np.float32]:
         plane[:3, 3] = 0
     grid = Scan(pixels=np.zeros((columns, rows, 1), np.float32), affine=plane)
     grid = to_ras(grid, plane[:3, :3])
-    return in_file_order(replace(grid, pixels=on_volume(mask, grid))).T
+    return in_file_order(grid, on_volume(mask, grid)).T
 
 
 def _origin(scan: Scan) -> NDArray[np.float64]:

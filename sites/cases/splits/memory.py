@@ -1,6 +1,5 @@
 """The splits that a site's runs have used, kept so that no patient ever changes sides."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -30,20 +29,10 @@ def file_key(digest: str) -> str:
     return fingerprint(digest)[:24]
 
 
-def remembered_as(manifest: Manifest, settings: SplitSettings) -> dict[str, Split]:
-    """Files are remembered too, in case their patient is later found, or called otherwise."""
-    return {
-        key: split
-        for split in reversed(SPLITS)
-        for case in manifest.select(split)
-        for digest in [manifest.digests[case.file]]
-        for key in (patient_key(case, digest, settings), file_key(digest))
-    }
-
-
 class SplitMemory:
     def __init__(self, cache: Path, site: Path, settings: Settings) -> None:
         rule = settings.split.model_dump() | {"seed": settings.split_seed}
+        self._settings = settings.split
         self._entry = Entry(cache / "splits", f"{fingerprint(str(site), rule)[:32]}.json")
 
     def read(self) -> dict[str, Split]:
@@ -56,6 +45,12 @@ class SplitMemory:
             )
         return {}
 
-    def add(self, splits: Mapping[str, Split]) -> None:
-        if (both := (known := self.read()) | dict(splits)) != known:
-            self._entry.save_record(_Record(splits=both))
+    def add(self, manifest: Manifest) -> None:
+        """Files are remembered too, in case their patient is later found, or called otherwise."""
+        splits = dict(known := self.read())
+        for split in reversed(SPLITS):
+            for case in manifest.select(split):
+                digest = manifest.digests[case.file]
+                splits[patient_key(case, digest, self._settings)] = splits[file_key(digest)] = split
+        if splits != known:
+            self._entry.save_record(_Record(splits=splits))

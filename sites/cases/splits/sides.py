@@ -68,10 +68,10 @@ def _firmness(pin: tuple[int, Split]) -> tuple[int, int]:
 def find_copies(cohorts: Sequence[Cohort]) -> list[list[Place]]:
     """The cases that show one picture, for each picture that has several."""
     places = [Place(cohort.site, case.file) for cohort in cohorts for case in cohort.cases]
-    digests = [(cohort, cohort.digests[case.file]) for cohort in cohorts for case in cohort.cases]
+    digests = [cohort.digests[case.file] for cohort in cohorts for case in cohort.cases]
     known = {digest: each for cohort in cohorts for digest, each in cohort.pictures.items()}
     groups = DisjointSet(places)
-    for one, other in copies([known.get(digest, Picture(digest)) for _, digest in digests]):
+    for one, other in copies([known.get(digest, Picture(digest)) for digest in digests]):
         groups.merge(places[one], places[other])
     return sorted(sorted(group) for group in groups.subsets() if len(group) > 1)
 
@@ -87,12 +87,9 @@ def choose_sides(
     else:
         sides = _drawn(cohorts, alike, settings, seed)
     owners = {
-        Place(each.site, case.file): (
-            each.site,
-            case.patient if is_grouped(case, settings) else case.file,
-        )
+        Place(each.site, c.file): (each.site, c.patient if is_grouped(c, settings) else c.file)
         for each in cohorts
-        for case in each.cases
+        for c in each.cases
     }
     lost_places, lost_patients = set(), set()
     for group in alike:

@@ -175,7 +175,9 @@ def _lines(
             at = merged.get((number, place + 1), (number, place + 1))
             cell = own if at[0] == number else sheet.cell(*at)
             text, doubt = _read(cell)
-            if at in formulas and (_lacks_result(cell) or (stale and cell.value == 0)):
+            # A result that is empty text is saved with its type.
+            lacks_result = cell.value is None and cell.data_type == "n"
+            if at in formulas and (lacks_result or (stale and cell.value == 0)):
                 text, doubt = "=", UNCALCULATED
             elif text and not doubt and place + 1 in hidden_columns:
                 doubt = HIDDEN_COLUMN
@@ -184,11 +186,6 @@ def _lines(
                 doubts[place] = doubt
         if any(cells):
             yield Line(number, cells, doubts, number in hidden_rows)
-
-
-def _lacks_result(cell: Any) -> bool:
-    """A result that is empty text is saved with its type."""
-    return cell.value is None and cell.data_type == "n"
 
 
 def _read(cell: Any) -> tuple[str, str]:

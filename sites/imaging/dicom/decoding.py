@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedsim.errors import InputError
-from sites.imaging.dicom.files import frame_count, numbers
+from sites.imaging.dicom.files import frame_count, number
 from sites.imaging.dicom.gdcm_pool import decode_with_gdcm
 from sites.imaging.limits import check_size
 
@@ -29,10 +29,8 @@ _LOSSLESS = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
 
 def frame_shape(path: Path, header: "Dataset") -> tuple[int, int, int]:
     """Rows, columns and displayed channels, once the whole file is known to be within limits."""
-    rows, columns, samples = (
-        int((numbers(header, keyword) or (default,))[0])
-        for keyword, default in (("Rows", 0), ("Columns", 0), ("SamplesPerPixel", 1))
-    )
+    rows, columns = int(number(header, "Rows")), int(number(header, "Columns"))
+    samples = int(number(header, "SamplesPerPixel", 1))
     channels = 3 if header.get("PhotometricInterpretation") == "PALETTE COLOR" else samples
     check_size(path, rows, columns, frame_count(header), channels)
     return rows, columns, channels

@@ -3,7 +3,7 @@
 import zlib
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from sites.imaging.guard import load
 
@@ -59,7 +59,11 @@ def _deflated_header(file: BinaryIO) -> "Dataset | None":
 
 def text(dataset: "Dataset", keyword: str) -> str:
     """The value as text, with backslashes between several; empty if there is none."""
-    return as_text(_value(dataset, keyword))
+    try:
+        value = dataset.get(keyword)
+    except ValueError:  # A malformed number does not convert, but its bytes are still there.
+        value = dataset.get_item(keyword).value
+    return as_text(value)
 
 
 def as_text(value: object) -> str:
@@ -82,8 +86,12 @@ def numbers(dataset: "Dataset", keyword: str) -> tuple[float, ...]:
     return values if all(abs(value) < float("inf") for value in values) else ()
 
 
+def number(dataset: "Dataset", keyword: str, default: float = 0) -> float:
+    return next(iter(numbers(dataset, keyword)), default)
+
+
 def frame_count(dataset: "Dataset") -> int:
-    return max(1, int((numbers(dataset, "NumberOfFrames") or (1,))[0]))
+    return max(1, int(number(dataset, "NumberOfFrames")))
 
 
 def frame_attributes(dataset: "Dataset", index: int, group: str) -> "Dataset":
@@ -95,11 +103,3 @@ def frame_attributes(dataset: "Dataset", index: int, group: str) -> "Dataset":
             found: Dataset = items[0]
             return found
     return dataset
-
-
-def _value(dataset: "Dataset", keyword: str) -> Any:
-    try:
-        return dataset.get(keyword)
-    except ValueError:
-        # A malformed number does not convert, but its bytes are still there.
-        return dataset.get_item(keyword).value

@@ -50,7 +50,7 @@ def read_dicom(
     else:
         scan = _frames(path, _in_time_order(path, planes), header, use_window)
         scan = replace(scan, plane=place_of(planes[0]))
-        if not _is_cine(planes, header):
+        if not (_is_timed(planes) or any(map(header.get, _CINE_KEYWORDS))):
             notes.append("Its frames have no positions or times, and were read as a cine loop.")
     summary = summarise(header)
     return replace(
@@ -94,10 +94,6 @@ def _in_time_order(path: Path, planes: list[Plane]) -> list[Plane]:
 
 def _is_timed(planes: list[Plane]) -> bool:
     return len({plane.time for plane in planes}) == len(planes)
-
-
-def _is_cine(planes: list[Plane], header: "Dataset") -> bool:
-    return _is_timed(planes) or any(header.get(keyword) for keyword in _CINE_KEYWORDS)
 
 
 def _decoded(planes: Sequence[Plane]) -> Iterator[tuple[int, NDArray[Any], "Dataset"]]:

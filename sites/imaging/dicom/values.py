@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sites.imaging.dicom.files import frame_attributes, numbers, text
+from sites.imaging.dicom.files import frame_attributes, number, numbers, text
 from sites.imaging.guard import load
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ def rescale(stored: NDArray[Any], dataset: "Dataset", index: int) -> NDArray[np.
     attributes = frame_attributes(dataset, index, "PixelValueTransformationSequence")
     if tables := attributes.get("ModalityLUTSequence"):
         return _look_up(stored, *_table(dataset, tables[0], "LUT"))
-    slope = (numbers(attributes, "RescaleSlope") or (1.0,))[0] or 1.0
-    intercept = (numbers(attributes, "RescaleIntercept") or (0.0,))[0]
+    slope = number(attributes, "RescaleSlope") or 1.0
+    intercept = number(attributes, "RescaleIntercept")
     if (slope, intercept) == (1, 0):
         return stored.astype(np.float32)
     values = stored.astype(np.float64)
@@ -75,13 +75,15 @@ def window(values: NDArray[np.float32], dataset: "Dataset", index: int) -> NDArr
         # With unsigned pixels, a table that starts below zero is parsed as starting near 65536.
         if first + len(table) > 2**16 or first > max(0, values.max()) + 2**15:
             first -= 2**16
-        return _look_up(values, _to_white(table), first)
-    centres, widths = numbers(attributes, "WindowCenter"), numbers(attributes, "WindowWidth")
+        # The entries give the depth, because descriptors often declare 16 bits for 12.
+        full = (1 << max(8, int(table.max()).bit_length())) - 1
+        return _look_up(values, table * (WHITE / full), first)
+    centre, width = number(attributes, "WindowCenter"), number(attributes, "WindowWidth")
     function = text(attributes, "VOILUTFunction").upper()
     if function not in ("LINEAR_EXACT", "SIGMOID"):
         # The plain formula divides by the width less one.
-        function = "LINEAR" if widths[0] > 1 else "LINEAR_EXACT"
-    return apply_voi_window(values, centres[0], widths[0], function, (0.0, WHITE), np.float32)
+        function = "LINEAR" if width > 1 else "LINEAR_EXACT"
+    return apply_voi_window(values, centre, width, function, (0.0, WHITE), np.float32)
 
 
 def is_inverted(dataset: "Dataset") -> bool:
@@ -136,12 +138,6 @@ def _table(dataset: "Dataset", holder: "Dataset", name: str) -> tuple[NDArray[An
         word = ">u2" if _is_big_endian(dataset) else "<u2"
         entries = np.frombuffer(entries, word if len(entries) >= 2 * count else "u1")
     return np.array(entries, ndmin=1)[:count], int(first)
-
-
-def _to_white(table: NDArray[Any]) -> NDArray[Any]:
-    """The entries give the depth, because descriptors often declare 16 bits for 12."""
-    full = (1 << max(8, int(table.max()).bit_length())) - 1
-    return np.asarray(table * (WHITE / full))
 
 
 def _look_up(values: NDArray[Any], table: NDArray[Any], first: int) -> NDArray[np.float32]:

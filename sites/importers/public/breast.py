@@ -42,7 +42,7 @@ def busi(download: Download) -> Plan:
         "BUSI names no patients, so it is split by image and its test scores run high. "
         "'benign (433)' and 'malignant (145)' are one picture, and stay in one split."
     )
-    if several := sum(bool(entry.extras["further_masks"]) for entry in plan.sites[_BUSI]):
+    if several := sum(bool(entry.extras["further_masks"]) for entry in plan.entries):
         plan.notes.append(f"Images with several masks: {several}. `mask` names the first.")
     return plan
 

@@ -54,37 +54,32 @@ def fpus23(download: Download) -> Plan:
     """
     if frames := _annotated_frames(download):
         has_boxes = any(parts for _, parts in frames.values())
-        return _by_anatomy(download, frames) if has_boxes else _by_pose(download, frames)
+        return _by_frame(download, "anatomy" if has_boxes else "pose", frames)
     if any(folder_name(file) in _PLANES for file in download.files):
         return _by_plane(download)
     raise download.lacks("stream_*/annotations.xml, or class folders such as AC_PLANE")
 
 
-def _by_anatomy(download: Download, frames: Frames) -> Plan:
-    plan = _plan("anatomy", convention("the phantom's poses are in alphabetical order"))
-    plan.sites = {pose: [] for pose in _POSES}
+def _by_frame(download: Download, task: str, frames: Frames | None = None) -> Plan:
+    """For "anatomy" the poses are the sites, and for "pose" they are the classes."""
+    if not (frames := frames or _annotated_frames(download)):
+        raise download.lacks("stream_*/annotations.xml")
+    plan = Plan(f"FPUS23 {task}", ONE_SITE, groups="streams", paper=_PAPER, paper_total=_FRAMES)
+    if by_anatomy := task == "anatomy":
+        plan.order_note = convention("the phantom's poses are in alphabetical order")
+        plan.sites = {pose: [] for pose in _POSES}
+    else:
+        plan.expect(_PAPER, {_PHANTOM: _FRAMES})
     images = download.index(PICTURES, key=folder_and_stem)
     for (stream, name), (pose, parts) in frames.items():
-        if len(parts) != 1:
+        if by_anatomy and len(parts) != 1:
             plan.left_out["with several body parts" if parts else "with no body part"] += 1
         elif not pose:
             plan.left_out["without a pose"] += 1
         else:
+            site, label = (pose, min(parts)) if by_anatomy else (_PHANTOM, pose)
             image = images.get(f"{stream}/{stem(name)}")
-            plan.add(pose, Entry(image, min(parts), stream, name=f"{stream}/{name}"))
-    return plan
-
-
-def _by_pose(download: Download, frames: Frames) -> Plan:
-    plan = _plan("pose", ONE_SITE)
-    plan.expect(_PAPER, {_PHANTOM: _FRAMES})
-    images = download.index(PICTURES, key=folder_and_stem)
-    for (stream, name), (pose, _) in frames.items():
-        if not pose:
-            plan.left_out["without a pose"] += 1
-        else:
-            image = images.get(f"{stream}/{stem(name)}")
-            plan.add(_PHANTOM, Entry(image, pose, stream, name=f"{stream}/{name}"))
+            plan.add(site, Entry(image, label, stream, name=f"{stream}/{name}"))
     return plan
 
 
@@ -105,16 +100,6 @@ def _by_plane(download: Download) -> Plan:
             "fall in both training and test, which inflates the scores."
         )
     return plan
-
-
-def _plan(task: str, order_note: str) -> Plan:
-    return Plan(f"FPUS23 {task}", order_note, groups="streams", paper=_PAPER, paper_total=_FRAMES)
-
-
-def _required_frames(download: Download) -> Frames:
-    if frames := _annotated_frames(download):
-        return frames
-    raise download.lacks("stream_*/annotations.xml")
 
 
 def _annotated_frames(download: Download) -> Frames:
@@ -142,7 +127,7 @@ def _images_in(path: Path) -> Iterator[ElementTree.Element]:
 
 
 FPUS23_VARIANTS = {
-    "anatomy": lambda download: _by_anatomy(download, _required_frames(download)),
-    "pose": lambda download: _by_pose(download, _required_frames(download)),
+    "anatomy": lambda download: _by_frame(download, "anatomy"),
+    "pose": lambda download: _by_frame(download, "pose"),
     "plane": _by_plane,
 }

@@ -32,7 +32,6 @@ from sites.client.scoring import Scorer
 from sites.errors import DataError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
-from sites.inference.answer import Answer
 from sites.inference.evaluate.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
 from sites.inference.trained import TrainedModel, problem_with
 
@@ -52,11 +51,6 @@ class _Judged:
     series: Counter[str] = field(default_factory=Counter)
     loops: int = 0
     counts: Any = None
-
-    def add(self, answer: Answer) -> None:
-        both = (answer.probabilities or {}, answer.worst or {})
-        self.probabilities.append([list(each.values()) for each in both])
-        self.unfamiliar.append(answer.unfamiliar)
 
 
 def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track = iter) -> Scores:
@@ -86,9 +80,7 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "unchecked": data.unchecked,
         "series": dict(sum((each.series for each in judged.values()), Counter[str]())),
         "loops": sum(each.loops for each in judged.values()),
-        "frame": "all"
-        if model.every_frame and not model.task.has_masks
-        else model.settings.image.frame,
+        "frame": "all" if model.scores_every_frame else model.settings.image.frame,
         "without_patient_id": _without_id(judged.values()),
         "comparison": _comparison(model, pooled),
         "pooled": pooled,
@@ -103,7 +95,10 @@ def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
             series = site.series_of(case)
             scan = model.read(case, site.spec.path)
             if not model.task.has_masks:
-                judged.add(model.answer(scan))
+                answer = model.answer(scan)
+                both = (answer.probabilities or {}, answer.worst or {})
+                judged.probabilities.append([list(each.values()) for each in both])
+                judged.unfamiliar.append(answer.unfamiliar)
         except (InputError, FloatingPointError) as error:
             problems.append(problem_with(site.spec.path / case.file, error))
             continue

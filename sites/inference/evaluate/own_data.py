@@ -72,7 +72,8 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
         raise InputError(f"{choices.cache} is not a folder. Give --cache the cache of the run.")
     settings = _declared(model.settings, own.classes, choices)
     specs = _sites_in(folder, own.classes)
-    rules = [_rule(own, spec, choices.series) for spec in specs]
+    given = (spec.series if choices.series is None else choices.series for spec in specs)
+    rules = [SeriesRule.of(own, [] if series is None else [series]) for series in given]
     found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
     taught = _taught_cases(own, settings, found, cache_path(choices.cache))
     sites, left_out = [], Counter[str]()
@@ -160,17 +161,10 @@ def _children(path: Path) -> dict[str, Path]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
-def _rule(model: ModelManifest, spec: SiteSpec, series: str | None) -> SeriesRule:
-    given = spec.series if series is None else series
-    return SeriesRule.of(model, [] if given is None else [given])
-
-
 def _admitted(model: TrainedModel, spec: SiteSpec, rule: SeriesRule, settings: Settings) -> Kept:
-    every_frame = model.every_frame and not model.task.has_masks
+    spec = _under_rule(spec, rule, settings)
     try:
-        site = admit_for_testing(
-            _under_rule(spec, rule, settings), settings, every_frame=every_frame
-        )
+        site = admit_for_testing(spec, settings, every_frame=model.scores_every_frame)
     except DataError as error:
         raise DataError(error.problems, SKIP_ADVICE * (gate.SKIP_ADVICE in str(error))) from None
     if site.manifest.is_volume != model.manifest.is_volume:
@@ -218,16 +212,17 @@ def _taught_cases(
     by_content = {own.content: name for name, own in lost.items()}
     # The run may have left out copies, so a site of the same name is tried too.
     names = [by_content.get(site.manifest.content(), site.spec.name) for site in sites]
-    suspects = {name: site for name, site in zip(names, sites, strict=True) if name in lost}
-    examined = [
-        examine(site.spec.model_copy(update={"name": name}), settings)
-        for name, site in suspects.items()
-    ]
+    suspects = {
+        name: site._replace(spec=site.spec.model_copy(update={"name": name}))
+        for name, site in zip(names, sites, strict=True)
+        if name in lost
+    }
+    examined = [examine(site.spec, settings) for site in suspects.values()]
     drawn = admit(examined, settings, None).manifests if examined else {}
     for name, site in suspects.items():
         again = drawn.get(name, site.manifest)
         if again.fingerprint() == lost[name].data:
-            known.append(Kept(site.spec.model_copy(update={"name": name}), again, site.pictures))
+            known.append(site._replace(manifest=again))
         elif lost[name].content in (site.manifest.content(), again.content()):
             raise InputError(
                 f"{site.spec.path} holds the cases that the model learnt from as '{name}', and "

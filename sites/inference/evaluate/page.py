@@ -46,10 +46,8 @@ def write_page(file: Path, result: Scores) -> Path | None:
 
 
 def _page(result: Scores) -> str:
-    loader, day = (
-        PackageLoader("sites.inference", "evaluate"),
-        datetime.now(UTC).astimezone().date(),
-    )
+    loader = PackageLoader("sites.inference", "evaluate")
+    day = datetime.now(UTC).astimezone().date()
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return pages.get_template("page.html").render(result=result, verdict=verdict, day=day)
 

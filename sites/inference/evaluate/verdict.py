@@ -80,7 +80,7 @@ def cautions(result: Scores) -> Iterator[str]:
     if series := result["series"]:
         yield f"Series that were read: {first_few(f'{k} ({n})' for k, n in series.items())}."
     if loops := result["loops"]:
-        yield f"Cine loops ({loops}) were judged by {_frames(result)}."
+        yield f"Cine loops ({loops}) were judged by {_frames(result['frame'])}."
     if here["units"] < FEWEST_PATIENTS:
         yield f"There are no intervals: they need {FEWEST_PATIENTS} {here['unit']}."
     if unnamed := result["without_patient_id"]:
@@ -147,20 +147,15 @@ def _unshared(result: Scores) -> Iterator[str]:
             f"it {effect}. If they are other names for {first_few(classes, 12)}, {fix} in a "
             "federation.toml beside the site's folder."
         )
-    if task.has_masks and (
-        rest := [n for n in classes if n not in result["pooled"][task.rows.key]]
-    ):
+    rest = [name for name in classes if name not in result["pooled"][task.rows.key]]
+    if task.has_masks and rest:
         yield f"The model also outlines {first_few(rest, 12)}. No mask here has that to score."
 
 
-def _frames(result: Scores) -> str:
-    if result["frame"] == "all":
+def _frames(frame: str) -> str:
+    if frame == "all":
         return "all their frames, as in predict. The run's own scores rest on one frame each"
-    what = (
-        "the mean of their frames"
-        if result["frame"] == "mean"
-        else f"their {result['frame']} frame"
-    )
+    what = "the mean of their frames" if frame == "mean" else f"their {frame} frame"
     return f"{what} alone, as at the model's own sites"
 
 

@@ -16,6 +16,7 @@ from fedsim.io.files import write_atomically
 from sites.catalogue.case import Case
 from sites.imaging import Scan
 from sites.imaging.guard import load
+from sites.imaging.volumes import in_file_order
 from sites.inference.inputs import ATTENTION_SUFFIX
 from sites.inference.predict.pictures import png, structure_colour
 
@@ -81,9 +82,7 @@ def _nifti(scan: Scan, mask: NDArray[np.uint8]) -> bytes:
     """On the image's own grid: the same voxel order and place in space."""
     load("nibabel")
     from nibabel.nifti1 import Nifti1Image
-    from nibabel.orientations import apply_orientation, axcodes2ornt, io_orientation, ornt_transform
 
-    back = ornt_transform(axcodes2ornt("RAS"), io_orientation(scan.affine))
-    image = Nifti1Image(apply_orientation(mask, back), scan.affine)
+    image = Nifti1Image(in_file_order(scan, mask), scan.affine)
     image.header.set_xyzt_units("mm")
     return gzip.compress(image.to_bytes(), mtime=0)

@@ -28,6 +28,7 @@ from sites.inference.trained import TrainedModel, problem_with
 Row = dict[str, Any]
 
 _ANSWERED = ("label", "probabilities", "site_weights", "unfamiliar", "frames", "frame_labels")
+_OPTIONAL = ("positive", "structures")
 
 
 def predicted_rows(
@@ -46,10 +47,7 @@ def predicted_rows(
     def predict(case: Case, scan: Scan) -> Row:
         answer = model.answer(scan, attention=bool(attention_folder))
         row = _answered(model, scan, answer)
-        if answer.positive is not None:
-            row["positive"] = answer.positive
-        if answer.structures is not None:
-            row["structures"] = answer.structures
+        row |= {key: value for key in _OPTIONAL if (value := getattr(answer, key)) is not None}
         if mask_folder and answer.mask is not None:
             row["mask"] = str(mask_folder.write_mask(case, scan, answer.mask))
         if attention_folder and answer.attention is not None:

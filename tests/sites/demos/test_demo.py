@@ -63,5 +63,5 @@ def test_a_centres_volumes_are_stored_in_its_own_orientation(tmp_path, monkeypat
     cases = list_cases(site)
     assert Counter(case.label for case in cases) == {"no risk": 5, "low risk": 10, "high risk": 9}
     path = site.path / cases[0].file
-    assert nibabel.aff2axcodes(nibabel.load(path).affine) == tuple(centre.protocol.axes)
-    assert read_scan(path).spacing == pytest.approx(centre.protocol.spacing)
+    assert nibabel.aff2axcodes(nibabel.load(path).affine) == tuple(centre.axes)
+    assert read_scan(path).spacing == pytest.approx(centre.spacing)

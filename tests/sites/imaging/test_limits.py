@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from fedsim.errors import InputError
-from sites.cases.pool import decode_each, inspect_each
 from sites.imaging import limits as memory
 from sites.imaging import read_scan
 from sites.imaging.guard import reading
+from sites.imaging.limits import decode_each
 from tests.helpers import start_python
 
 MB = 10**6
@@ -66,7 +66,7 @@ def test_small_pictures_are_decoded_side_by_side(tmp_path):
 def test_a_picture_that_cannot_fit_stops_the_work_and_is_no_bad_file(large, limit_to):
     limit_to(200 * MB)
     with pytest.raises(MemoryError, match=r"large\.jpg.*0\.14 GB, and 0\.10 GB is free") as stop:
-        list(inspect_each([large], read_scan))
+        list(decode_each([large], read_scan))
     assert not isinstance(stop.value, InputError)
 
 
@@ -80,7 +80,7 @@ def test_work_that_runs_out_of_memory_is_done_again_alone(tmp_path, failure):
                 raise failure
         return number
 
-    assert [result for _, result in inspect_each(range(5), work)] == [0, 1, 2, 3, 4]
+    assert list(decode_each(range(5), work)) == [0, 1, 2, 3, 4]
 
 
 def test_reading_a_picture_makes_no_second_copy(large):
