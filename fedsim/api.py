@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from server.planning.options import Options
 from server.progress import Listener
 from server.reporting.reports import build_report
-from server.runs import launch
+from server.runs.launch import Launcher
 from server.store import Workspace
 from server.terminal.progress import ProgressDisplay
 
@@ -55,14 +55,10 @@ def simulate(
         settings=settings or {},
         cache=_path(cache),
     )
-    store = Workspace(_path(workspace))
+    store, stopped = Workspace(_path(workspace)), resume if isinstance(resume, str) else None
     with ProgressDisplay() if progress else nullcontext(Listener()) as listener:
-        if resume:
-            run_id = launch.resume(
-                store, None if resume is True else resume, options, device, listener
-            )
-        else:
-            run_id = launch.start(store, options, device, listener)
+        launcher = Launcher(store, device, listener)
+        run_id = launcher.resume(stopped, options) if resume else launcher.start(options)
     return build_report(store, run_id)
 
 

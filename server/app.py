@@ -17,7 +17,7 @@ from server.deploy.attempt import Attempt
 from server.deploy.runtime import OnGrid
 from server.planning.options import Options
 from server.reporting.reports import build_report
-from server.runs import launch
+from server.runs.launch import Launcher
 from server.store import Workspace
 from server.terminal.progress import ProgressDisplay
 from server.terminal.tables import print_report
@@ -52,10 +52,8 @@ def _run_alone(grid: Grid, context: Context, workspace: Workspace, run_id: str) 
     )
     runtime = partial(OnGrid.open, lambda *run: server_app(*run)(grid, context))
     with ProgressDisplay() as listener:
-        if run_id:
-            launch.resume(workspace, run_id, options, "auto", listener, runtime)
-        else:
-            run_id = launch.start(workspace, options, "auto", listener, runtime)
+        launcher = Launcher(workspace, "auto", listener, runtime)
+        run_id = launcher.resume(run_id, options) if run_id else launcher.start(options)
     print_report(build_report(workspace, run_id), workspace)
 
 

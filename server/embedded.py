@@ -31,14 +31,8 @@ from sites.demos.catalogue import demo_folder
 if TYPE_CHECKING:
     from sites.gate import Admission, Examination, Kept
 
-_READING = {*Settings.model_fields} - {
-    "method",
-    "seed",
-    "schedule",
-    "rotation",
-    "backbone",
-    "train",
-}
+_AFTER_READING = {"method", "seed", "schedule", "rotation", "backbone", "train"}
+_READING = {*Settings.model_fields} - _AFTER_READING
 """The settings that may bear on what examining a site finds, apart from those of `_DEALING`."""
 _DEALING = {"split": {"seed", "fold"}}
 _ONE_AT_A_TIME = threading.Lock()
@@ -125,17 +119,20 @@ class Embedded:
                 "site. 'fedsim check' finds the copies."
             )
 
-    def files_outside(self, settings: Settings) -> dict[str, Path]:
-        """For each site that has any: one of its files that does not lie in its own folder."""
+    def check_contained(self, settings: Settings) -> None:
+        """Refuse a site with a file that does not lie in its own folder."""
         from sites.catalogue.survey import survey
 
-        found = {}
         for site in self.sites:
-            for case in survey(site, settings.task).cases:
-                for name in filter(None, (*(case.parts or [case.file]), case.mask)):
-                    if not (path := (site.path / name).resolve()).is_relative_to(site.path):
-                        found[site.name] = path
-        return found
+            cases = survey(site, settings.task).cases
+            names = (name for c in cases for name in (*(c.parts or [c.file]), c.mask) if name)
+            paths = ((site.path / name).resolve() for name in names)
+            if outside := [path for path in paths if not path.is_relative_to(site.path)]:
+                raise InputError(
+                    f"Site '{site.name}' has files outside its folder, such as {outside[-1]}, and "
+                    "its container would see only that folder. Copy them into it, and name the "
+                    "copies in its table."
+                )
 
     def run(
         self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
@@ -253,6 +250,14 @@ class Embedded:
                 error.add_note(str(cause))
             raise error
         return admission
+
+
+def check_deployable(settings: Settings) -> None:
+    if method_type(settings.method, settings.task).pools:
+        raise InputError(
+            f"The method '{settings.method}' brings all images together, which only a simulation "
+            "may do. Use 'fedsim run' without --superlink, or choose another method."
+        )
 
 
 def forget_run(run_id: str, cache: Path | None) -> None:

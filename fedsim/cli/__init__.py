@@ -1,8 +1,8 @@
 """The `fedsim` command.
 
 A command is a plain function, named in a table here. Its parameters are its options, and its
-docstring is its help. It imports what it needs only when it is called, has a room of `server`,
-`sites` or `dashboard` do the work, and prints.
+docstring is its help. It has a room of `server`, `sites` or `dashboard` do the work, and prints. It
+imports that room only when it is called.
 """
 
 from typing import Annotated

@@ -5,11 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fedsim.cli.options import (
-    FederationArgument,
-    set_option,
-    settings_in,
-)
+from fedsim.cli.options import FederationArgument, set_option, settings_in
+from fedsim.hosting.console import print_csv, print_json, status_line
 
 
 def check(
@@ -25,7 +22,6 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what each site holds, and every problem, before any training."""
-    from fedsim.hosting.console import print_json, status_line
     from fedsim.settings.files import anchor_backbone
     from sites.check.federation import check_federation
     from sites.check.printing import print_findings
@@ -58,7 +54,6 @@ def split(
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of CSV.")] = False,
 ) -> None:
     """List which cases train, validate and test. It names patients: keep it at the hospital."""
-    from fedsim.hosting.console import print_csv, print_json
     from sites.check.splits import COLUMNS, split_rows
 
     given = settings_in(assignments)

@@ -7,6 +7,14 @@ from typer import Argument, Option
 
 from fedsim.cli.options import FederationArgument, JsonOption, gather, set_option
 from fedsim.errors import InputError
+from fedsim.hosting.console import (
+    fedsim_command,
+    new_table,
+    plain_console,
+    print_json,
+    print_whole,
+    quote,
+)
 
 _Folder = Annotated[Path, Argument(metavar="DIR", help="The deployment's folder.")]
 _Site = Annotated[str, Argument(metavar="SITE", help="The site's name.")]
@@ -27,7 +35,6 @@ def compose(
 ) -> None:
     """Write a Docker Compose project, with one container for each site."""
     from server.deploy.setup.compose import write_project
-    from server.reporting.wording import quote
 
     plan = write_project(gather(assignments, data=_outside(data, to)), to)
     print(f"Wrote {to} for {len(plan.specs)} sites. Start it with:")
@@ -56,14 +63,12 @@ def init(
     """Write the server's certificates, and a kit for each hospital."""
     from server.deploy.setup.enrolment import initialise
     from server.deploy.setup.plan import Plan
-    from server.reporting.wording import fedsim_command
 
     if bool(sites) == bool(data):
         raise InputError("Name the hospitals either with --site, once for each, or with --data.")
     options = gather(assignments, data=data and _outside(data, folder))
     if data:
         plan = Plan.of_federation(options)
-        plan.check_data(options)
     else:
         plan = Plan.of_names(folder.resolve().name, sites or [], options.values)
     kits = initialise(folder, plan, address, control_port, with_keys=not own_keys)
@@ -123,7 +128,6 @@ def serve(
 
 def status(folder: _Folder, as_json: JsonOption = False) -> None:
     """Show each site's key, and whether it is connected."""
-    from fedsim.hosting.console import new_table, plain_console, print_json, print_whole
     from server.deploy.link.control import Control, ControlError
     from server.deploy.setup.deployment import Deployment
 
@@ -134,19 +138,15 @@ def status(folder: _Folder, as_json: JsonOption = False) -> None:
     except ControlError as error:
         error.add_note("Start it with 'fedsim deploy serve', on this machine.")
         raise
-    sites = {s: {"connected": s in online, "key": record.fingerprint(s)} for s in record.sites}
+    keys = {site: record.fingerprint(site) for site in record.sites}
     if as_json:
-        print_json({"sites": sites})
-        return
-    table = new_table(["site", "connected", "key"], [])
-    for site, each in sites.items():
-        table.add_row(site, "yes" if site in online else "no", str(each["key"] or "none yet"))
-    print_whole(plain_console(), table)
+        print_json({"sites": {s: {"connected": s in online, "key": k} for s, k in keys.items()}})
+    else:
+        rows = ([s, "yes" if s in online else "no", key or "none yet"] for s, key in keys.items())
+        print_whole(plain_console(), new_table(["site", "connected", "key"], [], rows))
 
 
 def _how_to_enrol(folder: Path, site: str) -> str:
-    from server.reporting.wording import fedsim_command
-
     return (
         "Send each kit to its hospital, which makes its key and returns the public half:\n"
         "  fedsim site key KIT > site.pub\n"

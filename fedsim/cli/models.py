@@ -1,5 +1,6 @@
 """The commands that hand a model on, and use it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,11 +8,13 @@ from typer import Argument, Option
 
 from fedsim.cli.options import DeviceOption, RunArgument, WorkspaceOption
 from fedsim.errors import InputError
+from fedsim.hosting.console import fedsim_command, note, print_csv, print_json, show, tracked
 
 if TYPE_CHECKING:
     from sites.inference.inputs import Input
     from sites.inference.trained import TrainedModel
 
+_Rows = list[dict[str, Any]]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that 'fedsim export' wrote.")]
 _Backbone = Annotated[
     Path | None,
@@ -42,7 +45,6 @@ def export(
     """Write a run's model as a folder that can be handed on."""
     from fedsim.io.export import CARD
     from server.reporting.export import write_export
-    from server.reporting.wording import fedsim_command
     from server.store import Workspace
 
     run_id = write_export(Workspace(workspace), run_id, to)
@@ -69,11 +71,10 @@ def predict(
     as_csv: _Csv = False,
 ) -> None:
     """Classify or segment images with an exported model."""
-    from fedsim.hosting.console import note, tracked
     from sites.inference.predict.rows import predicted_rows
     from sites.inference.trained import TrainedModel
 
-    style = _style(as_json, as_csv)
+    printer = _printer(as_json, as_csv)
     model = TrainedModel.open(folder, backbone, device, ct_window)
     inputs = _find(model, files, series)
     rows = list(tracked(predicted_rows(model, inputs, masks, attention), len(inputs)))
@@ -82,7 +83,7 @@ def predict(
     for kind, written in (("Masks", masks), ("Attention maps", attention)):
         if written and not all(row["error"] for row in rows):
             note(f"{kind} are in {written}.")
-    _finish(rows, style)
+    _finish(rows, printer)
 
 
 def zero_shot(
@@ -103,15 +104,14 @@ def zero_shot(
     as_csv: _Csv = False,
 ) -> None:
     """Classify images by text prompts, through CLIP."""
-    from fedsim.hosting.console import tracked
     from sites.inference.predict.rows import zero_shot_rows
     from sites.inference.trained import TrainedModel
 
-    style = _style(as_json, as_csv)
+    printer = _printer(as_json, as_csv)
     model = TrainedModel.open(folder, backbone, device, ct_window)
     inputs = _find(model, files, series)
     rows = zero_shot_rows(model, inputs, prompts, clip)
-    _finish(list(tracked(rows, len(inputs))), style)
+    _finish(list(tracked(rows, len(inputs))), printer)
 
 
 def evaluate(
@@ -143,7 +143,6 @@ def evaluate(
     as_json: _Json = False,
 ) -> None:
     """Score an exported model on your own labelled data. Nothing is sent."""
-    from fedsim.hosting.console import note, show, tracked
     from sites.inference.evaluate import evaluation
     from sites.inference.evaluate.own_data import Choices
     from sites.inference.evaluate.page import check_place, write_page
@@ -159,14 +158,17 @@ def evaluate(
     note(f"The page is in {to}." + (f" The one that was there is kept as {kept}." if kept else ""))
 
 
-def _style(as_json: bool, as_csv: bool) -> str:
+def _printer(as_json: bool, as_csv: bool) -> Callable[[_Rows], None]:
+    from sites.inference.predict.tables import flat_rows, print_rows
+
     if as_json and as_csv:
         raise InputError("Give --json or --csv, not both.")
-    return "json" if as_json else "csv" if as_csv else "table"
+    if as_csv:
+        return lambda rows: print_csv(*flat_rows(rows))
+    return print_json if as_json else print_rows
 
 
 def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) -> "list[Input]":
-    from fedsim.hosting.console import note
     from sites.inference.inputs import find_inputs
 
     inputs = find_inputs(files, model.manifest, series or ())
@@ -175,16 +177,8 @@ def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) ->
     return inputs.found
 
 
-def _finish(rows: list[dict[str, Any]], style: str) -> None:
-    from fedsim.hosting.console import print_csv, print_json
-    from sites.inference.predict.tables import flat_rows, print_rows
-
-    if style == "json":
-        print_json(rows)
-    elif style == "csv":
-        print_csv(*flat_rows(rows))
-    else:
-        print_rows(rows)
+def _finish(rows: _Rows, printer: Callable[[_Rows], None]) -> None:
+    printer(rows)
     if errors := [row["error"] for row in rows if row["error"]]:
         count = [f"No answer for {len(errors)} of {len(rows)} images."] if rows[1:] else []
         raise InputError("\n".join([*count, *dict.fromkeys(errors)]))

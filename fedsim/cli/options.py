@@ -1,6 +1,5 @@
 """Options that several commands share, and what they say together."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,31 +14,16 @@ def set_option(meaning: str) -> Any:
     return Option("--set", metavar="KEY=VALUE", help=f"{meaning} Repeatable.")
 
 
-_FEDERATION = "A federation: one sub-folder for each site."
+FEDERATION = "A federation: one sub-folder for each site."
 DEVICE = Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")
 
-FederationArgument = Annotated[Path, Argument(metavar="DIR", help=_FEDERATION)]
+FederationArgument = Annotated[Path, Argument(metavar="DIR", help=FEDERATION)]
 RunArgument = Annotated[str | None, Argument(metavar="[RUN]", help="Default: the latest.")]
 WorkspaceOption = Annotated[
     Path | None,
     Option(metavar="DIR", help="Where runs are kept. Default: FEDSIM_WORKSPACE, or ./fedsim-runs."),
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
-DataOption = Annotated[Path | None, Option(metavar="DIR", help=_FEDERATION)]
-DemoOption = Annotated[
-    str | None,
-    Option(metavar="NAME", help="Synthetic: lesions (default), lesion-masks, cyst-3d."),
-]
-TaskOption = Annotated[
-    str | None, Option(metavar="NAME", help="classification (default) or segmentation.")
-]
-PresetOption = Annotated[str | None, Option(metavar="NAME", help="default or paper.")]
-SetOption = Annotated[list[str] | None, set_option("A setting, such as train.epochs=2.")]
-ConfigOption = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
-CacheOption = Annotated[
-    Path | None,
-    Option(metavar="DIR", help="Where sites keep features. Default: FEDSIM_CACHE, or yours."),
-]
 DeviceOption = Annotated[str, DEVICE]
 
 
@@ -49,10 +33,8 @@ def settings_in(assignments: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_assignment, assignments or []))
 
 
-def gather(
-    assignments: list[str] | None = None, flags: Mapping[str, Any] | None = None, **given: Any
-) -> "Options":
-    """`flags` stand for settings. `given` are those other options that the command has."""
+def gather(assignments: list[str] | None = None, **given: Any) -> "Options":
+    """`given` are the command's other options, as `Options.gather` takes them."""
     from server.planning.options import Options
 
-    return Options.gather(settings=settings_in(assignments), flags=flags or {}, **given)
+    return Options.gather(settings_in(assignments), **given)

@@ -7,6 +7,7 @@ from typer import Argument, Context, Option
 
 from fedsim.cli.options import JsonOption, RunArgument, WorkspaceOption
 from fedsim.errors import InputError, first_few
+from fedsim.hosting.console import confirmed, show
 
 
 def report(
@@ -19,7 +20,6 @@ def report(
     ] = None,
 ) -> None:
     """Show the results of a run."""
-    from fedsim.hosting.console import show
     from server.reporting.reports import build_report
     from server.store import Workspace
     from server.terminal.tables import print_report
@@ -59,7 +59,6 @@ def runs(context: Context, workspace: WorkspaceOption = None, as_json: JsonOptio
     context.obj = workspace
     if context.invoked_subcommand:
         return
-    from fedsim.hosting.console import show
     from server.reporting.reports import list_runs
     from server.store import Workspace
     from server.terminal.tables import print_runs
@@ -75,7 +74,6 @@ def delete(
     workspace: WorkspaceOption = None,
 ) -> None:
     """Remove a run for good: its model, its scores and all that the sites sent."""
-    from fedsim.hosting.console import confirmed
     from server.runs import launch
     from server.store import Workspace
 

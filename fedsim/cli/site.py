@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedsim.cli.options import DEVICE
+from fedsim.hosting.console import note, print_json
 
 _Kit = Annotated[
     Path, Argument(metavar="KIT", help="The folder that the server's operator sent you.")
@@ -57,7 +58,6 @@ def ledger(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every value.")] = False,
 ) -> None:
     """Show everything that this site has sent."""
-    from fedsim.hosting.console import print_json
     from sites.client.kit import kit_folder
     from sites.node.sent import print_ledger, read_ledger
 
@@ -74,7 +74,6 @@ def key(
 ) -> None:
     """Print the public half of this site's key, making a key if it has none."""
     from fedsim.hosting import keys
-    from fedsim.hosting.console import note
     from sites.client.kit import KEY_NAME, kit_folder
 
     kit = kit_folder(kit)

@@ -1,28 +1,41 @@
 """The commands that train: one run, many to compare, or a finished one taken further."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from fedsim.cli.options import (
-    CacheOption,
-    ConfigOption,
-    DataOption,
-    DemoOption,
+    FEDERATION,
     DeviceOption,
     JsonOption,
-    PresetOption,
     RunArgument,
-    SetOption,
-    TaskOption,
     WorkspaceOption,
     gather,
     set_option,
 )
 from fedsim.errors import InputError, RunError
+from fedsim.hosting.console import note, show
 
+if TYPE_CHECKING:
+    from server.runs.launch import Launcher
+
+_Data = Annotated[Path | None, Option(metavar="DIR", help=FEDERATION)]
+_Demo = Annotated[
+    str | None, Option(metavar="NAME", help="Synthetic: lesions (default), lesion-masks, cyst-3d.")
+]
+_Task = Annotated[
+    str | None, Option(metavar="NAME", help="classification (default) or segmentation.")
+]
+_Preset = Annotated[str | None, Option(metavar="NAME", help="default or paper.")]
+_Set = Annotated[list[str] | None, set_option("A setting, such as train.epochs=2.")]
+_Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
+_Cache = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Where sites keep features. Default: FEDSIM_CACHE, or yours."),
+]
 _MovedData = Annotated[Path | None, Option(metavar="DIR", help="The federation, if it has moved.")]
 _MovedCache = Annotated[
     Path | None, Option(metavar="DIR", help="The sites' cache, if it has moved.")
@@ -36,8 +49,8 @@ def run(
     run_id: Annotated[
         str | None, Argument(metavar="[RUN]", help="With --resume: which run. Default: the latest.")
     ] = None,
-    data: DataOption = None,
-    demo: DemoOption = None,
+    data: _Data = None,
+    demo: _Demo = None,
     schedule: Annotated[
         str | None,
         Option(metavar="NAME", help="chronological (default), listed, reverse, shuffled, joint."),
@@ -49,14 +62,14 @@ def run(
             help="routed (default), dk-ddil, dcrm-vit, a baseline, or FILE.py:CLASS.",
         ),
     ] = None,
-    task: TaskOption = None,
-    preset: PresetOption = None,
+    task: _Task = None,
+    preset: _Preset = None,
     seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
-    assignments: SetOption = None,
-    config: ConfigOption = None,
+    assignments: _Set = None,
+    config: _Config = None,
     device: DeviceOption = "auto",
     workspace: WorkspaceOption = None,
-    cache: CacheOption = None,
+    cache: _Cache = None,
     superlink: Annotated[
         str | None,
         Option(metavar="ADDR", help="Run on a SuperLink: a deployment's folder, or HOST:PORT."),
@@ -65,33 +78,22 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Let the sites teach one model in turn."""
-    from server.runs import launch
-    from server.store import Workspace
-    from server.terminal.progress import show_run
-
     if run_id is not None and not resume:
         raise InputError(
             f"Unexpected argument '{run_id}'. Give a folder with --data, or a run with --resume."
         )
     flags = {"schedule": schedule, "method": method, "task": task, "seed": seed}
-    options = gather(
-        assignments,
-        flags,
-        data=data,
-        demo=demo,
-        preset=preset,
-        config=config,
-        cache=cache,
-        superlink=superlink,
-    )
-    store = Workspace(workspace)
-    begin = partial(launch.resume, store, run_id) if resume else partial(launch.start, store)
-    show_run(store, partial(begin, options, device), as_json=as_json)
+    places = {"data": data, "demo": demo, "cache": cache, "superlink": superlink}
+    options = gather(assignments, flags=flags, preset=preset, config=config, **places)
+    if resume:
+        _launch(lambda launcher: launcher.resume(run_id, options), workspace, device, as_json)
+    else:
+        _launch(lambda launcher: launcher.start(options), workspace, device, as_json)
 
 
 def compare(
-    data: DataOption = None,
-    demo: DemoOption = None,
+    data: _Data = None,
+    demo: _Demo = None,
     study: Annotated[
         str | None,
         Option(metavar="NAME", help="baselines, components, fusion, contrast, orders or dcrm-vit."),
@@ -112,10 +114,10 @@ def compare(
         list[str] | None,
         Option("--vary", metavar="KEY=A,B", help="Try each value of a setting. Repeatable."),
     ] = None,
-    task: TaskOption = None,
-    preset: PresetOption = None,
-    assignments: SetOption = None,
-    config: ConfigOption = None,
+    task: _Task = None,
+    preset: _Preset = None,
+    assignments: _Set = None,
+    config: _Config = None,
     score: Annotated[
         str | None, Option(metavar="KEY", help="What to test. Default: balanced accuracy, or Dice.")
     ] = None,
@@ -130,30 +132,22 @@ def compare(
         Path | None, Option(metavar="DIR", help="Write CSV, Markdown, LaTeX and figures there.")
     ] = None,
     workspace: WorkspaceOption = None,
-    cache: CacheOption = None,
+    cache: _Cache = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run methods over seeds, orders and settings, and test their differences.
 
     Give the same command again to go on where it stopped.
     """
-    from fedsim.hosting.console import note, show
     from server.compare.comparison import Comparison, print_plan
     from server.compare.design import Request
     from server.compare.results.tables import print_comparison
     from server.store import Workspace
 
     request = Request(study, methods, orders, varied or [], seeds, folds, score, validation)
-    options = gather(
-        assignments,
-        {"task": task},
-        data=data,
-        demo=demo or (None if data else "lesions"),
-        preset=preset,
-        config=config,
-        cache=cache,
-    )
-    comparison = Comparison.plan(request, options, Workspace(workspace), devices, to)
+    places = {"data": data, "demo": demo or (None if data else "lesions"), "cache": cache}
+    options = gather(assignments, flags={"task": task}, preset=preset, config=config, **places)
+    comparison = Comparison(request, options, Workspace(workspace), devices, to)
     if dry_run:
         show([job.as_json() for job in comparison.jobs], print_plan, as_json=as_json)
         return
@@ -174,27 +168,25 @@ def repeat(
         str | None,
         Argument(metavar="[RUN|FILE]", help="A run (default: the latest), or its JSON report."),
     ] = None,
-    data: DataOption = None,
-    demo: DemoOption = None,
+    data: _Data = None,
+    demo: _Demo = None,
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=PATH", help="Where a file has moved, as backbone.name=DIR."),
     ] = None,
     device: DeviceOption = "auto",
     workspace: WorkspaceOption = None,
-    cache: CacheOption = None,
+    cache: _Cache = None,
     as_json: JsonOption = False,
 ) -> None:
     """Do a run again from its record, and say whether the results are the same."""
-    from fedsim.hosting.console import note
     from server.runs import repeat as repeating
     from server.store import Workspace
-    from server.terminal.progress import show_run
 
-    store, now = Workspace(workspace), gather(assignments, data=data, demo=demo, cache=cache)
-    record, options = repeating.read_record(store, source, now)
-    carry_out = partial(repeating.repeat, store, record, options, device)
-    note(repeating.verdict(record, show_run(store, carry_out, as_json=as_json)))
+    now = gather(assignments, data=data, demo=demo, cache=cache)
+    record, options = repeating.read_record(Workspace(workspace), source, now)
+    report = _launch(partial(repeating.repeat, record, options), workspace, device, as_json)
+    note(repeating.verdict(record, report))
 
 
 def join(
@@ -212,12 +204,9 @@ def join(
 ) -> None:
     """Add a site to a finished run, as a new run. Only the newcomer trains."""
     from server.runs import membership
-    from server.store import Workspace
-    from server.terminal.progress import show_run
 
-    store = Workspace(workspace)
     places = gather(assignments, data=data, cache=cache, superlink=superlink)
-    show_run(store, partial(membership.join, store, run_id, site, places, device), as_json=as_json)
+    _launch(partial(membership.join, run_id, site, places), workspace, device, as_json)
 
 
 def withdraw(
@@ -234,15 +223,13 @@ def withdraw(
     as_json: JsonOption = False,
 ) -> None:
     """Take a site out of a finished run, as a new run."""
-    from fedsim.hosting.console import note
     from server.reporting.wording import command_line
     from server.runs import membership
     from server.store import Workspace
-    from server.terminal.progress import show_run
 
     store, places = Workspace(workspace), gather(data=data, cache=cache, superlink=superlink)
-    leave = partial(membership.withdraw, store, run_id, site, places, device, retrain=retrain)
-    report = show_run(store, leave, as_json=as_json)
+    leave = partial(membership.withdraw, run_id, site, places, retrain=retrain)
+    report = _launch(leave, workspace, device, as_json)
     if heirs := report["change"]["traces"].get(site):
         again = command_line(store, "withdraw", site, report["run"])
         note(f"\nTo train {', '.join(heirs)} again without what came from {site}: {again}")
@@ -250,3 +237,14 @@ def withdraw(
         note(f"\nThese other runs still hold what {site} sent or taught. To remove them:")
         for holder in holders:
             note(f"  {command_line(store, 'runs', 'delete', holder)}")
+
+
+def _launch(
+    carry_out: Callable[["Launcher"], str], workspace: Path | None, device: str, as_json: bool
+) -> dict[str, Any]:
+    from server.runs.launch import Launcher
+    from server.store import Workspace
+    from server.terminal.progress import show_run
+
+    store = Workspace(workspace)
+    return show_run(store, lambda bar: carry_out(Launcher(store, device, bar)), as_json=as_json)

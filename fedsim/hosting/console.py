@@ -1,9 +1,15 @@
 """Results go to stdout, and all else to stderr. Users' text stays text, and tables stay whole."""
 
 import json
+import os
+import shlex
+import shutil
+import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from rich import box
@@ -63,13 +69,13 @@ def tracked(items: Iterable[_Item], total: int) -> Iterable[_Item]:
     return items
 
 
-def new_table(words: list[str], numbers: list[str]) -> Table:
+def new_table(words: list[str], numbers: list[str], rows: Iterable[Iterable[str]] = ()) -> Table:
     """Columns of words, then columns of numbers."""
-    table = Table(box=box.HORIZONTALS, show_edge=False, padding=0)
-    for title in words:
-        table.add_column(title)
+    table = Table(*words, box=box.HORIZONTALS, show_edge=False, padding=0)
     for title in numbers:
         table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*row)
     return table
 
 
@@ -77,3 +83,21 @@ def print_whole(console: Console, table: Table) -> None:
     """At its natural width: Rich would fit it to the terminal by cutting digits off."""
     table.width = console.measure(table, options=console.options.update_width(100_000)).maximum
     console.print(table)
+
+
+def fedsim_command(*words: str) -> str:
+    return quote(_program(), *words)
+
+
+def quote(*arguments: str) -> str:
+    """A command, for this system's shell."""
+    return subprocess.list2cmdline(arguments) if os.name == "nt" else shlex.join(arguments)
+
+
+def _program() -> str:
+    """`fedsim`, or the way to it where its environment is not active, as under `make run`."""
+    script = shutil.which("fedsim", path=sysconfig.get_path("scripts"))
+    if script is None or shutil.which("fedsim") == script:
+        return "fedsim"
+    path = Path(script)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -104,15 +104,11 @@ def _stop_when_released(tether: int, grace: float) -> None:
     os._exit(1)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_ROUTINE)
-
-
 if __name__ == "__main__":
     watched = _take_tether(), float(sys.argv[1])
     threading.Thread(target=_stop_when_released, args=watched, daemon=True).start()
     del sys.argv[:2]
     if os.environ["FLWR_LOG_LEVEL"] == "WARNING":
         logging.disable(logging.INFO)  # Flower's web server does not heed that variable.
-        logging.getLogger("flwr").addFilter(_is_news)
+        logging.getLogger("flwr").addFilter(lambda line: not line.getMessage().startswith(_ROUTINE))
     pkgutil.resolve_name(sys.argv[0])()

@@ -31,10 +31,8 @@ class Job:
 
     @property
     def title(self) -> str:
-        split = self.settings.split
-        return f"{self.row}, seed {self.settings.seed}" + (
-            f", fold {split.fold}" if split.folds else ""
-        )
+        fold = f", fold {self.settings.split.fold}" if self.settings.split.folds else ""
+        return f"{self.row}, seed {self.settings.seed}{fold}"
 
     def as_json(self) -> dict[str, Any]:
         state = "finished" if self.finished else "stopped" if self.run else "new"

@@ -12,20 +12,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
 
 from fedsim.errors import InputError, RunError
 from server.compare.jobs import Job
 from server.embedded import Embedded
 from server.planning.options import Options
 from server.progress import Listener
-from server.runs import launch
+from server.runs.launch import Launcher
 from server.store import Workspace
 
-
-class Outcome(NamedTuple):
-    run: str | None
-    error: str | None = None
+Outcome = tuple[str | None, str | None]
+"""The run's id if it has finished, or else its error."""
 
 
 def carry_out(
@@ -73,17 +70,16 @@ def carry_out(
 
 
 def _do(job: Job, folder: Path, device: str, listener: Listener) -> Outcome:
-    workspace = Workspace(folder)
+    launcher = Launcher(Workspace(folder), device, listener, _without_settings)
     try:
-        if job.run:
-            return Outcome(launch.resume(workspace, job.run, job.options, device, listener))
-        return Outcome(launch.start(workspace, job.options, device, listener, _without_settings))
+        run = launcher.resume(job.run, job.options) if job.run else launcher.start(job.options)
+        return run, None
     except RunError as error:
-        return Outcome(None, "\n".join([str(error), *getattr(error, "__notes__", ())]))
+        return None, "\n".join([str(error), *getattr(error, "__notes__", ())])
     except (InputError, OSError):
         raise
     except Exception:  # The server's part of a method, perhaps the user's own.
-        return Outcome(None, traceback.format_exc())
+        return None, traceback.format_exc()
 
 
 def _without_settings(options: Options) -> Embedded:

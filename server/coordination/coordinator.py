@@ -3,7 +3,8 @@
 Every step reads what it needs from the journal, so a resumed run takes the very same path.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from flwr.app import Context
@@ -11,10 +12,9 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedsim import protocol
 from fedsim.admission import check_federation
-from fedsim.errors import first_few
+from fedsim.errors import InputError, first_few
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
-from server.coordination import checks
 from server.coordination.stages import Stages
 from server.errors import AbsentError, failure_error
 from server.planning.options import Options
@@ -23,6 +23,17 @@ from server.planning.schedules import Roster, schedule_turns
 from server.progress import Listener
 from server.store import Journal, Workspace, tables
 from server.transport.messenger import Messenger
+
+Descriptions = Mapping[str, protocol.Description]
+
+_SOFTWARE = {
+    "version": "version of fedsim",
+    "weights": "set of backbone weights",
+    "preprocessing": "preprocessing",
+    "shape": "backbone",
+    "clip": "CLIP model",
+    "method": "method file",
+}
 
 
 def server_app(
@@ -85,15 +96,15 @@ class _Coordinator:
             given = () if run.sites else Options.model_validate(run.options).given
             ordered = roster.ordered or bool(run.sites)
             check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)
-        checks.check_software(sites)
-        checks.check_unchanged(plan.sites, sites)
+        _check_software(sites)
+        _check_unchanged(plan.sites, sites)
         self._record_trimmed(run, trimmed)
         if new:
-            checks.check_software(everyone)
+            _check_software(everyone)
             turns = schedule_turns(run, settings, roster, new)
             self.journal.commit(rows_of(turns, new, known=len(run.sites)))
 
-    def _record_trimmed(self, run: tables.Run, sites: checks.Descriptions) -> None:
+    def _record_trimmed(self, run: tables.Run, sites: Descriptions) -> None:
         """A run that comes from another begins without the cases that a site has since removed."""
         for row in (row for row in run.sites if row.name in sites):
             if run.metrics or not run.parent:
@@ -133,3 +144,31 @@ class _Coordinator:
             for site in error.sites
         )
         self.listener.note(f"The run goes on without {first_few(error.sites)}, which stayed away.")
+
+
+def _check_software(sites: Descriptions) -> None:
+    """Refuse sites whose tensors would not mean the same."""
+    for field, words in _SOFTWARE.items():
+        values = {name: getattr(site.software, field) for name, site in sites.items()}
+        usual = Counter(values.values()).most_common(1)[0][0]
+        if odd := [name for name, value in values.items() if value != usual]:
+            raise InputError(
+                f"There is another {words} at {first_few(odd)} than at the other sites. "
+                "Install the same everywhere."
+            )
+
+
+def _check_unchanged(before: Descriptions, now: Descriptions) -> None:
+    """Refuse to resume with other weights or preprocessing. Sites check their data themselves."""
+    for name in sorted(before.keys() & now.keys()):
+        old, new = before[name], now[name]
+        changes = [
+            _SOFTWARE[field]
+            for field in ("weights", "preprocessing", "shape", "clip", "method")
+            if getattr(old.software, field) != getattr(new.software, field)
+        ]
+        if changes or (old.data == new.data and old.taught != new.taught):
+            raise InputError(
+                f"Site '{name}' has another {[*changes, 'min_class_size'][0]} than this run began "
+                "with. Put the old one back, or start a new run."
+            )

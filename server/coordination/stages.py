@@ -18,11 +18,11 @@ from fedsim.statistics.moments import check_moments, from_reply, pool
 from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors, from_bytes, prefixed, to_bytes
 from server.coordination.facts import stage_facts
-from server.coordination.workload import Workload
+from server.coordination.workload import Step, workload
 from server.errors import StateLostError, refusal
 from server.planning.plan import Plan
 from server.progress import Listener
-from server.reporting.scores import headline, split_by_image
+from server.reporting.scores import split_by_image
 from server.store import Journal, tables
 from server.transport.averaging import average
 from server.transport.messenger import Messenger, Reply
@@ -57,19 +57,23 @@ class Stages:
         self._software = next(iter(plan.sites.values())).software
         self._method = build_method(settings, self._software.shape)
         self._task = TASKS[settings.task]
-        self._workload = Workload(plan, settings.train.epochs, self._method.rounds)
+        self._work = workload(plan, settings.train.epochs, self._method.rounds)
         self._contributions: list[Contribution] = []
         """One for each site that has taught, in the order in which they joined."""
 
     def run(self) -> None:
-        record, plan, workload = self._record, self._plan, self._workload
-        self._listener.planned(list(plan.sites.values()), workload.done(record), workload.total())
+        record, plan, work = self._record, self._plan, self._work
+        done: set[Step] = {(row.stage, row.number) for row in record.rounds}
+        done |= {(row.number, "calibrate") for row in record.stages}
+        done |= {(row.stage, "evaluate") for row in record.metrics}
+        behind = sum(work[step] for step in work if step in done)
+        self._listener.planned(list(plan.sites.values()), behind, sum(work.values()))
         for stage in plan.stages:
             self._train(stage, len({row.number for row in record.rounds if row.stage == stage}))
             self._take_in(stage)
-            if not any(row.number == stage for row in record.stages):
+            if (stage, "calibrate") not in done:
                 self._calibrate(stage)
-            if not any(row.stage == stage for row in record.metrics):
+            if (stage, "evaluate") not in done:
                 self._evaluate(stage)
 
     def _train(self, stage: int, finished: int) -> None:
@@ -86,7 +90,7 @@ class Stages:
             if self._plan.joint and self._plan.absent & self._plan.sites.keys():
                 raise  # The first round would need the sites that have been left out.
             self._journal.forget_rounds(stage)
-            self._listener.advanced(-sum(self._workload.round(stage, n) for n in rounds[:finished]))
+            self._listener.advanced(-sum(self._work[stage, n] for n in rounds[:finished]))
             for number in rounds:
                 self._round(stage, number)
 
@@ -135,7 +139,7 @@ class Stages:
             for name, reply in replies.items()
         ]
         self._journal.commit(rows, {stage_artefact(stage): to_bytes(merged)})
-        self._listener.advanced(self._workload.round(stage, number))
+        self._listener.advanced(self._work[stage, number])
 
     def _take_in(self, stage: int) -> None:
         """Add a trained stage to the contributions. A site's later turn overwrites its earlier."""
@@ -187,7 +191,7 @@ class Stages:
             },
         )
         self._journal.commit([row], {"model": to_bytes(model)})
-        self._listener.advanced(self._workload.calibration(stage))
+        self._listener.advanced(self._work[stage, "calibrate"])
 
     def _evaluate(self, stage: int) -> None:
         self._announce(stage, "testing")
@@ -209,10 +213,13 @@ class Stages:
             )
             for name, reply in replies.items()
         )
-        self._listener.advanced(self._workload.evaluation(stage))
+        self._listener.advanced(self._work[stage, "evaluate"])
         if plan.scores_all(stage):
             seen = plan.present(plan.joined(stage))
-            text = headline(self._task, [replies[name].header for name in seen])
+            scores = self._task.scorer([replies[name].header for name in seen]).values()
+            text = "done, no test case yet"
+            if scores[self._task.main] is not None:
+                text = self._task.words.so_far.format_map(scores)
             if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):
                 text += " (split by image)"
             self._listener.note(f"{plan.title(stage)}: {text}")

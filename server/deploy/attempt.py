@@ -4,24 +4,22 @@ The command that submitted it holds a lock, and the ServerApp stops once that is
 ServerApp holds another, and writes its progress and how it ended as lines of JSON.
 """
 
-import inspect
 import json
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Self, get_type_hints
+from typing import BinaryIO, Self
 
 from filelock import FileLock, Timeout
-from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from fedsim.errors import FedsimError, InputError, RunError
+from fedsim.protocol import Description
 from server.errors import DivergedError, SiteInputError
-from server.progress import Listener
+from server.progress import Listener, relay
 
-_EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
 _ERRORS = {kind.__name__: kind for kind in (DivergedError, SiteInputError, InputError, RunError)}
 
 
@@ -63,12 +61,12 @@ class Attempt:
             self.began = True
             self.finished = event in ("finished", "failed")
             if event == "failed":
-                raise _ERRORS[values["kind"]](values["message"])
-            if event in _EVENTS:
-                types = get_type_hints(getattr(Listener, event))
-                getattr(listener, event)(
-                    *(TypeAdapter(types[name]).validate_python(values[name]) for name in values)
-                )
+                kind, message = values
+                raise _ERRORS[kind](message)
+            if event == "planned":
+                values[0] = [Description.model_validate(site) for site in values[0]]
+            if hasattr(Listener, event):
+                getattr(listener, event)(*values)
 
     def is_driven(self, wait: float = 0) -> bool:
         """Whether a ServerApp is at work on the run, and still is after `wait` seconds."""
@@ -86,10 +84,10 @@ class Attempt:
             self.check_wanted()
             _write(file, "began")
             try:
-                yield _recorder(partial(_write, file))
+                yield relay(partial(_write, file))
             except FedsimError as error:
                 kind = next((n for n, k in _ERRORS.items() if isinstance(error, k)), "RunError")
-                _write(file, "failed", kind=kind, message=str(error))
+                _write(file, "failed", kind, str(error))
                 raise
             _write(file, "finished")
 
@@ -106,18 +104,5 @@ def _is_held(lock: Path, wait: float = 0) -> bool:
         return True
 
 
-def _write(file: BinaryIO, event: str, /, **values: Any) -> None:
+def _write(file: BinaryIO, event: str, *values: object) -> None:
     file.write(to_json([event, values]) + b"\n")
-
-
-def _recorder(write: Callable[..., None]) -> Listener:
-    listener = Listener()
-
-    def record(event: str, /, *arguments: Any, **named: Any) -> None:
-        call = inspect.signature(getattr(Listener(), event)).bind(*arguments, **named)
-        call.apply_defaults()
-        write(event, **call.arguments)
-
-    for event in _EVENTS:
-        setattr(listener, event, partial(record, event))
-    return listener

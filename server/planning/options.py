@@ -33,18 +33,14 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
     @classmethod
     def gather(
         cls,
-        *,
-        data: Path | None = None,
-        demo: str | None = None,
-        preset: str | None = None,
-        config: Path | None = None,
         settings: Mapping[str, Any] = {},
         flags: Mapping[str, Any] = {},
-        cache: Path | None = None,
+        config: Path | None = None,
         superlink: str | None = None,
+        **fields: Any,
     ) -> Self:
-        """The settings file is overruled by single settings, and those by flags."""
-        if data is not None and demo is not None:
+        """The file `config` is overruled by single settings, and those by flags."""
+        if fields.get("data") is not None and fields.get("demo") is not None:
             raise InputError("Give --data or --demo, not both.")
         values = {}
         if config is not None:
@@ -67,14 +63,14 @@ class Options(BaseModel, frozen=True, ser_json_inf_nan="strings"):
                     f"but got '{superlink}'."
                 )
             superlink = str(Path(superlink).expanduser().resolve())
-        return cls(
-            data=data and data.expanduser().resolve(),
-            demo=demo,
-            preset=preset,
-            values=values,
-            cache=cache and cache.expanduser().resolve(),
-            superlink=superlink,
-        )
+        folders = {k: v.expanduser().resolve() for k, v in fields.items() if isinstance(v, Path)}
+        return cls(values=values, superlink=superlink, **fields | folders)
+
+    def moved(self, now: "Options") -> Self:
+        """With the places that are given `now`. A deployment's sites have their own."""
+        gone = dict.fromkeys(["data", "demo", "cache"] if now.deployment else [])
+        new = {key: place for key in ("data", "cache", "superlink") if (place := getattr(now, key))}
+        return self.model_copy(update=gone | new)
 
     @property
     def deployment(self) -> Path | None:

@@ -1,7 +1,6 @@
 """A run's report: plain JSON, from stored counts. docs/reference/reports.md has the keys."""
 
 from collections import Counter, defaultdict
-from datetime import UTC
 from statistics import fmean
 from typing import Any
 
@@ -138,13 +137,12 @@ def _telling(traits: list[Report]) -> list[str]:
 
 
 def _head(workspace: Workspace, run: Run, results: Results) -> Report:
-    created = run.created if run.created.tzinfo else run.created.replace(tzinfo=UTC)
     sites, split = list(results.plan.sites.values()), run.settings.get("split", {})
     costs = _costs(run, results.plan)
     return {
         "run": run.id,
         "status": workspace.status(run),
-        "created": created.astimezone(UTC).isoformat(timespec="seconds"),
+        "created": run.began.isoformat(timespec="seconds"),
         "federation": run.federation.get("name"),
         "synthetic": bool(run.federation.get("synthetic")) or any(s.synthetic for s in sites),
         "method": run.settings.get("method"),

@@ -16,16 +16,7 @@ from fedsim.tasks.scores import TaskScores
 Result = Any
 """A site's test counts, of the type that the task names as `tested`."""
 
-_SCREENED = {"sensitivity": ("missed", "positive"), "specificity": ("false_alarms", "negative")}
-
-
-def headline(task: Task, results: Sequence[Result]) -> str:
-    scores = task.scorer(results).values()
-    return (
-        "done, no test case yet"
-        if scores[task.main] is None
-        else task.words.so_far.format_map(scores)
-    )
+SCREENED = {"sensitivity": ("missed", "positive"), "specificity": ("false_alarms", "negative")}
 
 
 def split_by_image(settings: Mapping[str, Any], sites: Sequence[Description]) -> bool:
@@ -76,7 +67,7 @@ class Test:
         old, new = before.screening(), self.screening()
         alike = {*before.settings["positive"]} == {*self.settings["positive"]}
         if old and new and alike and None not in (old["threshold"], new["threshold"]):
-            for score, (errors, among) in _SCREENED.items():
+            for score, (errors, among) in SCREENED.items():
                 change = unpaired(estimate_in(old, score), estimate_in(new, score))
                 missed = {"before": old[errors], "after": new[errors], "of": new[among]}
                 changes[f"patient_{score}"] = change | {

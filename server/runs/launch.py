@@ -5,43 +5,29 @@ A run is on record before anything slow happens, so that it can be resumed howev
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
 
 from fedsim.admission import idle_absence
 from fedsim.errors import FedsimError, InputError
 from fedsim.methods import resolving
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
-from server.coordination.checks import check_deployable
-from server.embedded import Embedded, forget_run
+from server.embedded import Embedded, check_deployable, forget_run
 from server.errors import DivergedError, can_resume
 from server.planning.options import Options
-from server.planning.schedules import Roster
 from server.progress import Listener
 from server.store import Workspace, new_run_id
 from server.store.tables import Run
 
+if TYPE_CHECKING:
+    from server.deploy.runtime import Deployed, OnGrid
+
+Runtime: TypeAlias = "Embedded | Deployed | OnGrid"
+"""A way to reach a federation's sites."""
+
 # They say how long to wait for a site, not what is learnt.
 _CHANGEABLE = ("absence.deadline", "absence.policy")
-
-
-class Runtime(Protocol):
-    """A way to reach a federation's sites."""
-
-    @property
-    def settings(self) -> dict[str, Any]: ...
-
-    @property
-    def roster(self) -> Roster: ...
-
-    def only(self, names: list[str]) -> Self: ...
-
-    def run(
-        self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
-    ) -> None: ...
-
-
-OpenRuntime = Callable[[Options], Runtime]
 
 
 def chosen_runtime(options: Options) -> Runtime:
@@ -52,61 +38,91 @@ def chosen_runtime(options: Options) -> Runtime:
     return Deployed.open(options)
 
 
-def start(
-    workspace: Workspace,
-    options: Options,
-    device: str,
-    listener: Listener,
-    open_runtime: OpenRuntime = chosen_runtime,
-) -> str:
-    """Do a new run to its end, and return its id."""
-    run_id = new_run_id()
-    if options.data is None and options.demo is None and options.deployment is None:
-        options = options.model_copy(update={"demo": "lesions"})
-    try:
+@dataclass(frozen=True)
+class Launcher:
+    """Takes runs to their end. `start` and `resume` return the run's id."""
+
+    workspace: Workspace
+    device: str
+    listener: Listener
+    open_runtime: Callable[[Options], Runtime] = chosen_runtime
+
+    def start(self, options: Options) -> str:
+        workspace, run_id = self.workspace, new_run_id()
+        if options.data is None and options.demo is None and options.deployment is None:
+            options = options.model_copy(update={"demo": "lesions"})
+        try:
+            with workspace.claim(run_id):
+                workspace.create(run_id, options.record())
+                with self._recording(run_id):
+                    runtime, settings = self._prepare(run_id, options)
+                    runtime.run(workspace, run_id, settings, self.device, self.listener)
+        except InputError:
+            discard_untrained(workspace, run_id)
+            raise
+        return run_id
+
+    def resume(self, run_id: str | None, options: Options) -> str:
+        """By default the latest run. `options` may say where its folders have moved."""
+        workspace, run_id = self.workspace, self.workspace.find(run_id)
         with workspace.claim(run_id):
-            workspace.create(run_id, options.record())
-            with _recording(workspace, run_id, listener):
-                runtime, settings = _prepare(workspace, run_id, options, listener, open_runtime)
-                runtime.run(workspace, run_id, settings, device, listener)
-    except InputError:
-        discard_untrained(workspace, run_id)
-        raise
-    return run_id
+            run = workspace.load(run_id)
+            own = Options.model_validate(run.options)
+            if run.status == "finished":
+                _as_resumed(run_id, resolving.read_settings(run.settings), own.demo, options)
+                self.listener.note(f"Run {run_id} is finished already.")
+                return run_id
+            if not can_resume(run.error):
+                raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
+            runtime, settings = self._prepare(run_id, own.moved(options))
+            own = Options.model_validate(workspace.load(run_id).options).moved(options)
+            settings = _as_resumed(run_id, settings, own.demo, options)
+            asked = {"options": own.record(), "settings": settings.model_dump(mode="json")}
+            workspace.update(run_id, status="running", error=None, **asked)
+            with self._recording(run_id):
+                runtime.run(workspace, run_id, settings, self.device, self.listener)
+        return run_id
 
-
-def resume(
-    workspace: Workspace,
-    run_id: str | None,
-    options: Options,
-    device: str,
-    listener: Listener,
-    open_runtime: OpenRuntime = chosen_runtime,
-) -> str:
-    """Finish a run, by default the latest. `options` may say where its folders have moved."""
-    run_id = workspace.find(run_id)
-    with workspace.claim(run_id):
-        run = workspace.load(run_id)
-        own = Options.model_validate(run.options)
-        if run.status == "finished":
-            _as_resumed(run_id, resolving.read_settings(run.settings), own.demo, options)
-            listener.note(f"Run {run_id} is finished already.")
-            return run_id
-        if not can_resume(run.error):
-            raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
-        runtime, settings = _prepare(workspace, run_id, moved(own, options), listener, open_runtime)
-        own = moved(Options.model_validate(workspace.load(run_id).options), options)
-        settings = _as_resumed(run_id, settings, own.demo, options)
-        workspace.update(
+    def _prepare(self, run_id: str, options: Options) -> tuple[Runtime, Settings]:
+        """Find the sites, and settle the run's settings and roster unless that has been done."""
+        demo = options.demo and not options.data
+        self.listener.working("Preparing the demo's images" if demo else "Finding the sites")
+        runtime, run = self.open_runtime(options), self.workspace.load(run_id)
+        if run.settings:
+            settings = resolving.read_settings(run.settings)
+        else:
+            preset = options.preset or "default"
+            values = resolving.overruled(runtime.settings, options.values, preset)
+            settings = resolving.resolve_settings(values, preset)
+            if not options.superlink:
+                for key in resolving.given_keys(options.values) & {*_CHANGEABLE}:
+                    raise InputError(idle_absence(key))
+        if not isinstance(runtime, Embedded):
+            check_deployable(settings)
+        if run.settings:
+            return runtime.only(run.federation["sites"]), settings
+        given = sorted(resolving.given_keys(values))
+        self.workspace.update(
             run_id,
-            status="running",
-            error=None,
-            options=own.record(),
+            options=options.model_copy(update={"given": given}).record(),
             settings=settings.model_dump(mode="json"),
+            federation=runtime.roster.model_dump(),
         )
-        with _recording(workspace, run_id, listener):
-            runtime.run(workspace, run_id, settings, device, listener)
-    return run_id
+        return runtime, settings
+
+    @contextmanager
+    def _recording(self, run_id: str) -> Iterator[None]:
+        try:
+            self.listener.opened(run_id)
+            yield
+        except KeyboardInterrupt:
+            self.workspace.update(run_id, status="interrupted")
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, FedsimError) else type(error).__name__
+            self.workspace.update(run_id, status="failed", error=reason)
+            raise
+        self.workspace.update(run_id, status="finished")
 
 
 def discard_untrained(workspace: Workspace, run_id: str, inherited: int = 0) -> bool:
@@ -142,47 +158,6 @@ def delete(workspace: Workspace, run_id: str, confirmed: Callable[[str], bool]) 
     return run
 
 
-def moved(own: Options, now: Options) -> Options:
-    if now.deployment:
-        own = own.model_copy(update={"data": None, "demo": None, "cache": None})
-    places = ("data", "cache", "superlink")
-    return own.model_copy(update={key: getattr(now, key) or getattr(own, key) for key in places})
-
-
-def _prepare(
-    workspace: Workspace,
-    run_id: str,
-    options: Options,
-    listener: Listener,
-    open_runtime: OpenRuntime,
-) -> tuple[Runtime, Settings]:
-    """Find the sites, and settle the run's settings and roster unless that has been done."""
-    demo = options.demo and not options.data
-    listener.working("Preparing the demo's images" if demo else "Finding the sites")
-    runtime, run = open_runtime(options), workspace.load(run_id)
-    if run.settings:
-        settings = resolving.read_settings(run.settings)
-    else:
-        preset = options.preset or "default"
-        values = resolving.overruled(runtime.settings, options.values, preset)
-        settings = resolving.resolve_settings(values, preset)
-        if not options.superlink:
-            for key in resolving.given_keys(options.values) & {*_CHANGEABLE}:
-                raise InputError(idle_absence(key))
-    if not isinstance(runtime, Embedded):
-        check_deployable(settings)
-    if run.settings:
-        return runtime.only(run.federation["sites"]), settings
-    given = sorted(resolving.given_keys(values))
-    workspace.update(
-        run_id,
-        options=options.model_copy(update={"given": given}).record(),
-        settings=settings.model_dump(mode="json"),
-        federation=runtime.roster.model_dump(),
-    )
-    return runtime, settings
-
-
 def _as_resumed(run_id: str, settings: Settings, demo: str | None, options: Options) -> Settings:
     """With what `options` may change. Any other change is refused."""
     own = flatten(settings.model_dump())
@@ -198,18 +173,3 @@ def _as_resumed(run_id: str, settings: Settings, demo: str | None, options: Opti
                 "Leave that option out, or start a new run without --resume."
             )
     return settings
-
-
-@contextmanager
-def _recording(workspace: Workspace, run_id: str, listener: Listener) -> Iterator[None]:
-    try:
-        listener.opened(run_id)
-        yield
-    except KeyboardInterrupt:
-        workspace.update(run_id, status="interrupted")
-        raise
-    except Exception as error:
-        reason = str(error) if isinstance(error, FedsimError) else type(error).__name__
-        workspace.update(run_id, status="failed", error=reason)
-        raise
-    workspace.update(run_id, status="finished")

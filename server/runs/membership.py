@@ -19,53 +19,43 @@ from server.coordination.stages import alignment_artefact, stage_artefact
 from server.planning.lineage import Change, Traces, before, heirs_of, joining, withdrawing
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
-from server.progress import Listener
-from server.runs import launch
+from server.runs.launch import Launcher, chosen_runtime, discard_untrained
 from server.store import Journal, Workspace, new_run, new_run_id, tables
 
 _CHANGEABLE = ("positive", "negative", "skip_bad_files", "image.modality")
 
 
-def join(
-    workspace: Workspace,
-    run_id: str | None,
-    newcomer: str,
-    places: Options,
-    device: str,
-    listener: Listener,
-) -> str:
+def join(run_id: str | None, newcomer: str, places: Options, launcher: Launcher) -> str:
     """`newcomer` is a site's name or its folder. `places` may say where folders have moved, and
     give the settings that a newcomer can make necessary.
     """
-    parent, plan, options = _parent(workspace, run_id, places)
+    parent, plan, options = _parent(launcher.workspace, run_id, places)
     order, site = list(plan.sites), newcomer
-    if site not in (known := launch.chosen_runtime(options).roster.sites):
+    if site not in (known := chosen_runtime(options).roster.sites):
         folder = Path(newcomer).expanduser().resolve()
         if options.deployment or not folder.is_dir():
-            raise _unknown(newcomer, [name for name in known if name not in order], options)
+            advice = "Give the path of its folder."
+            if waiting := [name for name in known if name not in order]:
+                advice = suggest(newcomer, waiting)
+            elif options.deployment:
+                advice = "Let it in with 'fedsim deploy add' first."
+            raise InputError(f"The federation has no site '{newcomer}'. {advice}")
         site = folder.name
         options = options.model_copy(update={"guests": options.guests | {site: folder}})
     if site in order:
         raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
     child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
     child.settings = _with_changes(parent, places.values) | {"schedule": "listed", "rotation": 0}
-    return _carry_out(workspace, parent, child, plan.stages, device, listener)
+    return _carry_out(launcher, parent, child, plan.stages)
 
 
 def withdraw(
-    workspace: Workspace,
-    run_id: str | None,
-    site: str,
-    places: Options,
-    device: str,
-    listener: Listener,
-    *,
-    retrain: bool,
+    run_id: str | None, site: str, places: Options, launcher: Launcher, *, retrain: bool
 ) -> str:
     """Without `retrain`, later sites keep what they inherited from it. With it, `site` may also
     be one that has withdrawn in that way before.
     """
-    parent, plan, options = _parent(workspace, run_id, places)
+    parent, plan, options = _parent(launcher.workspace, run_id, places)
     sites, traces, settings = plan.sites, _traces(parent), read_settings(parent.settings)
     if site not in sites and not (retrain and site in traces):
         again = "It has withdrawn already. Leave --no-retrain out to remove what others inherited."
@@ -94,9 +84,9 @@ def withdraw(
     child.settings = parent.settings | scoring
     for name, left in scoring.items():
         if lost := [each for each in getattr(settings, name) if each not in left]:
-            listener.note(f"Without {site}, the setting {name} loses {first_few(lost)}.")
+            launcher.listener.note(f"Without {site}, the setting {name} loses {first_few(lost)}.")
     try:
-        return _carry_out(workspace, parent, child, kept, device, listener)
+        return _carry_out(launcher, parent, child, kept)
     except InputError as error:
         if heirs and retrain:
             error.add_note(
@@ -122,7 +112,7 @@ def _parent(
             f"In run {run.id} all sites trained one model together (schedule joint), so none can "
             "be added or taken out. Start a new run with the sites that you want."
         )
-    return run, plan, launch.moved(Options.model_validate(run.options), places)
+    return run, plan, Options.model_validate(run.options).moved(places)
 
 
 def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,33 +156,17 @@ def _traces(run: tables.Run) -> Traces:
     return Change.model_validate(run.change).traces if run.change else {}
 
 
-def _unknown(newcomer: str, waiting: list[str], options: Options) -> InputError:
-    advice = "Give the path of its folder."
-    if options.deployment:
-        advice = "Let it in with 'fedsim deploy add' first."
-    return InputError(
-        f"The federation has no site '{newcomer}'. "
-        + (suggest(newcomer, waiting) if waiting else advice)
-    )
-
-
 def _child(parent: tables.Run, options: Options, order: list[str], change: Change) -> tables.Run:
     child = new_run(new_run_id(), options.record())
-    child.settings, child.parent, child.change = parent.settings, parent.id, change.model_dump()
+    child.parent, child.change = parent.id, change.model_dump()
     child.federation = parent.federation | {"sites": order, "ordered": True}
     return child
 
 
-def _carry_out(
-    workspace: Workspace,
-    parent: tables.Run,
-    child: tables.Run,
-    kept: range,
-    device: str,
-    listener: Listener,
-) -> str:
+def _carry_out(launcher: Launcher, parent: tables.Run, child: tables.Run, kept: range) -> str:
     """The child has the parent's turns of the sites that stay, and their stages among `kept`."""
-    plan, journal, run_id = Plan.of(parent), Journal(workspace, parent.id), child.id
+    workspace, plan, run_id = launcher.workspace, Plan.of(parent), child.id
+    journal = Journal(workspace, parent.id)
     staying = [old for old, (name,) in plan.turns.items() if name in child.federation["sites"]]
     turns, rounds, artefacts = [], [], {}
     for new, old in enumerate(staying, start=1):
@@ -208,8 +182,8 @@ def _carry_out(
     with workspace.claim(run_id):
         Journal(workspace, run_id).commit([child, *rows_of(turns, plan.sites), *rounds], artefacts)
     try:
-        return launch.resume(workspace, run_id, Options(), device, listener)
+        return launcher.resume(run_id, Options())
     except InputError as error:
-        if launch.discard_untrained(workspace, run_id, inherited=len(rounds)):
+        if discard_untrained(workspace, run_id, inherited=len(rounds)):
             error.add_note(f"No run was made, and run {parent.id} is as it was.")
         raise

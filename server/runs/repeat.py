@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ from fedsim.protocol import Description
 from fedsim.settings.files import PATH_SETTINGS, flatten
 from server.errors import OLDER_READING
 from server.planning.options import Options
-from server.progress import Listener
+from server.progress import relay
 from server.reporting.reports import Report, build_report
-from server.runs import launch
+from server.runs.launch import Launcher
 from server.store import Workspace
 
 _MOVABLE = (*PATH_SETTINGS, "method")
@@ -55,7 +56,7 @@ def read_record(workspace: Workspace, source: str | None, now: Options) -> tuple
         record, options = _from_file(Path(source), now), now
     else:
         record = Record.model_validate(build_report(workspace, source))
-        options = launch.moved(Options.model_validate(workspace.load(record.run).options), now)
+        options = Options.model_validate(workspace.load(record.run).options).moved(now)
     if not record.software:
         raise InputError(f"Run {record.run} stopped before it saw any data. Resume it.")
     if record.parent or record.gaps:
@@ -67,10 +68,15 @@ def read_record(workspace: Workspace, source: str | None, now: Options) -> tuple
     return record, options.model_copy(update={"values": values, "preset": None})
 
 
-def repeat(
-    workspace: Workspace, record: Record, options: Options, device: str, listener: Listener
-) -> str:
-    return launch.start(workspace, options, device, _Verifier(record, listener))
+def repeat(record: Record, options: Options, launcher: Launcher) -> str:
+    """Stops before any training, unless the sites are as they were."""
+
+    def hear(event: str, *arguments: Any) -> None:
+        if event == "planned":
+            _check_sites(record, arguments[0])
+        getattr(launcher.listener, event)(*arguments)
+
+    return replace(launcher, listener=relay(hear)).start(options)
 
 
 def verdict(record: Record, report: Report) -> str:
@@ -109,39 +115,20 @@ def _from_file(path: Path, now: Options) -> Record:
     return record
 
 
-class _Verifier(Listener):
-    """Stops the run before any training, unless the sites are as they were."""
-
-    def __init__(self, record: Record, listener: Listener) -> None:
-        self._record, self._listener = record, listener
-
-    def planned(self, order: Sequence[Description], done: float, total: float) -> None:
-        record, now = self._record, {site.site: site.data for site in order}
-        then = {name: site.fingerprint for name, site in record.sites.items()}
-        if changed := sorted({name for name, _ in now.items() ^ then.items()}):
-            raise InputError(
-                f"The images, labels or split at {first_few(changed)} are not those of run "
-                f"{record.run}. Give --data the data as it was."
-                + (f" {OLDER_READING}" if "version" not in record.settings["split"] else "")
-            )
-        if list(now) != record.order:
-            raise InputError(
-                f"Run {record.run} had the order {', '.join(record.order)}. "
-                "Give that as 'order' in federation.toml."
-            )
-        for key, words in _SAME.items():
-            if getattr(order[0].software, key) != (record.software or {}).get(key):
-                raise InputError(f"Run {record.run} had other {words}. Put back what it used.")
-        self._listener.planned(order, done, total)
-
-    def opened(self, run_id: str) -> None:
-        self._listener.opened(run_id)
-
-    def working(self, activity: str) -> None:
-        self._listener.working(activity)
-
-    def advanced(self, work: float) -> None:
-        self._listener.advanced(work)
-
-    def note(self, text: str) -> None:
-        self._listener.note(text)
+def _check_sites(record: Record, order: Sequence[Description]) -> None:
+    now = {site.site: site.data for site in order}
+    then = {name: site.fingerprint for name, site in record.sites.items()}
+    if changed := sorted({name for name, _ in now.items() ^ then.items()}):
+        raise InputError(
+            f"The images, labels or split at {first_few(changed)} are not those of run "
+            f"{record.run}. Give --data the data as it was."
+            + (f" {OLDER_READING}" if "version" not in record.settings["split"] else "")
+        )
+    if list(now) != record.order:
+        raise InputError(
+            f"Run {record.run} had the order {', '.join(record.order)}. "
+            "Give that as 'order' in federation.toml."
+        )
+    for key, words in _SAME.items():
+        if getattr(order[0].software, key) != (record.software or {}).get(key):
+            raise InputError(f"Run {record.run} had other {words}. Put back what it used.")

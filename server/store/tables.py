@@ -1,6 +1,6 @@
 """The database's tables. A change here needs a migration in `migrations/versions`."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
 from sqlalchemy import JSON, BigInteger, DateTime, Double, ForeignKey, MetaData, String, Text
@@ -134,3 +134,8 @@ class Run(Base):
     stages: Mapped[list[Stage]] = _children(Stage.number)
     metrics: Mapped[list[Metric]] = _children(Metric.stage, Metric.site)
     gaps: Mapped[list[Gap]] = _children(Gap.stage, Gap.site)
+
+    @property
+    def began(self) -> datetime:
+        """`created` in UTC, as SQLite keeps no zone."""
+        return self.created.replace(tzinfo=self.created.tzinfo or UTC).astimezone(UTC)

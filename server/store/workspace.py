@@ -21,8 +21,6 @@ from fedsim.errors import InputError, suggest
 from server.store.database import check_pages, damaged, for_writing, open_database
 from server.store.tables import Artefact, Run, Status, Turn
 
-DEFAULT_FOLDER = "fedsim-runs"
-
 
 def new_run_id() -> str:
     """Unique beyond one workspace, because sites file their state under it."""
@@ -54,7 +52,7 @@ class Workspace:
     """Reading one that does not exist finds no runs and creates nothing."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        chosen = folder or os.environ.get("FEDSIM_WORKSPACE") or DEFAULT_FOLDER
+        chosen = folder or os.environ.get("FEDSIM_WORKSPACE") or "fedsim-runs"
         self.folder = Path(chosen).expanduser().resolve()
         self._url = os.environ.get("FEDSIM_DATABASE_URL")
         self._file = self.folder / "fedsim.db"

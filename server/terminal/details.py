@@ -10,15 +10,15 @@ from fedsim.hosting.console import new_table, print_whole
 from fedsim.metrics.screening import threshold_text
 from fedsim.tasks import METRICS, TASKS, Rows
 from server.reporting.reports import Report
+from server.reporting.scores import SCREENED
 from server.reporting.wording import by_image, missing_from, percent, with_interval
 
-_RATES = {"Sensitivity": "sensitivity", "Specificity": "specificity"}
 _CELLS: dict[str, Callable[[Report, str], str]] = {
     "count": lambda row, key: str(row[key]),
     "score": lambda row, key: percent(row[key]),
     "interval": with_interval,
 }
-_SCREENED = {
+_SCREENING = {
     "patient_sensitivity": "Screening: missed",
     "patient_specificity": "Screening: false alarms",
 }
@@ -78,14 +78,14 @@ def _print_screening(console: Console, report: Report) -> None:
         f"{title}, flagged from a probability of {threshold_text(threshold)},\nwhich found at "
         f"least {100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
     )
-    table = new_table(["Site"], ["Missed", "False alarms", *_RATES])
+    table = new_table(["Site"], ["Missed", "False alarms", *map(str.capitalize, SCREENED)])
+    errors = SCREENED.values()
     rows = [(name, each["screening"]) for name, each in details["sites"].items()]
     for name, scores in (*rows, ("Together", pooled)):
-        errors = (("missed", "positive"), ("false_alarms", "negative"))
         table.add_row(
             name,
             *(f"{scores[key]} of {scores[of]}" if scores[of] else "-" for key, of in errors),
-            *(with_interval(scores, key) for key in _RATES.values()),
+            *(with_interval(scores, key) for key in SCREENED),
         )
     print_whole(console, table)
 
@@ -112,7 +112,7 @@ def _changes(report: Report, site: Report) -> Iterator[tuple[str, Report]]:
     """Beside the overall scores: the positive classes, and any other that is clearly worse."""
     changes, positive = site["changes"]["since_joining"], report["settings"]["positive"]
     task = TASKS[report["task"]]
-    for key, title in ({key: METRICS[key].short for key in task.judged} | _SCREENED).items():
+    for key, title in ({key: METRICS[key].short for key in task.judged} | _SCREENING).items():
         if key in changes and changes[key]["difference"] is not None:
             yield title, changes[key]
     for name, change in site["class_changes"]["since_joining"].items():

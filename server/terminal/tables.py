@@ -88,10 +88,8 @@ def print_report(report: Report, workspace: Workspace) -> None:
     for gap in report["gaps"]:
         loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
         console.print(f"{gap['site']} stayed away from stage {gap['stage']} on, and {loss}.")
-    for caveat in report["caveats"]:
-        console.print(caveat)
-    if report["error"]:
-        console.print(report["error"])
+    for sentence in filter(None, (*report["caveats"], report["error"])):
+        console.print(sentence)
     if report["status"] in ("failed", "interrupted") and can_resume(report["error"]):
         console.print(f"Resume it: {command_line(workspace, 'run', '--resume', report['run'])}")
     console.print(f"See the curves: {command_line(workspace, 'dashboard')}")
@@ -139,9 +137,7 @@ def _stage_table(report: Report, block: range) -> Table:
     """Its last column is a second score, after its last stage."""
     task, stages = TASKS[report["task"]], [report["stages"][index] for index in block]
     main, second = task.shown[:2]
-    table = new_table(
-        ["Site"], ["Cases", *(str(index + 1) for index in block), METRICS[second].short]
-    )
+    table = new_table(["Site"], ["Cases", *(str(i + 1) for i in block), METRICS[second].short])
     for place, name in enumerate(report["order"], start=1):
         turn = first_turn(report, name)
         scores = [percent(stage["sites"][name][main]) for stage in stages]
@@ -150,12 +146,8 @@ def _stage_table(report: Report, block: range) -> Table:
             for index, score in zip(block, scores, strict=True)
         ]
         cases, last = report["sites"][name]["splits"]["test"], stages[-1]["sites"][name]
-        table.add_row(
-            f"{turn if stages[0]['site'] else place} {name}",
-            str(cases),
-            *cells,
-            percent(last[second]),
-        )
+        number = turn if stages[0]["site"] else place
+        table.add_row(f"{number} {name}", str(cases), *cells, percent(last[second]))
     table.add_section()
     last = stages[-1]["pooled"]
     for prefix, (title, _) in {"": ("Sites so far", ""), **task.baselines}.items():
@@ -225,15 +217,12 @@ def _print_unfamiliar(console: Console, report: Report) -> None:
 
 def _print_baselines(console: Console, report: Report, task: Task) -> None:
     console.print(f"\nAt the end, in %{by_image(report)}")
-    table = new_table(["Answers"], [METRICS[key].short for key in task.judged])
-    titles = {"final_": "The model"} | {
-        prefix: long for prefix, (_, long) in task.baselines.items()
-    }
-    for prefix, title in titles.items():
-        table.add_row(
-            title, *(with_interval(report["summary"], prefix + key) for key in task.judged)
-        )
-    print_whole(console, table)
+    titles = {"final_": "The model"} | {key: long for key, (_, long) in task.baselines.items()}
+    rows = (
+        [title, *(with_interval(report["summary"], prefix + key) for key in task.judged)]
+        for prefix, title in titles.items()
+    )
+    print_whole(console, new_table(["Answers"], [METRICS[key].short for key in task.judged], rows))
     for key, change in report["stages"][-1]["pooled"]["against_baseline"].items():
         if change["verdict"]:
             score, verdict = METRICS[key].in_sentence, _AGAINST[change["verdict"]]

@@ -18,11 +18,8 @@ _RUN_ID = _SERVER_NODE = _TASK_ID = 1
 
 def run_locally(server: ServerApp, client: ClientApp, nodes: Mapping[str, UserConfig]) -> None:
     """Run `server` on this thread, against one node for each name and node config."""
-    TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = (
-        _RUN_ID,
-        _SERVER_NODE,
-        _TASK_ID,
-    )
+    TaskIdentity.run_id, TaskIdentity.task_id = _RUN_ID, _TASK_ID
+    TaskIdentity.node_id = _SERVER_NODE
     server(LocalGrid(client, nodes), Context(_RUN_ID, _SERVER_NODE, {}, RecordDict(), {}))
 
 

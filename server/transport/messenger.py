@@ -16,7 +16,6 @@ from pydantic import ValidationError
 
 from fedsim import protocol
 from fedsim.errors import RunError, first_few
-from fedsim.protocol import checked_size
 from fedsim.tensors import Shapes, Tensors, check_tensors
 from server.errors import AbsentError, failure_error, refusal
 
@@ -53,13 +52,14 @@ class Messenger:
     ) -> dict[str, protocol.Description]:
         """Each site's description of itself. A run begins with this."""
         self._nodes = self._nodes or _Nodes(self._grid, _pack(request, {}))
-        described = {}
-        for site, reply in self._exchange(sites, request, {}, protocol.Description, {}):
-            if reply.header.site != site:
-                raise refusal(site, f"it has the key of '{site}' but says '{reply.header.site}'")
-            described[site] = reply.header
+
+        def hear(site: str, said: protocol.Description) -> None:
+            if said.site != site:
+                raise refusal(site, f"it has the key of '{site}' but says '{said.site}'")
             heard(site)
-        return dict(sorted(described.items()))
+
+        replies = self.ask(sites, request, {}, protocol.Description, {}, hear)
+        return {site: reply.header for site, reply in replies.items()}
 
     def ask(
         self,
@@ -68,31 +68,25 @@ class Messenger:
         tensors: Tensors,
         reply_type: type[HeaderT],
         shapes: Shapes,
+        hear: Callable[[str, HeaderT], None] = lambda _site, _header: None,
     ) -> dict[str, Reply[HeaderT]]:
-        """The replies in order of site name, whatever order they came in."""
-        return dict(sorted(self._exchange(sites, request, tensors, reply_type, shapes)))
+        """The replies in order of site name. `hear` gets each good one as it comes in.
 
-    def _exchange(
-        self,
-        sites: Sequence[str],
-        request: protocol.Request,
-        tensors: Tensors,
-        reply_type: type[HeaderT],
-        shapes: Shapes,
-    ) -> Iterator[tuple[str, Reply[HeaderT]]]:
-        """Yield the good replies, then raise for all the failures at once."""
-        failures, absent = [], set(sites)
+        All the failures are raised at once, at the end.
+        """
+        replies, failures = {}, []
         for site, message in self._answers(sites, request.kind, _pack(request, tensors)):
-            absent.remove(site)
             reply = _unpack(site, message, reply_type, shapes)
             if isinstance(reply, protocol.Failure):
                 failures.append(reply.model_copy(update={"site": site}))
             else:
-                yield site, reply
+                hear(site, reply.header)
+                replies[site] = reply
         if failures:
             raise failure_error(sorted(failures, key=lambda failure: failure.site))
-        if absent:
+        if absent := set(sites) - replies.keys():
             raise AbsentError(list(absent))
+        return dict(sorted(replies.items()))
 
     def _answers(
         self, sites: Sequence[str], kind: str, content: RecordDict
@@ -179,7 +173,7 @@ class _Nodes:
 def _pack(request: protocol.Request, tensors: Tensors) -> RecordDict:
     text, arrays = request.model_dump_json(), ArrayRecord(tensors)
     try:
-        checked_size(text, arrays.count_bytes())
+        protocol.checked_size(text, arrays.count_bytes())
     except ValueError as error:
         raise RunError(f"A request cannot be sent: {error}. Choose a smaller model.") from error
     return RecordDict({"header": ConfigRecord({"json": text}), "tensors": arrays})
@@ -205,7 +199,7 @@ def _unpack(
     try:
         name = "failure" if "failure" in records.config_records else "header"
         text, arrays = str(records.config_records[name]["json"]), records.array_records["tensors"]
-        size = checked_size(text, arrays.count_bytes())
+        size = protocol.checked_size(text, arrays.count_bytes())
         if name == "failure":
             return protocol.Failure.model_validate_json(text)
         header = reply_type.model_validate_json(text)

@@ -96,7 +96,7 @@ def held_run(folder, data, settings):
 
     def run():
         with suppress(RunError):
-            launch.start(workspace, options, "cpu", gate)
+            launch.Launcher(workspace, "cpu", gate).start(options)
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()

@@ -61,7 +61,7 @@ def side_by_side(
             "label": label,
             "runs": [report["run"] for report in reports],
             "seeds": [report["seed"] for report in reports],
-            "folds": [_fold(report["settings"]["split"]) for report in reports],
+            "folds": [report["fold"] and report["fold"]["number"] for report in reports],
             "scores": {name: _summed_up([_value(r, name) for r in reports]) for name in names},
             "against_first": test,
         }
@@ -73,10 +73,6 @@ def curve(reports: Sequence[Report]) -> list[Report]:
     """The accuracy or Dice at the sites so far, after each stage."""
     stages = ([s["pooled"][TASKS[r["task"]].main] for s in r["stages"]] for r in reports)
     return [_summed_up(list(values)) for values in zip(*stages, strict=True)]
-
-
-def _fold(split: Report) -> int | None:
-    return int(split["fold"]) if split["folds"] else None
 
 
 def _summed_up(values: list[float | None]) -> Report:

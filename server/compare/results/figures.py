@@ -95,11 +95,7 @@ def _stages(comparison: Report) -> Any:
     return (
         alt.layer(*([bands] if few else []), lines)
         .resolve_legend(color="independent", fill="independent", strokeDash="independent")
-        .properties(
-            title=alt.Title(title(comparison), subtitle=subtitle),
-            width=360,
-            height=260,
-        )
+        .properties(title=alt.Title(title(comparison), subtitle=subtitle), width=360, height=260)
     )
 
 

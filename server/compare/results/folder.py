@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedsim.errors import InputError, first_few
+from fedsim.fingerprints import file_fingerprint
 from fedsim.io.files import write_atomically
 from server.compare.results import tables
 from server.reporting.reports import Report
@@ -37,11 +38,12 @@ class Folder:
         """`runs` are fingerprints, each of a planned run's settings and data."""
         self.path = path.expanduser()
         self._subject = [split, *runs]
+        self._check()
 
-    def check(self) -> list[str]:
+    def _check(self) -> list[str]:
         """Refuse a folder where something would be lost. Gives the digests of the files there."""
-        names = (name for name in (*_TEXTS, *_FIGURES) if (self.path / name).exists())
-        there = {name: _digest(self.path / name) for name in names}
+        paths = filter(Path.exists, (self.path / name for name in (*_TEXTS, *_FIGURES)))
+        there = {path.name: file_fingerprint(path) if path.is_file() else "" for path in paths}
         try:
             receipt = _Receipt.model_validate_json((self.path / _RECEIPT).read_bytes())
         except (OSError, ValidationError):
@@ -74,14 +76,10 @@ class Folder:
         files = {name: text(comparison).encode() for name, text in _TEXTS.items()}
         files |= {f"comparison-{name}": content for name, content in figures(comparison).items()}
         # First, and with the old files too, so that a kill leaves none that is not on it.
-        digests = [*self.check(), *(hashlib.sha256(each).hexdigest() for each in files.values())]
+        digests = [*self._check(), *(hashlib.sha256(each).hexdigest() for each in files.values())]
         receipt = _Receipt(subject=self._subject, digests=digests)
         write_atomically(self.path / _RECEIPT, receipt.model_dump_json().encode())
         for name, content in files.items():
             write_atomically(self.path / name, content)
         for stale in {*_FIGURES} - files.keys():
             (self.path / stale).unlink(missing_ok=True)
-
-
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""

@@ -10,6 +10,7 @@ from tabulate import LATEX_ESCAPE_RULES, tabulate
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.io.spreadsheets import to_csv
 from server.reporting.reports import Report
+from server.reporting.wording import federation_title
 
 _TITLES = {
     "average_accuracy": "Average",
@@ -52,11 +53,9 @@ def in_words(name: str) -> str:
 def print_comparison(comparison: Report, console: Console | None = None) -> None:
     console = console or plain_console()
     console.print(f"\n{title(comparison)}", style="bold")
-    for header, *rows in _tables(comparison):
-        table = new_table(header[:1], [f" {heading}" for heading in header[1:]])
-        for label, *cells in rows:
-            table.add_row(label, *(f" {cell}" for cell in cells))
-        print_whole(console, table)
+    for table in _tables(comparison):
+        header, *rows = ([label, *(f" {cell}" for cell in cells)] for label, *cells in table)
+        print_whole(console, new_table(header[:1], header[1:], rows))
         console.print()
     console.print(*_notes(comparison), sep="\n")
 
@@ -119,10 +118,10 @@ def runs_csv(comparison: Report) -> str:
 
 
 def title(comparison: Report) -> str:
-    data = comparison["federation"] + (" (synthetic data)" if comparison["synthetic"] else "")
     study = f", study {comparison['study']}" if comparison["study"] else ""
     split = "validation" if comparison["validation"] else "test"
-    return f"{data}{study}: {split} scores{', split by image' if _all_by_image(comparison) else ''}"
+    by_image = ", split by image" if _all_by_image(comparison) else ""
+    return f"{federation_title(comparison)}{study}: {split} scores{by_image}"
 
 
 def label_of(row: Report, comparison: Report) -> str:

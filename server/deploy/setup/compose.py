@@ -9,10 +9,8 @@ import fedsim
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.hosting.sources import model_path, named_models
-from fedsim.methods.resolving import resolve_settings
 from server.deploy.setup.compose_files import SIGNATURE, Mounts, Project
 from server.deploy.setup.plan import Plan, slug
-from server.embedded import Embedded
 from server.planning.options import Options
 
 PLAN = "plan.json"
@@ -26,22 +24,14 @@ def write_project(options: Options, folder: Path) -> Plan:
     folder = folder.expanduser().resolve()
     if folder.is_file() or (any(folder.glob("*")) and not _is_project(folder)):
         raise InputError(f"{folder} is a file, or holds other files. Name a new folder with --to.")
-    plan = Plan.of_federation(options)
-    for site, file in Embedded.open(options).files_outside(resolve_settings(plan.settings)).items():
-        raise InputError(
-            f"Site '{site}' has files outside its folder, such as {file}, and its container would "
-            "see only that folder. Copy them into it, and name the copies in its table."
-        )
-    plan.check_data(options)
+    plan = Plan.of_federation(options, contained=True)
     specs, hospitals = {}, {}
     for site, name in plan.slugs().items():
         specs[site], hospitals[f"hospital-{name}"] = _contained_site(plan, site)
     settings, models, model_mounts = _contained_models(plan)
     inputs = _stamp([model_mounts, *hospitals.values()])
-    contained = Plan(
-        roster=plan.roster, specs=specs, settings=settings, models=models, inputs=inputs
-    )
-    written = contained.model_dump_json(indent=2)
+    contained = {"specs": specs, "settings": settings, "models": models, "inputs": inputs}
+    written = plan.model_copy(update=contained).model_dump_json(indent=2)
     project = Project(
         # Volumes go by this name, and two federations must never share theirs.
         name=f"fedsim-{slug(plan.roster.name)}-{fingerprint(str(folder))[:6]}",
@@ -77,7 +67,7 @@ def _stamp(mounted: list[Mounts]) -> str:
 
 def _contained_site(plan: Plan, site: str) -> tuple[dict[str, Any], dict[str, Path]]:
     """Its spec as its container sees it, and what must be mounted for that."""
-    data = plan.data(site)
+    data = Path(plan.specs[site]["path"])
     target = f"/data/{data.name}"  # A table may name files by a path through that folder.
     spec, mounts = plan.specs[site] | {"path": target}, {target: data}
     if "table" in spec:

@@ -16,6 +16,7 @@ from fedsim.hosting.sources import planned
 from fedsim.io.files import write_atomically
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import resolve_settings
+from fedsim.settings.sections import Settings
 from fedsim.text import read_text
 from server.deploy.setup import certificates
 from server.deploy.setup.deployment import FILE_NAME, Deployment, Record
@@ -72,9 +73,9 @@ def create(
         deployment.folder.chmod(0o700)
     certificates.create_authority(deployment.folder)
     deployment.issue_certificate(record)
-    sites = {}
+    sites, settings = {}, resolve_settings(planned(record.settings))
     for site, kit in kits.items():
-        _write_kit(kit, deployment, record, plan.specs[site], plan.models, kit_options)
+        _write_kit(kit, deployment, record, settings, plan.specs[site], plan.models, kit_options)
         sites[site] = keys.create_key(kit / "site.key") if with_keys else ""
     deployment.write(record.model_copy(update={"sites": sites}))
 
@@ -103,8 +104,9 @@ def add_site(
         if site not in record.sites:
             kits = deployment.folder / "kits"
             kit = kits / slug(site, [path.name for path in kits.glob("*")])
-            models = _without_code(models_of(planned(record.settings)))
-            _write_kit(kit, deployment, record, {"name": site}, models, {})
+            settings = resolve_settings(planned(record.settings))
+            models = _without_code(models_of(settings))
+            _write_kit(kit, deployment, record, settings, {"name": site}, models, {})
             line = keys.create_key(kit / "site.key") if with_key else line
         deployment.write(record.model_copy(update={"sites": record.sites | {site: line}}))
     return kit
@@ -144,13 +146,13 @@ def _write_kit(
     kit: Path,
     deployment: Deployment,
     record: Record,
+    settings: Settings,
     spec: Mapping[str, Any],
     models: Mapping[str, str],
     options: Mapping[str, str],
 ) -> None:
     kit.mkdir(mode=0o700, parents=True, exist_ok=True)
     shutil.copyfile(deployment.authority, kit / certificates.AUTHORITY)
-    settings = resolve_settings(planned(record.settings))
     floor = settings.min_class_size
     table = {
         "format": 1,

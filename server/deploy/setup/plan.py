@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Container, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Container, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -13,8 +12,8 @@ from fedsim.hosting.sources import named_models
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Name
 from fedsim.settings.files import flatten
-from server.coordination.checks import check_deployable
-from server.embedded import Embedded
+from fedsim.settings.sections import Settings
+from server.embedded import Embedded, check_deployable
 from server.planning.options import Options
 from server.planning.schedules import Roster
 
@@ -30,42 +29,35 @@ class Plan(BaseModel, frozen=True):
     """For a Compose project, a stamp of its files and its version. With another, it runs anew."""
 
     @classmethod
-    def of_federation(cls, options: Options) -> Self:
-        """From a data folder or a demo. It reads names and federation.toml, but no image."""
+    def of_federation(cls, options: Options, *, contained: bool = False) -> Self:
+        """From a demo, or from a data folder, whose images are checked while all are at hand.
+
+        No backbone is needed. Sites that will be `contained` see only their own folders.
+        """
         found = Embedded.open(options)
-        specs = {
-            site.name: site.model_dump(mode="json", exclude_defaults=True, exclude={"peers"})
-            for site in found.sites
-        }
-        return cls._settled(found.roster, specs, overruled(found.settings, options.values))
+        given = overruled(found.settings, options.values)
+        check_deployable(settings := resolve_settings(given))
+        if contained:
+            found.check_contained(settings)
+        try:
+            if options.data:
+                found.check_apart(settings, given_keys(given))
+        except InputError as error:
+            error.add_note("Nothing was written. Here any setting, such as task, goes in --set.")
+            raise
+        specs = {s.name: s.model_dump(mode="json", exclude_defaults=True) for s in found.sites}
+        return cls(roster=found.roster, specs=specs, settings=given, models=models_of(settings))
 
     @classmethod
-    def of_names(cls, title: str, names: Sequence[str], settings: Mapping[str, Any]) -> Self:
+    def of_names(cls, title: str, names: Sequence[str], given: dict[str, Any]) -> Self:
         for name in names:
             check_name(name)
             if names.count(name) > 1:
                 raise InputError(f"The site '{name}' is named twice. Name each site once.")
+        check_deployable(settings := resolve_settings(given))
         roster = Roster(name=title, sites=list(names), ordered=False, synthetic=False)
-        return cls._settled(roster, {name: {"name": name} for name in names}, settings)
-
-    @classmethod
-    def _settled(
-        cls, roster: Roster, specs: dict[str, dict[str, Any]], settings: Mapping[str, Any]
-    ) -> Self:
-        check_deployable(resolve_settings(settings))
-        return cls(roster=roster, specs=specs, settings=dict(settings), models=models_of(settings))
-
-    def check_data(self, options: Options) -> None:
-        """Read the images, while every site's folder is at hand. No backbone is needed."""
-        settings = resolve_settings(self.settings)
-        try:
-            Embedded.open(options).check_apart(settings, given_keys(self.settings))
-        except InputError as error:
-            error.add_note("Nothing was written. Here any setting, such as task, goes in --set.")
-            raise
-
-    def data(self, site: str) -> Path:
-        return Path(self.specs[site]["path"])
+        specs = {name: {"name": name} for name in names}
+        return cls(roster=roster, specs=specs, settings=given, models=models_of(settings))
 
     def slugs(self) -> dict[str, str]:
         """For each site, a name for its folder, service and volumes."""
@@ -86,10 +78,9 @@ def slug(name: str, taken: Container[str] = ()) -> str:
     return candidate
 
 
-def models_of(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Each model that valid settings name, with that name as its source."""
-    names = named_models(flatten(resolve_settings(settings).model_dump())).values()
-    return {name: name for name in names}
+def models_of(settings: Settings) -> dict[str, str]:
+    """Each model that they name, with that name as its source."""
+    return {name: name for name in named_models(flatten(settings.model_dump())).values()}
 
 
 def check_name(name: str) -> None:

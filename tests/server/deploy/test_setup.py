@@ -21,6 +21,7 @@ from cryptography.x509.verification import PolicyBuilder, Store
 import fedsim
 from fedsim.errors import InputError
 from fedsim.hosting import keys
+from fedsim.protocol import Description
 from fedsim.settings.sections import Settings
 from server.coordination.coordinator import server_app
 from server.deploy.attempt import AbandonedError, Attempt
@@ -39,6 +40,7 @@ from sites.client.app import create_app as create_client
 from sites.client.kit import Kit
 from sites.client.site import release_backbone
 from sites.demos.hospitals import HOSPITALS
+from tests.dashboard.invented import record, two_hospitals
 from tests.helpers import ROOT, free_port, set_flags, start_python, write_site, write_table
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
@@ -196,7 +198,7 @@ def test_progress_and_errors_cross_from_the_serverapp(tmp_path):
         def drive():
             with theirs.drive() as recorder:
                 assert ours.is_driven()
-                recorder.note(text="two\nlines")
+                recorder.note("two\nlines")
                 recorder.advanced(1.5)
                 raise InputError("as it was worded")
 
@@ -207,6 +209,21 @@ def test_progress_and_errors_cross_from_the_serverapp(tmp_path):
     assert heard == ["two\nlines", 1.5]
     with pytest.raises(AbandonedError):
         theirs.check_wanted()
+
+
+def test_the_sites_cross_from_the_serverapp_as_descriptions(tmp_path):
+    store = Workspace(tmp_path / "runs")
+    record(store, two_hospitals(5, 5), run_id="one")
+    sites = [Description.model_validate(row.description) for row in store.load("one").sites]
+    heard, listener = [], Listener()
+    listener.planned = lambda *values: heard.append(values)
+    with Attempt.submit(tmp_path) as ours:
+        with Attempt(tmp_path, ours.token).drive() as recorder:
+            recorder.planned(sites, 1.0, 2.5)
+        ours.replay(listener)
+    assert len(sites) == 2
+    assert heard == [(sites, 1.0, 2.5)]
+    assert ours.finished
 
 
 def test_pyproject_describes_the_app_that_is_submitted():
@@ -331,7 +348,7 @@ def test_a_deployed_run_refuses_the_deployments_idle_settings_too(
     listener.note = heard.append
     options, runtime = Options(superlink=str(tmp_path / "trial")), partial(OnGrid.open, drive)
     with pytest.raises(InputError, match=r"image\.window would do nothing"):
-        launch.start(Workspace(workspace), options, "auto", listener, runtime)
+        launch.Launcher(Workspace(workspace), "auto", listener, runtime).start(options)
     release_backbone()
     assert "cannot look for copies between them" in heard[0]
 

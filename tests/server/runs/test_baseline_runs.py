@@ -80,7 +80,7 @@ def test_pooled_is_refused_where_the_sites_run_elsewhere(federation, workspace):
     options = Options(data=federation, values={"method": "pooled"})
     elsewhere = partial(OnGrid.open, lambda *_: pytest.fail("the sites were asked"))
     with pytest.raises(InputError, match="only a simulation"):
-        launch.start(Workspace(workspace), options, "cpu", Listener(), elsewhere)
+        launch.Launcher(Workspace(workspace), "cpu", Listener(), elsewhere).start(options)
 
 
 def test_a_presets_top_blocks_is_dropped_where_it_is_idle(simulate, command, federation, tiny):

@@ -1,12 +1,11 @@
 from server.deploy import container
-from server.deploy.setup import volumes
 from server.deploy.setup.plan import Plan
 from server.store.workspace import Workspace, new_run_id
 
 
 def test_compose_prepares_once_and_runs_once_for_each_plan(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(volumes, "SERVER", tmp_path / "server")
-    monkeypatch.setattr(volumes, "_SITES", tmp_path / "sites")
+    monkeypatch.setattr(container, "_SERVER", tmp_path / "server")
+    monkeypatch.setattr(container, "_SITES", tmp_path / "sites")
     resumed = []
     monkeypatch.setattr(container.training, "run", lambda superlink, resume: resumed.append(resume))
 
