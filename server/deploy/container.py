@@ -54,9 +54,8 @@ def _generate(demo: str) -> Plan:
     with TemporaryDirectory() as cache:
         plan = Plan.of_federation(Options(demo=demo, cache=Path(cache)))
         for number, site in enumerate(plan.roster.sites, start=1):
-            shutil.copytree(
-                plan.specs[site]["path"], _SITES / str(number) / "data", dirs_exist_ok=True
-            )
+            images = plan.specs[site]["path"]
+            shutil.copytree(images, _SITES / str(number) / "data", dirs_exist_ok=True)
     specs = {site: spec | {"path": "/data"} for site, spec in plan.specs.items()}
     return plan.model_copy(update={"specs": specs})
 

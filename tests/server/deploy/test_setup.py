@@ -21,7 +21,7 @@ from cryptography.x509.verification import PolicyBuilder, Store
 import fedsim
 from fedsim.errors import InputError
 from fedsim.hosting import keys
-from fedsim.protocol import Description
+from fedsim.methods.resolving import resolve_settings
 from fedsim.settings.sections import Settings
 from server.coordination.coordinator import server_app
 from server.deploy.attempt import AbandonedError, Attempt
@@ -40,7 +40,6 @@ from sites.client.app import create_app as create_client
 from sites.client.kit import Kit
 from sites.client.site import release_backbone
 from sites.demos.hospitals import HOSPITALS
-from tests.dashboard.invented import record, two_hospitals
 from tests.helpers import ROOT, free_port, set_flags, start_python, write_site, write_table
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
@@ -211,17 +210,17 @@ def test_progress_and_errors_cross_from_the_serverapp(tmp_path):
         theirs.check_wanted()
 
 
-def test_the_sites_cross_from_the_serverapp_as_descriptions(tmp_path):
-    store = Workspace(tmp_path / "runs")
-    record(store, two_hospitals(5, 5), run_id="one")
-    sites = [Description.model_validate(row.description) for row in store.load("one").sites]
+def test_the_sites_cross_from_the_serverapp_as_descriptions(federation, tiny, tmp_path):
+    asked = [(resolve_settings(tiny), ())]
+    (described,) = Embedded.open(Options(data=federation)).describe(asked, "cpu")
+    sites = list(described.values())
     heard, listener = [], Listener()
     listener.planned = lambda *values: heard.append(values)
     with Attempt.submit(tmp_path) as ours:
         with Attempt(tmp_path, ours.token).drive() as recorder:
             recorder.planned(sites, 1.0, 2.5)
         ours.replay(listener)
-    assert len(sites) == 2
+    assert sites
     assert heard == [(sites, 1.0, 2.5)]
     assert ours.finished
 
