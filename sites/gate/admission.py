@@ -20,6 +20,7 @@ from sites.cases.state import RunState
 from sites.catalogue.aliases import idle_aliases
 from sites.catalogue.case import Split
 from sites.catalogue.federation import SiteSpec
+from sites.catalogue.values.patient_ids import is_counter
 from sites.errors import DataError
 from sites.gate.examination import Examination, Problem, examine, refusal
 from sites.gate.keeping import Kept
@@ -86,13 +87,13 @@ def admit(
         cohorts.append(
             Cohort(spec.name, spec.hospital, site.strata(), digests, site.pictures, remembered)
         )
-    for refused in _hospitals_disagree(cohorts, settings):
-        for name in problems.keys() & {*refused.sites}:
-            problems[name].append(Problem("splits", refused.text, stops=True))
     copies = find_copies(cohorts)
     splits: dict[str, dict[str, Split]] = defaultdict(dict)
     for place, split in choose_sides(cohorts, copies, settings.split, settings.split_seed).items():
         splits[place.site][place.file] = split
+    for refused in (*_hospitals_disagree(cohorts, settings), *_torn(cohorts, splits, settings)):
+        for name in problems.keys() & {*refused.sites}:
+            problems[name].append(Problem("splits", refused.text, stops=True))
 
     learnt = sorted({case.label for site in kept for case in site.manifest.cases})
     manifests, holdings = {}, {}
@@ -152,6 +153,33 @@ def _hospitals_disagree(cohorts: Sequence[Cohort], settings: Settings) -> Iterat
                 f"Patients of {one.hospital} are given different splits at {one.site} and "
                 f"{other.site}: {first_few(both)}. Give each one split, or remove the split "
                 "columns."
+            )
+            yield Refusal("splits", text, (one.site, other.site))
+
+
+def _torn(
+    cohorts: Sequence[Cohort], splits: Mapping[str, Mapping[str, Split]], settings: Settings
+) -> Iterator[Refusal]:
+    """Ids that one site would test and another learn from, where nothing says whose they are."""
+    if settings.split.by == "image" or settings.split.version == 1:
+        return
+    tested = [
+        {
+            case.patient: (case.patient_id, side == "test")
+            for case in cohort.cases
+            if case.patient_id and not is_counter(case.patient_id)
+            if (side := splits[cohort.site].get(case.file))
+        }
+        for cohort in cohorts
+    ]
+    for (one, ours), (other, theirs) in combinations(zip(cohorts, tested, strict=True), 2):
+        both = sorted(ours[k][0] for k in ours.keys() & theirs.keys() if ours[k][1] != theirs[k][1])
+        if both and not (one.hospital and other.hospital):
+            text = (
+                f"{one.site} and {other.site} have the same patient ids, and one would test "
+                f"patients that the other learns from: {first_few(both)}. In federation.toml, "
+                "give both sites the same hospital if these are the same people, and each its own "
+                "if they are not."
             )
             yield Refusal("splits", text, (one.site, other.site))
 

@@ -53,6 +53,11 @@ def patient_key(text: str) -> str:
     return re.sub(r"(?<=\D)[-_](?=\d)", "", re.sub(r"(?<!\d)0+(?=\d)", "", key))
 
 
+def is_counter(text: str) -> bool:
+    """Such as 17 or P0017, which sites that number their own patients have in common."""
+    return re.fullmatch(r"\D*\d{1,4}\D*", patient_key(text)) is not None
+
+
 def _is_nobody(text: str) -> bool:
     lower = text.lower()
     return (

@@ -198,3 +198,30 @@ def test_a_list_is_asked_for_by_what_exists(member, command):
     ):
         result = command("split", "data", *flags)
         assert (result.code, message in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("hospitals", [("one", "one"), ("one", "two")])
+def test_a_patient_at_two_sites_is_not_tested_at_one_and_learnt_at_the_other(
+    run, listed, command, tmp_path, hospitals
+):
+    def write(site, people):
+        rows = write_site(tmp_path / "data" / site, {"red": 10, "green": 10})
+        for row, person in zip(rows, people, strict=True):
+            row["patient_id"] = f"MRN{740_000 + 37 * person}"
+        write_table(tmp_path / "data" / site / "labels.csv", rows)
+
+    # Each site moves other patients to fill its own small classes.
+    write("north", range(20))
+    write("south", [*range(0, 20, 2), *range(1, 20, 2)])
+    with pytest.raises(InputError) as refused:
+        run()
+    assert "the other learns from: MRN" in "".join(refused.value.__notes__)
+    assert command("check", "data").code == 2
+
+    (tmp_path / "data/federation.toml").write_text(
+        'sites.north.hospital = "{}"\nsites.south.hospital = "{}"'.format(*hospitals)
+    )
+    rows = listed("--run", run()["run"])
+    north, south = (sides(r for r in rows if r["site"] == name) for name in ("north", "south"))
+    assert north == south
+    assert "test" in north.values()
