@@ -65,7 +65,8 @@ def check_tensors(tensors: Tensors, shapes: Shapes) -> None:
     if extra := tensors.keys() - shapes.keys():
         raise ValueError(f"it holds {len(extra)} tensor(s) that were not asked for")
     for name, shape in shapes.items():
-        tensor = tensors[name]
+        if not isinstance(tensor := tensors[name], Tensor):
+            raise ValueError(f"{name} is {type(tensor).__name__} in place of a tensor")
         if tuple(tensor.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)} in place of {shape}")
         if tensor.dtype != torch.float32:

@@ -18,7 +18,7 @@ _SENTENCES = {
     "not_allowed": "does not allow a model or a column that this run names. "
     "Have it listed under [models] or subgroups in that site's site.toml.",
     "held_back": "held back a reply that was not as declared. Its own log says how. If the method "
-    "is your own, compare what its train returns with its reply_shapes.",
+    "is your own, make its train return what its reply_shapes says, and start a new run.",
     "internal": "met an unexpected error.",
 }
 

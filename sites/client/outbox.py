@@ -35,7 +35,8 @@ def send(host: Host, reply: Reply, request: protocol.Request | None, asked: Mess
         text, arrays = _packed(reply)
         size = checked_size(text, arrays.count_bytes())
     except ValueError as error:
-        finite = all(tensor.isfinite().all() for tensor in reply.tensors.values())
+        tensors = (each for each in reply.tensors.values() if hasattr(each, "isfinite"))
+        finite = all(tensor.isfinite().all() for tensor in tensors)
         raise (HeldBackError if finite else NotFiniteError)(
             f"The reply of site '{host.site.name}' was held back: {error}. Nothing of it has left."
         ) from error

@@ -143,6 +143,8 @@ class Site:
             joined([site._cases(split, turn.classes) for site in sites]) for split in SPLITS[:2]
         )
         result = self._method.train(turn, self._backbone, cases, validation, tensors, state)
+        if not np.isfinite([*result.figures.values()]).all():
+            raise FloatingPointError("the round's figures are not finite")
         self._state.save_round(request.stage, request.round, result.state)
         header = protocol.Trained(cases=len(cases), figures=result.figures)
         return releases.Training(self._method, turn).of(header, result.reply)

@@ -118,8 +118,10 @@ def test_a_reply_that_is_too_large_is_held_back(kit, tiny, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("value", "error", "reason"),
     [
-        ("[:1]", RunError, r"prototypes has shape \(1, 24\) in place of \(2, 24\)"),
-        ("/ 0", DivergedError, "prototypes holds values that are not finite"),
+        ("[:1]", RunError, r"was held back: prototypes has shape \(1, 24\) in place of \(2, 24\)"),
+        (".numpy()", RunError, "was held back: prototypes is ndarray in place of a tensor"),
+        ("; result.figures['loss'] = float('nan')", DivergedError, "computed values that are not"),
+        ("/ 0", DivergedError, "was held back: prototypes holds values that are not finite"),
     ],
 )
 def test_a_simulation_names_the_mistake_in_a_users_method(
@@ -133,7 +135,7 @@ def test_a_simulation_names_the_mistake_in_a_users_method(
         f"        result.reply['prototypes'] = result.reply['prototypes']{value}\n"
         "        return result\n"
     )
-    with pytest.raises(error, match=f"site 'north' was held back: {reason}"):
+    with pytest.raises(error, match=f"ite 'north' {reason}"):
         simulate(federation, method="mine.py:Mine")
 
 
