@@ -70,9 +70,22 @@ def test_only_the_tasks_know_a_task_by_its_name():
     assert [path for path in asking if not allowed.match(path)] == []
 
 
+def test_neither_the_server_nor_the_reports_ask_what_a_target_is():
+    asking = {path.parts[:2] for path, node in nodes(ast.Attribute) if node.attr == "has_masks"}
+    assert {room for room in asking if room[0] != "sites"} == {
+        ("dashboard", "screen"),  # The page for trying an image.
+        ("fedsim", "admission"),
+        ("fedsim", "cli"),
+        ("fedsim", "methods"),
+    }
+
+
 def test_one_place_steps_an_optimiser_over_batches():
-    calls = {p.as_posix() for p, node in nodes(ast.Attribute) if node.attr == "backward"}
-    assert calls == {"fedsim/training/optimiser.py"}
+    def using(name):
+        return {path.as_posix() for path, node in nodes(ast.Attribute) if node.attr == name}
+
+    assert using("backward") == {"fedsim/training/optimiser.py"}
+    assert using("autograd") == {"fedsim/methods/dcrm_vit/meta.py"}  # It takes no step at a site.
 
 
 def test_every_library_that_is_imported_is_declared():

@@ -132,5 +132,6 @@ def _points(change: Report) -> str:
     """Where errors are counted, the change in their share."""
     scale = -100 if "missed" in change else 100
     bounds = sorted(scale * bound for bound in change["interval"] or ())
-    interval = " ({:+z.0f} to {:+z.0f})".format(*bounds) if bounds else ""
+    digits = int(max(map(abs, bounds), default=1) < 1)
+    interval = " ({:+z.{d}f} to {:+z.{d}f})".format(*bounds, d=digits) if bounds else ""
     return f"{scale * change['difference']:+z.1f}{interval}"

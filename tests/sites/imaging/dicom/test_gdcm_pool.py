@@ -17,7 +17,7 @@ from sites.imaging import read_scan
 from sites.imaging.dicom import gdcm_pool
 from tests.helpers import ROOT, start_python
 from tests.sites.imaging.builders import encapsulated, image, save
-from tests.sites.imaging.test_dicom import lossless_jpeg
+from tests.sites.imaging.dicom.test_dicom import lossless_jpeg
 
 VALUES = [5, 900, 7, 4000]
 
