@@ -37,7 +37,7 @@ class _Worker:
         from loky import ProcessPoolExecutor
 
         self._log = tempfile.NamedTemporaryFile(buffering=0, delete=False)  # noqa: SIM115
-        # Nothing is sent along it: each side only learns that the other has ended.
+        # Nothing is sent along it: the child only learns that we have ended.
         self._lifeline, lifeline = multiprocessing.Pipe()
         with lifeline, _fit_to_start():
             self._pool = ProcessPoolExecutor(
@@ -47,18 +47,15 @@ class _Worker:
             self.stop = Finalize(None, self._stop, exitpriority=20)
             self._pool.submit(int)  # The first task starts the process.
 
-    def has_ended(self) -> bool:
-        with suppress(OSError):
-            return self._lifeline.poll()
-        return True
-
-    def decode(self, frame: bytes, syntax: str, layout: Sequence[int]) -> bytes:
+    def decode(self, frame: bytes, syntax: str, layout: Sequence[int], *, fresh: bool) -> bytes:
         try:
             task = self._pool.submit(_decode, frame, syntax, layout)
             pixels: bytes = task.result(_LONGEST_SECONDS)
         except TimeoutError:
             raise ValueError(f"the JPEG decoder hung for {_LONGEST_SECONDS} seconds") from None
         except BrokenExecutor as error:
+            if not fresh:
+                raise
             if "SIGKILL" in str(error):  # How a process ends when the system takes its memory back.
                 raise MemoryError("out of memory") from None  # pydicom passes on only the words.
             pixels = b""
@@ -87,18 +84,20 @@ def decode_with_gdcm(frame: bytes, syntax: str, layout: Sequence[int]) -> bytes:
     `layout` is columns, rows, samples, bits allocated, bits stored and whether they are signed.
     """
     idle = _idle[os.getpid()]
-    try:
-        while (worker := idle.pop()).has_ended():
+
+    def decode(worker: _Worker, *, fresh: bool) -> bytes:
+        try:
+            pixels = worker.decode(frame, syntax, layout, fresh=fresh)
+        except BaseException:
             worker.stop()
-    except IndexError:
-        worker = _Worker()
-    try:
-        pixels = worker.decode(frame, syntax, layout)
-    except BaseException:
-        worker.stop()
-        raise
-    idle.append(worker)
-    return pixels
+            raise
+        idle.append(worker)
+        return pixels
+
+    # An idle one may have been ended by anything, so only a fresh one's end is the frame's fault.
+    with suppress(IndexError, BrokenExecutor):
+        return decode(idle.pop(), fresh=False)
+    return decode(_Worker(), fresh=True)
 
 
 @contextmanager

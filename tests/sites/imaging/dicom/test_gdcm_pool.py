@@ -62,13 +62,15 @@ def test_a_decoder_that_the_system_kills_is_no_fault_of_the_file(tmp_path, monke
         read_scan(write(tmp_path / "a.dcm"))
 
 
-def test_a_decoder_that_ended_while_idle_is_replaced(tmp_path, monkeypatch):
+@pytest.mark.parametrize("long_ago", [False, True])
+def test_a_decoder_that_ended_while_idle_is_replaced(tmp_path, monkeypatch, long_ago):
     path = write(tmp_path / "a.dcm")
     with monkeypatch.context() as patch:
         patch.setattr(gdcm_pool, "_decode", lambda *_: str(os.getpid()).encode())
         child = psutil.Process(int(gdcm_pool.decode_with_gdcm(b"", "", ())))
     child.terminate()
-    assert ends([child])
+    if long_ago:
+        assert ends([child])
     assert values(path) == VALUES
 
 
