@@ -42,6 +42,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, federation, tiny, unbroke
     assert (tmp_path / "site/sites/inference/evaluate/page.html").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
 def test_it_installs_from_a_git_url(tmp_path):
     environment = install(f"git+{ROOT.as_uri()}", tmp_path / "site")

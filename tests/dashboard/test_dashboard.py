@@ -130,6 +130,7 @@ def test_a_baseline_with_another_input_is_not_passed_off_as_training_alone(page,
     assert "Against training alone" not in page(workspace, "hospital").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

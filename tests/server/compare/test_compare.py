@@ -256,6 +256,7 @@ def test_planning_hashes_no_file_more_often_for_more_runs(compare, monkeypatch):
     assert (counts["000.png"], counts["model.safetensors"]) == (2, 1)  # Each site has a 000.png.
 
 
+@pytest.mark.slow
 def test_no_run_is_reused_once_weights_patients_or_dates_have_changed(compare, pair, tiny_weights):
     weights = Path(shutil.copytree(tiny_weights, "weights")) / "model.safetensors"
     asked = ("--methods", "simplecil", "--seeds", "1", "--set", "backbone.name=weights")
@@ -274,6 +275,7 @@ def test_no_run_is_reused_once_weights_patients_or_dates_have_changed(compare, p
             assert states(compare(*asked, "--dry-run", "--json")) == [state]
 
 
+@pytest.mark.slow
 def test_a_setting_reaches_only_the_rows_on_which_it_acts(compare, pair, workspace):
     (pair / "federation.toml").write_text("[settings]\nlora.rank = 2")
     asked = ("--methods", "simplecil,finetune", "--seeds", "1")

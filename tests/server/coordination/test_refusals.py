@@ -68,6 +68,7 @@ BAD_REPLIES = [
 ]
 
 
+@pytest.mark.slow
 def test_bad_replies_are_refused_and_the_last_good_state_survives(
     simulate, federation, workspace, unbroken
 ):

@@ -151,6 +151,7 @@ def test_scores_are_followed_from_a_sites_first_turn(run_turns):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "part"), [("finetune", ""), ("dcrm-vit", "model.")])
 def test_a_carried_model_goes_on_from_the_turn_before(run_turns, workspace, received, method, part):
     run = run_turns(method=method, **{"train.epochs": 1})["run"]
@@ -183,6 +184,7 @@ def test_both_reports_show_every_turn_and_when_each_site_joined(run_turns, comma
     assert all("More than one turn: north." in text for text in (printed, page))
 
 
+@pytest.mark.slow
 def test_withdrawing_keeps_the_turns_before_the_sites_first_and_redoes_the_rest(
     run_turns, command, federation, workspace
 ):

@@ -27,6 +27,7 @@ def test_sites_learn_in_the_order_of_their_dates(unbroken):
     assert summary["majority_accuracy"] == 12 / 22
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -120,6 +121,7 @@ def test_a_rare_class_enters_no_sum_but_is_still_tested(simulate, tmp_path, work
     assert with_rare["summary"]["final_balanced_accuracy"] == pytest.approx(2 / 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [{"red": 1}, {"red": 2}, {"red": 1, "green": 1}])
 def test_a_site_of_one_or_two_cases_is_refused_or_trains_by_consent(
     simulate, federation, counts, workspace

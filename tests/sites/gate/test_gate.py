@@ -70,6 +70,7 @@ def write(folder, last, entry=""):
     (folder / "federation.toml").write_text(f"[sites.north]\n[sites.west]\n{entry}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last", "entry", "settings", "reason"), CASES)
 def test_every_door_gives_the_same_answer(doors, tmp_path, last, entry, settings, reason):
     write(tmp_path / "data", last, entry)

@@ -26,6 +26,7 @@ def test_cyst_x_has_seven_centres_and_652_labelled_cases(source, imported):
     assert "Left out 71 rows without a risk class" in result.out
 
 
+@pytest.mark.slow
 def test_fetal_planes_has_four_scanners_whose_shared_patients_do_not_leak(source, imported):
     rows = real_table("fetal_planes_db/FETAL_PLANES_DB_data.csv", source, ";")
     touch(source / "Images", [row["Image_name"] + ".png" for row in rows])
