@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from fedsim import protocol
-from fedsim.fingerprints import fingerprint
+from fedsim.fingerprints import derive_seed, fingerprint
 from fedsim.settings.sections import Settings
 from sites.cases.masks.legend import Legend
 from sites.catalogue.case import SPLITS, Case, Split
@@ -63,6 +63,10 @@ class Manifest(BaseModel):
 
     def classes_of(self, case: Case) -> list[str]:
         return self.masks.structures[case.file] if self.masks else [case.label]
+
+    def seed_of_draws(self, cases: list[Case]) -> int:
+        """Alike in every stage and run on these images, and unknown to whoever lacks them."""
+        return derive_seed(0, "draws", [self.digests[case.file] for case in cases])
 
     def counts(self, split: Split) -> dict[str, int]:
         counts = Counter(name for case in self.select(split) for name in self.classes_of(case))

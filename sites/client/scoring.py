@@ -1,7 +1,7 @@
 """Score a model on a site's own cases. Its replies hold sums and counts, never a single case."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch.nn.functional import cosine_similarity, one_hot
 
 from fedsim import protocol
 from fedsim.backbone import Clip
-from fedsim.fingerprints import derive_seed
 from fedsim.io.spreadsheets import to_csv
 from fedsim.methods.base import Model, Predictor
 from fedsim.methods.registry import method_name
@@ -45,15 +44,16 @@ class Scorer:
             return reply
         return reply.model_copy(update={"strangeness": histogram(torch.cat(answers.strangeness))})
 
-    def test(self, clip: Clip | None = None, floor: int = 1) -> tuple[protocol.Tested, str]:
-        """The counts; and a CSV table that names files and patients, for the site's own disk.
+    def test(
+        self, clip: Clip | None = None, floor: int = 1
+    ) -> tuple[protocol.Tested, Callable[[], str]]:
+        """The counts; and what makes a CSV that names files and patients, for the site's own disk.
 
         `floor` is the site's own limit on how few cases a subgroup may have.
         """
         task, chosen = TASKS[self.settings.task], self.data.manifest.select("test")
         answers = _Answers(self, chosen)
-        # Alike in every stage and run on these images, and unknown to whoever lacks them.
-        seed = derive_seed(0, "draws", [self.data.manifest.digests[case.file] for case in chosen])
+        seed = self.data.manifest.seed_of_draws(chosen)
         count, header, rows = task.judge(answers, self.settings, seed)
         subgroups = {}
         for column in self.settings.subgroups:
@@ -61,13 +61,16 @@ class Scorer:
             groups = large_groups(values, answers.patients, floor)
             subgroups[column] = {value: count(members) for value, members in groups.items()}
         fields = dict(count(np.ones(len(chosen), dtype=bool))) | answers.sums(clip)
-        named = (
-            [case.file, case.patient_id, *row]
-            for case, own in zip(chosen, rows, strict=True)
-            for row in own
-        )
-        reply = task.tested.model_validate(fields | {"subgroups": subgroups})
-        return reply, to_csv(["file", "patient_id", *header], named)
+
+        def case_scores() -> str:
+            named = (
+                [case.file, case.patient_id, *row]
+                for case, own in zip(chosen, rows, strict=True)
+                for row in own
+            )
+            return to_csv(["file", "patient_id", *header], named)
+
+        return task.tested.model_validate(fields | {"subgroups": subgroups}), case_scores
 
     def validation_positives(self, taught: list[str]) -> protocol.Histogram:
         positive, cases = self.settings.positive, self.data.manifest.select("validation", taught)

@@ -167,7 +167,7 @@ class Site:
             reply = reply.model_copy(update={"validation_positives": positives})
         if settings.save_case_scores:
             folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
-            write_atomically(folder / f"stage-{request.stage}.csv", case_scores.encode())
+            write_atomically(folder / f"stage-{request.stage}.csv", case_scores().encode())
         return releases.TestCounts(TASKS[settings.task]).of(reply)
 
     def _check_unchanged(self, manifest: Manifest) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from fedsim.errors import InputError
-from fedsim.fingerprints import derive_seed
 from fedsim.metrics.changes import unpaired_mean
 from fedsim.metrics.intervals import (
     FEWEST_PATIENTS,
@@ -115,11 +114,11 @@ def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
 
 
 def _count_classes(model: TrainedModel, settings: Settings, site: OwnSite, judged: _Judged) -> Any:
-    cases, classes, digests = judged.cases, model.manifest.classes, site.manifest.digests
+    cases, classes = judged.cases, model.manifest.classes
     labels = np.array([case.label for case in cases], dtype=str)
     patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
     answered, worst = np.array(judged.probabilities).swapaxes(0, 1)
-    seed = derive_seed(0, "draws", [digests[case.file] for case in cases])
+    seed = site.manifest.seed_of_draws(cases)
     fields = dict(counting.class_counts(labels, answered, classes, patients, seed))
     if settings.positive:
         sides = settings.positive, settings.negative
