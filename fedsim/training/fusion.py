@@ -15,6 +15,7 @@ from pydantic import Field
 
 from fedsim.settings.sections import Idle, Section, idle_if
 from fedsim.tensors import Tensors
+from fedsim.training.optimiser import cosine_decay
 
 
 class FusionSettings(Section):
@@ -39,7 +40,7 @@ def fusion_alpha(epoch: int, epochs: int, settings: FusionSettings) -> float:
     """
     progress = epoch / epochs
     decay = {
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "cosine": cosine_decay(progress),
         "linear": 1 - progress,
         "exponential": (math.exp(-5 * progress) - math.exp(-5)) / (1 - math.exp(-5)),
         "step": 1 - min(3 * epoch // epochs, 2) / 2,

@@ -30,11 +30,8 @@ def print_evaluation(result: Scores) -> None:
     for sentence in (*findings(result), *cautions(result)):
         console.print(sentence)
     for title, header, rows in tables(result):
-        table = new_table(header[:1], header[1:])
-        for row in rows:
-            table.add_row(*row)
         console.print(f"\n{title}", style="bold")
-        print_whole(console, table)
+        print_whole(console, new_table(header[:1], header[1:], rows))
     brackets = "In brackets: 95% intervals. " * has_intervals(result)
     console.print(f"\n{brackets}For research, not for diagnosis.")
 
