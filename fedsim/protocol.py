@@ -290,6 +290,9 @@ class Counts(Header):
 class ClassCounts(Counts):
     confusion: dict[Name, dict[Name, Count]]
     """True class -> answer -> cases."""
+    class_patients: dict[Name, Count] | None = None
+    """The patients who have a case of each true class. None in a record from before they were
+    counted."""
     draws: dict[Name, ClassDraws]
     rankings: dict[Name, Ranking]
     """For each of the model's classes."""

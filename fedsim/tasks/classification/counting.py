@@ -39,6 +39,7 @@ def class_counts(
         cases=len(labels),
         patients=len(np.unique(patients)),
         confusion=confusion,
+        class_patients={name: len(np.unique(patients[labels == name])) for name in confusion},
         draws={
             name: protocol.ClassDraws(cases=cases, correct=correct, answered=given)
             for name, (cases, correct, given) in zip(names.tolist(), by_class.tolist(), strict=True)

@@ -151,6 +151,12 @@ class Classification(base.Task):
             or sum(n for _, side in screened for n in side.values()) > counts.patients
         ):
             raise ValueError("its histograms do not count its test cases")
+        if (patients := counts.class_patients) is not None and (
+            patients.keys() != true.keys()
+            or not all(0 < n <= min(true[name], counts.patients) for name, n in patients.items())
+            or sum(patients.values()) < counts.patients
+        ):
+            raise ValueError("its patients of each class cannot have come from its cases")
         if counts.draws.keys() != {*counts.confusion, *answers} or any(
             correct > min(drawn, answered)
             for own in counts.draws.values()

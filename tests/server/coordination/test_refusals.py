@@ -63,6 +63,7 @@ BAD_REPLIES = [
     (Calibrate, field("cases", lambda ns: [n + 1 for n in ns]), "validation cases"),
     (Evaluate, field("confusion", lambda _: {}), "test cases"),
     (Evaluate, field("rankings", lambda _: {}), "histograms"),
+    (Evaluate, field("class_patients", lambda n: dict.fromkeys(n, 999)), "patients of each class"),
     (Evaluate, field("draws", lambda _: {}), "draws of patients"),
     (Evaluate, field("routed", lambda r: {"elsewhere": sum(r.values())}), "does not know"),
 ]
