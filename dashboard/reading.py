@@ -5,17 +5,18 @@ from dataclasses import replace
 from itertools import cycle
 
 from dashboard.blocks import Cell, Count, Score, Swatch, Table, Unit
-from dashboard.wording import BY_IMAGE, TITLES, in_sentence, in_units, when
-from fedsim.tasks import TASKS, Task
+from dashboard.wording import BY_IMAGE, TITLES, TOO_SMALL, in_sentence, in_units, when
+from fedsim.tasks import METRICS, TASKS, Task
+from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report, first_turn
+from server.reporting.wording import headline_of
 
-ALONE = "local"
-"""The method in which each hospital trains a model of its own."""
 FEWEST_CASES = 5
 """Of a diagnosis, for a share of them to be worth judging."""
 PALETTE = ["#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#EE7733"]
 """From Paul Tol's schemes for colour-blind readers; all show on white and on near-black."""
 
+_WITHIN = {key for task in TASKS.values() for key in task.site_means}
 _VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
 
 
@@ -31,9 +32,11 @@ def score(scores: Report, key: str) -> Score:
     value, interval = scores.get(key), scores["intervals"].get(key)
     if value is None and scores.get("units") == 0:
         return Score(None, note="not tested")
+    if value is None and scores.get("sites_judged") == 0 and key in _WITHIN:
+        return Score(None, note=TOO_SMALL)
     if value is None:
         return Score(None, note=scores["undefined"].get(key, "").rstrip("."))
-    unit: Unit = "plain" if key == "auroc" else "percent"
+    unit: Unit = "plain" if key in METRICS and not METRICS[key].is_share else "percent"
     return Score(value, interval, unit=unit, unsure=not interval)
 
 
@@ -60,7 +63,13 @@ def rare(details: Report) -> list[str]:
     return [name for name, found in classes.items() if 0 < found["n"] < FEWEST_CASES]
 
 
-def _change(found: Report | None) -> Score | None:
+def swinging(report: Report, name: str) -> list[str]:
+    """Those that count in a hospital's score all the same, as its run knows of no patients."""
+    uncounted = report["stages"][-1]["sites"][name].get("too_few") is None
+    return rare(report["details"]["sites"][name]) if uncounted else []
+
+
+def change_cell(found: Report | None) -> Score | None:
     """One score's entry in a report's `changes`."""
     if found is None or found["difference"] is None:
         return None
@@ -69,9 +78,9 @@ def _change(found: Report | None) -> Score | None:
 
 
 def before_and_after(report: Report, found: Report) -> list[Cell]:
-    """The main score at two times, and then the change in each judged score."""
-    main = found[task_of(report).main]
-    differences = (_change(found.get(key)) for key in task_of(report).judged)
+    """The headline at two times, and then the change in each judged score."""
+    main = found[headline_of(report)]
+    differences = (change_cell(found.get(key)) for key in task_of(report).judged)
     return [Score(main["before"]), Score(main["after"]), *differences]
 
 
@@ -79,7 +88,7 @@ def change_table(
     report: Report, name: str, then: str, now: str, rows: Iterable[list[Cell]]
 ) -> Table:
     """Each row is a hospital and its cells `before_and_after`. `then` and `now` name the times."""
-    main = TITLES[task_of(report).main]
+    main = TITLES[headline_of(report)]
     differences = (f"Change in {in_sentence(metric)}" for metric in task_of(report).judged)
     return Table(name, ["Hospital", f"{main} {then}", f"{main} {now}", *differences], list(rows))
 
@@ -93,7 +102,7 @@ def counts_before_and_after(found: Report) -> list[Cell]:
         among = errors.get(f"of_{time}", errors["of"])
         return Score(found[time], note=f"wrong for {errors[time]:,} of {among:,}")
 
-    return [at("before"), at("after"), _change(found)]
+    return [at("before"), at("after"), change_cell(found)]
 
 
 def changes(report: Report, name: str, period: str, kind: str = "changes") -> Report:
@@ -101,13 +110,19 @@ def changes(report: Report, name: str, period: str, kind: str = "changes") -> Re
     return report["details"]["sites"][name][kind][period] or {}
 
 
+def metrics_of(report: Report) -> list[str]:
+    """Those that a chart can show, the one that leads first."""
+    return list(dict.fromkeys([headline_of(report), *task_of(report).shown]))
+
+
 def unplottable(report: Report, metric: str) -> list[str]:
-    """The hospitals that have this score, but never with an interval."""
+    """The hospitals that were tested, but are too small ever to have this score's interval."""
     rows = {name: after_each_turn(report, name, metric) for name in report["order"]}
     return [
         name
         for name, row in rows.items()
-        if any(found.unsure for found in row) and not any(found.interval for found in row)
+        if any(found.unsure or found.note == TOO_SMALL for found in row)
+        and not any(found.interval for found in row)
     ]
 
 

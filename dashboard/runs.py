@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
-from dashboard.reading import ALONE
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
-from server.reporting.reports import Report, build_report, compare_runs, list_runs
+from server.reporting.hospitals import ALONE, OutOfFold
+from server.reporting.reports import Report, build_report, compare_runs, list_runs, results_of
 from server.store import Workspace
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 
@@ -51,6 +51,10 @@ class Gain(NamedTuple):
     changes: Report
     unlike: list[str]
     """The settings of training in which they differ."""
+    within: Report
+    """The change in the headline, at the `sites` and in their `mean`."""
+    folds: int
+    """How many pairs of runs that rests on: all folds that both have done, or just these two."""
 
 
 def settings_of(run: Report) -> dict[str, Any]:
@@ -108,8 +112,24 @@ class Runs:
                 alone, together = (report, other) if is_alone else (other, report)
                 changes = self.against(together["run"], alone["run"])
                 training = [key for key in unlike if key.startswith(_OF_TRAINING)]
-                return Gain(alone["run"], together["run"], changes, training) if changes else None
+                if not changes:
+                    return None
+                old, new = self._folds(alone), self._folds(together)
+                pairs = tuple((old[split], new[split]) for split in new if split in old)
+                within = _gain(self.workspace.folder, pairs)
+                return Gain(alone["run"], together["run"], changes, training, within, len(pairs))
         return None
+
+    def _folds(self, run: Report) -> dict[str, Entry]:
+        """This run, and one for each other fold of its cross-validation, by their splits."""
+
+        def kind(each: Report) -> tuple[object, ...]:
+            settings = settings_of(each) | {"split.fold": None}
+            return settings, each["fingerprints"]["data"], bool(each["parent"])
+
+        alike = [each for each in self.finished() if run["fold"] and kind(each) == kind(run)]
+        folds = {settings_of(each)["split.fold"]: each for each in (*alike, run)}
+        return {each["fingerprints"]["split"]: self.entries[each["run"]] for each in folds.values()}
 
     def latest_round(self, run_id: str) -> tuple[int, int] | None:
         """The stage and number of the round that was last committed."""
@@ -156,6 +176,15 @@ def _report(folder: Path, entry: Entry, _steps: int | None) -> Report:
 @lru_cache(maxsize=8)
 def _against(folder: Path, entry: Entry, other: Entry) -> Report | None:
     return compare_runs(Workspace(folder), entry.run, other.run)
+
+
+@lru_cache(maxsize=8)
+def _gain(folder: Path, pairs: tuple[tuple[Entry, Entry], ...]) -> Report:
+    alone, together = (
+        OutOfFold([results_of(Workspace(folder), entry.run) for entry in side])
+        for side in zip(*pairs, strict=True)
+    )
+    return together.gain(alone)
 
 
 @lru_cache(maxsize=1)

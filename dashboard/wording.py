@@ -5,6 +5,7 @@ from datetime import date
 
 from dashboard.blocks import Byline, Score
 from fedsim.methods.registry import method_name
+from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report
 
@@ -12,11 +13,16 @@ DISCLAIMER = "For research. Not for diagnosis."
 SYNTHETIC = "Synthetic data: invented hospitals and images."
 BY_IMAGE = "split by image"
 EVERYONE = "All hospitals so far"
-BASELINE = "Always the commonest diagnosis"
+BASELINE = "Always one answer"
+TOO_SMALL = "too small to judge"
 
 RARE = (
     "A diagnosis with few cases weighs as much as any other in balanced accuracy and AUROC, so one "
     "case can swing them."
+)
+LEFT_OUT = (
+    f"A diagnosis needs {FEWEST_OF_A_CLASS} test patients at a hospital to count in its balanced "
+    "accuracy and AUROC, and a hospital needs two such diagnoses."
 )
 CHANCE = (
     "Both were tested on the same cases. A change counts as better or worse only if its 95% "

@@ -21,6 +21,7 @@ from dashboard.charts.common import (
 )
 from dashboard.reading import hospitals, score, turn_labels
 from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
+from fedsim.tasks import METRICS
 from server.reporting.reports import Report, first_turn
 
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
@@ -39,7 +40,7 @@ def curves_together(
     for turn, scores in zip(turns, reference, strict=False):
         if pooled:
             rows += _point(turn, EVERYONE, score(scores, metric))
-        floors += _point(turn, BASELINE, Score(scores.get(f"majority_{metric}")))
+        floors += _point(turn, BASELINE, Score(scores.get(METRICS[metric].baseline)))
 
     colours = {name: hospitals(report)[name].colour for name in names}
     shapes = dict(zip(report["order"], cycle(_SHAPES), strict=False))
@@ -142,7 +143,7 @@ def _point(turn: str, name: str, found: Score) -> list[Row]:
 def _y(metric: str, rows: Sequence[Row]) -> alt.Y:
     lowest = min(0.5, floor(10 * min((row["low"] for row in rows), default=0)) / 10)
     y = alt.Y("score:Q", title=TITLES[metric]).scale(domain=[lowest, 1], nice=False)
-    return y.axis(format=".1f" if metric == "auroc" else ".0%", tickCount=5)
+    return y.axis(format=".0%" if METRICS[metric].is_share else ".1f", tickCount=5)
 
 
 def _tooltip(metric: str) -> list[alt.Tooltip]:

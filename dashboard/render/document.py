@@ -6,13 +6,14 @@ from itertools import chain
 from pathlib import Path
 
 from dashboard.blocks import Block
-from dashboard.reading import task_of
 from dashboard.render.formats import TEMPLATES
 from dashboard.runs import Runs
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
+from dashboard.views.several import gains
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from server.reporting.reports import Report
+from server.reporting.wording import headline_of
 from server.store import Workspace
 
 _ENDINGS = (".html", ".htm")
@@ -55,9 +56,10 @@ def parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
     if not report["stages"]:
         yield "What left each hospital", sent.account(report)
         return
-    metric, gain = task_of(report).main, runs.gain(report)
+    metric, gain = headline_of(report), runs.gain(report)
     curves = overview.curves(report, metric)
-    yield "Overview", chain(overview.summary(report), curves, overview.by_hospital(report))
+    each = chain(overview.by_hospital(report), gains.each_hospital(report, gain))
+    yield "Overview", chain(overview.summary(report), curves, each)
     turns = chain(forgetting.turn_by_turn(report, metric), forgetting.since_joining(report))
     yield "Did it get worse?", chain(forgetting.summary(report), turns)
     for name in (None, *report["order"]):

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import streamlit as st
 
 from dashboard.blocks import Block
-from dashboard.reading import ALONE, is_alone, task_of
+from dashboard.reading import is_alone, metrics_of
 from dashboard.runs import Runs
 from dashboard.screen.elements import choose, draw
 from dashboard.screen.trial import try_an_image
-from dashboard.views import comparison, forgetting, hospital, inside, overview, sent, state
+from dashboard.views import forgetting, hospital, inside, overview, sent, state
+from dashboard.views.several import comparison, gains
 from dashboard.wording import TITLES, method_title
+from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report
 
 
@@ -30,11 +32,13 @@ def _draw(blocks: Iterable[Block], report: Report) -> None:
     draw(blocks, report["run"], state.provenance(report))
 
 
-def _overview(_runs: Runs, report: Report) -> None:
+def _overview(runs: Runs, report: Report) -> None:
     _draw(overview.summary(report), report)
     if metric := _metric(report):
         _draw(overview.curves(report, metric), report)
     _draw(overview.by_hospital(report), report)
+    _draw(gains.each_hospital(report, runs.gain(report)), report)
+    draw(gains.how_to_compare(runs, report))
 
 
 def _hospital(runs: Runs, report: Report) -> None:
@@ -47,6 +51,7 @@ def _hospital(runs: Runs, report: Report) -> None:
         about = {"Hospital": titles[chosen]} | state.provenance(report, name)
         blocks = hospital.results(report, name, runs.gain(report))
         draw(blocks, f"{report['run']}-{titles[chosen]}", about)
+        draw(gains.how_to_compare(runs, report))
 
 
 def _forgetting(_runs: Runs, report: Report) -> None:
@@ -79,7 +84,7 @@ def _comparison(runs: Runs, report: Report) -> None:
             before, after = (report, peers[chosen]) if start else (peers[chosen], report)
             found = runs.against(after["run"], before["run"])
             _draw(comparison.paired(report, before, after, found), report)
-    draw(comparison.how_to_compare(runs, report))
+    draw(gains.how_to_compare(runs, report))
 
 
 def _inside(_runs: Runs, report: Report) -> None:
@@ -91,7 +96,7 @@ def _sent(_runs: Runs, report: Report) -> None:
 
 
 def _metric(report: Report) -> str | None:
-    titles = {metric: TITLES[metric] for metric in task_of(report).shown}
+    titles = {metric: TITLES[metric] for metric in metrics_of(report)}
     return _switch("metric", "Score", titles)
 
 

@@ -17,11 +17,13 @@ from dashboard.reading import (
     own_stage,
     rare,
     score,
+    swinging,
     task_of,
 )
 from dashboard.wording import (
     BY_IMAGE,
     TITLES,
+    TOO_SMALL,
     amount,
     counted,
     diseases,
@@ -32,11 +34,13 @@ from dashboard.wording import (
     target,
 )
 from server.reporting.reports import Report
+from server.reporting.wording import lowest_sites
 
 _AGAINST_BASELINE = {
     "better": "better, by more than chance",
     "worse": "worse, by more than chance",
 }
+_HAD_A_TURN = "that have had their turn"
 _MOST_TOLD = 3
 _VERDICTS = {
     "worse": " That is more than chance.",
@@ -56,6 +60,7 @@ def how_well(report: Report, scores: Report) -> Iterator[str]:
         alarms = spoken(score(scores, "false_alarm_rate"))
         yield f"Where a structure is absent, {who} still draws it in {alarms} of cases."
     if scores.get("accuracy") is not None:
+        yield from _within_hospitals(report, scores)
         yield f"{who.capitalize()} is right in {spoken(score(scores, 'accuracy'))} of {cases}."
         yield _against_baseline(scores, who)
 
@@ -86,19 +91,21 @@ def misses(report: Report, details: Report) -> Iterator[str]:
 
 
 def where_worst(report: Report) -> Iterator[str]:
-    metric, sites = task_of(report).ranked_by, report["stages"][-1]["sites"]
-    scores = {name: score(sites[name], metric) for name in joined(report)}
-    values = {n: s.value for n, s in scores.items() if s.value is not None and not s.unsure}
-    if len(set(values.values())) > 1:
-        lowest = [name for name, value in values.items() if value == min(values.values())]
+    metric, sites = task_of(report).headline, report["stages"][-1]["sites"]
+    scores = {name: score(sites[name], metric) for name in joined(report) if sites[name]["n"]}
+    judged = [name for name, found in scores.items() if found.value is not None]
+    if not task_of(report).site_means:
+        judged = [name for name in judged if not scores[name].unsure]
+    if lowest := judged and lowest_sites(report, judged):
         figure = spoken(scores[lowest[0]]) if len(lowest) == 1 else amount(scores[lowest[0]])
-        among = "that can be judged" if len(values) < len(scores) else "that have had their turn"
-        some = len(values) < len(sites)
+        among = "that can be judged" if len(judged) < len(joined(report)) else _HAD_A_TURN
+        some = len(judged) < len(sites)
         what = f"Of the hospitals {among}, {in_sentence(metric)}" if some else TITLES[metric]
-        scarce = dict.fromkeys(c for name in lowest for c in rare(report["details"]["sites"][name]))
+        scarce = dict.fromkeys(c for name in lowest for c in swinging(report, name))
         swing = f" A single case of {listed(scarce, 'or')} can swing it." if scarce else ""
         yield f"{what} is lowest at {listed(lowest)}: {figure}.{swing}"
-    if few := [name for name, found in scores.items() if found.unsure]:
+    small = (name for name, s in scores.items() if s.unsure or s.note == TOO_SMALL)
+    if few := [name for name in small if name not in judged]:
         sizes = (f"{name} ({in_units(sites[name]['units'], sites[name])})" for name in few)
         yield f"The test set is too small to judge at {listed(sizes)}."
 
@@ -126,17 +133,38 @@ def _subject(report: Report) -> str:
     return "a hospital's own model" if is_alone(report) else "the model"
 
 
+def _within_hospitals(report: Report, scores: Report) -> Iterator[str]:
+    balanced, area, constant = task_of(report).site_means
+    who, judged = _subject(report), scores["sites_judged"]
+    if not judged:
+        yield "There are too few test cases for a balanced accuracy within a hospital."
+        return
+    if judged > 1:
+        start = f"Within a hospital, on average over {judged} of them, {who}"
+    elif "too_few" in scores:  # Only the scores of a single hospital have it.
+        start = who.capitalize()
+    else:
+        start = f"At the one hospital that can be judged, {who}"
+    auroc = "" if scores[area] is None else f", and an AUROC of {spoken(score(scores, area))}"
+    yield f"{start} has a balanced accuracy of {spoken(score(scores, balanced))}{auroc}."
+    floor = f"Always giving one answer would score {amount(Score(scores[constant]))}"
+    yield f"{floor}. {_verdict(scores['against_baseline'][balanced], who)}"
+
+
 def _against_baseline(scores: Report, who: str) -> str:
     overall, by_hospital = scores["majority_accuracy"], scores["site_majority_accuracy"]
     text = f"Always answering the commonest diagnosis would score {amount(Score(overall))}"
     if by_hospital > overall + 1e-9:
         text += f", or {amount(Score(by_hospital))} with each hospital's own commonest"
-    test = scores["against_baseline"]["accuracy"]
+    return f"{text}. {_verdict(scores['against_baseline']['accuracy'], who)}"
+
+
+def _verdict(test: Report, who: str) -> str:
     side = "higher" if test["difference"] > 0 else "lower"
     doubt = "the gap could be chance" if test["verdict"] else "on too small a test set to judge"
     verdict = _AGAINST_BASELINE.get(test["verdict"], f"{side}, but {doubt}")
     same = abs(test["difference"]) < 1e-9
-    return f"{text}. Against that, {who} scores {'the same' if same else verdict}."
+    return f"Against that, {who} scores {'the same' if same else verdict}."
 
 
 def _most_missed(details: Report, who: str) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Whether the model got worse at a hospital as later ones taught it."""
 
+from collections.abc import Iterator
+
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.grids import Square, grid
 from dashboard.reading import (
@@ -26,18 +28,21 @@ from dashboard.wording import (
     SCREENING,
     TITLES,
     amount,
+    in_sentence,
     labelled,
     listed,
     not_plotted,
     spoken,
 )
 from fedsim.tasks import METRICS
+from server.reporting.hospitals import FORGETTING
 from server.reporting.reports import Report, first_turn
+from server.reporting.wording import headline_of
 
 
 def summary(report: Report) -> Blocks:
     if verdicts := list(findings.who_got_worse(report)):
-        yield Sentences(verdicts)
+        yield Sentences([*verdicts, *_on_average(report)])
     elif is_joint(report):
         yield Notice("info", "All hospitals trained together, so no later one could do harm.")
     else:
@@ -50,6 +55,16 @@ def summary(report: Report) -> Blocks:
         "is called forgetting."
     )
     yield Heading("Turn by turn")
+
+
+def _on_average(report: Report) -> Iterator[str]:
+    if (lost := report["summary"].get(FORGETTING)) is not None:
+        side = "below" if lost > 0 else "above"
+        gap = f"{100 * abs(lost):.1f} points {side}" if round(100 * lost, 1) else "level with"
+        yield (
+            f"On average, the {in_sentence(headline_of(report))} of the earlier hospitals that can "
+            f"be judged ended {gap} their best before the last turn."
+        )
 
 
 def since_joining(report: Report) -> Blocks:
@@ -80,7 +95,7 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
     ]
     title = TITLES[metric]
     if squares:
-        legend = ".2f" if metric == "auroc" else ".0%"
+        legend = ".0%" if METRICS[metric].is_share else ".2f"
         chart = grid(
             squares, "Tested at", "After the turn of", labelled(title, report), legend, turns
         )
@@ -110,7 +125,7 @@ def _short_of_best(squares: list[Square], last_turn: str, metric: str) -> Blocks
 
 
 def _since(report: Report, name: str) -> list[Cell]:
-    main, last = task_of(report).main, report["stages"][-1]["sites"][name]
+    main, last = headline_of(report), report["stages"][-1]["sites"][name]
     if last["n"] and (found := changes(report, name, "since_joining")):
         return before_and_after(report, found)
     blanks: list[Cell] = [None] * (len(task_of(report).judged) - 1)

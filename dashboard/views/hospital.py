@@ -23,14 +23,16 @@ from dashboard.reading import (
     is_alone,
     is_joint,
     joined,
-    rare,
     score,
+    swinging,
     task_of,
 )
 from dashboard.runs import Gain
 from dashboard.views import diagnoses, findings
+from dashboard.views.several import gains
 from dashboard.wording import (
     CHANCE,
+    LEFT_OUT,
     MEANINGS,
     RARE,
     SCREENING,
@@ -41,7 +43,7 @@ from dashboard.wording import (
     listed,
 )
 from server.reporting.reports import Report
-from server.reporting.wording import missing_from
+from server.reporting.wording import headline_of, missing_from
 
 TOGETHER = "All hospitals together"
 _FEW_PATIENTS = 20
@@ -56,11 +58,17 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     if not scores or not details or not scores["n"]:
         yield Notice("info", "The latest model has not been tested here.")
         return
-    yield Sentences([*findings.how_well(report, scores), *findings.misses(report, details)])
+    gained = gains.sentence(report, name, gain) if gain else ()
+    yield Sentences(
+        [*findings.how_well(report, scores), *gained, *findings.misses(report, details)]
+    )
     if scores["units"] < _FEW_PATIENTS:
         tested = in_units(scores["units"], scores)
         yield Notice("warning", f"Tested on only {tested}, so every figure here is rough.")
-    elif few := rare(details):
+    if few := scores.get("too_few"):
+        sizes = listed((f"{label} ({in_units(n, scores)})" for label, n in few.items()), most=30)
+        yield Notice("warning", f"There are too few test cases of {sizes} to judge. {LEFT_OUT}")
+    elif name is not None and (few := swinging(report, name)):
         yield Notice("warning", f"There are too few test cases of {listed(few)} to judge. {RARE}")
     yield _figures(report, name, scores)
     if "structures" in scores:
@@ -79,11 +87,8 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
         joining = "Together" if is_alone(report) else "In this run"
         yield Heading("Against training together" if is_alone(report) else "Against training alone")
         yield Table("alone", ["Score", "Alone", joining, "Change"], _rows(report, found))
-        unlike = f" The two also differ in {listed(gain.unlike)}." if gain.unlike else ""
-        yield Note(
-            f"The change is from run {gain.alone}, in which each hospital's model learnt from its "
-            f"own cases only, to run {gain.together}.{unlike} {CHANCE}"
-        )
+        fold = " It is that of this fold alone." * (gain.folds > 1)
+        yield Note(f"{gains.source(gain)}{fold} {CHANCE}")
 
 
 def _of(part: Report, name: str | None) -> Report | None:
@@ -129,7 +134,7 @@ def _structures(structures: Report) -> Blocks:
 def _subgroups(report: Report, subgroups: Report) -> Blocks:
     if not subgroups:
         return
-    metrics = task_of(report).judged
+    metrics = task_of(report).pooled
     groups = [(c, v, g) for c, found in subgroups.items() for v, g in found["groups"].items()]
     screened = ["Sensitivity", "Specificity"] if any(g.get("screening") for *_, g in groups) else []
 
@@ -149,7 +154,7 @@ def _subgroups(report: Report, subgroups: Report) -> Blocks:
 
 
 def _joining(report: Report, name: str) -> Blocks:
-    metric = task_of(report).main
+    metric = headline_of(report)
     yield Heading("Before and after its turn")
     notes = ["It came first, so there was no model before it."] * (name == report["order"][0])
     if any(found.interval for found in after_each_turn(report, name, metric)):
@@ -173,5 +178,5 @@ def _rows(report: Report, found: Report) -> list[Sequence[Cell]]:
     return [
         [title, *counts_before_and_after(found[key])]
         for key, title in titles.items()
-        if found.get(key)
+        if found.get(key) and found[key]["difference"] is not None
     ]

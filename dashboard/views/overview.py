@@ -1,5 +1,7 @@
 """How well the model works, and how that changed as hospitals joined."""
 
+from dataclasses import replace
+
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.curves import curve_panels, curves_together
 from dashboard.reading import (
@@ -9,8 +11,8 @@ from dashboard.reading import (
     is_alone,
     is_joint,
     joined,
-    rare,
     score,
+    swinging,
     task_of,
     unplottable,
 )
@@ -19,6 +21,7 @@ from dashboard.views.diagnoses import screening_errors
 from dashboard.wording import (
     BASELINE,
     EVERYONE,
+    LEFT_OUT,
     MEANINGS,
     RARE,
     TITLES,
@@ -27,6 +30,7 @@ from dashboard.wording import (
     not_plotted,
     when,
 )
+from fedsim.tasks import METRICS
 from server.reporting.reports import Report
 
 
@@ -81,11 +85,14 @@ def by_hospital(report: Report) -> Blocks:
     screened = ["Missed", "False alarms"] if baseline and report["settings"]["positive"] else []
 
     def cells(scores: Report) -> list[Cell]:
-        floor = [Score(scores["majority_accuracy"])] if baseline else []
+        first, *others = (score(scores, metric) for metric in metrics)
+        if first.value is not None and (few := scores.get("too_few")):
+            first = replace(first, note=f"without {listed(few)}")
         return [
             cases_tested(scores) if scores["n"] else None,
-            *(score(scores, metric) for metric in metrics),
-            *floor,
+            first,
+            *([Score(scores[METRICS[metrics[0]].baseline])] if baseline else []),
+            *others,
             *(screening_errors(scores["screening"]).get(title) for title in screened),
         ]
 
@@ -96,7 +103,7 @@ def by_hospital(report: Report) -> Blocks:
     yield Heading(
         "Each hospital alone" if is_alone(report) else "The latest model at each hospital"
     )
-    titles = [*(TITLES[metric] for metric in metrics), *baseline, *screened]
+    titles = [TITLES[metrics[0]], *baseline, *(TITLES[m] for m in metrics[1:]), *screened]
     rows = [[h, date(name), *cells(last["sites"][name])] for name, h in hospitals(report).items()]
     rows.append([EVERYONE, None, *cells(last["pooled"])])
     yield Table("hospitals", ["Hospital", "Joined", "Test cases", *titles], rows)
@@ -104,7 +111,9 @@ def by_hospital(report: Report) -> Blocks:
     yield Note(f"In brackets: 95% confidence intervals. {meanings}")
     if screened:
         yield Note(f"Missed and false alarms are those of screening for {diseases(report)}.")
-    if few := [name for name in report["order"] if rare(report["details"]["sites"][name])]:
+    if any(scores.get("too_few") for scores in last["sites"].values()):
+        yield Note(LEFT_OUT)
+    if few := [name for name in report["order"] if swinging(report, name)]:
         yield Note(f"{RARE} That is so at {listed(few)}.")
 
 

@@ -119,7 +119,8 @@ def compare(
     assignments: _Set = None,
     config: _Config = None,
     score: Annotated[
-        str | None, Option(metavar="KEY", help="What to test. Default: balanced accuracy, or Dice.")
+        str | None,
+        Option(metavar="KEY", help="What to test. Default: balanced accuracy in a site, or Dice."),
     ] = None,
     validation: Annotated[
         bool, Option("--validation", help="For tuning: show no test score.")

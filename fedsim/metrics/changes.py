@@ -1,7 +1,9 @@
 """Whether two scores differ by more than chance: an interval of the difference, and a verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import starmap
+from statistics import fmean
 
 from fedsim.metrics.intervals import FEWEST_PATIENTS, Estimate, Interval, Scores, mean_of
 from fedsim.metrics.shares import Shares
@@ -31,9 +33,8 @@ def against(baseline: float | None, score: Estimate) -> Scores:
 
 def between(before: Shares, after: Shares, *, paired: bool) -> tuple[dict[str, Scores], Scores]:
     """The change in each share that has cases in both, and in the mean of those."""
-    shared = {*before.defined().names} & {*after.defined().names}
-    old, new = before.only(shared), after.only(shared)
-    enough = all(sum(site.patients for site in s.sites) >= FEWEST_PATIENTS for s in (old, new))
+    old, new = _shared(before, after)
+    enough = min(old.units, new.units) >= FEWEST_PATIENTS
     was, now = old.each(), new.each()
     ends = [*zip(was.values(), now.values(), strict=True), (old.mean(), new.mean())]
     if paired:
@@ -46,6 +47,34 @@ def between(before: Shares, after: Shares, *, paired: bool) -> tuple[dict[str, S
         for (first, second), interval in zip(ends, intervals, strict=True)
     )
     return dict(zip(now, rows, strict=True)), overall
+
+
+def over_sites(sites: Iterable[tuple[Shares, Shares]], *, paired: bool) -> Scores:
+    """The change in the plain mean over sites of the mean of each one's shares, before and after.
+
+    A site without shares is left out.
+    """
+    pairs = [(old, new) for old, new in starmap(_shared, sites) if old.names]
+    was, now = (mean_of([pair[end].mean() for pair in pairs]) for end in (0, 1))
+    if paired:
+        interval = mean_of([new.gains(old)[1] for old, new in pairs]).interval
+    else:
+        interval = unpaired(was, now)["interval"]
+    enough = all(sum(pair[end].units for pair in pairs) >= FEWEST_PATIENTS for end in (0, 1))
+    return _change(was.value, now.value, interval if enough else None, paired=paired)
+
+
+def over_repeats(changes: Sequence[Scores]) -> Scores:
+    """The mean of changes that may rest on the same patients, so that none narrows the interval."""
+    given = [change for change in changes if change["difference"] is not None]
+    was, now = (fmean(c[end] for c in given) if given else None for end in ("before", "after"))
+    mean = mean_of([Estimate(c["difference"], c["interval"]) for c in given], len(given))
+    return _change(was, now, mean.interval, paired=all(change["paired"] for change in changes))
+
+
+def _shared(before: Shares, after: Shares) -> tuple[Shares, Shares]:
+    names = {*before.defined().names} & {*after.defined().names}
+    return before.only(names), after.only(names)
 
 
 def _change(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from scipy.special import stdtr, stdtrit
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from fedsim.metrics.intervals import Interval
 
@@ -41,6 +41,12 @@ def paired_test(pairs: Iterable[tuple[float | None, float | None]]) -> Paired:
     error = deviation / math.sqrt(n)
     half = float(stdtrit(n - 1, 0.975)) * error
     return Paired(mean, [mean - half, mean + half], 2 * float(stdtr(n - 1, -abs(mean) / error)), n)
+
+
+def p_of_interval(difference: float, interval: Interval) -> float | None:
+    """The two-sided p that is 0.05 where a 95% interval ends at zero, by the normal curve."""
+    reach = abs(difference - interval[difference < 0])
+    return 2 * float(ndtr(ndtri(0.025) * abs(difference) / reach)) if reach > 1e-12 else None
 
 
 def holm(ps: Sequence[float | None]) -> list[float | None]:

@@ -10,6 +10,8 @@ Interval = list[float]
 Scores = dict[str, Any]
 
 FEWEST_PATIENTS = 10
+FEWEST_OF_A_CLASS = 5
+"""Test patients, for a class to count in a site's score."""
 _TAIL = 0.025
 
 

@@ -52,6 +52,11 @@ class Shares:
     def defined(self) -> Self:
         return self.only({name for name, n in zip(self.names, self.totals, strict=True) if n})
 
+    @property
+    def units(self) -> int:
+        """The patients who were drawn, whatever their classes."""
+        return sum(site.patients for site in self.sites)
+
     @cached_property
     def totals(self) -> Floats:
         return np.asarray(self.whole[..., 0].sum(axis=0))
@@ -70,7 +75,7 @@ class Shares:
         """How many of equal weight each share rests on (Kish's effective number)."""
         if self._independent:
             return self._divisors
-        most = np.minimum(self.totals, sum(site.patients for site in self.sites))
+        most = np.minimum(self.totals, self.units)
         effective = 1 / self._squares(self._weights).clip(min=1e-12)
         return np.asarray(np.minimum(effective, most)).clip(min=1)
 

@@ -60,6 +60,10 @@ class Metric(NamedTuple):
     meaning: str = ""
     lower_is_better: bool = False
     is_name: bool = False
+    baseline: str = ""
+    """The key of what always giving one answer scores."""
+    is_share: bool = True
+    """Otherwise it is shown as it is, and not in per cent, where there is room."""
 
     @property
     def in_sentence(self) -> str:
@@ -125,29 +129,47 @@ class Task(ABC):
 
     metrics: ClassVar[Mapping[str, Metric]]
     shown: ClassVar[tuple[str, ...]]
-    """Beside each site: the main score first, and where there is little room only two."""
+    """Beside each site: the headline first, and where there is little room only two."""
     judged: ClassVar[tuple[str, ...]]
     """Those whose changes are tested against chance."""
     ranked_by: ClassVar[str]
-    """The one by which sites and methods are ranked."""
+    """The one that sums up cases which are taken together, whatever their sites."""
     final: ClassVar[tuple[str, ...]]
-    """Those that a run's summary takes from the last stage, as `final_*`."""
+    """Those that a run's summary takes from the last stage, as `final_*`; the main one first."""
     repeated: ClassVar[tuple[str, ...]]
     """Those that it takes under their own names."""
-    site_means: ClassVar[Mapping[str, str]] = {}
-    """Those that it also gives as a mean over sites, each under a key of its own."""
+    site_means: ClassVar[tuple[str, ...]] = ()
+    """Those that are found within each site, and then averaged over sites."""
     compared: ClassVar[tuple[str, ...]]
     """The summary's keys that a comparison has besides the average and `final_*`."""
     validation: ClassVar[tuple[str, ...]]
     """Of `choose`. Settings are chosen by the first."""
-    baselines: ClassVar[Mapping[str, tuple[str, str]]] = {}
-    """Ways to answer without a model: the prefix of their scores, a short title and a long one."""
+    baselines: ClassVar[Mapping[str, str]] = {}
+    """Ways to answer without a model: the prefix of their `pooled` scores, and a title."""
     rows: ClassVar[Rows]
     words: ClassVar[Words]
 
     @property
     def main(self) -> str:
+        """The pooled score in which a summary gives its average, forgetting and transfer."""
+        return self.final[0]
+
+    @property
+    def headline(self) -> str:
         return self.shown[0]
+
+    @property
+    def pooled(self) -> tuple[str, ...]:
+        """The chief scores of cases that are taken together, such as a subgroup."""
+        return self.judged
+
+    def summary_key(self, score: str) -> str:
+        """Under which a run's summary has this score of its last stage."""
+        return f"final_{score}" if score in self.final else score
+
+    def so_far(self, scores: Mapping[str, float | None]) -> str:
+        """The progress of a run that has test cases."""
+        return self.words.so_far.format_map(scores)
 
     @property
     def has_masks(self) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from fedsim.metrics.changes import between
 from fedsim.metrics.intervals import Estimate, Scores, reported
@@ -39,6 +39,26 @@ class TaskScores(ABC):
 
     def screening(self, threshold: Threshold) -> Scores | None:
         return None
+
+    def counted(self) -> Shares:
+        """Those of `by_class` that make up a site's score. Several parts are that site's folds."""
+        return self.by_class()
+
+    def of_one_site(self) -> dict[str, Estimate]:
+        """The scores that are averaged over sites. Several parts are one site's folds."""
+        return {name: shares.mean() for name, shares in self.means().items()}
+
+    def too_few(self) -> dict[str, int] | None:
+        """The patients of each class that `counted` has too few of. None if that is not known."""
+        return {}
+
+    def changes(self, before: Self, *, paired: bool) -> Scores:
+        """In each score that can be tested, at the same sites."""
+        earlier = before.means()
+        return {
+            name: between(earlier[name], now, paired=paired)[1]
+            for name, now in self.means().items()
+        }
 
     def class_changes(self, before: "TaskScores", *, paired: bool) -> Scores:
         """Of `by_class`, on the same test cases."""

@@ -9,6 +9,7 @@ from fedsim.fingerprints import fingerprint
 from fedsim.protocol import Description
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 from server.compare.design import Row
 from server.embedded import Embedded
 from server.errors import can_resume
@@ -50,6 +51,7 @@ def plan_jobs(
     candidates: dict[str, list[str]] = {}
     for run_id, stored in workspace.settings_of_runs().items():
         candidates.setdefault(fingerprint(stored), []).append(run_id)
+    tested = TASKS[rows[0].runs[0].task].tested.model_fields.keys()
 
     def serves(run: Run, sites: Mapping[str, Description]) -> bool:
         if run.version != fedsim.__version__ or run.parent or run.gaps or not can_resume(run.error):
@@ -57,6 +59,7 @@ def plan_jobs(
         own = Options.model_validate(run.options)
         return (
             all(getattr(own, key) == getattr(options, key) for key in ("data", "demo"))
+            and all(row.counts.keys() == tested for row in run.metrics)
             and run.federation == federation.roster.model_dump()
             and _essence(Plan.of(run).sites) in ({}, _essence(sites))
         )

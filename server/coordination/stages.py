@@ -219,7 +219,7 @@ class Stages:
             scores = self._task.scorer([replies[name].header for name in seen]).values()
             text = "done, no test case yet"
             if scores[self._task.main] is not None:
-                text = self._task.words.so_far.format_map(scores)
+                text = self._task.so_far(scores)
             if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):
                 text += " (split by image)"
             self._listener.note(f"{plan.title(stage)}: {text}")

@@ -5,12 +5,14 @@ from typing import Any
 
 from fedsim.errors import first_few
 from fedsim.methods.registry import CAVEATS
+from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
+from fedsim.tasks import TASKS, Task
 
 _Report = Mapping[str, Any]
 
 
 def caveats(report: _Report) -> list[str]:
-    kinds = (on_method, on_split, on_fold, on_returns, on_copies, on_loops, on_negatives)
+    kinds = (on_method, on_split, on_fold, on_few, on_returns, on_copies, on_loops, on_negatives)
     return [sentence for kind in kinds for sentence in kind(report)]
 
 
@@ -42,6 +44,41 @@ def on_fold(report: _Report) -> Iterator[str]:
         yield (
             f"This is fold {fold['number']} of {fold['of']} of a cross-validation. Its scores "
             "are those of that fold's test cases alone."
+        )
+
+
+def on_few(report: _Report) -> Iterator[str]:
+    task = TASKS[report["task"]]
+    if not (report["stages"] and task.site_means):
+        return
+    sites = {name: each for name, each in report["stages"][-1]["sites"].items() if each["n"]}
+    units = {each["unit"] for each in sites.values()}
+    yield from on_small(sites, task, units.pop() if len(units) == 1 else "patients or images")
+    if uncounted := [name for name, each in sites.items() if each["too_few"] is None]:
+        yield (
+            f"This run has no count of each class's test patients at {first_few(uncounted, 20)}. "
+            "So every class counts in the score there, and a rare one can swing it."
+        )
+
+
+def on_small(sites: _Report, task: Task, unit: str) -> Iterator[str]:
+    """What the means over sites leave out, from each site's scores."""
+    small = [name for name, each in sites.items() if each[task.headline] is None]
+    rare = [
+        f"{label} at {name} ({n})"
+        for name, each in sites.items()
+        for label, n in (each["too_few"] or {}).items()
+        if name not in small
+    ]
+    if rare:
+        yield (
+            f"Left out of a site's balanced accuracy and AUROC, with under {FEWEST_OF_A_CLASS} "
+            f"test {unit} there: {first_few(rare, 30)}."
+        )
+    if small:
+        yield (
+            f"Too small to judge, and not in the mean over sites: {first_few(small, 30)}. It takes "
+            f"two classes with {FEWEST_OF_A_CLASS} test {unit} each."
         )
 
 

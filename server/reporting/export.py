@@ -7,6 +7,7 @@ from fedsim.errors import InputError
 from fedsim.io.export import Export, Files, ModelManifest, SiteData, Weights
 from fedsim.methods.registry import method_name, method_type
 from fedsim.protocol import Description
+from fedsim.tasks import TASKS
 from fedsim.tensors import from_bytes
 from server.planning.plan import Plan
 from server.reporting.model_card import model_card
@@ -17,6 +18,7 @@ _PREPROCESSING = ("image", "volume")
 _SCORES = (
     *("n", "accuracy", "balanced_accuracy", "majority_accuracy", "sensitivity", "specificity"),
     *("dice", "false_alarm_rate", "unfamiliar", "split_by_image"),
+    *(key for task in TASKS.values() for key in task.site_means),
 )
 
 

@@ -10,8 +10,9 @@ from fedsim.methods.registry import method_name
 from fedsim.statistics.familiarity import THRESHOLD
 from fedsim.tasks import METRICS, TASKS
 from server.planning.lineage import origin
+from server.reporting.hospitals import WORST
 from server.reporting.reports import Report
-from server.reporting.wording import fold_name, with_interval
+from server.reporting.wording import fold_name, lowest_sites, percent, with_interval
 
 
 def model_card(export: Export, report: Report) -> str:
@@ -58,9 +59,9 @@ def _taught_input(export: Export) -> Iterator[list[str]]:
 
 def _results(report: Report) -> list[str]:
     last, task = report["stages"][-1], TASKS[report["task"]]
-    scores = {METRICS[key].title: key for key in task.shown[:2]}
-    for prefix, (_, title) in [*task.baselines.items()][:1]:
-        scores[title] = prefix + task.main
+    first, *others = ((METRICS[key].title, key) for key in task.shown)
+    baseline = METRICS[task.headline].baseline
+    scores = dict([first, *[("Always one answer", baseline)] * bool(baseline), *others])
     sites = {_text(name): cell for name, cell in last["sites"].items()}
     pooled = last["pooled"] | report["details"]["pooled"]
     blocks = [
@@ -68,6 +69,7 @@ def _results(report: Report) -> list[str]:
         "In %, on test cases, which steered no choice"
         + (", **split by image**." if report["split_by_image"] else ".")
         + (" In brackets are 95% intervals." if any(pooled["intervals"].values()) else ""),
+        *_headline(report),
         _scores("Site", sites | {"**All sites**": pooled}, scores | {"Unfamiliar": "unfamiliar"}),
     ]
     cases, keys = task.rows.columns[0], [c.key for c in task.rows.columns if c.key in METRICS]
@@ -82,6 +84,20 @@ def _results(report: Report) -> list[str]:
             f"{screening['negative']} negative. That threshold was chosen on validation cases."
         )
     return blocks
+
+
+def _headline(report: Report) -> Iterator[str]:
+    task, last = TASKS[report["task"]], report["stages"][-1]["pooled"]
+    if not (task.site_means and (worst := report["summary"][WORST])):
+        return
+    metric, judged = METRICS[task.headline], last["sites_judged"]
+    where = f"as the mean of {judged} sites" if judged > 1 else f"at {_text(worst['site'])}"
+    sites = _names(lowest_sites(report))
+    lowest = sites and f" It is lowest at {sites}: {percent(worst['score'])}."
+    yield (
+        f"**{metric.title} within a site is {with_interval(last, task.headline)}**, {where}. "
+        f"Always giving one answer scores {percent(last[metric.baseline])}.{lowest}"
+    )
 
 
 def _limits(export: Export, report: Report) -> list[str]:

@@ -12,6 +12,7 @@ from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
 from server.planning.plan import Plan
 from server.reporting.caveats import caveats
+from server.reporting.hospitals import OutOfFold
 from server.reporting.results import Results
 from server.reporting.scores import split_by_image
 from server.store import Workspace
@@ -86,7 +87,7 @@ def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None
     It is paired where the test cases are the same. None if either run is unfinished, or if they
     share no task or no site.
     """
-    old, new = (_results(workspace, workspace.load(workspace.find(r))) for r in (other, run_id))
+    old, new = (results_of(workspace, run) for run in (other, run_id))
     both = [s for s in new.plan.sites if old.at(old.done, [s]) and new.at(new.done, [s])]
     if not (old.complete and new.complete and both and old.task == new.task):
         return None
@@ -96,6 +97,10 @@ def compare_runs(workspace: Workspace, run_id: str, other: str) -> Report | None
         "pooled": after.changes(before),
         "sites": {s: new.test(new.done, [s]).changes(old.test(old.done, [s])) for s in both},
     }
+
+
+def results_of(workspace: Workspace, run_id: str) -> Results:
+    return _results(workspace, workspace.load(workspace.find(run_id)))
 
 
 def first_turn(report: Report, site: str) -> int:
@@ -152,7 +157,9 @@ def _head(workspace: Workspace, run: Run, results: Results) -> Report:
         "split_by_image": split_by_image(run.settings, sites),
         "fingerprints": _fingerprints(results.plan),
         "stages_planned": len(results.plan.stages),
-        "summary": results.summary() | (costs if results.complete else dict.fromkeys(costs)),
+        "summary": results.summary()
+        | OutOfFold([results]).summary()
+        | (costs if results.complete else dict.fromkeys(costs)),
     }
 
 

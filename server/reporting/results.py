@@ -12,6 +12,7 @@ from server.planning.plan import Plan
 from server.reporting import scores
 from server.store.tables import Run
 
+_PATIENTS = "class_patients"
 _OF_THE_MODEL = ("router_accuracy", "group_router_accuracy", "clip_cosine")
 _OF_THE_SEQUENCE = ("forgetting", "backward_transfer", "before_joining", "forward_transfer")
 
@@ -21,8 +22,11 @@ class Results:
         self.plan, self._settings = Plan.of(run), run.settings
         self.task = TASKS[run.settings.get("task", DEFAULT_TASK.name)]
         self._results: dict[int, dict[str, scores.Result]] = defaultdict(dict)
+        # A run that an upgrade interrupted has these only from then on. They hold for all stages.
+        told = {row.site: {_PATIENTS: n} for row in run.metrics if (n := row.counts.get(_PATIENTS))}
         for row in run.metrics:
-            self._results[row.stage][row.site] = self.task.tested.model_validate(row.counts)
+            counts = row.counts | told.get(row.site, {})
+            self._results[row.stage][row.site] = self.task.tested.model_validate(counts)
         self.done = len(self._results)
         """How many stages are evaluated."""
         self._thresholds = {stage: self._threshold(stage) for stage in self._results}
@@ -66,9 +70,9 @@ class Results:
     def summary(self) -> Scores:
         task, plan, main = self.task, self.plan, self.task.main
         final = {f"final_{key}": key for key in task.final}
-        repeated = final | {key: key for key in (*task.repeated, *_OF_THE_MODEL)}
+        repeated = final | {key: key for key in (*task.site_means, *task.repeated, *_OF_THE_MODEL)}
         if not self.complete:
-            rest = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals", *task.site_means)
+            rest = (*_OF_THE_SEQUENCE, "site_mean", "worst_site", "intervals")
             return dict.fromkeys([f"average_{main}", *repeated, *rest])
         last = self.scores(self.done, list(plan.sites))
         pooled = [self._main(stage, plan.joined(stage)) for stage in plan.stages]
@@ -79,17 +83,15 @@ class Results:
             **{name: last[key] for name, key in repeated.items()},
             **self._sequence(),
             "site_mean": spread(ends.values()).mean,
-            **{name: self._site_mean(key) for name, key in task.site_means.items()},
             "worst_site": worst and {"site": worst, "score": ends[worst]},
-            "intervals": {name: last["intervals"].get(key) for name, key in final.items()},
+            "intervals": {
+                task.summary_key(key): last["intervals"].get(key)
+                for key in (*task.final, *task.site_means)
+            },
         }
 
     def _main(self, stage: int, sites: list[str]) -> float | None:
-        return self.test(stage, sites).scorer.values()[self.task.main]
-
-    def _site_mean(self, key: str) -> float | None:
-        given = self.at(self.done, list(self.plan.sites)).values()
-        return spread(self.task.scorer([result]).values()[key] for result in given).mean
+        return self.test(stage, sites).scorer.means()[self.task.main].value()
 
     def _sequence(self) -> Scores:
         """A column for each stage follows the site that joined in it. A return's stays empty."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fedsim.metrics.changes import between, unpaired
+from fedsim.metrics.changes import unpaired
 from fedsim.metrics.intervals import Scores, estimate_in, unit_of
 from fedsim.metrics.screening import Threshold
 from fedsim.protocol import Description
@@ -59,11 +59,7 @@ class Test:
         return same and self.scorer.by_class().pairs_with(other.scorer.by_class())
 
     def changes(self, before: "Test") -> Scores:
-        paired, earlier = self.pairs_with(before), before.scorer.means()
-        changes = {
-            name: between(earlier[name], now, paired=paired)[1]
-            for name, now in self.scorer.means().items()
-        }
+        changes = self.scorer.changes(before.scorer, paired=self.pairs_with(before))
         old, new = before.screening(), self.screening()
         alike = {*before.settings["positive"]} == {*self.settings["positive"]}
         if old and new and alike and None not in (old["threshold"], new["threshold"]):

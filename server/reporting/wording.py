@@ -1,10 +1,11 @@
 """Wording that the commands and the dashboard share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedsim.errors import first_few
 from fedsim.hosting.console import fedsim_command
+from fedsim.tasks import TASKS
 from server.store import Workspace
 
 _MISSING = {
@@ -22,6 +23,27 @@ def with_interval(scores: Mapping[str, Any], key: str) -> str:
     interval = scores["intervals"].get(key)
     bounds = f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else ""
     return percent(scores[key]) + bounds
+
+
+def headline_of(report: Mapping[str, Any]) -> str:
+    """The score that leads: the task's headline, unless every site is too small to have it."""
+    task = TASKS[report["task"]]
+    scores = (each for stage in report["stages"] for each in stage["sites"].values())
+    return task.headline if any(each[task.headline] is not None for each in scores) else task.main
+
+
+def lowest_sites(report: Mapping[str, Any], among: Iterable[str] | None = None) -> list[str]:
+    """Those with the lowest headline after the latest stage, unless no site has a higher one."""
+    key, sites = TASKS[report["task"]].headline, report["stages"][-1]["sites"]
+    ends = {name: end for name in among or sites if (end := sites[name][key]) is not None}
+    lowest = [name for name, end in ends.items() if end < min(ends.values()) + 1e-9]
+    return lowest if len(lowest) < len(ends) else []
+
+
+def mean_title(scores: Mapping[str, Any]) -> str:
+    """For a row of means over sites."""
+    judged = scores["sites_judged"]
+    return f"Mean of {judged} site{'s' * (judged != 1)}"
 
 
 def federation_title(report: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from fedsim.errors import InputError, first_few
 from fedsim.methods.own import own_method
 from fedsim.protocol import Description
 from fedsim.settings.files import PATH_SETTINGS, flatten
+from fedsim.tasks import TASKS
 from server.errors import OLDER_READING
 from server.planning.options import Options
 from server.progress import relay
@@ -20,7 +21,8 @@ from server.runs.launch import Launcher
 from server.store import Workspace
 
 _MOVABLE = (*PATH_SETTINGS, "method")
-_DERIVED = {"intervals", "undefined", "patients"}
+_DERIVED = {"intervals", "undefined", "patients", "sites_judged", "too_few"}
+_DERIVED |= {key for task in TASKS.values() for key in task.site_means}
 _SAME = {
     "weights": "backbone weights",
     "preprocessing": "preprocessing",

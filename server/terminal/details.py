@@ -39,7 +39,7 @@ def print_details(console: Console, report: Report) -> None:
     for column, each in pooled["subgroups"].items():
         if each["groups"]:
             console.print(f"\nBy {column}, in %{by_image(report)}")
-            print_whole(console, _subgroup_table(each, task.judged))
+            print_whole(console, _subgroup_table(each, task.pooled))
         else:
             console.print(f"\nBy {column}: no group can be shown.")
         for sentence in missing_from(each):

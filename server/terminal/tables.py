@@ -13,19 +13,20 @@ from fedsim.metrics.intervals import FEWEST_PATIENTS
 from fedsim.tasks import METRICS, TASKS, Task
 from server.errors import can_resume
 from server.planning.lineage import origin
+from server.reporting.hospitals import FORGETTING
 from server.reporting.reports import Report, first_turn
 from server.reporting.wording import (
     by_image,
     command_line,
     federation_title,
     fold_name,
+    headline_of,
     percent,
     with_interval,
 )
 from server.store import Workspace
 from server.terminal.details import print_changes, print_details
-
-_AGAINST = {"better": "better than", "worse": "worse than", "noise": "not clearly different from"}
+from server.terminal.headline import AGAINST, ONE_ANSWER, print_headline
 
 
 def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
@@ -53,10 +54,10 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
 
 
 def _listed(task: Task) -> dict[str, str]:
-    """The summary's keys by their titles: two scores, and the simplest baseline."""
-    own = {METRICS[k].short: f"final_{k}" if k in task.final else k for k in task.shown[:2]}
-    first = [*task.baselines.items()][:1]
-    return own | {short.split()[0]: prefix + task.main for prefix, (short, _) in first}
+    """The summary's keys by their titles: the chief scores, with the headline's baseline."""
+    first, *others = ((METRICS[key].short, task.summary_key(key)) for key in task.shown)
+    baseline = METRICS[task.headline].baseline
+    return dict([first, *[(ONE_ANSWER, baseline)] * bool(baseline), *others])
 
 
 def _remarks(run: Report) -> str:
@@ -75,9 +76,11 @@ def print_report(report: Report, workspace: Workspace) -> None:
     console.print(f"Run {report['run']}, {report['status']}{fold}")
     if settings := report["settings"]:
         console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))
+    finished = report["summary"][f"final_{TASKS[report['task']].main}"] is not None
+    said = print_headline(console, report) if finished else []
     if report["stages"]:
         _print_stages(console, report)
-    if report["summary"][f"final_{TASKS[report['task']].main}"] is not None:
+    if finished:
         _print_summary(console, report)
     elif report["details"]:
         print_changes(console, report)
@@ -89,7 +92,8 @@ def print_report(report: Report, workspace: Workspace) -> None:
         loss = "has no scores from then on" if gap["taught"] else "taught the model nothing"
         console.print(f"{gap['site']} stayed away from stage {gap['stage']} on, and {loss}.")
     for sentence in filter(None, (*report["caveats"], report["error"])):
-        console.print(sentence)
+        if sentence not in said:
+            console.print(sentence)
     if report["status"] in ("failed", "interrupted") and can_resume(report["error"]):
         console.print(f"Resume it: {command_line(workspace, 'run', '--resume', report['run'])}")
     console.print(f"See the curves: {command_line(workspace, 'dashboard')}")
@@ -122,10 +126,10 @@ def _print_stages(console: Console, report: Report) -> None:
     when = "after each stage; in brackets, before the site joined"
     if report["settings"]["schedule"] == "joint":
         when = "after all sites have trained together"
-    main = METRICS[TASKS[report["task"]].main]
+    main = METRICS[headline_of(report)]
     console.print(f"\nTest {main.in_sentence} in %{by_image(report)} {when}")
-    names = max(len("Site's largest"), *(len(name) + 3 for name in report["order"]))
-    fitting = max(3, (console.width - names - len(" Cases Balanced")) // len(" (99.9)"))
+    names = max(len("Sites so far"), *(len(name) + 3 for name in report["order"]))
+    fitting = max(3, (console.width - names - len(" Cases Accuracy")) // len(" (99.9)"))
     numbers = range(len(report["stages"]))
     for first in numbers[::fitting]:
         if first:
@@ -136,7 +140,8 @@ def _print_stages(console: Console, report: Report) -> None:
 def _stage_table(report: Report, block: range) -> Table:
     """Its last column is a second score, after its last stage."""
     task, stages = TASKS[report["task"]], [report["stages"][index] for index in block]
-    main, second = task.shown[:2]
+    main = headline_of(report)
+    second = next(key for key in (*task.pooled, *task.shown) if key != main)
     table = new_table(["Site"], ["Cases", *(str(i + 1) for i in block), METRICS[second].short])
     for place, name in enumerate(report["order"], start=1):
         turn = first_turn(report, name)
@@ -150,14 +155,11 @@ def _stage_table(report: Report, block: range) -> Table:
         table.add_row(f"{number} {name}", str(cases), *cells, percent(last[second]))
     table.add_section()
     last = stages[-1]["pooled"]
-    for prefix, (title, _) in {"": ("Sites so far", ""), **task.baselines}.items():
-        table.add_row(
-            title,
-            "" if prefix else str(last["n"]),
-            *(percent(stage["pooled"][f"{prefix}{main}"]) for stage in stages),
-            percent(last[f"{prefix}{second}"]),
-            style=None if prefix else "bold",
-        )
+    together = [*(stage["pooled"][main] for stage in stages), last[second]]
+    table.add_row("Sites so far", str(last["n"]), *map(percent, together), style="bold")
+    if floor := METRICS[main].baseline:
+        floors = [*(stage["pooled"][floor] for stage in stages), last.get(METRICS[second].baseline)]
+        table.add_row(ONE_ANSWER, "", *map(percent, floors))
     return table
 
 
@@ -187,18 +189,24 @@ def _over_the_run(report: Report) -> Iterator[str]:
         "router_accuracy": "Images matched to their own site: {}%",
         "group_router_accuracy": "Images matched to their own group: {}%",
     }
+    if summary.get(FORGETTING) is not None:
+        del lines["forgetting"]
     for key, line in lines.items() if report["order"][1:] else ():
         if line and summary[key] is not None:
             yield line.format(percent(summary[key]))
-    sites = report["stages"][-1]["sites"]
+    if headline_of(report) == main:
+        yield from _lowest(report["stages"][-1]["sites"], main)
+    if summary["clip_cosine"] is not None:
+        yield f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}"
+
+
+def _lowest(sites: Report, main: str) -> Iterator[str]:
     ends = {n: s for n, s in sites.items() if s[main] is not None and s["units"] >= FEWEST_PATIENTS}
     lowest = min((each[main] for each in ends.values()), default=None)
     worst = [f"{name} ({s['n']} test cases)" for name, s in ends.items() if s[main] == lowest]
     if len(worst) < len(ends):
         among = " that can be judged" if len(ends) < len(sites) else ""
-        yield f"Lowest {word}{among}: {first_few(worst)}, {percent(lowest)}%"
-    if summary["clip_cosine"] is not None:
-        yield f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}"
+        yield f"Lowest {METRICS[main].in_sentence}{among}: {first_few(worst)}, {percent(lowest)}%"
 
 
 def _print_unfamiliar(console: Console, report: Report) -> None:
@@ -216,14 +224,14 @@ def _print_unfamiliar(console: Console, report: Report) -> None:
 
 
 def _print_baselines(console: Console, report: Report, task: Task) -> None:
-    console.print(f"\nAt the end, in %{by_image(report)}")
-    titles = {"final_": "The model"} | {key: long for key, (_, long) in task.baselines.items()}
+    console.print(f"\nAll test cases pooled at the end, in %{by_image(report)}")
+    titles = {"final_": "The model"} | dict(task.baselines)
     rows = (
-        [title, *(with_interval(report["summary"], prefix + key) for key in task.judged)]
+        [title, *(with_interval(report["summary"], prefix + key) for key in task.pooled)]
         for prefix, title in titles.items()
     )
-    print_whole(console, new_table(["Answers"], [METRICS[key].short for key in task.judged], rows))
-    for key, change in report["stages"][-1]["pooled"]["against_baseline"].items():
-        if change["verdict"]:
-            score, verdict = METRICS[key].in_sentence, _AGAINST[change["verdict"]]
-            console.print(f"In {score}, the model is {verdict} each site's largest class.")
+    print_whole(console, new_table(["Answers"], [METRICS[key].short for key in task.pooled], rows))
+    for key in task.pooled:
+        if verdict := report["stages"][-1]["pooled"]["against_baseline"][key]["verdict"]:
+            score = METRICS[key].in_sentence
+            console.print(f"In {score}, the model is {AGAINST[verdict]} each site's largest class.")

@@ -39,7 +39,14 @@ class Hospital:
 
     def balanced_accuracy(self, stage):
         right = self.answers[stage] == self.labels
-        return float(np.mean([right[self.labels == c].mean() for c in set(self.labels)]))
+        return float(np.mean([right[self.labels == c].mean() for c in self.counted]))
+
+    @property
+    def counted(self):
+        """The classes of which it has 5 patients, if there are two such."""
+        patients = np.arange(len(self.labels)) // self.cases_each
+        enough = [c for c in CLASSES if len(set(patients[self.labels == c])) >= 5]
+        return enough if enough[1:] else []
 
     @property
     def units(self):
@@ -80,10 +87,10 @@ def record(workspace, hospitals, settings=None, done=None, run_id="run", **colum
         tables.Turn(run_id=run_id, stage=1 if joint else place, site=each.name, joint=joint)
         for place, each in enumerate(hospitals, start=1)
     ]
-    journal = Journal(workspace, run_id)
+    journal, fold = Journal(workspace, run_id), settings.split.fold
     with workspace.claim(run_id):
         journal.commit(
-            [run, *rows_of(turns, {each.name: _description(each) for each in hospitals})]
+            [run, *rows_of(turns, {each.name: _description(each, fold) for each in hospitals})]
         )
     plan = Plan.of(journal.load())
     journal.commit(
@@ -96,7 +103,7 @@ def record(workspace, hospitals, settings=None, done=None, run_id="run", **colum
     return build_report(workspace, run_id)
 
 
-def _description(hospital):
+def _description(hospital, fold):
     test = {label: n for label in CLASSES if (n := int((hospital.labels == label).sum()))}
     cases = len(hospital.labels) + 30
     return protocol.Description(
@@ -116,7 +123,7 @@ def _description(hospital):
         test=test,
         subgroups=[],
         content="1" * 64,
-        data="2" * 64,
+        data=f"{fold:064}",
         software=_SOFTWARE,
         libraries={},
     )

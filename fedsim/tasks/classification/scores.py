@@ -5,11 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
+from typing import Self
 
 import numpy as np
 
-from fedsim.metrics.changes import against
-from fedsim.metrics.intervals import Estimate, Scores, estimate_in, mean_of
+from fedsim.metrics.changes import against, over_sites
+from fedsim.metrics.intervals import (
+    FEWEST_OF_A_CLASS,
+    UNDEFINED,
+    Estimate,
+    Scores,
+    estimate_in,
+    mean_of,
+)
 from fedsim.metrics.ranking import Curve
 from fedsim.metrics.reliability import calibration_error, reliability
 from fedsim.metrics.screening import Threshold, screening
@@ -19,6 +27,15 @@ from fedsim.tasks.scores import TaskScores
 
 Confusion = Mapping[str, Mapping[str, int]]
 """True class -> answer -> cases."""
+BALANCED, AUROC, CONSTANT = SITE_MEANS = (
+    "site_mean_balanced",
+    "site_mean_auroc",
+    "site_mean_constant",
+)
+"""Scores within each site, over its classes that have enough patients, as plain means over sites.
+
+Unlike pooled scores, they gain nothing from knowing which classes a site has.
+"""
 _OF_A_CLASS = {
     "sensitivity": "No test case has this class.",
     "specificity": "No test case has another class.",
@@ -60,18 +77,64 @@ class ClassScores(TaskScores):
             "macro_f1": self._f1().only(by_class.names),
         }
 
+    def too_few(self) -> dict[str, int] | None:
+        patients = Counter[str]()
+        for part in self._parts:
+            if part.class_patients is None:
+                return None
+            patients.update(part.class_patients)
+        return {name: n for name, n in sorted(patients.items()) if n < FEWEST_OF_A_CLASS}
+
+    def counted(self) -> Shares:
+        """One class alone cannot be judged: always answering it would be perfect."""
+        every = self.by_class()
+        if (few := self.too_few()) is None:
+            return every
+        enough = {*every.names} - few.keys()
+        return every.only(enough if len(enough) > 1 else ())
+
+    def of_one_site(self) -> dict[str, Estimate]:
+        if not (names := (counted := self.counted()).names):
+            return dict.fromkeys(SITE_MEANS, UNDEFINED)
+        return {
+            BALANCED: counted.mean(),
+            AUROC: mean_of([self._areas[name] for name in names], inflation=len(names)),
+            CONSTANT: Estimate(1 / len(names), None),
+        }
+
+    def values(self) -> dict[str, float | None]:
+        each = [Estimate(site.counted().value(), None) for site in self._sites]
+        return super().values() | {BALANCED: mean_of(each).value}
+
+    def changes(self, before: Self, *, paired: bool) -> Scores:
+        sites = zip(before._sites, self._sites, strict=True)
+        within = over_sites(((old.counted(), new.counted()) for old, new in sites), paired=paired)
+        return super().changes(before, paired=paired) | {BALANCED: within}
+
     def overall(self) -> Scores:
         estimates = {name: shares.mean() for name, shares in self.means().items()}
         estimates["auroc"] = mean_of(list(self._areas.values()), inflation=len(self._areas))
         estimates["calibration_error"] = Estimate(calibration_error(self._reliability), None)
+        sites = [site.of_one_site() for site in self._sites]
+        estimates |= {name: mean_of([site[name] for site in sites]) for name in SITE_MEANS}
         reasons = dict.fromkeys(estimates, "There is no test case.")
         if self.cases:
             reasons["auroc"] = "AUROC needs test cases of a learnt class, and of another class."
+            reasons |= dict.fromkeys(
+                SITE_MEANS,
+                f"Too small to judge: that takes two classes with {FEWEST_OF_A_CLASS} test "
+                f"{self.unit} each at one site.",
+            )
+            if estimates[BALANCED].value is not None:
+                reasons[AUROC] = reasons["auroc"]
         scores = self._sizes() | self._baselines() | self._reported(estimates, reasons)
+        floors = {name: f"site_majority_{name}" for name in ("accuracy", "balanced_accuracy")}
         return scores | {
+            "sites_judged": sum(site[BALANCED].value is not None for site in sites),
+            **({} if self._parts[1:] else {"too_few": self.too_few()}),
             "against_baseline": {
-                name: against(scores[f"site_majority_{name}"], estimate_in(scores, name))
-                for name in ("accuracy", "balanced_accuracy")
+                name: against(scores[floor], estimate_in(scores, name))
+                for name, floor in (floors | {BALANCED: CONSTANT}).items()
             },
             "missed": {
                 label: {"n": n, "missed": n - self._confusion[label].get(label, 0)}
@@ -103,6 +166,14 @@ class ClassScores(TaskScores):
         rankings = (part.screening for part in self._parts if part.screening)
         scores = screening(rankings, threshold, self.unit)
         return scores | {"left_out": self.patients - scores["positive"] - scores["negative"]}
+
+    @property
+    def _sites(self) -> list[Self]:
+        return self._apart if self._parts[1:] else [self] * len(self._parts)
+
+    @cached_property
+    def _apart(self) -> list[Self]:
+        return [type(self)([part], self.unit) for part in self._parts]
 
     def _classes(self) -> Scores:
         true, hits, answered = self._true, self._correct, self._answered

@@ -11,7 +11,14 @@ from fedsim.settings.sections import Settings
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
 from fedsim.tasks.classification.counting import class_counts
-from fedsim.tasks.classification.scores import ClassScores, support
+from fedsim.tasks.classification.scores import (
+    AUROC,
+    BALANCED,
+    CONSTANT,
+    SITE_MEANS,
+    ClassScores,
+    support,
+)
 
 if TYPE_CHECKING:
     from fedsim.tasks.readout import Readout
@@ -23,8 +30,26 @@ class Classification(base.Task):
     validated, tested, scorer = CalibrationSums, Evaluation, ClassScores
 
     metrics: ClassVar[Mapping[str, Metric]] = {
+        BALANCED: Metric(
+            "Balanced accuracy",
+            "Balanced",
+            "Balanced accuracy is the mean sensitivity over a hospital's diagnoses, so a rare one "
+            "counts as much as a common one. For several hospitals it is the mean of theirs.",
+            baseline=CONSTANT,
+        ),
+        AUROC: Metric(
+            "AUROC",
+            "AUROC",
+            "AUROC is the area under the ROC curve, averaged over a hospital's diagnoses and then "
+            "over hospitals: 0.5 is chance, and 1 is perfect.",
+            is_name=True,
+            is_share=False,
+        ),
         "accuracy": Metric(
-            "Accuracy", "Accuracy", "Accuracy is the share of cases with the right answer."
+            "Accuracy",
+            "Accuracy",
+            "Accuracy is the share of all cases with the right answer.",
+            baseline="majority_accuracy",
         ),
         "balanced_accuracy": Metric(
             "Balanced accuracy",
@@ -38,12 +63,14 @@ class Classification(base.Task):
             "AUROC is the area under the ROC curve, averaged over the diagnoses: 0.5 is chance, "
             "and 1 is perfect.",
             is_name=True,
+            is_share=False,
         ),
         "sensitivity": Metric("Sensitivity", "Sensitivity"),
         "specificity": Metric("Specificity", "Specificity"),
     }
-    shown = ("accuracy", "balanced_accuracy", "auroc")
-    judged = ("accuracy", "balanced_accuracy")
+    shown = (BALANCED, AUROC, "accuracy")
+    judged = (BALANCED, "accuracy")
+    pooled = ("accuracy", "balanced_accuracy")
     # Plain accuracy would flatter a hospital whose cases nearly all have one diagnosis.
     ranked_by = "balanced_accuracy"
     final = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error")
@@ -51,13 +78,12 @@ class Classification(base.Task):
         *("majority_accuracy", "majority_balanced_accuracy"),
         *("site_majority_accuracy", "site_majority_balanced_accuracy"),
     )
-    # Unlike the pooled score, it gains nothing from knowing which classes a site has.
-    site_means: ClassVar[Mapping[str, str]] = {"site_mean_balanced": "balanced_accuracy"}
-    compared = ("site_mean_balanced", "majority_accuracy")
-    validation = ("balanced_accuracy", "log_loss")
-    baselines: ClassVar[Mapping[str, tuple[str, str]]] = {
-        "majority_": ("Largest class", "Always the largest class"),
-        "site_majority_": ("Site's largest", "Always each site's largest class"),
+    site_means = SITE_MEANS
+    compared = ("majority_accuracy",)
+    validation = (BALANCED, "balanced_accuracy", "log_loss")
+    baselines: ClassVar[Mapping[str, str]] = {
+        "majority_": "Always the largest class",
+        "site_majority_": "Always each site's largest class",
     }
     rows = base.Rows(
         key="classes",
@@ -77,7 +103,7 @@ class Classification(base.Task):
         things="Diagnoses",
         does="Sorts {input} into {names}",
         scope="The model knows only {names}. Its answer is one of them, even if none is right.",
-        so_far="accuracy {accuracy:.1%}, balanced {balanced_accuracy:.1%}, on the sites so far",
+        so_far="accuracy {accuracy:.1%} on the sites so far",
         spared="no diagnosis is missed in more test cases",
         unlearnt="gives these cases another label",
         renaming="give them as aliases",
@@ -85,6 +111,11 @@ class Classification(base.Task):
         "the share of the other cases that it did not give this class. Balanced accuracy is the "
         "mean of the sensitivities of the classes that have cases.",
     )
+
+    def so_far(self, scores: Mapping[str, float | None]) -> str:
+        if scores[BALANCED] is None:
+            return super().so_far(scores)
+        return f"balanced accuracy {scores[BALANCED]:.1%} within a site, {super().so_far(scores)}"
 
     def readout(self) -> "type[Readout]":
         from fedsim.tasks.classification.readout import ClassReadout

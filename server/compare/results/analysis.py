@@ -6,7 +6,8 @@ from typing import Any
 from fedsim.errors import InputError, suggest
 from fedsim.metrics.comparison import holm, paired_test, spread
 from fedsim.settings.sections import Settings
-from fedsim.tasks import TASKS
+from fedsim.tasks import TASKS, Task
+from server.reporting.hospitals import FORGETTING, WORST
 from server.reporting.reports import Report
 
 _OF_EVERY_TASK = (
@@ -20,10 +21,17 @@ _SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
 def score_names(rows: Sequence[Settings], validation: bool) -> list[str]:
     """For rows with these settings. With `validation`, none of the scores has seen a test case."""
     task = TASKS[rows[0].task]
-    final = [f"average_{task.main}", *(f"final_{key}" for key in task.final), *task.compared]
+    final = [f"average_{task.main}", *(f"final_{key}" for key in task.final)]
+    final += [*task.site_means[:1], *task.compared]
+    within = within_sites(task)[1:]
     chosen = [f"validation_{name}" for name in task.validation]
     screening = _SCREENING if any(row.positive for row in rows) else ()
-    return chosen if validation else [*final, *_OF_EVERY_TASK, *chosen, *screening]
+    return chosen if validation else [*final, *_OF_EVERY_TASK, *chosen, *screening, *within]
+
+
+def within_sites(task: Task) -> list[str]:
+    """The scores that are found within each site, and over folds from their counts together."""
+    return [*task.site_means, WORST, FORGETTING] if task.site_means else []
 
 
 def choose_score(given: str | None, rows: Sequence[Settings], validation: bool) -> str:
@@ -34,28 +42,24 @@ def choose_score(given: str | None, rows: Sequence[Settings], validation: bool) 
         if given in _SCREENING and "positive" not in task.idle and not validation:
             advice = "Name the malignant classes, as in --set positive=malignant."
         raise InputError(f"--score names '{given}', which is no score here. {advice}")
-    return given or (names[0] if validation else f"final_{task.ranked_by}")
+    return given or (names[0] if validation else task.summary_key(task.headline))
+
+
+def repeat_of(report: Report) -> tuple[int, str]:
+    """Runs are paired if they have the same seed and the same split."""
+    return report["seed"], report["fingerprints"]["split"]
 
 
 def side_by_side(
     groups: Mapping[str, Sequence[Report]], score: str, names: Sequence[str]
 ) -> list[Report]:
-    """A row for each group of reports, with the spread of `names` and a test of `score`.
-
-    Runs are paired if they have the same seed and the same split.
-    """
-    by_repeat = [
-        {(r["seed"], r["fingerprints"]["split"]): _value(r, score) for r in reports}
-        for reports in groups.values()
-    ]
+    """A row for each group of reports, with the spread of `names` and a test of `score`."""
+    by_repeat = [{repeat_of(r): _value(r, score) for r in reports} for reports in groups.values()]
     tests = [
         paired_test((by_repeat[0].get(repeat), value) for repeat, value in own.items())
         for own in by_repeat[1:]
     ]
-    against: list[Report | None] = [
-        test._asdict() | {"corrected_p": corrected}
-        for test, corrected in zip(tests, holm([test.p for test in tests]), strict=True)
-    ]
+    against: list[Report | None] = [test._asdict() | {"over": "runs"} for test in tests]
     return [
         {
             "label": label,
@@ -67,6 +71,13 @@ def side_by_side(
         }
         for (label, reports), test in zip(groups.items(), [None, *against], strict=True)
     ]
+
+
+def correct(table: Sequence[Report]) -> None:
+    """Give each row's test its p, corrected for the number of rows."""
+    tests = [row["against_first"] for row in table[1:]]
+    for test, corrected in zip(tests, holm([test["p"] for test in tests]), strict=True):
+        test["corrected_p"] = corrected
 
 
 def curve(reports: Sequence[Report]) -> list[Report]:
@@ -83,7 +94,7 @@ def _summed_up(values: list[float | None]) -> Report:
 def _value(report: Report, name: str) -> float | None:
     value: Any = report["summary"].get(name)
     if name.startswith("validation_"):
-        value = report["stages"][-1]["validation"][name.removeprefix("validation_")]
+        value = report["stages"][-1]["validation"].get(name.removeprefix("validation_"))
     elif name.startswith("average_") and report["settings"]["schedule"] == "joint":
         value = None  # One stage's score is no mean over a growing federation.
     elif name in _SCREENING:
@@ -91,6 +102,6 @@ def _value(report: Report, name: str) -> float | None:
         value = screening and screening[name.removeprefix("patient_")]
     elif name == "seconds":
         value = sum(report["seconds"])
-    elif name == "worst_site":
+    elif name in ("worst_site", WORST):
         value = value and value["score"]
     return None if value is None else float(value)

@@ -41,6 +41,9 @@ def _scores(comparison: Report) -> Any:
     ]
     means = [{"row": row["label"], **_band(row["scores"][name], scale)} for row in rows]
     y = alt.Y("row:N", sort=[row["label"] for row in rows], title=None)
+    subtitle = "Each run, and mean ± standard deviation"
+    if "by_seed" in rows[0]["scores"][name]:
+        subtitle = "Each fold, and all folds' cases together"
     axis = _axis_title(in_words(name), scale)
     x = alt.X("value:Q", scale=alt.Scale(zero=False, padding=15), title=axis)
     summed = alt.Chart({"values": means}).encode(y=y)
@@ -51,7 +54,7 @@ def _scores(comparison: Report) -> Any:
         summed.mark_tick(color=_COLOURS[0], thickness=3, size=16, opacity=1).encode(x=x),
         alt.Chart({"values": runs}).mark_point(color="#444", size=25).encode(x=x, y=y),
     ).properties(
-        title=alt.Title(title(comparison), subtitle="Each run, and mean ± standard deviation"),
+        title=alt.Title(title(comparison), subtitle=subtitle),
         width=360,
         height=alt.Step(26),
     )

@@ -22,6 +22,7 @@ _TEXTS = {
     "comparison.md": tables.as_markdown,
     "comparison.tex": tables.as_latex,
     "comparison-runs.csv": tables.runs_csv,
+    "comparison-hospitals.csv": tables.hospitals_csv,
 }
 _FIGURES = [f"comparison-{name}.{kind}" for name in ("scores", "stages") for kind in ("svg", "pdf")]
 

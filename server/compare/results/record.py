@@ -7,7 +7,8 @@ from fedsim.metrics.screening import FEWEST_POSITIVES
 from server.compare.design import Request, Row
 from server.compare.jobs import Job
 from server.compare.results import tables
-from server.compare.results.analysis import curve, score_names, side_by_side
+from server.compare.results.analysis import correct, curve, score_names, side_by_side
+from server.compare.results.by_hospital import add_hospitals
 from server.compare.results.published import published
 from server.planning.schedules import Roster
 from server.reporting import caveats
@@ -41,7 +42,9 @@ def gather(
         entry["curve"] = [] if validation else curve(groups[row.label])
     reports = [report for group in groups.values() for report in group]
     failed = [job.title for job in jobs if not job.finished]
-    notes = _on_runs(rows, table, failed, score)
+    on_sites = add_hospitals(workspace, table, groups, rows, None if validation else score)
+    correct(table)
+    notes = _on_runs(rows, table, failed, score) + on_sites
     notes += [] if validation else _on_test_scores(table, score, study) + _on_screening(reports)
     notes += _on_data(groups)
     if any(entry["published"] for entry in table):
@@ -57,6 +60,7 @@ def gather(
         "study": study,
         "validation": validation,
         "score": score,
+        "folds": rows[0].runs[0].split.folds,
         "rows": table,
         "failed": failed,
         "notes": notes,
@@ -77,11 +81,11 @@ def _on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score:
             "same split, and a score in both."
         )
     tests = [row["against_first"] for row in table[1:]]
-    if any(test["n"] and test["p"] is None for test in tests):
+    if any(test["n"] and test["p"] is None and test["over"] == "runs" for test in tests):
         notes.append("There is no test for one pair, or for pairs that all differ by as much.")
-    if labels := first_few(
-        f"'{r['label']}'" for r in table if None in r["scores"][score]["values"]
-    ):
+    scores = ((row["label"], row["scores"][score]) for row in table)
+    lacking = (label for label, each in scores if None in each.get("by_seed", each["values"]))
+    if labels := first_few(f"'{label}'" for label in lacking):
         notes.append(
             f"Runs of {labels} lack the {tables.in_words(score)}, and are not in its mean."
         )
@@ -100,6 +104,8 @@ def _on_test_scores(table: list[Report], score: str, study: str | None) -> list[
             f"On the first row's test cases, always answering the largest class has a final "
             f"accuracy of {largest:.1%}."
         )
+    if (constant := table[0]["scores"].get("site_mean_constant", {}).get("mean")) is not None:
+        notes.insert(0, f"One answer at each site has a balanced accuracy of {constant:.1%}.")
     for method in dict.fromkeys(row["method"] for row in table) if study == "orders" else ():
         means = (row["scores"][score]["mean"] for row in table if row["method"] == method)
         if len(defined := [mean for mean in means if mean is not None]) > 1:

@@ -2,20 +2,25 @@
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.io.spreadsheets import to_csv
+from fedsim.tasks import METRICS, TASKS
+from server.reporting.hospitals import FORGETTING, WORST
 from server.reporting.reports import Report
-from server.reporting.wording import federation_title
+from server.reporting.wording import federation_title, percent, with_interval
 
 _TITLES = {
-    "average_accuracy": "Average",
-    "final_accuracy": "Final",
-    "final_balanced_accuracy": "Balanced",
+    "site_mean_balanced": "Balanced",
+    "site_mean_auroc": "AUROC",
+    WORST: "Worst site",
+    FORGETTING: "Forgetting",
+    "average_accuracy": "Average accuracy",
+    "final_accuracy": "Final accuracy",
     "average_dice": "Average Dice",
     "final_dice": "Final Dice",
     "false_alarm_rate": "Alarms",
@@ -23,11 +28,23 @@ _TITLES = {
     "forgetting": "Forgetting",
     "patient_sensitivity": "Sensitivity",
     "patient_specificity": "Specificity",
-    "validation_balanced_accuracy": "Balanced",
+    "validation_site_mean_balanced": "Balanced",
+    "validation_balanced_accuracy": "Pooled balanced",
     "validation_log_loss": "Log loss",
     "validation_dice": "Dice",
     "validation_false_alarm_rate": "Alarms",
 }
+_GIVING_WAY = {"worst_site": WORST, "forgetting": FORGETTING, "average_accuracy": WORST}
+"""Scores in accuracy, which have a column only where the one within sites has none."""
+_IN_WORDS = {
+    "site_mean_balanced": "balanced accuracy within sites",
+    "site_mean_auroc": "AUROC within sites",
+    WORST: "worst site's balanced accuracy",
+    FORGETTING: "forgetting in balanced accuracy",
+    "validation_site_mean_balanced": "validation balanced accuracy within sites",
+}
+_VERDICTS = {"better": "gains", "worse": "loses", "noise": "may be chance", None: "too few to tell"}
+_MEAN = "Mean over sites"
 _NO_SHARES = {
     "validation_log_loss": "{:.3f}",
     "seconds": "{:.0f}",
@@ -46,7 +63,7 @@ def scale_of(name: str) -> int:
 
 
 def in_words(name: str) -> str:
-    words = name.replace("_", " ")
+    words = _IN_WORDS.get(name, name.replace("_", " "))
     return words.replace("dice", "Dice").replace("auroc", "AUROC").replace("f1", "F1")
 
 
@@ -117,6 +134,29 @@ def runs_csv(comparison: Report) -> str:
     return to_csv(["row", "run", *names, "seed", "fold", "split_by_image"], lines)
 
 
+def hospitals_csv(comparison: Report) -> str:
+    """A line for each row and site. The site is blank in the line for their mean."""
+    task = TASKS[comparison["task"]]
+    keys, ends = task.site_means[:2] or [task.headline], ("low", "high")
+    header = ["row", "site", *(name for k in keys for name in (k, *(f"{k}_{e}" for e in ends)))]
+    header += ["alone", "gain", *(f"gain_{end}" for end in ends), "split_by_image"]
+
+    def cells(row: Report, site: str | None) -> Iterator[str | float | None]:
+        scores, gain = (
+            (part["sites"].get(site, {}) if site else part["mean"]) if part else {}
+            for part in (row["hospitals"], row["gain"])
+        )
+        yield from (row["label"], site)
+        for key in keys:
+            yield from (scores[key], *(scores["intervals"][key] or (None, None)))
+        yield from (gain.get("before"), gain.get("difference"))
+        yield from gain.get("interval") or (None, None)
+        yield int(row["split_by_image"])
+
+    rows = (row for row in comparison["rows"] if row["hospitals"])
+    return to_csv(header, ([*cells(r, s)] for r in rows for s in (*r["hospitals"]["sites"], None)))
+
+
 def title(comparison: Report) -> str:
     study = f", study {comparison['study']}" if comparison["study"] else ""
     split = "validation" if comparison["validation"] else "test"
@@ -149,19 +189,55 @@ def _one_line(text: str) -> str:
 
 
 def _tables(comparison: Report) -> list[_Table]:
-    return [_scores(comparison), *([_tests(comparison)] if comparison["rows"][1:] else [])]
+    rows = comparison["rows"]
+    tables = [_scores(comparison), *([_tests(comparison)] if rows[1:] else [])]
+    tables += [_hospitals(comparison)] if any(row.get("hospitals") for row in rows) else []
+    return tables + [_gains(row, comparison) for row in rows if row.get("gain")]
+
+
+def _hospitals(comparison: Report) -> _Table:
+    """A column for each row of the comparison would not fit a study, so each site has lines."""
+    task = TASKS[comparison["task"]]
+    keys = task.site_means[:2] or [task.headline]
+    rows = [row for row in comparison["rows"] if row["hospitals"]]
+    sites = dict.fromkeys(name for row in rows for name in row["hospitals"]["sites"])
+    groups = [(name, [row["hospitals"]["sites"].get(name) for row in rows]) for name in sites]
+    groups += [(_MEAN, [row["hospitals"]["mean"] for row in rows])] if len(sites) > 1 else []
+    return [["Within each site", *(METRICS[key].short for key in keys)]] + [
+        [f"{name}: {label_of(row, comparison)}", *(with_interval(scores, key) for key in keys)]
+        for name, each in groups
+        for row, scores in zip(rows, each, strict=True)
+        if scores
+    ]
+
+
+def _gains(row: Report, comparison: Report) -> _Table:
+    gain = row["gain"]
+    places = [*gain["sites"].items(), *[(_MEAN, gain["mean"])] * (len(gain["sites"]) > 1)]
+    title = f"Gain of {label_of(row, comparison)} over {gain['over']}"
+    return [[title, "Alone", "Joined", "Gain", "95% interval", "Verdict"]] + [
+        [
+            *(name, percent(change["before"]), percent(change["after"])),
+            *(_number("", change["difference"], "+"), _bounds("", change["interval"])),
+            "too small to judge" if change["difference"] is None else _VERDICTS[change["verdict"]],
+        ]
+        for name, change in places
+    ]
+
+
+def _bounds(score: str, interval: list[float] | None) -> str:
+    return " to ".join(_number(score, bound, "+") for bound in interval or ()) or "-"
 
 
 def _scores(comparison: Report) -> _Table:
     rows, score = comparison["rows"], comparison["score"]
+    defined = [name for name in rows[0]["scores"] if _is_defined(name, comparison)]
+    quoted = [name for name in defined if any(name in row["published"] for row in rows)]
     names = [
         name
-        for name in rows[0]["scores"]
-        if name == score
-        or (name in _TITLES and name.startswith("validation_") == comparison["validation"])
+        for name in dict.fromkeys([*_TITLES, score])
+        if name in defined and (name in (score, *quoted) or _is_usual(name, comparison))
     ]
-    names = [n for n in names if any(row["scores"][n]["mean"] is not None for row in rows)]
-    quoted = [name for name in names if any(name in row["published"] for row in rows)]
     header = ["", "Runs", *(_heading(name, comparison) for name in names)]
     header += [f"Published {_TITLES[name].lower()}" for name in quoted]
     return [header] + [
@@ -172,8 +248,18 @@ def _scores(comparison: Report) -> _Table:
     ]
 
 
+def _is_defined(name: str, comparison: Report) -> bool:
+    return any(row["scores"].get(name, {}).get("mean") is not None for row in comparison["rows"])
+
+
+def _is_usual(name: str, comparison: Report) -> bool:
+    gives_way = name in _GIVING_WAY and _is_defined(_GIVING_WAY[name], comparison)
+    return name.startswith("validation_") == comparison["validation"] and not gives_way
+
+
 def _heading(name: str, comparison: Report) -> str:
-    short = name.startswith("validation_") == comparison["validation"] and _TITLES.get(name)
+    """Two scores may have one short title, which then goes to the usual one."""
+    short = _is_usual(name, comparison) and _TITLES.get(name)
     return short or in_words(name)[0].upper() + in_words(name)[1:]
 
 
@@ -182,8 +268,10 @@ def _tests(comparison: Report) -> _Table:
     rows = []
     for row in others:
         test = row["against_first"]
-        bounds = " to ".join(_number(score, bound, "+") for bound in test["interval"] or ()) or "-"
-        difference = _number(score, test["difference"], "+")
+        difference, bounds = (
+            _number(score, test["difference"], "+"),
+            _bounds(score, test["interval"]),
+        )
         rows.append([label_of(row, comparison), str(test["n"]), difference, bounds])
         rows[-1] += map(_probability, (test["p"], test["corrected_p"]))
     heading = f"{_heading(score, comparison)}, against {label_of(first, comparison)}"
@@ -193,7 +281,12 @@ def _tests(comparison: Report) -> _Table:
 
 def _notes(comparison: Report) -> list[str]:
     notes = ["Mean ± standard deviation over the runs. Shares are in %."]
-    if comparison["rows"][1:]:
+    tests = {row["against_first"]["over"] for row in comparison["rows"][1:]}
+    if "patients" in tests:
+        notes[0] += (
+            " The tests are paired over patients, out of fold, and p is read from the interval."
+        )
+    elif tests:
         notes[0] += (
             " The tests are paired t-tests over runs with the same seed and split. All runs draw "
             "on the same cases, so a test says nothing of chance in which cases the sites have."

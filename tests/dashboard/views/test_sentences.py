@@ -10,6 +10,7 @@ from dashboard.render.document import parts
 from dashboard.render.formats import markup
 from dashboard.runs import Runs
 from dashboard.views import findings, forgetting, hospital, inside, overview
+from dashboard.views.several import gains
 from fedsim.metrics.intervals import FEWEST_PATIENTS
 from server.store.workspace import Workspace
 from tests.dashboard.invented import CLASSES, answering, random_hospitals, record
@@ -117,7 +118,7 @@ def test_those_short_of_their_best_are_those_that_the_heat_map_shows(scene):
 def test_the_worst_hospital_is_one_that_can_be_judged(scene):
     _, report, joined, last = scene
     tested = [each for each in joined if report["stages"][-1]["sites"][each.name]["n"]]
-    judged = {h.name: h.balanced_accuracy(last) for h in tested if h.units >= FEWEST_PATIENTS}
+    judged = {h.name: h.balanced_accuracy(last) for h in tested if h.counted}
     told = list(findings.where_worst(report))
     lowest = {name for name, value in judged.items() if value < min(judged.values()) + 1e-9}
     assert names(only(told, "is lowest")) == (lowest if lowest != set(judged) else set())
@@ -127,12 +128,63 @@ def test_the_worst_hospital_is_one_that_can_be_judged(scene):
 def test_the_verdict_on_the_baseline_has_the_side_of_the_figures(scene):
     _, report, joined, last = scene
     for each in (each for each in joined if report["stages"][-1]["sites"][each.name]["n"]):
-        _, told = findings.how_well(report, report["stages"][-1]["sites"][each.name])
+        *within, _, told = findings.how_well(report, report["stages"][-1]["sites"][each.name])
+        if each.counted:
+            own, constant = each.balanced_accuracy(last), 1 / len(each.counted)
+            assert f"balanced accuracy of {own:.1%}" in within[0]
+            assert f"score {constant:.1%}." in within[1]
+            side = int(np.sign(round(own - constant, 9)))
+            assert re.search(["scores the same", "better|higher", "worse|lower"][side], within[1])
+        else:
+            assert "too few test cases" in " ".join(within)
         baseline = max(np.mean(each.labels == label) for label in CLASSES)
         side = int(np.sign(round(each.accuracy(last) - baseline, 9)))
         assert f"score {baseline:.1%}." in told
         assert re.search(["scores the same", "better|higher", "worse|lower"][side], told)
         assert each.units >= FEWEST_PATIENTS or "more than chance" not in told
+
+
+def test_the_overview_leads_with_the_mean_over_hospitals(scene):
+    _, report, joined, last = scene
+    judged = [h for h in joined if h.counted and report["stages"][-1]["pooled"]["n"]]
+    if judged:
+        first = next(overview.summary(report)).lines[0]
+        mean = np.mean([each.balanced_accuracy(last) for each in judged])
+        figure = float(re.search(r"balanced accuracy of ([\d.]+)%", first)[1])
+        assert figure == pytest.approx(100 * mean, abs=0.051)
+        assert (f"over {len(judged)} of them" in first) == (len(judged) > 1)
+
+
+def test_a_gain_is_told_for_each_hospital_and_over_all_folds(store):
+    def run(method, fold, north, south):
+        hospitals = [
+            answering("north", [40, 40, 2], *[north] * 2),
+            answering("south", [20, 20, 0], *[south] * 2),
+            answering("tiny", [9, 2, 0], *[[0, 0, 0]] * 2),
+        ]
+        for each in hospitals:
+            each.answers.append(each.answers[-1])
+        settings = {"method": method, "split.folds": 2, "split.fold": fold}
+        return record(store, hospitals, settings, run_id=f"{method}-{fold}")
+
+    def told(report, name):
+        return words(hospital.results(report, name, Runs(store).gain(report)))
+
+    report = run("routed", 1, [4, 4, 2], [5, 5, 0])
+    assert "--method local" in words(gains.how_to_compare(Runs(store), report))
+    run("local", 1, [20, 20, 0], [4, 4, 0])
+    assert not list(gains.how_to_compare(Runs(store), report))
+    assert "Joining changes this hospital's balanced accuracy by +40.0" in told(report, "north")
+    assert "50.0% alone, 90.0% joined. That is a gain, by more" in told(report, "north")
+    assert "80.0% alone, 75.0% joined. That could be chance." in told(report, "south")
+    assert "Joining changes" not in told(report, "tiny")
+    run("routed", 2, [8, 8, 2], [20, 20, 0])
+    run("local", 2, [20, 20, 0], [0, 0, 0])
+    assert "90.0% alone, 37.5% joined. That is a loss" in told(report, "south")
+    text = words(gains.each_hospital(report, Runs(store).gain(report)))
+    assert "Over 2 folds, joining changes a hospital's" in text
+    print(text)
+    assert re.search("north 50.0% 85.0% .* tiny [^%]*too small to judge .* 70.0% 61.[23]%", text)
 
 
 def test_missed_cancers_are_told_although_accuracy_is_level(store):

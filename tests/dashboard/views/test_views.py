@@ -12,7 +12,8 @@ import pytest
 from dashboard.blocks import Chart, Notice, Score, Table
 from dashboard.reading import hospitals
 from dashboard.render.formats import table_csv
-from dashboard.views import comparison, diagnoses, findings, hospital, inside, overview, sent, state
+from dashboard.views import diagnoses, findings, hospital, inside, overview, sent, state
+from dashboard.views.several import comparison
 from dashboard.wording import spoken, when
 from fedsim.protocol import Description
 from fedsim.tasks.classification.counting import class_counts

@@ -76,7 +76,7 @@ def test_report_and_runs_show_what_the_run_returned(command, unbroken):
     assert "Sites so far 22 100.0 100.0 100.0 100.0" in lines
     assert "Always the largest class 54.5 33.3" in lines
     assert lines[-1].endswith(f"dashboard --workspace {unbroken.workspace}")
-    assert f"{unbroken.report['run']} finished routed 0 3/3 100.0 100.0 54.5" in " ".join(
+    assert f"{unbroken.report['run']} finished routed 0 3/3 - - - 100.0" in " ".join(
         command("runs", *where).out.split()
     )
     assert command("report", "other", *where).code == 2

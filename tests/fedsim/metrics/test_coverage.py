@@ -7,7 +7,8 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics
 
-from fedsim.metrics.changes import between
+from fedsim.metrics.changes import between, over_sites
+from fedsim.metrics.intervals import mean_of
 from fedsim.tasks.classification.counting import class_counts
 from fedsim.tasks.classification.scores import ClassScores
 from fedsim.tasks.segmentation.overlaps import mask_counts
@@ -113,6 +114,56 @@ def test_intervals_of_classes_hold_the_truth(patients, images, skill, sites, rep
         )
 
     check_coverage(truths, map(simulated, range(repeats)))
+
+
+@pytest.mark.parametrize(
+    ("patients", "images", "folds", "repeats"),
+    [(40, 2, 2, 60), *studies((25, 0, 1), (40, 1, 1), (60, 0, 5), (250, 1, 5))],
+)
+def test_intervals_of_what_hospitals_get_and_gain_hold_the_truth(patients, images, folds, repeats):
+    """At two hospitals. The truth is that over the classes which each had patients enough of."""
+    rng, skills = np.random.default_rng(0), (1.0, 2.0)
+    truths = []
+    for skill in skills:
+        labels, *models, _ = answers(rng, EVERYONE, 1, skill)
+        right = [CLASSES[model.argmax(1)] == labels for model in models]
+        truths.append({c: np.array([r[labels == c].mean() for r in right]) for c in CLASSES})
+
+    def hospital(skill, seed):
+        """Its counted classes, alone and joined."""
+        parts = [answers(rng, patients // folds, images, skill) for _ in range(folds)]
+        return tuple(
+            ClassScores(
+                [
+                    class_counts(part[0], part[model], CLASSES.tolist(), part[3], folds * seed + i)
+                    for i, part in enumerate(parts)
+                ]
+            ).counted()
+            for model in (2, 1)
+        )
+
+    def errors(seed):
+        sites = [hospital(skill, 2 * seed + i) for i, skill in enumerate(skills)]
+        if not all(joined.names for _, joined in sites):
+            return {}
+        ends = [
+            np.mean([truth[name] for name in joined.names], axis=0)
+            for truth, (_, joined) in zip(truths, sites, strict=True)
+        ]
+        gains = [joined - alone for joined, alone in ends]
+        found = {
+            "score": (mean_of([s[1].mean() for s in sites]).interval, np.mean(ends, axis=0)[0]),
+            "a gain": (over_sites(sites[:1], paired=True)["interval"], gains[0]),
+            "mean gain": (over_sites(sites, paired=True)["interval"], np.mean(gains)),
+        }
+        return {name: [end - truth for end in ends] for name, (ends, truth) in found.items()}
+
+    found = [each for each in map(errors, range(repeats)) if each]
+    check_coverage(dict.fromkeys(found[0], 0), found)
+    # An interval that held everything would pass the above.
+    middles, halves = np.array([(sum(e := f["mean gain"]) / 2, np.ptp(e) / 2) for f in found]).T
+    print("half the width, in standard errors:", halves.mean() / middles.std())
+    assert halves.mean() < 4.5 * middles.std()
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save
 from scipy.stats import ttest_rel
+from sklearn.metrics import balanced_accuracy_score
 
 from fedsim.errors import RunError
 from fedsim.methods.registry import METHODS
@@ -19,6 +21,7 @@ from server.reporting.reports import build_report, list_runs
 from server.store.workspace import Workspace
 from sites.client.site import Site
 from tests.helpers import ROOT, for_method, set_flags, start_python, write_site
+from tests.server.reporting.test_hospitals import forget_patients
 
 
 @pytest.fixture
@@ -163,6 +166,38 @@ def test_the_files_say_which_runs_pair(compare, tmp_path):
     assert repeats == [("4", "1"), ("4", "2")] * 2
 
 
+def test_folds_give_each_hospitals_score_and_gain_out_of_fold(compare, tmp_path):
+    asked = ("--methods", "simplecil,local", "--folds", "2", "--set", "save_case_scores=true")
+    comparison = compare(*asked, "--json", "--to", "out")
+    joined, alone = comparison["rows"]
+
+    def balanced(row, site):
+        files = (tmp_path / "cache" / "scores" / run / site / "stage-2.csv" for run in row["runs"])
+        cases = [case for f in files for case in csv.DictReader(f.read_text().splitlines())]
+        assert len({case["file"] for case in cases}) == 24
+        return balanced_accuracy_score(*([case[k] for case in cases] for k in ("label", "answer")))
+
+    ends = {site: [balanced(row, site) for row in (alone, joined)] for site in ("north", "south")}
+    before, after = np.mean(list(ends.values()), axis=0)
+    assert comparison["score"] == "site_mean_balanced"
+    assert joined["scores"]["site_mean_balanced"]["mean"] == pytest.approx(after)
+    assert joined["scores"]["worst_site_balanced"]["mean"] == min(e[1] for e in ends.values())
+    assert (joined["gain"]["over"], alone["gain"]) == ("local", None)
+    test = alone["against_first"]
+    assert (test["difference"], test["over"]) == (pytest.approx(before - after), "patients")
+    assert test["interval"] == pytest.approx([-e for e in joined["gain"]["mean"]["interval"][::-1]])
+    text = " ".join(tables.as_text(comparison).split())
+    lines = csv.DictReader((tmp_path / "out" / "comparison-hospitals.csv").read_text().splitlines())
+    for (site, (was, now)), line in zip(ends.items(), lines, strict=False):
+        gain = joined["gain"]["sites"][site]
+        assert (gain["difference"], gain["paired"]) == (pytest.approx(now - was), True)
+        assert f"{site} {100 * was:.1f} {100 * now:.1f} " in text
+        assert (line["site"], float(line["gain_low"])) == (site, gain["interval"][0])
+    tuning = compare(*asked, "--validation", "--json")
+    assert tuning["score"] == "validation_site_mean_balanced"
+    assert [(row["hospitals"], row["gain"]) for row in tuning["rows"]] == [(None, None)] * 2
+
+
 @pytest.mark.slow
 def test_screening_is_compared_where_a_run_has_a_threshold(compare, pair, workspace):
     asked = ("--methods", "simplecil,finetune", "--seeds", "2", "--set", "positive=pale")
@@ -241,6 +276,13 @@ def test_a_plan_counts_the_runs_that_are_left(compare):
     assert words.endswith(
         "simplecil 1 0 2 Seeds 0, 1, 2. 2 of 3 runs are left to do. None was started."
     )
+
+
+def test_a_run_whose_sites_counted_less_is_not_reused(compare, workspace):
+    asked = ("--methods", "simplecil", "--seeds", "1")
+    assert "add local to --methods" in compare(*asked).out
+    forget_patients(Workspace(workspace), [1, 2])
+    assert states(compare(*asked, "--dry-run", "--json")) == ["new"]
 
 
 def test_planning_hashes_no_file_more_often_for_more_runs(compare, monkeypatch):

@@ -57,7 +57,10 @@ def test_scores_are_those_of_the_sites_own_rows(scored):
     flagged = suspicion >= pooled["screening"]["threshold"]
     assert pooled["screening"]["missed"] == (truth & ~flagged).sum()
     assert pooled["screening"]["false_alarms"] == (~truth & flagged).sum()
-    balanced = [scores["balanced_accuracy"] for scores in report["stages"][-1]["sites"].values()]
+    balanced = []
+    for own in map(scored.rows, report["order"]):
+        right = [[r["answer"] == c for r in own if r["label"] == c] for c in report["classes"]]
+        balanced.append(np.mean([np.mean(each) for each in right if len(each) >= 5]))
     assert summary["site_mean_balanced"] == pytest.approx(np.mean(balanced))
     before = accuracy(scored.rows("south", 1))
     assert summary["before_joining"] == pytest.approx(before)
@@ -130,7 +133,7 @@ def test_images_without_an_id_are_labelled_and_not_called_patients(uneven, simul
     assert last["pooled"]["screening"]["left_out"] == last["pooled"]["missed"]["blue"]["n"]
     text = command("report").out
     for sentence in (
-        "At the end, in % (split by image at south)",
+        "All test cases pooled at the end, in % (split by image at south)",
         "fold 1 of 2",
         "Counted as negative: green.",
         "has not learnt blue",

@@ -4,26 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dashboard.blocks import Blocks, Cell, Chart, Command, Heading, Note, Notice, Score, Table
+from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Table
 from dashboard.charts.dots import spread_chart
-from dashboard.reading import (
-    ALONE,
-    before_and_after,
-    change_table,
-    hospitals,
-    is_alone,
-    is_joint,
-    task_of,
-)
-from dashboard.runs import OF_THE_INPUT, Runs, settings_of
-from dashboard.wording import CHANCE, EVERYONE, TITLES, labelled, method_title
-from fedsim.methods.resolving import acting
+from dashboard.reading import before_and_after, change_table, hospitals, task_of
+from dashboard.runs import settings_of
+from dashboard.wording import CHANCE, EVERYONE, TITLES, in_sentence, labelled, method_title
 from fedsim.metrics.comparison import spread
-from fedsim.settings.files import flatten
-from fedsim.settings.sections import Settings
-from server.planning.options import Options
+from server.reporting.hospitals import FORGETTING
 from server.reporting.reports import Report
-from server.reporting.wording import command_line
+from server.reporting.wording import headline_of
 
 PAIRED = Heading("This run against another, hospital by hospital")
 
@@ -41,28 +30,32 @@ def side_by_side(report: Report, runs: Sequence[Report]) -> Blocks:
             "info", "There is no other finished run of this task and data to compare with."
         )
         return
-    groups, metrics = _groups(runs, report["run"]), task_of(report).judged
+    groups, task = _groups(runs, report["run"]), task_of(report)
+    metrics = [metric for metric in task.judged if _values(runs, task.summary_key(metric))]
     yield from _warnings(groups)
     titles = {run["run"]: title for title, group in groups.items() for run in group}
     own = titles.get(report["run"])
     for metric in metrics:
-        rows = {title: _values(group, f"final_{metric}") for title, group in groups.items()}
-        yield Heading(f"{TITLES[metric]} at the end, over all hospitals")
+        rows = {title: _values(group, task.summary_key(metric)) for title, group in groups.items()}
+        where = "within a hospital" if metric in task.site_means else "over all hospitals"
+        yield Heading(f"{TITLES[metric]} at the end, {where}")
         yield Chart(f"{TITLES[metric]} of each run", spread_chart(rows, TITLES[metric], own))
     yield Note(
         "A small dot is a run, and a large one the mean of its repeats. The line spans one "
         "standard deviation either way. It shows how much repeats vary, and is no test of a gap: "
         "'fedsim compare' makes one."
     )
-    keys = {f"final_{metric}": TITLES[metric] for metric in metrics}
-    keys["forgetting"] = "Lost to forgetting"
+    keys = {task.summary_key(metric): TITLES[metric] for metric in metrics}
+    within = any(metric in task.site_means for metric in metrics)
+    keys[FORGETTING if within else "forgetting"] = "Lost to forgetting"
     means: list[list[Cell]] = [
         [title, len(group), *(_mean(group, key) for key in keys)] for title, group in groups.items()
     ]
     yield Table("methods", ["Method", "Runs", *keys.values()], means)
     yield Note(
-        "Forgetting is how far the earlier hospitals ended, on average, below their best before "
-        "the last turn. Lower is better, but a gain at one hospital cancels a loss at another."
+        "Forgetting is how far the earlier hospitals ended, on average, below their best "
+        f"{in_sentence(task.headline if within else task.main)} before the last turn. Lower is "
+        "better, but a gain at one hospital cancels a loss at another."
     )
 
 
@@ -71,7 +64,7 @@ def paired(report: Report, before: Report, after: Report, found: Report | None) 
     if found is None:
         yield Notice("info", "These two runs cannot be compared case by case.")
         return
-    main = task_of(report).main
+    main = headline_of(report)
     places: list[tuple[Cell, Report]] = [
         *((hospital, found["sites"].get(name)) for name, hospital in hospitals(report).items()),
         (EVERYONE, found["pooled"]),
@@ -141,51 +134,4 @@ def _values(runs: Sequence[Report], key: str) -> list[float]:
 def _mean(runs: Sequence[Report], key: str) -> Score:
     mean, deviation, _ = spread(_values(runs, key))
     note = "" if deviation is None else f"SD {100 * deviation:.1f} points"
-    return Score(mean, note=note, unit="points" if key == "forgetting" else "percent")
-
-
-def how_to_compare(runs: Runs, report: Report) -> Blocks:
-    """The command that lets each hospital of a run train alone, on the same cases."""
-    several = len(report["order"]) > 1
-    if report["status"] != "finished" or is_alone(report) or not several or runs.gain(report):
-        return
-    yield Heading("What would each hospital achieve alone?")
-    if change := report["change"]:
-        yield Note(
-            f"This run was made from run {report['parent']} by 'fedsim {change['action']}'. To see "
-            f"it, do the same to a run with the method {ALONE} on that run's data."
-        )
-        return
-    yield Note("Run this in a terminal. 'My hospital' then shows what each gained by joining.")
-    options = Options.model_validate(runs.entries[report["run"]].options)
-    yield Command(command_line(runs.workspace, "run", *_arguments(options, report)))
-
-
-def _arguments(options: Options, report: Report) -> list[str]:
-    """What the run was asked for, less what training alone has no use for."""
-    stored, defaults = settings_of(report), flatten(Settings().model_dump())
-    # Spelt out even if they were not asked for: the defaults of its day may have been others.
-    shaping = (key for key in defaults if key.startswith((*OF_THE_INPUT, "split.", "seed")))
-    unusual = [key for key in shaping if _text(stored[key]) != _text(defaults[key])]
-    asked = [*options.values, *unusual]
-    values = {key: stored[key] for key in asked if stored.get(key) is not None}
-    if is_joint(report):
-        values["schedule"] = defaults["schedule"]
-    usable = acting(values | {"method": ALONE, "task": report["task"]}, options.preset or "default")
-    usable.discard("method")
-    flags = {
-        "--data": options.data,
-        "--demo": None if options.data else options.demo,
-        "--superlink": options.superlink,
-        "--cache": options.cache,
-        "--preset": options.preset,
-        "--method": ALONE,
-    }
-    pairs = [(flag, str(value)) for flag, value in flags.items() if value]
-    pairs += [("--set", f"{key}={_text(values[key])}") for key in values if key in usable]
-    return [word for pair in pairs for word in pair]
-
-
-def _text(value: object) -> str:
-    """As --set reads it."""
-    return json.dumps(value, ensure_ascii=False)
+    return Score(mean, note=note, unit="points" if key in (FORGETTING, "forgetting") else "percent")

@@ -1,0 +1,1 @@
+"""Pages that read more than one run."""
