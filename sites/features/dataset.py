@@ -58,6 +58,21 @@ class Dataset:
         geometry = Geometry(*self._dense(case, classes)["geometry"].tolist())
         return self._mask(case, classes), geometry
 
+    def spacing(self, case: Case) -> tuple[float, ...] | None:
+        """Millimetres along each axis of `truth`, if the image's file says."""
+
+        def compute() -> Tensors:
+            scan = self.features.scan(self._source(case))
+            # A NIfTI header cannot leave it out, so a mere picture saved as one says 1.
+            unsaid = scan.format == "NIfTI" and scan.spacing == (1, 1)
+            return {"spacing": torch.tensor([0.0] if unsaid else scan.spacing or [0.0])}
+
+        try:
+            steps = self._cached(case, "spacing", compute)["spacing"]
+        except DataChangedError:  # A stored run may have outlived its images.
+            return None
+        return tuple(steps.tolist()) if steps.all() else None
+
     def clip_embeddings(self, chosen: Sequence[Case], clip: Clip) -> Tensor:
         """[n, width], on the CPU."""
         image = self.settings.image.model_copy(update={"size": clip.size})
