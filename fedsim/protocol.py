@@ -238,8 +238,23 @@ class Overlap(Header):
         return self
 
 
+class Boundary(Header):
+    """One structure: the cases whose boundary distance is known, and the sum of those distances."""
+
+    cases: Count
+    millimetres: float = Field(ge=0)
+
+
+class Healthy(Header):
+    """The cases without any structure, and those of them in which something was drawn."""
+
+    cases: Count
+    with_mask: Count
+
+
 class MaskValidation(Validated):
-    structures: dict[Name, Overlap]
+    candidates: list[dict[Name, list[Overlap]]]
+    """For each of the method's: structure -> its overlap under each of the gate's thresholds."""
 
 
 RESAMPLES = 400
@@ -304,6 +319,8 @@ class ClassCounts(Counts):
 class MaskCounts(Counts):
     structures: dict[Name, Overlap]
     draws: dict[Name, MaskDraws]
+    boundaries: dict[Name, Boundary] = {}
+    healthy: Healthy | None = None
 
 
 class Tested(Header):

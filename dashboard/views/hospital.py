@@ -73,6 +73,7 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     yield _figures(report, name, scores)
     if "structures" in scores:
         yield from _structures(scores["structures"])
+    yield from map(Note, task_of(report).remarks(scores))
     if "screening" in details:
         yield from diagnoses.screening(report, details["screening"])
     if "classes" in details:

@@ -16,6 +16,19 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fedsim.tasks.readout import Readout
+    from fedsim.tensors import Tensors
+
+
+class Outlined(NamedTuple):
+    """A case with its answer. Masks have its own resolution, and number the chosen structures."""
+
+    truth: "Tensor"
+    probabilities: "Tensor"
+    """[candidates, 1 + the model's classes, *size]"""
+    drawn: Callable[["Tensor"], "Tensor"]
+    """The mask for one candidate's probabilities."""
+    spacing: Callable[[], Sequence[float] | None]
+    """Millimetres along each axis of a mask, where they are known."""
 
 
 class Answers(Protocol):
@@ -35,8 +48,8 @@ class Answers(Protocol):
     def batches(self, classes: list[str]) -> Iterator[tuple["Tensor", "Tensor"]]:
         """Probabilities [candidates, n, ...], and targets as places among `classes`."""
 
-    def masks(self, structures: list[str]) -> Iterator[tuple["Tensor", "Tensor"]]:
-        """Each case's true and answered mask of `structures`, at its own resolution."""
+    def masks(self, structures: list[str]) -> Iterator[Outlined]:
+        """Each case, as far as `structures` go."""
 
 
 class Judgement(NamedTuple):
@@ -52,6 +65,8 @@ class Judgement(NamedTuple):
 class Validation(NamedTuple):
     candidate: int
     scores: dict[str, float | None]
+    gate: Mapping[str, float] = {}
+    """For each structure, how sure of its presence the model must be to draw it."""
 
 
 class Metric(NamedTuple):
@@ -195,6 +210,14 @@ class Task(ABC):
     def choose(self, replies: Sequence[Any]) -> Validation:
         """Server: the best of a method's candidates."""
 
+    def chosen_tensors(self, validation: Validation, classes: Sequence[str]) -> "Tensors":
+        """Server: what a model keeps of `choose`, besides the method's candidate."""
+        return {}
+
+    def finished(self, probabilities: "Tensor", model: "Tensors") -> "Tensor":
+        """A method's probabilities [candidates, n, ...] under the model's `chosen_tensors`."""
+        return probabilities
+
     def check_tested(self, reply: Any, site: Description, scope: Scope) -> None:
         """Server: hold a site's test counts against what it described."""
         cases = site.splits["test"]
@@ -215,6 +238,10 @@ class Task(ABC):
             check_known(routed, known)
         if (reply.unfamiliar or 0) > cases or abs(reply.clip_cosine or 0) > 1.001 * cases:
             raise ValueError("its sums are larger than its test cases can give")
+
+    def remarks(self, scores: Mapping[str, Any]) -> list[str]:
+        """Sentences on a set of scores, for what its `rows` do not show."""
+        return []
 
     def chance(self, site: Description, known: Sequence[str]) -> float:
         """The main score of guessing at a site, among the `known` classes."""

@@ -178,6 +178,7 @@ class Stages:
         validation = self._task.choose(headers)
         chosen, turns = grid[validation.candidate], self._turns(stage, 1, plan.turns[stage])
         model = method.assemble(self._contributions, [chosen]) | self._alignment(stage)
+        model |= self._task.chosen_tensors(validation, request.scope.classes)
         if (threshold := choose_threshold([header.strangeness for header in headers])) is not None:
             model[THRESHOLD] = torch.tensor([threshold])
         row = tables.Stage(
@@ -185,7 +186,7 @@ class Stages:
             number=stage,
             training=stage_facts(method, turns, self._contributions, joint=plan.joint),
             calibration={
-                "chosen": chosen,
+                "chosen": chosen | {f"gate.{name}": at for name, at in validation.gate.items()},
                 "scores": validation.scores,
                 "reply_bytes": {name: reply.size for name, reply in replies.items()},
             },

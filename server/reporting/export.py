@@ -19,6 +19,7 @@ _SCORES = (
     *("n", "accuracy", "balanced_accuracy", "majority_accuracy", "sensitivity", "specificity"),
     *("dice", "false_alarm_rate", "unfamiliar", "split_by_image"),
     *(key for task in TASKS.values() for key in task.site_means),
+    *("healthy_with_mask", "hd95_mm"),
 )
 
 

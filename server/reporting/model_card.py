@@ -75,6 +75,7 @@ def _results(report: Report) -> list[str]:
     cases, keys = task.rows.columns[0], [c.key for c in task.rows.columns if c.key in METRICS]
     each = {_text(name): row | {"n": row[cases.key]} for name, row in pooled[task.rows.key].items()}
     blocks.append(_scores(task.rows.noun, each, {METRICS[key].title: key for key in keys}))
+    blocks += map(_text, task.remarks(pooled))
     if (screening := pooled.get("screening")) and screening["threshold"] is not None:
         positive = " or ".join(map(_text, report["settings"]["positive"]))
         blocks.append(

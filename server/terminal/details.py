@@ -36,6 +36,8 @@ def print_details(console: Console, report: Report) -> None:
     print_whole(console, _row_table(task.rows, report["stages"][-1]["pooled"] | pooled))
     if task.rows.note:
         console.print(task.rows.note)
+    for sentence in task.remarks(report["stages"][-1]["pooled"]):
+        console.print(sentence)
     for column, each in pooled["subgroups"].items():
         if each["groups"]:
             console.print(f"\nBy {column}, in %{by_image(report)}")

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import align
 from fedsim.statistics.familiarity import THRESHOLD, histogram
 from fedsim.tasks import TASKS
+from fedsim.tasks.base import Outlined
 from fedsim.tasks.classification.counting import patient_ranking
 from fedsim.tensors import section
 from sites.catalogue.case import Case
@@ -119,13 +122,22 @@ class _Answers:
             self._final.append(frozen.final.cpu())
             yield prediction.probabilities, targets
 
-    def masks(self, structures: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
+    def masks(self, structures: list[str]) -> Iterator[Outlined]:
         places = (structures.index(c) + 1 if c in structures else 0 for c in self.classes)
         renamed = torch.tensor([0, *places]).byte()
-        answers = (each for batch, _ in self.batches(structures) for each in batch[0].cpu())
-        for case, probabilities in zip(self._chosen, answers, strict=True):
+        finished = partial(TASKS[self._settings.task].finished, model=self._model.tensors)
+
+        def outlined(case: Case, probabilities: Tensor) -> Outlined:
             mask, geometry = self._data.truth(case, structures)
-            yield mask, renamed[geometry.restore_mask(probabilities).int()]
+
+            def drawn(own: Tensor) -> Tensor:
+                return renamed[geometry.restore_mask(own).int()]
+
+            return Outlined(mask, probabilities, drawn, partial(self._data.spacing, case))
+
+        batches = (finished(batch.cpu()) for batch, _ in self.batches(structures))
+        answers = (each for batch in batches for each in batch.unbind(1))
+        return starmap(outlined, zip(self._chosen, answers, strict=True))
 
     def sums(self, clip: Clip | None) -> dict[str, Any]:
         scope, tensors = self._model.scope, self._model.tensors

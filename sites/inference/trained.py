@@ -94,7 +94,7 @@ class TrainedModel:
         features, predictions = [], []
         results: list[Tensor] = []
         for frozen, prediction in self._passes(views, self.settings):
-            each = prediction.probabilities[0].cpu()
+            each = self.task.finished(prediction.probabilities.cpu(), self.model.tensors)[0]
             features.append(frozen.final)
             results += map(geometry.restore_mask, each) if self.task.has_masks else each
             predictions.append((prediction.site_weights, prediction.strangeness))

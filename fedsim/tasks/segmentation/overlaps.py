@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.metrics.shares import resample
-from fedsim.protocol import RESAMPLES, MaskCounts, MaskDraws, Overlap
+from fedsim.protocol import RESAMPLES, Healthy, MaskCounts, MaskDraws, Overlap
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,6 +61,7 @@ def mask_counts(
     overlaps: NDArray[np.float64], structures: Sequence[str], patients: NDArray[Any], seed: int
 ) -> MaskCounts:
     """`overlaps` [n, structures, 4] holds the fields of `Overlap` for each case."""
+    healthy = overlaps[overlaps[:, :, 2].all(1) & bool(structures)]
     values = overlaps[:, :, :2].reshape(len(overlaps), 2 * len(structures))
     draws = resample(values, patients, seed).reshape(len(structures), 2, RESAMPLES)
     return MaskCounts(
@@ -71,6 +72,7 @@ def mask_counts(
             name: MaskDraws(present=present.astype(int).tolist(), dice=dice.round(4).tolist())
             for name, (present, dice) in zip(structures, draws, strict=True)
         },
+        healthy=Healthy(cases=len(healthy), with_mask=int(healthy[:, :, 3].any(1).sum())),
     )
 
 

@@ -1,18 +1,20 @@
 """The scores of what one site counted in segmentation, or several together."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 
 from fedsim.metrics.intervals import Estimate, Scores, exact_interval
 from fedsim.metrics.shares import Shares
-from fedsim.protocol import RESAMPLES, MaskCounts
+from fedsim.protocol import RESAMPLES, Healthy, MaskCounts
 from fedsim.tasks.scores import TaskScores
-from fedsim.tasks.segmentation import overlaps
+from fedsim.tasks.segmentation import boundaries, overlaps
 
 _REASONS = {
     "dice": "No test case has a structure to find.",
     "false_alarm_rate": "No test case lacks a structure.",
+    "hd95_mm": "No test case has a known spacing, a true outline and one of the model's.",
 }
 
 
@@ -21,6 +23,11 @@ class MaskScores(TaskScores):
         super().__init__(parts, unit)
         self._table = overlaps.pooled(part.structures for part in parts)
         names = list(self._table)
+        self._boundaries = {
+            name: [part.boundaries[name] for part in parts if name in part.boundaries]
+            for name in names
+        }
+        self._healthy = [_healthy(part) for part in parts]
         dice, present = sums = np.zeros((2, len(parts), len(names), 1 + RESAMPLES))
         for own, part in zip(sums.swapaxes(0, 1), parts, strict=True):
             for name, overlap in part.structures.items():
@@ -39,10 +46,17 @@ class MaskScores(TaskScores):
         structures = {
             name: self._scores(each[name], {name: overlap})
             | {"present": overlap.present, "absent": overlap.absent}
+            | {"hd95_cases": sum(part.cases for part in self._boundaries[name])}
             for name, overlap in self._table.items()
         }
         scores = self._scores(self.by_class().mean(), self._table)
-        return self._sizes() | scores | {"structures": structures}
+        return self._sizes() | scores | self._of_the_healthy() | {"structures": structures}
+
+    def _of_the_healthy(self) -> Scores:
+        if len(known := [each for each in self._healthy if each]) < len(self._healthy):
+            return {"healthy": None, "healthy_with_mask": None}
+        cases, marked = sum(each.cases for each in known), sum(each.with_mask for each in known)
+        return {"healthy": cases, "healthy_with_mask": marked / cases if cases else None}
 
     def _scores(self, dice: Estimate, table: overlaps.Overlaps) -> Scores:
         alarms = Estimate(overlaps.false_alarm_rate(table), None)
@@ -51,4 +65,16 @@ class MaskScores(TaskScores):
             bunch = max(self.cases / self.patients, *(self._dice.totals / self._dice.patients))
             patients = max(overlap.absent for overlap in table.values()) / float(bunch)
             alarms = alarms._replace(interval=exact_interval(alarms.value, max(patients, 1)))
-        return self._reported({"dice": dice, "false_alarm_rate": alarms}, _REASONS)
+        each = (boundaries.mean(self._boundaries[name]) for name in table)
+        lengths = [length for length in each if length is not None]
+        distance = Estimate(fmean(lengths) if lengths else None, None)
+        estimates = {"dice": dice, "false_alarm_rate": alarms, "hd95_mm": distance}
+        return self._reported(estimates, _REASONS)
+
+
+def _healthy(counts: MaskCounts) -> Healthy | None:
+    """Counts that were stored without them still tell, if there is only one structure."""
+    if counts.healthy or len(counts.structures) != 1:
+        return counts.healthy
+    (only,) = counts.structures.values()
+    return Healthy(cases=only.absent, with_mask=only.false_alarms)

@@ -1,21 +1,34 @@
 """The task of outlining structures."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim import protocol
-from fedsim.protocol import Description, MaskCounts, MaskEvaluation, MaskValidation, Scope
+from fedsim.errors import first_few
+from fedsim.protocol import (
+    Description,
+    Healthy,
+    MaskCounts,
+    MaskEvaluation,
+    MaskValidation,
+    Overlap,
+    Scope,
+)
 from fedsim.settings.sections import Idle, Settings
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
-from fedsim.tasks.segmentation import overlaps
+from fedsim.tasks.segmentation import boundaries, gate, overlaps
 from fedsim.tasks.segmentation.scores import MaskScores
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fedsim.tasks.readout import Readout
+    from fedsim.tensors import Tensors
 
 
 class Segmentation(base.Task):
@@ -55,7 +68,8 @@ class Segmentation(base.Task):
     shown = validation = ("dice", "false_alarm_rate")
     judged = final = ("dice",)
     ranked_by = "dice"
-    repeated = compared = ("false_alarm_rate",)
+    repeated = ("false_alarm_rate", "healthy_with_mask", "hd95_mm")
+    compared = ("false_alarm_rate",)
     rows = base.Rows(
         key="structures",
         heading="Each structure at the end",
@@ -88,41 +102,99 @@ class Segmentation(base.Task):
         return MaskReadout
 
     def validate(self, answers: Answers, taught: list[str], candidates: int) -> MaskValidation:
-        sums = overlaps.summed_overlaps(overlaps.of_each(answers.masks(taught), len(taught)))
-        return MaskValidation(structures=dict(zip(taught, sums, strict=True)))
+        sums = np.zeros((candidates, len(gate.THRESHOLDS), len(taught), 4))
+        places = [answers.classes.index(name) for name in taught]
+        for case in answers.masks(taught):
+            for own, probabilities in zip(sums, case.probabilities, strict=True):
+                found = overlaps.of_each([(case.truth, case.drawn(probabilities))], len(taught))[0]
+                presence = gate.peak(probabilities[None, 1:])[0, places].numpy()
+                own += gate.under_each_threshold(found, presence)
+        return MaskValidation(
+            candidates=[
+                {name: overlaps.summed_overlaps(own[None, :, at]) for at, name in enumerate(taught)}
+                for own in sums
+            ]
+        )
 
     def judge(self, answers: Answers, settings: Settings, seed: int) -> Judgement:
         """A structure that no mask at the site has is unknown there, and is not scored."""
         tested, outlined = answers.held()
         scored = sorted(tested | outlined.intersection(answers.classes))
-        found = overlaps.of_each(answers.masks(scored), len(scored))
+        found = np.zeros((len(answers.patients), len(scored), 4))
+        distances = np.full(found.shape[:2], np.nan)
+        for index, case in enumerate(answers.masks(scored)):
+            pair = case.truth, case.drawn(case.probabilities[0])
+            found[index] = overlaps.of_each([pair], len(scored))[0]
+            if spacing := case.spacing():
+                for at in range(len(scored)):
+                    truth, answer = ((mask == 1 + at).numpy() for mask in pair)
+                    distances[index, at] = boundaries.hd95(truth, answer, spacing)
 
         def count(among: NDArray[np.bool_]) -> MaskCounts:
-            return overlaps.mask_counts(found[among], scored, answers.patients[among], seed)
+            counts = overlaps.mask_counts(found[among], scored, answers.patients[among], seed)
+            sums = dict(zip(scored, map(boundaries.summed, distances[among].T), strict=True))
+            return counts.model_copy(update={"boundaries": sums})
 
         rows = [
             [
-                [name, dice, None] if present else [name, None, int(alarm)]
-                for name, (present, dice, _, alarm) in zip(scored, case, strict=True)
+                [name, dice, None, length] if present else [name, None, int(alarm), None]
+                for name, (present, dice, _, alarm), length in zip(scored, *case, strict=True)
             ]
-            for case in found.tolist()
+            for case in zip(found.tolist(), _or_none(distances), strict=True)
         ]
-        return Judgement(count, ["structure", "dice", "false_alarm"], rows)
+        return Judgement(count, ["structure", "dice", "false_alarm", "hd95_mm"], rows)
 
     def check_validated(
         self, reply: MaskValidation, site: Description, scope: Scope, candidates: int
     ) -> int:
+        steps = {len(each) for table in reply.candidates for each in table.values()}
+        if len(reply.candidates) != candidates or steps - {len(gate.THRESHOLDS)}:
+            raise ValueError("it does not score each candidate under each threshold")
         expected = {name: site.validation.get(name, 0) for name in site.taught}
-        _check_structures(reply.structures, expected, site, "validation")
+        for table, step in product(reply.candidates, range(len(gate.THRESHOLDS))):
+            _check_structures(_at(table, step), expected, site, "validation")
         return site.splits["validation"]
 
     def choose(self, replies: Sequence[MaskValidation]) -> Validation:
-        """A mask is the likeliest structure at each pixel, so there is nothing to choose."""
-        table = overlaps.pooled(reply.structures for reply in replies)
-        each = [next(iter(reply.structures.values())) for reply in replies]
-        cases = sum(overlap.present + overlap.absent for overlap in each)
-        alarms = overlaps.false_alarm_rate(table)
-        return Validation(0, {"dice": overlaps.dice(table), "false_alarm_rate": alarms, "n": cases})
+        """Each candidate gets its best thresholds. Of equals, the first candidate is chosen."""
+        each = zip(*(reply.candidates for reply in replies), strict=True)
+        gates = [gate.best_thresholds(tables) for tables in each]
+        merits = [gate.merit(table.values()) for _, table in gates]
+        thresholds, table = gates[best := merits.index(max(merits))]
+        firsts = [next(iter(reply.candidates[0].values()))[0] for reply in replies]
+        scores = {
+            "dice": overlaps.dice(table),
+            "false_alarm_rate": overlaps.false_alarm_rate(table),
+            "n": sum(overlap.present + overlap.absent for overlap in firsts),
+        }
+        return Validation(best, scores, thresholds)
+
+    def chosen_tensors(self, validation: Validation, classes: Sequence[str]) -> "Tensors":
+        import torch
+
+        return {gate.GATE: torch.tensor([validation.gate.get(name, 0.0) for name in classes])}
+
+    def finished(self, probabilities: "Tensor", model: "Tensors") -> "Tensor":
+        if gate.GATE not in model:
+            return probabilities
+        return gate.gated(probabilities.flatten(0, 1), model[gate.GATE]).view_as(probabilities)
+
+    def remarks(self, scores: Mapping[str, Any]) -> list[str]:
+        found = []
+        if healthy := scores.get("healthy"):
+            marked = round(scores["healthy_with_mask"] * healthy)
+            found.append(f"Healthy cases with an outline: {marked:,} of {healthy:,}.")
+        lengths = [
+            f"{row['hd95_mm']:.1f} mm for '{name}' ({row['hd95_cases']:,} of {row['present']:,})"
+            for name, row in scores["structures"].items()
+            if row.get("hd95_mm") is not None
+        ]
+        if lengths:
+            found.append(
+                "Boundary distance (95th-percentile Hausdorff), as a mean over the cases with a "
+                f"known spacing in which the model drew the structure: {first_few(lengths, 12)}."
+            )
+        return found
 
     def _check_totals(self, reply: MaskEvaluation, site: Description, scope: Scope) -> None:
         expected = dict.fromkeys(site.classes.keys() & scope.classes, 0) | site.test
@@ -135,6 +207,20 @@ class Segmentation(base.Task):
             for dice, present in zip(draws.dice, draws.present, strict=True)
         ):
             raise ValueError(base.IMPOSSIBLE_DRAWS)
+        table, healthy = counts.structures, counts.healthy or Healthy(cases=0, with_mask=0)
+        if any(n not in table or b.cases > table[n].present for n, b in counts.boundaries.items()):
+            raise ValueError("it measures the boundary in more cases than have the structure")
+        lacking = min((overlap.absent for overlap in table.values()), default=0)
+        if not healthy.with_mask <= healthy.cases <= lacking:
+            raise ValueError("it counts more healthy cases than it can have")
+
+
+def _at(table: Mapping[str, Sequence[Overlap]], step: int) -> overlaps.Overlaps:
+    return {name: each[step] for name, each in table.items()}
+
+
+def _or_none(values: NDArray[np.float64]) -> list[list[float | None]]:
+    return [[None if np.isnan(value) else value for value in row] for row in values.tolist()]
 
 
 def _check_structures(

@@ -64,6 +64,7 @@ def cautions(result: Scores) -> Iterator[str]:
         )
     if model["synthetic"]:
         yield "The model learnt from synthetic images."
+    yield from TASKS[result["task"]].remarks(here)
     if model["results"]["split_by_image"]:
         yield (
             "The scores at the model's own sites are split by image: a patient may have been in "

@@ -34,6 +34,7 @@ def test_structures_are_learnt_in_turn_and_a_run_resumes(simulate, masked, works
     assert before["dice"] == 0
     assert after["dice"] > 0.6
     assert report["summary"]["final_dice"] > 0.6
+    assert report["summary"]["hd95_mm"] is None
     stop_at_commit(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
         simulate(masked, MASKS)
@@ -55,7 +56,7 @@ def test_a_mask_that_does_not_fit_stops_the_run_before_training(command, tiny, m
     assert "it is 48 x 32 and the image 32 x 48" in " ".join(result.err.split())
 
 
-def test_volumes_whose_masks_are_stored_another_way_round(simulate, tmp_path):
+def test_volumes_whose_masks_are_stored_another_way_round(simulate, command, tmp_path):
     site, rng, rows = tmp_path / "data" / "only", np.random.default_rng(0), []
     site.mkdir(parents=True)
     for index in range(15):
@@ -68,7 +69,13 @@ def test_volumes_whose_masks_are_stored_another_way_round(simulate, tmp_path):
         rows.append({"file": f"{index}.nii", "mask": f"{index}_mask.nii", "acquired": 2020})
     write_table(site / "labels.csv", rows)
     volume = {"volume.size": [16, 16, 8], "volume.patch": [4, 4, 4]}
-    assert simulate(tmp_path / "data", MASKS | volume)["summary"]["final_dice"] > 0.8
+    summary = simulate(tmp_path / "data", MASKS | volume)["summary"]
+    assert summary["final_dice"] > 0.8
+    assert summary["hd95_mm"] < 2
+    assert summary["healthy_with_mask"] is None
+    assert f"{summary['hd95_mm']:.1f} mm for 'foreground'" in " ".join(
+        command("report").out.split()
+    )
 
 
 @pytest.mark.slow
