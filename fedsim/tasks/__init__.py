@@ -3,7 +3,7 @@
 Nothing outside this package knows a task by its name. Importing it loads no torch.
 """
 
-from fedsim.tasks.base import Rows, Task
+from fedsim.tasks.base import Outlined, Rows, Task
 from fedsim.tasks.classification.task import Classification
 from fedsim.tasks.segmentation.task import Segmentation
 
@@ -11,6 +11,7 @@ __all__ = [
     "DEFAULT_TASK",
     "METRICS",
     "TASKS",
+    "Outlined",
     "Rows",
     "Task",
     "classification",

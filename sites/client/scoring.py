@@ -22,8 +22,7 @@ from fedsim.metrics.subgroups import large_groups
 from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import align
 from fedsim.statistics.familiarity import THRESHOLD, histogram
-from fedsim.tasks import TASKS
-from fedsim.tasks.base import Outlined
+from fedsim.tasks import TASKS, Outlined
 from fedsim.tasks.classification.counting import patient_ranking
 from fedsim.tensors import section
 from sites.catalogue.case import Case

@@ -183,8 +183,7 @@ def test_a_gain_is_told_for_each_hospital_and_over_all_folds(store):
     assert "90.0% alone, 37.5% joined. That is a loss" in told(report, "south")
     text = words(gains.each_hospital(report, Runs(store).gain(report)))
     assert "Over 2 folds, joining changes a hospital's" in text
-    print(text)
-    assert re.search("north 50.0% 85.0% .* tiny [^%]*too small to judge .* 70.0% 61.[23]%", text)
+    assert re.search("north50.0%85.0%.* tiny[^%]*too small to judge .*70.0%61.[23]%", text)
 
 
 def test_missed_cancers_are_told_although_accuracy_is_level(store):

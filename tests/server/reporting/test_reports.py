@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, roc_auc_score
 
 import fedsim
 from fedsim.errors import InputError
+from server.reporting.export import write_export
 from server.reporting.reports import compare_runs
 from server.store.workspace import Workspace
 from tests.helpers import for_method, write_site, write_table
@@ -70,6 +71,20 @@ def test_scores_are_those_of_the_sites_own_rows(scored):
     gain = changes["on_joining"]["accuracy"]["difference"]
     assert gain == pytest.approx(accuracy(scored.rows("south")) - before)
     assert changes["since_joining"] is None
+
+
+def test_the_model_card_leads_with_the_mean_over_sites(scored, tmp_path):
+    write_export(Workspace(scored.workspace), scored.report["run"], tmp_path / "model")
+    card, summary = (tmp_path / "model" / "MODEL_CARD.md").read_text(), scored.report["summary"]
+    assert f"within a site is {100 * summary['site_mean_balanced']:.1f} (" in card
+    assert (
+        f"2 sites. Always giving one answer scores {100 * summary['site_mean_constant']:.1f}"
+        in card
+    )
+    worst = summary["worst_site_balanced"]
+    assert (f"lowest at {worst['site']}" in card) == (
+        worst["score"] < summary["site_mean_balanced"]
+    )
 
 
 def test_subgroups_come_from_the_sites_that_have_the_column(scored):
