@@ -1,8 +1,8 @@
-"""A shallow decoder from patch tokens to a mask, for images and volumes; and the mixing of several.
+"""A decoder from patch tokens to a mask, for images and volumes; and the mixing of several.
 
 Each patch's tokens, from the trunk and from the top, unfold into a small map of their own. That
-meets one strided convolution of the input, which knows where the edges are, and two more
-convolutions give the logits.
+enters a small U-Net on the input. In the shallow decoder it meets just one strided convolution of
+the input, and two more convolutions give the logits.
 """
 
 import math
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import adaptive_avg_pool1d, gelu, group_norm, interpolate, layer_norm
 
+from fedsim.heads.unet import CELLS, new_unet, unet_features
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section
 from fedsim.tensors import Tensors, uniform
@@ -33,14 +34,19 @@ _TINY = 1e-30
 class DecoderSettings(Section):
     channels: int | None = Field(None, ge=8, le=256, multiple_of=8)
     """By default 32 for images and 16 for volumes."""
+    unet: bool = False
 
 
 def new_decoder(
-    shape: BackboneShape, settings: DecoderSettings, generator: torch.Generator
+    shape: BackboneShape, settings: DecoderSettings, structures: int, generator: torch.Generator
 ) -> Tensors:
-    """All but the last layer, whose input has as many channels as `norm` has columns."""
+    """Its last layer is `rows` [1 + structures, channels + 1], which first favours background."""
     axes, inputs = len(shape.grid), 2 * shape.width
     c = settings.channels or (32 if axes == 2 else 16)
+    rows = torch.zeros(1 + structures, 1 + (c // 2 if settings.unet else c))
+    rows[1:, -1] = -math.log(20) / _GAIN
+    if settings.unet:
+        return new_unet(inputs, c, axes, generator) | {"rows": rows}
 
     def kernel(out: int, into: int) -> Tensor:
         return uniform((out, into, *[3] * axes), into * 3**axes, generator)
@@ -51,44 +57,45 @@ def new_decoder(
         "first": kernel(c, c + c // 2),
         "second": kernel(c, c),
         "norm": torch.zeros(3, 2, c),
+        "rows": rows,
     }
 
 
-def new_outputs(channels: int, structures: int) -> Tensor:
-    """The last layer [1 + structures, channels + 1]. Its bias starts in favour of background."""
-    outputs = torch.zeros(1 + structures, channels + 1)
-    outputs[1:, -1] = -math.log(20) / _GAIN
-    return outputs
-
-
 def decode(
-    decoder: Tensors,
-    outputs: Tensor,
-    trunk: Tensor,
-    top: Tensor,
-    pixels: Tensor,
-    grid: Sequence[int],
+    decoder: Tensors, trunk: Tensor, top: Tensor, pixels: Tensor, grid: Sequence[int]
 ) -> Tensor:
-    """Logits [n, len(outputs), *size] from tokens [n, patches, d] and `pixels` [n, c, *size]."""
-    flat = len(grid) == 2
+    """Logits [n, rows, *size] from tokens [n, patches, d] and `pixels` [n, c, *size]."""
+    tokens = torch.cat([layer_norm(part, part.shape[-1:]) for part in (trunk, top)], dim=2)
+    tokens = tokens.mT.unflatten(2, grid)
+    if "detail" in decoder:
+        x = unet_features(decoder, tokens, shrunk(pixels, [CELLS * n for n in grid]))
+    else:
+        x = _shallow_features(decoder, tokens, pixels)
+    rows, convolve = decoder["rows"], functional.conv2d if len(grid) == 2 else functional.conv3d
+    weight = rows[:, :-1].reshape(len(rows), -1, *[1] * len(grid))
+    return _resized(_GAIN * convolve(x, weight, rows[:, -1]), pixels.shape[2:])
+
+
+def _shallow_features(decoder: Tensors, tokens: Tensor, pixels: Tensor) -> Tensor:
+    flat = pixels.ndim == 4
     convolve = functional.conv2d if flat else functional.conv3d
     unfold = functional.conv_transpose2d if flat else functional.conv_transpose3d
-    mode = "bilinear" if flat else "trilinear"
 
     def activate(x: Tensor, layer: int) -> Tensor:
         gain, shift = decoder["norm"][layer]
         return gelu(group_norm(x, _GROUPS, 1 + gain, shift))
 
-    tokens = torch.cat([layer_norm(part, part.shape[-1:]) for part in (trunk, top)], dim=2)
-    x = activate(unfold(tokens.mT.unflatten(2, grid), decoder["unfold"], stride=_UNFOLD), 0)
+    x = activate(unfold(tokens, decoder["unfold"], stride=_UNFOLD), 0)
     sides = [min(n, max(_SIDE, 2 * m)) for n, m in zip(pixels.shape[2:], x.shape[2:], strict=True)]
     small = shrunk(pixels, sides)
     edges = gelu(group_norm(convolve(small, decoder["stem"], stride=2, padding=1), _GROUPS))
-    x = torch.cat([interpolate(x, edges.shape[2:], mode=mode), edges], dim=1)
+    x = torch.cat([_resized(x, edges.shape[2:]), edges], dim=1)
     x = activate(convolve(x, decoder["first"], padding=1), 1)
-    x = activate(convolve(x, decoder["second"], padding=1), 2)
-    weight = outputs[:, :-1].reshape(len(outputs), -1, *[1] * len(grid))
-    return interpolate(_GAIN * convolve(x, weight, outputs[:, -1]), pixels.shape[2:], mode=mode)
+    return activate(convolve(x, decoder["second"], padding=1), 2)
+
+
+def _resized(x: Tensor, size: Sequence[int]) -> Tensor:
+    return interpolate(x, size, mode="bilinear" if len(size) == 2 else "trilinear")
 
 
 def shrunk(pixels: Tensor, sides: Sequence[int]) -> Tensor:

@@ -10,11 +10,13 @@ There are no prototypes, so no contrastive loss and no shared head.
 
 from collections.abc import Sequence
 
+import torch
+from pydantic import Field
 from torch import Tensor
 
 from fedsim.adapters.expert import expert_deltas, mixer
 from fedsim.adapters.rank_masked import sparsity_loss
-from fedsim.backbone import Backbone, Cases, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Frozen
 from fedsim.heads.decoder import DecoderSettings, decode, mix_masks
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.methods.base import (
@@ -27,19 +29,32 @@ from fedsim.methods.base import (
     check_weights,
     label_space,
     moments_by_site,
+    newest,
     places_of,
 )
 from fedsim.methods.dk_ddil.fused import FusedMethod, FusedSettings
 from fedsim.protocol import BackboneShape
+from fedsim.settings.sections import TrainSettings
 from fedsim.statistics.moments import check_moments
 from fedsim.tasks.segmentation.readout import MaskReadout, with_background
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, shapes_of
-from fedsim.training.loop import Lesson, Objective, RoundResult, fit
+from fedsim.training.loop import Lesson, Objective, RoundResult, Span, fit
 from fedsim.training.optimiser import Batch
 from fedsim.training.routing import solve_router
 
+# An epoch with fewer cases than this has too few steps for a decoder that starts from nothing.
+_ENOUGH_CASES = 200
+_SHARES = [(0.0, 0.0), (0.0, 0.6), (1.0, 0.0)]
+
+
+class MaskTraining(TrainSettings):
+    epochs: int = Field(4, ge=1)
+    repeats: int = Field(1, ge=1)
+    """How often a small site may go over its cases in one epoch."""
+
 
 class RoutedMaskSettings(FusedSettings):
+    train: MaskTraining = MaskTraining()
     router: RouterSettings = RouterSettings()
     decoder: DecoderSettings = DecoderSettings()
 
@@ -55,6 +70,14 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
     @property
     def frozen_blocks(self) -> int | None:
         return None if self.settings.synthesiser.enabled else self._router.block
+
+    def passes(self, turn: Turn) -> Sequence[Span]:
+        times = min(max(round(_ENOUGH_CASES / turn.cases), 1), self.settings.train.repeats)
+        return [
+            (start + (end - start) * done / times, start + (end - start) * (done + 1) / times)
+            for start, end in super().passes(turn)
+            for done in range(times)
+        ]
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         # A site that has not met a structure has learnt to overlook it, and that is hard to undo.
@@ -77,12 +100,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             sparsity = sparsity_loss(parameters["adapter.scores"], settings.adapter)
             return {"loss": task + sparsity, "task": task, "sparsity": sparsity}
 
-        def validation_loss(held: Cases) -> float:
-            loss, batches = self._readout.loss(held), held.batches(size)
-            total = sum(len(masks) * loss(logits(trained, each), masks) for each, masks in batches)
-            return float(total) / len(held)
-
-        result = fit(Objective(trained, losses, validation_loss), lesson)
+        # The last checkpoint is kept: a few false outlines sway the loss on validation cases,
+        # and the gate is there to remove those.
+        result = fit(Objective(trained, losses), lesson)
         if self.is_last(turn):
             result.reply.update(prefixed("router", self._router.measure(lesson.cases, size)))
         return result
@@ -97,6 +117,11 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         check_weights(section("decoder", reply), "decoder")
         check_moments(reply, "router")
 
+    def candidates(self) -> list[Candidate]:
+        """The weight that the router hands to the latest site, and to all alike."""
+        shares = [(0.0, 0.0)] if self.told_site or self.pools else _SHARES
+        return [{"latest": latest, "everyone": everyone} for latest, everyone in shares]
+
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         styles, groups = moments_by_site(contributions, "router"), [c.group for c in contributions]
         tensors = prefixed("router", solve_router(self._router, styles, groups, self.settings.seed))
@@ -107,7 +132,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             if unknown := [name for name in classes if name not in part.classes]:
                 own["unknown"] = 1 + places_of(unknown, classes)
             tensors |= prefixed(f"site.{index}", own)
-        return tensors
+        latest = torch.tensor([float(part is newest(contributions)) for part in contributions])
+        shares = [row["latest"] * latest + row["everyone"] / len(latest) for row in grid]
+        return tensors | {"shared": torch.stack(shares)}
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
@@ -116,21 +143,32 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         channels = [site["channels"] for site in sites]
         # A model that was stored without `unknown` lets every decoder vote on every structure.
         unknown = [site.get("unknown", site["channels"][:0]) for site in sites]
+        # And one without `shared` leaves all to the router.
+        shared = tensors.get("shared", torch.zeros(1, len(sites), device=backbone.device))
 
-        def predict(frozen: Frozen) -> Prediction:
-            route = self._router.route(router, backbone, frozen)
-            deltas, pixels = mix(frozen, route.sites), frozen.pixels
-            trunk = backbone.patches(frozen.tokens)
+        def answered(frozen: Frozen, weights: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+            trunk, pixels = backbone.patches(frozen.tokens), frozen.pixels
             top = backbone.top_patches(frozen.tokens, deltas)
 
             def decoded(index: int, own: Tensor) -> Tensor:
                 decoder = section("decoder", sites[index])
-                inputs = trunk[own], top[own], pixels[own]
-                return decode(decoder, decoder["rows"], *inputs, self.shape.grid).softmax(1)
+                return decode(decoder, trunk[own], top[own], pixels[own], self.shape.grid).softmax(
+                    1
+                )
 
             shape = (1 + len(model.scope.classes), *pixels.shape[2:])
-            answer = mix_masks(decoded, route.sites, channels, unknown, shape)
-            return Prediction(answer[None], route.sites, route.strangeness, deltas)
+            return mix_masks(decoded, weights, channels, unknown, shape)
+
+        def predict(frozen: Frozen) -> Prediction:
+            route = self._router.route(router, backbone, frozen)
+            each = [(1 - row.sum()) * route.sites + row for row in shared]
+            each = each if sites[1:] else each[:1]
+            deltas = [mix(frozen, weights) for weights in each]
+            answers = torch.stack(
+                [answered(frozen, *own) for own in zip(each, deltas, strict=True)]
+            )
+            answers = answers.expand(len(shared), *answers.shape[1:])
+            return Prediction(answers, route.sites, route.strangeness, deltas[0])
 
         return predict
 

@@ -4,14 +4,13 @@ A structure's presence is the mean of its probability over the few pixels where 
 Each structure has a threshold for it, which is chosen on validation cases and kept in the model.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.protocol import Overlap
-from fedsim.tasks.segmentation import overlaps
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +19,7 @@ GATE = "gate.thresholds"
 """A model's tensor [structures]. A model that was stored without it has no gate."""
 THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999)
 _PEAK_SHARE = 0.001
+_ROUNDING = 1e-9
 
 
 def peak(values: "Tensor") -> "Tensor":
@@ -45,22 +45,24 @@ def under_each_threshold(found: NDArray[np.float64], presence: NDArray[Any]) -> 
     return each
 
 
-def merit(table: Iterable[Overlap]) -> float:
+def merit(overlap: Overlap) -> float:
     """A false outline costs as much as a perfect one earns."""
-    return sum(overlap.dice - overlap.false_alarms for overlap in table)
+    return overlap.dice - overlap.false_alarms
 
 
-def best_thresholds(
-    sites: Sequence[Mapping[str, Sequence[Overlap]]],
-) -> tuple[dict[str, float], overlaps.Overlaps]:
-    """For each structure, from the sites' overlaps under each threshold; and what they give."""
-    steps = [
-        overlaps.pooled({name: each[step] for name, each in site.items()} for site in sites)
-        for step in range(len(THRESHOLDS))
-    ]
-    thresholds, table = {}, {}
-    for name in steps[0]:
-        merits = [merit([step[name]]) for step in steps]
-        best = merits.index(max(merits))
-        thresholds[name], table[name] = THRESHOLDS[best], steps[best][name]
-    return thresholds, table
+def best_steps(
+    sites: Sequence[Mapping[str, Sequence[Overlap]]], lacked: Collection[str]
+) -> dict[str, int]:
+    """Each structure's place in `THRESHOLDS`, from the sites' overlaps under each of them.
+
+    Some training case lacks each of the `lacked`, even if no validation case does.
+    """
+    steps = {}
+    for name in sorted({name for site in sites for name in site}):
+        own = [site[name] for site in sites if name in site]
+        merits = [sum(map(merit, step)) for step in zip(*own, strict=True)]
+        equals = [step for step, each in enumerate(merits) if each >= max(merits) - _ROUNDING]
+        # The middle of equals leaves room on both sides. With nothing to keep out, none is needed.
+        needed = any(each[0].absent or (each[0].present and name in lacked) for each in own)
+        steps[name] = equals[(len(equals) - 1) // 2] if needed else 0
+    return steps

@@ -8,16 +8,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
-from fedsim.heads.decoder import DecoderSettings, decode, new_decoder, new_outputs
+from fedsim.heads.decoder import DecoderSettings, decode, new_decoder
 from fedsim.settings.sections import Section
 from fedsim.tasks.readout import Logits, Loss, Readout
+from fedsim.tasks.segmentation.loss import mask_loss
 from fedsim.tensors import Tensors
 
 _IMPOSSIBLE = -1e4  # A logit. Infinity would make its gradient undefined.
 
 
 class MaskReadout(Readout):
-    """The decoder, under Dice plus cross-entropy. Row 0 is the background.
+    """The decoder, under `mask_loss`. Row 0 is the background.
 
     A structure that a site does not teach may lie anywhere in what its masks leave blank. So there
     the loss takes the sum of its probability and the background's (a marginal loss).
@@ -27,8 +28,7 @@ class MaskReadout(Readout):
 
     def new(self, classes: Sequence[str]) -> Tensors:
         settings = getattr(self._settings, "decoder", DecoderSettings())
-        decoder = new_decoder(self._shape, settings, self._generator())
-        return decoder | {"rows": new_outputs(decoder["norm"].shape[-1], len(classes))}
+        return new_decoder(self._shape, settings, len(classes), self._generator())
 
     def logits(
         self,
@@ -39,7 +39,7 @@ class MaskReadout(Readout):
         places: Tensor | None = None,
     ) -> Tensor:
         trunk, top = backbone.patches(frozen.tokens), backbone.top_patches(frozen.tokens, deltas)
-        logits = decode(tensors, tensors["rows"], trunk, top, frozen.pixels, self._shape.grid)
+        logits = decode(tensors, trunk, top, frozen.pixels, self._shape.grid)
         return logits if places is None else _merged(*_parted(logits, places))
 
     def site_loss(
@@ -59,11 +59,8 @@ class MaskReadout(Readout):
         return task + (drift * (targets == 0)).mean()
 
     def loss(self, cases: Cases) -> Loss:
-        from monai.losses.dice import DiceCELoss  # Takes seconds.
-
-        loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
         if (unknown := cases.unknown) is None:
-            return lambda logits, masks: loss(logits, masks[:, None])
+            return mask_loss
         # The last row is for a mask with no blank pixel, which leaves nothing unknown.
         hidden = pad(unknown, (1, 0, 0, 1))
 
@@ -73,8 +70,7 @@ class MaskReadout(Readout):
             rest = flat.masked_fill(~own, _IMPOSSIBLE).logsumexp(1, keepdim=True)
             blank, structures = flat[:, :1].logaddexp(rest), flat.masked_fill(own, _IMPOSSIBLE)
             merged = torch.cat([blank, structures[:, 1:]], dim=1).view_as(logits)
-            value: Tensor = loss(merged, masks.clamp(min=0)[:, None])
-            return value
+            return mask_loss(merged, masks.clamp(min=0))
 
         return marginal
 

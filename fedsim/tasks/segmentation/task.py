@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -39,7 +40,12 @@ class Segmentation(base.Task):
     # A decoder starts from nothing, and needs finer tokens and more steps than a classifier.
     defaults: ClassVar[Mapping[str, Any]] = {
         "image.size": 224,
-        "train.batch_size": 4,
+        "backbone.top_blocks": None,
+        "train.batch_size": 2,
+        "train.learning_rate": 3e-3,
+        "train.repeats": 3,
+        "decoder.unet": True,
+        "fusion.enabled": True,
         "fusion.warm_start": True,
     }
     idle: ClassVar[Idle] = dict.fromkeys(
@@ -155,12 +161,21 @@ class Segmentation(base.Task):
             _check_structures(_at(table, step), expected, site, "validation")
         return site.splits["validation"]
 
-    def choose(self, replies: Sequence[MaskValidation]) -> Validation:
-        """Each candidate gets its best thresholds. Of equals, the first candidate is chosen."""
-        each = zip(*(reply.candidates for reply in replies), strict=True)
-        gates = [gate.best_thresholds(tables) for tables in each]
-        merits = [gate.merit(table.values()) for _, table in gates]
-        thresholds, table = gates[best := merits.index(max(merits))]
+    def choose(
+        self, replies: Sequence[MaskValidation], sites: Sequence[Description] = ()
+    ) -> Validation:
+        """Each candidate gets its best thresholds, and is then judged by the mean over sites.
+
+        So a small site does not pay for a large one's gain. Of equals, the first is chosen.
+        """
+        lacked = {name for s in sites for name in s.taught if s.train[name] < s.splits["train"]}
+        options = []
+        for index, sums in enumerate(zip(*(r.candidates for r in replies), strict=True)):
+            steps = gate.best_steps(sums, lacked)
+            tables = [{name: each[steps[name]] for name, each in own.items()} for own in sums]
+            options.append((sum(map(_mean_merit, tables)), index, steps, overlaps.pooled(tables)))
+        _, best, steps, table = max(options, key=itemgetter(0))
+        thresholds = {name: gate.THRESHOLDS[step] for name, step in steps.items()}
         firsts = [next(iter(reply.candidates[0].values()))[0] for reply in replies]
         scores = {
             "dice": overlaps.dice(table),
@@ -213,6 +228,11 @@ class Segmentation(base.Task):
         lacking = min((overlap.absent for overlap in table.values()), default=0)
         if not healthy.with_mask <= healthy.cases <= lacking:
             raise ValueError("it counts more healthy cases than it can have")
+
+
+def _mean_merit(table: overlaps.Overlaps) -> float:
+    cases = sum(overlap.present + overlap.absent for overlap in table.values())
+    return sum(map(gate.merit, table.values())) / max(cases, 1)
 
 
 def _at(table: Mapping[str, Sequence[Overlap]], step: int) -> overlaps.Overlaps:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import interpolate
@@ -8,16 +10,16 @@ from fedsim.heads.decoder import decode, mix_masks, shrunk
 from fedsim.methods.base import Contribution, Turn
 from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
 from fedsim.protocol import BackboneShape, Scope
-from fedsim.settings.sections import Settings
 from fedsim.tasks.segmentation.readout import MaskReadout
+from tests.fedsim.teaching import everything, make_method, predict, scope_of, teach
 
 
 def shape_of(grid):
     return BackboneShape(width=4, depth=1, top_blocks=1, grid=grid, tokens=5)
 
 
-def readout(grid=(2, 2)):
-    return MaskReadout(Settings(), shape_of(grid))
+def readout(grid=(2, 2), **decoder):
+    return MaskReadout(RoutedMaskSettings(decoder=decoder), shape_of(grid))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,8 @@ def test_shrinking_is_torchs_area_interpolation(size, sides):
 
 
 @pytest.mark.parametrize("size", [(3, 120, 120), (1, 4, 120, 8)], ids=["image", "volume"])
-def test_the_decoder_pools_no_input_adaptively_which_mps_cannot(size):
+@pytest.mark.parametrize("unet", [False, True])
+def test_the_decoder_pools_no_input_adaptively_which_mps_cannot(size, unet):
     pooled, grid = [], (2,) * (len(size) - 1)
 
     class Watch(TorchDispatchMode):
@@ -40,10 +43,10 @@ def test_the_decoder_pools_no_input_adaptively_which_mps_cannot(size):
             return operation(*args, **kwargs or {})
 
     # The meta device stands for the accelerator. What stays on the CPU does no harm.
-    decoder = {name: each.to("meta") for name, each in readout(grid).new(["a"]).items()}
+    decoder = {name: each.to("meta") for name, each in readout(grid, unet=unet).new(["a"]).items()}
     tokens, pixels = torch.empty(1, 2 ** len(grid), 4).to("meta"), torch.empty(1, *size).to("meta")
     with Watch():
-        logits = decode(decoder, decoder["rows"], tokens, tokens, pixels, grid)
+        logits = decode(decoder, tokens, tokens, pixels, grid)
     assert logits.shape == (1, 2, *size[1:])
     assert "meta" not in pooled
 
@@ -117,3 +120,29 @@ def test_a_site_starts_from_the_latest_one_that_taught_all_its_structures():
     both, red = taught("a", names, 1), taught("b", ["red"], 2)
     torch.testing.assert_close(sent(names, [both, red]), both.tensors)
     torch.testing.assert_close(sent(["red"], [both, red]), red.tensors)
+
+
+@pytest.mark.parametrize(("cases", "times"), [(5, 3), (100, 2), (150, 1), (5000, 1)])
+def test_a_small_site_goes_over_its_cases_again_within_an_epoch(cases, times):
+    settings = RoutedMaskSettings(task="segmentation", train={"epochs": 2, "repeats": 3})
+    turn = Turn("a", 1, 2, ["red"], [cases], cases, scope_of(1))
+    starts, ends = zip(*RoutedMasks(settings, shape_of((2, 2))).passes(turn), strict=True)
+    edges = torch.linspace(0.5, 1, times + 1).tolist()
+    assert (starts, ends) == (pytest.approx(edges[:-1]), pytest.approx(edges[1:]))
+
+
+def test_each_candidate_shares_the_weight_as_it_says(backbone):
+    method = make_method(backbone, task="segmentation", **{"train.epochs": 1, "train.repeats": 1})
+    taught, grid = teach(backbone, method), method.candidates()
+    frozen = everything(taught.data[0])
+    answers = predict(backbone, method, taught.parts, grid, frozen).probabilities
+    assert not torch.allclose(answers[0], answers[-1], atol=1e-3)
+    for answer, candidate in zip(answers, grid, strict=True):
+        alone = predict(backbone, method, taught.parts, [candidate], frozen)
+        torch.testing.assert_close(alone.probabilities[0], answer)
+    # With all weight on the latest site, the adapter of the first one is unused.
+    first, latest = taught.parts
+    blank = replace(first, tensors=first.tensors | {"adapter.A": 0 * first.tensors["adapter.A"]})
+    others = predict(backbone, method, [blank, latest], grid, frozen).probabilities
+    torch.testing.assert_close(others[-1], answers[-1])
+    assert not torch.equal(others[0], answers[0])

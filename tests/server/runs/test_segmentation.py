@@ -20,6 +20,7 @@ MASKS = {
     "train.learning_rate": 0.01,
     "train.batch_size": 2,
 }
+ONCE = MASKS | {"train.repeats": 1}
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def masked(tmp_path):
 
 
 def test_structures_are_learnt_in_turn_and_a_run_resumes(simulate, masked, workspace, monkeypatch):
-    report = simulate(masked, MASKS)
+    report = simulate(masked, ONCE)
     assert [stage["new_classes"] for stage in report["stages"]] == [["red"], ["green"]]
     before, after = (stage["sites"]["east"]["structures"]["green"] for stage in report["stages"])
     assert before["dice"] == 0
@@ -37,8 +38,8 @@ def test_structures_are_learnt_in_turn_and_a_run_resumes(simulate, masked, works
     assert report["summary"]["hd95_mm"] is None
     stop_at_commit(monkeypatch, 8)
     with pytest.raises(KeyboardInterrupt):
-        simulate(masked, MASKS)
-    assert outcome(simulate(masked, MASKS, resume=True), workspace) == outcome(report, workspace)
+        simulate(masked, ONCE)
+    assert outcome(simulate(masked, ONCE, resume=True), workspace) == outcome(report, workspace)
 
 
 def test_dcrm_vit_segments_and_the_terminal_shows_dice(command, tiny, masked):
@@ -69,7 +70,7 @@ def test_volumes_whose_masks_are_stored_another_way_round(simulate, command, tmp
         rows.append({"file": f"{index}.nii", "mask": f"{index}_mask.nii", "acquired": 2020})
     write_table(site / "labels.csv", rows)
     volume = {"volume.size": [16, 16, 8], "volume.patch": [4, 4, 4]}
-    summary = simulate(tmp_path / "data", MASKS | volume)["summary"]
+    summary = simulate(tmp_path / "data", ONCE | volume)["summary"]
     assert summary["final_dice"] > 0.8
     assert summary["hd95_mm"] < 2
     assert summary["healthy_with_mask"] is None
