@@ -100,18 +100,28 @@ class Model:
 
 
 def load_model(
-    folder: _File, *, backbone: _Path = None, device: str = "auto", ct_window: bool | None = None
+    folder: _File,
+    *,
+    backbone: _Path = None,
+    device: str = "auto",
+    ct_window: bool | None = None,
+    site: str | None = None,
+    prevalence: Mapping[str, float] | None = None,
 ) -> Model:
     """Open the folder that `fedsim export` wrote.
 
     `backbone` is a folder with the backbone's weights, if they are not where the run had them.
     `ct_window` says whether a model that does not record it learnt from CT in DICOM files.
 
+    The probabilities take all classes as equally common, unless `site` names one of the model's
+    sites, whose mix they then follow, or `prevalence` gives each class's share or count.
+
     Raises `fedsim.errors.InputError` for a damaged folder, a newer format or another backbone.
     """
     from sites.inference.trained import TrainedModel
 
-    return Model(TrainedModel.open(Path(folder), _path(backbone), device, ct_window))
+    weights = _path(backbone)
+    return Model(TrainedModel.open(Path(folder), weights, device, ct_window, site, prevalence))
 
 
 def _path(value: _Path) -> Path | None:

@@ -10,7 +10,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences, Swatch, Table
 from dashboard.reading import hospitals, is_alone, task_of
-from dashboard.runs import Runs
+from dashboard.runs import Runs, settings_of
 from dashboard.screen.elements import draw
 from dashboard.wording import amount, diseases, listed
 from fedsim.errors import FedsimError, InputError
@@ -42,19 +42,29 @@ def try_an_image(runs: Runs, report: Report) -> None:
         draw([Notice("info", "An image can be tried once the run has finished.")])
         return
     draw([Lead(task_of(report).words.scope.format(names=listed(report["classes"], most=12)))])
+    site = _hospital(report)
     key = f"upload-{st.session_state.setdefault('uploads', 0)}"
     st.file_uploader(f"Choose {_wanted(report)}", key=key, on_change=_take, args=(key,))
     draw([Note("It is read on the computer that runs this dashboard, and is not kept.")])
     if (upload := st.session_state.pop("upload", None)) is None:
         return
     try:
-        _show(report, _model(runs.workspace.folder, report["run"]), *upload)
+        _show(report, _model(runs.workspace.folder, report["run"]), site, *upload)
     except MemoryError:
         draw([Notice("error", "There is not enough memory for this image. Try a smaller one.")])
     except FedsimError as error:
         draw([Notice("error", str(error))])
     except FloatingPointError:
         draw([Notice("error", "The model has no answer for this image. Check its pixel values.")])
+
+
+def _hospital(report: Report) -> str | None:
+    """The one whose mix of diagnoses the probabilities are to follow."""
+    if not (task_of(report).has_prevalence and settings_of(report)["train.balance_classes"]):
+        return None
+    label = "First choose the patient's hospital, for probabilities that fit its mix of diagnoses"
+    empty = "None: all diagnoses count as equally common"
+    return st.selectbox(label, list[str](report["order"]), index=None, placeholder=empty)
 
 
 def _wanted(report: Report) -> str:
@@ -82,7 +92,9 @@ def _model(folder: Path, run_id: str) -> "TrainedModel":
     return TrainedModel(export_of(Workspace(folder), run_id))
 
 
-def _show(report: Report, model: "TrainedModel", name: str, content: bytes) -> None:
+def _show(
+    report: Report, model: "TrainedModel", site: str | None, name: str, content: bytes
+) -> None:
     from sites.inference.inputs import read_upload
 
     with st.spinner("Looking at the image. A large one takes longer.", show_time=True):
@@ -91,6 +103,7 @@ def _show(report: Report, model: "TrainedModel", name: str, content: bytes) -> N
         except InputError as error:
             raise InputError(f"{error} Choose another file: {_wanted(report)}.") from None
         answer = model.answer(scan, attention=not model.task.has_masks)
+        answer = answer.weighted(None if site is None else model.site_prevalences[site])
         pictures = _pictures(model, answer)
     about, notes = f"{name}, series {series}" if series else name, model.notes(scan, answer)
     draw([Note(f"File: {about}"), *_verdict(report, answer, notes)])

@@ -168,6 +168,7 @@ def _calibration(details: Report, scores: Report) -> Blocks:
     yield Note(
         "Each dot is a group of cases with like confidence. Below the diagonal the model is surer "
         f"than it should be. Over all test cases, the mean gap is "
-        f"{100 * scores['calibration_error']:.1f} points."
+        f"{100 * scores['calibration_error']:.1f} points. These probabilities are not weighted by "
+        "how common each diagnosis is at a hospital."
         + (f" Groups of under {_FEWEST_IN_BIN} cases are not plotted." if hidden else "")
     )

@@ -33,6 +33,14 @@ _CtWindow = Annotated[
         show_default=False,
     ),
 ]
+_Site = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Weight the probabilities by this site's mix of classes."),
+]
+_Prevalence = Annotated[
+    list[str] | None,
+    Option(metavar="CLASS=SHARE", help="Or by your own mix. Repeat it for each class."),
+]
 _Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 _Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
 
@@ -63,6 +71,8 @@ def predict(
     attention: Annotated[
         Path | None, Option(metavar="DIR", help="Write each image under its attention map here.")
     ] = None,
+    site: _Site = None,
+    prevalence: _Prevalence = None,
     series: _Series = None,
     ct_window: _CtWindow = None,
     backbone: _Backbone = None,
@@ -72,10 +82,12 @@ def predict(
 ) -> None:
     """Classify or segment images with an exported model."""
     from sites.inference.predict.rows import predicted_rows
+    from sites.inference.prevalence import parse_prevalence
     from sites.inference.trained import TrainedModel
 
     printer = _printer(as_json, as_csv)
-    model = TrainedModel.open(folder, backbone, device, ct_window)
+    shares = parse_prevalence(prevalence) if prevalence else None
+    model = TrainedModel.open(folder, backbone, device, ct_window, site, shares)
     inputs = _find(model, files, series)
     rows = list(tracked(predicted_rows(model, inputs, masks, attention), len(inputs)))
     if model.task.has_masks and not masks:
@@ -128,6 +140,8 @@ def evaluate(
         list[str] | None,
         Option(metavar="CLASS", help="A class that it lacks, and screening should not flag."),
     ] = None,
+    site: _Site = None,
+    prevalence: _Prevalence = None,
     skip_bad_files: Annotated[
         bool, Option("--skip-bad-files", help="Leave out the cases that get no answer.")
     ] = False,
@@ -147,10 +161,12 @@ def evaluate(
     from sites.inference.evaluate.own_data import Choices
     from sites.inference.evaluate.page import check_place, write_page
     from sites.inference.evaluate.verdict import print_evaluation
+    from sites.inference.prevalence import parse_prevalence
     from sites.inference.trained import TrainedModel
 
     check_place(to)
-    model = TrainedModel.open(folder, backbone, device, ct_window)
+    shares = parse_prevalence(prevalence) if prevalence else None
+    model = TrainedModel.open(folder, backbone, device, ct_window, site, shares)
     choices = Choices(positive or [], negative or [], skip_bad_files, series, cache)
     result = evaluation.evaluate(model, data, choices, lambda cases: tracked(cases, len(cases)))
     kept = write_page(to, result)

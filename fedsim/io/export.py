@@ -60,6 +60,8 @@ class ModelManifest(BaseModel, frozen=True):
     files: Files | None = None
     """None if the run did not record it, as none in format 1 did."""
     data: dict[str, SiteData] = {}
+    prevalence: dict[str, dict[str, float]] = {}
+    """Site -> class -> its share of the site's cases outside the test. Older exports have none."""
     synthetic: bool
     results: dict[str, Any]
     """The final scores over all sites' test cases, under the report's keys."""

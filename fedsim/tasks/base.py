@@ -161,6 +161,8 @@ class Task(ABC):
     """Of `choose`. Settings are chosen by the first."""
     baselines: ClassVar[Mapping[str, str]] = {}
     """Ways to answer without a model: the prefix of their `pooled` scores, and a title."""
+    has_prevalence: ClassVar[bool] = False
+    """Whether its probabilities can be weighted by how common each class is."""
     rows: ClassVar[Rows]
     words: ClassVar[Words]
 

@@ -38,6 +38,7 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
     files, image = _taught_input(settings["image"], list(plan.sites.values()))
     site, scope = next(iter(plan.sites.values())), plan.scope(len(plan.stages))
     clip = site.software.clip
+    labelled = plan.sites if TASKS[settings["task"]].has_prevalence else {}
     manifest = ModelManifest(
         version=run.version,
         run=run.id,
@@ -47,6 +48,7 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
         is_volume=site.is_volume,
         files=files,
         data={name: SiteData(content=s.content, data=s.data) for name, s in plan.sites.items()},
+        prevalence={name: _prevalence(s, scope.classes) for name, s in labelled.items()},
         synthetic=report["synthetic"],
         results=_results(report["stages"][-1]["pooled"] | report["details"]["pooled"]),
         screening_threshold=screening and screening["threshold"],
@@ -85,6 +87,15 @@ def _taught_input(
         series={site.site: site.series for site in sites if site.modalities},
     )
     return files, image | {"modality": modality}
+
+
+def _prevalence(site: Description, classes: list[str]) -> dict[str, float]:
+    """Each class gets one case more, so that none is ruled out. A withheld one has just that."""
+    counts = {
+        name: 1 + (site.train[name] + site.validation.get(name, 0) if name in site.taught else 0)
+        for name in classes
+    }
+    return {name: float(f"{n / sum(counts.values()):.2g}") for name, n in counts.items()}
 
 
 def _results(scores: Report) -> Report:

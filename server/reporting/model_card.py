@@ -119,6 +119,11 @@ def _limits(export: Export, report: Report) -> list[str]:
             "Every figure here comes from single frames. `fedsim predict` judges all "
             "the frames of a cine loop, so measure that with `fedsim evaluate`."
         )
+    if export.manifest.prevalence and export.settings.train.balance_classes:
+        limits.append(
+            "The probabilities take all classes as equally common, unless you give `--site` or "
+            "`--prevalence`. For that, the folder holds each site's mix of classes."
+        )
     if report["synthetic"]:
         limits.insert(0, "**It learnt from synthetic images**, so it says nothing about patients.")
     for name, site in report["sites"].items():

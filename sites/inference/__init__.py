@@ -1,3 +1,3 @@
 """Use a trained model on new images, on the machine where they lie. Nothing is sent or cached."""
 
-__all__ = ["answer", "evaluate", "inputs", "predict", "trained"]
+__all__ = ["answer", "evaluate", "inputs", "predict", "prevalence", "trained"]

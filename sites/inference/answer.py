@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sites.imaging import Scan
+from sites.inference.prevalence import Prevalence, in_words
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +29,8 @@ class Answer:
     """Which that is, from 0."""
     label: str | None = None
     probabilities: dict[str, float] | None = None
+    prevalence: Prevalence | None = None
+    """For which they hold. Without one, all classes are taken to be equally common."""
     frame_labels: dict[str, int] | None = None
     """In how many frames each class is the likeliest."""
     worst: dict[str, float] | None = None
@@ -42,6 +45,14 @@ class Answer:
     attention: NDArray[np.float32] | None = None
     """Over `shown`, from 0 to 1, where 1 is the most."""
 
+    def weighted(self, prevalence: Prevalence | None) -> Self:
+        """With probabilities for that mix of classes. The label and the screening stay."""
+        if not (prevalence and self.probabilities):
+            return self
+        values = prevalence.weigh([*self.probabilities.values()]).tolist()
+        weighted = dict(zip(self.probabilities, values, strict=True))
+        return replace(self, probabilities=weighted, prevalence=prevalence)
+
     def among(self, names: Sequence[str], each: Tensor, *, loop: bool) -> Self:
         """With the label that the probabilities [frames, names] give on average."""
         mean, votes = each.mean(0), Counter(each.argmax(1).tolist())
@@ -55,6 +66,15 @@ class Answer:
 
 def named(names: Sequence[str], values: Tensor) -> dict[str, float]:
     return dict(zip(names, values.tolist(), strict=True))
+
+
+def prevalence_note(answer: Answer) -> list[str]:
+    if not answer.prevalence:
+        return []
+    return [
+        f"The probabilities are for {in_words(*answer.prevalence)}. The label takes all classes as "
+        "equally common, so that rare ones are found, and need not have the highest."
+    ]
 
 
 def loop_note(scan: Scan, answer: Answer, taught_frame: str) -> list[str]:

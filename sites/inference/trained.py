@@ -1,6 +1,6 @@
 """An exported model on its backbone: a scan in, an answer out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -23,8 +23,9 @@ from sites.cases.reading import read_case
 from sites.catalogue.case import Case
 from sites.features.preprocessing import Geometry, preprocess
 from sites.imaging import Scan
-from sites.inference.answer import Answer, loop_note, named
+from sites.inference.answer import Answer, loop_note, named, prevalence_note
 from sites.inference.intake import admit, remarks
+from sites.inference.prevalence import choose_prevalence, of_sites
 
 _BATCH = 16
 _SAME_PROBABILITY = 0.05
@@ -40,11 +41,16 @@ class TrainedModel:
         backbone: Path | None = None,
         device: str = "auto",
         ct_window: bool | None = None,
+        site: str | None = None,
+        prevalence: Mapping[str, float] | None = None,
     ) -> None:
         """`backbone` is a folder with the weights, if they are not where the run had them.
 
         `ct_window` says whether a model that does not record it learnt from CT DICOM.
+        `site` or `prevalence` says how common the classes are among the scans to come.
         """
+        self.prevalence = choose_prevalence(export, site, prevalence)
+        self.site_prevalences = of_sites(export)
         self.manifest, self.model, self.settings = export.manifest, export.model, export.settings
         self.task, image = TASKS[self.settings.task], self.settings.image
         self.every_frame = image.frame == "middle"
@@ -75,9 +81,15 @@ class TrainedModel:
 
     @classmethod
     def open(
-        cls, folder: Path, backbone: Path | None, device: str, ct_window: bool | None = None
+        cls,
+        folder: Path,
+        backbone: Path | None,
+        device: str,
+        ct_window: bool | None = None,
+        site: str | None = None,
+        prevalence: Mapping[str, float] | None = None,
     ) -> Self:
-        return cls(Export.read(folder.expanduser()), backbone, device, ct_window)
+        return cls(Export.read(folder.expanduser()), backbone, device, ct_window, site, prevalence)
 
     def read(self, case: Case, root: Path = Path()) -> Scan:
         """As the sites read theirs. Raises InputError for one that is unfit or of another kind."""
@@ -125,7 +137,8 @@ class TrainedModel:
         return replace(answer, attention=self._attention(frozen, prediction, geometry))
 
     def notes(self, scan: Scan, answer: Answer) -> list[str]:
-        return [*loop_note(scan, answer, self.settings.image.frame), *remarks(self.manifest, scan)]
+        loop = loop_note(scan, answer, self.settings.image.frame)
+        return [*loop, *remarks(self.manifest, scan), *prevalence_note(answer)]
 
     def _views(self, scan: Scan) -> list[tuple[int, Scan]]:
         return list(each_frame(scan, self.settings.image)) if self.every_frame else [(0, scan)]

@@ -85,6 +85,7 @@ class Classification(base.Task):
         "majority_": "Always the largest class",
         "site_majority_": "Always each site's largest class",
     }
+    has_prevalence = True
     rows = base.Rows(
         key="classes",
         heading="Each class, by the model's likeliest answer",

@@ -31,6 +31,7 @@ from sites.client.scoring import Scorer
 from sites.errors import DataError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
+from sites.inference.evaluate.calibration import calibration
 from sites.inference.evaluate.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
 from sites.inference.trained import TrainedModel, problem_with
 
@@ -82,6 +83,7 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "frame": "all" if model.scores_every_frame else model.settings.image.frame,
         "without_patient_id": _without_id(judged.values()),
         "comparison": _comparison(model, pooled),
+        "calibration": _calibration(model, judged),
         "pooled": pooled,
         "sites": {name: _scores(model, [each]) for name, each in judged.items()},
     }
@@ -155,6 +157,16 @@ def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
         interval = exact_interval(share, scorer.patients) if enough else None
     intervals = scores["intervals"] | {"unfamiliar": interval}
     return scores | {"unfamiliar": share, "intervals": intervals, "split_by_image": unnamed > 0}
+
+
+def _calibration(model: TrainedModel, sites: dict[str, _Judged]) -> Scores:
+    """At each site whose prevalence the user gave, or the model knows. These cases give none."""
+    found = {}
+    for name, site in sites.items():
+        if site.cases and (prevalence := model.prevalence or model.site_prevalences.get(name)):
+            labels = [case.label for case in site.cases]
+            found[name] = calibration(labels, np.array(site.probabilities)[:, 0], prevalence)
+    return {name: scores for name, scores in found.items() if scores}
 
 
 def _comparison(model: TrainedModel, here: Scores) -> Scores:

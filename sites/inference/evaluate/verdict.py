@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, plain_console, print_whole
-from fedsim.metrics.intervals import FEWEST_PATIENTS, Scores
+from fedsim.metrics.intervals import FEWEST_OF_A_CLASS, FEWEST_PATIENTS, Scores
 from fedsim.metrics.screening import threshold_text
 from fedsim.tasks import METRICS, TASKS, Rows
+from sites.inference.prevalence import in_words
 
 SEEN = "trained or tuned on"
 """A reason in `left_out`."""
@@ -43,6 +44,7 @@ def findings(result: Scores) -> Iterator[str]:
     if here[key] is not None:
         yield f"{name} on your cases is {_score(here, key, '%')}."
         yield _comparison(result["comparison"])
+        yield from _within_sites(result)
     if here["unfamiliar"] is None:
         yield "This model cannot tell whether your images are unfamiliar to it."
     else:
@@ -50,6 +52,9 @@ def findings(result: Scores) -> Iterator[str]:
         own = "" if share is None else f", against {share:.1%} at its own sites"
         yield f"{_score(here, 'unfamiliar', '%')} of your images look unfamiliar to the model{own}."
     yield from _unshared(result)
+    for site, each in result["calibration"].items():
+        weights = in_words(each["prevalence"], each["site"])
+        yield f"At {site}, probabilities are weighted by {weights}. That changes no answer."
     if result["positive"] and not here.get("screening"):
         yield "The run chose no threshold for screening, so no misses or false alarms are counted."
 
@@ -104,6 +109,8 @@ def tables(result: Scores) -> Iterator[Table]:
         yield _screening(here["screening"], result["positive"])
     if "confusion" in here:
         yield _answers(here["confusion"], result["model"]["classes"])
+    if result["calibration"]:
+        yield _calibration(result["calibration"])
     if len(result["sites"]) > 1:
         key, name = _ranking(result)
         rows = [
@@ -120,6 +127,24 @@ def legend(result: Scores) -> str:
 def _ranking(result: Scores) -> tuple[str, str]:
     key = TASKS[result["task"]].ranked_by
     return key, METRICS[key].title
+
+
+def _within_sites(result: Scores) -> Iterator[str]:
+    """The run's own headline, where it is not the figure for all cases together."""
+    task, here = TASKS[result["task"]], result["pooled"]
+    few = [
+        f"{label} at {name} ({n})"
+        for name, site in result["sites"].items()
+        for label, n in site.get("too_few", {}).items()
+    ]
+    if few:
+        yield f"Too few {here['unit']} to judge, under {FEWEST_OF_A_CLASS}: {first_few(few, 12)}."
+    if task.site_means and here[task.headline] is not None and (few or len(result["sites"]) > 1):
+        start = "Without those" if few else "Within a site"
+        word = METRICS[task.headline].in_sentence
+        mean = f" on average over {n} sites" if (n := here["sites_judged"]) > 1 else ""
+        where = " at the one site that can be judged" * (n == 1 < len(result["sites"]))
+        yield f"{start}, {word} is {_score(here, task.headline, '%')}{mean}{where}."
 
 
 def _comparison(change: Scores) -> str:
@@ -182,6 +207,16 @@ def _screening(scores: Scores, positive: list[str]) -> Table:
         ["Missed", "False alarms", "Sensitivity in %", "Specificity in %"],
         [row],
     )
+
+
+def _calibration(sites: Scores) -> Table:
+    rows = [
+        [f"{name}, {title}", f"{each['log_loss']:.3f}", _percent(each["calibration_error"])]
+        for name, site in sites.items()
+        for title, each in (("unweighted", site["equal"]), ("weighted", site["weighted"]))
+    ]
+    header = ["Site", "Log loss", "Calibration error in %"]
+    return Table("How far the probabilities are off; lower is better", header, rows)
 
 
 def _answers(confusion: dict[str, dict[str, int]], classes: list[str]) -> Table:

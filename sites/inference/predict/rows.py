@@ -45,7 +45,7 @@ def predicted_rows(
     attention_folder = OutputFolder(attention, cases) if attention else None
 
     def predict(case: Case, scan: Scan) -> Row:
-        answer = model.answer(scan, attention=bool(attention_folder))
+        answer = model.answer(scan, attention=bool(attention_folder)).weighted(model.prevalence)
         row = _answered(model, scan, answer)
         row |= {key: value for key in _OPTIONAL if (value := getattr(answer, key)) is not None}
         if mask_folder and answer.mask is not None:

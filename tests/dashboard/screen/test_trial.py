@@ -27,8 +27,10 @@ def script(folder):
     try_an_image(Runs(Workspace(folder)), build_report(Workspace(folder)))
 
 
-def text_of(workspace, name=None, content=b""):
+def text_of(workspace, name=None, content=b"", hospital=None):
     app = AppTest.from_function(script, args=(workspace,), default_timeout=60).run()
+    if hospital:
+        app.selectbox[0].select(hospital).run()
     if name:
         app.file_uploader[0].upload(name, content).run()
     assert not app.exception
@@ -45,6 +47,7 @@ def stripes():
 def test_an_unfamiliar_image_looks_like_no_hospital(awkward):
     known = (awkward.data / "north/images/000.png").read_bytes()
     assert "Looks like" in text_of(awkward.workspace, "a.png", known)
+    assert "prevalence at north" in text_of(awkward.workspace, "a.png", known, "north")
     text = text_of(awkward.workspace, "banana.png", stripes())
     assert "unlike those of every hospital" in text
     assert "ooks like" not in text

@@ -1,0 +1,38 @@
+"""Whether weighting by a prevalence makes the probabilities truer on a hospital's own cases."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.metrics.intervals import Scores
+from fedsim.metrics.reliability import calibration_error, confidence_bins, reliability
+from sites.inference.prevalence import Prevalence
+
+_SMALLEST_PROBABILITY = 1e-4
+"""So that one sure mistake does not decide the log loss."""
+
+
+def calibration(
+    labels: Sequence[str], probabilities: NDArray[np.float64], prevalence: Prevalence
+) -> Scores | None:
+    """`probabilities` [n, classes] are the model's. Cases of classes that it lacks are left out."""
+    truth = np.array(labels)[:, None] == np.array([*prevalence.shares])
+    if not (known := truth.any(axis=1)).any():
+        return None
+    truth, own = truth[known], probabilities[known]
+    return {
+        "prevalence": prevalence.shares,
+        "site": prevalence.site,
+        "n": len(own),
+        "equal": _scores(own, truth),
+        "weighted": _scores(prevalence.weigh(own), truth),
+    }
+
+
+def _scores(probabilities: NDArray[np.float64], truth: NDArray[np.bool_]) -> Scores:
+    bins = confidence_bins(probabilities.max(1), probabilities.argmax(1) == truth.argmax(1))
+    return {
+        "log_loss": float(-np.log(probabilities[truth].clip(_SMALLEST_PROBABILITY, 1)).mean()),
+        "calibration_error": calibration_error(reliability([bins])),
+    }
