@@ -113,8 +113,8 @@ def load_model(
     `backbone` is a folder with the backbone's weights, if they are not where the run had them.
     `ct_window` says whether a model that does not record it learnt from CT in DICOM files.
 
-    The probabilities take all classes as equally common, unless `site` names one of the model's
-    sites, whose mix they then follow, or `prevalence` gives each class's share or count.
+    The probabilities are weighted by the mix of classes at the model's `site` of this name, or by
+    `prevalence`, which gives each class's share or count.
 
     Raises `fedsim.errors.InputError` for a damaged folder, a newer format or another backbone.
     """

@@ -212,10 +212,12 @@ class CalibrationSums(Validated):
     cases: list[Count]
     correct: list[list[Count]]
     log_loss: list[list[Annotated[float, Field(ge=0)]]]
+    leanings: list[list[Annotated[float, Field(gt=0, le=1)]]] = []
+    """The mix of classes that each candidate's probabilities take for granted at this site."""
 
     @model_validator(mode="after")
     def _rectangular(self) -> Self:
-        widths = {*map(len, self.correct), *map(len, self.log_loss)}
+        widths = {*map(len, self.correct), *map(len, self.log_loss), *map(len, self.leanings)}
         if len(self.correct) != len(self.log_loss) or widths != {len(self.cases)}:
             raise ValueError("its sums do not have one column for each class")
         if any(hits > n for row in self.correct for hits, n in zip(row, self.cases, strict=True)):

@@ -10,7 +10,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from dashboard.blocks import Blocks, Cell, Lead, Note, Notice, Score, Sentences, Swatch, Table
 from dashboard.reading import hospitals, is_alone, task_of
-from dashboard.runs import Runs, settings_of
+from dashboard.runs import Runs
 from dashboard.screen.elements import draw
 from dashboard.wording import amount, diseases, listed
 from fedsim.errors import FedsimError, InputError
@@ -60,11 +60,13 @@ def try_an_image(runs: Runs, report: Report) -> None:
 
 def _hospital(report: Report) -> str | None:
     """The one whose mix of diagnoses the probabilities are to follow."""
-    if not (task_of(report).has_prevalence and settings_of(report)["train.balance_classes"]):
+    if not (
+        sites := [name for name in report["order"] if name in report["stages"][-1]["leanings"]]
+    ):
         return None
     label = "First choose the patient's hospital, for probabilities that fit its mix of diagnoses"
-    empty = "None: all diagnoses count as equally common"
-    return st.selectbox(label, list[str](report["order"]), index=None, placeholder=empty)
+    empty = "None: the probabilities are not weighted"
+    return st.selectbox(label, sites, index=None, placeholder=empty)
 
 
 def _wanted(report: Report) -> str:

@@ -39,7 +39,7 @@ _Site = Annotated[
 ]
 _Prevalence = Annotated[
     list[str] | None,
-    Option(metavar="CLASS=SHARE", help="Or by your own mix. Repeat it for each class."),
+    Option(metavar="CLASS=SHARE", help="Weight them by this mix. Repeat it for each class."),
 ]
 _Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 _Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]

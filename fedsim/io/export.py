@@ -61,7 +61,9 @@ class ModelManifest(BaseModel, frozen=True):
     """None if the run did not record it, as none in format 1 did."""
     data: dict[str, SiteData] = {}
     prevalence: dict[str, dict[str, float]] = {}
-    """Site -> class -> its share of the site's cases outside the test. Older exports have none."""
+    """Site -> class -> its share of the site's cases outside the test. Older runs give none."""
+    leanings: dict[str, dict[str, float]] = {}
+    """For the same sites: the shares that the model's probabilities take for granted there."""
     synthetic: bool
     results: dict[str, Any]
     """The final scores over all sites' test cases, under the report's keys."""

@@ -220,6 +220,10 @@ class Task(ABC):
         """A method's probabilities [candidates, n, ...] under the model's `chosen_tensors`."""
         return probabilities
 
+    def leanings(self, replies: Mapping[str, Any], chosen: int) -> dict[str, Any]:
+        """Server: by site, the mix of classes that the chosen candidate takes for granted there."""
+        return {}
+
     def check_tested(self, reply: Any, site: Description, scope: Scope) -> None:
         """Server: hold a site's test counts against what it described."""
         cases = site.splits["test"]

@@ -188,6 +188,9 @@ class Stages:
             calibration={
                 "chosen": chosen | {f"gate.{name}": at for name, at in validation.gate.items()},
                 "scores": validation.scores,
+                "leanings": self._task.leanings(
+                    dict(zip(replies, headers, strict=True)), validation.candidate
+                ),
                 "reply_bytes": {name: reply.size for name, reply in replies.items()},
             },
         )

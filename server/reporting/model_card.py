@@ -119,9 +119,9 @@ def _limits(export: Export, report: Report) -> list[str]:
             "Every figure here comes from single frames. `fedsim predict` judges all "
             "the frames of a cine loop, so measure that with `fedsim evaluate`."
         )
-    if export.manifest.prevalence and export.settings.train.balance_classes:
+    if export.manifest.prevalence:
         limits.append(
-            "The probabilities take all classes as equally common, unless you give `--site` or "
+            "The probabilities fit a hospital's mix of classes only if you give `--site` or "
             "`--prevalence`. For that, the folder holds each site's mix of classes."
         )
     if report["synthetic"]:

@@ -241,6 +241,10 @@ def _stage(run: Run, results: Results, stage: Stage) -> Report:
         "sites": {name: results.scores(number, [name]) for name in plan.sites},
         "validation": stage.calibration["scores"],
         "calibration": stage.calibration["chosen"],
+        "leanings": {
+            site: dict(zip(plan.scope(number).classes, mix, strict=True))
+            for site, mix in stage.calibration.get("leanings", {}).items()
+        },
         "training": {k: v for k, v in stage.training.items() if k not in _SHOWN_ELSEWHERE},
         "rounds": [_mean_figures(figures) for figures in rounds.values()],
     }

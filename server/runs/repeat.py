@@ -21,7 +21,7 @@ from server.runs.launch import Launcher
 from server.store import Workspace
 
 _MOVABLE = (*PATH_SETTINGS, "method")
-_DERIVED = {"intervals", "undefined", "patients", "sites_judged", "too_few"}
+_DERIVED = {"intervals", "undefined", "patients", "sites_judged", "too_few", "leanings"}
 _DERIVED |= {key for task in TASKS.values() for key in task.site_means}
 _SAME = {
     "weights": "backbone weights",

@@ -30,7 +30,7 @@ class Answer:
     label: str | None = None
     probabilities: dict[str, float] | None = None
     prevalence: Prevalence | None = None
-    """For which they hold. Without one, all classes are taken to be equally common."""
+    """By which they are weighted."""
     frame_labels: dict[str, int] | None = None
     """In how many frames each class is the likeliest."""
     worst: dict[str, float] | None = None
@@ -49,8 +49,7 @@ class Answer:
         """With probabilities for that mix of classes. The label and the screening stay."""
         if not (prevalence and self.probabilities):
             return self
-        values = prevalence.weigh([*self.probabilities.values()]).tolist()
-        weighted = dict(zip(self.probabilities, values, strict=True))
+        weighted = prevalence.weigh(self.probabilities, self.site_weights)
         return replace(self, probabilities=weighted, prevalence=prevalence)
 
     def among(self, names: Sequence[str], each: Tensor, *, loop: bool) -> Self:
@@ -71,9 +70,10 @@ def named(names: Sequence[str], values: Tensor) -> dict[str, float]:
 def prevalence_note(answer: Answer) -> list[str]:
     if not answer.prevalence:
         return []
+    shares, site, _ = answer.prevalence
     return [
-        f"The probabilities are for {in_words(*answer.prevalence)}. The label takes all classes as "
-        "equally common, so that rare ones are found, and need not have the highest."
+        f"The probabilities are weighted by {in_words(shares, site)}. The label is not, so that "
+        "rare classes are still found, and it need not have the highest."
     ]
 
 

@@ -1,6 +1,7 @@
-"""Probabilities for a hospital's own mix of classes, from a model that takes them as equal.
+"""Probabilities for a hospital's own mix of classes.
 
-By Bayes' rule, each class's probability is multiplied by its share, and the row is scaled to 1.
+By Bayes' rule, each class's probability is multiplied by its true share and divided by the share
+that the model took for granted, its leaning. Then the row is scaled to 1.
 """
 
 import math
@@ -8,11 +9,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 from fedsim.errors import InputError, first_few, suggest
-from fedsim.io.export import Export
+from fedsim.io.export import Export, ModelManifest
 from fedsim.tasks import TASKS
 
 
@@ -21,11 +19,21 @@ class Prevalence(NamedTuple):
     """In the order of the model's classes. They add up to 1."""
     site: str | None
     """Whose they are. None if the user gave them."""
+    leanings: Mapping[str, Mapping[str, float]]
+    """Of the site that the images come from, or of all that they may look like."""
 
-    def weigh(self, probabilities: ArrayLike) -> NDArray[np.float64]:
-        """[..., classes]."""
-        weighted = np.asarray(probabilities, dtype=np.float64) * [*self.shares.values()]
-        return np.asarray(weighted / weighted.sum(axis=-1, keepdims=True))
+    def weigh(
+        self, probabilities: Mapping[str, float], likeness: Mapping[str, float] | None
+    ) -> dict[str, float]:
+        """`likeness` is the router's weight for each site. With no leaning, classes are equal."""
+        sites = dict.fromkeys(self.leanings, 1.0)
+        if len(sites) > 1:
+            sites = {site: (likeness or {}).get(site, 0.0) for site in sites}
+        weighted = {}
+        for name, share in self.shares.items():
+            leaning = sum(weight * self.leanings[site][name] for site, weight in sites.items())
+            weighted[name] = probabilities[name] * share / (leaning or 1)
+        return {name: value / sum(weighted.values()) for name, value in weighted.items()}
 
 
 def in_words(shares: Mapping[str, float], site: str | None) -> str:
@@ -33,12 +41,12 @@ def in_words(shares: Mapping[str, float], site: str | None) -> str:
     return f"{whose} ({first_few((f'{c} {100 * s:.3g}%' for c, s in shares.items()), 12)})"
 
 
-def of_sites(export: Export) -> dict[str, Prevalence]:
-    """Of each site that the model has a record of, if its probabilities can be weighted."""
-    if _unfit(export):
-        return {}
-    own = export.manifest
-    return {site: _scaled(shares, own.classes, site) for site, shares in own.prevalence.items()}
+def of_sites(manifest: ModelManifest) -> dict[str, Prevalence]:
+    """Of each site that the model has a record of."""
+    return {
+        site: Prevalence(_scaled(shares, manifest.classes), site, {site: manifest.leanings[site]})
+        for site, shares in manifest.prevalence.items()
+    }
 
 
 def choose_prevalence(
@@ -47,23 +55,24 @@ def choose_prevalence(
     """`given` has a share or a count for each class. Among shares, one class may be left out."""
     if site is None and given is None:
         return None
-    if site is not None and given is not None:
-        raise InputError("Give --site or --prevalence, not both.")
-    if reason := _unfit(export):
-        raise InputError(f"{reason} Leave out --site and --prevalence.")
-    if given is not None:
-        return _scaled(_completed(given, export.manifest.classes), export.manifest.classes, None)
-    if not (known := of_sites(export)):
+    own = export.manifest
+    if not TASKS[export.settings.task].has_prevalence:
         raise InputError(
-            "This model does not record its sites' prevalence. Export its run again, or give "
-            "--prevalence."
+            "This model draws masks, and has no probabilities of classes to weight. Leave out "
+            "--site and --prevalence."
         )
-    if site not in known:
+    if site is not None:
+        found = _of_site(own, site)
+    elif export.settings.train.balance_classes:
+        found = Prevalence({}, None, own.leanings)
+    else:
         raise InputError(
-            f"--site names '{site}', which did not teach this model. {suggest(str(site), known)} "
-            "For any other hospital, give --prevalence."
+            "This model was trained without train.balance_classes, so its probabilities lean "
+            "towards the common classes already. Give --prevalence only together with --site."
         )
-    return known[site]
+    if given is None:
+        return found
+    return found._replace(shares=_scaled(_completed(given, own.classes), own.classes), site=None)
 
 
 def parse_prevalence(texts: Sequence[str]) -> dict[str, float]:
@@ -86,15 +95,17 @@ def parse_prevalence(texts: Sequence[str]) -> dict[str, float]:
     return given
 
 
-def _unfit(export: Export) -> str | None:
-    if not TASKS[export.settings.task].has_prevalence:
-        return "This model draws masks, and has no probabilities of classes to weight."
-    if not export.settings.train.balance_classes:
-        return (
-            "This model was trained without train.balance_classes, so its probabilities may lean "
-            "towards the common classes already."
+def _of_site(manifest: ModelManifest, site: str) -> Prevalence:
+    if site not in manifest.sites:
+        raise InputError(
+            f"--site names '{site}', which did not teach this model. "
+            f"{suggest(site, manifest.sites)} For any other hospital, give --prevalence alone."
         )
-    return None
+    if site not in manifest.prevalence:
+        raise InputError(
+            f"This model's run did not record the prevalence at {site}. Give --prevalence alone."
+        )
+    return of_sites(manifest)[site]
 
 
 def _completed(given: Mapping[str, float], classes: Sequence[str]) -> dict[str, float]:
@@ -116,6 +127,5 @@ def _completed(given: Mapping[str, float], classes: Sequence[str]) -> dict[str, 
     return {**given, **dict.fromkeys(missing, rest)}
 
 
-def _scaled(numbers: Mapping[str, float], classes: Sequence[str], site: str | None) -> Prevalence:
-    total = sum(numbers.values())
-    return Prevalence({name: float(numbers[name] / total) for name in classes}, site)
+def _scaled(numbers: Mapping[str, float], classes: Sequence[str]) -> dict[str, float]:
+    return {name: float(numbers[name] / sum(numbers.values())) for name in classes}

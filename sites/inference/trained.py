@@ -47,10 +47,10 @@ class TrainedModel:
         """`backbone` is a folder with the weights, if they are not where the run had them.
 
         `ct_window` says whether a model that does not record it learnt from CT DICOM.
-        `site` or `prevalence` says how common the classes are among the scans to come.
+        `site` says where the scans to come are from, and `prevalence` how common each class is.
         """
         self.prevalence = choose_prevalence(export, site, prevalence)
-        self.site_prevalences = of_sites(export)
+        self.site_prevalences = of_sites(export.manifest)
         self.manifest, self.model, self.settings = export.manifest, export.model, export.settings
         self.task, image = TASKS[self.settings.task], self.settings.image
         self.every_frame = image.frame == "middle"

@@ -1,7 +1,7 @@
 """The task of giving each case one class."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,8 +125,14 @@ class Classification(base.Task):
 
     def validate(self, answers: Answers, taught: list[str], candidates: int) -> CalibrationSums:
         from fedsim.tasks.classification.calibration import calibration_sums
+        from fedsim.tasks.classification.leaning import LeaningMeter
 
-        return calibration_sums(answers.batches(answers.classes), candidates, len(answers.classes))
+        meter = LeaningMeter(candidates, classes := len(answers.classes))
+        sums = calibration_sums(meter.watch(answers.batches(answers.classes)), candidates, classes)
+        return sums.model_copy(update={"leanings": meter.leanings()})
+
+    def leanings(self, replies: Mapping[str, CalibrationSums], chosen: int) -> dict[str, Any]:
+        return {site: sums.leanings[chosen] for site, sums in replies.items() if sums.leanings}
 
     def judge(self, answers: Answers, settings: Settings, seed: int) -> Judgement:
         labels, classes, probabilities = answers.labels, answers.classes, answers.probabilities()
@@ -144,6 +150,8 @@ class Classification(base.Task):
     def check_validated(
         self, reply: CalibrationSums, site: Description, scope: Scope, candidates: int
     ) -> int:
+        if len(reply.leanings) not in (0, len(reply.log_loss)):
+            raise ValueError("it does not give a leaning for each candidate")
         if len(reply.log_loss) != candidates:
             raise ValueError(f"it scores {len(reply.log_loss)} candidates in place of {candidates}")
         expected = [site.validation.get(c, 0) if c in site.taught else 0 for c in scope.classes]

@@ -16,18 +16,16 @@ _SMALLEST_PROBABILITY = 1e-4
 def calibration(
     labels: Sequence[str], probabilities: NDArray[np.float64], prevalence: Prevalence
 ) -> Scores | None:
-    """`probabilities` [n, classes] are the model's. Cases of classes that it lacks are left out."""
+    """`probabilities` [2, n, classes] are without and with weighting.
+
+    Cases of a class that the model lacks are left out.
+    """
     truth = np.array(labels)[:, None] == np.array([*prevalence.shares])
     if not (known := truth.any(axis=1)).any():
         return None
-    truth, own = truth[known], probabilities[known]
-    return {
-        "prevalence": prevalence.shares,
-        "site": prevalence.site,
-        "n": len(own),
-        "equal": _scores(own, truth),
-        "weighted": _scores(prevalence.weigh(own), truth),
-    }
+    unweighted, weighted = (_scores(each[known], truth[known]) for each in probabilities)
+    about = {"prevalence": prevalence.shares, "site": prevalence.site, "n": int(known.sum())}
+    return about | {"unweighted": unweighted, "weighted": weighted}
 
 
 def _scores(probabilities: NDArray[np.float64], truth: NDArray[np.bool_]) -> Scores:

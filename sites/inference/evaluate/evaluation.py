@@ -33,6 +33,7 @@ from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.inference.evaluate.calibration import calibration
 from sites.inference.evaluate.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
+from sites.inference.prevalence import Prevalence
 from sites.inference.trained import TrainedModel, problem_with
 
 FORMAT = 1
@@ -46,7 +47,9 @@ class _Judged:
 
     cases: list[Case] = field(default_factory=list)
     probabilities: list[list[list[float]]] = field(default_factory=list)
-    """[cases, 2, classes]: those of the answer, and of its most suspicious frame."""
+    """[cases, 3, classes]: the answer's, its most suspicious frame's, and the first weighted."""
+    prevalence: Prevalence | None = None
+    """What the user gave, or the model knows of a site of this name. These cases give none."""
     unfamiliar: list[bool | None] = field(default_factory=list)
     series: Counter[str] = field(default_factory=Counter)
     loops: int = 0
@@ -83,22 +86,23 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "frame": "all" if model.scores_every_frame else model.settings.image.frame,
         "without_patient_id": _without_id(judged.values()),
         "comparison": _comparison(model, pooled),
-        "calibration": _calibration(model, judged),
+        "calibration": {name: c for name, each in judged.items() if (c := _calibration(each))},
         "pooled": pooled,
         "sites": {name: _scores(model, [each]) for name, each in judged.items()},
     }
 
 
 def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track) -> _Judged:
-    judged, problems = _Judged(), []
+    prevalence = model.prevalence or model.site_prevalences.get(site.spec.name)
+    judged, problems = _Judged(prevalence=prevalence), []
     for case in track(site.manifest.cases):
         try:
             series = site.series_of(case)
             scan = model.read(case, site.spec.path)
             if not model.task.has_masks:
                 answer = model.answer(scan)
-                both = (answer.probabilities or {}, answer.worst or {})
-                judged.probabilities.append([list(each.values()) for each in both])
+                rows = answer.probabilities, answer.worst, answer.weighted(prevalence).probabilities
+                judged.probabilities.append([list((row or {}).values()) for row in rows])
                 judged.unfamiliar.append(answer.unfamiliar)
         except (InputError, FloatingPointError) as error:
             problems.append(problem_with(site.spec.path / case.file, error))
@@ -119,7 +123,7 @@ def _count_classes(model: TrainedModel, settings: Settings, site: OwnSite, judge
     cases, classes = judged.cases, model.manifest.classes
     labels = np.array([case.label for case in cases], dtype=str)
     patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
-    answered, worst = np.array(judged.probabilities).swapaxes(0, 1)
+    answered, worst, _ = np.array(judged.probabilities).swapaxes(0, 1)
     seed = site.manifest.seed_of_draws(cases)
     fields = dict(counting.class_counts(labels, answered, classes, patients, seed))
     if settings.positive:
@@ -159,14 +163,11 @@ def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
     return scores | {"unfamiliar": share, "intervals": intervals, "split_by_image": unnamed > 0}
 
 
-def _calibration(model: TrainedModel, sites: dict[str, _Judged]) -> Scores:
-    """At each site whose prevalence the user gave, or the model knows. These cases give none."""
-    found = {}
-    for name, site in sites.items():
-        if site.cases and (prevalence := model.prevalence or model.site_prevalences.get(name)):
-            labels = [case.label for case in site.cases]
-            found[name] = calibration(labels, np.array(site.probabilities)[:, 0], prevalence)
-    return {name: scores for name, scores in found.items() if scores}
+def _calibration(site: _Judged) -> Scores | None:
+    if not (site.prevalence and site.cases):
+        return None
+    probabilities = np.array(site.probabilities).swapaxes(0, 1)[[0, 2]]
+    return calibration([case.label for case in site.cases], probabilities, site.prevalence)
 
 
 def _comparison(model: TrainedModel, here: Scores) -> Scores:

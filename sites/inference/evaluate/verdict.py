@@ -211,9 +211,9 @@ def _screening(scores: Scores, positive: list[str]) -> Table:
 
 def _calibration(sites: Scores) -> Table:
     rows = [
-        [f"{name}, {title}", f"{each['log_loss']:.3f}", _percent(each["calibration_error"])]
+        [f"{name}, {way}", f"{site[way]['log_loss']:.3f}", _percent(site[way]["calibration_error"])]
         for name, site in sites.items()
-        for title, each in (("unweighted", site["equal"]), ("weighted", site["weighted"]))
+        for way in ("unweighted", "weighted")
     ]
     header = ["Site", "Log loss", "Calibration error in %"]
     return Table("How far the probabilities are off; lower is better", header, rows)

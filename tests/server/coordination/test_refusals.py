@@ -61,6 +61,7 @@ BAD_REPLIES = [
     (Train, field("figures", lambda _: {"loss": float("nan")}), "figures is not valid"),
     (Calibrate, field("log_loss", lambda rows: rows[1:]), "one column for each class"),
     (Calibrate, field("cases", lambda ns: [n + 1 for n in ns]), "validation cases"),
+    (Calibrate, field("leanings", lambda rows: rows[1:]), "a leaning for each candidate"),
     (Evaluate, field("confusion", lambda _: {}), "test cases"),
     (Evaluate, field("rankings", lambda _: {}), "histograms"),
     (Evaluate, field("class_patients", lambda n: dict.fromkeys(n, 999)), "patients of each class"),

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 import fedsim
 from fedsim.errors import InputError
 from fedsim.io.export import Export
+from fedsim.tasks.classification.leaning import LeaningMeter
 from sites.inference.evaluate.calibration import calibration
 from sites.inference.prevalence import Prevalence, choose_prevalence, parse_prevalence
 from tests.helpers import ROOT, write_site
@@ -20,32 +22,49 @@ from tests.server.reporting.test_export import held_out
 MOSTLY_SLATE = {"ash": 1, "blue": 1, "red": 1, "slate": 97}
 
 
-def test_weighting_calibrates_a_model_that_is_right_about_equal_classes():
+@pytest.mark.parametrize("leaning", [[1 / 3] * 3, [0.7, 0.2, 0.1], [0.2, 0.2, 0.6]])
+def test_weighting_calibrates_a_model_whatever_it_leans_to(leaning):
+    """The model is Bayes' own for another mix than the site has."""
     rng, shares = np.random.default_rng(0), {"a": 0.85, "b": 0.1, "c": 0.05}
-    truth = rng.choice(3, 5000, p=[*shares.values()])
-    evidence = softmax(np.eye(3)[truth] + rng.normal(size=(len(truth), 3)), axis=1)
+    truth = rng.choice(3, 8000, p=[*shares.values()])
+    own = softmax(np.eye(3)[truth] + rng.normal(size=(len(truth), 3)) + np.log(leaning), axis=1)
+    meter = LeaningMeter(1, 3)
+    assert list(meter.watch([(torch.tensor(own[None, 4000:]), torch.tensor(truth[4000:]))]))
+    (found,) = meter.leanings()
+    assert found == pytest.approx(leaning, abs=0.02)
+    prevalence = Prevalence(shares, "here", {"here": dict(zip(shares, found, strict=True))})
+    truth, own = truth[:4000], own[:4001]
+    weighted = [[*prevalence.weigh(dict(zip(shares, p, strict=True)), None).values()] for p in own]
     labels = [*np.array([*shares])[truth], "unknown"]
-    found = calibration(labels, np.vstack([evidence, [1, 0, 0]]), Prevalence(shares, None))
-    assert found["n"] == 5000
-    assert found["equal"]["log_loss"] == pytest.approx(log_loss(truth, evidence))
-    assert found["weighted"]["log_loss"] < 0.6 * found["equal"]["log_loss"]
-    assert found["weighted"]["calibration_error"] < 0.015 < found["equal"]["calibration_error"]
+    scores = calibration(labels, np.array([own, weighted]), prevalence)
+    assert scores["unweighted"]["log_loss"] == pytest.approx(log_loss(truth, own[:-1]))
+    assert scores["weighted"]["log_loss"] < scores["unweighted"]["log_loss"]
+    errors = [scores[way]["calibration_error"] for way in ("weighted", "unweighted")]
+    assert errors[0] < 0.02 < errors[1]
 
 
-def test_a_prevalence_moves_the_probabilities_and_nothing_else(classifier, command):
+@pytest.mark.parametrize("site", [None, "east"])
+def test_a_prevalence_moves_the_probabilities_and_nothing_else(classifier, command, site):
+    """The leaning is that of the named site, or else of those that the image looks like."""
     files = [classifier.data / f"north/images/{number:03}.png" for number in range(20, 30)]
     plain = fedsim.load_model(classifier.model).predict(files)
-    weighted = fedsim.load_model(classifier.model, prevalence=MOSTLY_SLATE).predict(files)
+    model = fedsim.load_model(classifier.model, site=site, prevalence=MOSTLY_SLATE)
+    weighted, leanings = model.predict(files), classifier.report["stages"][-1]["leanings"]
     for before, after in zip(plain, weighted, strict=True):
-        product = {name: p * MOSTLY_SLATE[name] for name, p in before["probabilities"].items()}
+        likeness = {site: 1} if site else before["site_weights"]
+        product = {
+            name: p * MOSTLY_SLATE[name] / sum(w * leanings[s][name] for s, w in likeness.items())
+            for name, p in before["probabilities"].items()
+        }
         expected = {name: each / sum(product.values()) for name, each in product.items()}
         assert after["probabilities"] == pytest.approx(expected)
         assert after | {key: before[key] for key in ("probabilities", "notes")} == before
         assert "the given prevalence (" in after["notes"][-1]
     assert any(r["label"] == "ash" and r["probabilities"]["slate"] > 0.5 for r in weighted)
     flags = [f"--prevalence={text}" for text in ("ash=0.01", "blue = 1%", "red=1e-2")]
+    flags += ["--site", site] if site else []
     (row,) = json.loads(command("predict", classifier.model, files[0], *flags, "--json").out)
-    assert row["probabilities"] == pytest.approx(weighted[0]["probabilities"])
+    assert row["probabilities"] == pytest.approx(weighted[0]["probabilities"], abs=1e-4)
 
 
 def test_a_sites_prevalence_is_that_of_its_cases_outside_the_test(classifier):
@@ -82,7 +101,6 @@ def test_evaluate_weights_by_what_is_known_and_never_by_its_own_cases(
     ("site", "texts", "message"),
     [
         ("nort", None, "Did you mean 'north'"),
-        ("north", ["ash=0.5"], "not both"),
         (None, ["ash=0.5"], "lacks red, slate, blue"),
         (None, ["ash=5", "red=5", "blue=5"], "lacks slate"),
         (None, ["asch=0.5"], "Did you mean 'ash'"),
@@ -103,10 +121,11 @@ def test_a_model_that_cannot_be_weighted_says_why(classifier):
     settings = export.manifest.settings
     settings = settings | {"train": settings["train"] | {"balance_classes": False}}
     leaning = replace(export, manifest=export.manifest.model_copy(update={"settings": settings}))
-    for model, reason in (
-        (old, "Export its run again"),
-        (Export.read(release / "masks"), "draws masks"),
-        (leaning, "train.balance_classes"),
+    assert choose_prevalence(leaning, "north", MOSTLY_SLATE).shares["slate"] == 0.97
+    for model, site, reason in (
+        (old, "north", "did not record the prevalence"),
+        (Export.read(release / "masks"), None, "draws masks"),
+        (leaning, None, "train.balance_classes"),
     ):
         with pytest.raises(InputError, match=reason):
-            choose_prevalence(model, "north", None)
+            choose_prevalence(model, site, MOSTLY_SLATE)
