@@ -62,7 +62,7 @@ def classifier(export_run, tiny_clip):
 def segmenter(export_run):
     return export_run(
         write_masked_federation,
-        {"train.epochs": 6, "train.learning_rate": 0.02},
+        {"train.epochs": 6, "train.learning_rate": 0.02, "train.repeats": 1},
         task="segmentation",
     )
 

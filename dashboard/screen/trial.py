@@ -60,10 +60,9 @@ def try_an_image(runs: Runs, report: Report) -> None:
 
 def _hospital(report: Report) -> str | None:
     """The one whose mix of diagnoses the probabilities are to follow."""
-    if not (
-        sites := [name for name in report["order"] if name in report["stages"][-1]["leanings"]]
-    ):
+    if not (known := report["stages"][-1]["leanings"]):
         return None
+    sites: list[str] = [name for name in report["order"] if name in known]
     label = "First choose the patient's hospital, for probabilities that fit its mix of diagnoses"
     empty = "None: the probabilities are not weighted"
     return st.selectbox(label, sites, index=None, placeholder=empty)

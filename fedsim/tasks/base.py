@@ -209,7 +209,7 @@ class Task(ABC):
         """Server: hold what `validate` gave against what the site described. Gives its cases."""
 
     @abstractmethod
-    def choose(self, replies: Sequence[Any]) -> Validation:
+    def choose(self, replies: Sequence[Any], sites: Sequence[Description]) -> Validation:
         """Server: the best of a method's candidates."""
 
     def chosen_tensors(self, validation: Validation, classes: Sequence[str]) -> "Tensors":

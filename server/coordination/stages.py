@@ -175,7 +175,7 @@ class Stages:
                 cases = self._task.check_validated(sums, site, request.scope, len(grid))
                 check_histogram(sums.strangeness, cases)
         headers = [reply.header for reply in replies.values()]
-        validation = self._task.choose(headers)
+        validation = self._task.choose(headers, [plan.sites[name] for name in request.scope.sites])
         chosen, turns = grid[validation.candidate], self._turns(stage, 1, plan.turns[stage])
         model = method.assemble(self._contributions, [chosen]) | self._alignment(stage)
         model |= self._task.chosen_tensors(validation, request.scope.classes)

@@ -159,7 +159,9 @@ class Classification(base.Task):
             raise base.miscounted("validation")
         return sum(expected)
 
-    def choose(self, replies: Sequence[CalibrationSums]) -> Validation:
+    def choose(
+        self, replies: Sequence[CalibrationSums], sites: Sequence[Description]
+    ) -> Validation:
         from fedsim.tasks.classification.calibration import choose
 
         return choose(replies)

@@ -142,10 +142,7 @@ def hospitals_csv(comparison: Report) -> str:
     header += ["alone", "gain", *(f"gain_{end}" for end in ends), "split_by_image"]
 
     def cells(row: Report, site: str | None) -> Iterator[str | float | None]:
-        scores, gain = (
-            (part["sites"].get(site, {}) if site else part["mean"]) if part else {}
-            for part in (row["hospitals"], row["gain"])
-        )
+        scores, gain = _at(row["hospitals"], site), _at(row["gain"], site)
         yield from (row["label"], site)
         for key in keys:
             yield from (scores[key], *(scores["intervals"][key] or (None, None)))
@@ -155,6 +152,11 @@ def hospitals_csv(comparison: Report) -> str:
 
     rows = (row for row in comparison["rows"] if row["hospitals"])
     return to_csv(header, ([*cells(r, s)] for r in rows for s in (*r["hospitals"]["sites"], None)))
+
+
+def _at(part: Report | None, site: str | None) -> Report:
+    found: Report = (part["sites"].get(site, {}) if site else part["mean"]) if part else {}
+    return found
 
 
 def title(comparison: Report) -> str:
