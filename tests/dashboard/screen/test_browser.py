@@ -130,10 +130,11 @@ def test_the_overview_shows_the_reports_numbers(page, visit):
         scores = last["sites"][name]
         assert shown[name]["Test cases"] == f"{scores['n']} from {scores['patients']} patients"
         assert shown[name]["Accuracy"] == with_interval(scores, "accuracy")
-        assert shown[name]["Balanced accuracy"] == with_interval(scores, "balanced_accuracy")
+        balanced = with_interval(scores, "site_mean_balanced")
+        assert shown[name]["Balanced accuracy"].startswith(balanced)
     assert shown["All hospitals so far"]["Accuracy"] == with_interval(last["pooled"], "accuracy")
     assert "too few to judge" in shown[FORMULA]["Accuracy"]
-    sentences = page.locator(".fs-sentences")
+    sentences = page.locator(".fs-sentences").first
     expect(sentences).to_contain_text(f"right in {report['summary']['final_accuracy']:.1%}")
     expect(sentences).to_contain_text(f"score {report['summary']['majority_accuracy']:.1%}")
     chart = page.get_by_test_id("stVegaLiteChart")
@@ -152,10 +153,11 @@ def test_the_curves_follow_the_switch_and_leave_out_the_tiny_hospital(page, visi
             assert shown == pytest.approx(scores, abs=0.501)
         assert not [mark for mark in marks(page, "symbol") if f"Tested at: {FORMULA}" in mark]
 
+    check("site_mean_balanced", "Balanced accuracy")
+    page.get_by_test_id("stRadio").get_by_text("Accuracy", exact=True).click()
+    expect(page.get_by_test_id("stVegaLiteChart")).not_to_contain_text("Balanced accuracy")
+    settle(page, "Overview")
     check("accuracy", "Accuracy")
-    page.get_by_test_id("stRadio").get_by_text("Balanced accuracy").click()
-    expect(page.get_by_test_id("stVegaLiteChart")).to_contain_text("Balanced accuracy")
-    check("balanced_accuracy", "Balanced accuracy")
     expect(page.get_by_text(f"too small to plot at {FORMULA}.")).to_be_visible()
 
 
@@ -276,7 +278,7 @@ def test_forgetting_shows_each_stage_at_each_hospital(page, visit):
     assert points(row["Change in accuracy"]) == round(100 * since["difference"], 1)
     squares = page.locator(".mark-text.role-mark text").all_text_contents()
     assert sorted(squares) == sorted(
-        f"{stage['sites'][name]['accuracy']:.1%}"
+        f"{stage['sites'][name]['site_mean_balanced']:.1%}"
         for stage in report["stages"]
         for name in ("north", MARKED_UP)
     )

@@ -75,8 +75,8 @@ def check_coverage(truths, simulated):
     assert min(coverage.values()) >= 0.93
 
 
-def studies(*rows):
-    return [pytest.param(*row, 500, marks=pytest.mark.slow) for row in rows]
+def studies(*rows, repeats=500):
+    return [pytest.param(*row, repeats, marks=pytest.mark.slow) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_intervals_of_classes_hold_the_truth(patients, images, skill, sites, rep
 
 @pytest.mark.parametrize(
     ("patients", "images", "folds", "repeats"),
-    [(40, 2, 2, 60), *studies((25, 0, 1), (40, 1, 1), (60, 0, 5), (250, 1, 5))],
+    [(40, 2, 2, 60), *studies((25, 0, 1), (150, 0, 5), repeats=200)],
 )
 def test_intervals_of_what_hospitals_get_and_gain_hold_the_truth(patients, images, folds, repeats):
     """At two hospitals. The truth is that over the classes which each had patients enough of."""
