@@ -108,6 +108,23 @@ class Shares:
         each = [_gain(*row, graded=self.graded) for row in rows.tolist()]
         return each, mean_of(each, self._inflation(residuals))
 
+    @staticmethod
+    def mean_gain(sites: Sequence[tuple["Shares", "Shares"]]) -> Estimate:
+        """The mean over sites of the mean of their `gains`, from their shares before and after.
+
+        It allows for one unseen patient in all. One for each share would double the interval.
+        """
+        if not sites:
+            return UNDEFINED
+        gain = variance = weights = 0.0
+        for old, new in sites:
+            residuals = (new._residuals - old._residuals).mean(axis=1, keepdims=True)
+            gain += float((new.values - old.values).mean()) / len(sites)
+            variance += float(new._squares(residuals)[0]) / len(sites) ** 2
+            squares = float(new._squares(new._weights.mean(axis=1, keepdims=True))[0])
+            weights += max(squares, 1 / new.units) / len(sites) ** 2
+        return _gain(gain, variance, max(1 / weights, 1), graded=sites[0][1].graded)
+
     @property
     def _independent(self) -> bool:
         return self.binary and all(site.cases == site.patients for site in self.sites)

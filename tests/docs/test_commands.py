@@ -16,7 +16,7 @@ DIAGNOSES = {"green": "benign", "red": "malignant"}
 USING_A_MODEL = "docs/use-model.md"
 TRAIN = "fedsim run --data hospitals --set positive=malignant"
 BEFOREHAND = {
-    "docs/read-results.md": [TRAIN],
+    "docs/read-results.md": [f"{TRAIN} --set split.test=0.45"],  # Enough patients to judge.
     USING_A_MODEL: [TRAIN],
     "docs/reference/splits.md": [TRAIN],
     "docs/reference/models.md": [

@@ -163,7 +163,7 @@ def test_intervals_of_what_hospitals_get_and_gain_hold_the_truth(patients, image
     # An interval that held everything would pass the above.
     middles, halves = np.array([(sum(e := f["mean gain"]) / 2, np.ptp(e) / 2) for f in found]).T
     print("half the width, in standard errors:", halves.mean() / middles.std())
-    assert halves.mean() < 4.5 * middles.std()
+    assert halves.mean() < 3 * middles.std()
 
 
 @pytest.mark.parametrize(
