@@ -56,10 +56,7 @@ def over_sites(sites: Iterable[tuple[Shares, Shares]], *, paired: bool) -> Score
     """
     pairs = [(old, new) for old, new in starmap(_shared, sites) if old.names]
     was, now = (mean_of([pair[end].mean() for pair in pairs]) for end in (0, 1))
-    if paired:
-        interval = Shares.mean_gain(pairs).interval
-    else:
-        interval = unpaired(was, now)["interval"]
+    interval = Shares.mean_gain(pairs).interval if paired else unpaired(was, now)["interval"]
     enough = all(sum(pair[end].units for pair in pairs) >= FEWEST_PATIENTS for end in (0, 1))
     return _change(was.value, now.value, interval if enough else None, paired=paired)
 
