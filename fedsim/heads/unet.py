@@ -13,6 +13,9 @@ from fedsim.tensors import Tensors, uniform
 
 CELLS = 8
 _GROUPS = 4
+# A norm follows each layer, so the larger its first weights are, the more slowly it learns. In an
+# image the tokens know much already, and haste drowns that. A volume is learnt from its voxels.
+_SPREAD = {2: 2.0, 3: 0.5}
 
 
 def new_unet(inputs: int, c: int, axes: int, generator: torch.Generator) -> Tensors:
@@ -32,7 +35,7 @@ def new_unet(inputs: int, c: int, axes: int, generator: torch.Generator) -> Tens
     unet = {}
     for name, (into, out, side) in shapes.items():
         channels, read = ((out, into), into * side**axes) if side % 2 else ((into, out), into)
-        unet[name] = uniform((*channels, *[side] * axes), read, generator)
+        unet[name] = uniform((*channels, *[side] * axes), read, generator) * _SPREAD[axes]
         if name != "up":
             unet[f"{name}_norm"] = torch.zeros(2, out)
     return unet

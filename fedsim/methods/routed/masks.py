@@ -9,6 +9,7 @@ There are no prototypes, so no contrastive loss and no shared head.
 """
 
 from collections.abc import Sequence
+from itertools import cycle
 
 import torch
 from pydantic import Field
@@ -95,7 +96,14 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             deltas = expert_deltas(section("adapter", tensors), settings.adapter, frozen)
             return self._readout.logits(section("decoder", tensors), backbone, frozen, deltas)
 
+        # The way back through the top costs as much as all the rest, and it is the decoder that
+        # needs the steps. So the adapter learns from every other batch.
+        rests = cycle([False, True])
+
         def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
+            if next(rests):
+                adapter = {k: v.detach() for k, v in section("adapter", parameters).items()}
+                parameters = parameters | prefixed("adapter", adapter)
             task = loss(logits(parameters, batch.inputs), batch.targets)
             sparsity = sparsity_loss(parameters["adapter.scores"], settings.adapter)
             return {"loss": task + sparsity, "task": task, "sparsity": sparsity}

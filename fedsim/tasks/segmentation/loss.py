@@ -14,7 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, nll_loss
 
 from fedsim.tasks.segmentation.gate import peak
 
-_BATCH_WEIGHT, _PRESENCE_WEIGHT = 0.5, 0.25
+_BATCH_WEIGHT, _PRESENCE_WEIGHT = 0.5, 0.1
 # Dice drives logits far from 0, where an unsoftened term would fall silent on all that it found.
 _SOFTENING = 2
 

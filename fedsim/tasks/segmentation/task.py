@@ -41,10 +41,11 @@ class Segmentation(base.Task):
     defaults: ClassVar[Mapping[str, Any]] = {
         "image.size": 224,
         "backbone.top_blocks": None,
-        "train.batch_size": 2,
-        "train.learning_rate": 3e-3,
+        "train.batch_size": 4,
+        "train.learning_rate": 2e-3,
         "train.repeats": 3,
         "decoder.unet": True,
+        "adapter.scale": 0.1,
         "fusion.enabled": True,
         "fusion.warm_start": True,
     }
