@@ -162,9 +162,7 @@ class Segmentation(base.Task):
             _check_structures(_at(table, step), expected, site, "validation")
         return site.splits["validation"]
 
-    def choose(
-        self, replies: Sequence[MaskValidation], sites: Sequence[Description] = ()
-    ) -> Validation:
+    def choose(self, replies: Sequence[MaskValidation], sites: Sequence[Description]) -> Validation:
         """Each candidate gets its best thresholds, and is then judged by the mean over sites.
 
         So a small site does not pay for a large one's gain. Of equals, the first is chosen.

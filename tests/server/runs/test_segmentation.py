@@ -100,3 +100,21 @@ def test_a_structure_that_a_site_never_outlined_is_unknown_there(simulate, tmp_p
     assert sites["a"]["structures"]["green"]["dice"] > 0.7
     assert list(sites["b"]["structures"]) == ["red"]
     assert sites["b"]["dice"] > 0.8
+
+
+def test_healthy_images_get_no_mask_although_the_last_site_has_none(simulate, tmp_path):
+    data = tmp_path / "data"
+    splits = ["train"] * 15 + ["validation"] * 5 + ["test"] * 10
+    for year, name in enumerate(("mixed", "ill"), start=2015):
+        write_masked_site(data / name, {"red": 1}, border=40, cases=30)
+        rows = [
+            {"file": f"{i}.png", "mask": f"{i}_mask.png", "acquired": year, "split": split}
+            for i, split in enumerate(splits)
+            if name == "mixed" or i % 5
+        ]
+        write_table(data / name / "labels.csv", rows)
+    report = simulate(data, ONCE)
+    assert report["stages"][-1]["calibration"]["gate.foreground"] > 0
+    assert report["stages"][-1]["pooled"]["healthy"] == 2
+    assert report["summary"]["healthy_with_mask"] == 0
+    assert report["summary"]["final_dice"] > 0.8
