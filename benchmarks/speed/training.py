@@ -65,7 +65,11 @@ def step(kind: str) -> Callable[[], object]:
     sent |= prefixed("memory", memory._asdict())
     none = cases.subset(labels[:0])
     lesson = Lesson(backbone, cases, none, sent, {}, settings.train, [(0, 1)], False, generator)
-    return partial(fit, AdapterLoss(settings, lesson).objective(), lesson)
+    return partial(
+        fit,
+        AdapterLoss(settings, lesson, (1, int(lesson.cases.labels.max()) + 1)).objective(),
+        lesson,
+    )
 
 
 def _operations(work: Callable[[], object]) -> int:

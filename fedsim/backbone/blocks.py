@@ -6,12 +6,15 @@ cases, or run in several threads at once. A sequence may have any number of toke
 Shapes: n cases, m sequences, t tokens, d width, h heads, e a head's width.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from fedsim.errors import InputError
 
 Change = Callable[[Tensor], Tensor]
 
@@ -26,6 +29,24 @@ class BlockDelta(NamedTuple):
     """[n, t, t], added to every head's attention logits."""
     keep: Tensor | None = None
     """[n], the factor on all that the block adds to its input: drop path."""
+    weights: Mapping[str, Tensor] | None = None
+    """What to add to the block's own parameters, by their names. See `reweighted`."""
+
+
+def reweighted(block: nn.Module, delta: BlockDelta) -> nn.Module:
+    """A copy of the block with the delta's `weights`, through which their gradients flow."""
+    if not delta.weights:
+        return block
+    stand_ins: dict[int, Tensor] = {}
+    for name, own in block.named_parameters():
+        change = delta.weights.get(name)
+        if change is not None and change.shape != own.shape:
+            raise InputError(
+                f"This backbone's {name} has the shape {list(own.shape)}, and the method trains "
+                f"one of {list(change.shape)}. Choose another backbone, or another method."
+            )
+        stand_ins[id(own)] = own if change is None else own + change
+    return deepcopy(block, stand_ins)
 
 
 def run_block(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:

@@ -25,9 +25,14 @@ class Cases:
     unknown: Tensor | None = None
     """From `joined`, [sites, structures]: those that each site does not teach. A mask then holds
     -1 - its site's index in place of 0."""
+    sites: Tensor | None = None
+    """From `joined`, [n]: the part that each case came from."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def origins(self) -> Tensor:
+        return torch.zeros_like(self.labels) if self.sites is None else self.sites
 
     def batches(
         self, size: int, shuffle: torch.Generator | None = None
@@ -54,6 +59,7 @@ class Cases:
         return replace(
             self,
             labels=self.labels[indices],
+            sites=self.origins()[indices],
             load=lambda chosen: self.load(indices[chosen].tolist()),
             masks=masks and (lambda chosen: masks(indices[chosen].tolist())),
         )
@@ -81,4 +87,5 @@ def joined(parts: Sequence[Cases]) -> Cases:
         return torch.cat([marked(read([index]), site) for read, site, index in own if read])
 
     labels = torch.cat([part.labels for part in parts])
-    return Cases(labels, load, parts[0].masks and masks, unknown=unknown)
+    sites = torch.tensor([site for site, _ in places], dtype=torch.long)
+    return Cases(labels, load, parts[0].masks and masks, unknown=unknown, sites=sites)

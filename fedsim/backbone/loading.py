@@ -55,7 +55,10 @@ def load_backbone(settings: BackboneSettings, image_size: int, volume: VolumeSet
             f"The files of the backbone '{settings.name}' are damaged or do not belong together "
             f"({cause}). Download them again."
         ) from error
-    top_blocks = settings.top_blocks or max(1, len(pretrained.vit.blocks) // 3)
+    depth = len(pretrained.vit.blocks)
+    top_blocks = (
+        depth if settings.top_blocks == "all" else settings.top_blocks or max(1, depth // 3)
+    )
     return Backbone(pretrained, top_blocks, volume, settings.precision)
 
 
@@ -163,7 +166,7 @@ def _check_fit(vit: VisionTransformer, settings: BackboneSettings, image_size: i
             f"image.size is {image_size}, but this backbone cuts patches of {patch} pixels. "
             f"Use a multiple, such as --set image.size={-(-image_size // patch) * patch}."
         )
-    if (settings.top_blocks or 0) > len(vit.blocks):
+    if isinstance(settings.top_blocks, int) and settings.top_blocks > len(vit.blocks):
         raise InputError(
             f"backbone.top_blocks is {settings.top_blocks}, but this backbone has only "
             f"{len(vit.blocks)} blocks. Lower it."

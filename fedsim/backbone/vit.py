@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import layer_norm
 
 from fedsim.backbone.blocks import (
     BlockDelta,
     attention_weights,
     class_token,
     has_shortcut,
+    reweighted,
     run_block,
 )
 from fedsim.backbone.device import upload
@@ -40,6 +42,9 @@ class Frozen(NamedTuple):
     """[n, 2d]: the pooled feature, mostly the class token, and the mean patch token; normed."""
     pixels: Tensor
     """The input itself. Where only a decoder would read it, a site gives [n, 0]."""
+    summaries: Tensor
+    """[n, depth, d]: the normed class token after each block, or without one the patches' maximum.
+    Unless the settings say `reads_summaries`, a site gives [n, 0]."""
 
     def select(self, indices: Tensor | list[int]) -> "Frozen":
         return Frozen(*(field[indices] for field in self))
@@ -120,6 +125,7 @@ class Backbone(nn.Module):
         by_case = embedded.shape[:2]
         tokens = x = vit.norm_pre(embedded.flatten(0, 1))
         style = [x.new_empty(len(cases), 0, 2 * self.shape.width)]
+        summaries = [x.new_empty(len(cases), 0, self.shape.width)]
         last = None if blocks is None else max(blocks, trunk)
         for number, block in enumerate(vit.blocks[:last], start=1):
             with self._autocast():
@@ -128,6 +134,9 @@ class Backbone(nn.Module):
             mean = patches.mean(1, keepdim=True)
             deviation = (patches - mean).square().mean(1, keepdim=True).sqrt()
             style.append(torch.cat([mean, deviation], dim=2))
+            summary = x[:, 0] if vit.num_prefix_tokens else x.amax(1)
+            summary = layer_norm(summary, summary.shape[1:]).unflatten(0, by_case)
+            summaries.append(summary.mean(1, keepdim=True))
             if number == trunk:
                 tokens = x
         final = x.new_empty(len(cases), 0)
@@ -135,14 +144,15 @@ class Backbone(nn.Module):
             x = vit.norm(x)
             final = torch.cat([self._pool(x), self._mean_patch(x)], dim=1)
             final = final.unflatten(0, by_case).mean(1)
-        return Frozen(tokens.unflatten(0, by_case), torch.cat(style, dim=1), final, cases)
+        tokens = tokens.unflatten(0, by_case)
+        return Frozen(tokens, torch.cat(style, dim=1), final, cases, torch.cat(summaries, dim=1))
 
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top.
 
         Patches may be missing, and other tokens, such as prompts, may follow them.
         """
-        last = self.vit.blocks[-1]
+        last = self._last(deltas)
         run = class_token if self._pools_first_token and has_shortcut(last) else run_block
         with self._autocast():
             x = run(last, self._up_to_last(tokens, deltas), deltas[-1])
@@ -163,7 +173,7 @@ class Backbone(nn.Module):
     def top_patches(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """As `top`, but every patch's token: [n, patches, d]."""
         with self._autocast():
-            x = run_block(self.vit.blocks[-1], self._up_to_last(tokens, deltas), deltas[-1])
+            x = run_block(self._last(deltas), self._up_to_last(tokens, deltas), deltas[-1])
             return self.patches(self.vit.norm(x).view_as(tokens))
 
     def patches(self, tokens: Tensor) -> Tensor:
@@ -178,7 +188,7 @@ class Backbone(nn.Module):
         """
         with self._autocast():
             x = self._up_to_last(tokens, deltas)
-            weights = attention_weights(self.vit.blocks[-1], x, deltas[-1]).mean(1)
+            weights = attention_weights(self._last(deltas), x, deltas[-1]).mean(1)
         pooled = self.vit.global_pool == "token"
         rows = weights[:, :1] if pooled else weights[:, self.vit.num_prefix_tokens :]
         looks = self.patches(rows.mean(1).view(*tokens.shape[:3], 1))[..., 0]
@@ -189,11 +199,14 @@ class Backbone(nn.Module):
         distilled = self._pretrained.own_head and hasattr(self.vit, "dist_token")
         return self.vit.global_pool == "token" and not distilled
 
+    def _last(self, deltas: Sequence[BlockDelta]) -> nn.Module:
+        return reweighted(self.vit.blocks[-1], deltas[-1])
+
     def _up_to_last(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """What the last block reads: [n * s, t, d]."""
         x, blocks = tokens.flatten(0, 1), list(self.vit.blocks)[-self.shape.top_blocks :]
         for block, delta in zip(blocks[:-1], deltas[:-1], strict=True):
-            x = run_block(block, x, delta)
+            x = run_block(reweighted(block, delta), x, delta)
         return x
 
     def _autocast(self) -> AbstractContextManager[Any]:

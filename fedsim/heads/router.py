@@ -73,14 +73,15 @@ class Router:
         names = list(dict.fromkeys(groups))
         return torch.tensor([names.index(group) for group in groups])
 
-    def measure(self, cases: Cases, batch_size: int) -> Tensors:
-        """Site: the mean and scatter of its styles."""
-        styles = (self._style(frozen) for frozen, _ in cases.batches(batch_size))
-        return as_reply(pool(measure(s, torch.zeros(len(s), dtype=torch.long), 1) for s in styles))
+    def measure(self, cases: Cases, batch_size: int, sites: int = 1) -> Tensors:
+        """Site: the mean and scatter of its styles, or of each of the `sites` that it pools."""
+        origins = cases.origins() if sites > 1 else torch.zeros_like(cases.labels)
+        batches = Cases(origins, cases.load).batches(batch_size)
+        return as_reply(pool(measure(self._style(each), own, sites) for each, own in batches))
 
-    def reply_shapes(self, prefix: str) -> Shapes:
+    def reply_shapes(self, prefix: str, sites: int = 1) -> Shapes:
         f = self._features
-        return {f"{prefix}.means": (1, f), f"{prefix}.scatter": (f, f)}
+        return {f"{prefix}.means": (sites, f), f"{prefix}.scatter": (f, f)}
 
     def logits(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Tensor:
         """[n, domains]."""

@@ -1,27 +1,25 @@
-"""The shared head: linear discriminants that the server solves from all sites' summed moments.
+"""What the shared head reads. Sites send the moments of it, and the server solves discriminants.
 
-One reads the unadapted backbone, which all sites have alike. The other reads the adapted feature,
-whose class means at a site are its prototypes. The head's logits are the mean of the two.
+There is one discriminant for each of a few blocks of the unadapted backbone, which all sites have
+alike, and one for the adapted feature, whose class means at a site are its prototypes. Several
+narrow ones are as good as one wide one, and their scatter matrices are far smaller.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BeforeValidator
-from torch import Tensor
-from torch.nn.functional import normalize
 
 from fedsim.backbone import Cases, Frozen
 from fedsim.errors import InputError
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, idle_if
-from fedsim.statistics.discriminant import discriminant_logits
-from fedsim.statistics.moments import as_reply, measure, pool
-from fedsim.tensors import Shapes, Tensors, numbered
+from fedsim.statistics.moments import Moments, as_reply, measure, pool
+from fedsim.tensors import Shapes, Tensors, prefixed
 
 FROZEN, ADAPTED = "head", "adapted_head"
-"""The names of the two in a reply and in a model."""
+"""How the names of the two kinds begin, in a reply and in a model."""
 
 
 def _block_numbers(value: object) -> tuple[int, ...]:
@@ -38,50 +36,61 @@ class HeadSettings(Section):
     enabled: bool = True
     blocks: Annotated[tuple[int, ...], BeforeValidator(_block_numbers)] | None = None
     adapted: bool = True
+    version: Literal[1, 2] = 2
+    """A model keeps the one that it learnt under."""
+
+    @property
+    def knows_sites(self) -> bool:
+        """If not, one discriminant reads all the blocks, and it is blended with the prototypes."""
+        return self.enabled and self.adapted and self.version > 1
 
     def idle_keys(self) -> Idle:
-        return idle_if(not self.enabled, "head.enabled is false", "blocks", "adapted")
+        return idle_if(not self.enabled, "head.enabled is false", "blocks", "adapted", "version")
 
 
 class Head:
     def __init__(self, settings: HeadSettings, shape: BackboneShape) -> None:
-        blocks = (max(1, 3 * shape.depth // 4),) if settings.blocks is None else settings.blocks
+        quarters = (1, 2, 3) if settings.knows_sites else (3,)
+        usual = tuple(dict.fromkeys(max(1, each * shape.depth // 4) for each in quarters))
+        blocks = usual if settings.blocks is None else settings.blocks
         if max(blocks, default=0) > shape.depth:
             raise InputError(
                 f"head.blocks names block {max(blocks)}, but this backbone has only "
                 f"{shape.depth}. Lower it."
             )
-        self._blocks, self._width = blocks, shape.width
-        self.is_wide = bool(blocks) or settings.adapted
-        """Whether it reads more than the final unadapted features."""
+        self.settings, self.blocks, self._width = settings, blocks, shape.width
         self.parts: dict[str, int] = {}
         """The discriminants that are switched on, with the number of features that each reads."""
-        if settings.enabled:
+        if settings.knows_sites:
+            self.parts = {f"{FROZEN}.{name}": 2 * shape.width for name in (*blocks, "final")}
+        elif settings.enabled:
             self.parts[FROZEN] = (2 + len(blocks)) * shape.width
-            if settings.adapted:
-                self.parts[ADAPTED] = shape.width
+        if settings.enabled and settings.adapted:
+            self.parts[ADAPTED] = shape.width
 
-    def measure_frozen(self, cases: Cases, classes: int, batch_size: int) -> Tensors:
-        """Site: the mean of each class, and the scatter about those."""
-        batches = cases.batches(batch_size)
-        return as_reply(pool(measure(self._unadapted(f), labels, classes) for f, labels in batches))
+    def measure_frozen(self, cases: Cases, groups: int, batch_size: int) -> Tensors:
+        """Site: for each unadapted part, the mean under each label and the scatter about those."""
+        totals: dict[str, Moments] = {}
+        for frozen, labels in cases.batches(batch_size):
+            for name, features in self.unadapted(frozen).items():
+                batch = measure(features, labels, groups)
+                totals[name] = pool([totals[name], batch]) if name in totals else batch
+        replies = (prefixed(name, as_reply(moments)) for name, moments in totals.items())
+        return {name: tensor for reply in replies for name, tensor in reply.items()}
 
-    def reply_shapes(self, classes: int) -> Shapes:
+    def reply_shapes(self, groups: int) -> Shapes:
         shapes: Shapes = {}
         for name, width in self.parts.items():
-            shapes |= {f"{name}.means": (classes, width), f"{name}.scatter": (width, width)}
+            shapes |= {f"{name}.means": (groups, width), f"{name}.scatter": (width, width)}
         return shapes
 
-    def logits(self, tensors: Tensors, frozen: Frozen, adapted: Tensor) -> Tensor:
-        """[solutions, n, classes]. A model holds one solution for each shrinkage in its grid."""
-        features = {FROZEN: self._unadapted(frozen), ADAPTED: normalize(adapted, dim=1)}
-        by_part = [
-            torch.stack([discriminant_logits(s, features[name]) for s in numbered(name, tensors)])
-            for name in self.parts
-        ]
-        return torch.stack(by_part).mean(0)
-
-    def _unadapted(self, frozen: Frozen) -> Tensor:
-        """The final class token and mean patch token, and the mean patch token after `blocks`."""
-        means = (frozen.style[:, block - 1, : self._width] for block in self._blocks)
-        return torch.cat([frozen.final, *means], dim=1)
+    def unadapted(self, frozen: Frozen) -> Tensors:
+        """[n, features] for each part: a class token beside a mean patch token."""
+        means = {block: frozen.style[:, block - 1, : self._width] for block in self.blocks}
+        if not self.settings.knows_sites:
+            return {FROZEN: torch.cat([frozen.final, *means.values()], dim=1)}
+        features = {
+            str(block): torch.cat([frozen.summaries[:, block - 1], mean], dim=1)
+            for block, mean in means.items()
+        }
+        return prefixed(FROZEN, features | {"final": frozen.final})

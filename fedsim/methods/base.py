@@ -148,6 +148,18 @@ def moments_by_class(contributions: Sequence[Contribution], name: str) -> Moment
     )
 
 
+def moments_by_cell(contributions: Sequence[Contribution], name: str) -> Moments:
+    """As `moments_by_class`, but with a group for each class at each site, site by site."""
+    classes, counts, means = label_space(contributions), [], []
+    for part in contributions:
+        own = from_reply(section(name, part.tensors), part.counts)
+        own = own.placed(places_of(part.classes, classes), len(classes))
+        counts.append(own.counts)
+        means.append(own.means)
+    scatter = sum(part.tensors[f"{name}.scatter"].double() for part in contributions)
+    return Moments(torch.cat(counts), torch.cat(means), torch.as_tensor(scatter))
+
+
 def grid_tensors(grid: Sequence[Candidate]) -> Tensors:
     """`grid.NAME` [candidates] for each name in the candidates."""
     return {f"grid.{name}": torch.tensor([row[name] for row in grid]) for name in grid[0]}
@@ -178,8 +190,8 @@ class Method(ABC, Generic[SettingsT]):
     """What a stage takes from those before it. If it is the model itself, an earlier site cannot
     withdraw unless the later ones train again."""
     tuned_settings: ClassVar[dict[str, Any]] = {}
-    """Its own defaults for classifying under the default preset, by dotted name. A method may be
-    given `train.patch_share` below 1 only if this names it, and then calls `Backbone.thinned`."""
+    """Its own defaults for classifying, by dotted name; the paper preset has none. A method may
+    be given `train.patch_share` below 1 only if this names it. `fit` then thins each batch."""
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape

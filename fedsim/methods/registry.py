@@ -34,13 +34,19 @@ METHODS = {
         "classification": "baselines.bounds:Pooled",
         "segmentation": "baselines.bounds:PooledMasks",
     },
+    "pooled-full": {"classification": "baselines.full:PooledFull"},
 }
 """For each task that a method can do, its class."""
 
+POOLING = ("pooled", "pooled-full")
+"""The methods that bring the sites' images together."""
+
 CAVEATS = {
     "local": "The method 'local' is told which site each image comes from. No other method is.",
-    "pooled": "The method 'pooled' breaks the rules: it brings all sites' training images "
-    "together, to show the ceiling.",
+} | {
+    name: f"The method '{name}' breaks the rules: it brings all sites' training images "
+    "together, to show the ceiling."
+    for name in POOLING
 }
 """To be shown wherever the method's scores are."""
 

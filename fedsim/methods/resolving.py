@@ -98,7 +98,7 @@ class _Form:
 
     def defaults(self, preset: str) -> dict[str, Any]:
         """Every layer, each over those before it. Under them all lie the fields' own defaults."""
-        is_tuned = self._task is DEFAULT_TASK and preset == "default"
+        is_tuned = self._task is DEFAULT_TASK and preset != "paper"
         tuned = dict(self.method.tuned_settings) if is_tuned else {}
         if self.values.get("attention_bias.enabled"):
             tuned.pop(PATCH_SHARE, None)

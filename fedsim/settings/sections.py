@@ -7,7 +7,7 @@ effect beside the others.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
 TaskName = Literal["classification", "segmentation"]
@@ -51,16 +51,22 @@ class Section(BaseModel):
         }
 
 
+def _blocks(value: object) -> object:
+    if not (value in (None, "all") or (type(value) is int and value >= 1)):
+        raise ValueError(f"backbone.top_blocks is {value!r}, but it should be 1 or more, or all")
+    return value
+
+
 class BackboneSettings(Section):
     name: str = Field("facebook/dinov2-small", min_length=1)
-    top_blocks: int | None = Field(None, ge=1)
+    top_blocks: Annotated[int | Literal["all"] | None, PlainValidator(_blocks)] = None
     precision: Precision = "auto"
     version: Literal[1, 2] = 2
     """Of the rules for reading a checkpoint. A model keeps the one that it learnt under."""
 
 
 class ImageSettings(Section):
-    size: int = Field(112, ge=8, le=2048)
+    size: int = Field(168, ge=8, le=2048)
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     frame: Literal["middle", "first", "last", "mean"] = "middle"
     volume: int | None = Field(None, ge=0)
@@ -209,6 +215,11 @@ class Settings(Section):
     def split_seed(self) -> int:
         return self.seed if self.split.seed is None else self.split.seed
 
+    @property
+    def reads_summaries(self) -> bool:
+        """Whether the method needs `Frozen.summaries`."""
+        return False
+
     def idle_keys(self) -> Idle:
         screening, turns = ("negative", "target_sensitivity"), ("rotation", "evaluation.every")
         joint = self.schedule == "joint"
@@ -223,6 +234,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "train.patch_share": 1.0,
     "head.blocks": [],
     "head.adapted": False,
+    "head.version": 1,
     "negative": [],
     "image.modality": None,
     "image.version": 1,
@@ -234,6 +246,7 @@ ADDED_SETTINGS: dict[str, Any] = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
+    "quick": {"image.size": 112},
     "paper": {
         "backbone.name": "google/vit-base-patch16-224",
         "backbone.top_blocks": 12,

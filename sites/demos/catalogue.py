@@ -11,7 +11,7 @@ from sites.imaging.guard import load
 
 # A generator whose output changes needs a new folder name, or old copies would stay in use.
 _DEMOS = {
-    "lesions": ("lesions-2", "sites.demos.hospitals:write_hospitals"),
+    "lesions": ("lesions-3", "sites.demos.hospitals:write_hospitals"),
     "lesion-masks": ("lesion-masks-1", "sites.demos.hospitals:write_masked_hospitals"),
     "cyst-3d": ("cyst-3d-1", "sites.demos.centres:write_centres"),
 }

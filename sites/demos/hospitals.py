@@ -79,12 +79,13 @@ def write_hospitals(
         rng = np.random.default_rng(derive_seed(seed, hospital.name))
         _write_hospital(folder / hospital.name, hospital, rng)
     joined = {hospital.name: hospital.joined for hospital in hospitals}
-    write_synthetic_toml(folder, "Seven hospitals", joined, settings or {"positive": ["carcinoma"]})
+    # The synthetic images are too small to gain from the size that either task has by default.
+    small, given = {"image": {"size": 112}}, dict(settings or {"positive": ["carcinoma"]})
+    write_synthetic_toml(folder, "Seven hospitals", joined, small | given)
 
 
 def write_masked_hospitals(folder: Path) -> None:
-    # The synthetic images are too small to gain from the size that the task has by default.
-    write_hospitals(folder, settings={"task": "segmentation", "image": {"size": 112}})
+    write_hospitals(folder, settings={"task": "segmentation"})
 
 
 def _write_hospital(folder: Path, hospital: Hospital, rng: np.random.Generator) -> None:

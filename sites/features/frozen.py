@@ -2,13 +2,13 @@
 
 An entry is found by the fingerprints of the weights, the preprocessing and the case's content.
 Features are always read back from their entry, so a cold cache gives what a warm one does. A
-damaged entry is computed again.
+damaged entry is computed again, and so is one from fedsim 0.2 if its summaries are wanted.
 """
 
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +31,8 @@ from sites.imaging import Scan
 from sites.imaging.limits import decode_each
 
 _BATCH = 16
-_KEPT = ("tokens", "style", "final")
+_ALWAYS, _SUMMARIES = ("tokens", "style", "final"), "summaries"
+_KEPT = (*_ALWAYS, _SUMMARIES)
 _SHARE_OF_THE_CARD = 0.25
 
 
@@ -49,9 +50,9 @@ class Resident:
 
     def __init__(self, device: torch.device, budget: int) -> None:
         self._device, self._budget, self._bytes = device, budget, 0
-        self._entries: OrderedDict[str, Tensors] = OrderedDict()
+        self._entries: OrderedDict[Hashable, Tensors] = OrderedDict()
 
-    def get(self, key: str, read: Callable[[], Tensors]) -> Tensors:
+    def get(self, key: Hashable, read: Callable[[], Tensors]) -> Tensors:
         if not self._budget:
             return read()
         entry = self._entries.pop(key, None)
@@ -89,6 +90,7 @@ class FeatureCache:
         self._folder, self._key, self._opened = folder, key[:16], time.time()
         self._resident, self._limit = _resident_on(backbone, folder / self._key), limit()
         self._batches: dict[str, Sequence[Source]] = {}
+        self._wanted = _KEPT if settings.reads_summaries else _ALWAYS
 
     def fill(self, sources: Sequence[Source]) -> None:
         """Compute what is missing. Batches are the same however much was there, and so are sums."""
@@ -101,10 +103,11 @@ class FeatureCache:
             trim(self._folder, self._limit, spare_since=self._opened)
 
     def load(self, sources: Sequence[Source]) -> Frozen:
-        entries = [self._resident.get(s.digest, partial(self._read, s)) for s in sources]
-        fields = (torch.stack([entry[name] for entry in entries]) for name in _KEPT)
-        tokens, style, final = (upload(field, self._backbone.device).float() for field in fields)
-        return Frozen(tokens, style, final, pixels=final[:, :0])
+        device, wanted = self._backbone.device, self._wanted
+        entries = [self._resident.get((s.digest, wanted), partial(self._read, s)) for s in sources]
+        stacked = {name: torch.stack([entry[name] for entry in entries]) for name in wanted}
+        fields = {name: upload(field, device).float() for name, field in stacked.items()}
+        return Frozen(**dict.fromkeys(Frozen._fields, fields["final"][:, :0]) | fields)
 
     def _mark_used(self, source: Source) -> bool:
         """Whether its entry is there."""
@@ -116,14 +119,17 @@ class FeatureCache:
 
     def _read(self, source: Source) -> Tensors:
         entry = self._entry(source)
-        if (tensors := entry.tensors()) is None:
+        if (tensors := self._whole(entry.tensors())) is None:
             self._compute(self._batches.get(source.digest, [source]))
-            if (tensors := entry.tensors()) is None:
+            if (tensors := self._whole(entry.tensors())) is None:
                 raise InputError(
                     f"{entry.path} does not read back as it was written. Check that disk, or "
                     "name another cache with --cache."
                 )
         return tensors
+
+    def _whole(self, tensors: Tensors | None) -> Tensors | None:
+        return tensors if tensors and tensors.keys() >= {*self._wanted} else None
 
     def _compute(self, batch: Sequence[Source]) -> None:
         """Those that have no sound entry. Blanks keep the others' places, and so the last bits."""
@@ -143,13 +149,13 @@ class FeatureCache:
     def _input(self, source: Source) -> torch.Tensor | None:
         """For the backbone, or None if the case's entry is sound or must serve."""
         entry = self._entry(source)
-        if entry.tensors() is not None:
+        if self._whole(entry.tensors()):
             return None
         try:
             return preprocess(self.scan(source), self._settings)
         except DataChangedError as error:
             # A run of 0.2 may outlive its images, and its entries have no checksum.
-            old = entry.tensors(unchecked=self._settings.image.version == 1)
+            old = self._whole(entry.tensors(unchecked=self._settings.image.version == 1))
             if old is None or not _plausible(old):
                 state = "damaged" if entry.path.exists() else "missing"
                 raise DataChangedError(
@@ -178,4 +184,4 @@ class FeatureCache:
 def _plausible(tensors: Tensors) -> bool:
     """No backbone gives a token of zeros, and a failing disk often does."""
     sound = (field.isfinite().all() and field.any(-1).all() for field in tensors.values())
-    return tensors.keys() == set(_KEPT) and all(sound)
+    return all(sound)

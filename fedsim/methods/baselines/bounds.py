@@ -1,6 +1,8 @@
 """The floor and the ceiling: `routed` at each site alone, and at one site that holds everything."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -26,7 +28,10 @@ from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
 from fedsim.protocol import Scope
 from fedsim.settings.sections import Idle
 from fedsim.tasks.segmentation.readout import with_background
-from fedsim.tensors import Tensors, numbered, prefixed
+from fedsim.tensors import Shapes, Tensors, numbered, prefixed
+from fedsim.training.loop import Lesson, RoundResult
+
+_COUNTS = "head.counts"
 
 
 class _Alone(Method[SettingsT]):
@@ -72,6 +77,8 @@ class _Alone(Method[SettingsT]):
 
 
 class Local(_Alone[RoutedSettings], Routed):
+    adapters_grow = False
+
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         members, classes = self._members(backbone, model), len(model.scope.classes)
 
@@ -105,7 +112,7 @@ class LocalMasks(_Alone[RoutedMaskSettings], RoutedMasks):
 class _Together(Method[SettingsT]):
     """The method that follows among the bases, at one virtual site that holds all training data.
 
-    That breaks the rules. Fusion and routing have nothing to act on.
+    That breaks the rules. There is one adapter, so fusion has nothing to act on.
     """
 
     sequential, joint, pools = False, True, True
@@ -123,7 +130,52 @@ class _Together(Method[SettingsT]):
 
 
 class Pooled(_Together[RoutedSettings], Routed):
-    pass
+    """It keeps where each case came from, so that its head knows the sites as `routed`'s does."""
+
+    adapters_grow = False
+
+    @classmethod
+    def idle_settings(cls, settings: RoutedSettings) -> Idle:
+        routing = ("router.kind", "router.shrinkage") if settings.head.knows_sites else ()
+        return {k: why for k, why in super().idle_settings(settings).items() if k not in routing}
+
+    def sites_in(self, turn: Turn) -> int:
+        return len(turn.scope.sites) if self.settings.head.knows_sites else 1
+
+    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
+        if not self.settings.head.knows_sites:
+            return super().teach(turn, lesson)
+        shape, cases = (self.sites_in(turn), len(turn.classes)), lesson.cases
+        cells = cases.origins() * len(turn.classes) + cases.labels
+        result = super().teach(turn, replace(lesson, cases=replace(cases, labels=cells)))
+        if self.is_last(turn):
+            result.reply[_COUNTS] = cells.bincount(minlength=math.prod(shape)).view(shape).float()
+        return result
+
+    def reply_shapes(self, turn: Turn) -> Shapes:
+        shapes = super().reply_shapes(turn)
+        if self.settings.head.knows_sites and self.is_last(turn):
+            shapes[_COUNTS] = (self.sites_in(turn), len(turn.classes))
+        return shapes
+
+    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
+        if self.settings.head.knows_sites:
+            contributions = _by_site(*contributions)
+        return super().assemble(contributions, grid)
+
+
+def _by_site(pooled: Contribution) -> list[Contribution]:
+    """As if each site had sent the one adapter and its own means, and the first all scatters."""
+    counts, parts = pooled.tensors[_COUNTS].long(), []
+    for site, own in enumerate(counts.tolist()):
+        tensors = dict(pooled.tensors)
+        for name, tensor in pooled.tensors.items():
+            if name.endswith(".means"):
+                tensors[name] = tensor.chunk(len(counts))[site]
+            elif name.endswith(".scatter") and site:
+                tensors[name] = tensor.new_zeros(())
+        parts.append(replace(pooled, group=str(site), counts=own, cases=sum(own), tensors=tensors))
+    return parts
 
 
 class PooledMasks(_Together[RoutedMaskSettings], RoutedMasks):

@@ -1,36 +1,27 @@
 """The plain baselines: one LoRA of fixed rank on the top, under one readout.
 
-It sits where `routed`'s adapters do, and trains with the same optimiser and class weights. A site
-teaches only its own classes.
+It sits where `routed`'s adapters do.
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import TypeVar
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
-from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
+from fedsim.backbone import BlockDelta
 from fedsim.methods.base import (
-    Candidate,
     Contribution,
-    Model,
-    Prediction,
-    Predictor,
     Returns,
     Turn,
-    grid_tensors,
     newest,
 )
-from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
+from fedsim.methods.baselines.single import SingleModel
+from fedsim.methods.trained import grown
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section, Settings
-from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
-from fedsim.training.loop import Lesson, Objective, RoundResult, fit
-from fedsim.training.optimiser import Batch
+from fedsim.tensors import Tensors, section
 
 
 class LoraSection(Section):
@@ -45,74 +36,22 @@ class LoraSettings(Settings):
 LoraT = TypeVar("LoraT", bound=LoraSettings)
 
 
-class LoraMethod(ReadoutMethod[LoraT]):
-    """Its tensors are `adapter.A`, `adapter.B` and those of the `readout`."""
-
+class LoraMethod(SingleModel[LoraT]):
     settings_type = LoraSettings
-    frozen_blocks = 1
-    tuned_settings: ClassVar[dict[str, Any]] = {"train.patch_share": 0.5}
 
     def __init__(self, settings: LoraT, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
         rank = settings.lora.rank
         self._adapter = AdapterSettings(min_rank=rank, max_rank=rank, scale=settings.lora.scale)
 
-    def untrained(self, classes: Sequence[str]) -> Tensors:
+    def new_adapter(self) -> Tensors:
         adapter = new_adapter(self.shape, self._adapter, self.generator("adapter"))
-        factors = {f"adapter.{name}": adapter[name] for name in "AB"}
-        return factors | prefixed("readout", self._readout.new(classes))
+        return {name: adapter[name] for name in "AB"}
 
     def deltas(self, tensors: Tensors) -> list[BlockDelta]:
         adapter = section("adapter", tensors)
         all_on = adapter["B"].new_ones(adapter["B"].shape[:3])
         return adapter_deltas(adapter | {"scores": all_on}, self._adapter)
-
-    def penalties(self, trained: Tensors, received: Tensors) -> Tensors:
-        """Named terms to add to the loss."""
-        return {}
-
-    def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
-        """A site that trains by itself ends with its best checkpoint on validation data."""
-        backbone, start, trained = lesson.backbone, lesson.start(), lesson.start()
-        loss, places = self._readout.loss(lesson.cases), turn.places
-
-        def logits(tensors: Tensors, frozen: Frozen, places: Tensor | None) -> Tensor:
-            readout = section("readout", tensors)
-            return self._readout.logits(readout, backbone, frozen, self.deltas(tensors), places)
-
-        def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
-            now, before = (partial(logits, each, batch.inputs) for each in (parameters, start))
-            task = self._readout.site_loss(loss, now, before, batch.targets, places)
-            terms = self.penalties(parameters, start)
-            return {"loss": sum(terms.values(), task), **terms}
-
-        def validation_loss(held: Cases) -> float:
-            loss = self._readout.loss(held)
-            return sum(
-                float(loss(logits(trained, frozen, places), targets)) * len(targets) / len(held)
-                for frozen, targets in held.batches(self.settings.train.batch_size)
-            )
-
-        return fit(Objective(trained, losses, validation_loss if self.sequential else None), lesson)
-
-    def reply_shapes(self, turn: Turn) -> Shapes:
-        return shapes_of(self.untrained(turn.scope.classes))
-
-    def summarise(self, contribution: Contribution) -> dict[str, Any]:
-        return parameter_counts(section("adapter", contribution.tensors))
-
-    def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        return newest(contributions).tensors | grid_tensors(grid)
-
-    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
-        tensors = moved(model.tensors, backbone.device)
-        deltas, readout = self.deltas(tensors), section("readout", tensors)
-
-        def predict(frozen: Frozen) -> Prediction:
-            logits = self._readout.logits(readout, backbone, frozen, deltas)
-            return Prediction(tempered(logits, tensors), deltas=deltas)
-
-        return predict
 
 
 class Finetune(LoraMethod[LoraSettings]):

@@ -24,8 +24,12 @@ class AdaptedSettings(FusedSettings):
 class AdapterLoss:
     """For one round. Besides the adapter it trains a classifier, which stays at the site."""
 
-    def __init__(self, settings: AdaptedSettings, lesson: Lesson) -> None:
-        """Every class from 0 to the largest label must be among the lesson's cases."""
+    def __init__(self, settings: AdaptedSettings, lesson: Lesson, cells: tuple[int, int]) -> None:
+        """`cells` counts the sites and classes. A training label is site * classes + class.
+
+        Every class must be among the lesson's cases. They are balanced within each site.
+        """
+        self._sites, self._classes = cells
         self._backbone, self._settings, self._cases = lesson.backbone, settings, lesson.cases
         device, start, state = lesson.backbone.device, lesson.start(), lesson.state
         self._adapter, self._memory = section("adapter", start), Memory(**section("memory", start))
@@ -35,7 +39,8 @@ class AdapterLoss:
             self._prototypes = state["prototypes"].to(device)
             self._classifier = state["classifier"].to(device, copy=True)
         else:
-            self._prototypes = self.moments_under(self._adapter).means.float().to(device)
+            moments = self.moments_under(self._adapter, lesson.generator)
+            self._prototypes = self.class_means(moments).to(device)
             self._classifier = normalize(self._prototypes, dim=1)
         self._meter = self._new_meter()
 
@@ -54,25 +59,37 @@ class AdapterLoss:
         return snapshot({"classifier": self._classifier, "prototypes": self._prototypes})
 
     @torch.no_grad()
-    def moments_under(self, adapter: Tensors) -> Moments:
-        """By class, of the training cases' L2-normalised features."""
+    def moments_under(self, adapter: Tensors, thinning: torch.Generator | None = None) -> Moments:
+        """By label, of the training cases' L2-normalised features.
+
+        With `thinning`, on as few patches as a training step sees, which is enough to start from.
+        """
         adapter = moved(adapter, self._backbone.device)
         untrained = not any(adapter[name].any() for name in ("A", "bias") if name in adapter)
 
         def features(frozen: Frozen) -> Tensor:
             if untrained and frozen.final.shape[1]:
                 return normalize(frozen.final[:, : self._backbone.shape.width], dim=1)
+            if thinning is not None:
+                frozen = self._backbone.thinned(frozen, self._settings.train.patch_share, thinning)
             return normalize(self._features(frozen, adapter), dim=1)
 
         batches = self._cases.batches(self._settings.train.batch_size)
-        return pool(measure(features(each), labels, len(self._weights)) for each, labels in batches)
+        groups = self._sites * self._classes
+        return pool(measure(features(each), labels, groups) for each, labels in batches)
+
+    def class_means(self, moments: Moments) -> Tensor:
+        counts = moments.counts.view(self._sites, self._classes, 1)
+        means = moments.means.view(self._sites, self._classes, -1)
+        return (counts / counts.sum(0) * means).sum(0).float()
 
     def _losses(self, parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
-        settings, labels = self._settings, batch.targets
+        settings, labels = self._settings, batch.targets % self._classes
         features = self._features(batch.inputs, parameters)
         self._meter.add(features, labels)
         logits = settings.train.logit_scale * cosine(features, parameters["classifier"])
-        entropy = (cross_entropy(logits, labels, reduction="none") * self._weights[labels]).mean()
+        weights = self._weights[batch.targets]
+        entropy = (cross_entropy(logits, labels, reduction="none") * weights).mean()
         sparsity = sparsity_loss(parameters["scores"], settings.adapter)
         terms = contrast_terms(features, labels, self._prototypes, self._memory)
         loss = entropy + sparsity + contrast_loss(terms, batch.progress, settings.contrast)
@@ -84,7 +101,7 @@ class AdapterLoss:
         self._meter = self._new_meter()
 
     def _new_meter(self) -> PrototypeMeter:
-        return PrototypeMeter(len(self._weights), self._backbone.shape.width, self._backbone.device)
+        return PrototypeMeter(self._classes, self._backbone.shape.width, self._backbone.device)
 
     def _validation_loss(self, validation: Cases) -> float:
         """Class-balanced. With one class it is always 0, and so the latest adapter is kept."""

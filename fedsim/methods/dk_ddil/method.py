@@ -58,16 +58,22 @@ class AdaptedMethod(FusedMethod[AdaptedT]):
         }
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
-        loss = AdapterLoss(self.settings, lesson)
+        loss = AdapterLoss(self.settings, lesson, (self.sites_in(turn), len(turn.classes)))
         adapter, figures, state = fit(loss.objective(), lesson)
         reply = prefixed("adapter", adapter)
         if self.is_last(turn):
-            reply |= snapshot(self.describe_features(loss.moments_under(adapter)))
+            moments = loss.moments_under(adapter)
+            prototypes = {"prototypes": loss.class_means(moments)}
+            reply |= snapshot(prototypes | self.describe_features(moments))
         return RoundResult(reply, figures, loss.state() | state)
 
+    def sites_in(self, turn: Turn) -> int:
+        """How many sites a lesson tells apart. Its labels are then site * classes + class."""
+        return 1
+
     def describe_features(self, moments: Moments) -> Tensors:
-        """Site: what it sends of its training cases' unit features under its finished adapter."""
-        return {"prototypes": moments.means.float()}
+        """Site: what else it sends of its cases' unit features under its finished adapter."""
+        return {}
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         shapes = super().reply_shapes(turn)

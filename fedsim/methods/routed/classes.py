@@ -1,23 +1,14 @@
-"""The default method: DK-DDIL's adapters, mixed in one pass by a router, beside a shared head.
-
-For an image:
-
-    p      = router(its style)                                   weights over the sites
-    f      = top(tokens) with h = W x + sum_d p_d * delta_d(x)
-    routed = sum_d p_d * softmax(cos(f, prototypes of d) * logit_scale / temperature)
-    answer = (1 - blend) * routed + blend * softmax(head(frozen features, f) / head_temperature)
-"""
+"""The default method: DK-DDIL's adapters, mixed in one pass by a router, under a shared head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
-import torch
+from torch import Tensor
 
 from fedsim.adapters.expert import mixer
 from fedsim.backbone import Backbone, Frozen
 from fedsim.heads.router import Router, RouterSettings
-from fedsim.heads.shared import ADAPTED, FROZEN, Head, HeadSettings
+from fedsim.heads.shared import ADAPTED, Head, HeadSettings
 from fedsim.methods.base import (
     Candidate,
     Contribution,
@@ -25,30 +16,38 @@ from fedsim.methods.base import (
     Prediction,
     Predictor,
     Turn,
-    moments_by_class,
     moments_by_site,
 )
 from fedsim.methods.dk_ddil.loss import AdaptedSettings
 from fedsim.methods.dk_ddil.method import AdaptedMethod, experts_of
+from fedsim.methods.routed.answer import Answer, BySite, Steered
+from fedsim.methods.routed.blend import Blend
 from fedsim.protocol import BackboneShape
-from fedsim.statistics.discriminant import solve_discriminant
 from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered
-from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
 from fedsim.training.contrast import ContrastSettings
 from fedsim.training.loop import Lesson, RoundResult
 from fedsim.training.routing import solve_router
+
+_MEASURED_AT_ONCE = 128  # Each batch adds a whole scatter matrix, however few cases it has.
 
 
 class RoutedSettings(AdaptedSettings):
     router: RouterSettings = RouterSettings()
     head: HeadSettings = HeadSettings()
 
+    @property
+    def reads_summaries(self) -> bool:
+        return self.head.knows_sites
+
 
 class Routed(AdaptedMethod[RoutedSettings]):
     settings_type = RoutedSettings
-    tuned_settings = AdaptedMethod.tuned_settings | {
+    tuned_settings = {  # noqa: RUF012
+        "train.epochs": 4,
+        "train.batch_size": 16,
         "train.learning_rate": 4e-3,
+        "train.patch_share": 0.25,
         "fusion.warm_start": True,
         **{f"contrast.{term}": 0.0 for term in ContrastSettings.model_fields},
     }
@@ -56,7 +55,15 @@ class Routed(AdaptedMethod[RoutedSettings]):
     def __init__(self, settings: RoutedSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
         self._router = Router(settings.router, shape)
-        self._head = Head(settings.head, shape)
+        self._head = head = Head(settings.head, shape)
+        self._answer: Answer = Blend(head, settings.train.logit_scale)
+        if settings.head.knows_sites:
+            self._answer = BySite(head, may_lean=self.adapters_grow)
+
+    @property
+    def adapters_grow(self) -> bool:
+        """Whether a later site's adapter has learnt from the earlier sites' cases too."""
+        return self.settings.fusion.warm_start
 
     @property
     def frozen_blocks(self) -> int | None:
@@ -67,22 +74,23 @@ class Routed(AdaptedMethod[RoutedSettings]):
         result = super().teach(turn, lesson)
         if not self.is_last(turn):
             return result
-        cases, size = lesson.cases, self.settings.train.batch_size
-        result.reply.update(prefixed("router", self._router.measure(cases, size)))
+        cases, sites = lesson.cases, self.sites_in(turn)
+        result.reply.update(
+            prefixed("router", self._router.measure(cases, _MEASURED_AT_ONCE, sites))
+        )
         if self.settings.head.enabled:
-            moments = self._head.measure_frozen(cases, len(turn.classes), size)
-            result.reply.update(prefixed(FROZEN, moments))
+            groups = sites * len(turn.classes)
+            result.reply.update(self._head.measure_frozen(cases, groups, _MEASURED_AT_ONCE))
         return result
 
     def describe_features(self, moments: Moments) -> Tensors:
-        head = prefixed(ADAPTED, as_reply(moments)) if ADAPTED in self._head.parts else {}
-        return super().describe_features(moments) | head
+        return prefixed(ADAPTED, as_reply(moments)) if ADAPTED in self._head.parts else {}
 
     def reply_shapes(self, turn: Turn) -> Shapes:
-        shapes = super().reply_shapes(turn)
+        shapes, sites = super().reply_shapes(turn), self.sites_in(turn)
         if self.is_last(turn):
-            shapes |= self._router.reply_shapes("router")
-            shapes |= self._head.reply_shapes(len(turn.classes))
+            shapes |= self._router.reply_shapes("router", sites)
+            shapes |= self._head.reply_shapes(sites * len(turn.classes))
         return shapes
 
     def check_reply(self, reply: Tensors) -> None:
@@ -97,51 +105,27 @@ class Routed(AdaptedMethod[RoutedSettings]):
         return [replace(part, tensors=t) for part, t in zip(contributions, tensors, strict=True)]
 
     def candidates(self) -> list[Candidate]:
-        grid: dict[str, tuple[float, ...]] = {"temperature": (1.0, 0.5, 2.0, 4.0)}
-        if self.settings.head.enabled:
-            grid |= {
-                "blend": (0.5, 0.1, 0.3, 0.7, 0.9),
-                "shrinkage": (0.3, 0.03, 0.1, 0.6),
-                "head_temperature": (4.0, 1.0, 2.0, 8.0),
-            }
-            if self._head.is_wide:  # More features from the same cases make it surer of itself.
-                grid["shrinkage"] += (0.85,)
-                grid["head_temperature"] += (16.0,)
-        return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+        return self._answer.candidates()
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         styles, groups = moments_by_site(contributions, "router"), [c.group for c in contributions]
         router = solve_router(self._router, styles, groups, self.settings.seed)
         tensors = super().assemble(contributions, grid) | prefixed("router", router)
-        if not self.settings.head.enabled:
-            return tensors
-        shrinkages = sorted({row["shrinkage"] for row in grid})
-        for name in self._head.parts:
-            by_class = moments_by_class(contributions, name)
-            for index, shrinkage in enumerate(shrinkages):
-                tensors |= prefixed(f"{name}.{index}", solve_discriminant(by_class, shrinkage))
-        tensors["grid.head"] = torch.tensor([shrinkages.index(r["shrinkage"]) for r in grid])
-        return tensors
+        return tensors | self._answer.solve(contributions, grid)
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
-        experts = experts_of(tensors)
-        mix = mixer([expert.adapter for expert in experts], self.settings.adapter)
-        router, grid = section("router", tensors), section("grid", tensors)
-        scale = self.settings.train.logit_scale / grid["temperature"][:, None, None]
+        mix = mixer([expert.adapter for expert in experts_of(tensors)], self.settings.adapter)
+        router = section("router", tensors)
+        answer = self._answer.answering(tensors, len(model.scope.classes))
 
         def predict(frozen: Frozen) -> Prediction:
+            def top(weights: Tensor) -> Steered:
+                deltas = mix(frozen, weights)
+                return backbone.top(frozen.tokens, deltas), deltas
+
             route = self._router.route(router, backbone, frozen)
-            deltas = mix(frozen, route.sites)
-            features = backbone.top(frozen.tokens, deltas)
-            answer = features.new_zeros(len(scale), len(features), len(model.scope.classes))
-            for expert, weight in zip(experts, route.sites.T, strict=True):
-                local = (scale * cosine(features, expert.prototypes)).softmax(-1)
-                answer[:, :, expert.labels] += weight[:, None] * local
-            if self.settings.head.enabled:
-                logits = self._head.logits(tensors, frozen, features)[grid["head"]]
-                shared = (logits / grid["head_temperature"][:, None, None]).softmax(-1)
-                answer = answer.lerp(shared, grid["blend"][:, None, None])
-            return Prediction(answer, route.sites, route.strangeness, deltas)
+            probabilities, deltas = answer(frozen, route.sites, top)
+            return Prediction(probabilities, route.sites, route.strangeness, deltas)
 
         return predict

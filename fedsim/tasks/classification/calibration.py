@@ -11,6 +11,8 @@ from fedsim.tasks.base import Validation
 
 # Bounds what a single confident mistake can cost, so that one case cannot decide the choice.
 _SMALLEST_PROBABILITY = 1e-4
+_HALF_A_CLASS, _HALF_A_SITE = 3, 10
+"""The cases with which each counts half as much as a large one."""
 
 
 def calibration_sums(
@@ -32,21 +34,27 @@ def calibration_sums(
 
 
 def choose(replies: Sequence[CalibrationSums]) -> Validation:
-    """The candidate with the lowest class-balanced log loss; the first, if there are no cases.
+    """The candidate with the lowest mean over the sites of class-balanced log loss within each.
 
-    Log loss is far steadier than accuracy on validation splits of a few dozen cases.
+    Log loss is far steadier than accuracy on validation splits of a few dozen cases. For the same
+    reason, a class or a site with few cases counts for less. Without any case, the first serves.
     """
-    cases = torch.tensor([reply.cases for reply in replies] or [[0]]).sum(0)
-    present = cases > 0
-    if not present.any():
-        return Validation(0, {"balanced_accuracy": None, "log_loss": None, "n": 0})
+    replies = [reply for reply in replies if any(reply.cases)]
+    if not replies:
+        undefined = dict.fromkeys(("site_mean_balanced", "balanced_accuracy", "log_loss"))
+        return Validation(0, {**undefined, "n": 0})
+    cases = torch.tensor([reply.cases for reply in replies]).double()
+    correct = torch.tensor([reply.correct for reply in replies]).double()
+    losses = torch.tensor([reply.log_loss for reply in replies], dtype=torch.float64)
 
-    def class_mean(sums: object) -> Tensor:
-        total = torch.tensor(sums, dtype=torch.float64).sum(0)
-        return (total[:, present] / cases[present]).mean(1)
-
-    log_loss = class_mean([reply.log_loss for reply in replies])
-    accuracy = class_mean([reply.correct for reply in replies])
+    by_class = cases / (cases + _HALF_A_CLASS)
+    by_site = cases.sum(1, keepdim=True) / (cases.sum(1, keepdim=True) + _HALF_A_SITE)
+    weights = by_class / by_class.sum(1, keepdim=True) * by_site / by_site.sum()
+    log_loss = (losses * (weights / cases.clamp(min=1))[:, None]).sum((0, 2))
     best = int(log_loss.argmin())
-    scores = {"balanced_accuracy": float(accuracy[best]), "log_loss": float(log_loss[best])}
+    scores = {
+        "site_mean_balanced": float((correct[:, best] / cases).nanmean(1).mean()),
+        "balanced_accuracy": float((correct[:, best].sum(0) / cases.sum(0)).nanmean()),
+        "log_loss": float(log_loss[best]),
+    }
     return Validation(best, {**scores, "n": int(cases.sum())})

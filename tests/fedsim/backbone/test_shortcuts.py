@@ -54,6 +54,6 @@ def test_an_untrained_adapter_takes_its_prototypes_from_the_cache(backbone, monk
     deltas = adapter_deltas(section("adapter", lesson.received), method.settings.adapter)
     unit = torch.nn.functional.normalize(backbone.top(everything(cases).tokens, deltas))
     monkeypatch.delattr(type(backbone), "top")
-    loss = AdapterLoss(method.settings, lesson)
+    loss = AdapterLoss(method.settings, lesson, (1, 2))
     expected = torch.stack([unit[0::2].mean(0), unit[1::2].mean(0)])
     assert_close(loss.state()["prototypes"], expected)

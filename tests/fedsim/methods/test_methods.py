@@ -162,7 +162,7 @@ def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(bac
 def test_the_objective_is_the_sum_of_its_terms(backbone, monkeypatch, balance, weight):
     method = make_method(backbone, "dk-ddil", **{"train.balance_classes": balance})
     cases = make_cases(backbone, 0, [0, 0, 0, 1])
-    loss = AdapterLoss(method.settings, make_lesson(backbone, method, cases))
+    loss = AdapterLoss(method.settings, make_lesson(backbone, method, cases), (1, 2))
     objective, prototypes = loss.objective(), loss.state()["prototypes"]
     monkeypatch.setattr(backbone, "top", lambda *_: prototypes[:1])
     batch = Batch(cases.load([0]), torch.tensor([1]), 0.5)
