@@ -45,7 +45,9 @@ class HeadSettings(Section):
         return self.enabled and self.adapted and self.version > 1
 
     def idle_keys(self) -> Idle:
-        return idle_if(not self.enabled, "head.enabled is false", "blocks", "adapted", "version")
+        idle = idle_if(not self.adapted, "head.adapted is false", "version")
+        parts = ("blocks", "adapted", "version")
+        return idle | idle_if(not self.enabled, "head.enabled is false", *parts)
 
 
 class Head:
