@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
+from fedsim.methods.registry import POOLING
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
 from server.reporting.hospitals import ALONE, OutOfFold
@@ -14,7 +15,7 @@ from server.reporting.reports import Report, build_report, compare_runs, list_ru
 from server.store import Workspace
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 
-_YARDSTICKS = (ALONE, "pooled")
+_YARDSTICKS = (ALONE, *POOLING)
 OF_THE_INPUT = ("backbone.name", "image.", "volume.")
 _OF_TRAINING = ("backbone.", "train.", "adapter.")
 

@@ -39,6 +39,7 @@ SCREENING = {
 _METHODS = {
     "local": "each hospital alone",
     "pooled": "all images in one place",
+    "pooled-full": "all images in one place, with the whole network retrained",
     "finetune": "one model, retrained at each hospital",
     "fedavg": "federated averaging",
     "fedprox": "federated averaging, restrained",

@@ -15,9 +15,10 @@ _MOST_PROTOTYPES = 40
 
 def workings(report: Report) -> Blocks:
     adapted = any(stage["training"].get("ranks") for stage in report["stages"])
+    kept = "this method retrains" if report["method"] == "pooled-full" else "never changes"
     yield Lead(
         "You do not need this page to judge the results. The model starts from a general-purpose "
-        "image network, which never changes."
+        f"image network, which {kept}."
         + (" Hospitals teach small additions to it, called adapters." if adapted else "")
     )
     for part in (_routing, _prototypes, _losses, _fusion, _ranks):

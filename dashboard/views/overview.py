@@ -30,6 +30,7 @@ from dashboard.wording import (
     not_plotted,
     when,
 )
+from fedsim.methods.registry import POOLING
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report
 
@@ -123,7 +124,7 @@ def _procedure(report: Report) -> str:
             "Each hospital trains a model of its own. Until its turn it is scored with the mean "
             "answer of the earlier hospitals' models."
         )
-    if report["method"] == "pooled":
+    if report["method"] in POOLING:
         return "One model learnt from all hospitals' images in one place, and was tested at each."
     if is_joint(report):
         return "All hospitals taught one model together, which was then tested at each."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
 from dashboard.reading import hospitals, task_of
 from dashboard.wording import counted, listed
-from fedsim.methods.registry import METHODS
+from fedsim.methods.registry import METHODS, POOLING
 from server.reporting.reports import Report
 
 # By a word that occurs in the report's kinds.
@@ -53,7 +53,7 @@ def account(report: Report) -> Blocks:
 
 
 def _in_short(report: Report) -> Iterator[str]:
-    if report["method"] == "pooled":
+    if report["method"] in POOLING:
         yield "As a yardstick, this method pools all hospitals' images. The table leaves them out."
     elif report["method"] in METHODS:
         yield "No image, file name, patient id or list of cases left any hospital."

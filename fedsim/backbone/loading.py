@@ -1,6 +1,7 @@
 """Build a timm ViT from a checkpoint, under timm's key names or under transformers'."""
 
 import math
+import operator
 from functools import partial
 from typing import Any
 
@@ -56,9 +57,8 @@ def load_backbone(settings: BackboneSettings, image_size: int, volume: VolumeSet
             f"({cause}). Download them again."
         ) from error
     depth = len(pretrained.vit.blocks)
-    top_blocks = (
-        depth if settings.top_blocks == "all" else settings.top_blocks or max(1, depth // 3)
-    )
+    given = settings.top_blocks or max(1, depth // 3)
+    top_blocks = depth if given == "all" else given
     return Backbone(pretrained, top_blocks, volume, settings.precision)
 
 
@@ -70,6 +70,8 @@ def _pretrained(checkpoint: Checkpoint, settings: BackboneSettings, image_size: 
     with torch.device("meta"):
         vit = (_timm_vit if checkpoint.from_timm else _transformers_vit)(checkpoint, image_size)
     _check_fit(vit, settings, image_size)
+    embedding = vit.patch_embed  # `Backbone` shrinks an image to whole patches.
+    embedding.img_size = tuple(map(operator.mul, embedding.grid_size, embedding.patch_size))
     stored = load_file(checkpoint.weights)
     state = {k.removeprefix("vit.").removeprefix("dinov2."): v for k, v in stored.items()}
     state = {k: v.float() for k, v in state.items() if not k.startswith(_UNUSED)}
@@ -161,10 +163,10 @@ def _check_fit(vit: VisionTransformer, settings: BackboneSettings, image_size: i
             "three. Set backbone.name to a ViT for grey or RGB images."
         )
     patch = math.lcm(*vit.patch_embed.patch_size)
-    if image_size % patch:
+    if image_size < patch:
         raise InputError(
             f"image.size is {image_size}, but this backbone cuts patches of {patch} pixels. "
-            f"Use a multiple, such as --set image.size={-(-image_size // patch) * patch}."
+            f"Use a multiple, such as --set image.size={12 * patch}."
         )
     if isinstance(settings.top_blocks, int) and settings.top_blocks > len(vit.blocks):
         raise InputError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
+from torch.nn.functional import interpolate, layer_norm
 
 from fedsim.backbone.blocks import (
     BlockDelta,
@@ -215,6 +215,8 @@ class Backbone(nn.Module):
         )
 
     def _embed(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != (size := self.vit.patch_embed.img_size):
+            images = interpolate(images, size, mode="bicubic", antialias=True).clamp(0, 1)
         if len(self.mean) == 1:
             images = (images * images.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))

@@ -29,7 +29,7 @@ _Demo = Annotated[
 _Task = Annotated[
     str | None, Option(metavar="NAME", help="classification (default) or segmentation.")
 ]
-_Preset = Annotated[str | None, Option(metavar="NAME", help="default or paper.")]
+_Preset = Annotated[str | None, Option(metavar="NAME", help="default, quick or paper.")]
 _Set = Annotated[list[str] | None, set_option("A setting, such as train.epochs=2.")]
 _Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
 _Cache = Annotated[

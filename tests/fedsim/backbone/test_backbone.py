@@ -123,3 +123,17 @@ def test_a_spoilt_weights_folder_never_gives_a_random_backbone(
     spoil(folder)
     with pytest.raises(InputError, match=message):
         load(SIDE, name=str(folder))
+
+
+def test_an_image_is_shrunk_to_whole_patches_and_none_of_it_is_cut_off(tiny_weights):
+    odd, even = (load(size, name=str(tiny_weights)) for size in (SIDE + 3, SIDE))
+    given = images(SIDE + 3)
+    shrunk = torch.nn.functional.interpolate(given, SIDE, mode="bicubic", antialias=True)
+    assert odd.shape == even.shape
+    assert_close(odd.encode(given).final, even.encode(shrunk.clamp(0, 1)).final)
+    assert odd.encode(torch.rand(1, 1, 32, 84, 84)).final.isfinite().all()
+
+
+def test_an_image_smaller_than_a_patch_is_refused():
+    with pytest.raises(InputError, match=r"patches of 14 pixels.*image\.size=168"):
+        load(8)

@@ -41,6 +41,7 @@ OTHER = {
     "fusion.factor": "output",
     "router.block": 3,
     "head.blocks": [1],
+    "head.version": 1,
     "decoder.channels": 8,
     "train.patch_share": 0.75,
 }
@@ -94,7 +95,8 @@ def trial(tiny_weights, monkeypatch):
             method = build_method(own, backbone.shape)
             frozen = everything(make_cases(backbone, 5, [0, 1]))
             parts = teach(backbone, method, held_out=()).parts  # So the last epoch is kept.
-            grid = [method.candidates()[0] | {"head_temperature": 1e3}]  # Or it would saturate.
+            unsure = {"head_temperature": 1e3, "frozen_weight": 1e-3, "adapted_weight": 1e-3}
+            grid = [method.candidates()[0] | unsure]  # Or it would saturate.
             answer = predict(backbone, method, parts, grid, frozen)[:3]
             # A rank's score counts only once it crosses its threshold, which takes longer.
             answer += (parts[-1].tensors.get("adapter.scores"),)

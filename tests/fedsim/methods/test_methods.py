@@ -70,7 +70,7 @@ def test_condensed_contributions_give_the_same_model(backbone, name, values):
 def test_routed_holds_the_scatter_matrices_only_once(backbone):
     method = make_method(backbone)
     first, _ = method.condense(teach(backbone, method).parts)
-    assert [t.numel() for name, t in first.tensors.items() if "scatter" in name] == [1, 1, 1]
+    assert [t.numel() for name, t in first.tensors.items() if "scatter" in name] == [1] * 5
 
 
 @adapted_methods
@@ -126,8 +126,8 @@ def test_dk_ddil_answers_with_the_nearest_prototype_of_any_site(backbone):
         assert (weights[image].argmax(), "abc"[probabilities[0, image].argmax()]) == (site, label)
 
 
-def test_routed_blends_the_sites_softmaxes_with_the_head_of_the_pooled_cases(backbone):
-    values = {"router.block": 2, "router.shrinkage": 0.5, "head.blocks": [1]}
+def test_a_head_of_version_1_is_that_of_the_pooled_cases_blended_with_the_prototypes(backbone):
+    values = {"router.block": 2, "router.shrinkage": 0.5, "head.blocks": [1], "head.version": 1}
     method = make_method(backbone, **values)
     taught = teach(backbone, method)
     frozen = everything(make_cases(backbone, 1, [0, 1, 1, 2]))

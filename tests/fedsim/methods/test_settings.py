@@ -86,14 +86,28 @@ def test_a_methods_tuned_defaults_yield_to_the_task_the_preset_and_the_user():
     assert resolve_settings({"method": "pooled"}).train == resolve_settings({}).train
 
 
+def test_the_quick_preset_only_makes_the_images_smaller():
+    usual, quick = (
+        flatten(resolve_settings({}, name).model_dump()) for name in ("default", "quick")
+    )
+    assert quick == usual | {"image.size": 112} != usual
+
+
+@pytest.mark.parametrize("given", [0, True, "most", 1.5])
+def test_top_blocks_is_a_count_or_all(given):
+    with pytest.raises(InputError, match="1 or more, or all"):
+        resolve_settings({"backbone.top_blocks": given})
+
+
 @pytest.mark.parametrize("given", [9, [9], [9, 9]])
 def test_head_blocks_may_be_one_number(given):
     assert resolve_settings({"head.blocks": given}).head.blocks == (9,)
 
 
 def test_a_stored_record_keeps_its_calibration_grid(backbone):
-    old = {key: value for key, value in ADDED_SETTINGS.items() if key.startswith("head.")}
-    grid = build_method(resolve_settings(old), backbone.shape).candidates()
+    record = flatten(resolve_settings({}).model_dump())
+    old = {key: value for key, value in record.items() if key not in ADDED_SETTINGS}
+    grid = build_method(read_settings(old), backbone.shape).candidates()
     assert {row["shrinkage"] for row in grid} == {0.03, 0.1, 0.3, 0.6}
     assert {row["head_temperature"] for row in grid} == {1, 2, 4, 8}
 

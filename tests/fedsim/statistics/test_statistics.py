@@ -52,18 +52,36 @@ def test_one_case_in_each_group_stays_solvable(features):
     assert (probabilities.diagonal() >= 0.5).all()
 
 
-def test_calibration_weighs_classes_alike_across_sites():
-    def site(label, cases):
-        candidates = torch.tensor([[0.9, 0.1], [0.6, 0.4]])[:, None].expand(2, cases, 2)
-        return calibration_sums([(candidates, torch.full((cases,), label))], 2, 2)
+def validated(*kinds):
+    """Each kind is a label, its cases, and the probability that each candidate gives that label."""
+    batches = []
+    for label, cases, right in kinds:
+        answers = torch.tensor([[p, 1 - p] if label == 0 else [1 - p, p] for p in right])
+        batches.append((answers[:, None].expand(-1, cases, -1), torch.full((cases,), label)))
+    return calibration_sums(batches, 2, 2)
 
-    candidate, scores = choose([site(0, 99), site(1, 1)])
-    assert (candidate, scores["n"], scores["balanced_accuracy"]) == (1, 100, 0.5)
-    assert scores["log_loss"] == pytest.approx(-(math.log(0.6) + math.log(0.4)) / 2)
+
+def test_calibration_gives_nothing_for_recognising_the_site():
+    # The first candidate answers each site's largest class, and so gets 95% of either class right.
+    one = validated((0, 190, (0.95, 0.7)), (1, 10, (0.05, 0.7)))
+    other = validated((1, 190, (0.95, 0.7)), (0, 10, (0.05, 0.7)))
+    candidate, scores = choose([one, other])
+    assert (candidate, scores["n"], scores["site_mean_balanced"]) == (1, 400, 1)
+    assert scores["log_loss"] == pytest.approx(-math.log(0.7))
+
+
+def test_calibration_weighs_a_small_site_like_a_large_one_but_not_a_single_case():
+    large = validated((0, 500, (0.9, 0.7)), (1, 500, (0.9, 0.7)))
+    small = validated((0, 20, (0.4, 0.7)), (1, 20, (0.4, 0.7)))
+    assert choose([large, small]).candidate == 1
+    candidate, scores = choose([large, validated((1, 1, (0.4, 0.7)))])
+    assert (candidate, scores["site_mean_balanced"]) == (0, 0.5)
+    assert scores["balanced_accuracy"] == pytest.approx((1 + 500 / 501) / 2)
+    assert choose([validated((0, 500, (0.9, 0.7)), (1, 1, (0.4, 0.7)))]).candidate == 0
 
 
 def test_without_validation_cases_the_first_candidate_serves():
-    nothing = {"balanced_accuracy": None, "log_loss": None, "n": 0}
+    nothing = {"site_mean_balanced": None, "balanced_accuracy": None, "log_loss": None, "n": 0}
     assert choose([calibration_sums([], 4, 2)]) == (0, nothing)
 
 

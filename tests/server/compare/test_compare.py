@@ -421,7 +421,7 @@ def test_names_stay_text_in_every_format():
         (["--folds", "2", "--set", "split.test=0.3"], "acts on no row"),
         (["--seeds", "2", "--set", "split.folds=3"], "Give --folds"),
         (["--seeds", "2", "--set", "positive=palle", "--dry-run"], "Did you mean 'pale'"),
-        (["--seeds", "2", "--vary", "image.size=16,17"], "image.size is 17"),
+        (["--seeds", "2", "--vary", "router.block=2,17"], "router.block is 17"),
         (["--seeds", "2", "--set", "absence.deadline=5"], "would do nothing"),
         (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
         (["--seeds", "2", "--score", "patient_auroc"], "Name the malignant classes"),

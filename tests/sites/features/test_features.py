@@ -113,6 +113,19 @@ def test_an_entry_without_a_checksum_serves_only_an_old_run_that_lacks_its_image
         loaded(cache(**old), sources)
 
 
+def test_an_entry_without_summaries_is_renewed_only_for_a_head_that_reads_them(
+    cache, sources, tmp_path
+):
+    before = loaded(cache(), sources)
+    for source in sources:
+        entry = cache()._entry(source)
+        entry.save_tensors({k: v for k, v in entry.tensors().items() if k != "summaries"})
+    (tmp_path / "site").rename(tmp_path / "away")
+    assert torch.equal(loaded(cache(**{"head.version": 1}), sources).final, before.final)
+    (tmp_path / "away").rename(tmp_path / "site")
+    assert_close(loaded(cache(), sources), before, rtol=0, atol=0)
+
+
 def test_a_changed_file_is_never_cached_under_its_old_fingerprint(cache, sources, tmp_path):
     shutil.copy(tmp_path / "site/images/001.png", tmp_path / "site/images/000.png")
     with pytest.raises(DataChangedError, match=r"000\.png"):
