@@ -23,8 +23,10 @@ from sites.catalogue.federation import read_federation
 from sites.catalogue.survey import list_cases
 from sites.demos.catalogue import demo_folder
 
-VALIDATION = ("balanced_accuracy", "log_loss")
+VALIDATION = ("site_mean_balanced", "log_loss")
 SCORES = (
+    "site_mean_balanced",
+    "site_mean_constant",
     "final_accuracy",
     "final_balanced_accuracy",
     "majority_accuracy",

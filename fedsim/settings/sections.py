@@ -235,6 +235,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "head.blocks": [],
     "head.adapted": False,
     "head.version": 1,
+    "train.repeats": 1,
+    "decoder.unet": False,
     "negative": [],
     "image.modality": None,
     "image.version": 1,
@@ -246,7 +248,7 @@ ADDED_SETTINGS: dict[str, Any] = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
-    "quick": {"image.size": 112},
+    "quick": {"image.size": 112, "train.repeats": 1},
     "paper": {
         "backbone.name": "google/vit-base-patch16-224",
         "backbone.top_blocks": 12,

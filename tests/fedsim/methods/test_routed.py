@@ -49,8 +49,8 @@ def test_routed_answers_as_if_it_had_every_sites_features(backbone, lean):
     mix = torch.tensor([[0.0, lean]]).softmax(1).expand(4, -1)
     adapters = [section("adapter", part.tensors) for part in taught.parts]
     expected = expected_answer(backbone, method, taught, frozen, sites, mix, adapters)
-    assert_close(probabilities[0], expected, atol=1e-3, rtol=0)
-    assert (probabilities[1] - expected).abs().max() > 0.01
+    assert_close(probabilities[0].log(), expected.log(), atol=5e-3, rtol=0)
+    assert (probabilities[1].log() - expected.log()).abs().max() > 0.05
 
 
 def test_no_lean_hands_an_image_to_a_site_that_the_router_rules_out(backbone):

@@ -57,11 +57,13 @@ def test_the_manual_lists_exactly_the_settings_there_are():
     assert listed == real
 
 
-def test_a_stored_record_that_lacks_added_settings_keeps_its_meaning():
-    now = flatten(resolve_settings({}).model_dump(mode="json"))
-    assert now | ADDED_SETTINGS != now
+@pytest.mark.parametrize("task", ["classification", "segmentation"])
+def test_a_stored_record_that_lacks_added_settings_keeps_its_meaning(task):
+    now = flatten(resolve_settings({"task": task}).model_dump(mode="json"))
+    then = now | {key: value for key, value in ADDED_SETTINGS.items() if key in now}
+    assert then != now
     record = {key: value for key, value in now.items() if key not in ADDED_SETTINGS}
-    assert flatten(resolve_settings(record).model_dump(mode="json")) == now | ADDED_SETTINGS
+    assert flatten(resolve_settings(record).model_dump(mode="json")) == then
     assert flatten(resolve_settings(now).model_dump(mode="json")) == now
 
 

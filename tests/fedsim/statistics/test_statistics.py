@@ -65,7 +65,7 @@ def test_calibration_gives_nothing_for_recognising_the_site():
     # The first candidate answers each site's largest class, and so gets 95% of either class right.
     one = validated((0, 190, (0.95, 0.7)), (1, 10, (0.05, 0.7)))
     other = validated((1, 190, (0.95, 0.7)), (0, 10, (0.05, 0.7)))
-    candidate, scores = choose([one, other])
+    candidate, scores, _ = choose([one, other])
     assert (candidate, scores["n"], scores["site_mean_balanced"]) == (1, 400, 1)
     assert scores["log_loss"] == pytest.approx(-math.log(0.7))
 
@@ -74,7 +74,7 @@ def test_calibration_weighs_a_small_site_like_a_large_one_but_not_a_single_case(
     large = validated((0, 500, (0.9, 0.7)), (1, 500, (0.9, 0.7)))
     small = validated((0, 20, (0.4, 0.7)), (1, 20, (0.4, 0.7)))
     assert choose([large, small]).candidate == 1
-    candidate, scores = choose([large, validated((1, 1, (0.4, 0.7)))])
+    candidate, scores, _ = choose([large, validated((1, 1, (0.4, 0.7)))])
     assert (candidate, scores["site_mean_balanced"]) == (0, 0.5)
     assert scores["balanced_accuracy"] == pytest.approx((1 + 500 / 501) / 2)
     assert choose([validated((0, 500, (0.9, 0.7)), (1, 1, (0.4, 0.7)))]).candidate == 0
@@ -82,7 +82,7 @@ def test_calibration_weighs_a_small_site_like_a_large_one_but_not_a_single_case(
 
 def test_without_validation_cases_the_first_candidate_serves():
     nothing = {"site_mean_balanced": None, "balanced_accuracy": None, "log_loss": None, "n": 0}
-    assert choose([calibration_sums([], 4, 2)]) == (0, nothing)
+    assert choose([calibration_sums([], 4, 2)])[:2] == (0, nothing)
 
 
 def test_many_parts_pool_to_the_moments_of_all_their_cases():

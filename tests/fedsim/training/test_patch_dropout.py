@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 
@@ -27,17 +29,19 @@ def test_with_all_patches_no_random_number_is_drawn(backbone):
 
 
 @pytest.mark.parametrize("name", ["routed", "pooled", "finetune", "fedavg", "ranpac"])
-def test_only_training_steps_drop_patches(backbone, monkeypatch, name):
-    seen, top = set(), backbone.top
+def test_only_training_and_its_starting_point_drop_patches(backbone, monkeypatch, name):
+    seen, top = Counter(), backbone.top
 
     def watched(tokens, deltas):
-        seen.add((torch.is_grad_enabled(), tokens.shape[2] - 1))
+        seen[torch.is_grad_enabled(), tokens.shape[2] - 1] += len(tokens)
         return top(tokens, deltas)
 
     monkeypatch.setattr(backbone, "top", watched)
     teach(backbone, make_method(backbone, name, **{"train.patch_share": 0.25}))
     patches = backbone.shape.tokens - 1
-    assert seen - {(False, patches)} == {(True, patches // 4)}
+    # The second site's classifier starts from its nine cases under the adapter that it inherits.
+    assert seen.pop((False, patches // 4), 0) == (9 if name == "routed" else 0)
+    assert seen.keys() - {(False, patches)} == {(True, patches // 4)}
 
 
 @pytest.mark.parametrize(

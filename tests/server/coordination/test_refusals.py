@@ -48,7 +48,7 @@ def spoil(patch, step, change):
 
 BAD_REPLIES = [
     (Train, tensor("adapter.B", lambda t: t * torch.nan), "not finite"),
-    (Train, tensor("head.means", lambda t: t + torch.inf), "not finite"),
+    (Train, tensor("head.final.means", lambda t: t + torch.inf), "not finite"),
     (Train, tensor("adapter.A", lambda t: t[:1]), "has shape"),
     (Train, tensor("adapter.A", lambda t: t.half()), "float16"),
     (Train, tensor("adapter.A", lambda t: t + 1e9), "blown up"),

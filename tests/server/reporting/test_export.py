@@ -69,7 +69,9 @@ def test_written_masks_give_the_runs_own_dice(segmenter, tmp_path):
 def test_an_export_holds_no_scatter_matrix(classifier):
     sent = artefact(classifier.workspace, classifier.report["run"], "stage-1")
     shapes = {tensor.shape for tensor in load_file(classifier.model / "model.safetensors").values()}
-    assert not {sent["router.scatter"].shape, sent["head.scatter"].shape} & shapes
+    scatters = {tensor.shape for name, tensor in sent.items() if name.endswith(".scatter")}
+    assert len(scatters) == 2
+    assert not scatters & shapes
 
 
 def test_the_card_has_the_measured_results_and_keeps_names_as_text(

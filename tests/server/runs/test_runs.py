@@ -171,7 +171,9 @@ def test_the_model_is_the_candidate_that_validation_chose(unbroken):
     chosen = unbroken.report["stages"][-1]["calibration"]
     model = artefact(unbroken.workspace, unbroken.report["run"])
     assert {name: float(model[f"grid.{name}"]) for name in chosen} == pytest.approx(chosen)
-    assert chosen["blend"] != 0.5  # The grid's first entry, which serves when nothing chooses.
+    first = {"trust": 200, "frozen_weight": 0.25, "adapted_weight": 0.06, "lean": 0}
+    assert chosen.keys() == first.keys()
+    assert chosen != first  # Which serves when nothing chooses.
 
 
 def test_fewer_evaluations_leave_the_final_model_alone(simulate, federation, workspace, unbroken):
