@@ -167,9 +167,9 @@ def test_the_pretrained_backbone_learns_real_ultrasound(tmp_path):
     assert report["summary"]["final_balanced_accuracy"] >= 0.65  # Chance is 0.5.
 
 
-def test_the_model_is_the_candidate_that_validation_chose(unbroken):
-    chosen = unbroken.report["stages"][-1]["calibration"]
-    model = artefact(unbroken.workspace, unbroken.report["run"])
+def test_the_model_is_the_candidate_that_validation_chose(classifier):
+    chosen = classifier.report["stages"][-1]["calibration"]
+    model = artefact(classifier.workspace, classifier.report["run"])
     assert {name: float(model[f"grid.{name}"]) for name in chosen} == pytest.approx(chosen)
     first = {"trust": 200, "frozen_weight": 0.25, "adapted_weight": 0.06, "lean": 0}
     assert chosen.keys() == first.keys()
