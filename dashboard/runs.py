@@ -17,7 +17,7 @@ from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 
 _YARDSTICKS = (ALONE, *POOLING)
 OF_THE_INPUT = ("backbone.name", "image.", "volume.")
-_OF_TRAINING = ("backbone.", "train.", "adapter.")
+OF_TRAINING = ("backbone.", "train.", "adapter.", "head.", "decoder.")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Runs:
             ):
                 alone, together = (report, other) if is_alone else (other, report)
                 changes = self.against(together["run"], alone["run"])
-                training = [key for key in unlike if key.startswith(_OF_TRAINING)]
+                training = [key for key in unlike if key.startswith(OF_TRAINING)]
                 if not changes:
                     return None
                 old, new = self._folds(alone), self._folds(together)

@@ -74,7 +74,9 @@ def fit(objective: Objective, lesson: Lesson) -> RoundResult:
         objective.parameters, section("optimiser", state), settings.weight_decay, settings.clip_norm
     )
     checkpoint = {k: v for k, v in objective.parameters.items() if k not in objective.unsent}
-    best, lowest = section("best", state), float(state.get("best_loss", math.inf))
+    # A stored run may bring a best checkpoint that this objective could never replace.
+    best = section("best", state) if objective.validation_loss else {}
+    lowest = float(state.get("best_loss", math.inf))
 
     def batches(start: float, end: float) -> Iterator[Batch[Frozen]]:
         steps = cases.batch_count(settings.batch_size)

@@ -69,14 +69,14 @@ class Launcher:
             run = workspace.load(run_id)
             own = Options.model_validate(run.options)
             if run.status == "finished":
-                _as_resumed(run_id, resolving.read_settings(run.settings), own.demo, options)
+                _as_resumed(run_id, resolving.read_settings(run.settings), own, options)
                 self.listener.note(f"Run {run_id} is finished already.")
                 return run_id
             if not can_resume(run.error):
                 raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
             runtime, settings = self._prepare(run_id, own.moved(options))
             own = Options.model_validate(workspace.load(run_id).options).moved(options)
-            settings = _as_resumed(run_id, settings, own.demo, options)
+            settings = _as_resumed(run_id, settings, own, options)
             asked = {"options": own.record(), "settings": settings.model_dump(mode="json")}
             workspace.update(run_id, status="running", error=None, **asked)
             with self._recording(run_id):
@@ -158,14 +158,16 @@ def delete(workspace: Workspace, run_id: str, confirmed: Callable[[str], bool]) 
     return run
 
 
-def _as_resumed(run_id: str, settings: Settings, demo: str | None, options: Options) -> Settings:
+def _as_resumed(run_id: str, settings: Settings, begun: Options, options: Options) -> Settings:
     """With what `options` may change. Any other change is refused."""
     own = flatten(settings.model_dump())
-    used, preset = resolving.acting(own), resolving.preset_values(options.preset or "default")
+    # The run's own preset is no change, whatever overruled parts of it when the run began.
+    other = options.preset if options.preset != begun.preset else None
+    used, preset = resolving.acting(own), resolving.preset_values(other or "default")
     changes = {key: value for key, value in preset.items() if key in used} | options.values
     settings = resolving.changed(settings, changes)
     asked = flatten(settings.model_dump())
-    own["demo"], asked["demo"] = demo, options.demo or demo
+    own["demo"], asked["demo"] = begun.demo, options.demo or begun.demo
     for name, value in own.items():
         if asked.get(name) != value and name not in _CHANGEABLE:
             raise InputError(

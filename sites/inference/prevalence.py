@@ -67,8 +67,8 @@ def choose_prevalence(
         found = Prevalence({}, None, own.leanings)
     else:
         raise InputError(
-            "This model was trained without train.balance_classes, so its probabilities lean "
-            "towards the common classes already. Give --prevalence only together with --site."
+            "This model was trained without train.balance_classes, so its probabilities may "
+            "lean towards the common classes already. Give --prevalence only together with --site."
         )
     if given is None:
         return found

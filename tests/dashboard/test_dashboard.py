@@ -154,6 +154,12 @@ def test_the_offered_command_gives_the_gain_over_training_alone(
     assert not page(workspace, "compare", run=report["run"]).code
 
 
+def test_the_offered_command_trains_alone_by_the_recipe_of_an_older_run(page, workspace):
+    record(Workspace(workspace), two_hospitals(5, 5), {"head.version": 1, "train.epochs": 6})
+    (offered,) = page(workspace, "compare").code
+    assert {"head.version=1", "train.epochs=6"} <= set(shlex.split(offered.value))
+
+
 def test_the_offered_command_names_the_demo(page, workspace):
     record(Workspace(workspace), two_hospitals(5, 5), options={"demo": "lesions"})
     (offered,) = page(workspace, "compare").code

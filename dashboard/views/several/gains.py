@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Command, Heading, Note, Score, Sentences, Table
 from dashboard.reading import change_cell, hospitals, is_alone, is_joint, task_of
-from dashboard.runs import OF_THE_INPUT, Gain, Runs, settings_of
+from dashboard.runs import OF_THE_INPUT, OF_TRAINING, Gain, Runs, settings_of
 from dashboard.wording import CHANCE, TITLES, TOO_SMALL, amount, in_sentence, listed, spoken
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.settings.files import flatten
@@ -21,6 +21,9 @@ _VERDICTS = {
     "noise": "That could be chance.",
     None: "Whether that is chance cannot be told.",
 }
+
+_WITH_ITS_RECIPE = "routed"
+"""The method that training alone is otherwise the same as."""
 
 
 def sentence(report: Report, name: str | None, gain: Gain) -> Iterator[str]:
@@ -88,7 +91,9 @@ def _arguments(options: Options, report: Report) -> list[str]:
     preset, alone = options.preset or "default", {"method": ALONE, "task": report["task"]}
     stored, defaults = settings_of(report), flatten(resolve_settings(alone, preset).model_dump())
     # Spelt out even if they were not asked for: the defaults of its day may have been others.
-    shaping = (key for key in defaults if key.startswith((*OF_THE_INPUT, "split.", "seed")))
+    recipe = OF_TRAINING if report["method"] == _WITH_ITS_RECIPE else ()
+    kept = (*OF_THE_INPUT, *recipe, "split.", "seed")
+    shaping = (key for key in defaults if key.startswith(kept))
     unusual = [key for key in shaping if _text(stored[key]) != _text(defaults[key])]
     asked = [*options.values, *unusual]
     values = {key: stored[key] for key in asked if stored.get(key) is not None}

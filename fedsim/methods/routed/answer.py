@@ -6,8 +6,8 @@
     answer = softmax(frozen_weight * mean over the blocks of head(unadapted features, p)
                      + adapted_weight * head(f, q) + sum_d p_d * log prior_d)
 
-Each adapter continues the one before it. With a lean, an image that could as well be a later site's
-goes to that site's adapter, which has learnt from more cases.
+Each adapter continues the one before it. With a lean, an image goes to a later site's adapter,
+which has learnt from more cases, unless the router clearly tells the two sites apart.
 """
 
 from abc import ABC, abstractmethod

@@ -64,5 +64,7 @@ def best_steps(
         equals = [step for step, each in enumerate(merits) if each >= max(merits) - _ROUNDING]
         # The middle of equals leaves room on both sides. With nothing to keep out, none is needed.
         needed = any(each[0].absent or (each[0].present and name in lacked) for each in own)
-        steps[name] = equals[(len(equals) - 1) // 2] if needed else 0
+        # Without a case that has it, nothing would tell what a threshold costs.
+        known = any(each[0].present for each in own)
+        steps[name] = equals[(len(equals) - 1) // 2] if needed and known else 0
     return steps

@@ -167,6 +167,8 @@ class Segmentation(base.Task):
 
         So a small site does not pay for a large one's gain. Of equals, the first is chosen.
         """
+        if not replies:
+            return Validation(0, {"dice": None, "false_alarm_rate": None, "n": 0})
         lacked = {name for s in sites for name in s.taught if s.train[name] < s.splits["train"]}
         options = []
         for index, sums in enumerate(zip(*(r.candidates for r in replies), strict=True)):

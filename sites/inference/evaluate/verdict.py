@@ -42,7 +42,7 @@ def findings(result: Scores) -> Iterator[str]:
     here, there = result["pooled"], result["model"]["results"]
     key, name = _ranking(result)
     if here[key] is not None:
-        yield f"{name} on your cases is {_score(here, key, '%')}."
+        yield f"{name} on all your cases together is {_score(here, key, '%')}."
         yield _comparison(result["comparison"])
         yield from _within_sites(result)
     if here["unfamiliar"] is None:
@@ -112,7 +112,8 @@ def tables(result: Scores) -> Iterator[Table]:
     if result["calibration"]:
         yield _calibration(result["calibration"])
     if len(result["sites"]) > 1:
-        key, name = _ranking(result)
+        key = TASKS[result["task"]].headline
+        name = METRICS[key].title
         rows = [
             [site, str(each["n"]), _score(each, key), _score(each, "unfamiliar")]
             for site, each in result["sites"].items()

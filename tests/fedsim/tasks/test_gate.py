@@ -77,6 +77,14 @@ def test_one_false_outline_does_not_shut_out_all_lesions():
     assert validation.scores["dice"] == 1
 
 
+def test_a_structure_that_no_validation_case_has_is_not_shut_out():
+    assert choose([validated([case(False, 0.97)])]).gate["lesion"] == 0
+
+
+def test_the_first_candidate_serves_if_no_site_answers():
+    assert choose([]) == (0, {"dice": None, "false_alarm_rate": None, "n": 0}, {})
+
+
 def test_without_validation_cases_nothing_is_shut_out():
     validation = choose([validated([], candidates=2)], lesions=8)
     assert (validation.candidate, validation.gate) == (0, {"lesion": 0, "organ": 0})

@@ -41,6 +41,14 @@ def run(backbone):
     return run
 
 
+def test_a_best_checkpoint_from_a_stored_state_is_dropped_where_nothing_validates(run):
+    parameters = start()
+    state = run(Objective(parameters, squares, lambda _: 0.0), THIRDS[:1]).state
+    reply = run(Objective(parameters, squares), THIRDS[1:], state).reply
+    assert_close(reply, parameters)
+    assert not torch.equal(reply["weight"], state["best.weight"])
+
+
 def test_rounds_through_the_disk_are_torchs_own_adamw_under_a_cosine(run):
     theirs = {name: tensor.requires_grad_() for name, tensor in start().items()}
     groups = [{"params": [theirs["weight"]]}, {"params": [theirs["rows"]], "weight_decay": 0}]

@@ -182,3 +182,11 @@ def test_fewer_evaluations_leave_the_final_model_alone(simulate, federation, wor
     assert middle["pooled"]["accuracy"] is None
     assert [name for name, scores in middle["sites"].items() if scores["n"]] == [middle["site"]]
     assert report["stages"][-1] == unbroken.report["stages"][-1]
+
+
+def test_a_run_resumes_under_its_own_preset_though_it_overruled_part_of_it(
+    simulate, command, federation
+):
+    simulate(federation, method="simplecil", preset="quick")
+    assert command("run", "--resume", "--preset", "quick").code == 0
+    assert "keeps its own settings" in command("run", "--resume", "--preset", "paper").err

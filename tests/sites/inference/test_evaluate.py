@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.metrics import balanced_accuracy_score, recall_score
 
 import fedsim
+from sites.inference.evaluate.verdict import tables
 from tests.helpers import write_masked_site, write_site, write_table
 from tests.server.reporting.test_export import held_out, manifest_of
 from tests.server.runs.test_volumes import write_volumes
@@ -68,6 +69,17 @@ def test_a_federations_test_cases_score_as_in_the_run(evaluate, classifier, tmp_
     for key in ("threshold", "missed", "false_alarms"):
         assert result["pooled"]["screening"][key] == theirs[key]
     assert result["comparison"]["difference"] == 0
+
+
+def test_each_site_is_shown_with_the_score_that_the_run_leads_with(evaluate, classifier, tmp_path):
+    write_site(tmp_path / "two" / "mixed", {"red": 6, "blue": 6, "ash": 2, "slate": 2}, border=9)
+    write_site(tmp_path / "two" / "small", {"red": 6, "blue": 2}, border=70)
+    result = evaluate(classifier.model, "two")
+    (table,) = (each for each in tables(result) if each.title.startswith("Each of your sites"))
+    shown, mixed = {row[0]: row[2] for row in table.rows}, result["sites"]["mixed"]
+    assert mixed["site_mean_balanced"] != mixed["balanced_accuracy"]
+    assert shown["mixed"].startswith(f"{100 * mixed['site_mean_balanced']:.1f}")
+    assert shown["small"] == "-"
 
 
 def test_masks_are_read_as_the_federation_around_the_site_says(evaluate, segmenter, tmp_path):
