@@ -46,7 +46,10 @@ def new_decoder(
     rows = torch.zeros(1 + structures, 1 + (c // 2 if settings.unet else c))
     rows[1:, -1] = -math.log(20) / _GAIN
     if settings.unet:
-        return new_unet(inputs, c, axes, generator) | {"rows": rows}
+        unet = new_unet(inputs, c, axes, generator)
+        if structures > 1:  # From equal rows, one of two like structures takes both for good.
+            rows[:, :-1] = uniform((len(rows), c // 2), c // 2, generator) / _GAIN
+        return unet | {"rows": rows}
 
     def kernel(out: int, into: int) -> Tensor:
         return uniform((out, into, *[3] * axes), into * 3**axes, generator)

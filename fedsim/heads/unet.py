@@ -38,6 +38,9 @@ def new_unet(inputs: int, c: int, axes: int, generator: torch.Generator) -> Tens
         unet[name] = uniform((*channels, *[side] * axes), read, generator) * _SPREAD[axes]
         if name != "up":
             unet[f"{name}_norm"] = torch.zeros(2, out)
+    if axes == 3:  # Or brightness alone would decide at first, and the few steps be lost on it.
+        unet["rise"] *= 4
+        unet["rise_norm"][0] = 1
     return unet
 
 

@@ -6,6 +6,8 @@
 - Dice over the batch also punishes what is drawn on an empty mask.
 - The peak of a structure's logits must say whether it is present. That is what the gate reads, and
   it teaches even where a whole batch is empty.
+- Among several structures, cross-entropy on their own pixels says which is which. Dice is silent
+  once one of them has taken another's place.
 """
 
 import torch
@@ -26,7 +28,11 @@ def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
     within, across = dice_losses(logs[:, 1:].exp(), truth)
     peaks = peak(logs[:, 1:] - logs[:, :1]) / _SOFTENING
     presence = binary_cross_entropy_with_logits(peaks, truth.any(2).to(peaks))
-    return nll_loss(logs, masks) + within + _BATCH_WEIGHT * across + _PRESENCE_WEIGHT * presence
+    loss = nll_loss(logs, masks) + within + _BATCH_WEIGHT * across + _PRESENCE_WEIGHT * presence
+    if truth.shape[1] == 1:
+        return loss
+    which = nll_loss(logs[:, 1:].log_softmax(1), masks - 1, ignore_index=-1, reduction="sum")
+    return loss + which / truth.sum().clamp(min=1)
 
 
 def dice_losses(probabilities: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:

@@ -146,3 +146,13 @@ def test_each_candidate_shares_the_weight_as_it_says(backbone):
     others = predict(backbone, method, [blank, latest], grid, frozen).probabilities
     torch.testing.assert_close(others[-1], answers[-1])
     assert not torch.equal(others[0], answers[0])
+
+
+@pytest.mark.parametrize("grid", [(2, 2), (1, 2, 2)], ids=["image", "volume"])
+def test_a_new_unet_already_answers_differently_for_each_structure(grid):
+    decoder, generator = readout(grid, unet=True).new(["front", "back"]), torch.Generator()
+    tokens = torch.randn(1, 4, 4, generator=generator)
+    pixels = torch.rand(1, 3 if len(grid) == 2 else 1, *[8] * len(grid), generator=generator)
+    logits = decode(decoder, tokens, tokens, pixels, grid)
+    assert (logits[:, 1] - logits[:, 2]).std() > 0.1
+    assert (logits.argmax(1) == 0).float().mean() > 0.5

@@ -47,3 +47,10 @@ def test_a_small_false_outline_is_pushed_down_far_harder_than_by_cross_entropy(o
 def test_a_right_answer_costs_nothing_on_healthy_cases_or_others():
     for masks in ([square(0)] * 2, [square(0), square(9)], [square(SIDE)] * 2):
         assert mask_loss(10 * logits_of(masks), torch.stack(masks)) < 1e-4
+
+
+def test_a_structure_that_another_has_displaced_is_still_called_back():
+    masks = 2 * square(4)[None]
+    logits = torch.stack([0 * masks, 20 * masks - 20, 0 * masks - 20], dim=1).float()
+    (gradient,) = torch.autograd.grad(mask_loss(logits.requires_grad_(), masks), logits)
+    assert gradient[0, 2, :4, :4].sum() == pytest.approx(-1, abs=0.1)
