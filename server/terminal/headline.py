@@ -22,7 +22,7 @@ def print_headline(console: Console, report: Report) -> list[str]:
     metric, mean, caveats = METRICS[task.headline], last["pooled"], [*on_few(report)]
     if not (worst := summary[WORST]):
         console.print(f"\nNo site has enough test {mean['unit']} for a {metric.in_sentence}.")
-        console.print(*caveats, sep="\n")
+        console.print(*caveats, sep="\n", soft_wrap=False)
         return caveats
     console.print(f"\nWithin each site at the end, in %{by_image(report)}", style="bold")
     keys = task.site_means
@@ -40,8 +40,9 @@ def print_headline(console: Console, report: Report) -> list[str]:
     if summary[FORGETTING] is not None:
         console.print(
             f"Forgetting: {percent(summary[FORGETTING])} points of {metric.in_sentence}, where "
-            "gains at sites offset losses"
+            "gains at sites offset losses",
+            soft_wrap=False,
         )
     for sentence in caveats:
-        console.print(sentence)
+        console.print(sentence, soft_wrap=False)
     return caveats

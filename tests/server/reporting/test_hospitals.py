@@ -101,7 +101,7 @@ def test_a_record_without_patients_of_each_class_counts_all_and_says_so(store, c
     forget_patients(store, [3])
     old = build_report(store)
     assert old["summary"]["site_mean_balanced"] == pytest.approx((1.4 / 3 + 0.6 + 0) / 3)
-    text = command("report").out
+    text = " ".join(command("report").out.split())
     assert "So every class counts in the score there" in text
     assert "Left out of" not in text
     assert "Too small" not in text

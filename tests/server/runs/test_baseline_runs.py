@@ -56,7 +56,7 @@ def test_it_segments_and_keeps_the_dice_of_each_case(simulate, tmp_path, method)
     assert sum(each) / len(each) == pytest.approx(red["dice"])
 
 
-def test_pooled_is_routed_at_one_site_that_holds_everything(simulate, tmp_path, workspace):
+def test_under_a_head_blind_to_sites_pooled_is_routed_at_one_site(simulate, tmp_path, workspace):
     counts, rows = {"a": {"red": 8, "green": 8}, "b": {"green": 8, "blue": 8}}, []
     for name, own in counts.items():
         written = write_site(tmp_path / "apart" / name, own, border=ord(name))
@@ -69,7 +69,9 @@ def test_pooled_is_routed_at_one_site_that_holds_everything(simulate, tmp_path, 
     # Classes stand in order of first appearance, so `blue` must sort last in both.
     for folder in ("apart", "together"):
         (tmp_path / folder / "federation.toml").write_text('[aliases]\nblue = "sky"')
-    pooled, routed = simulate(tmp_path / "apart", method="pooled"), simulate(tmp_path / "together")
+    blind = {"head.version": 1}
+    pooled = simulate(tmp_path / "apart", blind, method="pooled")
+    routed = simulate(tmp_path / "together", blind)
     assert pooled["stages"][0]["rounds"] == routed["stages"][0]["rounds"]
     ours, theirs = (artefact(workspace, report["run"]) for report in (pooled, routed))
     assert all(ours[name].equal(theirs[name]) for name in theirs)
