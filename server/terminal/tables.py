@@ -123,7 +123,7 @@ def _on_sites(report: Report) -> Iterator[str]:
 
 def _print_stages(console: Console, report: Report) -> None:
     """In as many blocks of stages as the terminal's width needs."""
-    when = "after each stage; in brackets, before the site joined"
+    when = "after each stage; in brackets, before joining"
     if report["settings"]["schedule"] == "joint":
         when = "after all sites have trained together"
     main = METRICS[headline_of(report)]
