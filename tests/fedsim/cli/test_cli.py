@@ -21,7 +21,6 @@ from tests.helpers import set_flags, start_python, write_site
         (["--set", "train.epochs"], "KEY=VALUE"),
         (["--set", "train.epocs=2"], "Did you mean 'train.epochs'"),
         (["--set", "train.epochs=two"], "train.epochs is 'two'"),
-        (["--set", "backbone.top_blocks=18"], "has only 3 blocks"),
         (["--set", "backbone.top_blocks=4"], "only 3 blocks"),
         (["--set", "router.block=4"], "only 3 blocks"),
         (["--set", "backbone.name=vit_smal"], "neither a folder nor a timm model"),

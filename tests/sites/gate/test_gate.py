@@ -36,7 +36,7 @@ CASES = [
     (USUAL | {"TBC": 5}, "", {}, "may be tuberculosis"),
     (USUAL | {"TBC": 5}, 'aliases = { tbc = "n/a" }', {}, None),
     ({"bening": 8}, 'aliases = { benimg = "benign" }', {}, "matches no label"),
-    (USUAL, "", {"backbone.top_blocks": 18}, "has only 3 blocks"),
+    (USUAL, "", {"backbone.name": "vit_smal"}, "neither a folder nor a timm model"),
     (USUAL, "", {"volume.embedding": "random"}, "these are 2D images"),
     (USUAL, "", {"image.modality": "MRI"}, "DICOM's code"),
     (USUAL, "", {"image.use_file_window": "true"}, "no image is 2D DICOM"),
