@@ -4,13 +4,10 @@ What is trained is a change to each weight, so that weight decay pulls towards t
 The patch embedding stays as it is, which is the usual way to keep a ViT's training stable.
 """
 
-from collections.abc import Sequence
-
 import torch
 from pydantic import Field
 
 from fedsim.backbone import BlockDelta
-from fedsim.methods.base import Contribution, Turn
 from fedsim.methods.baselines.single import SingleModel
 from fedsim.settings.sections import Section, Settings
 from fedsim.tensors import Tensors, numbered
@@ -51,6 +48,3 @@ class PooledFull(SingleModel[FullSettings]):
             BlockDelta(weights={name: factor * change for name, change in block.items()})
             for block, factor in zip(blocks, factors, strict=True)
         ]
-
-    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        return returned or self.untrained(turn.scope.classes)

@@ -71,9 +71,6 @@ class FedAvg(LoraMethod[LoraT]):
     sequential, joint = False, True
     tuned_settings = LoraMethod.tuned_settings | {"train.learning_rate": 4e-3}
 
-    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        return returned or self.untrained(turn.scope.classes)
-
     def merge(
         self, returns: Returns, earlier: Sequence[Contribution], returned: Tensors
     ) -> Tensors:

@@ -46,6 +46,9 @@ class SingleModel(ReadoutMethod[SettingsT]):
         readout = prefixed("readout", self._readout.new(classes))
         return prefixed("adapter", self.new_adapter()) | readout
 
+    def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
+        return returned or self.untrained(turn.scope.classes)
+
     def penalties(self, trained: Tensors, received: Tensors) -> Tensors:
         """Named terms to add to the loss."""
         return {}

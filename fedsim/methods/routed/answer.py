@@ -30,7 +30,7 @@ Top = Callable[[Tensor], Steered]
 Answering = Callable[[Frozen, Tensor, Top], Steered]
 """From images and the router's weights to probabilities [candidates, n, classes], and deltas."""
 
-_LEAN = 8.0  # The router's logits differ by about half of this between small sites that are alike.
+_LEAN = 8.0  # In log odds, for each turn that a site is later.
 
 
 def combinations(grid: dict[str, tuple[float, ...]]) -> list[Candidate]:

@@ -40,13 +40,10 @@ class Segmentation(base.Task):
     # A decoder starts from nothing, and needs finer tokens and more steps than a classifier.
     defaults: ClassVar[Mapping[str, Any]] = {
         "image.size": 224,
-        "backbone.top_blocks": None,
         "train.batch_size": 4,
-        "train.learning_rate": 2e-3,
         "train.repeats": 3,
         "decoder.unet": True,
         "adapter.scale": 0.1,
-        "fusion.enabled": True,
         "fusion.warm_start": True,
     }
     idle: ClassVar[Idle] = dict.fromkeys(
