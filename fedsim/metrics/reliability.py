@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from fedsim.metrics.intervals import Scores
 from fedsim.protocol import CONFIDENCE_BINS, Confidence
 
+SMALLEST_PROBABILITY = 1e-4
+"""In a log loss, so that one confident mistake cannot decide it."""
+
 
 def confidence_bins(top: NDArray[Any], correct: NDArray[Any]) -> list[Confidence]:
     """From each case's highest probability, and whether that answer was right."""

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from fedsim.metrics.reliability import SMALLEST_PROBABILITY
 from fedsim.protocol import CalibrationSums
 from fedsim.tasks.base import Validation
 
-# Bounds what a single confident mistake can cost, so that one case cannot decide the choice.
-_SMALLEST_PROBABILITY = 1e-4
 _HALF_A_CLASS, _HALF_A_SITE = 3, 10
 """The cases with which each counts half as much as a large one."""
 
@@ -26,7 +25,7 @@ def calibration_sums(
         members = one_hot(labels, classes).double()
         cases += members.sum(0)
         correct += (probabilities.argmax(-1) == labels).double() @ members
-        of_truth = (probabilities * members).sum(-1).clamp(_SMALLEST_PROBABILITY, 1)
+        of_truth = (probabilities * members).sum(-1).clamp(SMALLEST_PROBABILITY, 1)
         log_loss -= of_truth.log() @ members
     return CalibrationSums(
         cases=cases.long().tolist(), correct=correct.long().tolist(), log_loss=log_loss.tolist()

@@ -6,11 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.metrics.intervals import Scores
-from fedsim.metrics.reliability import calibration_error, confidence_bins, reliability
+from fedsim.metrics.reliability import (
+    SMALLEST_PROBABILITY,
+    calibration_error,
+    confidence_bins,
+    reliability,
+)
 from sites.inference.prevalence import Prevalence
-
-_SMALLEST_PROBABILITY = 1e-4
-"""So that one sure mistake does not decide the log loss."""
 
 
 def calibration(
@@ -31,6 +33,6 @@ def calibration(
 def _scores(probabilities: NDArray[np.float64], truth: NDArray[np.bool_]) -> Scores:
     bins = confidence_bins(probabilities.max(1), probabilities.argmax(1) == truth.argmax(1))
     return {
-        "log_loss": float(-np.log(probabilities[truth].clip(_SMALLEST_PROBABILITY, 1)).mean()),
+        "log_loss": float(-np.log(probabilities[truth].clip(SMALLEST_PROBABILITY, 1)).mean()),
         "calibration_error": calibration_error(reliability([bins])),
     }
