@@ -176,6 +176,11 @@ class Task(ABC):
         return self.shown[0]
 
     @property
+    def within_sites(self) -> tuple[str, ...]:
+        """The scores that each site has by itself, the chief ones first."""
+        return self.site_means or (self.headline,)
+
+    @property
     def pooled(self) -> tuple[str, ...]:
         """The chief scores of cases that are taken together, such as a subgroup."""
         return self.judged

@@ -33,7 +33,7 @@ class OutOfFold:
     def scores(self) -> Scores:
         """Of the `sites`, and their plain `mean`."""
         each = {name: scorer.of_one_site() for name, scorer in self.sites.items()}
-        keys = self._task.site_means or [self._task.headline]
+        keys = self._task.within_sites
         mean = {key: mean_of([site[key] for site in each.values()]) for key in keys}
         return {
             "mean": _flat(mean, sum(scorer.patients for scorer in self.sites.values())),

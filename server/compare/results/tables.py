@@ -136,8 +136,7 @@ def runs_csv(comparison: Report) -> str:
 
 def hospitals_csv(comparison: Report) -> str:
     """A line for each row and site. The site is blank in the line for their mean."""
-    task = TASKS[comparison["task"]]
-    keys, ends = task.site_means[:2] or [task.headline], ("low", "high")
+    keys, ends = _chief_scores(comparison), ("low", "high")
     header = ["row", "site", *(name for k in keys for name in (k, *(f"{k}_{e}" for e in ends)))]
     header += ["alone", "gain", *(f"gain_{end}" for end in ends), "split_by_image"]
 
@@ -197,10 +196,13 @@ def _tables(comparison: Report) -> list[_Table]:
     return tables + [_gains(row, comparison) for row in rows if row.get("gain")]
 
 
+def _chief_scores(comparison: Report) -> tuple[str, ...]:
+    return TASKS[comparison["task"]].within_sites[:2]
+
+
 def _hospitals(comparison: Report) -> _Table:
     """A column for each row of the comparison would not fit a study, so each site has lines."""
-    task = TASKS[comparison["task"]]
-    keys = task.site_means[:2] or [task.headline]
+    keys = _chief_scores(comparison)
     rows = [row for row in comparison["rows"] if row["hospitals"]]
     sites = dict.fromkeys(name for row in rows for name in row["hospitals"]["sites"])
     groups = [(name, [row["hospitals"]["sites"].get(name) for row in rows]) for name in sites]
