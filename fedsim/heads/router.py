@@ -73,11 +73,10 @@ class Router:
         names = list(dict.fromkeys(groups))
         return torch.tensor([names.index(group) for group in groups])
 
-    def measure(self, cases: Cases, batch_size: int, sites: int = 1) -> Tensors:
-        """Site: the mean and scatter of its styles, or of each of the `sites` that it pools."""
-        origins = cases.origins() if sites > 1 else torch.zeros_like(cases.labels)
-        batches = Cases(origins, cases.load).batches(batch_size)
-        return as_reply(pool(measure(self._style(each), own, sites) for each, own in batches))
+    def measure(self, cases: Cases, batch_size: int) -> Tensors:
+        """Site: the mean and scatter of its styles."""
+        batches = Cases(torch.zeros_like(cases.labels), cases.load).batches(batch_size)
+        return as_reply(pool(measure(self.style(each), own, 1) for each, own in batches))
 
     def reply_shapes(self, prefix: str, sites: int = 1) -> Shapes:
         f = self._features
@@ -85,7 +84,7 @@ class Router:
 
     def logits(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Tensor:
         """[n, domains]."""
-        style = self._style(frozen)
+        style = self.style(frozen)
         if network := section("network", tensors):
             return router_logits(network, style, backbone.patches(frozen.tokens))
         if solution := section("domains", tensors):
@@ -93,7 +92,7 @@ class Router:
         return style.new_zeros(len(style), int(tensors["owners"].max()) + 1)
 
     def route(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Route:
-        style = self._style(frozen)
+        style = self.style(frozen)
         sites = domains = self.logits(tensors, backbone, frozen).softmax(1)
         if self.settings.by == "group":
             outside = one_hot(tensors["owners"]).T == 0
@@ -104,7 +103,7 @@ class Router:
             sites = (domains[:, :, None] * within).sum(1)
         return Route(domains, sites, strangeness(section("familiar", tensors), style))
 
-    def _style(self, frozen: Frozen) -> Tensor:
+    def style(self, frozen: Frozen) -> Tensor:
         return frozen.style[:, self.block - 1]
 
 

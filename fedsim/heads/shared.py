@@ -11,11 +11,10 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator
 
-from fedsim.backbone import Cases, Frozen
+from fedsim.backbone import Frozen
 from fedsim.errors import InputError
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, idle_if
-from fedsim.statistics.moments import Moments, as_reply, measure, pool
 from fedsim.tensors import Shapes, Tensors, prefixed
 
 FROZEN, ADAPTED = "head", "adapted_head"
@@ -69,16 +68,6 @@ class Head:
             self.parts[FROZEN] = (2 + len(blocks)) * shape.width
         if settings.enabled and settings.adapted:
             self.parts[ADAPTED] = shape.width
-
-    def measure_frozen(self, cases: Cases, groups: int, batch_size: int) -> Tensors:
-        """Site: for each unadapted part, the mean under each label and the scatter about those."""
-        totals: dict[str, Moments] = {}
-        for frozen, labels in cases.batches(batch_size):
-            for name, features in self.unadapted(frozen).items():
-                batch = measure(features, labels, groups)
-                totals[name] = pool([totals[name], batch]) if name in totals else batch
-        replies = (prefixed(name, as_reply(moments)) for name, moments in totals.items())
-        return {name: tensor for reply in replies for name, tensor in reply.items()}
 
     def reply_shapes(self, groups: int) -> Shapes:
         shapes: Shapes = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fedsim.adapters.expert import mixer
-from fedsim.backbone import Backbone, Frozen
+from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.heads.shared import ADAPTED, Head, HeadSettings
 from fedsim.methods.base import (
@@ -23,7 +23,7 @@ from fedsim.methods.dk_ddil.method import AdaptedMethod, experts_of
 from fedsim.methods.routed.answer import Answer, BySite, Steered
 from fedsim.methods.routed.blend import Blend
 from fedsim.protocol import BackboneShape
-from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered
+from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered, measure, pool
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
 from fedsim.training.contrast import ContrastSettings
 from fedsim.training.loop import Lesson, RoundResult
@@ -72,16 +72,22 @@ class Routed(AdaptedMethod[RoutedSettings]):
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         result = super().teach(turn, lesson)
-        if not self.is_last(turn):
-            return result
-        cases, sites = lesson.cases, self.sites_in(turn)
-        result.reply.update(
-            prefixed("router", self._router.measure(cases, _MEASURED_AT_ONCE, sites))
-        )
-        if self.settings.head.enabled:
-            groups = sites * len(turn.classes)
-            result.reply.update(self._head.measure_frozen(cases, groups, _MEASURED_AT_ONCE))
+        if self.is_last(turn):
+            for name, moments in self._measure_frozen(turn, lesson.cases).items():
+                result.reply.update(prefixed(name, as_reply(moments)))
         return result
+
+    def _measure_frozen(self, turn: Turn, cases: Cases) -> dict[str, Moments]:
+        """In one pass: the router's styles by site, and the head's features by site and class."""
+        sites, classes = self.sites_in(turn), len(turn.classes)
+        totals: dict[str, Moments] = {}
+        for frozen, cells in cases.batches(_MEASURED_AT_ONCE):
+            parts = self._head.unadapted(frozen) if self.settings.head.enabled else {}
+            batch = {"router": measure(self._router.style(frozen), cells // classes, sites)}
+            batch |= {name: measure(own, cells, sites * classes) for name, own in parts.items()}
+            for name, moments in batch.items():
+                totals[name] = pool([totals[name], moments]) if name in totals else moments
+        return totals
 
     def describe_features(self, moments: Moments) -> Tensors:
         return prefixed(ADAPTED, as_reply(moments)) if ADAPTED in self._head.parts else {}
