@@ -17,7 +17,6 @@ from torch import Tensor
 
 from fedsim.backbone.cases import Cases
 from fedsim.heads.router import Router, RouterSettings
-from fedsim.protocol import taught
 from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import choose_threshold, histogram
 from fedsim.statistics.moments import from_reply
@@ -41,7 +40,7 @@ def read_sites(folder: Path, settings: Settings) -> dict[str, Splits]:
         features = FeatureCache(cache, spec.path, backbone, settings)
         manifest = admit_site(spec, settings, cache.parent).manifest
         data = Dataset(spec.path, manifest, features, cache / "derived", settings)
-        classes = taught(manifest.counts("train"), settings.min_class_size)
+        classes = manifest.taught(settings.min_class_size)
         labels = sorted({case.label for case in manifest.cases})
         sites[spec.name] = {
             "train": data.cases(manifest.select("train", classes), labels),

@@ -127,6 +127,7 @@ class Holdings(Header):
     site: Name
     group: Name | None
     joined: date | None
+    """The date that the site gives, or else the first day of the month of its earliest image."""
     joined_at_most: date | None = None
     """Where day and month cannot be told apart: the latest that `joined` can truly be."""
     synthetic: bool
@@ -137,7 +138,12 @@ class Holdings(Header):
     """Those with an id, and one for each case without."""
     without_patient_id: Count
     min_class_size: Ordinal
-    """The run's, or the site's own if that is higher."""
+    """In patients: the run's, or the site's own if that is higher."""
+    teaches: list[Name] | None = None
+    """The classes that enough patients have a training case of. The rest are withheld.
+
+    None in a run that began when the floor counted cases.
+    """
     training_cases: Count
     """Those that it will learn from."""
     splits: dict[SplitName, Count] = Field(min_length=3)
@@ -176,7 +182,16 @@ class Holdings(Header):
 
     @property
     def taught(self) -> list[str]:
-        return taught(self.train, self.min_class_size)
+        if self.teaches is None:
+            return taught(self.train, self.min_class_size)
+        return sorted(self.teaches)
+
+    @model_validator(mode="after")
+    def _teaches_what_it_has(self) -> Self:
+        named = self.teaches or []
+        if len({*named}) < len(named) or not all(self.train.get(name) for name in named):
+            raise ValueError("it would teach a class twice, or without a training case")
+        return self
 
 
 class Description(Holdings):
@@ -187,9 +202,9 @@ class Description(Holdings):
     """Their versions, for the record."""
 
 
-def taught(train: Mapping[str, int], min_class_size: int) -> list[str]:
-    """The classes with enough training cases to be learnt from. The rest are withheld."""
-    return sorted(label for label, count in train.items() if count >= min_class_size)
+def taught(sizes: Mapping[str, int], min_class_size: int) -> list[str]:
+    """The classes that are large enough to be learnt from."""
+    return sorted(label for label, count in sizes.items() if count >= min_class_size)
 
 
 class Trained(Header):
@@ -265,7 +280,7 @@ BINS = 512
 CONFIDENCE_BINS = 10
 
 Histogram = dict[Annotated[int, Field(ge=0, lt=BINS)], Count]
-"""Bin of probability -> cases. Empty bins are left out."""
+"""Bin of probability -> cases. Empty bins are left out, and those of few patients are merged."""
 _EACH_DRAW = Field(min_length=RESAMPLES, max_length=RESAMPLES)
 
 
@@ -316,6 +331,8 @@ class ClassCounts(Counts):
     confidence: list[Confidence] = Field(min_length=CONFIDENCE_BINS, max_length=CONFIDENCE_BINS)
     screening: Ranking | None
     """Of patients, if the run names positive classes."""
+    merged: bool = False
+    """Whether the histograms' bins of few patients were merged."""
 
 
 class MaskCounts(Counts):

@@ -6,8 +6,8 @@ It is the one part of the server that may import `sites`. The two still meet onl
 import shutil
 import threading
 import traceback
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -22,9 +22,9 @@ from server.planning.options import Options
 from server.planning.plan import Plan
 from server.planning.schedules import Roster, order_sites
 from server.progress import Listener
-from server.store import Workspace
+from server.store import Journal, Workspace
 from server.store.tables import Run
-from sites.cache.folder import cache_folder, in_use
+from sites.cache.folder import cache_folder, cache_path, in_use
 from sites.catalogue.federation import SiteSpec, read_federation
 from sites.demos.catalogue import demo_folder
 
@@ -87,8 +87,9 @@ class Embedded:
                 way = settings.model_dump_json(include=_READING, exclude=_DEALING)
                 if way not in readings:
                     readings[way] = self._examine(self.sites, settings, Listener())
-                holdings = self._admit(readings[way], settings).holdings
-                self._check(holdings, settings, given)
+                admission = self._admit(readings[way], settings)
+                self._check(admission.exactly_dated(), settings, given)
+                holdings = admission.holdings
                 said.append({n: described(own, settings, device) for n, own in holdings.items()})
         finally:
             release_backbone()
@@ -140,6 +141,7 @@ class Embedded:
         """The sites' own messages come as notes on the server's error: shown, but never stored."""
         listener.working("Loading the backbone")
         from server.coordination.coordinator import server_app
+        from server.coordination.stages import lost_stages
         from server.transport.local_grid import run_locally
         from sites.client.app import create_app
         from sites.client.site import release_backbone, shared_backbone, shared_clip
@@ -156,14 +158,20 @@ class Embedded:
             site.name: {"site": site.model_dump_json(), "cache": str(self.cache), "device": device}
             for site in sites
         }
+        run, own = workspace.load(run_id), vault(run_id, settings, self.cache)
+        plan = Plan.of(run)
+        lost = lost_stages(Journal(workspace, run_id, own), plan)
+        again = [site for stage in lost for site in plan.turns[stage]]
         _ONE_AT_A_TIME.acquire()
         try:
             # Every site would refuse a bad backbone or setting alike. Say it once, and first.
             build_method(settings, shared_backbone(settings, device).shape)
             shared_clip(settings, device)
-            with in_use(self.cache):
-                self._settle(workspace.load(run_id), settings, listener)
-                server = server_app(workspace, run_id, settings, listener)
+            with in_use(self.cache), training_again(run_id, again, listener):
+                order = self._settle(run, settings, listener)
+                server = server_app(
+                    workspace, run_id, settings, listener, vault=own, chronology=order
+                )
                 run_locally(server, create_app(errors.__setitem__), nodes)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):
@@ -176,8 +184,11 @@ class Embedded:
             release_backbone()
             _ONE_AT_A_TIME.release()
 
-    def _settle(self, run: Run, settings: Settings, listener: Listener) -> None:
-        """Split the sites that have no list of cases yet: together, so that copies meet."""
+    def _settle(self, run: Run, settings: Settings, listener: Listener) -> list[str]:
+        """Split the sites that have no list of cases yet: together, so that copies meet.
+
+        Returns the sites by their real dates, if the run's order is still to be made from those.
+        """
         from sites.gate import kept_by, with_classes, with_pictures
 
         known, kept, lost, new = Plan.of(run).sites, [], [], []
@@ -198,15 +209,21 @@ class Embedded:
                 if settings.split.version == 1:
                     error.add_note(OLDER_READING)
                 raise error
+            for name in (name for name in now if known[name].teaches is None):
+                now[name] = now[name].model_copy(update={"floor_counts": "cases"})
             kept += admission.keep(self.cache, run.id)
+        order: list[str] = []
         if new:
             kept = [with_pictures(site, settings, self.cache) for site in kept]
             examined = self._examine(new, settings, listener)
             admission = self._admit(examined, settings, kept, whole=not known)
             admission.log_warnings()
             if not known:
-                self._check(admission.holdings, settings, Options.model_validate(run.options).given)
+                dated = admission.exactly_dated()
+                self._check(dated, settings, Options.model_validate(run.options).given)
+                order = _chronology(Roster(**run.federation), dated, settings)
             admission.keep(self.cache, run.id)
+        return order
 
     def _check(
         self, holdings: Mapping[str, Holdings], settings: Settings, given: Collection[str]
@@ -252,6 +269,62 @@ class Embedded:
         return admission
 
 
+def _chronology(roster: Roster, sites: Mapping[str, Holdings], settings: Settings) -> list[str]:
+    joined = {name: site.joined for name, site in sites.items()}
+    by_date = settings.schedule in ("chronological", "reverse") and all(joined.values())
+    return order_sites("chronological", roster, joined, settings.seed) if by_date else []
+
+
+def vault(run_id: str, settings: Settings, cache: Path | None) -> Path | None:
+    """Where a simulation keeps what its sites sent; None for the workspace.
+
+    Exact statistics are patient data, so they lie with the rest of it.
+    """
+    return _statistics_in(cache_folder(cache), run_id)
+
+
+def find_journal(workspace: Workspace, run_id: str, cache: Path | None = None) -> Journal:
+    """For reading any run's statistics: in the workspace, `cache`, its own or the default one."""
+    own = Options.model_validate(workspace.load(run_id).options).cache
+    caches = map(cache_path, (cache or own, own, None))
+    journals = (Journal(workspace, run_id, _statistics_in(each, run_id)) for each in caches)
+    return min(journals, key=lambda journal: len(journal.missing()))
+
+
+def read_statistics(
+    workspace: Workspace, run_id: str, cache: Path | None = None
+) -> dict[str, bytes]:
+    """Every artefact but the model, by name, as the content of a safetensors file."""
+    journal = find_journal(workspace, run_id, cache)
+    if journal.missing():
+        raise InputError(
+            f"The statistics of run {run_id} are neither in the workspace nor in the cache. "
+            "Give --cache the folder that the run used."
+        )
+    return {name: journal.read(name) for name in sorted(journal.statistics())}
+
+
+@contextmanager
+def training_again(run_id: str, sites: Sequence[str], listener: Listener) -> Iterator[None]:
+    """Say that these sites' statistics are gone, and what helps if they cannot be made again."""
+    gone = f"The statistics that {first_few([*dict.fromkeys(sites)])} sent in run {run_id} are gone"
+    if sites:
+        listener.note(f"{gone} from the cache, so those stages train again from the images.")
+    try:
+        yield
+    except InputError as error:
+        if sites:
+            error.add_note(
+                f"{gone}, and making them again takes all the images as they were. If those are "
+                "gone too, give --cache the folder that the run used."
+            )
+        raise
+
+
+def _statistics_in(cache: Path, run_id: str) -> Path:
+    return cache / "runs" / run_id / "statistics"
+
+
 def check_deployable(settings: Settings) -> None:
     if method_type(settings.method, settings.task).pools:
         raise InputError(
@@ -261,7 +334,7 @@ def check_deployable(settings: Settings) -> None:
 
 
 def forget_run(run_id: str, cache: Path | None) -> None:
-    """Remove what the sites kept for a run that will never go on, with its case scores."""
+    """Remove what the sites kept for a run that will never go on, its statistics and scores too."""
     with suppress(InputError):
         for kind in ("runs", "scores"):
             shutil.rmtree(cache_folder(cache) / kind / run_id, ignore_errors=True)

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from fedsim.methods.resolving import acting
 from fedsim.tensors import from_bytes
+from server.embedded import find_journal
 from server.store.journal import Journal
 from server.store.workspace import Workspace
 
@@ -115,7 +116,7 @@ def write_masked_federation(folder):
 
 
 def artefact(workspace, run, name="model"):
-    return from_bytes(Journal(Workspace(workspace), run).read(name))
+    return from_bytes(find_journal(Workspace(workspace), run).read(name))
 
 
 def outcome(report, workspace):

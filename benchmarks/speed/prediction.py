@@ -18,8 +18,8 @@ from fedsim.methods.routed.classes import RoutedSettings
 from fedsim.statistics.prototypes import cosine
 from fedsim.tensors import from_bytes, section
 from server.coordination.stages import stage_artefact
+from server.embedded import find_journal
 from server.planning.plan import Plan
-from server.store.journal import Journal
 from server.store.workspace import Workspace
 from sites.features.preprocessing import preprocess
 from sites.imaging import read_scan
@@ -31,7 +31,7 @@ _MOST_OVER_BARE = {(7, True): 1.35, (50, True): 1.45, (7, False): 1.05, (50, Fal
 def rows(data: Path, workspace: Workspace) -> Iterator[Row]:
     """With the first 7 and the first 50 sites of a run, on a batch that mixes their images."""
     backbone = load_backbone(_SETTINGS.backbone, _SETTINGS.image.size, _SETTINGS.volume)
-    journal = Journal(workspace, workspace.load_finished(None).id)
+    journal = find_journal(workspace, workspace.load_finished(None).id)
     plan = Plan.of(journal.load())
     parts = [
         Contribution(

@@ -39,7 +39,7 @@ def account(report: Report) -> Blocks:
     if lines := [line for name in report["order"] for line in _withheld(report, name)]:
         yield Sentences(lines)
     else:
-        yield Lead("No hospital has withheld a diagnosis or a subgroup for having too few cases.")
+        yield Lead("No hospital has withheld a diagnosis or a subgroup for too few patients.")
     left_out = [
         f"At {name}: {counted(count, 'record')} {_LEFT_OUT.get(reason, f'({reason})')}."
         for name, site in report["sites"].items()
@@ -121,7 +121,8 @@ def _text(report: Report) -> Blocks:
         [[hospital, *row(name)] for name, hospital in hospitals(report).items()],
     )
     yield Note(
-        "The date is that of the earliest image, unless the hospital gave one; two dates are sent "
+        "Unless the hospital gave a date, it is the first of the month of its earliest image (in "
+        "runs up to fedsim 0.3, the very day); two dates are sent "
         "if day and month cannot be told apart. Each also sends fingerprints of its data and "
         "weights, the versions of its software, the kinds of its images, whether they are "
         "synthetic, which splits its table gives, why records were left out, the CT window of its "
@@ -145,6 +146,7 @@ def _withheld(report: Report, name: str) -> list[str]:
     if site["withheld"]:
         lines.append(
             f"{name} teaches the model nothing about {listed(site['withheld'], 'or', most=30)}: it "
-            f"has under {site['min_class_size']} cases to learn from. Its counts were still sent."
+            f"has under {site['min_class_size']} patients to learn from. Its counts were still "
+            "sent."
         )
     return lines

@@ -94,9 +94,9 @@ def _sizes(sites: Sites, settings: Settings) -> Iterator[Refusal]:
             advice = f"ask {name} to lower the site's own min_class_size"
         yield Refusal(
             "size",
-            f"Too few training cases at '{name}' ({site.splits['train']}): a site needs at least "
-            f"{site.min_class_size} in one class, or what it sends would describe single patients. "
-            f"Add cases, leave the site out, or {advice}.",
+            f"Too few training patients at '{name}': a site needs at least {site.min_class_size} "
+            "in one class, or what it sends would describe single patients. "
+            f"Add patients, leave the site out, or {advice}.",
             (name,),
         )
 

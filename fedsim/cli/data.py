@@ -76,7 +76,7 @@ def cache(
         bool,
         Option(
             "--erase-patient-data",
-            help="Erase it all for good: also the runs' case lists, splits and saved case scores.",
+            help="Erase it all for good: also the runs' case lists, statistics, splits and scores.",
         ),
     ] = False,
 ) -> None:

@@ -8,14 +8,23 @@ from numpy.typing import NDArray
 
 from fedsim.metrics.intervals import Scores
 from fedsim.protocol import CONFIDENCE_BINS, Confidence
+from fedsim.statistics.bins import merged
 
 SMALLEST_PROBABILITY = 1e-4
 """In a log loss, so that one confident mistake cannot decide it."""
 
 
-def confidence_bins(top: NDArray[Any], correct: NDArray[Any]) -> list[Confidence]:
-    """From each case's highest probability, and whether that answer was right."""
+def confidence_bins(
+    top: NDArray[Any], correct: NDArray[Any], patients: NDArray[Any], floor: int = 1
+) -> list[Confidence]:
+    """From each case's highest probability, and whether that answer was right.
+
+    Bins with fewer than `floor` of the cases' `patients` are merged, into that of their mean.
+    """
     bins = (top * CONFIDENCE_BINS).astype(int).clip(max=CONFIDENCE_BINS - 1)
+    for group in merged(bins, patients, floor):
+        own = bins[group]
+        bins[group] = np.clip(int(top[group].mean() * CONFIDENCE_BINS), own.min(), own.max())
     return [
         Confidence(
             cases=int(members.sum()),

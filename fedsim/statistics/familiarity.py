@@ -7,10 +7,13 @@ a model holds no scatter matrix. The threshold comes from a histogram over valid
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.statistics.bins import raised
 from fedsim.statistics.moments import Moments
 from fedsim.tensors import Tensors
 
@@ -44,8 +47,11 @@ def strangeness(solution: Tensors, style: Tensor) -> Tensor:
     return squares.amin(1) / style.shape[1]
 
 
-def histogram(scores: Tensor) -> list[int]:
+def histogram(scores: Tensor, patients: NDArray[Any] | None = None, floor: int = 1) -> list[int]:
+    """Bins of few `patients` are merged upwards, so that no more familiar images are flagged."""
     bins = torch.bucketize(scores.cpu(), _EDGES).clamp(max=len(_EDGES) - 1)
+    if patients is not None:
+        bins = torch.from_numpy(raised(bins.numpy(), patients, floor))
     return torch.bincount(bins, minlength=len(_EDGES)).tolist()
 
 

@@ -38,6 +38,8 @@ class Answers(Protocol):
     """The model's."""
     labels: NDArray[np.str_]
     patients: NDArray[np.int64]
+    floor: int
+    """The fewest patients that a bin of a histogram may describe."""
 
     def held(self) -> tuple[set[str], set[str]]:
         """The classes of these cases, and those of all the site's."""

@@ -4,8 +4,9 @@ Every step reads what it needs from the journal, so a resumed run takes the very
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -15,7 +16,7 @@ from fedsim.admission import check_federation
 from fedsim.errors import InputError, first_few
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
-from server.coordination.stages import Stages
+from server.coordination.stages import Stages, lost_stages
 from server.errors import AbsentError, failure_error
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
@@ -42,14 +43,22 @@ def server_app(
     settings: Settings,
     listener: Listener,
     check: Callable[[], None] = lambda: None,
+    *,
+    vault: Path | None = None,
+    chronology: Sequence[str] = (),
 ) -> ServerApp:
-    """`check` is called while sites are waited for, and may raise to end the run."""
+    """`check` is called while sites are waited for, and may raise to end the run.
+
+    `vault` is the journal's. `chronology` has the sites by their real dates, which they do not
+    send, and which only a simulation knows.
+    """
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, _context: Context) -> None:
         messenger = Messenger(grid, settings.absence.deadline, listener.note, check)
-        _Coordinator(Journal(workspace, run_id), settings, messenger, listener).run()
+        journal = Journal(workspace, run_id, vault)
+        _Coordinator(journal, settings, messenger, listener, chronology).run()
 
     return app
 
@@ -60,6 +69,7 @@ class _Coordinator:
     settings: Settings
     messenger: Messenger
     listener: Listener
+    chronology: Sequence[str]
 
     def run(self) -> None:
         while True:
@@ -76,6 +86,8 @@ class _Coordinator:
         run, settings, listener = self.journal.load(), self.settings, self.listener
         plan = Plan.of(run)
         roster = Roster(**run.federation | {"sites": plan.present(run.federation["sites"])})
+        if self.chronology:
+            roster = roster.model_copy(update={"sites": list(self.chronology), "ordered": True})
         data = {name: site.data for name, site in plan.sites.items()}
         last_turns = plan.latest_turn(len(plan.turns)).items()
         request = protocol.Describe(
@@ -122,7 +134,8 @@ class _Coordinator:
         if not plan.sites:
             return set()
         rounds = build_method(self.settings, next(iter(plan.sites.values())).software.shape).rounds
-        return {(row.site, row.stage) for row in run.rounds if row.number >= rounds}
+        lost = lost_stages(self.journal, plan)
+        return {(r.site, r.stage) for r in run.rounds if r.number >= rounds and r.stage not in lost}
 
     def _leave_out(self, error: AbsentError) -> None:
         """Record that sites are asked nothing more, or raise if the run may not go on without them.
@@ -167,7 +180,14 @@ def _check_unchanged(before: Descriptions, now: Descriptions) -> None:
             for field in ("weights", "preprocessing", "shape", "clip", "method")
             if getattr(old.software, field) != getattr(new.software, field)
         ]
-        if changes or (old.data == new.data and old.taught != new.taught):
+        other_classes = old.data == new.data and old.taught != new.taught
+        if other_classes and old.teaches is None and new.teaches is not None:
+            raise InputError(
+                f"This run began when min_class_size counted cases. Site '{name}' no longer has "
+                "its record of the run, and counting patients it would teach other classes. Put "
+                "its cache back, or start a new run."
+            )
+        if changes or other_classes:
             raise InputError(
                 f"Site '{name}' has another {[*changes, 'min_class_size'][0]} than this run began "
                 "with. Put the old one back, or start a new run."

@@ -1,7 +1,7 @@
 """The steps of a stage: train in rounds, calibrate, evaluate. Each is committed when it is done."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +38,20 @@ def alignment_artefact(site: str) -> str:
     return f"alignment-{fingerprint(site)[:16]}"
 
 
+def stages_among(artefacts: Collection[str], plan: Plan) -> list[int]:
+    """Those that any of these belongs to."""
+    return [
+        stage
+        for stage, sites in plan.turns.items()
+        if any(n in artefacts for n in (stage_artefact(stage), *map(alignment_artefact, sites)))
+    ]
+
+
+def lost_stages(journal: Journal, plan: Plan) -> list[int]:
+    """Those to train again, as a vault may be erased. A file that a workspace lacks is an error."""
+    return stages_among(journal.missing(), plan) if journal.vault else []
+
+
 @contextmanager
 def _refusing(site: str) -> Iterator[None]:
     try:
@@ -53,6 +67,7 @@ class Stages:
         self._journal, self._messenger, self._listener = journal, messenger, listener
         self._record = journal.load()
         self._plan = plan = Plan.of(self._record)
+        self._lost = lost_stages(journal, plan)
         self._settings = settings
         self._software = next(iter(plan.sites.values())).software
         self._method = build_method(settings, self._software.shape)
@@ -63,13 +78,15 @@ class Stages:
 
     def run(self) -> None:
         record, plan, work = self._record, self._plan, self._work
-        done: set[Step] = {(row.stage, row.number) for row in record.rounds}
-        done |= {(row.number, "calibrate") for row in record.stages}
-        done |= {(row.stage, "evaluate") for row in record.metrics}
+        rounds = {(row.stage, row.number) for row in record.rounds if row.stage not in self._lost}
+        sound = plan.stages[: self._lost[0] - 1] if self._lost else plan.stages
+        done: set[Step] = {*rounds}
+        done |= {(row.number, "calibrate") for row in record.stages if row.number in sound}
+        done |= {(row.stage, "evaluate") for row in record.metrics if row.stage in sound}
         behind = sum(work[step] for step in work if step in done)
         self._listener.planned(list(plan.sites.values()), behind, sum(work.values()))
         for stage in plan.stages:
-            self._train(stage, len({row.number for row in record.rounds if row.stage == stage}))
+            self._train(stage, sum(own == stage for own, _ in rounds))
             self._take_in(stage)
             if (stage, "calibrate") not in done:
                 self._calibrate(stage)
@@ -104,6 +121,7 @@ class Stages:
             with _refusing(name):
                 check_moments(prefixed("CLIP", reply.tensors), "CLIP")
         sums = {alignment_artefact(name): to_bytes(r.tensors) for name, r in replies.items()}
+        self._reopen(stage)
         self._journal.commit([], sums)
 
     def _round(self, stage: int, number: int) -> None:
@@ -138,8 +156,15 @@ class Stages:
             )
             for name, reply in replies.items()
         ]
+        self._reopen(stage)
         self._journal.commit(rows, {stage_artefact(stage): to_bytes(merged)})
         self._listener.advanced(self._work[stage, number])
+
+    def _reopen(self, stage: int) -> None:
+        """Only once a site has answered: until then, the right cache can still save the stage."""
+        if stage in self._lost:
+            self._journal.reopen(stage)
+            self._lost.remove(stage)
 
     def _take_in(self, stage: int) -> None:
         """Add a trained stage to the contributions. A site's later turn overwrites its earlier."""

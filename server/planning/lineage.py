@@ -14,7 +14,7 @@ class Change(BaseModel, frozen=True):
     action: Literal["join", "withdraw"]
     site: str
     trained: list[str]
-    """The sites that train in this run. The stages before that are the parent's."""
+    """The sites that train in this run. The other stages are the parent's."""
     traces: Traces
 
 
@@ -24,7 +24,9 @@ def origin(report: Mapping[str, Any]) -> list[str]:
         return []
     change, start = Change.model_validate(report["change"]), f"This is run {report['parent']}"
     if change.action == "join":
-        first = f"{start} with {change.site} added. No other site trained."
+        others = ", ".join(name for name in change.trained if name != change.site)
+        rest = f"Trained again: {others}." if others else "No other site trained."
+        first = f"{start} with {change.site} added. {rest}"
     elif change.trained:
         first = f"{start} without {change.site}. Trained again: {', '.join(change.trained)}."
     else:
@@ -40,6 +42,13 @@ def joining(site: str, traces: Traces) -> Change:
     """A newcomer inherits from every earlier site, and so from all that they inherited."""
     passed_on = {gone: [*heirs, site] for gone, heirs in traces.items()}
     return Change(action="join", site=site, trained=[site], traces=passed_on)
+
+
+def renewing(change: Change, sites: list[str], kept: Collection[str]) -> Change:
+    """With `sites` training again too. `kept` are those that keep any turn as it was."""
+    traces = {gone: names for gone, names in change.traces.items() if {*names} & {*kept}}
+    trained = list(dict.fromkeys([*sites, *change.trained]))
+    return change.model_copy(update={"trained": trained, "traces": traces})
 
 
 def before(site: str, turns: list[str], traces: Traces) -> list[str]:

@@ -116,6 +116,12 @@ def on_negatives(report: _Report) -> Iterator[str]:
     negative = first_few(report["negative"], 20) or "no class so far"
     yield f"Counted as positive: {', '.join(positive)}."
     yield f"Counted as negative: {negative}."
+    screening = report["details"]["pooled"].get("screening")
+    if screening and screening["approximate"] and screening["threshold"] is not None:
+        yield (
+            "Sites send patients' scores only in groups, so the missed cancers and false alarms "
+            "at the threshold can be off by a few at each site. 'fedsim evaluate' counts exactly."
+        )
     tested = {label for site in report["details"]["sites"].values() for label in site["confusion"]}
     if neither := sorted(tested - {*positive, *report["negative"]}):
         yield (

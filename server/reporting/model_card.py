@@ -128,7 +128,8 @@ def _limits(export: Export, report: Report) -> list[str]:
         limits.insert(0, "**It learnt from synthetic images**, so it says nothing about patients.")
     for name, site in report["sites"].items():
         if site["withheld"]:
-            limits.append(f"{_text(name)} had too few cases to teach {_names(site['withheld'])}.")
+            withheld = _names(site["withheld"])
+            limits.append(f"{_text(name)} had too few patients to teach {withheld}.")
     limits += map(_text, (*report["caveats"], *origin(report)))
     return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 

@@ -13,11 +13,11 @@ from fedsim.errors import FedsimError, InputError
 from fedsim.methods import resolving
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
-from server.embedded import Embedded, check_deployable, forget_run
+from server.embedded import Embedded, check_deployable, find_journal, forget_run, vault
 from server.errors import DivergedError, can_resume
 from server.planning.options import Options
 from server.progress import Listener
-from server.store import Workspace, new_run_id
+from server.store import Journal, Workspace, new_run_id
 from server.store.tables import Run
 
 if TYPE_CHECKING:
@@ -77,11 +77,19 @@ class Launcher:
             runtime, settings = self._prepare(run_id, own.moved(options))
             own = Options.model_validate(workspace.load(run_id).options).moved(options)
             settings = _as_resumed(run_id, settings, own, options)
+            self._bring_statistics(run_id, runtime, settings)
             asked = {"options": own.record(), "settings": settings.model_dump(mode="json")}
             workspace.update(run_id, status="running", error=None, **asked)
             with self._recording(run_id):
                 runtime.run(workspace, run_id, settings, self.device, self.listener)
         return run_id
+
+    def _bring_statistics(self, run_id: str, runtime: Runtime, settings: Settings) -> None:
+        """A simulation may go on with another cache, or as a deployed run."""
+        own = vault(run_id, settings, runtime.cache) if isinstance(runtime, Embedded) else None
+        here, there = Journal(self.workspace, run_id, own), find_journal(self.workspace, run_id)
+        for name in sorted(here.missing() - there.missing()):
+            here.commit([], {name: there.read(name)})
 
     def _prepare(self, run_id: str, options: Options) -> tuple[Runtime, Settings]:
         """Find the sites, and settle the run's settings and roster unless that has been done."""

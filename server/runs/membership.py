@@ -15,8 +15,9 @@ from fedsim.methods.registry import method_type
 from fedsim.methods.resolving import changed, read_settings
 from fedsim.protocol import Description
 from fedsim.settings.sections import Settings
-from server.coordination.stages import alignment_artefact, stage_artefact
-from server.planning.lineage import Change, Traces, before, heirs_of, joining, withdrawing
+from server.coordination.stages import alignment_artefact, stage_artefact, stages_among
+from server.embedded import find_journal, training_again, vault
+from server.planning.lineage import Change, Traces, before, heirs_of, joining, renewing, withdrawing
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.runs.launch import Launcher, chosen_runtime, discard_untrained
@@ -166,13 +167,22 @@ def _child(parent: tables.Run, options: Options, order: list[str], change: Chang
 def _carry_out(launcher: Launcher, parent: tables.Run, child: tables.Run, kept: range) -> str:
     """The child has the parent's turns of the sites that stay, and their stages among `kept`."""
     workspace, plan, run_id = launcher.workspace, Plan.of(parent), child.id
-    journal = Journal(workspace, parent.id)
+    begun, options = (Options.model_validate(run.options) for run in (parent, child))
+    own = None if options.superlink else vault(run_id, read_settings(child.settings), options.cache)
+    journal = find_journal(workspace, parent.id, options.cache)
+    may_be_erased = own or (options.superlink and not begun.superlink)
+    lost = stages_among(journal.missing(), plan) if may_be_erased else []
     staying = [old for old, (name,) in plan.turns.items() if name in child.federation["sites"]]
+    again = [plan.turns[old][0] for old in staying if old in kept and old in lost]
+    copied = [old for old in staying if old in kept and old not in lost]
+    if again:
+        keeping = {plan.turns[old][0] for old in copied}
+        child.change = renewing(Change.model_validate(child.change), again, keeping).model_dump()
     turns, rounds, artefacts = [], [], {}
     for new, old in enumerate(staying, start=1):
         (name,) = plan.turns[old]
         turns.append(tables.Turn(run_id=run_id, stage=new, site=name))
-        if old in kept:
+        if old in copied:
             rounds += [
                 replace(r, run_id=run_id, stage=new) for r in parent.rounds if r.stage == old
             ]
@@ -180,9 +190,11 @@ def _carry_out(launcher: Launcher, parent: tables.Run, child: tables.Run, kept: 
             if plan.sites[name].software.clip:
                 artefacts[alignment_artefact(name)] = journal.read(alignment_artefact(name))
     with workspace.claim(run_id):
-        Journal(workspace, run_id).commit([child, *rows_of(turns, plan.sites), *rounds], artefacts)
+        rows = [*rows_of(turns, plan.sites), *rounds]
+        Journal(workspace, run_id, own).commit([child, *rows], artefacts)
     try:
-        return launcher.resume(run_id, Options())
+        with training_again(parent.id, again, launcher.listener):
+            return launcher.resume(run_id, Options())
     except InputError as error:
         if discard_untrained(workspace, run_id, inherited=len(rounds)):
             error.add_note(f"No run was made, and run {parent.id} is as it was.")

@@ -98,7 +98,7 @@ class Gap(OfRun):
 
 
 class Artefact(OfRun):
-    """The latest safetensors file under a name, in the run's folder."""
+    """The latest safetensors file under a name, in the run's folder or in its vault."""
 
     __tablename__ = "artefacts"
 

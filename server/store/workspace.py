@@ -48,6 +48,13 @@ def _turns_of_schema_1(run: Run) -> list[Turn]:
     ]
 
 
+def sweep(folder: Path, kept: Collection[str]) -> None:
+    """Remove a folder's other files of tensors, whole or half written."""
+    for file in (*folder.glob("*.safetensors"), *folder.glob(".*.partial")):
+        if file.name not in kept:
+            file.unlink(missing_ok=True)
+
+
 class Workspace:
     """Reading one that does not exist finds no runs and creates nothing."""
 
@@ -167,17 +174,10 @@ class Workspace:
 
     def delete(self, run_id: str) -> None:
         """The tensors go first: a run that is left on record can be deleted again."""
-        self.sweep(run_id, kept=())
+        sweep(self.run_folder(run_id), kept=())
         with self.writing() as session:
             session.execute(delete(Run).where(Run.id == run_id))
         shutil.rmtree(self.run_folder(run_id), ignore_errors=True)  # Windows keeps a held lock.
-
-    def sweep(self, run_id: str, kept: Collection[str]) -> None:
-        """Remove a run's other files of tensors, whole or half written."""
-        folder = self.run_folder(run_id)
-        for file in (*folder.glob("*.safetensors"), *folder.glob(".*.partial")):
-            if file.name not in kept:
-                file.unlink(missing_ok=True)
 
     def has_files_elsewhere(self, run_id: str) -> bool:
         """Workspaces can share a database, and each keeps the files of its own runs."""

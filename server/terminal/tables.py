@@ -105,7 +105,7 @@ def _on_sites(report: Report) -> Iterator[str]:
         if site["withheld"]:
             yield (
                 f"{name} withheld {', '.join(site['withheld'])} from training: fewer than "
-                f"{site['min_class_size']} training cases. Any test cases are still scored."
+                f"{site['min_class_size']} training patients. Any test cases are still scored."
             )
         left_out = {why: n for why, n in site["left_out"].items() if why != "copies"}
         if removed := left_out.pop("removed", 0):

@@ -17,7 +17,7 @@ from fedsim.errors import InputError
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 REPLACEABLE = {"features": "Features of images", "demos": "Demo data"}
 PARTS = REPLACEABLE | {
-    "runs": "Case lists and training state",
+    "runs": "Case lists, training state and statistics",
     "splits": "Each patient's split",
     "scores": "Scores for each case",
 }

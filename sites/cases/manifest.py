@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import date
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -44,6 +44,8 @@ class Manifest(BaseModel):
     given_splits: list[Split] = []
     version: int = 1
     """Of the rule that gave the splits."""
+    floor_counts: Literal["cases", "patients"] = "cases"
+    """A run keeps the rule that it began with. The site remembers it, so no server can choose."""
     trimmed_from: str | None = None
     """The fingerprint that it had in a parent run, before cases were removed."""
 
@@ -72,6 +74,12 @@ class Manifest(BaseModel):
         counts = Counter(name for case in self.select(split) for name in self.classes_of(case))
         return dict(sorted(counts.items()))
 
+    def taught(self, floor: int) -> list[str]:
+        if self.floor_counts == "cases":
+            return protocol.taught(self.counts("train"), floor)
+        held = {(name, c.patient) for c in self.select("train") for name in self.classes_of(c)}
+        return protocol.taught(Counter(name for name, _ in held), floor)
+
     def select(self, split: Split, among: list[str] | None = None) -> list[Case]:
         """A split's cases; in classification, if `among` is given, only those of these classes."""
         return [
@@ -92,21 +100,23 @@ class Manifest(BaseModel):
     def holdings(self, spec: SiteSpec, settings: Settings) -> protocol.Holdings:
         """What the site tells the server of these cases."""
         floor, train = max(settings.min_class_size, spec.min_class_size), self.counts("train")
+        taught = self.taught(floor)
         ids = [case.patient if case.patient_id else "" for case in self.cases]
         numbers: dict[str, int] = {}
         grouping = [(numbers.setdefault(c.patient, len(numbers)), c.subgroups) for c in self.cases]
         return protocol.Holdings(
             site=spec.name,
             group=spec.group,
-            joined=spec.joined or self.earliest(),
-            joined_at_most=None if spec.joined else self.earliest_at_most,
+            joined=spec.joined or _month(self.earliest()),
+            joined_at_most=None if spec.joined else _month(self.earliest_at_most),
             synthetic=spec.synthetic,
             is_volume=self.is_volume,
             left_out=self.left_out,
             patients=len({*ids} - {""}) + ids.count(""),
             without_patient_id=ids.count(""),
             min_class_size=floor,
-            training_cases=len(self.select("train", protocol.taught(train, floor))),
+            teaches=taught if self.floor_counts == "patients" else None,
+            training_cases=len(self.select("train", taught)),
             splits={split: len(self.select(split)) for split in SPLITS},
             given_splits=self.given_splits,
             train=train,
@@ -124,3 +134,8 @@ class Manifest(BaseModel):
             data=self.fingerprint(),
             grouping=fingerprint(grouping),
         )
+
+
+def _month(day: date | None) -> date | None:
+    """The day itself is that of one patient's visit."""
+    return day and day.replace(day=1)

@@ -80,8 +80,8 @@ def _note_unused(site: SiteFindings) -> None:
 def _check_sizes(site: SiteFindings, holdings: Holdings, settings: Settings) -> None:
     if withheld := sorted(holdings.classes.keys() - holdings.taught):
         site.notes.append(
-            f"With fewer than {holdings.min_class_size} training cases, these classes are withheld "
-            f"here: {first_few(withheld)}."
+            f"With fewer than {holdings.min_class_size} training patients, these classes are "
+            f"withheld here: {first_few(withheld)}."
         )
     if settings.split.test_share and not holdings.splits["test"]:
         site.warn(

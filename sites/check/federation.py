@@ -82,7 +82,7 @@ def _check(
         _check_dates(findings)
 
     sites, complete = {site.spec.name: site for site in findings.sites}, not findings.errors
-    holdings, ordered = admission.holdings, federation.ordered
+    holdings, ordered = admission.exactly_dated(), federation.ordered
     for refusal in refusals(holdings, settings, ordered=ordered, given=keys, complete=complete):
         for problems in [sites[name].problems for name in refusal.sites] or [findings.problems]:
             problems.append(Problem(refusal.kind, refusal.text, stops=True))

@@ -23,7 +23,7 @@ from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import align
 from fedsim.statistics.familiarity import THRESHOLD, histogram
 from fedsim.tasks import TASKS, Outlined
-from fedsim.tasks.classification.counting import patient_ranking
+from fedsim.tasks.classification.counting import positive_patients
 from fedsim.tensors import section
 from sites.catalogue.case import Case
 from sites.features.dataset import Dataset
@@ -37,6 +37,8 @@ class Scorer:
     model: Model
     predict: Predictor
     settings: Settings
+    floor: int = 1
+    """The fewest patients that a subgroup, or a bin of a histogram, may describe."""
 
     def validate(self, taught: list[str], candidates: int) -> protocol.Validated:
         """On the classes that the site teaches, so that a withheld one enters no sum."""
@@ -44,15 +46,11 @@ class Scorer:
         reply = TASKS[self.settings.task].validate(answers, taught, candidates)
         if not answers.strangeness:
             return reply
-        return reply.model_copy(update={"strangeness": histogram(torch.cat(answers.strangeness))})
+        counts = histogram(torch.cat(answers.strangeness), answers.patients, self.floor)
+        return reply.model_copy(update={"strangeness": counts})
 
-    def test(
-        self, clip: Clip | None = None, floor: int = 1
-    ) -> tuple[protocol.Tested, Callable[[], str]]:
-        """The counts; and what makes a CSV that names files and patients, for the site's own disk.
-
-        `floor` is the site's own limit on how few cases a subgroup may have.
-        """
+    def test(self, clip: Clip | None = None) -> tuple[protocol.Tested, Callable[[], str]]:
+        """The counts; and what makes a CSV that names files and patients, for the site's disk."""
         task, chosen = TASKS[self.settings.task], self.data.manifest.select("test")
         answers = _Answers(self, chosen)
         seed = self.data.manifest.seed_of_draws(chosen)
@@ -60,7 +58,7 @@ class Scorer:
         subgroups = {}
         for column in self.settings.subgroups:
             values = np.array([dict(c.subgroups).get(column, "") for c in chosen], dtype=str)
-            groups = large_groups(values, answers.patients, floor)
+            groups = large_groups(values, answers.patients, self.floor)
             subgroups[column] = {value: count(members) for value, members in groups.items()}
         fields = dict(count(np.ones(len(chosen), dtype=bool))) | answers.sums(clip)
 
@@ -79,7 +77,7 @@ class Scorer:
         concerned = {case.patient for case in cases if case.label in positive}
         own = _Answers(self, [case for case in cases if case.patient in concerned])
         ranked = own.labels, own.probabilities(), own.classes, own.patients
-        return patient_ranking(*ranked, positive).positive
+        return positive_patients(*ranked, positive, self.floor)
 
 
 class _Answers:
@@ -87,7 +85,7 @@ class _Answers:
 
     def __init__(self, scorer: Scorer, chosen: list[Case]) -> None:
         self._data, self._model, self._settings = scorer.data, scorer.model, scorer.settings
-        self._predict = scorer.predict
+        self._predict, self.floor = scorer.predict, scorer.floor
         self._chosen, self.classes, numbers = chosen, scorer.model.scope.classes, dict[str, int]()
         self.labels = np.array([case.label for case in chosen], dtype=str)
         owners = [numbers.setdefault(case.patient, len(numbers)) for case in chosen]

@@ -90,7 +90,6 @@ class Site:
     def __init__(self, host: Host, request: protocol.Request, settings: Settings) -> None:
         self._host, self._request, self._settings = host, request, settings
         self._spec, self._cache = spec, cache = host.site, cache_folder(host.cache)
-        self._floor = max(settings.min_class_size, spec.min_class_size)
         self._backbone = shared_backbone(settings, host.device)
         self._features = FeatureCache(cache / "features", spec.path, self._backbone, settings)
         self._state = RunState(cache, request.run, spec.name)
@@ -117,8 +116,7 @@ class Site:
             )
             if not own or manifest != own.manifest:
                 self._state.save_manifest(manifest, kept.pictures)
-        holdings = self._manifest.holdings(spec, settings)
-        return releases.Description().of(described(holdings, settings, self._host.device))
+        return releases.Description().of(described(self._holdings, settings, self._host.device))
 
     @torch.no_grad()
     def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
@@ -161,7 +159,7 @@ class Site:
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
         scorer, settings = self._scorer(Model(request.scope, tensors)), self._settings
         clip = shared_clip(settings, self._host.device)
-        reply, case_scores = scorer.test(clip, self._spec.min_class_size)
+        reply, case_scores = scorer.test(clip)
         if settings.positive and self._spec.name in request.scope.sites:
             positives = scorer.validation_positives(self._taught)
             reply = reply.model_copy(update={"validation_positives": positives})
@@ -206,7 +204,7 @@ class Site:
         if self._method.told_site:
             model = replace(model, site=self._spec.name)
         predict = self._method.predictor(self._backbone, model)
-        return Scorer(self._data, model, predict, self._settings)
+        return Scorer(self._data, model, predict, self._settings, self._holdings.min_class_size)
 
     @cached_property
     def _manifest(self) -> Manifest:
@@ -229,8 +227,12 @@ class Site:
         return build_method(self._settings, shape)
 
     @cached_property
+    def _holdings(self) -> protocol.Holdings:
+        return self._manifest.holdings(self._spec, self._settings)
+
+    @cached_property
     def _taught(self) -> list[str]:
-        return protocol.taught(self._manifest.counts("train"), self._floor)
+        return self._holdings.taught
 
     @cached_property
     def _training(self) -> list[Case]:

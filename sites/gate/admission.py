@@ -44,6 +44,15 @@ class Admission:
         found = {name: refusal(site, self.problems[name]) for name, site in self.sites.items()}
         return {name: error for name, error in found.items() if error}
 
+    def exactly_dated(self) -> dict[str, Holdings]:
+        """The holdings with the days that a site does not send, for whoever holds the data."""
+        dated = dict(self.holdings)
+        for name, own in self.manifests.items():
+            if not self.sites[name].spec.joined:
+                days = {"joined": own.earliest(), "joined_at_most": own.earliest_at_most}
+                dated[name] = dated[name].model_copy(update=days)
+        return dated
+
     def keep(self, cache: Path, run: str) -> list[Kept]:
         """Write each site's list of cases, as that of `run`."""
         kept = [

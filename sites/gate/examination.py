@@ -97,6 +97,7 @@ class Examination:
             loops=sum(look.is_loop for look in looks),
             given_splits=[] if None in given else [each for each in SPLITS if each in given],
             version=version,
+            floor_counts="patients",
         )
 
 

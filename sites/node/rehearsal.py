@@ -76,8 +76,8 @@ def _what_would_leave(kit: Kit) -> list[str]:
     if site.subgroups:
         lines += [f"Also by each common value of these columns: {', '.join(site.subgroups)}"]
     if withheld := sorted(site.train.keys() - site.taught):
-        floor = site.min_class_size
-        lines += [f"Counted but not learnt from, as under {floor} cases: {', '.join(withheld)}"]
+        floor = f"{site.min_class_size} patients"
+        lines += [f"Counted but not learnt from, as under {floor}: {', '.join(withheld)}"]
     return [*lines, "", f"None of it has been sent. Features would be kept in {cache}."]
 
 

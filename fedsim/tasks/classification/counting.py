@@ -1,6 +1,7 @@
 """Turn a site's answers for single cases into the counts that may leave it.
 
 `patients` [n] numbers each case's patient. `seed` decides the draws and must stay at the site.
+In a histogram, bins with fewer than `floor` patients are merged.
 """
 
 from collections import Counter
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim import protocol
-from fedsim.metrics.ranking import ranking
+from fedsim.metrics.ranking import lowered_histogram, ranking
 from fedsim.metrics.reliability import confidence_bins
 from fedsim.metrics.shares import resample
 
@@ -24,6 +25,7 @@ def class_counts(
     seed: int,
     positive: Collection[str] = (),
     negative: Collection[str] = (),
+    floor: int = 1,
 ) -> protocol.ClassCounts:
     """`probabilities` [n, classes] are the model's, and `labels` [n] may name other classes."""
     answers = np.array(classes)[probabilities.argmax(axis=1)]
@@ -45,15 +47,16 @@ def class_counts(
             for name, (cases, correct, given) in zip(names.tolist(), by_class.tolist(), strict=True)
         },
         rankings={
-            name: ranking(column, labels == name)
+            name: ranking(column, labels == name, patients, floor)
             for name, column in zip(classes, probabilities.T, strict=True)
         },
-        confidence=confidence_bins(probabilities.max(axis=1), labels == answers),
+        confidence=confidence_bins(probabilities.max(axis=1), labels == answers, patients, floor),
         screening=(
-            patient_ranking(labels, probabilities, classes, patients, positive, negative)
+            patient_ranking(labels, probabilities, classes, patients, positive, negative, floor)
             if positive
             else None
         ),
+        merged=floor > 1,
     )
 
 
@@ -64,15 +67,45 @@ def patient_ranking(
     patients: NDArray[Any],
     positive: Collection[str],
     negative: Collection[str] = (),
+    floor: int = 1,
 ) -> protocol.Ranking:
     """A patient is as positive, and looks as suspicious, as the worst of their cases.
 
     Only the model's other classes and `negative` are negative. A patient who is not positive but
     has a case of any further class may be either, and is left out.
     """
+    suspicion, truth = _suspects(labels, probabilities, classes, patients, positive)
+    known = truth | ~_worst(~np.isin(labels, [*classes, *negative]), patients)
+    return ranking(suspicion[known], truth[known], np.flatnonzero(known), floor)
+
+
+def positive_patients(
+    labels: NDArray[np.str_],
+    probabilities: NDArray[np.float64],
+    classes: Sequence[str],
+    patients: NDArray[Any],
+    positive: Collection[str],
+    floor: int = 1,
+) -> protocol.Histogram:
+    """To choose a threshold by. Merging can only lower it, so that it misses no more of them."""
+    suspicion, truth = _suspects(labels, probabilities, classes, patients, positive)
+    return lowered_histogram(suspicion[truth], floor)
+
+
+def _suspects(
+    labels: NDArray[np.str_],
+    probabilities: NDArray[np.float64],
+    classes: Sequence[str],
+    patients: NDArray[Any],
+    positive: Collection[str],
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    suspicion = probabilities[:, np.isin(classes, list(positive))].sum(axis=1)
+    return _worst(suspicion, patients), _worst(np.isin(labels, list(positive)), patients)
+
+
+def _worst(values: NDArray[Any], patients: NDArray[Any]) -> NDArray[Any]:
+    """The highest of each patient's."""
     names, owners = np.unique(patients, return_inverse=True)
-    suspicion, (truth, unknown) = np.zeros(len(names)), np.zeros((2, len(names)), dtype=bool)
-    np.maximum.at(suspicion, owners, probabilities[:, np.isin(classes, list(positive))].sum(axis=1))
-    np.logical_or.at(truth, owners, np.isin(labels, list(positive)))
-    np.logical_or.at(unknown, owners, ~np.isin(labels, [*classes, *negative]))
-    return ranking(suspicion[truth | ~unknown], truth[truth | ~unknown])
+    worst = np.zeros(len(names), values.dtype)
+    np.maximum.at(worst, owners, values)
+    return worst

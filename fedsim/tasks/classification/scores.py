@@ -165,6 +165,7 @@ class ClassScores(TaskScores):
     def screening(self, threshold: Threshold) -> Scores:
         rankings = (part.screening for part in self._parts if part.screening)
         scores = screening(rankings, threshold, self.unit)
+        scores["approximate"] = any(part.merged for part in self._parts)
         return scores | {"left_out": self.patients - scores["positive"] - scores["negative"]}
 
     @property

@@ -139,7 +139,7 @@ class Classification(base.Task):
 
         def count(among: NDArray[np.bool_]) -> ClassCounts:
             cases = labels[among], probabilities[among], classes, answers.patients[among]
-            return class_counts(*cases, seed, settings.positive, settings.negative)
+            return class_counts(*cases, seed, settings.positive, settings.negative, answers.floor)
 
         rows = [
             [[label, classes[row.argmax()], *row.tolist()]]

@@ -150,7 +150,7 @@ def test_what_left_names_all_that_a_hospital_tells_of_itself(report):
         "Hospital": ["site"],
         "Group": ["group"],
         "Date": ["joined"],
-        "Diagnoses": ["train", "validation", "test"],
+        "Diagnoses": ["train", "validation", "test", "teaches"],
         "Values of 'sex'": ["subgroups"],
         "two dates": ["joined_at_most"],
         "fingerprints of its data": ["content", "data", "grouping"],

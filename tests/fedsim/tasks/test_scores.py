@@ -251,3 +251,8 @@ def test_paired_tests_equal_scipys_and_holm_corrects_them():
     assert paired_test([(0.5, 0.75), (0.25, 0.5)]) == (0.25, None, None, 2)
     assert spread([0.5, None]) == (0.5, None, 1)
     assert holm([0.04, None, 0.01, 0.03]) == pytest.approx([0.06, None, 0.03, 0.06])
+
+
+def test_the_floor_of_a_subgroup_counts_patients():
+    values, patients = np.repeat("f", 20), np.arange(20) // 5
+    assert [list(large_groups(values, patients, floor)) for floor in (4, 5)] == [["f"], []]

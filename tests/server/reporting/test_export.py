@@ -83,7 +83,7 @@ def test_the_card_has_the_measured_results_and_keeps_names_as_text(
     card = (tmp_path / "model" / "MODEL_CARD.md").read_text(encoding="utf-8")
     pooled = report["stages"][-1]["pooled"]
     assert f"| **All sites** | {pooled['n']} | - | - | - | {100 * pooled['accuracy']:.1f}" in card
-    assert r"\[x\](y) had too few cases to teach rare" in card
+    assert r"\[x\](y) had too few patients to teach rare" in card
     assert r"\<b\>\|" in card
     assert "cannot tell that an image is unfamiliar" in card
 

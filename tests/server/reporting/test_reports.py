@@ -34,7 +34,7 @@ def scored(tmp_path_factory, tiny):
         values = for_method(tiny, settings.get("method")) | ASKED | settings
         return fedsim.simulate(folder / "data", settings=values, **places)
 
-    report = run(**{"train.epochs": 1})
+    report = run(**{"train.epochs": 1, "min_class_size": 1})
 
     def rows(site, stage=2):
         path = folder / "cache" / "scores" / report["run"] / site / f"stage-{stage}.csv"
@@ -45,6 +45,27 @@ def scored(tmp_path_factory, tiny):
 
 def accuracy(rows):
     return accuracy_score([row["label"] for row in rows], [row["answer"] for row in rows])
+
+
+def test_merged_bins_leave_the_answers_exact_and_are_owned_up_to(scored):
+    exact, merged = scored.report, scored.run(**{"train.epochs": 1})
+    before, after = (report["details"]["pooled"] for report in (exact, merged))
+    assert after["confusion"] == before["confusion"]
+    assert after["classes"]["pale"]["auroc"] == pytest.approx(
+        before["classes"]["pale"]["auroc"], abs=0.02
+    )
+    assert after["screening"]["threshold"] <= before["screening"]["threshold"]
+    assert ["off by a few" in " ".join(r["caveats"]) for r in (exact, merged)] == [False, True]
+    store = Workspace(scored.workspace)
+    for row in store.load(merged["run"]).metrics:
+        counts = [row.counts, *row.counts["subgroups"]["Sex"].values()]
+        rankings = [r for each in counts for r in (each["screening"], *each["rankings"].values())]
+        sides = [[*side.values()] for ranking in rankings for side in ranking.values()]
+        sides += [[c["cases"] for c in each["confidence"] if c["cases"]] for each in counts]
+        sides += [[*row.counts["validation_positives"].values()]]
+        assert all(min(side) >= 3 for side in sides if side[1:])
+    with store.claim(merged["run"]):  # The other tests look at the latest run.
+        store.delete(merged["run"])
 
 
 def test_scores_are_those_of_the_sites_own_rows(scored):

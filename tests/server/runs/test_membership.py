@@ -7,6 +7,7 @@ import torch
 from sqlalchemy import update
 
 import fedsim
+from server.embedded import read_statistics
 from server.planning.lineage import heirs_of, joining, withdrawing
 from server.store.tables import Turn
 from server.store.workspace import Workspace
@@ -125,8 +126,9 @@ def test_a_withdrawn_sites_tensors_go_and_retraining_leaves_no_trace(
     before = artefact(whole.workspace, whole.report["run"])
     assert torch.equal(ours["site.1.adapter.B"], before["site.2.adapter.B"])
     assert not torch.equal(ours["site.1.adapter.B"], clean["site.1.adapter.B"])
-    theirs = [path.read_bytes() for path in (whole.workspace / "runs").glob("*/stage-2-*")]
-    assert theirs[0] not in [p.read_bytes() for p in (workspace / "runs" / run).glob("*-*")]
+    theirs = read_statistics(Workspace(whole.workspace), whole.report["run"])["stage-2"]
+    left = [path.read_bytes() for path in tmp_path.glob(f"cache/runs/{run}/statistics/*")]
+    assert (len(left), theirs in left) == (4, False)
 
     assert "has withdrawn already" in command("withdraw", "b", "--no-retrain").err
     for parent in (run, whole.report["run"]):

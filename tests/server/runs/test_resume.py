@@ -64,7 +64,8 @@ def test_a_stop_between_writing_a_file_and_recording_it(stopped, workspace, unbr
         with pytest.raises(KeyboardInterrupt):
             fedsim.simulate(resume=True)
     assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome
-    assert len(list(workspace.rglob("*.safetensors"))) == 3 + 1
+    assert len(list(workspace.rglob("*.safetensors"))) == 1
+    assert len(list(workspace.parent.glob("cache/runs/*/statistics/*"))) == 3
 
 
 @pytest.mark.slow
@@ -163,8 +164,8 @@ def test_one_process_at_a_time_drives_a_run(stopped, workspace):
             fedsim.simulate(resume=run)
 
 
-def test_a_damaged_artefact_is_named(stopped, workspace):
-    next(workspace.rglob("stage-1-*")).write_bytes(b"rot")
+def test_a_damaged_artefact_is_named(stopped, tmp_path):
+    next(tmp_path.glob("cache/runs/*/statistics/stage-1-*")).write_bytes(b"rot")
     with pytest.raises(RunError, match=r"stage-1-.*damaged"):
         fedsim.simulate(resume=True)
 

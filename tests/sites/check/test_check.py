@@ -120,7 +120,7 @@ def test_small_sites_mixed_dimensions_and_bad_settings(tmp_path):
     write_volumes(tmp_path / "solid" / "cyst")
     (tmp_path / "federation.toml").write_text("[settings]\ntrain.epoch = 2")
     report = check(tmp_path)
-    assert "Too few training cases" in said(report, "small")
+    assert "Too few training patients" in said(report, "small")
     assert "mixes 2D images" in said(report, "mixed")
     assert "2D images (at small) and 3D volumes (at solid)" in said(report, "solid")
     assert "train.epochs" in report["problems"][0]

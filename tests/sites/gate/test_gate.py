@@ -20,7 +20,7 @@ CASES = [
     (USUAL, "", {}, None),
     (USUAL | {"cyst": 6}, "", MALIGNANT | {"negative": "cyst"}, None),
     (USUAL, "min_class_size = 50", {}, "ask west to lower the site's own"),
-    ({"benign": 2}, "", {}, "Too few training cases at 'west'"),
+    ({"benign": 2}, "", {}, "Too few training patients at 'west'"),
     (USUAL, "", {"subgroups": "sex"}, "no site's table has values"),
     (USUAL, "", {"positive": "malignent"}, "Did you mean 'malignant'"),
     ({"0": 8, "1": 8}, "", {}, "west has the codes 0, 1"),
