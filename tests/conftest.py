@@ -48,14 +48,17 @@ def export_run(tmp_path_factory, tiny):
 
 @pytest.fixture(scope="session")
 def classifier(export_run, tiny_clip):
-    """Nothing tells ash from slate, so its scores depend on every digit of the model."""
+    """Nothing tells ash from slate, so its scores depend on every digit of the model.
+
+    No bins are merged, so that its counts can be held against single answers.
+    """
 
     def write(folder):
         write_site(folder / "north", {"red": 20, "ash": 20, "slate": 20}, "2015", border=0)
         write_site(folder / "east", {"blue": 20, "ash": 20, "slate": 20}, "2019", border=128)
 
     settings = {"zero_shot.model": str(tiny_clip), "zero_shot.ridge": 0.1}
-    return export_run(write, settings | {"positive": ["ash", "red"]})
+    return export_run(write, settings | {"positive": ["ash", "red"], "min_class_size": 1})
 
 
 @pytest.fixture(scope="session")

@@ -122,12 +122,12 @@ def _text(report: Report) -> Blocks:
     )
     yield Note(
         "Unless the hospital gave a date, it is the first of the month of its earliest image (in "
-        "runs up to fedsim 0.3, the very day); two dates are sent "
-        "if day and month cannot be told apart. Each also sends fingerprints of its data and "
-        "weights, the versions of its software, the kinds of its images, whether they are "
-        "synthetic, which splits its table gives, why records were left out, the CT window of its "
-        "files if that is far from the default one, and its rule for choosing a series if it has "
-        "one (for a number, the description of the series that it picked)."
+        "runs up to fedsim 0.3, the very day); two dates are sent if day and month cannot be told "
+        "apart. Each also sends fingerprints of its data and weights, the versions of its "
+        "software, the kinds of its images, whether they are synthetic, which splits its table "
+        "gives, why records were left out, the CT window of its files if that is far from the "
+        "default one, and its rule for choosing a series if it has one (for a number, the "
+        "description of the series that it picked)."
     )
 
 
