@@ -31,7 +31,8 @@ def calibration(
 
 
 def _scores(probabilities: NDArray[np.float64], truth: NDArray[np.bool_]) -> Scores:
-    bins = confidence_bins(probabilities.max(1), probabilities.argmax(1) == truth.argmax(1))
+    correct = probabilities.argmax(1) == truth.argmax(1)
+    bins = confidence_bins(probabilities.max(1), correct, np.arange(len(correct)))
     return {
         "log_loss": float(-np.log(probabilities[truth].clip(SMALLEST_PROBABILITY, 1)).mean()),
         "calibration_error": calibration_error(reliability([bins])),
