@@ -75,6 +75,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_paths(tmp_path_factory):
+    """One for all tests, as they share exports."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDSIM_PATHS", str(tmp_path_factory.mktemp("paths")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,6 @@
 """What `fedsim report --html` does."""
 
+import re
 from collections.abc import Iterable, Iterator
 from hashlib import file_digest, sha256
 from itertools import chain
@@ -17,6 +18,10 @@ from server.reporting.wording import headline_of
 from server.store import Workspace
 
 _ENDINGS = (".html", ".htm")
+# All of a full path but its last name. A folder's name may hold spaces, but ends no sentence.
+_FOLDERS = re.compile(
+    r"""(?<![\w/\\])(?:[A-Za-z]:)?[/\\]+(?=\S)(?:(?:(?!\. )[^/\\\n'"])*[^\s/\\][/\\])+"""
+)
 
 
 def write_report(workspace: Workspace, run_id: str | None, file: Path | None) -> Path:
@@ -43,6 +48,8 @@ def write_report(workspace: Workspace, run_id: str | None, file: Path | None) ->
 
 def html_report(runs: Runs, run_id: str) -> bytes:
     report = runs.report(run_id, every_round=True)
+    if report["error"]:  # The file is handed on, and an error may name this machine's folders.
+        report = report | {"error": _FOLDERS.sub("", report["error"])}
     page = TEMPLATES.get_template("report.html").render(
         name=report["federation"] or run_id,
         byline=state.byline(report),

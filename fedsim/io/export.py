@@ -13,12 +13,13 @@ from pydantic import BaseModel, ValidationError
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.io.files import write_atomically
+from fedsim.io.paths import last_names, remember, remembered
 from fedsim.methods.base import Model
 from fedsim.methods.own import anchor_method, own_method
 from fedsim.methods.registry import method_fingerprint, method_type
 from fedsim.methods.resolving import read_settings
 from fedsim.protocol import Scope
-from fedsim.settings.files import explain
+from fedsim.settings.files import explain, flatten
 from fedsim.settings.sections import Settings
 from fedsim.tensors import Tensors, from_bytes, to_bytes
 
@@ -77,6 +78,8 @@ class ModelManifest(BaseModel, frozen=True):
     """The settings `image` and `volume`."""
     settings: dict[str, Any]
     """All the others."""
+    shortened: list[str] = []
+    """The settings that were full paths on the machine that exported it, and are last names."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +98,11 @@ class Export:
 
     def write(self, folder: Path, card: str) -> None:
         """The manifest goes last, so that a folder which has one is whole."""
-        content = to_bytes(self.tensors)
-        record = {"format": FORMAT, **self.manifest.model_dump(), "tensors": _digest(content)}
+        content, own = to_bytes(self.tensors), self.manifest.model_dump()
+        settings = flatten(own["settings"])
+        paths = {key: value for key, value in settings.items() if last_names(value) != value}
+        own |= {key: last_names(own[key]) for key in ("backbone", "clip", "settings")}
+        record = {"format": FORMAT, **own, "shortened": [*paths], "tensors": _digest(content)}
         record["checksum"] = fingerprint(record)
         text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
         files = {TENSORS: content, CARD: card.encode(), MANIFEST: text.encode()}
@@ -109,6 +115,9 @@ class Export:
             raise InputError(
                 f"Cannot write to {folder}: {error.strerror}. Give --to another folder."
             ) from error
+        paths.pop("method", None)  # Only the user names code to run.
+        if paths:
+            remember(self.manifest.run, paths)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -118,7 +127,7 @@ class Export:
             raise _damaged(folder, f"{TENSORS} is not the file that was exported")
         record = _with_trusted_method(record, folder)
         try:
-            export = cls(ModelManifest.model_validate(record), from_bytes(content))
+            export = cls(_with_paths(ModelManifest.model_validate(record)), from_bytes(content))
             _ = export.settings  # Raises if this version cannot use them.
         except (ValidationError, InputError) as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
@@ -149,6 +158,22 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if record.pop("checksum", None) != fingerprint(record):
         raise _damaged(folder, f"{MANIFEST} has been changed")
     return record
+
+
+def _with_paths(manifest: ModelManifest) -> ModelManifest:
+    """As they were before the export, if this machine made it."""
+    paths = {k: v for k, v in remembered(manifest.run).items() if k in manifest.shortened}
+    paths.pop("method", None)
+    own = manifest.model_dump()
+    own["shortened"] = [key for key in manifest.shortened if key not in paths]
+    for key, value in paths.items():
+        *sections, name = key.split(".")
+        table = own["settings"]
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = value
+    own["backbone"]["name"] = paths.get("backbone.name", manifest.backbone.name)
+    return ModelManifest.model_validate(own)
 
 
 def _with_trusted_method(record: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tabulate import tabulate
 
 from fedsim.io.export import Export
+from fedsim.io.paths import last_names
 from fedsim.methods.registry import method_name
 from fedsim.statistics.familiarity import THRESHOLD
 from fedsim.tasks import METRICS, TASKS
@@ -26,6 +27,7 @@ def _about(export: Export, report: Report) -> list[str]:
     does = TASKS[run.task].words.does.format(names=_names(own.classes), input=kind)
     fold = fold_name(report)
     file = "scan.nii.gz" if own.is_volume else "image.png"
+    backbone = _text(last_names(own.backbone.name))
     return [
         f"# Model of {_text(report['federation'])}" + (f", {fold}" if fold else ""),
         f"{does}. **For research, not for diagnosis.**",
@@ -35,7 +37,7 @@ def _about(export: Export, report: Report) -> list[str]:
                 ["Run", f"{own.run}, begun {report['created'][:10]}"],
                 ["Method", f"{_text(method_name(run.method))}, schedule {run.schedule}"],
                 ["Seed", str(run.seed)],
-                ["Backbone", f"{_text(own.backbone.name)} ({own.backbone.fingerprint[:12]})"],
+                ["Backbone", f"{backbone} ({own.backbone.fingerprint[:12]})"],
                 ["Sites" if run.schedule == "joint" else "Sites, in order", _names(own.sites)],
                 *_taught_input(export),
             ],
@@ -143,7 +145,7 @@ def _scores(kind: str, cells: dict[str, Report], columns: dict[str, str]) -> str
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Not padded, because one long path would widen every row."""
+    """Not padded, because one long cell would widen every row."""
     return tabulate(rows, header, "github", disable_numparse=True, stralign=None)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsim.backbone import BlockDelta, Frozen, choose_device, load_backbone, memory_errors
 from fedsim.errors import InputError
-from fedsim.io.export import Export
+from fedsim.io.export import Export, ModelManifest
 from fedsim.methods.base import Prediction
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
@@ -65,7 +65,7 @@ class TrainedModel:
                 )
             self.settings, self._unsure = _windowed(self.settings, ct_window), False
         own, settings, target = self.manifest.backbone, self.settings, choose_device(device)
-        name = _backbone_name(own.name, backbone)
+        name = _backbone_name(self.manifest, backbone)
         chosen = settings.backbone.model_copy(update={"name": name})
         self.backbone = load_backbone(chosen, settings.image.size, settings.volume).to(target)
         if self.backbone.fingerprint != own.fingerprint:
@@ -224,11 +224,17 @@ def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
     return torch.cat(given) if given else None
 
 
-def _backbone_name(own: str, given: Path | None) -> str:
+def _backbone_name(manifest: ModelManifest, given: Path | None) -> str:
+    own = manifest.backbone.name
     if given is not None:
         if not given.is_dir():
             raise InputError(f"{given} is not a folder. Give --backbone the weights of '{own}'.")
         return str(given)
+    if "backbone.name" in manifest.shortened:
+        raise InputError(
+            f"The model was trained on the backbone in a folder '{own}', on the machine that "
+            "exported it. Give --backbone a copy of that folder."
+        )
     # A model may come from another system, and with it a path in that system's style.
     if (own.startswith("/") or "\\" in own) and not Path(own).is_dir():
         raise InputError(

@@ -71,6 +71,7 @@ if __name__ == "__main__":
     if target.exists():
         sys.exit(f"{target} is on record. Raise the version, or remove it if it was not released.")
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FEDSIM_PATHS"] = str(Path(scratch, "cache", "paths"))
         record(Path(scratch))
         shutil.copytree(
             scratch, target, ignore=shutil.ignore_patterns("cache", "synthetic", "lock")

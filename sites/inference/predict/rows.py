@@ -77,6 +77,11 @@ class Prompts:
                 "Give two or more different prompts, none of them empty, as in "
                 "--prompt 'a benign mass' --prompt 'a malignant mass'."
             )
+        if not clip and any(key.startswith("zero_shot.") for key in model.manifest.shortened):
+            raise InputError(
+                f"The run's CLIP weights were in '{settings.weights or own.name}', on the machine "
+                "that exported the model. Give --clip a copy of that folder or checkpoint."
+            )
         if clip and not clip.exists():
             raise InputError(f"{clip} does not exist. Give --clip a folder or a checkpoint.")
         if clip and clip.is_dir():

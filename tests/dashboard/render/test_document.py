@@ -1,6 +1,7 @@
 """`fedsim report --html`."""
 
 import re
+import shutil
 from base64 import b64decode
 from hashlib import sha256
 from html.parser import HTMLParser
@@ -106,3 +107,13 @@ def test_a_report_in_an_earlier_layout_is_known_by_its_seal(command, workspace, 
     file.write_bytes(seal.encode() + page)
     assert command("report", "--html").code == 0
     assert page not in file.read_bytes()
+
+
+def test_the_file_holds_no_full_path(classifier, tiny_weights, command, workspace, tmp_path):
+    shutil.copytree(classifier.workspace, workspace)
+    error = rf"{tmp_path}/my runs/a.png is missing. See 'C:\Users\me\b.py', or 1 / 2 of x/y/z."
+    Workspace(workspace).update(classifier.report["run"], status="failed", error=error)
+    assert command("report", "--html", "--to", "report.html").code == 0
+    text = " ".join(Document((tmp_path / "report.html").read_text("utf-8")).texts)
+    assert "Reason: a.png is missing. See 'b.py', or 1 / 2 of x/y/z." in text
+    assert tiny_weights.parent.name not in text

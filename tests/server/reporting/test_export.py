@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import fedsim
 from fedsim.errors import InputError
+from fedsim.io.paths import last_names
 from server.store.workspace import Workspace
 from sites.cases.state import RunState
 from tests.helpers import artefact, write_site
@@ -121,6 +123,9 @@ def test_an_own_method_must_be_the_one_that_trained(
     )
     simulate(federation, method="mine.py:Mine")
     assert command("export", "--to", "model").code == 0
+    assert (
+        json.loads(Path("model/manifest.json").read_text())["settings"]["method"] == "mine.py:Mine"
+    )
     monkeypatch.setenv("FEDSIM_METHOD_FILE", str(file))
     assert fedsim.load_model("model").classes
     file.write_text(file.read_text() + "1 / 0\n")
@@ -169,3 +174,36 @@ def test_the_backbone_may_move_but_not_change(classifier, tiny_weights, tmp_path
     save_file(weights | {"cls_token": weights["cls_token"] + 1}, moved / "model.safetensors")
     with pytest.raises(InputError, match="another backbone"):
         fedsim.load_model(classifier.model, backbone=moved)
+
+
+def test_an_export_holds_no_full_path_and_only_its_machine_finds_the_weights(
+    classifier, tiny_weights, tiny_clip, command, monkeypatch, tmp_path
+):
+    above = tiny_weights.parent.name.encode()
+    assert [file.name for file in classifier.model.iterdir() if above in file.read_bytes()] == []
+    assert tiny_weights.name in (classifier.model / "MODEL_CARD.md").read_text()
+    image = classifier.data / "east/images/000.png"
+    asked = ["zero-shot", classifier.model, image, "--prompt", "red", "--prompt", "ash", "--json"]
+    here = command(*asked)
+    assert here.code == 0
+    monkeypatch.setenv("FEDSIM_PATHS", str(tmp_path / "another machine"))
+    for flag, folder in (("--backbone", tiny_weights), ("--clip", tiny_clip)):
+        refused = command(*asked)
+        assert (refused.code, f"Give {flag} a copy" in refused.err) == (2, True)
+        asked += [flag, folder]
+    assert command(*asked).out == here.out
+
+
+def test_an_export_is_written_though_its_paths_cannot_be_remembered(
+    classifier, command, monkeypatch, tmp_path, caplog
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FEDSIM_PATHS", str(tmp_path / "file"))
+    assert command("export", "--to", "model", "--workspace", classifier.workspace).code == 0
+    assert "Set FEDSIM_PATHS" in caplog.text
+
+
+def test_only_full_paths_are_shortened():
+    full = ["/home/a b/vit", r"C:\Users\a\vit", r"\\nas\a\vit", "~/vit", "local-dir:/a/vit"]
+    others = ["facebook/dinov2-small", "hf-hub:a/b", "ViT-B/32", 3, None]
+    assert last_names({"a": {"b": full + others}}) == {"a": {"b": ["vit"] * 5 + others}}
