@@ -19,6 +19,10 @@ SplitName = Literal["train", "validation", "test"]
 
 SOLE_STRUCTURE = "foreground"
 """What a site calls its structure, if its masks hold only one and nobody has named it."""
+UNLISTED = "unlisted"
+"""Why cases are left out whose class is not on a run's public list."""
+WORDS = "secure.words"
+"""The one tensor of a reply that is a part of a secure sum."""
 
 
 class Header(BaseModel):
@@ -35,14 +39,25 @@ class Request(Header):
     run: RunId
     settings: dict[str, Any]
     data: dict[Name, Digest]
+    origin: RunId | None = None
+    """The first of the runs that this one comes from, whose privacy allowance it shares."""
 
 
-class Describe(Request):
-    kind = "query.describe"
+class Opening(Request):
     parent: RunId | None = None
     """The run that this one comes from. A site that was in it keeps the cases that it had there."""
     trained: list[Name] = []
     """The sites whose stage is done, and which need their training cases no more."""
+
+
+class Consent(Opening):
+    """Comes first in a guarded run, so that none spends anything unless all sites can take part."""
+
+    kind = "query.consent"
+
+
+class Describe(Opening):
+    kind = "query.describe"
 
 
 class Scope(Header):
@@ -56,9 +71,31 @@ class Scope(Header):
     classes: list[Name]
 
 
+class Summing(Header):
+    """Asks for a part of a secure sum. Each try has a new `attempt`, and so new masks."""
+
+    keys: dict[Name, Digest] = Field(min_length=1)
+    """The public ones of all its sites."""
+    attempt: Digest
+
+    @property
+    def hides(self) -> bool:
+        return len(self.keys) > 1
+
+
 class StageRequest(Request):
     stage: Ordinal
     scope: Scope
+    stages: Ordinal = 1
+    """In the whole run, among which a site divides its budget."""
+    summing: Summing | None = None
+
+
+class Unmask(Request):
+    """The server has every part of a secure sum, and asks for the seeds that open it."""
+
+    kind = "query.unmask"
+    summing: Summing
 
 
 class Align(StageRequest):
@@ -80,14 +117,19 @@ class Train(StageRequest):
 
 class Calibrate(StageRequest):
     kind = "evaluate.calibrate"
+    chosen: bool = False
+    """In a guarded run: whether the candidate is chosen, and it is thresholds that are wanted."""
 
 
 class Evaluate(StageRequest):
     kind = "evaluate.test"
+    flagged_from: Annotated[int, Field(ge=0, lt=512)] | None = None
+    """Where counts are not exact: the screening threshold, as a bin."""
 
 
 REQUESTS: dict[str, type[Request]] = {
-    request.kind: request for request in (Describe, Align, Train, Calibrate, Evaluate)
+    request.kind: request
+    for request in (Consent, Describe, Align, Train, Calibrate, Evaluate, Unmask)
 }
 
 
@@ -200,6 +242,37 @@ class Description(Holdings):
     software: Software
     libraries: dict[Name, Name] = Field(max_length=16)
     """Their versions, for the record."""
+
+
+class Offer(Description):
+    """A site's answer to `Consent`. It holds no count, and so costs nothing."""
+
+    dated: bool
+    budget_left: float | None
+    """The highest epsilon that a run could have before this one. None if there is no limit."""
+    budget_after: float | None
+    sum_key: Digest
+
+
+class Tally(Header):
+    """Counts of patients, with noise or rounded. The tables of a secure sum are not among these."""
+
+    tables: dict[str, list[int]]
+    variances: dict[str, Annotated[float, Field(ge=0)]]
+    """Of each number in each table, those of a secure sum too."""
+
+
+class Seed(Header):
+    seed: Digest
+
+
+class Statement(Header):
+    """Comes with each reply of a deployed site: its ledger's totals for the run, by kind."""
+
+    messages: dict[Name, Count] = Field(max_length=16)
+    bytes: dict[Name, Annotated[int, Field(ge=0)]] = Field(max_length=16)
+    epsilon: float | None = Field(ge=0)
+    """What the run, and those that it comes from, have spent there."""
 
 
 def taught(sizes: Mapping[str, int], min_class_size: int) -> list[str]:
@@ -317,6 +390,8 @@ class Counts(Header):
 
     cases: Count
     patients: Count
+    noise: dict[Name, float] = {}
+    """If they were estimated from a `Tally`: its variances. There are then no draws."""
 
 
 class ClassCounts(Counts):
@@ -377,9 +452,20 @@ class Failure(Header):
         "bad_request",
         "not_allowed",
         "held_back",
+        "needs_noise",
+        "exact_counts",
+        "over_budget",
+        "spent",
+        "account",
+        "secure_sum",
         "internal",
     ]
     count: Count = 1
+
+
+class OverBudget(Failure):
+    left: float = Field(ge=0)
+    """The highest epsilon that the site could give a run."""
 
 
 MAX_HEADER_BYTES = 8 * 2**20

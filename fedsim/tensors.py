@@ -58,8 +58,12 @@ def from_bytes(content: bytes) -> Tensors:
     return dict(sorted(safetensors.torch.load(content).items()))
 
 
-def check_tensors(tensors: Tensors, shapes: Shapes) -> None:
-    """Raise ValueError unless `tensors` are finite float32 with exactly these names and shapes."""
+def check_tensors(tensors: Tensors, shapes: Shapes, *, masked: bool = False) -> None:
+    """Raise ValueError unless `tensors` are finite float32 with exactly these names and shapes.
+
+    `masked` ones are any int64.
+    """
+    dtype = torch.int64 if masked else torch.float32
     if missing := sorted(shapes.keys() - tensors.keys()):
         raise ValueError(f"it lacks the tensors {', '.join(missing)}")
     if extra := tensors.keys() - shapes.keys():
@@ -69,9 +73,9 @@ def check_tensors(tensors: Tensors, shapes: Shapes) -> None:
             raise ValueError(f"{name} is {type(tensor).__name__} in place of a tensor")
         if tuple(tensor.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)} in place of {shape}")
-        if tensor.dtype != torch.float32:
-            raise ValueError(f"{name} is {tensor.dtype} in place of torch.float32")
+        if tensor.dtype != dtype:
+            raise ValueError(f"{name} is {tensor.dtype} in place of {dtype}")
         if not tensor.isfinite().all():
             raise ValueError(f"{name} holds values that are not finite")
-        if (tensor.abs() > _LARGEST_VALUE).any():
+        if not masked and (tensor.abs() > _LARGEST_VALUE).any():
             raise ValueError(f"{name} holds absurdly large values")

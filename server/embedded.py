@@ -6,6 +6,7 @@ It is the one part of the server that may import `sites`. The two still meet onl
 import shutil
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from fedsim.admission import check_federation
 from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.methods.registry import build_method, method_type
+from fedsim.metrics.subgroups import FEWEST_IN_GROUP
 from fedsim.protocol import Description, Failure, Holdings
 from fedsim.settings.sections import Settings
 from server.errors import OLDER_READING, failure_error
@@ -94,6 +96,24 @@ class Embedded:
         finally:
             release_backbone()
         return said
+
+    def public_lists(self, settings: Settings) -> dict[str, list[str]]:
+        """Those that a guarded run needs, as settings: the run's own, or else from the data."""
+        privacy, lists = settings.privacy, dict[str, list[str]]()
+        needs_values = settings.subgroups and not (privacy.exact_counts or privacy.subgroup_values)
+        if not privacy.guarded or (privacy.classes and not needs_values):
+            return lists
+        examined = self._examine(self.sites, settings, Listener())
+        manifests = self._admit(examined, settings, whole=False).manifests.values()
+        if not privacy.classes:
+            names = {name for own in manifests for c in own.cases for name in own.classes_of(c)}
+            lists["privacy.classes"] = sorted(names)
+        if needs_values:
+            cells = {(v, c.patient) for own in manifests for c in own.cases for _, v in c.subgroups}
+            common = Counter(value for value, _ in cells).items()
+            values = {v.casefold(): v for v, n in sorted(common) if n >= FEWEST_IN_GROUP}
+            lists["privacy.subgroup_values"] = [*values.values()]
+        return lists
 
     def check_apart(self, settings: Settings, given: Collection[str]) -> None:
         """Raise what a deployed run would, and for the copies that its sites could not find.
@@ -199,6 +219,12 @@ class Embedded:
                 kept.append(own)
             else:
                 lost.append(with_classes(site, known[site.name].classes))
+        if lost and settings.privacy.epsilon is not None:
+            raise InputError(
+                f"{self.cache} has no record of what {first_few([s.name for s in lost])} spent on "
+                "this run, so its guarantee could not be kept. Give --cache the folder that the "
+                "run used, or start a new run."
+            )
         if lost:  # They must come out as they were, before any newcomer was there.
             admission = self._admit(
                 self._examine(lost, settings, listener), settings, kept, whole=False
@@ -278,8 +304,11 @@ def _chronology(roster: Roster, sites: Mapping[str, Holdings], settings: Setting
 def vault(run_id: str, settings: Settings, cache: Path | None) -> Path | None:
     """Where a simulation keeps what its sites sent; None for the workspace.
 
-    Exact statistics are patient data, so they lie with the rest of it.
+    Exact statistics are patient data, so they lie with the rest of it. Those with noise are not,
+    and could not be made again.
     """
+    if settings.privacy.epsilon is not None:
+        return None
     return _statistics_in(cache_folder(cache), run_id)
 
 
@@ -330,6 +359,21 @@ def check_deployable(settings: Settings) -> None:
         raise InputError(
             f"The method '{settings.method}' brings all images together, which only a simulation "
             "may do. Use 'fedsim run' without --superlink, or choose another method."
+        )
+
+
+def check_public_lists(settings: Settings) -> None:
+    privacy, why = settings.privacy, "since the hospitals' own could give away a patient"
+    if privacy.guarded and not privacy.classes:
+        raise InputError(
+            f"The federation must list its classes, {why}. Give them as in "
+            """--set 'privacy.classes=["benign", "malignant"]'. A mask with one structure has """
+            """the class "foreground"."""
+        )
+    if settings.subgroups and not (privacy.exact_counts or privacy.subgroup_values):
+        raise InputError(
+            f"The federation must list the values of its subgroups, {why}. Give them as in "
+            """--set 'privacy.subgroup_values=["female", "male"]'."""
         )
 
 

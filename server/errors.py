@@ -1,9 +1,10 @@
 """Errors about a site, as the server can word them: from a code and a count."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fedsim.errors import FedsimError, InputError, RunError, first_few
-from fedsim.protocol import Failure
+from fedsim.protocol import Failure, OverBudget
 
 _SENTENCES = {
     "bad_input": "found {count} in its input.",
@@ -19,8 +20,21 @@ _SENTENCES = {
     "Have it listed under [models] or subgroups in that site's site.toml.",
     "held_back": "held back a reply that was not as declared. Its own log says how. If the method "
     "is your own, make its train return what its reply_shapes says, and start a new run.",
+    "needs_noise": "has a privacy budget, and refuses a run without noise. Give the run a "
+    "privacy.epsilon. Only the hospital can lift its budget, under [privacy] in its site.toml.",
+    "exact_counts": "does not send exact counts. Leave privacy.exact_counts out. Only the hospital "
+    "can allow them, under [privacy] in its site.toml.",
+    "over_budget": "has too little of its privacy budget left for this run. {advice} Only the "
+    "hospital can raise it, under [privacy] in its site.toml.",
+    "spent": "has spent this run's epsilon on its patients, and cannot train or score them again.",
+    "account": "has no sound record of what it has spent on this run, and so sends nothing. "
+    "Its own log says what to restore.",
+    "secure_sum": "refused a secure sum that could have shown one site's numbers. "
+    "Resume with the sites that took part before.",
     "internal": "met an unexpected error.",
 }
+
+_OF_THE_POLICY = ("needs_noise", "exact_counts", "over_budget", "spent")
 
 OLDER_READING = (
     "This run is of fedsim 0.2, which took placeholders for patient ids and let blank images in. "
@@ -53,11 +67,12 @@ class DivergedError(RunError):
 
 def failure_error(failures: Sequence[Failure]) -> FedsimError:
     message = "\n".join(
-        f"Site '{failure.site}' {_SENTENCES[failure.code].format(count=_problems(failure.count))}"
-        for failure in failures
+        f"Site '{each.site}' "
+        + _SENTENCES[each.code].format(count=_problems(each.count), advice=_on_the_budget(each))
+        for each in failures
     )
     codes = {failure.code for failure in failures}
-    if codes <= {"bad_input", "data_changed", "not_allowed"}:
+    if codes <= {"bad_input", "data_changed", "not_allowed", *_OF_THE_POLICY}:
         return SiteInputError(message) if "bad_input" in codes else InputError(message)
     if "diverged" in codes:
         return DivergedError(message)
@@ -74,6 +89,21 @@ def refusal(site: str, reason: object) -> RunError:
         f"The reply of site '{site}' was refused: {reason}. Nothing of it was kept. "
         "Check that site's installation, then resume."
     )
+
+
+@contextmanager
+def refusing(site: str) -> Iterator[None]:
+    """Turns a ValueError into the `refusal` of this site's reply."""
+    try:
+        yield
+    except ValueError as error:
+        raise refusal(site, error) from error
+
+
+def _on_the_budget(failure: Failure) -> str:
+    if isinstance(failure, OverBudget) and failure.left:
+        return f"It could take part with --set privacy.epsilon={failure.left:g}."
+    return "Nothing is left."
 
 
 def _problems(count: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from fedsim.methods.registry import METHODS
 from fedsim.methods.resolving import acting
 from fedsim.settings.files import PATH_SETTINGS, flatten
-from fedsim.settings.sections import BackboneSettings
+from fedsim.settings.sections import DEPLOYED, BackboneSettings
 
 
 def named_models(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,6 +20,11 @@ def named_models(settings: Mapping[str, Any]) -> dict[str, Any]:
     if (method := settings.get("method")) is not None and method not in list(METHODS):
         named["method"] = method
     return named
+
+
+def deployed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A deployment's or a kit's settings, over the defaults that hospitals expect."""
+    return DEPLOYED | flatten(settings)
 
 
 def planned(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.fingerprints import derive_seed
+from fedsim.privacy.patients import Labelled, Patients
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.settings.sections import Settings, TaskName
 from fedsim.statistics.moments import Moments, from_reply, pool
@@ -182,6 +183,9 @@ class Method(ABC, Generic[SettingsT]):
     joint: ClassVar[bool] = False
     """Whether all sites may train in every round of one stage. That needs `merge`, and `send` and
     `reply_shapes` must then give the same for every site."""
+    sums: ClassVar[bool] = False
+    """Whether `merge` needs only the weighted mean of a joint round's replies. The server can then
+    be given that mean as each site's reply, from a secure sum."""
     pools: ClassVar[bool] = False
     """Whether the first site trains for all, on their joined cases. Only a simulation can."""
     told_site: ClassVar[bool] = False
@@ -241,6 +245,15 @@ class Method(ABC, Generic[SettingsT]):
         state: Tensors,
     ) -> RoundResult:
         """Site: train for a round. `state` is what the round before left, at first empty."""
+
+    def train_privately(
+        self, turn: Turn, backbone: Backbone, patients: Patients[Labelled], received: Tensors
+    ) -> Tensors:
+        """Site: a round's reply under differential privacy, for a method that `PRIVATE` names.
+
+        The turn's counts are noisy, and of patients.
+        """
+        raise NotImplementedError("it has no private form")
 
     @abstractmethod
     def reply_shapes(self, turn: Turn) -> Shapes:

@@ -38,6 +38,15 @@ METHODS = {
 }
 """For each task that a method can do, its class."""
 
+PRIVATE = {
+    "routed": {
+        "classification": "routed.private:PrivateClasses",
+        "segmentation": "routed.private:PrivateMasks",
+    },
+    **{name: METHODS[name] for name in ("simplecil", "finetune", "fedavg", "fedprox")},
+}
+"""The methods that can learn with noise, and the classes that then run."""
+
 POOLING = ("pooled", "pooled-full")
 """The methods that bring the sites' images together."""
 
@@ -63,7 +72,28 @@ def method_type(name: str, task: str = DEFAULT_TASK.name) -> "type[Method[Any]]"
     if task not in METHODS[name]:
         able = ", ".join(other for other, tasks in METHODS.items() if task in tasks)
         raise InputError(f"The method '{name}' does no {task}. Choose from: {able}.")
-    method: type[Method[Any]] = resolve_name(f"{__package__}.{METHODS[name][task]}")
+    return _built_in(METHODS[name][task], task)
+
+
+def private_type(name: str, task: str) -> "type[Method[Any]]":
+    if task not in PRIVATE.get(name, {}):
+        able = ", ".join(other for other, tasks in PRIVATE.items() if task in tasks)
+        raise InputError(
+            f"The method '{method_name(name)}' has no private form, so it cannot run with "
+            f"privacy.epsilon. Choose from: {able}. Or give --set privacy.epsilon=none, which a "
+            "deployed hospital must allow in its site.toml."
+        )
+    return _built_in(PRIVATE[name][task], task)
+
+
+def running_type(settings: "Settings") -> "type[Method[Any]]":
+    """The class that a run with these settings uses."""
+    find = method_type if settings.privacy.epsilon is None else private_type
+    return find(settings.method, settings.task)
+
+
+def _built_in(path: str, task: str) -> "type[Method[Any]]":
+    method: type[Method[Any]] = resolve_name(f"{__package__}.{path}")
     return method.for_task(task)
 
 
@@ -82,4 +112,4 @@ def method_fingerprint(name: str, *, imports: bool = True) -> str | None:
 
 
 def build_method(settings: "Settings", shape: "BackboneShape") -> "Method[Any]":
-    return method_type(settings.method, settings.task)(settings, shape)
+    return running_type(settings)(settings, shape)

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from fedsim.errors import InputError, suggest
 from fedsim.methods.idle import PATCH_SHARE, idle_settings, needs_all_patches, refuse_idle
-from fedsim.methods.registry import method_type
+from fedsim.methods.registry import method_type, private_type
 from fedsim.settings.files import explain, flatten
-from fedsim.settings.sections import ADDED_SETTINGS, PRESETS, Settings
+from fedsim.settings.sections import ADDED_SETTINGS, PRESETS, WITH_NOISE, Settings
 from fedsim.tasks import DEFAULT_TASK, TASKS
 
 _TOP_BLOCKS = "backbone.top_blocks"
@@ -102,6 +102,9 @@ class _Form:
         tuned = dict(self.method.tuned_settings) if is_tuned else {}
         if self.values.get("attention_bias.enabled"):
             tuned.pop(PATCH_SHARE, None)
+        asked = {key: self.values[key] for key in self.values.keys() & {"privacy.epsilon"}}
+        if self.filled(asked).privacy.epsilon is not None:
+            tuned |= WITH_NOISE
         return tuned | dict(self._task.defaults) | preset_values(preset) | self.only_schedule
 
     def filled(self, values: Mapping[str, Any]) -> Settings:
@@ -137,4 +140,19 @@ class _Form:
             raise InputError(
                 f"In the method '{name}' all sites train at once. Give --schedule joint."
             )
+        if settings.privacy.epsilon is not None:
+            _check_private(settings)
         return settings
+
+
+def _check_private(settings: Settings) -> None:
+    """Refuse what would let something leave that no noise covers."""
+    private_type(settings.method, settings.task)
+    obstacles = {
+        "zero_shot.model": (settings.zero_shot.model, "its statistics have no private form"),
+        "split.by": (settings.split.by == "image", "a patient could be in every split"),
+        "split.version": (settings.split.version < 3, "one patient could move another's split"),
+    }
+    for key, (holds, reason) in obstacles.items():
+        if holds:
+            raise InputError(f"With privacy.epsilon, leave out {key}: {reason}.")

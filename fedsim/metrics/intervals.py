@@ -12,6 +12,7 @@ Scores = dict[str, Any]
 FEWEST_PATIENTS = 10
 FEWEST_OF_A_CLASS = 5
 """Test patients, for a class to count in a site's score."""
+NOT_SENT = "The hospitals did not send what this needs, to protect their patients."
 _TAIL = 0.025
 
 
@@ -48,8 +49,13 @@ def exact_interval(share: float, trials: float) -> Interval:
     return bounded_interval(share, share * (1 - share) / trials, trials)
 
 
-def exact(hits: float, trials: float) -> Estimate:
-    return Estimate(hits / trials, exact_interval(hits / trials, trials)) if trials else UNDEFINED
+def exact(hits: float, trials: float, noise: float = 0.0) -> Estimate:
+    """`noise` is the variance that was added to the count of hits, and to that of the rest."""
+    if not trials:
+        return UNDEFINED
+    smooth = (hits + 1) / (trials + 2)
+    blur = noise * (smooth**2 + (1 - smooth) ** 2) / (smooth * (1 - smooth) * trials)
+    return Estimate(hits / trials, exact_interval(hits / trials, trials / (1 + blur)))
 
 
 def mean_of(parts: Sequence[Estimate], inflation: float = 1.0) -> Estimate:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsim.metrics.intervals import UNDEFINED, Scores, exact, reported
+from fedsim.metrics.intervals import NOT_SENT, UNDEFINED, Scores, exact, reported
 from fedsim.metrics.ranking import EDGES, Curve, summed
 from fedsim.protocol import Histogram, Ranking
 
@@ -33,7 +33,10 @@ def threshold_text(probability: float) -> str:
     return f"{probability:.2g}" if probability < 0.99 else f"1 - {1 - probability:.2g}"
 
 
-def screening(parts: Iterable[Ranking], threshold: Threshold, unit: str = "patients") -> Scores:
+def screening(
+    parts: Iterable[Ranking], threshold: Threshold, unit: str = "patients", noise: float = 0.0
+) -> Scores:
+    """Counts with `noise`, a variance, tell only on which side of the threshold patients lie."""
     curve = Curve(parts)
     ups, downs = int(curve.positive.sum()), int(curve.negative.sum())
     reasons = {
@@ -57,13 +60,16 @@ def screening(parts: Iterable[Ranking], threshold: Threshold, unit: str = "patie
         counts |= {"threshold": float(EDGES[threshold.bin]), "missed": missed}
         counts["false_alarms"] = alarms
         estimates = {
-            "sensitivity": exact(found, ups),
-            "specificity": exact(cleared, downs),
-            "ppv": exact(found, found + alarms),
-            "npv": exact(cleared, cleared + missed),
+            "sensitivity": exact(found, ups, noise),
+            "specificity": exact(cleared, downs, noise),
+            "ppv": exact(found, found + alarms, noise),
+            "npv": exact(cleared, cleared + missed, noise),
         }
     reasons["auroc"] = f"AUROC needs both positive and negative test {unit}."
-    scores = reported(estimates | {"auroc": curve.area()}, reasons, ups + downs, unit)
+    if noise:
+        reasons["auroc"] = NOT_SENT
+    area = UNDEFINED if noise else curve.area()
+    scores = reported(estimates | {"auroc": area}, reasons, ups + downs, unit)
     return {
         "target_sensitivity": threshold.target,
         "unit": unit,
@@ -72,5 +78,5 @@ def screening(parts: Iterable[Ranking], threshold: Threshold, unit: str = "patie
         **counts,
         **scores,
         "undefined": scores["undefined"] | unchosen,
-        "roc": curve.points(),
+        "roc": None if noise else curve.points(),
     }

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.metrics.intervals import UNDEFINED, Estimate, bounded_interval, mean_of
+from fedsim.metrics.intervals import UNDEFINED, Estimate, bounded_interval, exact, mean_of
 from fedsim.protocol import RESAMPLES, Counts
 
 Floats = NDArray[np.float64]
@@ -43,6 +43,8 @@ class Shares:
     """Whether a case adds either 0 or 1 to each sum."""
     graded: bool = False
     """Whether a case's score moves by degrees, and does not just flip."""
+    noise: float = 0.0
+    """The variance that the sites added to a part, and to the rest of its whole. They drew none."""
 
     def only(self, names: Collection[str]) -> Self:
         rows = [row for row, name in enumerate(self.names) if name in names]
@@ -84,6 +86,9 @@ class Shares:
         return float(self.values[self.totals > 0].mean()) if self.totals.any() else None
 
     def each(self) -> dict[str, Estimate]:
+        if self.noise:
+            sums = zip(self.names, self.hits.tolist(), self.totals.tolist(), strict=True)
+            return {name: exact(hits, total, self.noise) for name, hits, total in sums}
         variances = self._squares(self._residuals)
         if self._independent:
             variances = self.values * (1 - self.values) / self.patients
@@ -94,11 +99,13 @@ class Shares:
         }
 
     def mean(self) -> Estimate:
-        return mean_of(list(self.each().values()), self._inflation(self._residuals))
+        inflation = 1.0 if self.noise else self._inflation(self._residuals)
+        return mean_of(list(self.each().values()), inflation)
 
     def pairs_with(self, other: Self) -> bool:
         """Whether both come from the same draws of as many patients, with the same classes."""
-        return self.names == other.names and np.array_equal(self.whole, other.whole)
+        drawn = not (self.noise or other.noise)
+        return drawn and self.names == other.names and np.array_equal(self.whole, other.whole)
 
     def gains(self, before: Self) -> tuple[list[Estimate], Estimate]:
         """Each share less that of `before` on the same draws, and their mean. All need cases."""
@@ -127,7 +134,8 @@ class Shares:
 
     @property
     def _independent(self) -> bool:
-        return self.binary and all(site.cases == site.patients for site in self.sites)
+        alone = self.binary and all(site.cases == site.patients for site in self.sites)
+        return alone or bool(self.noise)
 
     @property
     def _divisors(self) -> Floats:

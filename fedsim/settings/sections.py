@@ -5,6 +5,7 @@ would not read is refused like any other unknown key. So is one that is idle: kn
 effect beside the others.
 """
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
@@ -117,8 +118,11 @@ class SplitSettings(Section):
     by: Literal["patient", "image"] = "patient"
     folds: int | None = Field(None, ge=2, le=100)
     fold: int = Field(1, ge=1)
-    version: Literal[1, 2] = 2
-    """Of the rule that gives each patient a split. A run keeps the one that it began with."""
+    version: Literal[1, 2, 3] = 2
+    """Of the rule that gives each patient a split. A run keeps the one that it began with.
+
+    3 is 2 without its moves for small classes, through which one patient could shift another.
+    """
 
     @property
     def test_share(self) -> float:
@@ -189,6 +193,49 @@ class ZeroShotSettings(Section):
         return idle_if(not self.model, "zero_shot.model is not set", "weights", "ridge", "version")
 
 
+DEFAULT_EPSILON, DEFAULT_DELTA = 8.0, 1e-5
+NO_NOISE = "none"
+
+
+def _none_for_no_noise(value: object) -> object:
+    return None if value == math.inf or str(value).lower() in (NO_NOISE, "inf") else value
+
+
+Epsilon = Annotated[
+    Annotated[float, Field(ge=0.1, le=100)] | None, BeforeValidator(_none_for_no_noise)
+]
+Delta = Annotated[float, Field(ge=1e-10, le=0.01)]
+
+
+class PrivacySettings(Section):
+    epsilon: Epsilon = None
+    delta: Delta = DEFAULT_DELTA
+    exact_counts: bool = True
+    """With an epsilon it concerns the test counts alone."""
+    classes: Names = ()
+    subgroup_values: Names = ()
+
+    @property
+    def guarded(self) -> bool:
+        """Whether sites keep their exact counts, go by the public lists, and sum securely."""
+        return self.epsilon is not None or not self.exact_counts
+
+    @model_validator(mode="after")
+    def _each_once(self) -> Self:
+        for key in ("classes", "subgroup_values"):
+            if len({name.casefold() for name in getattr(self, key)}) < len(getattr(self, key)):
+                raise ValueError(f"privacy.{key} names something twice")
+        return self
+
+    def idle_keys(self) -> Idle:
+        exact = "the sites send their exact counts"
+        return (
+            idle_if(self.epsilon is None, "privacy.epsilon is not set", "delta")
+            | idle_if(not self.guarded, exact, "classes")
+            | idle_if(self.exact_counts, exact, "subgroup_values")
+        )
+
+
 class Settings(Section):
     method: str = "routed"
     task: TaskName = "classification"
@@ -210,6 +257,7 @@ class Settings(Section):
     evaluation: EvaluationSettings = EvaluationSettings()
     absence: AbsenceSettings = AbsenceSettings()
     zero_shot: ZeroShotSettings = ZeroShotSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
     @property
     def split_seed(self) -> int:
@@ -243,8 +291,18 @@ ADDED_SETTINGS: dict[str, Any] = {
     "split.version": 1,
     "backbone.version": 1,
     "zero_shot.version": 1,
+    "privacy.epsilon": None,
+    "privacy.delta": DEFAULT_DELTA,
+    "privacy.exact_counts": True,
+    "privacy.classes": [],
+    "privacy.subgroup_values": [],
 }
 """Those that some stored runs and models lack, with the values that do what was done then."""
+
+WITH_NOISE: dict[str, Any] = {"privacy.exact_counts": False, "split.version": 3}
+"""The defaults of a run that has an epsilon."""
+DEPLOYED: dict[str, Any] = {"privacy.epsilon": DEFAULT_EPSILON, "privacy.exact_counts": False}
+"""The defaults of a deployment: what a hospital allows unless it says otherwise."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},

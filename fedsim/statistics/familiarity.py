@@ -23,6 +23,7 @@ THRESHOLD = "familiar.threshold"
 _DIRECTIONS, _CASES_FOR_EACH = 32, 10
 _FAMILIAR_SHARE = 0.975
 _EDGES = torch.logspace(-4, 12, 16 * 16 + 1, base=2)
+BINS = len(_EDGES)
 
 
 def solve_familiarity(by_site: Moments) -> Tensors:
@@ -49,7 +50,7 @@ def strangeness(solution: Tensors, style: Tensor) -> Tensor:
 
 def histogram(scores: Tensor, patients: NDArray[Any] | None = None, floor: int = 1) -> list[int]:
     """Bins of few `patients` are merged upwards, so that no more familiar images are flagged."""
-    bins = torch.bucketize(scores.cpu(), _EDGES).clamp(max=len(_EDGES) - 1)
+    bins = _bins(scores)
     if patients is not None:
         bins = torch.from_numpy(raised(bins.numpy(), patients, floor))
     return torch.bincount(bins, minlength=len(_EDGES)).tolist()
@@ -66,6 +67,15 @@ def choose_threshold(histograms: Sequence[Sequence[int]]) -> float | None:
     rank = math.ceil((cases + 1) * _FAMILIAR_SHARE)
     edge = float(_EDGES[torch.searchsorted(counts, min(rank, cases))])
     return edge if rank <= cases else 1.5 * edge
+
+
+def one_hot_bins(scores: Tensor) -> NDArray[Any]:
+    """[n, BINS]: the rows that add up to the `histogram`."""
+    return torch.eye(BINS)[_bins(scores)].numpy()
+
+
+def _bins(scores: Tensor) -> Tensor:
+    return torch.bucketize(scores.cpu(), _EDGES).clamp(max=BINS - 1)
 
 
 def check_histogram(counts: Sequence[int], cases: int) -> None:

@@ -3,7 +3,7 @@
 Nothing outside this package knows a task by its name. Importing it loads no torch.
 """
 
-from fedsim.tasks.base import Outlined, Rows, Task
+from fedsim.tasks.base import Outlined, Rows, Task, Validation
 from fedsim.tasks.classification.task import Classification
 from fedsim.tasks.segmentation.task import Segmentation
 
@@ -14,10 +14,12 @@ __all__ = [
     "Outlined",
     "Rows",
     "Task",
+    "Validation",
     "classification",
     "readout",
     "scores",
     "segmentation",
+    "tallies",
     "task_for",
 ]
 

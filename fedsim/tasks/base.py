@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fedsim.tasks.readout import Readout
+    from fedsim.tasks.tallies import Tallies
     from fedsim.tensors import Tensors
 
 
@@ -143,6 +144,8 @@ class Task(ABC):
     validated: ClassVar[type[protocol.Validated]]
     tested: ClassVar[type[protocol.Tested]]
     scorer: ClassVar[type[TaskScores]]
+    tallies: ClassVar[type["Tallies"]]
+    """What takes the place of `validated` and `tested` where counts may not be exact."""
 
     metrics: ClassVar[Mapping[str, Metric]]
     shown: ClassVar[tuple[str, ...]]

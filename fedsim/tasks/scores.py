@@ -16,7 +16,7 @@ class TaskScores(ABC):
     def __init__(self, parts: Sequence[Any], unit: str = "patients") -> None:
         self.cases: int = sum(part.cases for part in parts)
         self.patients: int = sum(part.patients for part in parts)
-        self.unit = unit
+        self.unit, self._noises = unit, [part.noise for part in parts if part.noise]
 
     @abstractmethod
     def by_class(self) -> Shares:
@@ -66,6 +66,10 @@ class TaskScores(ABC):
 
     def values(self) -> dict[str, float | None]:
         return {name: shares.value() for name, shares in self.means().items()}
+
+    def _noise(self, table: str = "outcomes") -> float:
+        """The variance of a sum over the parts of one count in this table of their tallies."""
+        return float(sum(noise.get(table, 0.0) for noise in self._noises))
 
     def _sizes(self) -> Scores:
         patients = self.patients if self.unit == "patients" else None

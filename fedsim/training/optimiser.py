@@ -83,5 +83,14 @@ class Optimiser:
         return snapshot(state)
 
 
+@torch.enable_grad()
+def gradients(loss: Callable[[], Tensor], parameters: Tensors) -> list[Tensor]:
+    """Of the `loss` alone, whatever the parameters held before."""
+    for parameter in parameters.values():
+        parameter.grad = torch.zeros_like(parameter)
+    loss().backward()
+    return [torch.as_tensor(parameter.grad) for parameter in parameters.values()]
+
+
 def cosine_decay(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2

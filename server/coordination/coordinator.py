@@ -16,7 +16,9 @@ from fedsim.admission import check_federation
 from fedsim.errors import InputError, first_few
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
+from server.coordination.consent import check_offers, spending
 from server.coordination.stages import Stages, lost_stages
+from server.coordination.sums import SecureSums
 from server.errors import AbsentError, failure_error
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
@@ -56,8 +58,14 @@ def server_app(
 
     @app.main()
     def main(grid: Grid, _context: Context) -> None:
-        messenger = Messenger(grid, settings.absence.deadline, listener.note, check)
         journal = Journal(workspace, run_id, vault)
+
+        def stated(site: str, statement: protocol.Statement) -> None:
+            journal.revise(
+                tables.Ledger(run_id=run_id, site=site, statement=statement.model_dump())
+            )
+
+        messenger = Messenger(grid, settings.absence.deadline, listener.note, check, stated)
         _Coordinator(journal, settings, messenger, listener, chronology).run()
 
     return app
@@ -74,15 +82,18 @@ class _Coordinator:
     def run(self) -> None:
         while True:
             try:
-                self._describe()
-                Stages(self.journal, self.settings, self.messenger, self.listener).run()
+                sums = SecureSums(self.messenger, self._describe())
+                Stages(self.journal, self.settings, sums, self.listener).run()
             except AbsentError as error:
                 self._leave_out(error)
             else:
                 return
 
-    def _describe(self) -> None:
-        """Hear from every site, and give turns to those that have none yet."""
+    def _describe(self) -> dict[str, str]:
+        """Hear from every site, and give turns to those that have none yet.
+
+        Returns their keys for secure sums, in a guarded run.
+        """
         run, settings, listener = self.journal.load(), self.settings, self.listener
         plan = Plan.of(run)
         roster = Roster(**run.federation | {"sites": plan.present(run.federation["sites"])})
@@ -93,19 +104,19 @@ class _Coordinator:
         request = protocol.Describe(
             run=run.id,
             parent=run.parent,
+            origin=run.origin,
             settings=run.settings,
             data=data,
             trained=sorted(name for name, _ in last_turns & self._finished(run, plan)),
         )
         listener.working("Checking the sites' images")
-        sites = self.messenger.discover(
-            request, roster.sites, lambda site: listener.working(f"Checked the images of {site}")
-        )
+        offers = self._offers(run, roster, request) if settings.privacy.guarded else {}
+        sites = self.messenger.discover(request, roster.sites, self._heard, protocol.Description)
         new = {name: site for name, site in sites.items() if name not in data}
         trimmed = {name: s for name, s in sites.items() if s.data != data.get(name, s.data)}
         everyone = plan.sites | sites
-        if new or trimmed:
-            given = () if run.sites else Options.model_validate(run.options).given
+        if (new or trimmed) and settings.privacy.epsilon is None:
+            given = () if run.sites or offers else Options.model_validate(run.options).given
             ordered = roster.ordered or bool(run.sites)
             check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)
         _check_software(sites)
@@ -115,6 +126,22 @@ class _Coordinator:
             _check_software(everyone)
             turns = schedule_turns(run, settings, roster, new)
             self.journal.commit(rows_of(turns, new, known=len(run.sites)))
+        return {name: offer.sum_key for name, offer in offers.items()}
+
+    def _offers(
+        self, run: tables.Run, roster: Roster, request: protocol.Describe
+    ) -> dict[str, protocol.Offer]:
+        consent, members = protocol.Consent(**dict(request)), Plan.of(run).sites
+        offers = self.messenger.discover(consent, roster.sites, self._heard, protocol.Offer)
+        check_offers(run, self.settings, roster, offers)
+        new = {name: offer for name, offer in offers.items() if name not in members}
+        _check_software({**members, **offers} if new else offers)
+        for sentence in spending(self.settings, new):
+            self.listener.note(sentence)
+        return offers
+
+    def _heard(self, site: str) -> None:
+        self.listener.working(f"Checked the images of {site}")
 
     def _record_trimmed(self, run: tables.Run, sites: Descriptions) -> None:
         """A run that comes from another begins without the cases that a site has since removed."""
@@ -122,8 +149,7 @@ class _Coordinator:
             if run.metrics or not run.parent:
                 raise failure_error([protocol.Failure(site=row.name, code="data_changed")])
             site = sites[row.name]
-            with self.journal.workspace.writing() as session:
-                session.merge(replace(row, description=site.model_dump(mode="json")))
+            self.journal.revise(replace(row, description=site.model_dump(mode="json")))
             gone = sum(row.description["splits"].values()) - sum(site.splits.values())
             self.listener.note(
                 f"Left out: {gone} of the cases at {row.name}, which it no longer lists."

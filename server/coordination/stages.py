@@ -1,8 +1,9 @@
 """The steps of a stage: train in rounds, calibrate, evaluate. Each is committed when it is done."""
 
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +14,22 @@ from fedsim.methods.base import Contribution, Returns, Turn, pooled_turn
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import solve_alignment
-from fedsim.statistics.familiarity import THRESHOLD, check_histogram, choose_threshold
+from fedsim.statistics.familiarity import THRESHOLD
 from fedsim.statistics.moments import check_moments, from_reply, pool
 from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors, from_bytes, prefixed, to_bytes
 from server.coordination.facts import stage_facts
+from server.coordination.scoring import Scoring
+from server.coordination.sums import SecureSums
+from server.coordination.tallied import TalliedScoring
 from server.coordination.workload import Step, workload
-from server.errors import StateLostError, refusal
+from server.errors import StateLostError, refusing
 from server.planning.plan import Plan
 from server.progress import Listener
 from server.reporting.scores import split_by_image
 from server.store import Journal, tables
 from server.transport.averaging import average
-from server.transport.messenger import Messenger, Reply
+from server.transport.messenger import Reply
 
 
 def stage_artefact(stage: int) -> str:
@@ -52,18 +56,11 @@ def lost_stages(journal: Journal, plan: Plan) -> list[int]:
     return stages_among(journal.missing(), plan) if journal.vault else []
 
 
-@contextmanager
-def _refusing(site: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise refusal(site, error) from error
-
-
 class Stages:
     def __init__(
-        self, journal: Journal, settings: Settings, messenger: Messenger, listener: Listener
+        self, journal: Journal, settings: Settings, sums: SecureSums, listener: Listener
     ) -> None:
+        messenger, self._sums = sums.messenger, sums
         self._journal, self._messenger, self._listener = journal, messenger, listener
         self._record = journal.load()
         self._plan = plan = Plan.of(self._record)
@@ -72,6 +69,10 @@ class Stages:
         self._software = next(iter(plan.sites.values())).software
         self._method = build_method(settings, self._software.shape)
         self._task = TASKS[settings.task]
+        self._scoring = Scoring(settings, plan, messenger)
+        if settings.privacy.guarded:
+            self._scoring = TalliedScoring(settings, plan, messenger, sums)
+        self._calibrated = {row.number: row for row in self._record.stages}
         self._work = workload(plan, settings.train.epochs, self._method.rounds)
         self._contributions: list[Contribution] = []
         """One for each site that has taught, in the order in which they joined."""
@@ -118,7 +119,7 @@ class Stages:
         sites = self._plan.present(self._plan.turns[stage])
         replies = self._messenger.ask(sites, request, {}, protocol.Trained, shapes)
         for name, reply in replies.items():
-            with _refusing(name):
+            with refusing(name):
                 check_moments(prefixed("CLIP", reply.tensors), "CLIP")
         sums = {alignment_artefact(name): to_bytes(r.tensors) for name, r in replies.items()}
         self._reopen(stage)
@@ -129,16 +130,9 @@ class Stages:
         self._announce(stage, f"round {number} of {method.rounds}")
         turns = self._turns(stage, number, sorted(self._plan.present(self._plan.turns[stage])))
         returned = self._returned(stage) if number > 1 else {}
-        # Under `joint` all sites get the same tensors, and answer in the same shapes.
-        replies = self._messenger.ask(
-            [turn.site for turn in turns],
-            protocol.Train(**self._context(stage), round=number),
-            method.send(turns[0], self._contributions, returned),
-            protocol.Trained,
-            method.reply_shapes(turns[0]),
-        )
+        replies = self._taught(turns, method.send(turns[0], self._contributions, returned))
         for turn in turns:
-            with _refusing(turn.site):
+            with refusing(turn.site):
                 if replies[turn.site].header.cases != turn.cases:
                     raise ValueError("it does not count the training cases that the site described")
                 method.check_reply(replies[turn.site].tensors)
@@ -159,6 +153,17 @@ class Stages:
         self._reopen(stage)
         self._journal.commit(rows, {stage_artefact(stage): to_bytes(merged)})
         self._listener.advanced(self._work[stage, number])
+
+    def _taught(self, turns: list[Turn], sent: Tensors) -> dict[str, Reply[protocol.Trained]]:
+        """Under `joint` all sites get the same tensors, and answer in the same shapes."""
+        sites, shapes = [turn.site for turn in turns], self._method.reply_shapes(turns[0])
+        request = protocol.Train(**self._context(turns[0].stage), round=turns[0].round)
+        if not (self._plan.joint and self._method.sums and self._settings.privacy.guarded):
+            return self._messenger.ask(sites, request, sent, protocol.Trained, shapes)
+        replies, totals = self._sums.ask(sites, request, sent, protocol.Trained, shapes)
+        cases = sum(turn.cases for turn in turns)
+        mean = {name: torch.from_numpy(total / cases).float() for name, total in totals.items()}
+        return {site: reply._replace(tensors=mean) for site, reply in replies.items()}
 
     def _reopen(self, stage: int) -> None:
         """Only once a site has answered: until then, the right cache can still save the stage."""
@@ -186,25 +191,14 @@ class Stages:
     def _calibrate(self, stage: int) -> None:
         self._announce(stage, "calibrating")
         method, plan, grid = self._method, self._plan, self._method.candidates()
-        request = protocol.Calibrate(**self._context(stage))
-        replies: dict[str, Reply[Any]] = self._messenger.ask(
-            plan.present(plan.calibrators(stage)),
-            request,
-            method.assemble(self._contributions, grid),
-            self._task.validated,
-            {},
+        assemble = partial(method.assemble, self._contributions)
+        validation, threshold, record, sizes = self._scoring.calibrate(
+            self._context(stage), assemble, grid
         )
-        for name, reply in replies.items():
-            with _refusing(name):
-                site, sums = plan.sites[name], reply.header
-                cases = self._task.check_validated(sums, site, request.scope, len(grid))
-                check_histogram(sums.strangeness, cases)
-        headers = [reply.header for reply in replies.values()]
-        validation = self._task.choose(headers, [plan.sites[name] for name in request.scope.sites])
         chosen, turns = grid[validation.candidate], self._turns(stage, 1, plan.turns[stage])
-        model = method.assemble(self._contributions, [chosen]) | self._alignment(stage)
-        model |= self._task.chosen_tensors(validation, request.scope.classes)
-        if (threshold := choose_threshold([header.strangeness for header in headers])) is not None:
+        model = assemble([chosen]) | self._alignment(stage)
+        model |= self._task.chosen_tensors(validation, plan.scope(stage).classes)
+        if threshold is not None:
             model[THRESHOLD] = torch.tensor([threshold])
         row = tables.Stage(
             run_id=self._record.id,
@@ -213,39 +207,36 @@ class Stages:
             calibration={
                 "chosen": chosen | {f"gate.{name}": at for name, at in validation.gate.items()},
                 "scores": validation.scores,
-                "leanings": self._task.leanings(
-                    dict(zip(replies, headers, strict=True)), validation.candidate
-                ),
-                "reply_bytes": {name: reply.size for name, reply in replies.items()},
+                **record,
+                "reply_bytes": sizes,
             },
         )
+        self._calibrated[stage] = replace(row)  # The one that is committed can no longer be read.
         self._journal.commit([row], {"model": to_bytes(model)})
         self._listener.advanced(self._work[stage, "calibrate"])
 
     def _evaluate(self, stage: int) -> None:
         self._announce(stage, "testing")
-        plan, request = self._plan, protocol.Evaluate(**self._context(stage))
-        model = from_bytes(self._journal.read("model"))
-        replies: dict[str, Reply[Any]] = self._messenger.ask(
-            plan.present(plan.testers(stage)), request, model, self._task.tested, {}
+        plan, row, model = self._plan, self._calibrated[stage], self._journal.read("model")
+        counts, sizes, totals = self._scoring.evaluate(
+            self._context(stage), from_bytes(model), row.calibration
         )
-        for name, reply in replies.items():
-            with _refusing(name):
-                self._task.check_tested(reply.header, plan.sites[name], request.scope)
+        if totals:
+            self._journal.revise(replace(row, calibration=row.calibration | {"totals": totals}))
         self._journal.commit(
             tables.Metric(
                 run_id=self._record.id,
                 stage=stage,
                 site=name,
-                counts=reply.header.model_dump(),
-                reply_bytes=reply.size,
+                counts=own.model_dump(),
+                reply_bytes=sizes[name],
             )
-            for name, reply in replies.items()
+            for name, own in counts.items()
         )
         self._listener.advanced(self._work[stage, "evaluate"])
         if plan.scores_all(stage):
             seen = plan.present(plan.joined(stage))
-            scores = self._task.scorer([replies[name].header for name in seen]).values()
+            scores = self._task.scorer([counts[name] for name in seen]).values()
             text = "done, no test case yet"
             if scores[self._task.main] is not None:
                 text = self._task.so_far(scores)
@@ -286,7 +277,9 @@ class Stages:
             "run": self._record.id,
             "settings": self._record.settings,
             "data": {name: site.data for name, site in self._plan.sites.items()},
+            "origin": self._record.origin,
             "stage": stage,
+            "stages": len(self._plan.stages),
             "scope": self._plan.scope(stage),
         }
 

@@ -5,13 +5,15 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from fedsim.cli import training
 from fedsim.cli.program import group, run_to_exit
 from fedsim.fingerprints import fingerprint
+from fedsim.hosting.sources import deployed
 from fedsim.io.files import write_atomically
 from fedsim.methods.resolving import resolve_settings
-from fedsim.settings.sections import AbsenceSettings
+from fedsim.settings.sections import DEFAULT_EPSILON, NO_NOISE, AbsenceSettings
 from server.deploy.setup.deployment import CONTROL_PORT, Deployment
 from server.deploy.setup.enrolment import create
 from server.deploy.setup.plan import Plan
@@ -35,7 +37,7 @@ def prepare(source: str) -> None:
     patience = {"absence.deadline": AbsenceSettings().deadline * len(plan.specs)}
     plan = plan.model_copy(update={"settings": patience | plan.settings})
     kits = {site: _SITES / str(n) / "kit" for n, site in enumerate(plan.roster.sites, start=1)}
-    options = {"cache": "cache", "lock": "/turns/lock"}
+    options = {"cache": "cache", "lock": "/turns/lock", "privacy": _policy(plan)}
     # One person runs all these hospitals. Each key goes to a volume that only its own one mounts.
     create(Deployment(_SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options, with_keys=True)
     write_atomically(stamp, datetime.now(UTC).isoformat().encode())
@@ -47,6 +49,13 @@ def run() -> None:
     prepared, workspace = datetime.fromisoformat(stamp.read_text(encoding="ascii")), Workspace()
     resume = any(workspace.load(latest).began > prepared for latest in workspace.run_ids()[-1:])
     training.run(superlink=str(_SERVER), resume=resume)
+
+
+def _policy(plan: Plan) -> dict[str, Any]:
+    """The hospitals' default, unless the one person who runs them all has asked for more."""
+    asked = resolve_settings(deployed(plan.settings)).privacy
+    epsilon = NO_NOISE if asked.epsilon is None else max(asked.epsilon, DEFAULT_EPSILON)
+    return {"epsilon": epsilon, "delta": asked.delta, "exact_counts": asked.exact_counts}
 
 
 def _generate(demo: str) -> Plan:
@@ -64,7 +73,7 @@ def _download(plan: Plan) -> None:
     """The hospitals' network has no way out."""
     from fedsim.backbone import Clip, choose_device, find_checkpoint
 
-    settings = resolve_settings(plan.settings)
+    settings = resolve_settings(deployed(plan.settings))
     print(f"Fetching {settings.backbone.name}", file=sys.stderr)
     find_checkpoint(settings.backbone.name)
     if settings.zero_shot.model:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fedsim.errors import InputError, RunError, first_few
-from fedsim.hosting.sources import planned
+from fedsim.hosting.sources import deployed, planned
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
@@ -29,6 +29,8 @@ _START_SECONDS = 300
 _RETURN_SECONDS = 120
 _STOP_SECONDS = 10
 _FRUITLESS_ATTEMPTS = 3
+_WITHOUT_NOISE = {"privacy.epsilon": None}
+"""Every method can be resolved so."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,7 @@ def _federation(options: Options) -> tuple[dict[str, Any], Roster]:
     """A deployment says who the sites are. Without one, the data folder or the demo does."""
     if options.deployment is None:
         listed = Embedded.open(options)
-        return listed.settings, listed.roster
+        return _in_force(listed.settings, options), listed.roster
     deployment = Deployment.open(options.deployment)
     record = deployment.read()
     if options.data or options.demo or options.cache:
@@ -186,7 +188,8 @@ def _federation(options: Options) -> tuple[dict[str, Any], Roster]:
 
 def _in_force(settings: dict[str, Any], options: Options) -> dict[str, Any]:
     """A deployment's settings are for every run, so this one's method may have no use for some."""
-    known = flatten(resolve_settings(planned(settings)).model_dump())
+    settings = deployed(settings)
+    known = flatten(resolve_settings(planned(settings | _WITHOUT_NOISE)).model_dump())
     idle = known.keys() - acting(settings | options.values, options.preset or "default")
     return {key: value for key, value in settings.items() if key not in idle}
 

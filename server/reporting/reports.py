@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedsim.fingerprints import fingerprint
+from fedsim.privacy.guarantee import guarantee
 from fedsim.protocol import Description
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
@@ -55,6 +56,7 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
         "negative": results.negative(),
         "copies": sum(site.left_out.get("copies", 0) for site in plan.sites.values()),
         "sites": {name: _site(run, site) for name, site in plan.sites.items()},
+        "ledgers": {row.site: row.statement for row in run.ledgers},
         "gaps": [{"site": g.site, "stage": g.stage, "taught": g.taught} for g in run.gaps],
         "stages": [_stage(run, results, stage) for stage in stages],
         "details": results.details(),
@@ -155,6 +157,7 @@ def _head(workspace: Workspace, run: Run, results: Results) -> Report:
         "seed": run.settings.get("seed"),
         "fold": {"number": split["fold"], "of": split["folds"]} if split.get("folds") else None,
         "split_by_image": split_by_image(run.settings, sites),
+        "privacy": guarantee(run.settings),
         "fingerprints": _fingerprints(results.plan),
         "stages_planned": len(results.plan.stages),
         "summary": results.summary()

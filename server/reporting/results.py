@@ -25,8 +25,9 @@ class Results:
         # A run that an upgrade interrupted has these only from then on. They hold for all stages.
         told = {row.site: {_PATIENTS: n} for row in run.metrics if (n := row.counts.get(_PATIENTS))}
         for row in run.metrics:
-            counts = row.counts | told.get(row.site, {})
+            counts = row.counts if row.counts.get("noise") else row.counts | told.get(row.site, {})
             self._results[row.stage][row.site] = self.task.tested.model_validate(counts)
+        self._calibrations = {stage.number: stage.calibration for stage in run.stages}
         self.done = len(self._results)
         """How many stages are evaluated."""
         self._thresholds = {stage: self._threshold(stage) for stage in self._results}
@@ -43,8 +44,12 @@ class Results:
     def test(self, stage: int, sites: list[str]) -> scores.Test:
         given = self.at(stage, sites)
         described = [self.plan.sites[name] for name in given]
-        threshold = self._thresholds.get(stage)
-        return scores.Test(self.task, self._settings, described, list(given.values()), threshold)
+        threshold, results = self._thresholds.get(stage), list(given.values())
+        totals = self._calibrations.get(stage, {}).get("totals")
+        if totals and given and given.keys() == self._results[stage].keys():
+            # They are known only for all sites together, so any one of them may carry them.
+            results[0] = self.task.tested.model_validate(results[0].model_dump() | totals)
+        return scores.Test(self.task, self._settings, described, results, threshold)
 
     def scores(self, stage: int, sites: list[str]) -> Scores:
         return self.test(stage, sites).scores()
@@ -114,7 +119,8 @@ class Results:
         if not (self._settings["positive"] and self.plan.scores_all(stage)):
             return None
         given = self.at(stage, self.plan.joined(stage)).values()
-        positives = (result.validation_positives for result in given)
+        summed = dict(self._calibrations[stage].get("positives", []))
+        positives = [summed, *(result.validation_positives for result in given)]
         return choose_threshold(positives, self._settings["target_sensitivity"])
 
     def _past(self, site: str) -> Scores:

@@ -13,7 +13,14 @@ from fedsim.errors import FedsimError, InputError
 from fedsim.methods import resolving
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
-from server.embedded import Embedded, check_deployable, find_journal, forget_run, vault
+from server.embedded import (
+    Embedded,
+    check_deployable,
+    check_public_lists,
+    find_journal,
+    forget_run,
+    vault,
+)
 from server.errors import DivergedError, can_resume
 from server.planning.options import Options
 from server.progress import Listener
@@ -109,6 +116,9 @@ class Launcher:
             check_deployable(settings)
         if run.settings:
             return runtime.only(run.federation["sites"]), settings
+        if options.deployment is None and settings.privacy.guarded:  # The data is at hand.
+            settings = resolving.changed(settings, Embedded.open(options).public_lists(settings))
+        check_public_lists(settings)
         given = sorted(resolving.given_keys(values))
         self.workspace.update(
             run_id,
@@ -136,9 +146,11 @@ class Launcher:
 def discard_untrained(workspace: Workspace, run_id: str, inherited: int = 0) -> bool:
     """Of a run that was refused: there is nothing to resume, and it would hide the one before it.
 
-    It stays if it has done any rounds besides those `inherited`.
+    It stays if it has done any rounds besides those `inherited`, or if sites have paid for it.
     """
     if run_id not in workspace.run_ids() or len((run := workspace.load(run_id)).rounds) > inherited:
+        return False
+    if run.sites and not run.parent and flatten(run.settings).get("privacy.epsilon"):
         return False
     workspace.delete(run_id)
     forget_run(run_id, Options.model_validate(run.options).cache)

@@ -11,19 +11,19 @@ from typing import Any
 
 from fedsim.admission import check_federation
 from fedsim.errors import InputError, first_few, suggest
-from fedsim.methods.registry import method_type
+from fedsim.methods.registry import running_type
 from fedsim.methods.resolving import changed, read_settings
 from fedsim.protocol import Description
 from fedsim.settings.sections import Settings
 from server.coordination.stages import alignment_artefact, stage_artefact, stages_among
-from server.embedded import find_journal, training_again, vault
+from server.embedded import Embedded, find_journal, training_again, vault
 from server.planning.lineage import Change, Traces, before, heirs_of, joining, renewing, withdrawing
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.runs.launch import Launcher, chosen_runtime, discard_untrained
 from server.store import Journal, Workspace, new_run, new_run_id, tables
 
-_CHANGEABLE = ("positive", "negative", "skip_bad_files", "image.modality")
+_CHANGEABLE = ("positive", "negative", "skip_bad_files", "image.modality", "privacy.classes")
 
 
 def join(run_id: str | None, newcomer: str, places: Options, launcher: Launcher) -> str:
@@ -46,7 +46,8 @@ def join(run_id: str | None, newcomer: str, places: Options, launcher: Launcher)
     if site in order:
         raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
     child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
-    child.settings = _with_changes(parent, places.values) | {"schedule": "listed", "rotation": 0}
+    values = _newcomers_classes(parent, options, site) | places.values
+    child.settings = _with_changes(parent, values) | {"schedule": "listed", "rotation": 0}
     return _carry_out(launcher, parent, child, plan.stages)
 
 
@@ -69,8 +70,14 @@ def withdraw(
         )
     scoring = _scoring_left(settings, rest.values())
     check_federation(rest, changed(settings, scoring), members=rest)
-    inherits = method_type(settings.method, settings.task).inherits
+    inherits = running_type(settings).inherits
     heirs = [] if inherits == "nothing" else heirs_of(site, plan.sequence, traces)
+    if heirs and settings.privacy.epsilon is not None:
+        raise InputError(
+            f"In the method '{settings.method}' {first_few(heirs)} went on training the model "
+            f"that '{site}' left, and have spent their epsilon on that. Withdraw those first, from "
+            "the last one back, or delete the run."
+        )
     if heirs and inherits == "model" and not retrain:
         raise InputError(
             f"In the method '{settings.method}' {first_few(heirs)} went on training the model "
@@ -116,6 +123,18 @@ def _parent(
     return run, plan, Options.model_validate(run.options).moved(places)
 
 
+def _newcomers_classes(parent: tables.Run, options: Options, site: str) -> dict[str, Any]:
+    """A simulation's public list comes from the data, and so grows with it."""
+    settings = read_settings(parent.settings)
+    if options.deployment or not settings.privacy.guarded:
+        return {}
+    unlisted = changed(settings, {"privacy.classes": []})
+    own = Embedded.open(options).only([site]).public_lists(unlisted)["privacy.classes"]
+    known = {name.casefold() for name in settings.privacy.classes}
+    new = [name for name in own if name.casefold() not in known]
+    return {"privacy.classes": [*settings.privacy.classes, *new]} if new else {}
+
+
 def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, Any]:
     """The parent's settings, with those that leave all that its sites learnt as it is."""
     if not values:
@@ -127,6 +146,13 @@ def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, An
         )
     old = read_settings(parent.settings)
     after = changed(old, values)
+    if after.privacy != old.privacy and not (
+        old.privacy.guarded and {*old.privacy.classes} <= {*after.privacy.classes}
+    ):
+        raise InputError(
+            f"privacy.classes can only add to the list of run {parent.id}, which is "
+            f"{first_few(old.privacy.classes, 30) or 'not in use'}."
+        )
     if after.negative and not after.positive:
         raise InputError("negative would do nothing without positive. Give both, or neither.")
     if (modality := after.image.modality) != old.image.modality:
@@ -160,7 +186,11 @@ def _traces(run: tables.Run) -> Traces:
 def _child(parent: tables.Run, options: Options, order: list[str], change: Change) -> tables.Run:
     child = new_run(new_run_id(), options.record())
     child.parent, child.change = parent.id, change.model_dump()
-    child.federation = parent.federation | {"sites": order, "ordered": True}
+    child.federation = parent.federation | {
+        "sites": order,
+        "ordered": True,
+        "origin": parent.origin,
+    }
     return child
 
 

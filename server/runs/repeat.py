@@ -66,6 +66,11 @@ def read_record(workspace: Workspace, source: str | None, now: Options) -> tuple
             f"Sites joined, withdrew or stayed away in run {record.run}, so its settings alone do "
             "not make it. Repeat the run that it comes from, or start a new one."
         )
+    if flatten(record.settings).get("privacy.epsilon"):
+        raise InputError(
+            f"Run {record.run} has noise, which no seed repeats. Start a new run with its "
+            "settings: its scores will differ by chance."
+        )
     values = flatten(record.settings) | now.values
     return record, options.model_copy(update={"values": values, "preset": None})
 

@@ -45,6 +45,11 @@ class Journal:
         for folder in self._folders if written else ():
             sweep(folder, kept)
 
+    def revise(self, row: OfRun) -> None:
+        """Put a row in the place of any that has its key."""
+        with self.workspace.writing() as session:
+            session.merge(row)
+
     def read(self, name: str) -> bytes:
         with self.workspace.reading() as session:
             artefact = session.get_one(Artefact, {"run_id": self.run_id, "name": name})

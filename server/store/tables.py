@@ -97,6 +97,15 @@ class Gap(OfRun):
     taught: Mapped[bool]
 
 
+class Ledger(OfRun):
+    """A deployed site's latest `Statement`. It also counts replies that never arrived."""
+
+    __tablename__ = "ledgers"
+
+    site: Mapped[str] = mapped_column(primary_key=True)
+    statement: Mapped[dict[str, Any]]
+
+
 class Artefact(OfRun):
     """The latest safetensors file under a name, in the run's folder or in its vault."""
 
@@ -134,6 +143,12 @@ class Run(Base):
     stages: Mapped[list[Stage]] = _children(Stage.number)
     metrics: Mapped[list[Metric]] = _children(Metric.stage, Metric.site)
     gaps: Mapped[list[Gap]] = _children(Gap.stage, Gap.site)
+    ledgers: Mapped[list[Ledger]] = _children(Ledger.site)
+
+    @property
+    def origin(self) -> str:
+        """The first of the runs that this one comes from."""
+        return str(self.federation.get("origin", self.id))
 
     @property
     def began(self) -> datetime:

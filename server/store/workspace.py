@@ -19,7 +19,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 import fedsim
 from fedsim.errors import InputError, suggest
 from server.store.database import check_pages, damaged, for_writing, open_database
-from server.store.tables import Artefact, Run, Status, Turn
+from server.store.tables import Artefact, Ledger, Run, Status, Turn
 
 
 def new_run_id() -> str:
@@ -100,11 +100,12 @@ class Workspace:
         return run_id or known[-1]
 
     def load(self, run_id: str) -> Run:
-        """The run with its sites, turns, rounds, stages, metrics and gaps."""
+        """The run with its sites, turns, rounds, stages, metrics, gaps and ledgers."""
         children = [Run.sites, Run.rounds, Run.stages, Run.metrics, Run.gaps]
         with self.reading() as session:
-            migrated = inspect(session.connection()).has_table(Turn.__tablename__)
-            children += [Run.turns] if migrated else []
+            held = inspect(session.connection()).get_table_names()
+            migrated, has_ledgers = Turn.__tablename__ in held, Ledger.__tablename__ in held
+            children += [Run.turns] * migrated + [Run.ledgers] * has_ledgers
             try:
                 run = session.get_one(Run, run_id, options=[*map(selectinload, children)])
             except NoResultFound:
@@ -116,6 +117,8 @@ class Workspace:
                 raise self.damaged(run_id) from error
         if not (migrated and run.turns):
             set_committed_value(run, "turns", _turns_of_schema_1(run))
+        if not has_ledgers:
+            set_committed_value(run, "ledgers", [])
         return run
 
     def damaged(self, run_id: str) -> InputError:

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from fedsim import protocol
 from fedsim.errors import RunError, first_few
@@ -20,6 +20,7 @@ from fedsim.tensors import Shapes, Tensors, check_tensors
 from server.errors import AbsentError, failure_error, refusal
 
 HeaderT = TypeVar("HeaderT", bound=protocol.Header)
+DescriptionT = TypeVar("DescriptionT", bound=protocol.Description)
 
 _POLL_SECONDS = 0.3
 # A request outlives the deadline a little, so that it is the deadline that names a site.
@@ -30,6 +31,7 @@ _LOST = (
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
 )
 _CRASHES = 3
+_FAILURES: TypeAdapter[protocol.Failure] = TypeAdapter(protocol.Failure | protocol.OverBudget)
 
 
 class Reply(NamedTuple, Generic[HeaderT]):
@@ -41,24 +43,37 @@ class Reply(NamedTuple, Generic[HeaderT]):
 
 class Messenger:
     def __init__(
-        self, grid: Grid, deadline: float, note: Callable[[str], None], check: Callable[[], None]
+        self,
+        grid: Grid,
+        deadline: float,
+        note: Callable[[str], None],
+        check: Callable[[], None],
+        stated: Callable[[str, protocol.Statement], None] = lambda _site, _statement: None,
     ) -> None:
-        """A site has `deadline` seconds for each answer. `check` may raise to end a wait."""
+        """A site has `deadline` seconds for each answer. `check` may raise to end a wait.
+
+        `stated` gets what a deployed site's ledger says, with every reply, even a refused one.
+        """
+        self._stated = stated
         self._grid, self._deadline, self._note, self._check = grid, deadline, note, check
         self._nodes: _Nodes | None = None
 
     def discover(
-        self, request: protocol.Describe, sites: Sequence[str], heard: Callable[[str], None]
-    ) -> dict[str, protocol.Description]:
+        self,
+        request: protocol.Opening,
+        sites: Sequence[str],
+        heard: Callable[[str], None],
+        reply_type: type[DescriptionT],
+    ) -> dict[str, DescriptionT]:
         """Each site's description of itself. A run begins with this."""
-        self._nodes = self._nodes or _Nodes(self._grid, _pack(request, {}))
+        self._nodes = self._nodes or _Nodes(self._grid, request, reply_type)
 
         def hear(site: str, said: protocol.Description) -> None:
             if said.site != site:
                 raise refusal(site, f"it has the key of '{site}' but says '{said.site}'")
             heard(site)
 
-        replies = self.ask(sites, request, {}, protocol.Description, {}, hear)
+        replies = self.ask(sites, request, {}, reply_type, {}, hear)
         return {site: reply.header for site, reply in replies.items()}
 
     def ask(
@@ -76,6 +91,8 @@ class Messenger:
         """
         replies, failures = {}, []
         for site, message in self._answers(sites, request.kind, _pack(request, tensors)):
+            if statement := _statement(site, message):
+                self._stated(site, statement)
             reply = _unpack(site, message, reply_type, shapes)
             if isinstance(reply, protocol.Failure):
                 failures.append(reply.model_copy(update={"site": site}))
@@ -139,8 +156,10 @@ class _Nodes:
     Only on a SuperLink without keys do nodes lack names. Those are asked, and taken at their word.
     """
 
-    def __init__(self, grid: Grid, question: RecordDict) -> None:
-        self._grid, self._question = grid, question
+    def __init__(
+        self, grid: Grid, question: protocol.Opening, reply_type: type[protocol.Description]
+    ) -> None:
+        self._grid, self._question, self._reply_type = grid, question, reply_type
         self._asked: set[Node] = set()
         self._open: dict[str, int] = {}
         self._claims: dict[int, str] = {}
@@ -161,12 +180,12 @@ class _Nodes:
     def _identify(self, nodes: Collection[Node]) -> None:
         for node in set(nodes) - self._asked:
             self._asked.add(node)
-            question = Message(self._question, node.id, protocol.Describe.kind)
+            question = Message(_pack(self._question, {}), node.id, self._question.kind)
             for sent in self._grid.push_messages([question]):
                 self._open[sent] = node.id
         for reply in self._grid.pull_messages(list(self._open)) if self._open else ():
             asked = self._open.pop(reply.metadata.reply_to_message_id, None)
-            if asked is not None and (site := _claimed_site(reply)):
+            if asked is not None and (site := _claimed_site(reply, self._reply_type)):
                 self._claims[asked] = site
 
 
@@ -179,9 +198,18 @@ def _pack(request: protocol.Request, tensors: Tensors) -> RecordDict:
     return RecordDict({"header": ConfigRecord({"json": text}), "tensors": arrays})
 
 
-def _claimed_site(message: Message) -> str | None:
+def _statement(site: str, message: Message) -> protocol.Statement | None:
+    records = message.content.config_records.values() if message.has_content() else ()
+    text = next((record["ledger"] for record in records if "ledger" in record), None)
     try:
-        reply = _unpack("", message, protocol.Description, {})
+        return None if text is None else protocol.Statement.model_validate_json(str(text))
+    except ValidationError as error:
+        raise refusal(site, "the totals of its ledger are not valid") from error
+
+
+def _claimed_site(message: Message, reply_type: type[protocol.Description]) -> str | None:
+    try:
+        reply = _unpack("", message, reply_type, {})
     except RunError:
         return None
     return reply.site if isinstance(reply, protocol.Failure) else reply.header.site
@@ -201,10 +229,10 @@ def _unpack(
         text, arrays = str(records.config_records[name]["json"]), records.array_records["tensors"]
         size = protocol.checked_size(text, arrays.count_bytes())
         if name == "failure":
-            return protocol.Failure.model_validate_json(text)
+            return _FAILURES.validate_json(text)
         header = reply_type.model_validate_json(text)
         tensors = dict(arrays.to_torch_state_dict())
-        check_tensors(tensors, shapes)
+        check_tensors(tensors, shapes, masked=protocol.WORDS in shapes)
     except ValidationError as error:
         finding = error.errors()[0]
         where = f"its {finding['loc'][0]}" if finding["loc"] else "its header"

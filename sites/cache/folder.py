@@ -19,6 +19,7 @@ REPLACEABLE = {"features": "Features of images", "demos": "Demo data"}
 PARTS = REPLACEABLE | {
     "runs": "Case lists, training state and statistics",
     "splits": "Each patient's split",
+    "accounts": "What simulated sites have spent",
     "scores": "Scores for each case",
 }
 """A cache's own sub-folders, and what each holds."""

@@ -1,3 +1,3 @@
 """The Flower ClientApp: a site's answers, and the one way by which they leave."""
 
-__all__ = ["app", "kit", "ledger", "releases", "scoring", "site"]
+__all__ = ["app", "guarded", "kit", "ledger", "releases", "scoring", "site"]

@@ -21,6 +21,9 @@ from sites.client import outbox
 from sites.client.kit import Host, Kit, NotAllowedError
 from sites.client.releases import Failure, Reply
 from sites.errors import DataChangedError, DataError, StateLostError
+from sites.privacy.account import AccountError, AllowanceError, BudgetError
+from sites.privacy.policy import ExactCountsError, NoNoiseError
+from sites.privacy.summing import SumError
 
 ErrorLog = Callable[[str, Exception], None]
 _Work = Callable[[Host, protocol.Request, ArrayRecord], Reply]
@@ -38,6 +41,11 @@ _CODES = {
     FloatingPointError: "diverged",
     outbox.HeldBackError: "held_back",
     NotAllowedError: "not_allowed",
+    NoNoiseError: "needs_noise",
+    ExactCountsError: "exact_counts",
+    AllowanceError: "spent",
+    AccountError: "account",
+    SumError: "secure_sum",
     DataChangedError: "data_changed",
     InputError: "bad_input",
     StateLostError: "state_lost",
@@ -70,7 +78,7 @@ def _handle(
             return outbox.send(host, work(host, request, arrays), request, message)
         except Exception as error:
             log_error(host.site.name, error)
-            return outbox.send(host, _failure(host.site.name, error), request, message)
+            return outbox.send(host, _failure(host, error), request, message)
     except Exception as error:
         _log.error("%s", error, exc_info=not isinstance(error, InputError | OSError))
         return outbox.silence(message)
@@ -93,18 +101,24 @@ def _open(message: Message) -> tuple[protocol.Request, ArrayRecord]:
 def _answer(host: Host, request: protocol.Request, arrays: ArrayRecord) -> Reply:
     settings = host.resolve(request.settings)
     from fedsim.backbone import memory_errors
+    from sites.client.guarded import GuardedSite
     from sites.client.site import Site
 
+    site = GuardedSite if settings.privacy.guarded else Site
     with FileLock(host.lock) if host.lock else nullcontext(), memory_errors():
-        return Site(host, request, settings).answer(arrays.to_torch_state_dict())
+        return site(host, request, settings).answer(arrays.to_torch_state_dict())
 
 
 def _crashed(*_: object) -> Reply:
     raise ChildProcessError("The server is told of an unexpected error.")
 
 
-def _failure(site: str, error: Exception) -> Reply:
-    count = len(error.problems) if isinstance(error, DataError) else 1
+def _failure(host: Host, error: Exception) -> Reply:
+    site = host.site.name
+    if isinstance(error, BudgetError):
+        over = protocol.OverBudget(site=site, code="over_budget", left=error.left)
+        return Failure(protocol.OverBudget).of(over)
+    count = len(error.problems) if isinstance(error, DataError) and host.privacy.exact_counts else 1
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), "internal")
     header = protocol.Failure.model_validate({"site": site, "code": code, "count": count})
     return Failure().of(header)

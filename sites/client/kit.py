@@ -7,13 +7,18 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedsim.errors import InputError
+from fedsim.fingerprints import fingerprint
 from fedsim.hosting.addresses import Address
-from fedsim.hosting.sources import model_path, named_models, planned
+from fedsim.hosting.sources import deployed, model_path, named_models, planned
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import read_settings, resolve_settings
 from fedsim.settings.files import explain, flatten, read_toml
 from fedsim.settings.sections import Settings
+from sites.cache.folder import cache_folder
 from sites.catalogue.federation import SiteSpec
+from sites.client import ledger
+from sites.privacy.account import Account, AccountError
+from sites.privacy.policy import OF_A_SIMULATION, Policy
 
 FILE_NAME = "site.toml"
 KEY_NAME = "site.key"
@@ -33,6 +38,7 @@ class Host(BaseModel):
     cache: Path | None = None
     lock: Path | None = None
     """Sites that name the same file work one at a time."""
+    privacy: Policy = OF_A_SIMULATION
 
     @classmethod
     def open(cls, node_config: Mapping[str, Any]) -> Self:
@@ -44,10 +50,15 @@ class Host(BaseModel):
         """A run's settings, as this site will use them."""
         return read_settings(settings)
 
+    def account(self) -> Account:
+        own = fingerprint(self.site.name)[:16]
+        return Account(cache_folder(self.cache) / "accounts" / own, self.privacy)
+
 
 class _SiteFile(Host):
     format: Literal[1]
     server: Address
+    privacy: Policy = Policy()
     subgroups: list[str] = []
     """The columns of its table that a run may ask for scores by. Their values then leave."""
     models: dict[str, str] = {}
@@ -65,11 +76,7 @@ class Kit(_SiteFile):
     def open(cls, node_config: Mapping[str, Any]) -> Self:
         """The folder under `kit`. `data`, `cache` and `device` overrule what its file says."""
         folder = kit_folder(Path(node_config["kit"]))
-        path = folder / FILE_NAME
-        try:
-            file = _SiteFile.model_validate(read_toml(path))
-        except ValidationError as error:
-            raise InputError(f"{path}: {explain(error)}. Correct the file.") from error
+        path, file = folder / FILE_NAME, _read(folder)
         if "peers" in file.site.model_fields_set:
             raise InputError(f"{path}: a deployed site reads no other's data. Remove site.peers.")
         data = _within(folder, node_config.get("data") or file.site.path)
@@ -101,14 +108,19 @@ class Kit(_SiteFile):
     def state(self) -> Path:
         return self.folder / "state"
 
+    def account(self) -> Account:
+        return account_of(self.folder, self.privacy)
+
     def resolve(self, settings: Mapping[str, Any]) -> Settings:
         """If they are allowed, and with this site's source in place of each model's name."""
-        return self._allowed(read_settings(self._with_own_sources(settings)))
+        own = self._allowed(read_settings(self._with_own_sources(settings)))
+        self.privacy.check(own.privacy)
+        return own
 
     def plan(self) -> dict[str, Any]:
         """The same for the kit's own `settings`, by dotted name."""
         # Sources first: to see which settings act is to run the method's file.
-        values = planned(self._with_own_sources(self.settings))
+        values = planned(deployed(self._with_own_sources(self.settings)))
         self._allowed(resolve_settings(values))
         return values
 
@@ -148,6 +160,26 @@ def kit_folder(path: Path) -> Path:
             "made it with 'fedsim deploy init'."
         )
     return folder
+
+
+def account_of(kit: Path, policy: Policy | None = None) -> Account:
+    """Raises if it is gone, although the ledger says that something was spent from it."""
+    policy = policy or _read(kit).privacy
+    account = Account(_within(kit, policy.account), policy)
+    used = (e.spent.account for e in ledger.read(kit) if not isinstance(e, int) and e.spent)
+    if not account.allowances() and policy.account.as_posix() in used:
+        raise AccountError(
+            f"The ledger shows that this site has spent from its privacy budget, but its account, "
+            f"{account.folder}, is gone. Restore that folder from a backup."
+        )
+    return account
+
+
+def _read(kit: Path) -> _SiteFile:
+    try:
+        return _SiteFile.model_validate(read_toml(kit / FILE_NAME))
+    except ValidationError as error:
+        raise InputError(f"{kit / FILE_NAME}: {explain(error)}. Correct the file.") from error
 
 
 def _label(name: object) -> str:

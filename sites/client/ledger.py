@@ -1,11 +1,14 @@
 """The record of all that a site sent: one line of JSON for each message, on disk before it goes."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ValidationError
+
+from fedsim.protocol import Statement
 
 FILE_NAME = "ledger.jsonl"
 
@@ -14,6 +17,20 @@ class SentTensor(BaseModel):
     shape: list[int]
     dtype: str
     bytes: int
+
+
+class Spent(BaseModel):
+    """The Gaussian noise in a message."""
+
+    patients: str
+    """The split whose patients it concerns, or "all"."""
+    cost: float
+    """(sensitivity / deviation)^2, of all its numbers together."""
+    repeated: bool
+    """Whether the same numbers were sent before, so that this cost nothing more."""
+    epsilon: float
+    """What the run, and those that it comes from, have spent up to now."""
+    account: str
 
 
 class Entry(BaseModel):
@@ -30,6 +47,8 @@ class Entry(BaseModel):
     tensors: dict[str, SentTensor]
     bytes: int
     sha256: str
+    spent: Spent | None = None
+    """None if it has no noise."""
 
 
 def append(kit: Path, entry: Entry) -> None:
@@ -54,3 +73,13 @@ def read(kit: Path) -> Iterator[Entry | int]:
                 yield Entry.model_validate_json(line)
             except ValidationError:
                 yield number
+
+
+def statement(kit: Path, run: str) -> Statement:
+    entries = [entry for entry in read(kit) if isinstance(entry, Entry) and entry.run == run]
+    sizes = Counter[str]()
+    for entry in entries:
+        sizes[entry.kind] += entry.bytes
+    spent = [entry.spent.epsilon for entry in entries if entry.spent]
+    messages = Counter(entry.kind for entry in entries)
+    return Statement(messages=messages, bytes=sizes, epsilon=max(spent, default=None))

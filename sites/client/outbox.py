@@ -10,9 +10,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from fedsim import protocol
 from fedsim.errors import InputError
 from fedsim.protocol import checked_size
+from fedsim.settings.files import flatten
 from sites.client import ledger
 from sites.client.kit import Host, Kit
-from sites.client.releases import Failure, Reply
+from sites.client.releases import Failure, Reply, TestCounts
 
 _log = logging.getLogger("sites")
 
@@ -32,6 +33,7 @@ def send(host: Host, reply: Reply, request: protocol.Request | None, asked: Mess
     """
     try:
         answered = _answered(reply, request)
+        _check_covered(host, reply, request)
         text, arrays = _packed(reply)
         size = checked_size(text, arrays.count_bytes())
     except ValueError as error:
@@ -40,14 +42,17 @@ def send(host: Host, reply: Reply, request: protocol.Request | None, asked: Mess
         raise (HeldBackError if finite else NotFiniteError)(
             f"The reply of site '{host.site.name}' was held back: {error}. Nothing of it has left."
         ) from error
+    record = ConfigRecord({"json": text})
     if isinstance(host, Kit):
         try:
-            _record(host, answered, request, text, arrays, size)
+            _record(host, answered, request, text, arrays, size, _spent(host, reply))
+            if request:
+                record["ledger"] = ledger.statement(host.folder, request.run).model_dump_json()
         except OSError as error:
             _log.error("%s", error)
             return silence(asked)
     name = "failure" if isinstance(reply.release, Failure) else "header"
-    content = RecordDict({name: ConfigRecord({"json": text}), "tensors": arrays})
+    content = RecordDict({name: record, "tensors": arrays})
     return Message(content, reply_to=asked)
 
 
@@ -65,9 +70,38 @@ def _answered(reply: Reply, request: protocol.Request | None) -> str:
     return request.kind
 
 
+def _check_covered(host: Host, reply: Reply, request: protocol.Request | None) -> None:
+    """Raises ValueError for what the site's policy, or the run's own epsilon, rules out."""
+    release, receipt, policy = reply.release, reply.receipt, host.privacy
+    if release.is_free or request is None:
+        return
+    if release.is_exact and not policy.exact_counts:
+        raise ValueError("it holds exact counts, which this site does not allow")
+    asked = flatten(request.settings)
+    if policy.epsilon is None and asked.get("privacy.epsilon") is None:
+        return
+    if isinstance(release, TestCounts) and asked.get("privacy.exact_counts"):
+        return
+    paid = receipt and host.account().charge_for(receipt.origin, receipt.charge.step)
+    if not (paid and paid.cost and paid.kind == request.kind):
+        raise ValueError("no noise covers it, and the site's account shows no charge for it")
+
+
+def _spent(kit: Kit, reply: Reply) -> ledger.Spent | None:
+    if not (receipt := reply.receipt):
+        return None
+    return ledger.Spent(
+        patients=receipt.charge.patients,
+        cost=receipt.charge.cost,
+        repeated=receipt.repeated,
+        epsilon=kit.account().spent(receipt.origin),
+        account=kit.privacy.account.as_posix(),
+    )
+
+
 def _packed(reply: Reply) -> tuple[str, ArrayRecord]:
     """Raises ValueError for all that its release does not declare."""
-    release, header, tensors = reply
+    release, header, tensors, _ = reply
     if type(header) is not (declared := release.header_type):
         raise ValueError(f"its header is {type(header).__name__} in place of {declared.__name__}")
     text = header.model_dump_json()
@@ -75,12 +109,18 @@ def _packed(reply: Reply) -> tuple[str, ArrayRecord]:
     if release.shapes or tensors:
         from fedsim.tensors import check_tensors  # It loads torch.
 
-        check_tensors(tensors, dict(release.shapes))
+        check_tensors(tensors, dict(release.shapes), masked=protocol.WORDS in release.shapes)
     return text, ArrayRecord(tensors)
 
 
 def _record(
-    kit: Kit, kind: str, request: protocol.Request | None, text: str, arrays: ArrayRecord, size: int
+    kit: Kit,
+    kind: str,
+    request: protocol.Request | None,
+    text: str,
+    arrays: ArrayRecord,
+    size: int,
+    spent: ledger.Spent | None,
 ) -> None:
     """Enter in the ledger the very bytes that are about to leave."""
     digest = hashlib.sha256(text.encode())
@@ -100,6 +140,7 @@ def _record(
         },
         bytes=size,
         sha256=digest.hexdigest(),
+        spent=spent,
     )
     ledger.append(kit.folder, entry)
     _log.info("Sending %s: %d bytes.", kind, size)

@@ -40,6 +40,9 @@ class Scorer:
     floor: int = 1
     """The fewest patients that a subgroup, or a bin of a histogram, may describe."""
 
+    def answers(self, chosen: list[Case]) -> "_Answers":
+        return _Answers(self, chosen)
+
     def validate(self, taught: list[str], candidates: int) -> protocol.Validated:
         """On the classes that the site teaches, so that a withheld one enters no sum."""
         answers = _Answers(self, self.data.manifest.select("validation", taught))

@@ -95,16 +95,24 @@ class Site:
         self._state = RunState(cache, request.run, spec.name)
 
     def answer(self, tensors: Tensors) -> Reply:
-        steps: dict[type[protocol.Request], Callable[[Any, Tensors], Reply]] = {
+        return self.steps()[type(self._request)](self._request, tensors)
+
+    def steps(self) -> dict[type[protocol.Request], Callable[[Any, Tensors], Reply]]:
+        return {
             protocol.Describe: self.describe,
             protocol.Align: self.align,
             protocol.Train: self.train,
             protocol.Calibrate: self.calibrate,
             protocol.Evaluate: self.evaluate,
         }
-        return steps[type(self._request)](self._request, tensors)
 
     def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
+        self._take_up(request)
+        header = described(self._holdings, self._settings, self._host.device)
+        return releases.ExactDescription().of(header)
+
+    def _take_up(self, request: protocol.Opening) -> None:
+        """Go on with the cases that the site had in this run, or in its parent."""
         spec, settings = self._spec, self._settings
         own = kept_by(request.run, spec, self._cache)
         # Listing the parent's cases anew would read the training images, which may be gone by now.
@@ -116,7 +124,6 @@ class Site:
             )
             if not own or manifest != own.manifest:
                 self._state.save_manifest(manifest, kept.pictures)
-        return releases.Description().of(described(self._holdings, settings, self._host.device))
 
     @torch.no_grad()
     def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
@@ -164,9 +171,12 @@ class Site:
             positives = scorer.validation_positives(self._taught)
             reply = reply.model_copy(update={"validation_positives": positives})
         if settings.save_case_scores:
-            folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
-            write_atomically(folder / f"stage-{request.stage}.csv", case_scores().encode())
+            self._save_case_scores(request, case_scores)
         return releases.TestCounts(TASKS[settings.task]).of(reply)
+
+    def _save_case_scores(self, request: protocol.Evaluate, text: Callable[[], str]) -> None:
+        folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
+        write_atomically(folder / f"stage-{request.stage}.csv", text().encode())
 
     def _check_unchanged(self, manifest: Manifest) -> None:
         expected = self._request.data.get(self._spec.name)

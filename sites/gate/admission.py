@@ -105,6 +105,7 @@ def admit(
             problems[name].append(Problem("splits", refused.text, stops=True))
 
     learnt = sorted({case.label for site in kept for case in site.manifest.cases})
+    learnt += settings.privacy.classes
     manifests, holdings = {}, {}
     for site in sites:
         name, own = site.spec.name, problems[site.spec.name]

@@ -68,7 +68,7 @@ class FedAvg(LoraMethod[LoraT]):
     As is usual, the two factors are averaged apart. Each site keeps its own optimiser's moments.
     """
 
-    sequential, joint = False, True
+    sequential, joint, sums = False, True, True
     tuned_settings = LoraMethod.tuned_settings | {"train.learning_rate": 4e-3}
 
     def merge(

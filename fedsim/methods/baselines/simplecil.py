@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
 
 from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.methods.base import (
@@ -17,6 +19,7 @@ from fedsim.methods.base import (
     label_space,
     places_of,
 )
+from fedsim.privacy.patients import Labelled, Patients
 from fedsim.settings.sections import Idle, Settings, TrainSettings
 from fedsim.statistics.prototypes import PrototypeMeter, check_prototypes, cosine
 from fedsim.tensors import Shapes, Tensors, moved
@@ -46,6 +49,17 @@ class SimpleCil(Method[Settings]):
         for frozen, labels in cases.batches(self.settings.train.batch_size):
             meter.add(frozen.final[:, : self.shape.width], labels)
         return RoundResult({"prototypes": meter.prototypes().cpu()}, {}, {})
+
+    def train_privately(
+        self, turn: Turn, backbone: Backbone, patients: Patients[Labelled], received: Tensors
+    ) -> Tensors:
+        def by_class(part: Labelled) -> Tensor:
+            frozen, labels = part
+            members = one_hot(labels, len(turn.classes)).float()
+            return members.T @ normalize(frozen.final[:, : self.shape.width]) / len(labels)
+
+        sums = patients.total(by_class, self.reply_shapes(turn)["prototypes"], 1.0, 1.0)
+        return {"prototypes": normalize(sums)}
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         return {"prototypes": (len(turn.classes), self.shape.width)}

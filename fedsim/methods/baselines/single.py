@@ -6,8 +6,10 @@ It trains with `routed`'s optimiser and class weights. A site teaches only its o
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from secrets import randbits
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
@@ -23,9 +25,12 @@ from fedsim.methods.base import (
     newest,
 )
 from fedsim.methods.trained import ReadoutMethod, parameter_counts, tempered
-from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
+from fedsim.privacy.patients import Labelled, Patients
+from fedsim.tasks.readout import Loss
+from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
 from fedsim.training.loop import Lesson, Objective, RoundResult, fit
-from fedsim.training.optimiser import Batch
+from fedsim.training.noisy import fit_noisily
+from fedsim.training.optimiser import Batch, Losses
 
 
 class SingleModel(ReadoutMethod[SettingsT]):
@@ -55,28 +60,35 @@ class SingleModel(ReadoutMethod[SettingsT]):
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         """A site that trains by itself ends with its best checkpoint on validation data."""
-        backbone, start, trained = lesson.backbone, lesson.start(), lesson.start()
-        loss, places = self._readout.loss(lesson.cases), turn.places
-
-        def logits(tensors: Tensors, frozen: Frozen, places: Tensor | None) -> Tensor:
-            readout = section("readout", tensors)
-            return self._readout.logits(readout, backbone, frozen, self.deltas(tensors), places)
-
-        def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
-            now, before = (partial(logits, each, batch.inputs) for each in (parameters, start))
-            task = self._readout.site_loss(loss, now, before, batch.targets, places)
-            terms = self.penalties(parameters, start)
-            return {"loss": sum(terms.values(), task), **terms}
+        backbone, trained = lesson.backbone, lesson.start()
+        losses = self._losses(turn, backbone, lesson.start(), self._readout.loss(lesson.cases))
 
         def validation_loss(held: Cases) -> float:
-            loss = self._readout.loss(held)
+            loss, logits = self._readout.loss(held), partial(self._logits, backbone, trained)
             return sum(
-                float(loss(logits(trained, frozen, places), targets)) * len(targets) / len(held)
+                float(loss(logits(frozen, turn.places), targets)) * len(targets) / len(held)
                 for frozen, targets in held.batches(self.settings.train.batch_size)
             )
 
         alone = self.sequential or self.pools
         return fit(Objective(trained, losses, validation_loss if alone else None), lesson)
+
+    def train_privately(
+        self, turn: Turn, backbone: Backbone, patients: Patients[Labelled], received: Tensors
+    ) -> Tensors:
+        settings, start = self.settings.train, moved(received, backbone.device)
+        trained = moved(snapshot(received), backbone.device)
+        told = torch.arange(len(turn.counts)).repeat_interleave(torch.tensor(turn.counts))
+        losses = self._losses(turn, backbone, start, self._readout.loss(Cases(told, _no_images)))
+        # From the run's seed, the patches that one patient loses would depend on those before.
+        generator = torch.Generator().manual_seed(randbits(63))
+
+        def loss(frozen: Frozen, targets: Tensor) -> Tensor:
+            thinned = backbone.thinned(frozen, settings.patch_share, generator)
+            return losses(trained, Batch(thinned, targets, 0.0))["loss"]
+
+        fit_noisily(trained, loss, patients, turn.cases, settings, [*self.passes(turn)])
+        return snapshot(trained)
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         return shapes_of(self.untrained(turn.scope.classes))
@@ -96,3 +108,24 @@ class SingleModel(ReadoutMethod[SettingsT]):
             return Prediction(tempered(logits, tensors), deltas=deltas)
 
         return predict
+
+    def _logits(
+        self, backbone: Backbone, tensors: Tensors, frozen: Frozen, places: Tensor | None
+    ) -> Tensor:
+        readout = section("readout", tensors)
+        return self._readout.logits(readout, backbone, frozen, self.deltas(tensors), places)
+
+    def _losses(self, turn: Turn, backbone: Backbone, start: Tensors, loss: Loss) -> Losses[Frozen]:
+        places, logits = turn.places, partial(self._logits, backbone)
+
+        def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
+            now, before = (partial(logits, each, batch.inputs) for each in (parameters, start))
+            task = self._readout.site_loss(loss, now, before, batch.targets, places)
+            terms = self.penalties(parameters, start)
+            return {"loss": sum(terms.values(), task), **terms}
+
+        return losses
+
+
+def _no_images(_indices: list[int]) -> Frozen:
+    raise LookupError("these labels only stand for the counts that the site has told")

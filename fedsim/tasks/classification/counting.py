@@ -74,8 +74,7 @@ def patient_ranking(
     Only the model's other classes and `negative` are negative. A patient who is not positive but
     has a case of any further class may be either, and is left out.
     """
-    suspicion, truth = _suspects(labels, probabilities, classes, patients, positive)
-    known = truth | ~_worst(~np.isin(labels, [*classes, *negative]), patients)
+    suspicion, truth, known = suspects(labels, probabilities, classes, patients, positive, negative)
     return ranking(suspicion[known], truth[known], np.flatnonzero(known), floor)
 
 
@@ -88,19 +87,23 @@ def positive_patients(
     floor: int = 1,
 ) -> protocol.Histogram:
     """To choose a threshold by. Merging can only lower it, so that it misses no more of them."""
-    suspicion, truth = _suspects(labels, probabilities, classes, patients, positive)
+    suspicion, truth, _ = suspects(labels, probabilities, classes, patients, positive)
     return lowered_histogram(suspicion[truth], floor)
 
 
-def _suspects(
+def suspects(
     labels: NDArray[np.str_],
     probabilities: NDArray[np.float64],
     classes: Sequence[str],
     patients: NDArray[Any],
     positive: Collection[str],
-) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    negative: Collection[str] = (),
+) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_]]:
+    """How suspicious each patient looks, whether they are positive, and whether that is known."""
     suspicion = probabilities[:, np.isin(classes, list(positive))].sum(axis=1)
-    return _worst(suspicion, patients), _worst(np.isin(labels, list(positive)), patients)
+    truth = _worst(np.isin(labels, list(positive)), patients)
+    known = truth | ~_worst(~np.isin(labels, [*classes, *negative]), patients)
+    return _worst(suspicion, patients), truth, known
 
 
 def _worst(values: NDArray[Any], patients: NDArray[Any]) -> NDArray[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from fedsim.metrics.changes import against, over_sites
 from fedsim.metrics.intervals import (
     FEWEST_OF_A_CLASS,
+    NOT_SENT,
     UNDEFINED,
     Estimate,
     Scores,
@@ -52,7 +53,8 @@ class ClassScores(TaskScores):
         self._parts = parts
         self._confusion = pooled(part.confusion for part in parts)
         self._reliability = reliability([part.confidence for part in parts])
-        self._names = sorted({name for part in parts for name in (*part.draws, *part.rankings)})
+        named = {name for row in self._confusion.values() for name in row} | self._confusion.keys()
+        self._names = sorted(named | {name for part in parts for name in part.rankings})
         place = {name: index for index, name in enumerate(self._names)}
         sums = np.zeros((3, len(parts), len(place), 1 + RESAMPLES))
         for own, part in zip(sums.swapaxes(0, 1), parts, strict=True):
@@ -66,13 +68,13 @@ class ClassScores(TaskScores):
         self._true, self._correct, self._answered = sums
 
     def by_class(self) -> Shares:
-        return self._shares(self._correct, self._true).defined()
+        return self._shares(self._correct, self._true, cells=1).defined()
 
     def means(self) -> dict[str, Shares]:
         correct, true = (sums.sum(axis=1, keepdims=True) for sums in (self._correct, self._true))
         by_class = self.by_class()
         return {
-            "accuracy": Shares(["all"], correct, true, self._parts),
+            "accuracy": replace(self._shares(correct, true), names=["all"]),
             "balanced_accuracy": by_class,
             "macro_f1": self._f1().only(by_class.names),
         }
@@ -127,10 +129,13 @@ class ClassScores(TaskScores):
             )
             if estimates[BALANCED].value is not None:
                 reasons[AUROC] = reasons["auroc"]
+            if self._noises:
+                unsent = ["auroc", "calibration_error"]
+                reasons |= dict.fromkeys(unsent + [AUROC] * any(self._judged(sites)), NOT_SENT)
         scores = self._sizes() | self._baselines() | self._reported(estimates, reasons)
         floors = {name: f"site_majority_{name}" for name in ("accuracy", "balanced_accuracy")}
         return scores | {
-            "sites_judged": sum(site[BALANCED].value is not None for site in sites),
+            "sites_judged": sum(self._judged(sites)),
             **({} if self._parts[1:] else {"too_few": self.too_few()}),
             "against_baseline": {
                 name: against(scores[floor], estimate_in(scores, name))
@@ -164,9 +169,14 @@ class ClassScores(TaskScores):
 
     def screening(self, threshold: Threshold) -> Scores:
         rankings = (part.screening for part in self._parts if part.screening)
-        scores = screening(rankings, threshold, self.unit)
+        scores = screening(rankings, threshold, self.unit, self._noise("screening"))
         scores["approximate"] = any(part.merged for part in self._parts)
-        return scores | {"left_out": self.patients - scores["positive"] - scores["negative"]}
+        left_out = self.patients - scores["positive"] - scores["negative"]
+        return scores | {"left_out": 0 if self._noises else left_out}
+
+    @staticmethod
+    def _judged(sites: Sequence[Mapping[str, Estimate]]) -> list[bool]:
+        return [site[BALANCED].value is not None for site in sites]
 
     @property
     def _sites(self) -> list[Self]:
@@ -181,7 +191,7 @@ class ClassScores(TaskScores):
         total = true.sum(axis=1, keepdims=True)
         rejected = total - true - answered + hits
         estimates = {
-            "sensitivity": self._shares(hits, true).each(),
+            "sensitivity": self._shares(hits, true, cells=1).each(),
             "specificity": self._shares(rejected, total - true).each(),
             "ppv": self._shares(hits, answered).each(),
             "npv": self._shares(rejected, total - answered).each(),
@@ -199,6 +209,7 @@ class ClassScores(TaskScores):
         for index, name in enumerate(self._names):
             learnt = any(name in part.rankings for part in self._parts)
             unlearnt = {} if learnt else {"auroc": "The model has not learnt this class."}
+            unlearnt = {"auroc": NOT_SENT} if self._noises else unlearnt
             own = {score: each[name] for score, each in estimates.items()}
             classes[name] = {
                 **{key: int(sums[:, index, 0].sum()) for key, sums in cells.items()},
@@ -207,8 +218,10 @@ class ClassScores(TaskScores):
             }
         return classes
 
-    def _shares(self, part: Floats, whole: Floats) -> Shares:
-        return Shares(self._names, part, whole, self._parts)
+    def _shares(self, part: Floats, whole: Floats, cells: int | None = None) -> Shares:
+        """A part is a sum of so many `cells` of a tally, by default of one for each class."""
+        noise = self._noise() * (cells or len(self._names))
+        return Shares(self._names, part, whole, self._parts, noise=noise)
 
     def _f1(self) -> Shares:
         return replace(self._shares(2 * self._correct, self._true + self._answered), binary=False)

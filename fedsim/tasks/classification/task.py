@@ -19,6 +19,7 @@ from fedsim.tasks.classification.scores import (
     ClassScores,
     support,
 )
+from fedsim.tasks.classification.tallies import ClassTallies
 
 if TYPE_CHECKING:
     from fedsim.tasks.readout import Readout
@@ -28,6 +29,7 @@ class Classification(base.Task):
     name = "classification"
     target = "label"
     validated, tested, scorer = CalibrationSums, Evaluation, ClassScores
+    tallies = ClassTallies
 
     metrics: ClassVar[Mapping[str, Metric]] = {
         BALANCED: Metric(

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from fedsim.metrics.intervals import Estimate, Scores, exact_interval
+from fedsim.metrics.intervals import NOT_SENT, Estimate, Scores, exact, exact_interval
 from fedsim.metrics.shares import Shares
 from fedsim.protocol import RESAMPLES, Healthy, MaskCounts
 from fedsim.tasks.scores import TaskScores
@@ -32,8 +32,9 @@ class MaskScores(TaskScores):
         for own, part in zip(sums.swapaxes(0, 1), parts, strict=True):
             for name, overlap in part.structures.items():
                 own[:, names.index(name), 0] = overlap.dice, overlap.present
-                own[:, names.index(name), 1:] = part.draws[name].dice, part.draws[name].present
-        self._dice = Shares(names, dice, present, parts, binary=False, graded=True)
+            for name, draws in part.draws.items():
+                own[:, names.index(name), 1:] = draws.dice, draws.present
+        self._dice = Shares(names, dice, present, parts, False, graded=True, noise=self._noise())
 
     def by_class(self) -> Shares:
         return self._dice.defined()
@@ -60,7 +61,10 @@ class MaskScores(TaskScores):
 
     def _scores(self, dice: Estimate, table: overlaps.Overlaps) -> Scores:
         alarms = Estimate(overlaps.false_alarm_rate(table), None)
-        if alarms.value is not None:
+        if alarms.value is not None and self._noises:
+            lacking = max(overlap.absent for overlap in table.values())
+            alarms = exact(alarms.value * lacking, lacking, self._noise())
+        elif alarms.value is not None:
             # No draw counts these, so they are taken to be as bunched as the most bunched cases.
             bunch = max(self.cases / self.patients, *(self._dice.totals / self._dice.patients))
             patients = max(overlap.absent for overlap in table.values()) / float(bunch)
@@ -69,7 +73,7 @@ class MaskScores(TaskScores):
         lengths = [length for length in each if length is not None]
         distance = Estimate(fmean(lengths) if lengths else None, None)
         estimates = {"dice": dice, "false_alarm_rate": alarms, "hd95_mm": distance}
-        return self._reported(estimates, _REASONS)
+        return self._reported(estimates, _REASONS | ({"hd95_mm": NOT_SENT} if self._noises else {}))
 
 
 def _healthy(counts: MaskCounts) -> Healthy | None:

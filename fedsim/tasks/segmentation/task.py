@@ -24,6 +24,7 @@ from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
 from fedsim.tasks.segmentation import boundaries, gate, overlaps
 from fedsim.tasks.segmentation.scores import MaskScores
+from fedsim.tasks.segmentation.tallies import MaskTallies
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +37,7 @@ class Segmentation(base.Task):
     name = "segmentation"
     target = "mask"
     validated, tested, scorer = MaskValidation, MaskEvaluation, MaskScores
+    tallies = MaskTallies
 
     # A decoder starts from nothing, and needs finer tokens and more steps than a classifier.
     defaults: ClassVar[Mapping[str, Any]] = {

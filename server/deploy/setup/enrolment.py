@@ -12,11 +12,11 @@ import tomli_w
 from fedsim.errors import InputError, suggest
 from fedsim.hosting import keys
 from fedsim.hosting.addresses import split_address
-from fedsim.hosting.sources import planned
+from fedsim.hosting.sources import deployed, planned
 from fedsim.io.files import write_atomically
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import resolve_settings
-from fedsim.settings.sections import Settings
+from fedsim.settings.sections import DEFAULT_DELTA, DEFAULT_EPSILON, Settings
 from fedsim.text import read_text
 from server.deploy.setup import certificates
 from server.deploy.setup.deployment import FILE_NAME, Deployment, Record
@@ -25,6 +25,7 @@ from server.deploy.setup.plan import Plan, check_name, models_of, slug
 _PREFACE = """\
 # This site's own configuration. Read it before you join: all that it lists is allowed.
 #   subgroups   the columns of your table that a run may score by. Their values leave.
+#   [privacy]   the budget for each patient, over all runs together. No run can change it.
 #   [site]      path: the images. min_class_size: a class of fewer patients enters no sum.
 #   [models]    what a run may name = where this site finds it, on the hub or in a folder.
 #   [settings]  what the federation plans to use. Only a dry run reads them.
@@ -54,7 +55,7 @@ def create(
     address: str,
     control_port: int,
     kits: Mapping[str, Path],
-    kit_options: Mapping[str, str],
+    kit_options: Mapping[str, Any],
     *,
     with_keys: bool,
 ) -> None:
@@ -73,7 +74,7 @@ def create(
         deployment.folder.chmod(0o700)
     certificates.create_authority(deployment.folder)
     deployment.issue_certificate(record)
-    sites, settings = {}, resolve_settings(planned(record.settings))
+    sites, settings = {}, resolve_settings(planned(deployed(record.settings)))
     for site, kit in kits.items():
         _write_kit(kit, deployment, record, settings, plan.specs[site], plan.models, kit_options)
         sites[site] = keys.create_key(kit / "site.key") if with_keys else ""
@@ -104,7 +105,7 @@ def add_site(
         if site not in record.sites:
             kits = deployment.folder / "kits"
             kit = kits / slug(site, [path.name for path in kits.glob("*")])
-            settings = resolve_settings(planned(record.settings))
+            settings = resolve_settings(planned(deployed(record.settings)))
             models = _without_code(models_of(settings))
             _write_kit(kit, deployment, record, settings, {"name": site}, models, {})
             line = keys.create_key(kit / "site.key") if with_key else line
@@ -149,7 +150,7 @@ def _write_kit(
     settings: Settings,
     spec: Mapping[str, Any],
     models: Mapping[str, str],
-    options: Mapping[str, str],
+    options: Mapping[str, Any],
 ) -> None:
     kit.mkdir(mode=0o700, parents=True, exist_ok=True)
     shutil.copyfile(deployment.authority, kit / certificates.AUTHORITY)
@@ -157,6 +158,7 @@ def _write_kit(
     table = {
         "format": 1,
         "server": record.address,
+        "privacy": {"epsilon": DEFAULT_EPSILON, "delta": DEFAULT_DELTA},
         **options,
         "subgroups": settings.subgroups,
         "site": {"name": spec["name"], "path": "data", "min_class_size": floor, **spec},

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from fedsim.errors import InputError
-from fedsim.hosting.sources import named_models
+from fedsim.hosting.sources import deployed, named_models
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Name
 from fedsim.settings.files import flatten
@@ -36,12 +36,13 @@ class Plan(BaseModel, frozen=True):
         """
         found = Embedded.open(options)
         given = overruled(found.settings, options.values)
-        check_deployable(settings := resolve_settings(given))
+        check_deployable(settings := resolve_settings(deployed(given)))
         if contained:
             found.check_contained(settings)
         try:
             if options.data:
                 found.check_apart(settings, given_keys(given))
+            given |= found.public_lists(settings)
         except InputError as error:
             error.add_note("Nothing was written. Here any setting, such as task, goes in --set.")
             raise
@@ -54,7 +55,7 @@ class Plan(BaseModel, frozen=True):
             check_name(name)
             if names.count(name) > 1:
                 raise InputError(f"The site '{name}' is named twice. Name each site once.")
-        check_deployable(settings := resolve_settings(given))
+        check_deployable(settings := resolve_settings(deployed(given)))
         roster = Roster(name=title, sites=list(names), ordered=False, synthetic=False)
         specs = {name: {"name": name} for name in names}
         return cls(roster=roster, specs=specs, settings=given, models=models_of(settings))

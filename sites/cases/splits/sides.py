@@ -127,6 +127,7 @@ def _drawn(
     for group in _linked(owners, alike):
         strata = frozenset().union(*(facts[patient].strata for patient in group))
         alone = len({site for site, _ in strata}) == 1 and not any(p.shared for p in group)
+        alone = alone and settings.version == 2
         may_test = all(facts[patient].may_test for patient in group)
         units.append((Unit(min(patient.key for patient in group), strata, alone, may_test), group))
     drawn = draw([unit for unit, _ in units], settings, seed)

@@ -1,0 +1,32 @@
+"""Between epsilon and the *cost* of a release, which adds up.
+
+Every release is a sum with Gaussian noise, and costs (sensitivity / deviation)^2. Releases whose
+costs add up to c are together exactly as private as one Gaussian with mu = sqrt(c) (Dong, Roth and
+Su, 2022), even if each is chosen in the light of those before. Opacus turns mu into epsilon.
+"""
+
+import math
+from functools import cache
+
+from scipy.optimize import brentq
+
+_LEAST_MU, _MOST_MU = 1e-6, 30.0
+
+
+@cache
+def cost_of(epsilon: float, delta: float) -> float:
+    """The most that releases may cost together under this guarantee."""
+    from opacus.accountants.analysis.gdp import delta_eps_mu  # It loads torch.
+
+    mu = brentq(lambda mu: delta_eps_mu(eps=epsilon, mu=mu) - delta, _LEAST_MU, _MOST_MU)
+    return float(mu) ** 2
+
+
+def epsilon_of(cost: float, delta: float) -> float:
+    if cost < _LEAST_MU**2:
+        return 0.0
+    from opacus.accountants.analysis.gdp import delta_eps_mu, eps_from_mu
+
+    if delta_eps_mu(eps=0, mu=math.sqrt(cost)) <= delta:
+        return 0.0
+    return float(eps_from_mu(mu=math.sqrt(cost), delta=delta))

@@ -1,0 +1,81 @@
+"""Calibrate and test a stage's model, from sites that send their exact counts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fedsim import protocol
+from fedsim.methods.base import Candidate
+from fedsim.settings.sections import Settings
+from fedsim.statistics.familiarity import check_histogram, choose_threshold
+from fedsim.tasks import TASKS, Task, Validation
+from fedsim.tensors import Tensors
+from server.errors import refusing
+from server.planning.plan import Plan
+from server.transport.messenger import Messenger, Reply
+
+Context = dict[str, Any]
+"""The fields of a `StageRequest`."""
+Assemble = Callable[[Sequence[Candidate]], Tensors]
+
+
+class Calibration(NamedTuple):
+    validation: Validation
+    unfamiliar_from: float | None
+    record: dict[str, Any]
+    """What else the stage's row keeps."""
+    sizes: dict[str, int]
+
+
+class Evaluation(NamedTuple):
+    counts: dict[str, Any]
+    """Each site's, of the type that the task names as `tested`."""
+    sizes: dict[str, int]
+    totals: dict[str, Any]
+    """Fields of those that are known only for all sites together."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    settings: Settings
+    plan: Plan
+    messenger: Messenger
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.settings.task]
+
+    def calibrate(self, context: Context, assemble: Assemble, grid: list[Candidate]) -> Calibration:
+        plan, task, request = self.plan, self.task, protocol.Calibrate(**context)
+        replies: dict[str, Reply[Any]] = self.messenger.ask(
+            plan.present(plan.calibrators(request.stage)),
+            request,
+            assemble(grid),
+            task.validated,
+            {},
+        )
+        sums = {name: reply.header for name, reply in replies.items()}
+        for name, own in sums.items():
+            with refusing(name):
+                cases = task.check_validated(own, plan.sites[name], request.scope, len(grid))
+                check_histogram(own.strangeness, cases)
+        validation = task.choose([*sums.values()], [plan.sites[n] for n in request.scope.sites])
+        return Calibration(
+            validation,
+            choose_threshold([own.strangeness for own in sums.values()]),
+            {"leanings": task.leanings(sums, validation.candidate)},
+            {name: reply.size for name, reply in replies.items()},
+        )
+
+    def evaluate(self, context: Context, model: Tensors, record: dict[str, Any]) -> Evaluation:
+        """`record` is the stage's, of its calibration."""
+        plan, request = self.plan, protocol.Evaluate(**context)
+        replies: dict[str, Reply[Any]] = self.messenger.ask(
+            plan.present(plan.testers(request.stage)), request, model, self.task.tested, {}
+        )
+        # A guarded site's description has no exact count to hold them against.
+        for name in () if self.settings.privacy.guarded else replies:
+            with refusing(name):
+                self.task.check_tested(replies[name].header, plan.sites[name], request.scope)
+        counts = {name: reply.header for name, reply in replies.items()}
+        return Evaluation(counts, {name: reply.size for name, reply in replies.items()}, {})

@@ -1,0 +1,272 @@
+"""A site's answers in a guarded run: with noise if it has an epsilon, and never a small count.
+
+With noise, every answer that depends on a patient comes from `_release`, which pays for it first.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedsim import protocol
+from fedsim.backbone import Frozen
+from fedsim.errors import InputError
+from fedsim.fingerprints import fingerprint
+from fedsim.methods.base import Model, Prediction, Turn
+from fedsim.privacy.curator import Curator
+from fedsim.privacy.patients import patients_of
+from fedsim.statistics.familiarity import BINS, one_hot_bins
+from fedsim.tasks import TASKS
+from fedsim.tasks.tallies import STRANGENESS, Forms, Tables
+from fedsim.tensors import Tensors, check_tensors, to_bytes
+from sites.cases.manifest import Manifest
+from sites.cases.splits.memory import SplitMemory
+from sites.client import releases
+from sites.client.releases import Reply
+from sites.client.scoring import Scorer
+from sites.client.site import Site, described
+from sites.privacy import describing
+from sites.privacy.account import AccountError, Ask, Receipt, Said, Whose, budget_after
+from sites.privacy.summing import Summer
+from sites.privacy.tallying import Tallier, share_of_stage
+
+_Released = tuple[Said, Receipt | None]
+
+
+class GuardedSite(Site):
+    def steps(self) -> dict[type[protocol.Request], Callable[[Any, Tensors], Reply]]:
+        return super().steps() | {protocol.Consent: self.consent, protocol.Unmask: self.unmask}
+
+    def consent(self, request: protocol.Consent, _tensors: Tensors) -> Reply:
+        privacy, account = self._settings.privacy, self._host.account()
+        left = after = None
+        if self._noisy:
+            account.check_room(self._origin, privacy)
+            if self._spec.name in request.data and self._origin not in account.allowances():
+                raise AccountError(f"{account.folder} has no record of run {self._origin}.")
+            left, after = account.left(privacy.delta), budget_after(account, self._origin, privacy)
+        self._take_up(request)
+        if unlisted := describing.unlisted(self._manifest, privacy.classes):
+            logging.getLogger("sites").warning("%s: %s", self._spec.name, unlisted)
+        offer = protocol.Offer(
+            **dict(described(self._outline, self._settings, self._host.device)),
+            dated=bool(self._spec.joined) or describing.is_dated(self._manifest),
+            budget_left=left,
+            budget_after=after,
+            sum_key=self._summer.public_key,
+        )
+        return releases.Offer().of(offer)
+
+    def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
+        def count(curator: Curator) -> Said:
+            if self._noisy:
+                fields = describing.noisy_counts(self._manifest, self._outline, curator)
+            else:
+                fields = describing.large_counts(self._manifest, self._outline, self._exact)
+            return Said(self._outline.model_copy(update=fields).model_dump(mode="json"), {})
+
+        self._take_up(request)
+        said, receipt = self._release(self._description_step, "all", describing.SHARE, count)
+        holdings = protocol.Holdings.model_validate(said.fields)
+        header = described(holdings, self._settings, self._host.device)
+        return releases.Description().of(header, receipt=receipt)
+
+    def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
+        turn, step = self._turn(request), self._step(request.kind, request.round, tensors=tensors)
+
+        def learn(curator: Curator) -> Said:
+            SplitMemory(self._cache, self._spec.path, self._settings).add(self._manifest)
+            owners = np.array([case.patient for case in self._training], str)
+            patients = patients_of(self._cases("train", turn.classes), owners, curator)
+            reply = self._method.train_privately(turn, self._backbone, patients, tensors)
+            check_tensors(reply, self._method.reply_shapes(turn))
+            return Said({}, reply)
+
+        if self._noisy:
+            share = 1 / max(self._method.rounds - request.round + 1, 1)
+            said, receipt = self._release(step, "train", share, learn)
+            header = protocol.Trained(cases=turn.cases, figures={})
+            reply = releases.Training(self._method, turn).of(header, said.tensors, receipt)
+        else:
+            reply = super().train(request, tensors)
+        if not request.summing:
+            return reply
+        weighted = {name: turn.cases * each.double() for name, each in reply.tensors.items()}
+        header = protocol.Trained(cases=turn.cases, figures={})
+        release = releases.PartOfASum(protocol.Train, protocol.Trained, reply.release.shapes)
+        return release.of(header, self._masked(request, step, weighted), reply.receipt)
+
+    @torch.no_grad()
+    def calibrate(self, request: protocol.Calibrate, tensors: Tensors) -> Reply:
+        self._state.forget_rounds()
+        if not {*self._taught} <= {*request.scope.classes}:
+            raise InputError("The server's model lacks a class that this site has taught.")
+        tallies = TASKS[self._settings.task].tallies(self._settings, request.scope)
+        candidates = len(self._method.candidates())
+        forms = tallies.for_thresholds() if request.chosen else tallies.for_choice(candidates)
+
+        def tables() -> tuple[Tables, NDArray[Any]]:
+            scorer = self._scorer(Model(request.scope, tensors))
+            answers = scorer.answers(self._manifest.select("validation", self._taught))
+            if not request.chosen:
+                return tallies.choice_tables(answers, self._holdings, candidates), answers.patients
+            own, strange = tallies.threshold_tables(answers), answers.strangeness
+            none = np.zeros((len(answers.patients), BINS))
+            own[STRANGENESS] = one_hot_bins(torch.cat(strange)) if strange else none
+            return own, answers.patients
+
+        step = self._scoring_step(request, tensors, request.chosen)
+        share = share_of_stage(request.stage, request.stages)
+        share /= 2 if tallies.for_thresholds() and not request.chosen else 1
+        released = self._release(step, "validation", share, self._tallying(forms, tables))
+        return self._tally(request, step, released, {}, forms)
+
+    @torch.no_grad()
+    def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
+        settings, final = self._settings, request.stage >= request.stages
+        if settings.privacy.exact_counts:
+            return super().evaluate(request, tensors)
+        tallies = TASKS[settings.task].tallies(settings, request.scope, request.flagged_from)
+        own, totals = tallies.for_test(final=final), tallies.for_totals() if final else {}
+        scorer, chosen = self._scorer(Model(request.scope, tensors)), self._manifest.select("test")
+
+        def tables() -> tuple[Tables, NDArray[Any]]:
+            answers = scorer.answers(chosen)
+            columns = settings.subgroups
+            cells = {c: [dict(case.subgroups).get(c, "") for case in chosen] for c in columns}
+            return tallies.with_subgroups(tallies.test_tables(answers), cells), answers.patients
+
+        # After a site has joined, what was the last stage is asked for again as an earlier one.
+        step = self._scoring_step(request, tensors, request.flagged_from, "final")
+        if not (final or self._host.account().charge_for(self._origin, step)):
+            step = self._scoring_step(request, tensors, request.flagged_from)
+        share = share_of_stage(request.stage, request.stages)
+        released = self._release(step, "test", share, self._tallying(own | totals, tables))
+        if settings.save_case_scores:
+            self._save_case_scores(request, scorer.test()[1])
+        return self._tally(request, step, released, own, totals)
+
+    def unmask(self, request: protocol.Unmask, _tensors: Tensors) -> Reply:
+        return releases.Seed().of(protocol.Seed(seed=self._summer.seed(request.summing)))
+
+    def _release(
+        self, step: str, patients: Whose, share: float, work: Callable[[Curator], Said]
+    ) -> _Released:
+        if not self._noisy:
+            return work(Curator(None)), None
+        ask, data = Ask(step, self._request.kind, patients, share), _fingerprints(self._manifest)
+        return self._host.account().release(self._origin, self._settings.privacy, data, ask, work)
+
+    def _tallying(
+        self, forms: Forms, tables: Callable[[], tuple[Tables, NDArray[Any]]]
+    ) -> Callable[[Curator], Said]:
+        def work(curator: Curator) -> Said:
+            secret = None if self._noisy else self._manifest.seed_of_draws(self._manifest.cases)
+            sums = Tallier(curator, self._exact.min_class_size, secret).sums(forms, *tables())
+            variances = {name: table.variance for name, table in sums.items()}
+            return Said(variances, {name: torch.from_numpy(t.counts) for name, t in sums.items()})
+
+        return work
+
+    def _tally(
+        self,
+        request: protocol.Calibrate | protocol.Evaluate,
+        step: str,
+        released: _Released,
+        own: Forms,
+        totals: Forms,
+    ) -> Reply:
+        """The tables that are the site's `own` go as they are, and the `totals` under masks."""
+        (variances, tables), receipt = released
+        header = protocol.Tally(
+            tables={name: tables[name].flatten().long().tolist() for name in own},
+            variances={name: variances[name] for name in own | totals},
+        )
+        shapes = {name: form.shape for name, form in totals.items()}
+        words = self._masked(request, step, {n: tables[n] for n in totals}) if totals else {}
+        return releases.PartOfASum(type(request), protocol.Tally, shapes).of(header, words, receipt)
+
+    def _masked(self, request: protocol.StageRequest, step: str, tensors: Tensors) -> Tensors:
+        if not request.summing:
+            raise InputError("The server asked for a total without a secure sum.")
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return {protocol.WORDS: torch.tensor(self._summer.masked(request.summing, step, arrays))}
+
+    def _step(self, *what: object, tensors: Mapping[str, torch.Tensor] = {}) -> str:
+        """The same wherever the same is asked, also in a run that comes from this one."""
+        digest = hashlib.sha256(to_bytes(dict(tensors))).hexdigest()
+        return fingerprint(self._origin, self._settings.method, digest, *what)[:32]
+
+    def _scoring_step(self, request: protocol.StageRequest, tensors: Tensors, *what: object) -> str:
+        asked = self._settings.model_dump(include={"positive", "negative", "subgroups", "privacy"})
+        return self._step(request.kind, request.scope.model_dump(), asked, *what, tensors=tensors)
+
+    def _check_unchanged(self, manifest: Manifest) -> None:
+        if self._noisy:
+            self._host.account().check_data(self._origin, _fingerprints(manifest))
+        else:
+            super()._check_unchanged(manifest)
+
+    def _turn(self, request: protocol.Train) -> Turn:
+        told = self._holdings
+        counts = [told.train[label] for label in told.taught]
+        return replace(super()._turn(request), counts=counts, cases=told.training_cases)
+
+    def _scorer(self, model: Model) -> Scorer:
+        scorer = super()._scorer(model)
+
+        def predict(frozen: Frozen) -> Prediction:
+            # Or a model could be made to fail on one patient's image, and the failure would tell.
+            prediction = scorer.predict(frozen)
+            sound = prediction.probabilities.nan_to_num().clamp(0, 1)
+            return prediction._replace(probabilities=sound)
+
+        return replace(scorer, predict=predict) if self._noisy else scorer
+
+    @property
+    def _noisy(self) -> bool:
+        return self._settings.privacy.epsilon is not None
+
+    @property
+    def _origin(self) -> str:
+        return self._request.origin or self._request.run
+
+    @property
+    def _description_step(self) -> str:
+        return self._step(protocol.Describe.kind)
+
+    @cached_property
+    def _summer(self) -> Summer:
+        return Summer(self._cache, self._request.run, self._spec.name)
+
+    @cached_property
+    def _exact(self) -> protocol.Holdings:
+        return self._manifest.holdings(self._spec, self._settings)
+
+    @cached_property
+    def _outline(self) -> protocol.Holdings:
+        privacy, token = self._settings.privacy, fingerprint(self._origin, self._spec.name)
+        outline = describing.outline(self._exact, self._spec, privacy.classes, token)
+        if self._noisy and not privacy.exact_counts:  # A hash of the data would tell of anyone.
+            return outline
+        return outline.model_copy(update=self._exact.model_dump(include={"content", "data"}))
+
+    @cached_property
+    def _holdings(self) -> protocol.Holdings:
+        """As the server was told them."""
+        if not self._noisy:
+            counts = describing.large_counts(self._manifest, self._outline, self._exact)
+            return self._outline.model_copy(update=counts)
+        if not (told := self._host.account().recall(self._origin, self._description_step)):
+            raise AccountError(f"This site has no record of how run {self._origin} began.")
+        return protocol.Holdings.model_validate(told[0].fields)
+
+
+def _fingerprints(manifest: Manifest) -> list[str]:
+    return [*filter(None, (manifest.fingerprint(), manifest.trimmed_from))]

@@ -1,0 +1,175 @@
+"""A site's description of itself, where its exact counts and dates may not leave.
+
+Its classes are those of the run's public list. Cases of any other are only counted, all together.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from datetime import UTC, date, datetime
+from typing import Any
+
+import numpy as np
+
+from fedsim.errors import first_few
+from fedsim.privacy.curator import Curator, Floats
+from fedsim.privacy.rounding import rounded
+from fedsim.protocol import UNLISTED, Holdings
+from sites.cases.manifest import Manifest
+from sites.catalogue.case import SPLITS, Case
+from sites.catalogue.federation import SiteSpec
+
+SHARE = 0.06
+"""Of a run's allowance. Every patient pays it, whatever their split."""
+_FOR_THE_DATE, _HALVINGS = 1 / 3, 6
+_SURELY = 2.0
+"""Deviations of its noise, for a count to be believed."""
+_MANY = 0.1
+
+
+def outline(exact: Holdings, spec: SiteSpec, listed: Collection[str], token: str) -> Holdings:
+    """Without any count: the site's own settings, and what kind of files many of its cases are.
+
+    A count of 1 stands for such a kind, or for a listed class. `token` takes the place of the
+    data's fingerprints.
+    """
+    cases = sum(exact.splits.values())
+
+    def many(count: int) -> int:
+        return int(count >= max(_MANY * cases, exact.min_class_size))
+
+    kinds = ("without_patient_id", "windowed", "unscaled", "stretched", "loops")
+    return Holdings(
+        **exact.model_dump(include={"site", "group", "synthetic", "is_volume", "min_class_size"}),
+        **exact.model_dump(include={"given_splits", "subgroups", "unmet_window"}),
+        **{kind: many(getattr(exact, kind)) for kind in kinds},
+        modalities={code: 1 for code, count in exact.modalities.items() if many(count)},
+        joined=spec.joined,
+        series=spec.series or None,
+        teaches=sorted(listed),
+        left_out={},
+        patients=0,
+        training_cases=0,
+        splits=dict.fromkeys(SPLITS, 0),
+        train=dict.fromkeys(listed, 1),
+        validation={},
+        test={},
+        content=token,
+        data=token,
+    )
+
+
+def unlisted(manifest: Manifest, listed: Collection[str]) -> str | None:
+    """A sentence for the hospital alone, if it has classes that the run's list lacks."""
+    names = {name for case in manifest.cases for name in manifest.classes_of(case)} - {*listed}
+    if not names:
+        return None
+    return (
+        f"privacy.classes does not name {first_few(sorted(names), 12)}, which the run therefore "
+        "does not learn. If that is only another name for a listed class, give it as an alias."
+    )
+
+
+def is_dated(manifest: Manifest) -> bool:
+    return sum(bool(case.acquired) for case in manifest.cases) >= _MANY * len(manifest.cases)
+
+
+def noisy_counts(manifest: Manifest, plain: Holdings, curator: Curator) -> dict[str, Any]:
+    """The fields that fill in an outline. They count patients, each once."""
+    listed, floor, dated = plain.taught, plain.min_class_size, _needs_date(manifest, plain)
+    bound = math.sqrt(1 + len(listed)) if manifest.masks else 1.0
+    share, masks = 1 - _FOR_THE_DATE * dated, manifest.masks is not None
+
+    def row(cases: list[Case]) -> Floats:
+        """The last column is every patient's with masks, and else an unlisted class's."""
+        own = np.zeros((len(SPLITS), len(listed) + 1))
+        for case in cases:
+            held = np.isin(listed, manifest.classes_of(case))
+            own[SPLITS.index(case.split or "train")] += [*held, masks or not held.any()]
+        return own / len(cases)
+
+    table = curator.total(map(row, _patients(manifest)), (3, len(listed) + 1), bound, share)
+    least = max(_SURELY * curator.deviation(bound, share), floor)
+    taught = table[0, :-1] >= least
+    if taught.sum() < (1 if manifest.masks else 2):  # Noise hides which classes a small site has.
+        taught[:] = True
+    counts = rounded(table.clip(min=0), floor)
+    counts[0, :-1] = counts[0, :-1].clip(min=floor)
+    by_split = {
+        split: {name: n for name, n, kept in zip(listed, own, taught, strict=False) if kept and n}
+        for split, own in zip(SPLITS, counts.tolist(), strict=True)
+    }
+    sizes = counts[:, -1] if manifest.masks else counts[:, :-1] @ taught
+    splits = dict(zip(SPLITS, sizes.clip(min=floor).tolist(), strict=True))
+    unlisted = not manifest.masks and table[:, -1].sum() >= 2 * math.sqrt(len(SPLITS)) * least
+    return _with_kinds(plain, sum(splits.values())) | {
+        **by_split,
+        "splits": splits,
+        "training_cases": splits["train"],
+        "teaches": list(by_split["train"]),
+        "left_out": {UNLISTED: int(counts[:, -1].sum())} if unlisted else {},
+        "joined": _middle_year(manifest, curator) if dated else plain.joined,
+    }
+
+
+def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[str, Any]:
+    """Without noise: the exact cases of each class and split that has the floor in patients."""
+    floor, listed = plain.min_class_size, plain.taught
+
+    def counted(cases: list[Case], names: Callable[[Case], Iterable[str]]) -> dict[str, int]:
+        patients = Counter(name for name, _ in {(n, c.patient) for c in cases for n in names(c)})
+        counts = Counter(name for case in cases for name in names(case))
+        return {name: n for name, n in sorted(counts.items()) if patients[name] >= floor}
+
+    def listed_of(case: Case) -> set[str]:
+        return {*manifest.classes_of(case)} & {*listed}
+
+    by_split = {split: counted(manifest.select(split), listed_of) for split in SPLITS}
+    splits = {split: sum(counts.values()) for split, counts in by_split.items()}
+    unlisted = counted(manifest.cases, lambda case: [UNLISTED] * (case.label not in listed))
+    if manifest.masks:
+        whole = counted(manifest.cases, lambda case: [str(case.split)])
+        splits, unlisted = {split: whole.get(split, 0) for split in SPLITS}, {}
+    dated = _needs_date(manifest, plain)
+    return _with_kinds(plain, sum(splits.values())) | {
+        **by_split,
+        "patients": exact.patients // floor * floor,
+        "without_patient_id": plain.without_patient_id * exact.without_patient_id // floor * floor,
+        "splits": splits,
+        "training_cases": splits["train"],
+        "teaches": list(by_split["train"]),
+        "left_out": unlisted,
+        "joined": _middle_year(manifest, Curator(None)) if dated else plain.joined,
+    }
+
+
+def _with_kinds(plain: Holdings, size: int) -> dict[str, Any]:
+    """How many cases are of a kind stays untold. Those that the outline has are taken for all."""
+    kinds = ("without_patient_id", "windowed", "unscaled", "stretched", "loops")
+    return {kind: size * getattr(plain, kind) for kind in kinds} | {
+        "patients": size,
+        "modalities": dict.fromkeys(plain.modalities, size),
+    }
+
+
+def _needs_date(manifest: Manifest, plain: Holdings) -> bool:
+    return plain.joined is None and is_dated(manifest)
+
+
+def _patients(manifest: Manifest) -> list[list[Case]]:
+    patients = defaultdict(list)
+    for case in manifest.cases:
+        patients[case.patient].append(case)
+    return list(patients.values())
+
+
+def _middle_year(manifest: Manifest, curator: Curator) -> date:
+    """That by which half the patients had their first image, found by halving the last 64."""
+    dates = ([case.acquired for case in cases if case.acquired] for cases in _patients(manifest))
+    years = np.array([min(own).year for own in dates if own])
+    year = datetime.now(UTC).year
+    for step in 2 ** np.arange(_HALVINGS)[::-1]:
+        sides = np.where(years <= year - step, 1, -1)
+        if curator.total(sides, (), 1.0, _FOR_THE_DATE / _HALVINGS) >= 0:
+            year -= int(step)
+    return date(year, 1, 1)
