@@ -190,7 +190,7 @@ class Site:
             stage=request.stage,
             round=request.round,
             classes=self._taught,
-            counts=[counts[label] for label in self._taught],
+            counts=[counts.get(label, 0) for label in self._taught],
             cases=len(self._training),
             scope=request.scope,
         )
