@@ -23,6 +23,8 @@ from server.store.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 SIDE = 16
+EXACT = {"privacy.epsilon": "none", "privacy.exact_counts": True}
+"""Makes a deployed run what a simulation is by default, if every kit was given to `loosen`."""
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
@@ -131,6 +133,10 @@ def for_method(values, method, task=None):
     """Without those that the method would refuse."""
     accepted = acting({"method": method or "routed", "task": task or "classification"})
     return {key: value for key, value in values.items() if key in accepted}
+
+
+def loosen(kit_table):
+    kit_table["privacy"] = {"epsilon": "none", "exact_counts": True}
 
 
 def set_flags(settings):

@@ -21,8 +21,9 @@ from server.deploy.setup.deployment import Deployment
 from server.deploy.setup.enrolment import add_site
 from sites.client import ledger
 from sites.demos.writing import write_capture
-from tests.helpers import free_port, set_flags, write_federation, write_table
+from tests.helpers import EXACT, free_port, loosen, set_flags, write_federation, write_table
 from tests.server.deploy.programs import Program, Proxy, Tap, wait_for
+from tests.sites.client.asking import configure
 
 MARKER = "Zq7Marker"
 SITES = ("central", "east", "north")
@@ -56,10 +57,18 @@ class Cluster:
 
     def start(self):
         self.fedsim(
-            *("deploy", "init", self.deployment, "--data", self.data, *set_flags(self.settings)),
+            *(
+                "deploy",
+                "init",
+                self.deployment,
+                "--data",
+                self.data,
+                *set_flags(self.settings | EXACT),
+            ),
             *("--address", f"localhost:{self.tap.port}", "--control-port", free_port()),
         ).wait()
         for site in SITES:
+            configure(self.kit(site), loosen)
             (self.folder / "site.pub").write_text(keys.create_key(self.kit(site) / "site.key"))
             add_site(Deployment(self.deployment), site, self.folder / "site.pub", with_key=False)
         self.tap.forward(self.deployment, self.port)

@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 import tomllib
+from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -226,6 +228,40 @@ def test_a_killed_run_hospital_and_superlink_change_nothing(cluster, embedded, w
     rounds = [entry for entry in cluster.sent("east", record.id) if entry.round]
     assert [entry.round for entry in rounds] == [1, 2, 2]
     assert rounds[1].sha256 == rounds[2].sha256
+
+
+def test_under_the_default_budget_a_kill_brings_no_fresh_noise_and_no_uncounted_message(
+    cluster, workspace
+):
+    def has_trained():
+        return any(entry.spent and entry.round for entry in cluster.sent("east"))
+
+    private = {"privacy.epsilon": 8, "privacy.exact_counts": False, "schedule": "listed"}
+    flags = set_flags(
+        private | {"privacy.classes": ["blue", "green", "red"], "evaluation.every": 3}
+    )
+    with ExitStack() as stack:
+        for site in SITES:
+            stack.enter_context(cluster.configured(site, lambda kit: kit.pop("privacy")))
+        cluster.tap.swallow = lambda piece: b"train.round" in piece and has_trained()
+        run = cluster.run(workspace, *flags)
+        wait_for(cluster.tap.swallowed.is_set, "east to answer its round")
+        run.stop(signal.SIGKILL)
+        cluster.sites["east"].kill_all()
+        assert stopped(cluster, workspace) == "interrupted"
+        cluster.tap.swallow = lambda _: False
+        cluster.sites["east"].start()
+        report = json.loads(cluster.run(workspace, "--resume").wait().out)
+        assert "too little of its privacy budget" in cluster.run(workspace, *flags).wait(2).err
+
+    first, second = (entry for entry in cluster.sent("east", report["run"]) if entry.round)
+    assert (first.sha256, second.spent.repeated) == (second.sha256, True)
+    for site in SITES:
+        sent, totals = cluster.sent(site, report["run"]), report["ledgers"][site]
+        assert totals["messages"] == Counter(entry.kind for entry in sent)
+        assert totals["bytes"] == sum((Counter({e.kind: e.bytes}) for e in sent), Counter())
+        assert totals["epsilon"] == pytest.approx(8)
+    assert MARKER.lower().encode() not in cluster.seen_by_the_server(workspace).lower()
 
 
 def test_a_failing_network_loses_nothing_and_repeats_no_work(cluster, embedded, workspace):
