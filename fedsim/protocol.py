@@ -118,13 +118,13 @@ class Train(StageRequest):
 class Calibrate(StageRequest):
     kind = "evaluate.calibrate"
     chosen: bool = False
-    """In a guarded run: whether the candidate is chosen, and it is thresholds that are wanted."""
+    """Whether the candidate is chosen, and it is thresholds that are wanted."""
 
 
 class Evaluate(StageRequest):
     kind = "evaluate.test"
     flagged_from: Annotated[int, Field(ge=0, lt=512)] | None = None
-    """Where counts are not exact: the screening threshold, as a bin."""
+    """The screening threshold, as a bin."""
 
 
 REQUESTS: dict[str, type[Request]] = {
@@ -362,6 +362,21 @@ class Ranking(Header):
     negative: Histogram
 
 
+class Positives(Header):
+    """A site's positive validation patients, to choose the screening threshold by."""
+
+    histogram: Histogram
+
+
+class Flagged(Header):
+    """Patients on each side of the screening threshold."""
+
+    found: Count
+    missed: Count
+    false_alarms: Count
+    cleared: Count
+
+
 class Confidence(Header):
     """The cases whose top probability lies in one bin, with the sum of those probabilities."""
 
@@ -406,8 +421,8 @@ class ClassCounts(Counts):
     confidence: list[Confidence] = Field(min_length=CONFIDENCE_BINS, max_length=CONFIDENCE_BINS)
     screening: Ranking | None
     """Of patients, if the run names positive classes."""
-    merged: bool = False
-    """Whether the histograms' bins of few patients were merged."""
+    flagged: Flagged | None = None
+    """None without a threshold, and in a record whose `screening` has no merged bins."""
 
 
 class MaskCounts(Counts):
@@ -432,7 +447,7 @@ class Evaluation(Tested, ClassCounts):
     subgroups: dict[Name, dict[Name, ClassCounts]] = {}
     """Column -> value -> counts, without the values that few cases have."""
     validation_positives: Histogram = {}
-    """The positive validation patients of a site that has joined, to choose a threshold by."""
+    """Only in a record from before `Positives` were asked for by themselves."""
 
 
 class MaskEvaluation(Tested, MaskCounts):

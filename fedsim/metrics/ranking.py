@@ -27,6 +27,14 @@ def lowered_histogram(probabilities: NDArray[Any], floor: int) -> Histogram:
     return _counted(lowered(_bins(probabilities), np.arange(len(probabilities)), floor))
 
 
+def spread_out(lowered: Histogram) -> Histogram:
+    """A `lowered_histogram`, with each merged bin's patients evenly spaced up to the next bin."""
+    starts = sorted(lowered)
+    spans = zip(starts, [*starts[1:], *starts[-1:]], strict=True)
+    each = [np.linspace(low, high, lowered[low], endpoint=False) for low, high in spans]
+    return _counted(np.concatenate([[], *each]).astype(np.int64))
+
+
 def ranking(
     probabilities: NDArray[Any], positive: NDArray[Any], patients: NDArray[Any], floor: int = 1
 ) -> Ranking:
@@ -64,7 +72,7 @@ def _placed_in_turn(
 def _beaten(others: Bins) -> NDArray[np.float64]:
     """For each bin, how many of the `others` lie below it. A tie counts half."""
     counts = np.bincount(others, minlength=BINS)
-    return counts.cumsum() - counts / 2
+    return np.asarray(counts.cumsum() - counts / 2)
 
 
 def _placed(bins: Bins, groups: Groups, had: NDArray[Any], gets: NDArray[Any]) -> Bins:

@@ -1,13 +1,13 @@
 """Missed cancers and false alarms, patient by patient, at a threshold from validation data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fedsim.metrics.intervals import NOT_SENT, UNDEFINED, Scores, exact, reported
 from fedsim.metrics.ranking import EDGES, Curve, summed
-from fedsim.protocol import Histogram, Ranking
+from fedsim.protocol import Flagged, Histogram, Ranking
 
 FEWEST_POSITIVES = 5
 """Among the validation patients, to choose a threshold by."""
@@ -34,11 +34,21 @@ def threshold_text(probability: float) -> str:
 
 
 def screening(
-    parts: Iterable[Ranking], threshold: Threshold, unit: str = "patients", noise: float = 0.0
+    parts: Iterable[Ranking],
+    threshold: Threshold,
+    unit: str = "patients",
+    sides: Sequence[Flagged] = (),
+    noise: float = 0.0,
 ) -> Scores:
-    """Counts with `noise`, a variance, tell only on which side of the threshold patients lie."""
+    """Without `sides`, the rankings tell them. Tallies have `noise`, and no rankings."""
     curve = Curve(parts)
-    ups, downs = int(curve.positive.sum()), int(curve.negative.sum())
+    at = threshold.bin or 0
+    missed, found = int(curve.positive[:at].sum()), int(curve.positive[at:].sum())
+    cleared, alarms = int(curve.negative[:at].sum()), int(curve.negative[at:].sum())
+    if sides:
+        rows = [(each.found, each.missed, each.false_alarms, each.cleared) for each in sides]
+        found, missed, alarms, cleared = map(sum, zip(*rows, strict=True))
+    ups, downs = found + missed, alarms + cleared
     reasons = {
         "sensitivity": f"None of the test {unit} is positive.",
         "specificity": f"None of the test {unit} is negative.",
@@ -54,9 +64,6 @@ def screening(
         )
         reasons, unchosen = dict.fromkeys(reasons, reason), dict.fromkeys(counts, reason)
     else:
-        missed = int(curve.positive[: threshold.bin].sum())
-        alarms = int(curve.negative[threshold.bin :].sum())
-        found, cleared = ups - missed, downs - alarms
         counts |= {"threshold": float(EDGES[threshold.bin]), "missed": missed}
         counts["false_alarms"] = alarms
         estimates = {
@@ -68,8 +75,7 @@ def screening(
     reasons["auroc"] = f"AUROC needs both positive and negative test {unit}."
     if noise:
         reasons["auroc"] = NOT_SENT
-    area = UNDEFINED if noise else curve.area()
-    scores = reported(estimates | {"auroc": area}, reasons, ups + downs, unit)
+    scores = reported(estimates | {"auroc": curve.area()}, reasons, ups + downs, unit)
     return {
         "target_sensitivity": threshold.target,
         "unit": unit,
@@ -78,5 +84,5 @@ def screening(
         **counts,
         **scores,
         "undefined": scores["undefined"] | unchosen,
-        "roc": None if noise else curve.points(),
+        "roc": curve.points(),
     }

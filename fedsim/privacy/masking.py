@@ -54,7 +54,7 @@ def encoded(arrays: Mapping[str, Floats]) -> Words:
     flat = np.concatenate([np.ravel(arrays[name]) for name in sorted(arrays)])
     if not (np.abs(flat) < _LARGEST).all():
         raise FloatingPointError("the numbers for a secure sum are too large")
-    return np.round(flat * _ONE).astype(np.int64)
+    return np.asarray(np.round(flat * _ONE), np.int64)
 
 
 def opened(

@@ -39,6 +39,8 @@ class Answers(Protocol):
     """The model's."""
     labels: NDArray[np.str_]
     patients: NDArray[np.int64]
+    flagged_from: int | None
+    """The screening threshold, as a bin."""
     floor: int
     """The fewest patients that a bin of a histogram may describe."""
 

@@ -1,16 +1,19 @@
 """Calibrate and test a stage's model, from sites that send their exact counts."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fedsim import protocol
 from fedsim.methods.base import Candidate
+from fedsim.metrics import screening
+from fedsim.metrics.ranking import spread_out
 from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import check_histogram, choose_threshold
 from fedsim.tasks import TASKS, Task, Validation
 from fedsim.tensors import Tensors
-from server.errors import refusing
+from server.errors import refusal, refusing
 from server.planning.plan import Plan
 from server.transport.messenger import Messenger, Reply
 
@@ -31,8 +34,8 @@ class Evaluation(NamedTuple):
     counts: dict[str, Any]
     """Each site's, of the type that the task names as `tested`."""
     sizes: dict[str, int]
-    totals: dict[str, Any]
-    """Fields of those that are known only for all sites together."""
+    record: dict[str, Any]
+    """What the stage's row gains."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,14 @@ class Scoring:
 
     def evaluate(self, context: Context, model: Tensors, record: dict[str, Any]) -> Evaluation:
         """`record` is the stage's, of its calibration."""
-        plan, request = self.plan, protocol.Evaluate(**context)
+        plan, added, sizes = self.plan, dict[str, Any](), Counter[str]()
+        if (
+            self.settings.positive
+            and plan.scores_all(context["stage"])
+            and "positives" not in record
+        ):
+            added["positives"], sizes = self._positives(context, model)
+        request = self._test(context, record | added)
         replies: dict[str, Reply[Any]] = self.messenger.ask(
             plan.present(plan.testers(request.stage)), request, model, self.task.tested, {}
         )
@@ -78,4 +88,24 @@ class Scoring:
             with refusing(name):
                 self.task.check_tested(replies[name].header, plan.sites[name], request.scope)
         counts = {name: reply.header for name, reply in replies.items()}
-        return Evaluation(counts, {name: reply.size for name, reply in replies.items()}, {})
+        return Evaluation(counts, {n: sizes[n] + reply.size for n, reply in replies.items()}, added)
+
+    def _test(self, context: Context, record: dict[str, Any]) -> protocol.Evaluate:
+        positives, target = dict(record.get("positives", [])), self.settings.target_sensitivity
+        threshold = screening.choose_threshold([positives], target)
+        return protocol.Evaluate(**context, flagged_from=threshold.bin)
+
+    def _positives(self, context: Context, model: Tensors) -> tuple[list[Any], Counter[str]]:
+        """The positive validation patients, as pairs of bin and count; and the replies' sizes."""
+        plan, request = self.plan, protocol.Calibrate(**context, chosen=True)
+        sites = plan.present(plan.joined(request.stage))
+        replies = self.messenger.ask(sites, request, model, protocol.Positives, {})
+        total = Counter[int]()
+        for name, (header, _, _) in replies.items():
+            site = plan.sites[name]
+            if sum(header.histogram.values()) > site.splits["validation"]:
+                raise refusal(name, "it has more validation patients than the site described")
+            total.update(
+                spread_out(header.histogram) if site.min_class_size > 1 else header.histogram
+            )
+        return sorted(total.items()), Counter({name: r.size for name, r in replies.items()})

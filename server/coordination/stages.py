@@ -218,11 +218,11 @@ class Stages:
     def _evaluate(self, stage: int) -> None:
         self._announce(stage, "testing")
         plan, row, model = self._plan, self._calibrated[stage], self._journal.read("model")
-        counts, sizes, totals = self._scoring.evaluate(
+        counts, sizes, added = self._scoring.evaluate(
             self._context(stage), from_bytes(model), row.calibration
         )
-        if totals:
-            self._journal.revise(replace(row, calibration=row.calibration | {"totals": totals}))
+        if added:
+            self._journal.revise(replace(row, calibration=row.calibration | added))
         self._journal.commit(
             tables.Metric(
                 run_id=self._record.id,

@@ -10,7 +10,6 @@ import numpy as np
 
 from fedsim import protocol
 from fedsim.methods.base import Candidate
-from fedsim.metrics import screening
 from fedsim.statistics import familiarity
 from fedsim.tasks.tallies import STRANGENESS, Forms, Tallied
 from fedsim.tensors import Tensors
@@ -48,10 +47,8 @@ class TalliedScoring(Scoring):
     def evaluate(self, context: Context, model: Tensors, record: dict[str, Any]) -> Evaluation:
         if self.settings.privacy.exact_counts:
             return super().evaluate(context, model, record)
-        positives, plan = [dict(record.get("positives", []))], self.plan
-        threshold = screening.choose_threshold(positives, self.settings.target_sensitivity)
-        request = protocol.Evaluate(**context, flagged_from=threshold.bin)
-        tallies = self.task.tallies(self.settings, request.scope, threshold.bin)
+        plan, request = self.plan, self._test(context, record)
+        tallies = self.task.tallies(self.settings, request.scope, request.flagged_from)
         final, sites = request.stage == request.stages, plan.present(plan.testers(request.stage))
         totals = tallies.for_totals() if final else {}
         heard = self._ask(sites, request, model, tallies.for_test(final=final), totals)
@@ -59,7 +56,9 @@ class TalliedScoring(Scoring):
             name: self.task.tested.model_validate(tallies.tested(tables, plan.sites[name]))
             for name, tables in heard.sites.items()
         }
-        return Evaluation(counts, heard.sizes, tallies.totals(heard.totals) if totals else {})
+        return Evaluation(
+            counts, heard.sizes, {"totals": tallies.totals(heard.totals)} if totals else {}
+        )
 
     def _ask(
         self,

@@ -18,7 +18,7 @@ from fedsim import protocol
 from fedsim.backbone import Frozen
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
-from fedsim.methods.base import Model, Prediction, Turn
+from fedsim.methods.base import Model, Prediction
 from fedsim.privacy.curator import Curator
 from fedsim.privacy.patients import patients_of
 from fedsim.statistics.familiarity import BINS, one_hot_bins
@@ -212,11 +212,6 @@ class GuardedSite(Site):
             self._host.account().check_data(self._origin, _fingerprints(manifest))
         else:
             super()._check_unchanged(manifest)
-
-    def _turn(self, request: protocol.Train) -> Turn:
-        told = self._holdings
-        counts = [told.train[label] for label in told.taught]
-        return replace(super()._turn(request), counts=counts, cases=told.training_cases)
 
     def _scorer(self, model: Model) -> Scorer:
         scorer = super()._scorer(model)

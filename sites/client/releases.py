@@ -80,6 +80,10 @@ class ValidationSums(Release):
         self.header_type = task.validated
 
 
+class Positives(Release):
+    answers, header_type, is_exact = protocol.Calibrate, protocol.Positives, True
+
+
 class TestCounts(Release):
     answers, is_exact = protocol.Evaluate, True
 

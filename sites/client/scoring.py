@@ -39,6 +39,7 @@ class Scorer:
     settings: Settings
     floor: int = 1
     """The fewest patients that a subgroup, or a bin of a histogram, may describe."""
+    flagged_from: int | None = None
 
     def answers(self, chosen: list[Case]) -> "_Answers":
         return _Answers(self, chosen)
@@ -89,6 +90,7 @@ class _Answers:
     def __init__(self, scorer: Scorer, chosen: list[Case]) -> None:
         self._data, self._model, self._settings = scorer.data, scorer.model, scorer.settings
         self._predict, self.floor = scorer.predict, scorer.floor
+        self.flagged_from = scorer.flagged_from
         self._chosen, self.classes, numbers = chosen, scorer.model.scope.classes, dict[str, int]()
         self.labels = np.array([case.label for case in chosen], dtype=str)
         owners = [numbers.setdefault(case.patient, len(numbers)) for case in chosen]

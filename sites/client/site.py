@@ -159,6 +159,9 @@ class Site:
         # Only sites whose stage is committed are asked, so no round of ours will be retried.
         self._state.forget_rounds()
         scorer = self._scorer(Model(request.scope, tensors))
+        if request.chosen:
+            positives = protocol.Positives(histogram=scorer.validation_positives(self._taught))
+            return releases.Positives().of(positives)
         sums = scorer.validate(self._taught, len(self._method.candidates()))
         return releases.ValidationSums(TASKS[self._settings.task]).of(sums)
 
@@ -166,10 +169,7 @@ class Site:
     def evaluate(self, request: protocol.Evaluate, tensors: Tensors) -> Reply:
         scorer, settings = self._scorer(Model(request.scope, tensors)), self._settings
         clip = shared_clip(settings, self._host.device)
-        reply, case_scores = scorer.test(clip)
-        if settings.positive and self._spec.name in request.scope.sites:
-            positives = scorer.validation_positives(self._taught)
-            reply = reply.model_copy(update={"validation_positives": positives})
+        reply, case_scores = replace(scorer, flagged_from=request.flagged_from).test(clip)
         if settings.save_case_scores:
             self._save_case_scores(request, case_scores)
         return releases.TestCounts(TASKS[settings.task]).of(reply)
@@ -184,14 +184,15 @@ class Site:
             raise DataChangedError(f"The data in {self._spec.path} has changed.")
 
     def _turn(self, request: protocol.Train) -> Turn:
-        counts = self._manifest.counts("train")
+        """As the server has it, from the site's description."""
+        told = self._holdings
         return Turn(
-            site=self._spec.name,
+            site=told.site,
             stage=request.stage,
             round=request.round,
-            classes=self._taught,
-            counts=[counts.get(label, 0) for label in self._taught],
-            cases=len(self._training),
+            classes=told.taught,
+            counts=[told.train[label] for label in told.taught],
+            cases=told.training_cases,
             scope=request.scope,
         )
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim import protocol
-from fedsim.metrics.ranking import lowered_histogram, ranking
+from fedsim.metrics.ranking import EDGES, lowered_histogram, ranking
 from fedsim.metrics.reliability import confidence_bins
 from fedsim.metrics.shares import resample
 
@@ -56,7 +56,6 @@ def class_counts(
             if positive
             else None
         ),
-        merged=floor > 1,
     )
 
 
@@ -78,6 +77,19 @@ def patient_ranking(
     return ranking(suspicion[known], truth[known], np.flatnonzero(known), floor)
 
 
+def flagged(
+    suspicion: NDArray[np.float64], truth: NDArray[np.bool_], known: NDArray[np.bool_], at: int
+) -> protocol.Flagged:
+    """Of the `suspects`, under the threshold of the bin `at`."""
+    over, healthy = suspicion >= EDGES[at], known & ~truth
+    return protocol.Flagged(
+        found=int((truth & over).sum()),
+        missed=int((truth & ~over).sum()),
+        false_alarms=int((healthy & over).sum()),
+        cleared=int((healthy & ~over).sum()),
+    )
+
+
 def positive_patients(
     labels: NDArray[np.str_],
     probabilities: NDArray[np.float64],
@@ -86,7 +98,7 @@ def positive_patients(
     positive: Collection[str],
     floor: int = 1,
 ) -> protocol.Histogram:
-    """To choose a threshold by. Merging can only lower it, so that it misses no more of them."""
+    """To choose a threshold by."""
     suspicion, truth, _ = suspects(labels, probabilities, classes, patients, positive)
     return lowered_histogram(suspicion[truth], floor)
 

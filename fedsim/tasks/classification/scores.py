@@ -162,15 +162,18 @@ class ClassScores(TaskScores):
 
     def class_changes(self, before: TaskScores, *, paired: bool) -> Scores:
         changes = super().class_changes(before, paired=paired)
-        for change, cases in zip(changes.values(), self.by_class().totals.tolist(), strict=True):
+        own = self.by_class()
+        totals = dict(zip(own.names, own.totals.tolist(), strict=True))
+        for change, cases in ((change, totals[name]) for name, change in changes.items()):
             missed = {end: round(cases * (1 - change[end])) for end in ("before", "after")}
             change["missed"] = missed | {"of": round(cases)}
         return changes
 
     def screening(self, threshold: Threshold) -> Scores:
         rankings = (part.screening for part in self._parts if part.screening)
-        scores = screening(rankings, threshold, self.unit, self._noise("screening"))
-        scores["approximate"] = any(part.merged for part in self._parts)
+        sides = [part.flagged for part in self._parts if part.flagged]
+        scores = screening(rankings, threshold, self.unit, sides, self._noise("screening"))
+        scores["approximate"] = bool(self._noises)
         left_out = self.patients - scores["positive"] - scores["negative"]
         return scores | {"left_out": 0 if self._noises else left_out}
 

@@ -10,7 +10,7 @@ from scipy.optimize import isotonic_regression
 
 from fedsim.metrics.ranking import EDGES
 from fedsim.privacy.curator import Floats
-from fedsim.protocol import CONFIDENCE_BINS, ClassCounts, Confidence, Holdings, Ranking
+from fedsim.protocol import CONFIDENCE_BINS, ClassCounts, Confidence, Flagged, Holdings
 from fedsim.tasks.base import Answers, Validation
 from fedsim.tasks.classification.counting import suspects
 from fedsim.tasks.tallies import Form, Forms, Tables, Tallied, Tallies
@@ -37,9 +37,7 @@ class ClassTallies(Tallies):
         return np.concatenate(merits)
 
     def _own_thresholds(self) -> Forms:
-        # Exact test counts bring their own.
-        screens = self.settings.positive and not self.settings.privacy.exact_counts
-        return {"positives": Form((len(_STEPS),), 1.0)} if screens else {}
+        return {"positives": Form((len(_STEPS),), 1.0)} if self.settings.positive else {}
 
     def threshold_tables(self, answers: Answers) -> Tables:
         suspicion, sides = self._screened(answers, answers.probabilities())
@@ -104,7 +102,8 @@ class ClassTallies(Tallies):
             draws={},
             rankings={},
             confidence=_NO_ANSWERS,
-            screening=self._ranking(tables["screening"]) if "screening" in tables else None,
+            screening=None,
+            flagged=_flagged(tables["screening"]) if "screening" in tables else None,
         )
 
     def totals(self, totals: Mapping[str, Tallied]) -> dict[str, Any]:
@@ -128,14 +127,10 @@ class ClassTallies(Tallies):
         )
         return suspicion[owners], np.stack([positive, ~positive & known], axis=1)[owners]
 
-    def _ranking(self, table: Tallied) -> Ranking:
-        """All that is known of a patient is on which side of the threshold they lie."""
-        at = self.flagged_from or 0
-        positive, negative = (
-            {at: flagged} | ({at - 1: cleared} if at else {})
-            for flagged, cleared in table.counts.clip(min=0).round().astype(int).tolist()
-        )
-        return Ranking(positive=positive, negative=negative)
+
+def _flagged(table: Tallied) -> Flagged:
+    (found, missed), (alarms, cleared) = table.counts.clip(min=0).round().astype(int).tolist()
+    return Flagged(found=found, missed=missed, false_alarms=alarms, cleared=cleared)
 
 
 def _outer(rows: NDArray[Any], columns: NDArray[Any]) -> Floats:

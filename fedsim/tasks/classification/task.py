@@ -10,7 +10,7 @@ from fedsim.protocol import CalibrationSums, ClassCounts, Description, Evaluatio
 from fedsim.settings.sections import Settings
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
-from fedsim.tasks.classification.counting import class_counts
+from fedsim.tasks.classification.counting import class_counts, flagged, suspects
 from fedsim.tasks.classification.scores import (
     AUROC,
     BALANCED,
@@ -141,7 +141,12 @@ class Classification(base.Task):
 
         def count(among: NDArray[np.bool_]) -> ClassCounts:
             cases = labels[among], probabilities[among], classes, answers.patients[among]
-            return class_counts(*cases, seed, settings.positive, settings.negative, answers.floor)
+            named = settings.positive, settings.negative
+            counts = class_counts(*cases, seed, *named, answers.floor)
+            if answers.flagged_from is None:
+                return counts
+            sides = flagged(*suspects(*cases, *named), answers.flagged_from)
+            return counts.model_copy(update={"flagged": sides})
 
         rows = [
             [[label, classes[row.argmax()], *row.tolist()]]
@@ -176,8 +181,6 @@ class Classification(base.Task):
     def _check_totals(self, reply: Evaluation, site: Description, scope: Scope) -> None:
         if support(reply.confusion) != site.test:
             raise base.miscounted("test")
-        if sum(reply.validation_positives.values()) > site.splits["validation"]:
-            raise ValueError("it has more validation patients than the site described")
 
     def _check_counts(self, counts: ClassCounts, scope: Scope) -> None:
         true, cases = support(counts.confusion), counts.cases
@@ -192,6 +195,7 @@ class Classification(base.Task):
             sizes != {c: (true.get(c, 0), cases - true.get(c, 0)) for c in scope.classes}
             or not sum(true.values()) == sum(each.cases for each in bins) == cases
             or any(max(each.correct, each.probability - 0.01) > each.cases for each in bins)
+            or sum(n for _, n in counts.flagged or ()) > counts.patients
             or sum(n for _, side in screened for n in side.values()) > counts.patients
         ):
             raise ValueError("its histograms do not count its test cases")

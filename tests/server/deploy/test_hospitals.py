@@ -72,11 +72,18 @@ def embedded(_cluster):
         workspace=workspace,
         cache=_cluster.folder / "embedded-cache",
     )
-    return outcome(report, workspace)
+    return alike(report, workspace)
+
+
+def alike(report, workspace):
+    """Only a deployed site has a ledger, which also counts what it had to send twice."""
+    sites = {name: site | {"sent": None} for name, site in report["sites"].items()}
+    summary = report["summary"] | {"bytes_sent": None}
+    return outcome(report | {"ledgers": None, "sites": sites, "summary": summary}, workspace)
 
 
 def finished(run, workspace):
-    return outcome(json.loads(run.wait().out), workspace)
+    return alike(json.loads(run.wait().out), workspace)
 
 
 def test_a_dry_run_shows_what_would_leave_and_sends_none_of_it(cluster):

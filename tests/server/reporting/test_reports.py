@@ -47,22 +47,23 @@ def accuracy(rows):
     return accuracy_score([row["label"] for row in rows], [row["answer"] for row in rows])
 
 
-def test_merged_bins_leave_the_answers_exact_and_are_owned_up_to(scored):
+def test_merged_bins_leave_the_answers_and_the_missed_cancers_exact(scored):
     exact, merged = scored.report, scored.run(**{"train.epochs": 1})
     before, after = (report["details"]["pooled"] for report in (exact, merged))
     assert after["confusion"] == before["confusion"]
     assert after["classes"]["pale"]["auroc"] == pytest.approx(
         before["classes"]["pale"]["auroc"], abs=0.02
     )
-    assert after["screening"]["threshold"] <= before["screening"]["threshold"]
-    assert ["off by a few" in " ".join(r["caveats"]) for r in (exact, merged)] == [False, True]
+    rows, screened = scored.rows("north") + scored.rows("south"), after["screening"]
+    flagged = [(r["label"] == "pale", float(r["p(pale)"]) >= screened["threshold"]) for r in rows]
+    assert screened["missed"] == flagged.count((True, False))
+    assert screened["false_alarms"] == flagged.count((False, True))
     store = Workspace(scored.workspace)
     for row in store.load(merged["run"]).metrics:
         counts = [row.counts, *row.counts["subgroups"]["Sex"].values()]
         rankings = [r for each in counts for r in (each["screening"], *each["rankings"].values())]
         sides = [[*side.values()] for ranking in rankings for side in ranking.values()]
         sides += [[c["cases"] for c in each["confidence"] if c["cases"]] for each in counts]
-        sides += [[*row.counts["validation_positives"].values()]]
         assert all(min(side) >= 3 for side in sides if side[1:])
     with store.claim(merged["run"]):  # The other tests look at the latest run.
         store.delete(merged["run"])

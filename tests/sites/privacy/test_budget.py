@@ -47,7 +47,7 @@ def test_a_run_spends_the_default_budget_and_a_second_is_refused(deploy, caplog)
         assert told["joined"].endswith("-01-01")
         assert "Zq7" not in json.dumps([entry.header for entry in sent])
 
-    with pytest.raises(InputError, match="Site 'north' has too little .* Nothing is left"):
+    with pytest.raises(InputError, match=r"Site 'north' has too little .* Nothing is left"):
         hospitals.run({"seed": 1, "privacy.epsilon": 1})
     assert "privacy budget (epsilon 8, delta 1e-05) has 0 left" in caplog.text
     assert hospitals.workspace.run_ids() == [report["run"]]

@@ -1,8 +1,10 @@
 """Whatever the method and the task, nothing leaves but what has passed through the noise."""
 
+import itertools
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from fedsim import protocol
 from fedsim.errors import InputError
 from fedsim.methods.registry import METHODS, PRIVATE, build_method
 from fedsim.methods.resolving import resolve_settings
+from fedsim.privacy import curator
 from fedsim.privacy.curator import Curator
 from fedsim.privacy.rounding import rounded
 from server.store import Workspace
@@ -83,7 +86,11 @@ def test_the_outbox_holds_back_every_methods_exact_replies(
     for method in (name for name, own in EVERY if own == task):
         values = for_method(tiny | {"train.epochs": 1}, method, task)
         settings = resolve_settings(values | {"method": method, "task": task})
-        fields = {"run": method, "settings": settings.model_dump(mode="json"), "data": {}}
+        fields = {
+            "run": f"{method}-{task}",
+            "settings": settings.model_dump(mode="json"),
+            "data": {},
+        }
         train = protocol.Train(**fields, stage=1, scope=scope, round=1)
         turn = Site(Kit.open({"kit": str(kit), "device": "cpu"}), train, settings)._turn(train)
         sent = build_method(settings, shared_backbone(settings, "cpu").shape).send(turn, [], {})
@@ -109,7 +116,7 @@ def test_a_reply_without_a_charge_in_the_account_is_held_back(deploy, monkeypatc
 
 @pytest.mark.parametrize(("method", "task"), sorted({*EVERY} - {*NOISY}))
 def test_a_method_without_a_mechanism_is_refused_at_once(method, task):
-    with pytest.raises(InputError, match="has no private form.* Choose from: routed"):
+    with pytest.raises(InputError, match=r"has no private form.* Choose from: routed"):
         resolve_settings({"method": method, "task": task, "privacy.epsilon": 8})
 
 
@@ -143,3 +150,13 @@ def test_a_model_that_fails_on_an_image_does_not_fail_the_reply(deploy):
 
     hospitals.client = poisoned
     assert hospitals.run()["status"] == "finished"
+
+
+def test_noise_may_name_a_class_that_a_site_lacks_or_hide_one_for_a_stage(deploy, monkeypatch):
+    signs = itertools.cycle([4.0, -4.0, 4.0])
+    monkeypatch.setattr(curator, "gaussian", lambda shape: np.full(shape, next(signs)))
+    report = deploy().run()
+    assert (report["status"], [*report["sites"]["central"]["classes"]]) == (
+        "finished",
+        ["blue", "green", "red"],
+    )
