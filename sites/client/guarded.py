@@ -19,12 +19,13 @@ from fedsim.backbone import Frozen
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.methods.base import Model, Prediction
+from fedsim.methods.routed.home import HOME
 from fedsim.privacy.curator import Curator
 from fedsim.privacy.patients import patients_of
 from fedsim.statistics.familiarity import BINS, one_hot_bins
 from fedsim.tasks import TASKS
 from fedsim.tasks.tallies import STRANGENESS, Forms, Tables
-from fedsim.tensors import Tensors, check_tensors, to_bytes
+from fedsim.tensors import Tensors, check_tensors, section, shapes_of, to_bytes
 from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory
 from sites.client import releases
@@ -81,6 +82,8 @@ class GuardedSite(Site):
         turn, step = self._turn(request), self._step(request.kind, request.round, tensors=tensors)
 
         def learn(curator: Curator) -> Said:
+            # Or it would fail only if it met a patient.
+            check_tensors(tensors, shapes_of(self._method.send(turn, [], {})))
             SplitMemory(self._cache, self._spec.path, self._settings).add(self._manifest)
             owners = np.array([case.patient for case in self._training], str)
             patients = patients_of(self._cases("train", turn.classes), owners, curator)
@@ -112,7 +115,8 @@ class GuardedSite(Site):
         forms = tallies.for_thresholds() if request.chosen else tallies.for_choice(candidates)
 
         def tables() -> tuple[Tables, NDArray[Any]]:
-            scorer = self._scorer(Model(request.scope, tensors))
+            model = Model(request.scope, tensors)
+            scorer = self._checked_scorer(model, 1 if request.chosen else candidates)
             answers = scorer.answers(self._manifest.select("validation", self._taught))
             if not request.chosen:
                 return tallies.choice_tables(answers, self._holdings, candidates), answers.patients
@@ -134,7 +138,8 @@ class GuardedSite(Site):
             return super().evaluate(request, tensors)
         tallies = TASKS[settings.task].tallies(settings, request.scope, request.flagged_from)
         own, totals = tallies.for_test(final=final), tallies.for_totals() if final else {}
-        scorer, chosen = self._scorer(Model(request.scope, tensors)), self._manifest.select("test")
+        scorer = self._checked_scorer(Model(request.scope, tensors), 1)
+        chosen = self._manifest.select("test")
 
         def tables() -> tuple[Tables, NDArray[Any]]:
             answers = scorer.answers(chosen)
@@ -208,21 +213,34 @@ class GuardedSite(Site):
         return self._step(request.kind, request.scope.model_dump(), asked, *what, tensors=tensors)
 
     def _check_unchanged(self, manifest: Manifest) -> None:
-        if self._noisy:
-            self._host.account().check_data(self._origin, _fingerprints(manifest))
-        else:
-            super()._check_unchanged(manifest)
+        if not self._noisy:
+            return super()._check_unchanged(manifest)
+        if manifest.version != self._settings.split.version:
+            raise InputError("The run names cases that were split for a run without noise.")
+        return self._host.account().check_data(self._origin, _fingerprints(manifest))
 
-    def _scorer(self, model: Model) -> Scorer:
-        scorer = super()._scorer(model)
+    def _checked_scorer(self, model: Model, candidates: int) -> Scorer:
+        """With noise, whether a model fails must not depend on the patients, or failing would tell.
+
+        So it is tried on a blank, and its answers for them are mended where they are no numbers.
+        """
+        scorer, task = self._scorer(model), TASKS[self._settings.task]
+        if not self._noisy:
+            return scorer
 
         def predict(frozen: Frozen) -> Prediction:
-            # Or a model could be made to fail on one patient's image, and the failure would tell.
             prediction = scorer.predict(frozen)
             sound = prediction.probabilities.nan_to_num().clamp(0, 1)
             return prediction._replace(probabilities=sound)
 
-        return replace(scorer, predict=predict) if self._noisy else scorer
+        image, volume = self._settings.image, self._settings.volume
+        size = (1, *volume.size[::-1]) if self._manifest.is_volume else (3, image.size, image.size)
+        blank = self._backbone.encode(torch.zeros(1, *size, device=self._backbone.device))
+        answer = task.finished(predict(blank).probabilities.cpu(), model.tensors)
+        scorer.check(answer, 1)
+        if len(answer) != candidates or section(HOME, model.tensors):
+            raise InputError("The server's model is not one that this run could have made.")
+        return replace(scorer, predict=predict)
 
     @property
     def _noisy(self) -> bool:

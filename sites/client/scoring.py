@@ -83,13 +83,29 @@ class Scorer:
         ranked = own.labels, own.probabilities(), own.classes, own.patients
         return positive_patients(*ranked, positive, self.floor)
 
+    def check(self, probabilities: Tensor, cases: int) -> None:
+        """A user's own method would otherwise fail far from its mistake."""
+        whose = f"The predictor of '{method_name(self.settings.method)}'"
+        masks = TASKS[self.settings.task].has_masks
+        shape, answers = list(probabilities.shape), len(self.model.scope.classes) + masks
+        if (shape[1:3] if masks else shape[1:]) != [cases, answers]:
+            raise ValueError(
+                f"{whose} gave probabilities of the shape {shape}. They need the shape "
+                f"[candidates, {cases}, {answers}{', *size' if masks else ''}]."
+            )
+        low, high = torch.stack(probabilities.aminmax()).tolist()  # Both are NaN if any is.
+        if not np.isfinite([low, high]).all():
+            raise FloatingPointError("the model's probabilities are not finite")
+        if low < -_ROUNDING or high > 1 + _ROUNDING:
+            raise ValueError(f"{whose} gave probabilities outside 0 to 1. Apply a softmax.")
+
 
 class _Answers:
     """The task's `Answers`, for one pass. It gathers what every task reports of the model."""
 
     def __init__(self, scorer: Scorer, chosen: list[Case]) -> None:
         self._data, self._model, self._settings = scorer.data, scorer.model, scorer.settings
-        self._predict, self.floor = scorer.predict, scorer.floor
+        self._predict, self._check, self.floor = scorer.predict, scorer.check, scorer.floor
         self.flagged_from = scorer.flagged_from
         self._chosen, self.classes, numbers = chosen, scorer.model.scope.classes, dict[str, int]()
         self.labels = np.array([case.label for case in chosen], dtype=str)
@@ -156,22 +172,6 @@ class _Answers:
             theirs = self._data.clip_embeddings(self._chosen, clip)
             sums["clip_cosine"] = float(cosine_similarity(ours, theirs).sum())
         return sums
-
-    def _check(self, probabilities: Tensor, cases: int) -> None:
-        """A user's own method would otherwise fail far from its mistake."""
-        whose = f"The predictor of '{method_name(self._settings.method)}'"
-        masks = TASKS[self._settings.task].has_masks
-        shape, answers = list(probabilities.shape), len(self.classes) + masks
-        if (shape[1:3] if masks else shape[1:]) != [cases, answers]:
-            raise ValueError(
-                f"{whose} gave probabilities of the shape {shape}. They need the shape "
-                f"[candidates, {cases}, {answers}{', *size' if masks else ''}]."
-            )
-        low, high = torch.stack(probabilities.aminmax()).tolist()  # Both are NaN if any is.
-        if not np.isfinite([low, high]).all():
-            raise FloatingPointError("the model's probabilities are not finite")
-        if low < -_ROUNDING or high > 1 + _ROUNDING:
-            raise ValueError(f"{whose} gave probabilities outside 0 to 1. Apply a softmax.")
 
 
 def _winners(weights: Tensor, names: list[str]) -> dict[str, int]:

@@ -36,7 +36,8 @@ def outline(exact: Holdings, spec: SiteSpec, listed: Collection[str], token: str
     cases = sum(exact.splits.values())
 
     def many(count: int) -> int:
-        return int(count >= max(_MANY * cases, exact.min_class_size))
+        # By the run's own floor, a server could find the count, free of charge.
+        return int(count >= max(_MANY * cases, spec.min_class_size))
 
     kinds = ("without_patient_id", "windowed", "unscaled", "stretched", "loops")
     return Holdings(

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from flwr.app import Array
 
 import fedsim
 from fedsim import protocol
@@ -160,3 +161,32 @@ def test_noise_may_name_a_class_that_a_site_lacks_or_hide_one_for_a_stage(deploy
         "finished",
         ["blue", "green", "red"],
     )
+
+
+def test_a_malformed_model_fails_even_where_no_patient_would_meet_it(deploy):
+    """Or a split that could hold only one known patient would tell whether they are there."""
+    hospitals = deploy({"split.test": 0.0})
+
+    def malformed(message, context):
+        if message.metadata.message_type == protocol.Evaluate.kind:
+            message.content["tensors"]["doubts"] = Array(np.ones(7, np.float32)[:, None, None])
+        return app.app(message, context)
+
+    hospitals.client = malformed
+    with pytest.raises(fedsim.errors.RunError):
+        hospitals.run()
+    assert hospitals.sent("north", "evaluate.test") == []
+
+
+def test_an_offer_is_the_same_under_any_floor_of_the_run(deploy, tiny, tmp_path):
+    kit = deploy({"task": "segmentation"}, write(tmp_path / "data", "segmentation", 5, 0)).kits
+
+    def offer(floor):
+        values = tiny | {"task": "segmentation", "privacy.epsilon": 1, "min_class_size": floor}
+        settings = resolve_settings(values).model_dump(mode="json")
+        request = protocol.Consent(run="offer", settings=settings, data={})
+        told = said(ask(kit["north"], request.model_dump_json(), kind=request.kind))
+        return told | {"min_class_size": None}
+
+    assert offer(3) == offer(1000)
+    assert offer(3)["without_patient_id"] == 1
