@@ -115,10 +115,11 @@ class Embedded:
             lists["privacy.subgroup_values"] = [*values.values()]
         return lists
 
-    def check_apart(self, settings: Settings, given: Collection[str]) -> None:
+    def check_apart(self, settings: Settings, given: Collection[str]) -> Roster:
         """Raise what a deployed run would, and for the copies that its sites could not find.
 
-        Each of them splits alone, and has a cache of its own.
+        Each of them splits alone, and has a cache of its own. Returns the roster to deploy: in the
+        order of the real dates, if sites would tell only a rough year.
         """
         from sites.gate import admit
 
@@ -139,6 +140,10 @@ class Embedded:
                 f"sides and inflate the scores: {first_few(named)}. Keep each picture at one "
                 "site. 'fedsim check' finds the copies."
             )
+        rough = settings.privacy.guarded and not all(site.joined for site in self.sites)
+        if rough and (order := _chronology(self.roster, together.exactly_dated(), settings)):
+            return self.roster.model_copy(update={"sites": order, "ordered": True})
+        return self.roster
 
     def check_contained(self, settings: Settings) -> None:
         """Refuse a site with a file that does not lie in its own folder."""

@@ -75,6 +75,8 @@ def init(
     for site, kit in kits.items():
         print(f"{site}: {kit}")
     print(_how_to_enrol(folder, "SITE") if own_keys else "Each kit holds its site's private key.")
+    if not any(key in plan.settings for key in ("privacy.classes", "privacy.exact_counts")):
+        print("""A run will need the list of classes, as in --set 'privacy.classes=["a", "b"]'.""")
     print(f"Start the server with: {fedsim_command('deploy', 'serve', str(folder))}")
 
 

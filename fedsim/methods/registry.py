@@ -76,6 +76,11 @@ def method_type(name: str, task: str = DEFAULT_TASK.name) -> "type[Method[Any]]"
 
 
 def private_type(name: str, task: str) -> "type[Method[Any]]":
+    if name in POOLING:
+        raise InputError(
+            f"The method '{name}' has no private form: it brings all images together, which only a "
+            f"simulation without privacy.epsilon may do. Choose from: {', '.join(PRIVATE)}."
+        )
     if task not in PRIVATE.get(name, {}):
         able = ", ".join(other for other, tasks in PRIVATE.items() if task in tasks)
         raise InputError(

@@ -97,8 +97,9 @@ class _Coordinator:
         run, settings, listener = self.journal.load(), self.settings, self.listener
         plan = Plan.of(run)
         roster = Roster(**run.federation | {"sites": plan.present(run.federation["sites"])})
-        if self.chronology:
-            roster = roster.model_copy(update={"sites": list(self.chronology), "ordered": True})
+        asked = roster.sites
+        if dated := plan.present(list(self.chronology)):
+            roster = roster.model_copy(update={"sites": dated, "ordered": True})
         data = {name: site.data for name, site in plan.sites.items()}
         last_turns = plan.latest_turn(len(plan.turns)).items()
         request = protocol.Describe(
@@ -111,7 +112,7 @@ class _Coordinator:
         )
         listener.working("Checking the sites' images")
         offers = self._offers(run, roster, request) if settings.privacy.guarded else {}
-        sites = self.messenger.discover(request, roster.sites, self._heard, protocol.Description)
+        sites = self.messenger.discover(request, asked, self._heard, protocol.Description)
         new = {name: site for name, site in sites.items() if name not in data}
         trimmed = {name: s for name, s in sites.items() if s.data != data.get(name, s.data)}
         everyone = plan.sites | sites

@@ -37,7 +37,8 @@ def prepare(source: str) -> None:
     patience = {"absence.deadline": AbsenceSettings().deadline * len(plan.specs)}
     plan = plan.model_copy(update={"settings": patience | plan.settings})
     kits = {site: _SITES / str(n) / "kit" for n, site in enumerate(plan.roster.sites, start=1)}
-    options = {"cache": "cache", "lock": "/turns/lock", "privacy": _policy(plan)}
+    policy = _policy(plan) | {"account": f"account-{stamp.name}"}
+    options = {"cache": "cache", "lock": "/turns/lock", "privacy": policy}
     # One person runs all these hospitals. Each key goes to a volume that only its own one mounts.
     create(Deployment(_SERVER), plan, "superlink:8443", CONTROL_PORT, kits, options, with_keys=True)
     write_atomically(stamp, datetime.now(UTC).isoformat().encode())

@@ -24,7 +24,7 @@ from server.deploy.setup.plan import Plan, check_name, models_of, slug
 
 _PREFACE = """\
 # This site's own configuration. Read it before you join: all that it lists is allowed.
-#   subgroups   the columns of your table that a run may score by. Their values leave.
+#   subgroups   the columns of your table that a run may score by.
 #   [privacy]   the budget for each patient, over all runs together. No run can change it.
 #   [site]      path: the images. min_class_size: a class of fewer patients enters no sum.
 #   [models]    what a run may name = where this site finds it, on the hub or in a folder.

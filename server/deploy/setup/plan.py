@@ -40,14 +40,15 @@ class Plan(BaseModel, frozen=True):
         if contained:
             found.check_contained(settings)
         try:
-            if options.data:
-                found.check_apart(settings, given_keys(given))
+            roster = (
+                found.check_apart(settings, given_keys(given)) if options.data else found.roster
+            )
             given |= found.public_lists(settings)
         except InputError as error:
             error.add_note("Nothing was written. Here any setting, such as task, goes in --set.")
             raise
         specs = {s.name: s.model_dump(mode="json", exclude_defaults=True) for s in found.sites}
-        return cls(roster=found.roster, specs=specs, settings=given, models=models_of(settings))
+        return cls(roster=roster, specs=specs, settings=given, models=models_of(settings))
 
     @classmethod
     def of_names(cls, title: str, names: Sequence[str], given: dict[str, Any]) -> Self:

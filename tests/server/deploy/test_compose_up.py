@@ -95,7 +95,7 @@ def test_up_runs_seven_hospitals_resumes_and_does_not_repeat(compose):
     reuse_downloaded_weights(compose)
     started = time.monotonic()
     compose("up", "--detach")
-    peak = follow(compose, until="Stage 2 of 7, Brindlewick: round 3")
+    peak = follow(compose, until="Stage 2 of 7, Brindlewick: testing")
     compose("kill")
 
     compose("up", "--detach")
@@ -145,6 +145,7 @@ def test_a_users_own_federation_runs_and_runs_anew_with_other_settings(command, 
     with project("--file", file) as compose:
         for seed in (0, 1):
             settings = tiny | {"backbone.name": str(weights), "train.epochs": 1, "seed": seed}
+            settings["privacy.epsilon"] = 8 - 3 * seed
             assert command("deploy", "compose", data, *set_flags(settings)).code == 0
             compose("up", "--detach", "--build")
             follow(compose)

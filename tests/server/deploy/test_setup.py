@@ -40,7 +40,7 @@ from sites.client.app import create_app as create_client
 from sites.client.kit import Kit
 from sites.client.site import release_backbone
 from sites.demos.hospitals import HOSPITALS
-from tests.helpers import ROOT, free_port, set_flags, start_python, write_site, write_table
+from tests.helpers import EXACT, ROOT, free_port, set_flags, start_python, write_site, write_table
 
 ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
 
@@ -164,9 +164,10 @@ def test_a_superlink_that_is_not_there_is_named_at_once(command, deployment, fed
     address = f"127.0.0.1:{free_port()}"
     for arguments, message in [
         ([address, "--data", federation], f"No SuperLink answers at {address}"),
-        (["trial"], "Start it with 'fedsim deploy serve'"),
+        (["trial"], "must list its classes"),
+        (["trial", "--set", "privacy.classes=a"], "Start it with 'fedsim deploy serve'"),
         (["trial", "--data", federation], "Leave out --data"),
-        (["trial", "--device", "cpu"], "Leave out --device"),
+        (["trial", "--set", "privacy.classes=a", "--device", "cpu"], "Leave out --device"),
         (["trial", "--method", "pooled"], "only a simulation"),
         (["nowhere"], "needs HOST:PORT or the folder"),
     ]:
@@ -178,7 +179,9 @@ def test_a_superlink_that_is_not_there_is_named_at_once(command, deployment, fed
 def test_a_deployments_settings_act_wherever_the_runs_method_has_a_use_for_them(deployment):
     def in_force(stored, given):
         deployment.write(deployment.read().model_copy(update={"settings": stored}))
-        return Deployed.open(Options(superlink=str(deployment.folder), values=given)).settings
+        own = Deployed.open(Options(superlink=str(deployment.folder), values=given)).settings
+        assert (own.pop("privacy.epsilon"), own.pop("privacy.exact_counts")) == (8, False)
+        return own
 
     epochs, untrained = {"train.epochs": 2}, {"method": "simplecil"}
     assert in_force(epochs | untrained, {}) == untrained
@@ -332,7 +335,7 @@ def test_settings_are_held_against_the_data_as_in_a_run(deploy, federation):
 def test_a_deployed_run_refuses_the_deployments_idle_settings_too(
     command, federation, tiny, workspace, tmp_path
 ):
-    names, flags = ("north", "east"), set_flags(tiny | {"image.window": [40, 400]})
+    names, flags = ("north", "east"), set_flags(tiny | EXACT | {"image.window": [40, 400]})
     sites = [word for name in names for word in ("--site", name)]
     assert command("deploy", "init", "trial", *sites, "--address", "a:1", *flags).code == 0
     nodes = {

@@ -14,7 +14,7 @@ from server.deploy.setup.deployment import Deployment
 from sites.client import ledger
 from sites.client.kit import Kit
 from sites.client.site import Site
-from tests.helpers import set_flags
+from tests.helpers import EXACT, loosen, set_flags
 from tests.sites.client.asking import ask, configure, describe, said
 
 
@@ -52,9 +52,10 @@ def test_a_sites_file_of_clip_weights_gets_the_activation_of_the_tag(kit, tiny):
 def test_a_method_file_runs_only_once_the_site_has_listed_it(command, federation, tiny, tmp_path):
     code = "from fedsim.methods.routed.classes import Routed\nclass Mine(Routed): ...\n"
     (tmp_path / "mine.py").write_text(code)
-    flags = set_flags(tiny | {"method": "mine.py:Mine"})
+    flags = set_flags(tiny | EXACT | {"method": "mine.py:Mine"})
     command("deploy", "init", "own", "--data", federation, "--address", "localhost:1", *flags)
     kit, planned = tmp_path / "own/kits/north", Deployment(tmp_path / "own").read().settings
+    configure(kit, loosen)
     assert planned["method"] == f"{tmp_path / 'mine.py'}:Mine"
     assert said(ask(kit, describe(planned)))["code"] == "not_allowed"
 

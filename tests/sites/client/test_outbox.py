@@ -13,7 +13,7 @@ from fedsim.errors import RunError
 from server.errors import DivergedError
 from sites.client import app, ledger, releases
 from sites.client.site import Site
-from tests.helpers import ROOT, for_method, start_python
+from tests.helpers import EXACT, ROOT, for_method, start_python
 from tests.sites.client.asking import ask, configure, describe, said
 
 SCOPE = protocol.Scope(sites=["north"], groups=["north"], classes=["green", "red"])
@@ -141,7 +141,7 @@ def test_a_simulation_names_the_mistake_in_a_users_method(
 
 def test_a_dry_run_names_the_tensors_that_a_run_then_sends(kit, tiny, tiny_clip, command):
     def plan(table):
-        table["settings"] = settings
+        table["settings"] = settings | EXACT
         table["models"][str(tiny_clip)] = str(tiny_clip)
 
     settings = for_method(tiny, "simplecil") | {"method": "simplecil"}

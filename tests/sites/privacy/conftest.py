@@ -62,7 +62,6 @@ def crowd(tmp_path_factory):
     write_site(folder / "north", {"red": 45, "green": 45}, "2015-03-17", border=0, sex="F")
     write_site(folder / "east", {"green": 45, "blue": 45}, "2019-05-23", border=128, sex="Zq7")
     write_site(folder / "central", {"red": 45, "blue": 45}, "2022-01-31", border=255, sex="M")
-    (folder / "federation.toml").write_text('order = ["north", "east", "central"]\n')
     return folder
 
 

@@ -32,6 +32,7 @@ def test_a_run_spends_the_default_budget_and_a_second_is_refused(deploy, caplog)
     report = hospitals.run()
 
     assert (report["privacy"]["epsilon"], report["privacy"]["delta"]) == (8, 1e-5)
+    assert report["order"] == ["north", "east", "central"]
     assert report["summary"]["final_accuracy"] > 0.55
     assert hospitals.spent() == dict.fromkeys(NOTHING, 8)
     said = "This run spends epsilon 8 at central, east, north, where 8 is left. No other run will"
