@@ -5,30 +5,38 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fedsim.cli.options import FederationArgument, set_option, settings_in
+from fedsim.cli.options import set_option, settings_in
 from fedsim.hosting.console import print_csv, print_json, status_line
+
+_FederationOrKit = Annotated[
+    Path, Argument(metavar="DIR", help="A federation, or the kit of a deployed site.")
+]
+_KitData = Annotated[
+    Path | None, Option(metavar="DIR", help="A kit's images. Default: as in site.toml.")
+]
 
 
 def check(
-    folder: FederationArgument,
+    folder: _FederationOrKit,
     task: Annotated[
         str | None,
         Option(metavar="NAME", help="classification, or segmentation to read the masks."),
     ] = None,
     assignments: Annotated[list[str] | None, set_option("A setting, as for fedsim run.")] = None,
+    data: _KitData = None,
     cache: Annotated[
         Path | None, Option(metavar="DIR", help="The run's cache, which remembers earlier splits.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what each site holds, and every problem, before any training."""
+    """Show what each site holds, every problem, and what a run would spend."""
     from fedsim.settings.files import anchor_backbone
     from sites.check.federation import check_federation
     from sites.check.printing import print_findings
 
     given = anchor_backbone(settings_in(assignments), Path()) | ({"task": task} if task else {})
     with status_line() as say:
-        findings = check_federation(folder, lambda site: say(f"Reading {site}"), given, cache)
+        findings = check_federation(folder, lambda site: say(f"Reading {site}"), given, cache, data)
     if as_json:
         print_json(findings.as_json())
     elif findings.sites:
@@ -37,17 +45,13 @@ def check(
 
 
 def split(
-    folder: Annotated[
-        Path, Argument(metavar="DIR", help="A federation, or the kit of a deployed site.")
-    ],
+    folder: _FederationOrKit,
     run: Annotated[
         str | None, Option("--run", metavar="RUN", help="As this run had it. Default: a new run.")
     ] = None,
     site: Annotated[str | None, Option(metavar="NAME", help="Only this site.")] = None,
     assignments: Annotated[list[str] | None, set_option("A setting, such as seed=1.")] = None,
-    data: Annotated[
-        Path | None, Option(metavar="DIR", help="A kit's images. Default: as in site.toml.")
-    ] = None,
+    data: _KitData = None,
     cache: Annotated[
         Path | None, Option(metavar="DIR", help="The run's cache, which remembers the splits.")
     ] = None,

@@ -26,7 +26,7 @@ def serve(
         float, Option(min=0, metavar="SECONDS", help="How long to try to join at first.")
     ] = 60,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Test the connection and show what would leave.")
+        bool, Option("--dry-run", help="Test the connection; show what would leave and be spent.")
     ] = False,
 ) -> None:
     """Join the server, and answer its runs until stopped."""
@@ -57,15 +57,15 @@ def ledger(
     run: Annotated[str | None, Option("--run", metavar="RUN", help="Only this run.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every value.")] = False,
 ) -> None:
-    """Show everything that this site has sent."""
+    """Show everything that this site has sent, and what that spent of its privacy budget."""
     from sites.client.kit import kit_folder
-    from sites.node.sent import print_ledger, read_ledger
+    from sites.node.sent import of_run, print_ledger, read_ledger
 
-    entries = read_ledger(kit_folder(kit), run)
+    entries = read_ledger(kit := kit_folder(kit), run)
     if as_json:
-        print_json([entry.model_dump(mode="json") for entry in entries])
+        print_json([entry.model_dump(mode="json") for entry in of_run(entries, run)])
     else:
-        print_ledger(entries)
+        print_ledger(kit, entries, run)
 
 
 def key(

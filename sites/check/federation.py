@@ -9,12 +9,16 @@ from fedsim.admission import idle_absence, refusals
 from fedsim.errors import InputError
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Holdings
+from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
 from fedsim.tasks import task_for
 from sites.cache.folder import cache_folder
 from sites.catalogue.federation import FILE_NAME, Federation, read_federation
 from sites.check.cautions import check_sites
 from sites.check.findings import Findings
+from sites.check.kits import kit_in
+from sites.check.privacy import check_privacy
+from sites.client.kit import Kit
 from sites.gate import Problem, admit, examine
 
 # No backbone rules one of these out, so none is loaded or downloaded for them.
@@ -30,6 +34,7 @@ _OF_THE_DATA = (
     "skip_bad_files",
     "image.modality",
     "image.window",
+    "privacy.",
 )
 
 
@@ -38,15 +43,20 @@ def check_federation(
     progress: Callable[[str], object] = str,
     given: dict[str, Any] | None = None,
     cache: Path | None = None,
+    data: Path | None = None,
 ) -> Findings:
     """Nothing in the data makes this raise. `progress` gets each site's name in turn.
 
-    `given` are settings that overrule the federation's own.
+    `given` are settings that overrule the federation's own. `folder` may be a kit, whose images
+    are in `data` if not where it says.
     """
     try:
-        federation = read_federation(folder)
+        kit = kit_in(folder, data, cache)
+        federation = _of_kit(kit, given or {}) if kit else read_federation(folder)
     except InputError as error:
         return Findings(problems=[Problem("federation", str(error), stops=True)])
+    if kit:
+        return _check(federation, federation.settings, progress, cache_folder(kit.cache), kit)
     values = federation.settings | (given or {})
     with suppress(InputError):  # Resolving them says so again, among the other findings.
         values = overruled(federation.settings, given) if given else values
@@ -62,32 +72,49 @@ def check_federation(
     return findings
 
 
+def _of_kit(kit: Kit, given: dict[str, Any]) -> Federation:
+    """Its plan passes over the settings that do not act, and those that are `given` must."""
+    plan = kit.model_copy(update={"settings": flatten(kit.settings) | given}).plan()
+    site = kit.site
+    return Federation(
+        site.name, [site], ordered=True, synthetic=site.synthetic, settings=given | plan
+    )
+
+
 def _check(
-    federation: Federation, values: dict[str, Any], progress: Callable[[str], object], cache: Path
+    federation: Federation,
+    values: dict[str, Any],
+    progress: Callable[[str], object],
+    cache: Path,
+    kit: Kit | None = None,
 ) -> Findings:
+    """A `kit` is one site among others that cannot be seen."""
     findings, settings, keys = Findings(), Settings(), set()
     try:
         if values:  # Resolving them loads the method, and torch with it.
             settings, keys = resolve_settings(values), given_keys(values)
     except InputError as error:
-        where = f"{FILE_NAME}: " if values == federation.settings else ""
+        where = f"{FILE_NAME}: " if values == federation.settings and not kit else ""
         findings.problems.append(Problem("settings", f"{where}{error}", stops=True))
-    examined = []
+    resolved, examined = not findings.problems, []
     for spec in federation.sites:
         progress(spec.name)
         examined.append(examine(spec, settings))
-    admission = admit(examined, settings, cache)
+    admission = admit(examined, settings, cache, whole=not kit)
     findings.sites = check_sites(admission, settings)
     if settings.schedule == "chronological" and not federation.ordered and federation.sites[1:]:
         _check_dates(findings)
 
-    sites, complete = {site.spec.name: site for site in findings.sites}, not findings.errors
+    sites = {site.spec.name: site for site in findings.sites}
+    complete = not (findings.errors or kit)
     holdings, ordered = admission.exactly_dated(), federation.ordered
     for refusal in refusals(holdings, settings, ordered=ordered, given=keys, complete=complete):
         for problems in [sites[name].problems for name in refusal.sites] or [findings.problems]:
             problems.append(Problem(refusal.kind, refusal.text, stops=True))
     if holdings and not all(key.startswith(_OF_THE_DATA) for key in keys):
         findings.problems += _check_model(next(iter(holdings.values())), settings)
+    if resolved:
+        check_privacy(findings, admission, settings.privacy, kit, set(flatten(values)))
     return findings
 
 

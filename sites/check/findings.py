@@ -61,6 +61,8 @@ class Findings:
     """Those of no one site."""
     needs: list[str] = field(default_factory=list)
     """Flags without which a run would be refused."""
+    privacy: dict[str, Any] | None = None
+    """What a run would spend, with `cautions` on noise. None if the settings are wrong."""
 
     @property
     def all_problems(self) -> list[Problem]:
@@ -79,6 +81,7 @@ class Findings:
         return {
             "can_run": not self.errors,
             "needs": self.needs,
+            "privacy": self.privacy,
             "sites": {site.spec.name: site.as_json() for site in self.sites},
             **_problems_as_json(self.problems),
         }

@@ -28,7 +28,7 @@ def print_findings(findings: Findings) -> None:
         for line in _site_lines(site):
             console.print(f"  {line}")
     console.print()
-    for line in (*_problem_lines(findings.problems), _verdict(findings)):
+    for line in (*_privacy_lines(findings), *_problem_lines(findings.problems), _verdict(findings)):
         console.print(line)
 
 
@@ -37,6 +37,14 @@ def _site_lines(site: SiteFindings) -> Iterator[str]:
         yield f"Classes: {first_few(classes, _CLASSES_SHOWN)}"
     yield from _cut("Note", site.notes)
     yield from _problem_lines(site.problems)
+
+
+def _privacy_lines(findings: Findings) -> Iterator[str]:
+    """Those that are no problem of this run."""
+    if privacy := findings.privacy:
+        said = {problem.text for problem in findings.problems}
+        texts = [privacy["statement"], *privacy["cautions"]]
+        yield from _cut("Privacy", [text for text in texts if text not in said])
 
 
 def _problem_lines(problems: list[Problem]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from fedsim.methods.resolving import overruled, resolve_settings
 from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
 from sites.catalogue.federation import SiteSpec, read_federation
-from sites.client.kit import FILE_NAME, Kit
+from sites.check.kits import kit_in
 from sites.gate import LookCache, admit, examine, kept_by
 
 COLUMNS = ("site", "file", "patient_id", "label", "split")
@@ -24,12 +24,8 @@ def split_rows(
     cache: Path | None,
 ) -> list[tuple[str | None, ...]]:
     """Those of `run`, or else those that a run would have now."""
-    if (folder.expanduser() / FILE_NAME).is_file():
-        places = {"kit": folder, "data": data, "cache": cache}
-        kit = Kit.open({key: path.expanduser().resolve() for key, path in places.items() if path})
+    if kit := kit_in(folder, data, cache):
         specs, values, cache = [kit.site], {} if run else kit.plan(), kit.cache
-    elif data:
-        raise InputError(f"--data is for a site's kit, and {folder} is none. Leave it out.")
     else:
         federation = read_federation(folder)
         specs, values = federation.sites, federation.settings
