@@ -34,6 +34,7 @@ _COMMANDS: Commands = {
     "cache": data.cache,
     "import": data.import_dataset,
     "export": models.export,
+    "finish": models.finish,
     "predict": models.predict,
     "zero-shot": models.zero_shot,
     "evaluate": models.evaluate,

@@ -6,9 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fedsim.cli.options import DeviceOption, RunArgument, WorkspaceOption
+from fedsim.cli.options import DEVICE, DeviceOption, RunArgument, WorkspaceOption
 from fedsim.errors import InputError
-from fedsim.hosting.console import fedsim_command, note, print_csv, print_json, show, tracked
+from fedsim.hosting.console import (
+    fedsim_command,
+    note,
+    print_csv,
+    print_json,
+    show,
+    status_line,
+    tracked,
+)
 
 if TYPE_CHECKING:
     from sites.inference.inputs import Input
@@ -60,6 +68,38 @@ def export(
     print(f"The model of run {run_id} is in {to} ({size / 1e6:.1f} MB).")
     print(f"Its results and limits are in {to / CARD}.")
     print(f"To use it: {fedsim_command('predict', str(to))} FILE...")
+
+
+def finish(
+    folder: _Model,
+    data: Annotated[
+        Path, Option(metavar="DIR", help="Your site's folder, your kit, or a federation.")
+    ],
+    to: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    site: Annotated[
+        str | None, Option(metavar="NAME", help="Your site's name in the model's run.")
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="The site's cache, if the run had another.")
+    ] = None,
+    backbone: _Backbone = None,
+    device: Annotated[str | None, DEVICE] = None,
+    as_json: _Json = False,
+) -> None:
+    """Finish a private model on your hospital's exact data. Nothing is sent or spent."""
+    from fedsim.io.export import Export, check_place
+    from sites.inference.finish import finishing
+    from sites.inference.finish.hospital import Place
+    from sites.inference.finish.summary import finished_card, print_finished
+
+    check_place(to := to.expanduser())
+    shared, place = Export.read(folder.expanduser()), Place(data, site, cache, backbone, device)
+    with status_line() as say:
+        own, result, _ = finishing.finish(shared, place, say)
+    own.write(to, finished_card(own.manifest, result))
+    show(result, print_finished, as_json=as_json)
+    note(f"The finished model is in {to}. {own.manifest.warning}")
+    note(f"To use it: {fedsim_command('predict', str(to))} FILE...")
 
 
 def predict(

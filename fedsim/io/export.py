@@ -18,13 +18,20 @@ from fedsim.methods.base import Model
 from fedsim.methods.own import anchor_method, own_method
 from fedsim.methods.registry import method_fingerprint, method_type
 from fedsim.methods.resolving import read_settings
-from fedsim.protocol import Scope
+from fedsim.protocol import Holdings, Scope
 from fedsim.settings.files import explain, flatten
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors, from_bytes, to_bytes
 
 FORMAT = 2
 MANIFEST, TENSORS, CARD = "manifest.json", "model.safetensors", "MODEL_CARD.md"
+_SCORES = (
+    *("n", "accuracy", "balanced_accuracy", "majority_accuracy", "sensitivity", "specificity"),
+    *("dice", "false_alarm_rate", "unfamiliar", "split_by_image"),
+    *(key for task in TASKS.values() for key in task.site_means),
+    *("healthy_with_mask", "hd95_mm"),
+)
 
 
 class Weights(BaseModel, frozen=True):
@@ -48,6 +55,11 @@ class SiteData(BaseModel, frozen=True):
 
     content: str
     data: str
+
+    @property
+    def is_token(self) -> bool:
+        """Whether the site gave one token for both, as a fingerprint would tell of a patient."""
+        return self.content == self.data
 
 
 class ModelManifest(BaseModel, frozen=True):
@@ -80,6 +92,15 @@ class ModelManifest(BaseModel, frozen=True):
     """All the others."""
     shortened: list[str] = []
     """The settings that were full paths on the machine that exported it, and are last names."""
+    finished_at: str | None = None
+    """The hospital whose exact data has finished a private model. It then has no guarantee."""
+
+    @property
+    def warning(self) -> str | None:
+        return self.finished_at and (
+            f"This model holds exact statistics of the patients at {self.finished_at}. It has no "
+            "privacy guarantee, and must stay in that hospital."
+        )
 
 
 @dataclass(frozen=True)
@@ -103,18 +124,17 @@ class Export:
         paths = {key: value for key, value in settings.items() if last_names(value) != value}
         own |= {key: last_names(own[key]) for key in ("backbone", "clip", "settings")}
         record = {"format": FORMAT, **own, "shortened": [*paths], "tensors": _digest(content)}
+        if warning := self.manifest.warning:
+            record = {"warning": warning} | record
         record["checksum"] = fingerprint(record)
         text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
         files = {TENSORS: content, CARD: card.encode(), MANIFEST: text.encode()}
+        check_place(folder)
         try:
-            if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-                raise InputError(f"{folder} exists already. Give --to a new or empty folder.")
             for name, data in files.items():
                 write_atomically(folder / name, data)
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {folder}: {error.strerror}. Give --to another folder."
-            ) from error
+            raise _unwritable(folder, error) from error
         paths.pop("method", None)  # Only the user names code to run.
         if paths:
             remember(self.manifest.run, paths)
@@ -136,6 +156,32 @@ class Export:
                 f"version cannot use it ({cause}). Upgrade fedsim."
             ) from error
         return export
+
+
+def check_place(folder: Path) -> None:
+    try:
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise InputError(f"{folder} exists already. Give --to a new or empty folder.")
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+
+
+def prevalence_at(site: Holdings, classes: list[str]) -> dict[str, float]:
+    """Each class gets one case more, so that none is ruled out. A withheld one has just that."""
+    counts = {
+        name: 1 + (site.train[name] + site.validation.get(name, 0) if name in site.taught else 0)
+        for name in classes
+    }
+    return {name: float(f"{n / sum(counts.values()):.2g}") for name, n in counts.items()}
+
+
+def main_scores(scores: dict[str, Any]) -> dict[str, Any]:
+    """A manifest's `results`: of a part of a report, and of each class or structure in it."""
+    kept = {key: scores[key] for key in _SCORES if key in scores}
+    kept["intervals"] = {key: each for key, each in scores["intervals"].items() if key in kept}
+    for kind in {"classes", "structures"} & scores.keys():
+        kept[kind] = {name: main_scores(each) for name, each in scores[kind].items()}
+    return kept
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -203,6 +249,10 @@ def _read(folder: Path, name: str) -> bytes:
         return (folder / name).read_bytes()
     except OSError as error:
         raise _damaged(folder, f"cannot read {name} ({error.strerror})") from error
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write to {folder}: {error.strerror}. Give --to another folder.")
 
 
 def _damaged(folder: Path, cause: str) -> InputError:

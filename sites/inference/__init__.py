@@ -1,3 +1,3 @@
-"""Use a trained model on new images, on the machine where they lie. Nothing is sent or cached."""
+"""Use or finish a trained model, on the machine where the images lie. Nothing is sent."""
 
-__all__ = ["answer", "evaluate", "inputs", "predict", "prevalence", "trained"]
+__all__ = ["answer", "evaluate", "finish", "inputs", "predict", "prevalence", "trained"]

@@ -10,11 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.backbone import BlockDelta, Frozen, choose_device, load_backbone, memory_errors
+from fedsim.backbone import (
+    Backbone,
+    BlockDelta,
+    Frozen,
+    choose_device,
+    load_backbone,
+    memory_errors,
+)
 from fedsim.errors import InputError
 from fedsim.io.export import Export, ModelManifest
 from fedsim.methods.base import Prediction
-from fedsim.methods.registry import build_method
+from fedsim.methods.registry import build_method, private_type
 from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import THRESHOLD
 from fedsim.tasks import TASKS
@@ -64,18 +71,15 @@ class TrainedModel:
                     "--no-ct-window."
                 )
             self.settings, self._unsure = _windowed(self.settings, ct_window), False
-        own, settings, target = self.manifest.backbone, self.settings, choose_device(device)
-        name = _backbone_name(self.manifest, backbone)
+        settings, target = self.settings, choose_device(device)
+        name = backbone_name(self.manifest, backbone)
         chosen = settings.backbone.model_copy(update={"name": name})
         self.backbone = load_backbone(chosen, settings.image.size, settings.volume).to(target)
-        if self.backbone.fingerprint != own.fingerprint:
-            raise InputError(
-                f"'{name}' is another backbone than the model was trained on: its fingerprint is "
-                f"{self.backbone.fingerprint[:12]}, and that of '{own.name}' was "
-                f"{own.fingerprint[:12]}. Give --backbone a folder with those weights."
-            )
+        check_backbone(self.manifest, name, self.backbone)
         self._shape = self.backbone.shape_for(is_volume=self.manifest.is_volume)
         method = build_method(settings, self._shape)
+        if self.manifest.finished_at:  # Its settings have no epsilon, as it has no guarantee.
+            method = private_type(settings.method, settings.task)(settings, self._shape)
         self.predictor = method.predictor(self.backbone, self.model)
         self._blocks = None if self.manifest.clip else method.frozen_blocks
 
@@ -224,12 +228,21 @@ def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
     return torch.cat(given) if given else None
 
 
-def _backbone_name(manifest: ModelManifest, given: Path | None) -> str:
+def check_backbone(manifest: ModelManifest, name: str, loaded: Backbone) -> None:
+    if loaded.fingerprint != (own := manifest.backbone).fingerprint:
+        raise InputError(
+            f"'{name}' is another backbone than the model was trained on: its fingerprint is "
+            f"{loaded.fingerprint[:12]}, and that of '{own.name}' was "
+            f"{own.fingerprint[:12]}. Give --backbone a folder with those weights."
+        )
+
+
+def backbone_name(manifest: ModelManifest, given: Path | None) -> str:
     own = manifest.backbone.name
     if given is not None:
         if not given.is_dir():
             raise InputError(f"{given} is not a folder. Give --backbone the weights of '{own}'.")
-        return str(given)
+        return str(given.resolve())
     if "backbone.name" in manifest.shortened:
         raise InputError(
             f"The model was trained on the backbone in a folder '{own}', on the machine that "

@@ -3,7 +3,8 @@
     answer = softmax(log own + weight * evidence)
 
 `own` is what `routed` learns from that hospital alone, and `evidence` the logits of the other
-hospitals' shared head. They alone speak for a class that the hospital has not learnt.
+hospitals' shared head. They alone speak for a class that the hospital has not learnt, but only as
+far as the image looks like a class that they know: they cannot tell it from one they never met.
 """
 
 from collections.abc import Callable, Sequence
@@ -50,6 +51,7 @@ def finished_predictor(
     channels = torch.cat([places.new_zeros(first), places + first])
     odds = known.new_zeros(first + len(scope.classes))
     odds[first : first + len(known)] = _UNMET_ODDS * known
+    in_common = ((odds[channels] > 0) | (channels < first)).to(odds)
 
     def predict(frozen: Frozen) -> Prediction:
         own, shared = predict_own(frozen), evidence(frozen).movedim(1, -1)
@@ -57,7 +59,10 @@ def finished_predictor(
         shared, logs = shared[..., : len(odds)], own.probabilities[0].clamp(min=_TINY).log()
         rest = shared - shared[..., channels].logsumexp(-1, keepdim=True) + odds.log()
         blends = (logs.movedim(1, -1) + w * shared[..., channels] for w in home["weights"])
-        each = [rest.index_copy(-1, channels, blend.log_softmax(-1)) for blend in blends]
+        each = [
+            (rest + (blend.exp() @ in_common).log()[..., None]).index_copy(-1, channels, blend)
+            for blend in (blend.log_softmax(-1) for blend in blends)
+        ]
         probabilities = torch.stack(each).softmax(-1).movedim(-1, 2)
         return Prediction(probabilities, None, own.strangeness, own.deltas)
 

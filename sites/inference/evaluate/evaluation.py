@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fedsim.errors import InputError
+from fedsim.io.export import ModelManifest
 from fedsim.metrics.changes import unpaired_mean
 from fedsim.metrics.intervals import (
     FEWEST_PATIENTS,
@@ -72,7 +73,7 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "format": FORMAT,
         "name": folder.name,
         "task": model.settings.task,
-        "model": own.model_dump(include={"run", "classes", "sites", "synthetic"})
+        "model": own.model_dump(include={"run", "classes", "sites", "synthetic", "finished_at"})
         | {"results": results},
         "positive": list(data.settings.positive),
         "negative": list(data.settings.negative),
@@ -81,6 +82,7 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         },
         "left_out": dict(left_out),
         "unchecked": data.unchecked,
+        "assumed": data.assumed,
         "series": dict(sum((each.series for each in judged.values()), Counter[str]())),
         "loops": sum(each.loops for each in judged.values()),
         "frame": "all" if model.scores_every_frame else model.settings.image.frame,
@@ -152,7 +154,7 @@ def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
     counts, unnamed = [site.counts for site in sites], _without_id(sites)
     unit = unit_of(sum(c.cases for c in counts), unnamed, sum(c.patients for c in counts))
     scorer = model.task.scorer(counts, unit)
-    scores = scorer.overall() | scorer.details(_threshold(model))
+    scores = scorer.overall() | scorer.details(stored_threshold(model.manifest, model.settings))
     share = interval = None
     if all(each.unfamiliar is not None for each in counts):
         share = sum(each.unfamiliar for each in counts) / scorer.cases
@@ -193,9 +195,9 @@ def _at_least_exact(scores: Scores, key: str) -> Estimate:
     return Estimate(value, [min(low, interval[0]), max(high, interval[1])])
 
 
-def _threshold(model: TrainedModel) -> Threshold | None:
+def stored_threshold(model: ModelManifest, settings: Settings) -> Threshold | None:
     """The run's own, from its validation patients. These cases choose nothing."""
-    if (probability := model.manifest.screening_threshold) is None:
+    if (probability := model.screening_threshold) is None:
         return None
     nearest = int(np.abs(EDGES - probability).argmin())
-    return Threshold(model.settings.target_sensitivity, nearest, patients=0)
+    return Threshold(settings.target_sensitivity, nearest, patients=0)

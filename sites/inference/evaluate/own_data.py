@@ -64,6 +64,8 @@ class OwnData(NamedTuple):
     left_out: Counter[str]
     unchecked: list[str]
     """The model's sites whose training cases could not be looked for."""
+    assumed: list[str]
+    """Those whose cases were taken for the run's by the site's name alone."""
 
 
 def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
@@ -71,11 +73,11 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
     if choices.cache and not choices.cache.is_dir():
         raise InputError(f"{choices.cache} is not a folder. Give --cache the cache of the run.")
     settings = _declared(model.settings, own.classes, choices)
-    specs = _sites_in(folder, own.classes)
+    specs = sites_in(folder, own.classes)
     given = (spec.series if choices.series is None else choices.series for spec in specs)
     rules = [SeriesRule.of(own, [] if series is None else [series]) for series in given]
     found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
-    taught = _taught_cases(own, settings, found, cache_path(choices.cache))
+    taught, assumed = _taught_cases(own, settings, found, cache_path(choices.cache))
     sites, left_out = [], Counter[str]()
     for site, rule in zip(found, rules, strict=True):
         seen = seen_among(taught, site)
@@ -92,7 +94,8 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
         _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
     # A list of fedsim 0.2 knows its files by their bytes alone, and so no copy in another format.
     checked = {site.spec.name for site in taught if site.pictures}
-    return OwnData(settings, sites, left_out, [name for name in own.sites if name not in checked])
+    unchecked = [name for name in own.sites if name not in checked]
+    return OwnData(settings, sites, left_out, unchecked, assumed)
 
 
 def _declared(settings: Settings, classes: list[str], choices: Choices) -> Settings:
@@ -112,7 +115,7 @@ def _declared(settings: Settings, classes: list[str], choices: Choices) -> Setti
     )
 
 
-def _sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
+def sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
     """The folder is one site, or a federation of several."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the one with your labelled images.")
@@ -200,10 +203,11 @@ def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpe
 
 def _taught_cases(
     model: ModelManifest, settings: Settings, sites: Sequence[Kept], cache: Path
-) -> list[Kept]:
+) -> tuple[list[Kept], list[str]]:
     """The run's lists of cases: from its cache, or drawn again from `sites` and proved.
 
-    A site of the model for which there is neither is missing.
+    A site of the model for which there is neither is missing. A private run leaves nothing to
+    prove a list by, so there the site's name must do. Those sites are returned too.
     """
     named = (sites[0].spec.model_copy(update={"name": name}) for name in model.sites)
     known = [kept for spec in named if (kept := kept_by(model.run, spec, cache))]
@@ -221,7 +225,7 @@ def _taught_cases(
     drawn = admit(examined, settings, None).manifests if examined else {}
     for name, site in suspects.items():
         again = drawn.get(name, site.manifest)
-        if again.fingerprint() == lost[name].data:
+        if lost[name].is_token or again.fingerprint() == lost[name].data:
             known.append(site._replace(manifest=again))
         elif lost[name].content in (site.manifest.content(), again.content()):
             raise InputError(
@@ -229,7 +233,7 @@ def _taught_cases(
                 "which of them were held out cannot be worked out here. Give --cache the cache "
                 "of that run, or evaluate other cases."
             )
-    return known
+    return known, [name for name in suspects if lost[name].is_token]
 
 
 def _check_classes(

@@ -42,7 +42,7 @@ def findings(result: Scores) -> Iterator[str]:
     here, there = result["pooled"], result["model"]["results"]
     key, name = _ranking(result)
     if here[key] is not None:
-        yield f"{name} on all your cases together is {_score(here, key, '%')}."
+        yield f"{name} on all your cases together is {with_bounds(here, key, '%')}."
         yield _comparison(result["comparison"])
         yield from _within_sites(result)
     if here["unfamiliar"] is None:
@@ -50,7 +50,8 @@ def findings(result: Scores) -> Iterator[str]:
     else:
         share = there["unfamiliar"]
         own = "" if share is None else f", against {share:.1%} at its own sites"
-        yield f"{_score(here, 'unfamiliar', '%')} of your images look unfamiliar to the model{own}."
+        yours = with_bounds(here, "unfamiliar", "%")
+        yield f"{yours} of your images look unfamiliar to the model{own}."
     yield from _unshared(result)
     for site, each in result["calibration"].items():
         weights = in_words(each["prevalence"], each["site"])
@@ -67,6 +68,15 @@ def cautions(result: Scores) -> Iterator[str]:
             f"{first_few(result['unchecked'])}. If any of them, or their patients, are among these "
             "cases, the scores are inflated."
         )
+    if result["assumed"]:
+        yield (
+            "A private model cannot recognise the images that it learnt from. So the cases at "
+            f"{first_few(result['assumed'])} are taken for those of its run, and only those that "
+            "it would have tested are scored. If all are new, give --cache the cache of that run, "
+            "or the site another name."
+        )
+    if site := model["finished_at"]:
+        yield f"The model was finished at {site}, and the scores at its own sites are that one's."
     if model["synthetic"]:
         yield "The model learnt from synthetic images."
     yield from TASKS[result["task"]].remarks(here)
@@ -115,7 +125,7 @@ def tables(result: Scores) -> Iterator[Table]:
         key = TASKS[result["task"]].headline
         name = METRICS[key].title
         rows = [
-            [site, str(each["n"]), _score(each, key), _score(each, "unfamiliar")]
+            [site, str(each["n"]), with_bounds(each, key), with_bounds(each, "unfamiliar")]
             for site, each in result["sites"].items()
         ]
         yield Table("Each of your sites, in %", ["Site", "Cases", name, "Unfamiliar"], rows)
@@ -145,7 +155,7 @@ def _within_sites(result: Scores) -> Iterator[str]:
         word = METRICS[task.headline].in_sentence
         mean = f" on average over {n} sites" if (n := here["sites_judged"]) > 1 else ""
         where = " at the one site that can be judged" * (n == 1 < len(result["sites"]))
-        yield f"{start}, {word} is {_score(here, task.headline, '%')}{mean}{where}."
+        yield f"{start}, {word} is {with_bounds(here, task.headline, '%')}{mean}{where}."
 
 
 def _comparison(change: Scores) -> str:
@@ -187,7 +197,7 @@ def _rows(rows: Rows, here: Scores, there: Scores) -> Table:
     cases, titles = rows.columns[0].key, (METRICS[key].title for key in rows.scores)
     cells = [
         [
-            *(name, str(each[cases]), *(_score(each, key) for key in rows.scores)),
+            *(name, str(each[cases]), *(with_bounds(each, key) for key in rows.scores)),
             " / ".join(_percent(there[rows.key].get(name, {}).get(key)) for key in rows.scores),
         ]
         for name, each in here[rows.key].items()
@@ -200,7 +210,7 @@ def _screening(scores: Scores, positive: list[str]) -> Table:
     row = [
         f"{scores['missed']} of {scores['positive']}",
         f"{scores['false_alarms']} of {scores['negative']}",
-        *(_score(scores, key) for key in ("sensitivity", "specificity")),
+        *(with_bounds(scores, key) for key in ("sensitivity", "specificity")),
     ]
     return Table(
         f"{scores['unit'].capitalize()} with {' or '.join(positive)}, flagged from the model's own "
@@ -226,7 +236,7 @@ def _answers(confusion: dict[str, dict[str, int]], classes: list[str]) -> Table:
     return Table("What the model answered, in cases", ["Your label", *answers], rows)
 
 
-def _score(scores: Scores, key: str, unit: str = "") -> str:
+def with_bounds(scores: Scores, key: str, unit: str = "") -> str:
     interval = scores["intervals"].get(key)
     bounds = f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else ""
     return _percent(scores[key]) + unit + bounds

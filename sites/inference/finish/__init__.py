@@ -1,0 +1,1 @@
+"""`fedsim finish`: a hospital completes a shared private model on its own exact data."""
