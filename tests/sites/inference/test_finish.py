@@ -92,7 +92,7 @@ def test_the_others_speak_for_a_class_that_it_lacks(private, north):
             for numbers in (range(40, 50), range(10))
         )
     )
-    assert sum(blue) > 2 * sum(red) > 0
+    assert sum(blue) > 5 > sum(red)
 
 
 def test_its_own_part_is_what_a_run_of_the_site_alone_learns(
@@ -115,18 +115,33 @@ def test_a_finished_model_claims_no_guarantee(private, north):
         assert "has differential privacy" not in text
 
 
-def test_a_sites_folder_and_its_kit_give_the_same_model_without_the_runs_cache(
-    private, north, command, tiny, tmp_path
+def test_a_sites_folder_and_its_kit_give_the_same_model_on_another_machine(
+    private, north, command, tiny, tmp_path, monkeypatch
 ):
     own = shutil.copytree(private.data / "north", tmp_path / "ours")
     flags = set_flags(tiny | LISTED)
     command("deploy", "init", "server", "--data", private.data, "--address", "localhost:1", *flags)
-    for to, data in (("a", [own, "--site", "north"]), ("b", ["server/kits/north"])):
+    folder = [own, "--site", "north", "--backbone", tiny["backbone.name"]]
+    for to, data in (("a", folder), ("b", ["server/kits/north"])):
+        monkeypatch.setenv("FEDSIM_PATHS", str(tmp_path / f"paths-{to}"))
         shown = command("finish", private.model, "--data", *data, "--to", to, "--json")
         assert json.loads(shown.out) == north.result, shown.err
         assert "must stay in that hospital" in shown.err
+        assert fedsim.load_model(to).predict(own / "images" / "000.png")[0]["label"] == "red"
     assert not (tmp_path / "server" / "kits" / "north" / "ledger.jsonl").exists()
     assert not (tmp_path / "server" / "kits" / "north" / "account").exists()
+
+
+def test_it_keeps_to_the_runs_cases_that_the_site_still_lists(private, north, tmp_path):
+    own = shutil.copytree(private.data / "north", tmp_path / "north")
+    gone, table = cases_of(private, "train")[0].file, own / "labels.csv"
+    shutil.copy(private.data / "east" / "images" / "000.png", own / "new.png")
+    rows = [row for row in table.read_text().splitlines() if gone not in row]
+    table.write_text("\n".join([*rows, "new.png,red,new,2020"]))
+    result = finish(Export.read(private.model), Place(own, cache=private.cache)).result
+    assert result["training_cases"] == north.result["training_cases"] - 1
+    assert result["validation"]["n"] == north.result["validation"]["n"]
+    assert result["models"]["finished"]["n"] == north.result["models"]["finished"]["n"]
 
 
 def test_a_class_that_may_be_a_cancer_is_not_learnt(private, command, tmp_path, caplog):
