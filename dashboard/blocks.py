@@ -37,7 +37,8 @@ class Swatch:
 @dataclass(frozen=True)
 class Count:
     number: int
-    note: str
+    note: str = ""
+    estimated: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dashboard.wording import BY_IMAGE, TITLES, TOO_SMALL, in_sentence, in_units
 from fedsim.tasks import METRICS, TASKS, Task
 from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report, first_turn
-from server.reporting.wording import headline_of
+from server.reporting.wording import headline_of, known_scores
 
 FEWEST_CASES = 5
 """Of a diagnosis, for a share of them to be worth judging."""
@@ -31,7 +31,7 @@ def hospitals(report: Report) -> dict[str, Swatch]:
 def score(scores: Report, key: str) -> Score:
     value, interval = scores.get(key), scores["intervals"].get(key)
     if value is None and scores.get("units") == 0:
-        return Score(None, note="not tested")
+        return Score(None, note=TOO_SMALL if scores.get("estimated") else "not tested")
     if value is None and scores.get("sites_judged") == 0 and key in _WITHIN:
         return Score(None, note=TOO_SMALL)
     if value is None:
@@ -54,7 +54,19 @@ def share(scores: Report, key: str, among: int, note: str = "") -> Score:
 
 def cases_tested(scores: Report) -> Count:
     whose = [f"from {in_units(scores['units'], scores)}"] * (scores["unit"] != "images")
-    return Count(scores["n"], ", ".join(whose + [BY_IMAGE] * scores["split_by_image"]))
+    if scores["estimated"]:
+        whose = [scores["unit"]] * (scores["unit"] != "patients")
+    note = ", ".join(whose + [BY_IMAGE] * scores["split_by_image"])
+    return Count(scores["n"], note, scores["estimated"])
+
+
+def count(number: int, scores: Report) -> Cell:
+    return Count(number, estimated=True) if scores.get("estimated") else number
+
+
+def counts_what(scores: Report) -> str:
+    """For the title over test counts."""
+    return "patients" if scores.get("estimated") else "cases"
 
 
 def rare(details: Report) -> list[str]:
@@ -112,7 +124,12 @@ def changes(report: Report, name: str, period: str, kind: str = "changes") -> Re
 
 def metrics_of(report: Report) -> list[str]:
     """Those that a chart can show, the one that leads first."""
-    return list(dict.fromkeys([headline_of(report), *task_of(report).shown]))
+    return list(dict.fromkeys([headline_of(report), *shown(report)]))
+
+
+def shown(report: Report) -> list[str]:
+    """The scores that stand beside a hospital."""
+    return known_scores(report, task_of(report).shown)
 
 
 def unplottable(report: Report, metric: str) -> list[str]:

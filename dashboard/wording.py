@@ -8,6 +8,7 @@ from fedsim.methods.registry import method_name
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report
+from server.reporting.wording import about
 
 DISCLAIMER = "For research. Not for diagnosis."
 SYNTHETIC = "Synthetic data: invented hospitals and images."
@@ -20,10 +21,11 @@ RARE = (
     "A diagnosis with few cases weighs as much as any other in balanced accuracy and AUROC, so one "
     "case can swing them."
 )
-LEFT_OUT = (
-    f"A diagnosis needs {FEWEST_OF_A_CLASS} test patients at a hospital to count in its balanced "
-    "accuracy and AUROC, and a hospital needs two such diagnoses."
+MIDDLE_YEAR = (
+    "Unless a hospital gave a date, its year is roughly that by which half of its patients had "
+    "their first image."
 )
+NOT_TALLIED = "Estimated counts give no AUROC and no ROC curve."
 CHANCE = (
     "Both were tested on the same cases. A change counts as better or worse only if its 95% "
     "confidence interval leaves out zero. One that could be chance may still be real."
@@ -49,6 +51,14 @@ _METHODS = {
 def stamps(byline: Byline) -> list[str]:
     by_image = f"{BY_IMAGE.capitalize()}."
     return [DISCLAIMER, *[SYNTHETIC] * byline.synthetic, *[by_image] * byline.split_by_image]
+
+
+def left_out(estimated: bool) -> str:
+    return (
+        f"A diagnosis needs {FEWEST_OF_A_CLASS} test patients at a hospital to count in its "
+        f"balanced accuracy{' and AUROC' * (not estimated)}, and a hospital needs two such "
+        "diagnoses."
+    )
 
 
 def amount(score: Score) -> str:
@@ -89,7 +99,22 @@ def in_units(count: int, scores: Report) -> str:
     """So many patients; or, where these scores' cases lack patient ids, what stands for them."""
     unit: str = scores["unit"]
     singular = " or ".join(w.replace("ies", "y").removesuffix("s") for w in unit.split(" or "))
-    return f"{count:,} {singular if count == 1 else unit}"
+    rough = "about " if scores.get("estimated") else ""
+    return f"{rough}{count:,} {singular if count == 1 else unit}"
+
+
+def in_cases(count: int, scores: Report, noun: str = "case") -> str:
+    """So many of the cases behind these scores. An estimate counts patients instead."""
+    if not scores.get("estimated"):
+        return counted(count, noun)
+    return f"{about(count) if count else 'few'} {noun.replace('case', scores['unit'])}"
+
+
+def errors_among(errors: int, among: int, scores: Report) -> str:
+    """In the units of `scores`. A rounded 0 is never told as none."""
+    if scores.get("estimated"):
+        return f"{about(errors)} of {in_units(among, scores)}"
+    return f"{errors:,} of {in_units(among, scores)}"
 
 
 def diseases(report: Report) -> str:

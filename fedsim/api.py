@@ -56,7 +56,7 @@ def simulate(
         cache=_path(cache),
     )
     store, stopped = Workspace(_path(workspace)), resume if isinstance(resume, str) else None
-    with ProgressDisplay() if progress else nullcontext(Listener()) as listener:
+    with ProgressDisplay(store) if progress else nullcontext(Listener()) as listener:
         launcher = Launcher(store, device, listener)
         run_id = launcher.resume(stopped, options) if resume else launcher.start(options)
     return build_report(store, run_id)

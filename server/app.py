@@ -51,7 +51,7 @@ def _run_alone(grid: Grid, context: Context, workspace: Workspace, run_id: str) 
         superlink=os.environ.get("FEDSIM_DEPLOYMENT"),
     )
     runtime = partial(OnGrid.open, lambda *run: server_app(*run)(grid, context))
-    with ProgressDisplay() as listener:
+    with ProgressDisplay(workspace) as listener:
         launcher = Launcher(workspace, "auto", listener, runtime)
         run_id = launcher.resume(run_id, options) if run_id else launcher.start(options)
     print_report(build_report(workspace, run_id), workspace)

@@ -79,7 +79,8 @@ def _parts(title: str, cell: Cell) -> dict[str, _Plain]:
                 parts[f"{title}: 95% from"], parts[f"{title}: 95% to"] = cell.interval
             return parts | ({f"{title}: note": remark(cell)} if remark(cell) else {})
         case Count():
-            return {title: cell.number, f"{title}: note": cell.note}
+            note = ", ".join(filter(None, ["estimated" * cell.estimated, cell.note]))
+            return {title: cell.number, f"{title}: note": note}
         case Swatch():
             return {title: cell.name}
         case Size():

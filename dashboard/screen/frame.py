@@ -123,4 +123,6 @@ def _title(entry: Entry) -> str:
         split = settings["split"]
         fold = f"fold {split['fold']} of {split['folds']}" if split.get("folds") else None
         facts += [method_name(settings["method"]), f"seed {settings['seed']}", fold]
+        if epsilon := settings.get("privacy", {}).get("epsilon"):
+            facts.append(f"epsilon {epsilon:g}")
     return ", ".join(filter(None, [*facts, entry.federation]))

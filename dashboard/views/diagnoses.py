@@ -17,8 +17,8 @@ from dashboard.blocks import (
 )
 from dashboard.charts.diagnostics import calibration_curve, roc_curves
 from dashboard.charts.grids import count_grid
-from dashboard.reading import score, share
-from dashboard.wording import diseases, in_units, listed, target
+from dashboard.reading import count, counts_what, score, share
+from dashboard.wording import NOT_TALLIED, diseases, in_units, listed, target
 from server.reporting.reports import Report
 
 # With fewer cases than these a curve is mostly luck.
@@ -55,7 +55,13 @@ def screening(report: Report, found: Report | None) -> Blocks:
     yield Table(
         "screening",
         ["Screening for", "Positive", "Negative", *cells],
-        [[diseases(report), found["positive"], found["negative"], *cells.values()]],
+        [
+            [
+                diseases(report),
+                *(count(found[k], found) for k in ("positive", "negative")),
+                *cells.values(),
+            ]
+        ],
         shown=False,
     )
 
@@ -63,9 +69,10 @@ def screening(report: Report, found: Report | None) -> Blocks:
 def screening_errors(found: Report | None) -> dict[str, Count]:
     if not found or found["missed"] is None or not found["positive"] + found["negative"]:
         return {}
+    errors = {"Missed": ("missed", "positive"), "False alarms": ("false_alarms", "negative")}
     return {
-        "Missed": Count(found["missed"], f"of {in_units(found['positive'], found)}"),
-        "False alarms": Count(found["false_alarms"], f"of {in_units(found['negative'], found)}"),
+        title: Count(found[key], f"of {in_units(found[among], found)}", found["estimated"])
+        for title, (key, among) in errors.items()
     }
 
 
@@ -82,35 +89,38 @@ def screening_rates(found: Report | None) -> dict[str, Score]:
     }
 
 
-def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
+def each_diagnosis(classes: Report, scores: Report, learnt: Sequence[str]) -> Blocks:
+    estimated = scores["estimated"]
+
     def row(name: str, found: Report) -> list[Cell]:
         def rate(key: str, right: str, wrong: str) -> Score:
             among = found[right] + found[wrong]
-            return share(found, key, among, f"{found[right]:,} of {among:,}")
+            return share(found, key, among, f"{'about ' * estimated}{found[right]:,} of {among:,}")
 
+        others = found["true_negatives"] + found["false_positives"]
         return [
             name,
-            found["n"],
+            count(found["n"], scores),
             rate("sensitivity", "true_positives", "false_negatives"),
             rate("specificity", "true_negatives", "false_positives"),
             rate("ppv", "true_positives", "false_positives"),
             rate("npv", "true_negatives", "false_negatives"),
-            share(
-                found, "auroc", min(found["n"], found["true_negatives"] + found["false_positives"])
-            ),
+            *([] if estimated else [share(found, "auroc", min(found["n"], others))]),
         ]
 
     absent = [name for name, found in classes.items() if not found["n"] + found["false_positives"]]
+    titles = ["Sensitivity", "Specificity", "PPV", "NPV", *["AUROC"] * (not estimated)]
+    nobody = "Few or no test patients" if estimated else "No test case"
     yield Heading("Each diagnosis")
     yield Table(
         "diagnoses",
-        ["Diagnosis", "Test cases", "Sensitivity", "Specificity", "PPV", "NPV", "AUROC"],
+        ["Diagnosis", f"Test {counts_what(scores)}", *titles],
         [row(name, found) for name, found in classes.items() if name not in absent],
     )
     yield Note(
         "Each diagnosis against all the others, with 95% confidence intervals. The positive and "
         "negative predictive values (PPV, NPV) hold only where the diagnosis is as common as here."
-        + (f" No test case here had, or was given, {listed(absent, 'or')}." if absent else "")
+        + (f" {nobody} here had, or got the answer, {listed(absent, 'or')}." if absent else "")
     )
     if unknown := [name for name, found in classes.items() if found["n"] and name not in learnt]:
         yield Notice(
@@ -119,21 +129,31 @@ def each_diagnosis(classes: Report, learnt: Sequence[str]) -> Blocks:
         )
 
 
-def confusion(table: Report) -> Blocks:
+def confusion(table: Report, scores: Report) -> Blocks:
     answers = list(dict.fromkeys([*table, *(answer for row in table.values() for answer in row)]))
     counts = {truth: [row.get(answer, 0) for answer in answers] for truth, row in table.items()}
     yield Heading("What it mistakes for what")
-    chart = count_grid(counts, answers, "True diagnosis", "The model's answer", "Cases")
+    what = counts_what(scores).capitalize()
+    chart = count_grid(counts, answers, "True diagnosis", "The model's answer", what)
     yield Chart("The confusion matrix", chart)
     yield Note(
         "Right answers lie on the diagonal. The darker a square, the larger its share of its row."
+        + " All are estimates, and those off the diagonal are the roughest." * scores["estimated"]
     )
     rows = [[truth, *row] for truth, row in counts.items()]
     yield Table("confusion", ["True diagnosis", *answers], rows, shown=False)
 
 
 def roc_and_calibration(details: Report, scores: Report) -> Blocks:
-    if score(scores, "accuracy").unsure:
+    if scores["estimated"] and details["reliability"]:
+        yield from _calibration(details, scores)
+        yield Note(NOT_TALLIED)
+    elif scores["estimated"]:
+        yield Note(
+            f"{NOT_TALLIED} A calibration curve is only for all hospitals together at the end of a "
+            "run, and needs many patients."
+        )
+    elif score(scores, "accuracy").unsure:
         yield Notice("info", "The test set is too small for ROC and calibration curves.")
     else:
         yield Columns([list(_roc(details["classes"])), list(_calibration(details, scores))])
@@ -167,8 +187,9 @@ def _calibration(details: Report, scores: Report) -> Blocks:
     hidden = len(bins) < len(details["reliability"])
     yield Note(
         "Each dot is a group of cases with like confidence. Below the diagonal the model is surer "
-        f"than it should be. Over all test cases, the mean gap is "
+        f"than it should be. Over all test cases, the mean gap is {'about ' * scores['estimated']}"
         f"{100 * scores['calibration_error']:.1f} points. These probabilities are not weighted by "
         "how common each diagnosis is at a hospital."
         + (f" Groups of under {_FEWEST_IN_BIN} cases are not plotted." if hidden else "")
+        + " Groups that could be mere noise are left out." * scores["estimated"]
     )

@@ -27,6 +27,8 @@ from dashboard.wording import (
     amount,
     counted,
     diseases,
+    errors_among,
+    in_cases,
     in_sentence,
     in_units,
     listed,
@@ -34,7 +36,7 @@ from dashboard.wording import (
     target,
 )
 from server.reporting.reports import Report
-from server.reporting.wording import lowest_sites
+from server.reporting.wording import about, is_estimated, lowest_sites
 
 _AGAINST_BASELINE = {
     "better": "better, by more than chance",
@@ -51,7 +53,9 @@ _VERDICTS = {
 
 
 def how_well(report: Report, scores: Report) -> Iterator[str]:
-    cases = counted(scores["n"], "test case") + (f", {BY_IMAGE}" * scores["split_by_image"])
+    cases = in_cases(scores["n"], scores, "test case") + (
+        f", {BY_IMAGE}" * scores["split_by_image"]
+    )
     who = _subject(report)
     if scores.get("dice") is not None:
         dice = spoken(score(scores, "dice"))
@@ -70,7 +74,9 @@ def misses(report: Report, details: Report) -> Iterator[str]:
     if "confusion" not in details:
         return
     rows = [row for truth, row in details["confusion"].items() if truth in positive]
-    if cases := sum(n for row in rows for n in row.values()):
+    if is_estimated(report):
+        yield from _estimated_misses(report, details)
+    elif cases := sum(n for row in rows for n in row.values()):
         missed = sum(n for row in rows for answer, n in row.items() if answer not in positive)
         right = sum(details["confusion"].get(name, {}).get(name, 0) for name in positive)
         swapped = cases - missed - right
@@ -82,11 +88,34 @@ def misses(report: Report, details: Report) -> Iterator[str]:
     else:
         yield from _most_missed(details, who)
     if (found := details["screening"]) and found["missed"] is not None:
+        yield from _screened(report, found)
+
+
+def _screened(report: Report, found: Report) -> Iterator[str]:
+    start = f"Screening has a threshold of its own, set to aim at a sensitivity of {target(found)}."
+    missed = f"{errors_among(found['missed'], found['positive'], found)} with {diseases(report)}"
+    alarms = f"{found['false_alarms']:,} of {found['negative']:,}"
+    if not found.get("estimated"):
+        yield f"{start} It misses {missed}, and raises a false alarm for {alarms} without."
+    elif found["positive"] and found["negative"]:
+        alarms = errors_among(found["false_alarms"], found["negative"], found)
         yield (
-            f"Screening has a threshold of its own, set to aim at a sensitivity of "
-            f"{target(found)}. It misses {found['missed']:,} of "
-            f"{in_units(found['positive'], found)} with {diseases(report)}, and raises a false "
-            f"alarm for {found['false_alarms']:,} of {found['negative']:,} without."
+            f"{start} It misses {missed}, a sensitivity of {spoken(score(found, 'sensitivity'))}, "
+            f"and raises a false alarm for {alarms} without."
+        )
+
+
+def _estimated_misses(report: Report, details: Report) -> Iterator[str]:
+    """Which wrong answer was given is a still rougher estimate, so every wrong one is a miss."""
+    judged = {name: c for name, c in details["classes"].items() if c["n"] >= FEWEST_CASES}
+    lowest = min((found["sensitivity"] for found in judged.values()), default=1)
+    named = [name for name in judged if name in report["settings"]["positive"]]
+    named = named or [name for name, c in judged.items() if c["sensitivity"] == lowest < 1]
+    for name, found in ((name, judged[name]) for name in named):
+        yield (
+            f"By its likeliest answer, {_subject(report)} misses {about(found['false_negatives'])} "
+            f"of {about(found['n'])} patients with {name}, a sensitivity of "
+            f"{spoken(score(found, 'sensitivity'))}."
         )
 
 
@@ -119,14 +148,17 @@ def blind_spots(report: Report) -> Iterator[str]:
         if found and found["false_alarms"] == found["negative"] > 0:
             flagged.append(f"{name} ({in_units(found['negative'], found)})")
         missed += [
-            f"{label} at {name} ({counted(each['n'], 'case')})"
+            f"{label} at {name} ({in_cases(each['n'], scores)})"
             for label, each in scores.get("missed", {}).items()
             if each["missed"] == each["n"] >= FEWEST_CASES
         ]
+    flags, fails = "flags everyone", "misses every test case"
+    if is_estimated(report):
+        flags, fails = "seems to flag nearly everyone", "seems to miss nearly every test case"
     if flagged:
-        yield f"Screening flags everyone without {diseases(report)} at {listed(flagged)}."
+        yield f"Screening {flags} without {diseases(report)} at {listed(flagged)}."
     if missed:
-        yield f"{_subject(report).capitalize()} misses every test case of {listed(missed)}."
+        yield f"{_subject(report).capitalize()} {fails} of {listed(missed)}."
 
 
 def _subject(report: Report) -> str:
@@ -196,16 +228,18 @@ def who_got_worse(report: Report) -> Iterator[str]:
     A fall is told whether or not it could be chance: too few patients prove no safety.
     """
     last = report["stages"][-1]["sites"]
-    tested = [n for n in earlier(report) if last[n]["n"] and changes(report, n, "since_joining")]
-    if untested := [name for name in earlier(report) if name not in tested]:
-        yield f"The latest model has no test at {listed(untested)}, so it may be worse there."
-    found = [
-        s for name in tested for of in (_scores, _classes, _screening) for s in of(report, name)
-    ]
+    seen = [n for n in earlier(report) if last[n]["n"] and changes(report, n, "since_joining")]
+    if untested := [name for name in earlier(report) if name not in seen]:
+        what = "estimate" if is_estimated(report) else "test"
+        yield f"The latest model has no {what} at {listed(untested)}, so it may be worse there."
+    found = [s for name in seen for of in (_scores, _classes, _screening) for s in of(report, name)]
     yield from _told(found)
-    if spared := [name for name in tested if name not in {each.hospital for each in found}]:
+    if spared := [name for name in seen if name not in {each.hospital for each in found}]:
         turn = "its turn" if len(spared) == 1 else "their turns"
-        yield f"At {listed(spared)}, {task_of(report).words.spared} than just after {turn}."
+        if is_estimated(report):
+            yield f"At {listed(spared)}, no estimate fell since {turn}. That can hide a real fall."
+        else:
+            yield f"At {listed(spared)}, {task_of(report).words.spared} than just after {turn}."
 
 
 def _told(found: list[_Setback]) -> Iterator[str]:
@@ -242,12 +276,13 @@ def _classes(report: Report, name: str) -> Iterator[_Setback]:
     classes = changes(report, name, "since_joining", "class_changes")
     what = in_sentence(task_of(report).rows.scores[0])
     for label, found in classes.items():
+        grave = label in report["settings"]["positive"]
         if _fell(found) and "missed" in found:
             figures = _rise(found["missed"], counted(found["missed"]["of"], "case"))
-            grave = label in report["settings"]["positive"]
             yield _Setback(name, f"misses of {label} rose", figures, *_weight(found), grave)
         elif _fell(found) and len(classes) > 1:  # A sole structure's Dice is the overall one.
-            yield _Setback(name, f"the {what} of {label} fell", _from_to(found), *_weight(found))
+            fell = f"the {what} of {label} fell"
+            yield _Setback(name, fell, _from_to(found), *_weight(found), grave)
 
 
 def _screening(report: Report, name: str) -> Iterator[_Setback]:
@@ -255,8 +290,10 @@ def _screening(report: Report, name: str) -> Iterator[_Setback]:
     errors = {"sensitivity": f"misses of {diseases(report)}", "specificity": "false alarms"}
     for key, error in errors.items():
         if (found := since.get(f"patient_{key}")) and _fell(found):
-            among = in_units(found["missed"]["of"], report["details"]["sites"][name]["screening"])
-            what, figures = f"screening's {error} rose", _rise(found["missed"], among)
+            what, figures = f"screening's {key} fell", _from_to(found)
+            if missed := found.get("missed"):
+                among = in_units(missed["of"], report["details"]["sites"][name]["screening"])
+                what, figures = f"screening's {error} rose", _rise(missed, among)
             yield _Setback(name, what, figures, *_weight(found), grave=key == "sensitivity")
 
 

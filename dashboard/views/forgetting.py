@@ -27,6 +27,7 @@ from dashboard.wording import (
     MEANINGS,
     SCREENING,
     TITLES,
+    TOO_SMALL,
     amount,
     in_sentence,
     labelled,
@@ -37,7 +38,7 @@ from dashboard.wording import (
 from fedsim.tasks import METRICS
 from server.reporting.hospitals import FORGETTING
 from server.reporting.reports import Report, first_turn
-from server.reporting.wording import headline_of
+from server.reporting.wording import headline_of, is_estimated
 
 
 def summary(report: Report) -> Blocks:
@@ -64,6 +65,8 @@ def _on_average(report: Report) -> Iterator[str]:
         yield (
             f"On average, the {in_sentence(headline_of(report))} of the earlier hospitals that can "
             f"be judged ended {gap} their best before the last turn."
+            + " The best of several estimates tends to be too high."
+            * is_estimated(report)
         )
 
 
@@ -104,7 +107,7 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
         if any(square.small for square in squares):
             reading += "Small boxes are from before that hospital's turn. "
         yield Note(("" if is_joint(report) else reading) + MEANINGS[metric])
-        yield from _short_of_best(squares, turns[-1], metric)
+        yield from _short_of_best(squares, turns[-1], metric, is_estimated(report))
     if unsure := unplottable(report, metric):
         yield Notice("info", not_plotted(unsure))
     names = ["all"] if is_joint(report) else turn_names(report)[: len(turns)]
@@ -113,7 +116,7 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
     yield Table("turns", header, rows, shown=False)
 
 
-def _short_of_best(squares: list[Square], last_turn: str, metric: str) -> Blocks:
+def _short_of_best(squares: list[Square], last_turn: str, metric: str, estimated: bool) -> Blocks:
     """Read off the very squares that are drawn, so that the words cannot contradict them."""
     pick, short = min if METRICS[metric].lower_is_better else max, []
     for end in (square for square in squares if square.column == last_turn and not square.small):
@@ -121,7 +124,10 @@ def _short_of_best(squares: list[Square], last_turn: str, metric: str) -> Blocks
         if (best := pick(row, key=lambda square: square.shade)).text != end.text:
             short.append(f"{end.row} ({end.text} against {best.text})")
     if short:
-        yield Sentences([f"Now short of the best since its own turn: {listed(short, most=30)}."])
+        start = "By these estimates, now" if estimated else "Now"
+        yield Sentences(
+            [f"{start} short of the best since its own turn: {listed(short, most=30)}."]
+        )
 
 
 def _since(report: Report, name: str) -> list[Cell]:
@@ -132,6 +138,8 @@ def _since(report: Report, name: str) -> list[Cell]:
     if name not in joined(report):
         return [None, None, Score(None, note="it has not had its turn"), *blanks]
     reason = "not tested since" if name in earlier(report) else "no turn has followed its own"
+    if last["estimated"] and name in earlier(report):
+        reason = TOO_SMALL
     then = own_stage(report, name)["sites"][name]
     return [Score(then[main]), Score(last[main]), Score(None, note=reason), *blanks]
 

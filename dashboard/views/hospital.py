@@ -19,11 +19,14 @@ from dashboard.reading import (
     after_each_turn,
     cases_tested,
     changes,
+    count,
     counts_before_and_after,
+    counts_what,
     is_alone,
     is_joint,
     joined,
     score,
+    shown,
     swinging,
     task_of,
 )
@@ -32,18 +35,19 @@ from dashboard.views import diagnoses, findings
 from dashboard.views.several import gains
 from dashboard.wording import (
     CHANCE,
-    LEFT_OUT,
     MEANINGS,
     RARE,
     SCREENING,
     TITLES,
     counted,
+    in_cases,
     in_units,
     labelled,
+    left_out,
     listed,
 )
 from server.reporting.reports import Report
-from server.reporting.wording import headline_of, missing_from
+from server.reporting.wording import has_noise, headline_of, is_guarded, missing_from, remarks
 
 TOGETHER = "All hospitals together"
 _FEW_PATIENTS = 20
@@ -55,6 +59,9 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
         yield Notice(
             "info", f"{name} has not had its turn: the model scored here learnt nothing from it."
         )
+    if scores and scores["estimated"] and not scores["n"]:
+        yield Notice("info", "There are too few test patients here for an estimate.")
+        return
     if not scores or not details or not scores["n"]:
         yield Notice("info", "The latest model has not been tested here.")
         return
@@ -63,25 +70,26 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
         [*findings.how_well(report, scores), *gained, *findings.misses(report, details)]
     )
     if scores["units"] < _FEW_PATIENTS:
-        tested = in_units(scores["units"], scores)
-        yield Notice("warning", f"Tested on only {tested}, so every figure here is rough.")
+        size = in_units(scores["units"], scores)
+        yield Notice("warning", f"Tested on only {size}, so every figure here is rough.")
     if few := scores.get("too_few"):
         sizes = listed((f"{label} ({in_units(n, scores)})" for label, n in few.items()), most=30)
-        yield Notice("warning", f"There are too few test cases of {sizes} to judge. {LEFT_OUT}")
+        rule = left_out(scores["estimated"])
+        yield Notice("warning", f"There are too few test cases of {sizes} to judge. {rule}")
     elif name is not None and (few := swinging(report, name)):
         yield Notice("warning", f"There are too few test cases of {listed(few)} to judge. {RARE}")
     yield _figures(report, name, scores)
     if "structures" in scores:
-        yield from _structures(scores["structures"])
-    yield from map(Note, task_of(report).remarks(scores))
+        yield from _structures(scores)
+    yield from map(Note, remarks(report, scores))
     if "screening" in details:
         yield from diagnoses.screening(report, details["screening"])
     if "classes" in details:
-        yield from diagnoses.each_diagnosis(details["classes"], _learnt(report, name))
+        yield from diagnoses.each_diagnosis(details["classes"], scores, _learnt(report, name))
     if "confusion" in details:
-        yield from diagnoses.confusion(details["confusion"])
+        yield from diagnoses.confusion(details["confusion"], scores)
         yield from diagnoses.roc_and_calibration(details, scores)
-    yield from _subgroups(report, details["subgroups"])
+    yield from _subgroups(report, scores, details["subgroups"])
     if name is not None and not is_joint(report):
         yield from _joining(report, name)
     if gain and (found := _of(gain.changes, name)):
@@ -113,26 +121,34 @@ def _figures(report: Report, name: str | None, scores: Report) -> Figures:
     if unnamed:
         mixed = f"{cases - unnamed:,} {whose}, {unnamed:,} without an id"
         whose = mixed if unnamed < cases else "no patient ids"
+    if is_guarded(report):
+        whose = "many without a patient id" if unnamed else ""
+    size = "Patients in all" if has_noise(report) else "Cases in all"
     return Figures(
-        {"Cases in all": Count(cases, whose), "Test cases": cases_tested(scores)}
-        | {labelled(TITLES[m], scores): score(scores, m) for m in task_of(report).shown}
+        {size: Count(cases, whose, is_guarded(report))}
+        | {f"Test {counts_what(scores)}": cases_tested(scores)}
+        | {labelled(TITLES[m], scores): score(scores, m) for m in shown(report)}
     )
 
 
-def _structures(structures: Report) -> Blocks:
+def _structures(scores: Report) -> Blocks:
+    what = counts_what(scores).capitalize()
     yield Heading("Each structure")
     yield Table(
         "structures",
-        ["Structure", "Cases with it", "Dice", "Cases without it", TITLES["false_alarm_rate"]],
+        ["Structure", f"{what} with it", "Dice", f"{what} without it", TITLES["false_alarm_rate"]],
         [
-            [name, s["present"], score(s, "dice"), s["absent"], score(s, "false_alarm_rate")]
-            for name, s in structures.items()
+            [
+                *(name, count(s["present"], scores), score(s, "dice")),
+                *(count(s["absent"], scores), score(s, "false_alarm_rate")),
+            ]
+            for name, s in scores["structures"].items()
         ],
     )
     yield Note(f"{MEANINGS['dice']} {MEANINGS['false_alarm_rate']}")
 
 
-def _subgroups(report: Report, subgroups: Report) -> Blocks:
+def _subgroups(report: Report, scores: Report, subgroups: Report) -> Blocks:
     if not subgroups:
         return
     metrics = task_of(report).pooled
@@ -142,16 +158,19 @@ def _subgroups(report: Report, subgroups: Report) -> Blocks:
     def row(column: str, value: str, group: Report) -> list[Cell]:
         rates = diagnoses.screening_rates(group.get("screening"))
         cells = [*(score(group, metric) for metric in metrics), *map(rates.get, screened)]
-        return [f"{column}: {value}", group["n"], *cells]
+        return [f"{column}: {value}", count(group["n"], scores), *cells]
 
     yield Heading("Subgroups")
     if groups:
         titles = [*(TITLES[metric] for metric in metrics), *(f"{t} in screening" for t in screened)]
-        yield Table("subgroups", ["Group", "Test cases", *titles], [row(*g) for g in groups])
+        header = ["Group", f"Test {counts_what(scores)}", *titles]
+        yield Table("subgroups", header, [row(*g) for g in groups])
     for column, found in subgroups.items():
         if found["withheld"]:
-            cases = counted(found["withheld"], "test case")
+            cases = in_cases(found["withheld"], scores, "test case")
             yield Note(" ".join([f"In no row of '{column}': {cases}.", *missing_from(found)]))
+        elif missing := missing_from(found):
+            yield Note(" ".join([f"By '{column}':", *missing]))
 
 
 def _joining(report: Report, name: str) -> Blocks:

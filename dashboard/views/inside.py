@@ -8,6 +8,7 @@ from dashboard.charts.training import fusion_curve, loss_panels
 from dashboard.reading import is_alone, joined, turn_names
 from dashboard.wording import counted
 from server.reporting.reports import Report
+from server.reporting.wording import has_noise, is_estimated
 
 _PROJECTIONS = ("Query", "Key", "Value", "Output")
 _MOST_PROTOTYPES = 40
@@ -21,6 +22,16 @@ def workings(report: Report) -> Blocks:
         f"image network, which {kept}."
         + (" Hospitals teach small additions to it, called adapters." if adapted else "")
     )
+    if has_noise(report) and report["method"] == "routed":
+        yield Lead(
+            "With noise, little can be learnt. So each hospital teaches only one small layer on "
+            "top of that network, and the average of its images, by which the model judges which "
+            "hospital an image resembles. No hospital starts from another's work."
+        )
+    unsent = ["their losses in training"] * has_noise(report)
+    unsent += ["which hospital their images were taken for"] * is_estimated(report)
+    if unsent:
+        yield Note(f"To protect patients, the hospitals do not tell {' or '.join(unsent)}.")
     for part in (_routing, _prototypes, _losses, _fusion, _ranks):
         yield from part(report)
 
@@ -78,6 +89,8 @@ def _prototypes(report: Report) -> Blocks:
         "Each hospital leaves a prototype of each diagnosis: the average of its cases as the model "
         "sees them. The darker a square, the more alike its two prototypes are. They are sorted by "
         "diagnosis, so one that looks alike everywhere makes a dark block on the diagonal."
+        + " Noise was added to each, which makes them look less alike."
+        * has_noise(report)
     )
     chart = grid(squares, "Prototype", "Compared with", "Similarity", legend=".1f")
     yield Chart("The similarity of every two prototypes", chart)

@@ -12,6 +12,7 @@ from dashboard.reading import (
     is_joint,
     joined,
     score,
+    shown,
     swinging,
     task_of,
     unplottable,
@@ -21,11 +22,12 @@ from dashboard.views.diagnoses import screening_errors
 from dashboard.wording import (
     BASELINE,
     EVERYONE,
-    LEFT_OUT,
     MEANINGS,
+    MIDDLE_YEAR,
     RARE,
     TITLES,
     diseases,
+    left_out,
     listed,
     not_plotted,
     when,
@@ -33,6 +35,7 @@ from dashboard.wording import (
 from fedsim.methods.registry import POOLING
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report
+from server.reporting.wording import counted_title, is_estimated, is_guarded
 
 
 def summary(report: Report) -> Blocks:
@@ -45,7 +48,9 @@ def summary(report: Report) -> Blocks:
             *findings.who_got_worse(report),
         ]
     )
-    if not report["stages"][-1]["pooled"]["n"]:
+    if (pooled := report["stages"][-1]["pooled"])["estimated"] and not pooled["n"]:
+        yield Notice("info", "There are too few test patients for an estimate.")
+    elif not pooled["n"]:
         yield Notice("info", "The latest model has not been tested at every hospital.")
     turns = "As each hospital trained alone" if is_alone(report) else "As hospitals joined"
     yield Heading("After training together" if is_joint(report) else turns)
@@ -81,7 +86,7 @@ def curves(report: Report, metric: str) -> Blocks:
 
 
 def by_hospital(report: Report) -> Blocks:
-    last, metrics = report["stages"][-1], task_of(report).shown
+    last, metrics = report["stages"][-1], shown(report)
     baseline = [BASELINE] if task_of(report).baselines else []
     screened = ["Missed", "False alarms"] if baseline and report["settings"]["positive"] else []
 
@@ -107,13 +112,16 @@ def by_hospital(report: Report) -> Blocks:
     titles = [TITLES[metrics[0]], *baseline, *(TITLES[m] for m in metrics[1:]), *screened]
     rows = [[h, date(name), *cells(last["sites"][name])] for name, h in hospitals(report).items()]
     rows.append([EVERYONE, None, *cells(last["pooled"])])
-    yield Table("hospitals", ["Hospital", "Joined", "Test cases", *titles], rows)
+    size = f"Test {counted_title(report).lower()}"
+    yield Table("hospitals", ["Hospital", "Joined", size, *titles], rows)
     meanings = " ".join(MEANINGS[metric] for metric in metrics)
     yield Note(f"In brackets: 95% confidence intervals. {meanings}")
     if screened:
         yield Note(f"Missed and false alarms are those of screening for {diseases(report)}.")
     if any(scores.get("too_few") for scores in last["sites"].values()):
-        yield Note(LEFT_OUT)
+        yield Note(left_out(is_estimated(report)))
+    if is_guarded(report) and any(site["joined"] for site in report["sites"].values()):
+        yield Note(MIDDLE_YEAR)
     if few := [name for name in report["order"] if swinging(report, name)]:
         yield Note(f"{RARE} That is so at {listed(few)}.")
 

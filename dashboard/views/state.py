@@ -3,11 +3,12 @@
 from dashboard.blocks import Blocks, Byline, Command, Note, Notice
 from dashboard.reading import is_joint, joined, turn_names
 from dashboard.wording import BY_IMAGE, method_title
+from fedsim.privacy.guarantee import in_short
 from server.errors import can_resume
 from server.planning.lineage import origin
 from server.reporting.caveats import on_method, on_split
 from server.reporting.reports import Report
-from server.reporting.wording import command_line, fold_name
+from server.reporting.wording import command_line, fold_name, is_estimated, is_guarded
 from server.store import Workspace
 
 _ENDINGS = {
@@ -47,16 +48,22 @@ def provenance(report: Report, hospital: str | None = None) -> dict[str, str]:
     """What a downloaded table must say of itself."""
     scores = report["sites"].get(hospital, report)
     split = BY_IMAGE if scores["split_by_image"] else "split by patient"
-    return {"Run": report["run"], "Split": split}
+    estimates = ", estimated scores" * is_estimated(report)
+    privacy = {"Privacy": in_short(report["privacy"]) + estimates} if is_guarded(report) else {}
+    return {"Run": report["run"], "Split": split} | privacy
 
 
 def identity(report: Report) -> Blocks:
     yield byline(report)
+    if statement := report["privacy"]["statement"]:
+        yield Note(statement)
     if history := origin(report):
         yield Notice("info", " ".join(history))
 
 
 def caveats(report: Report) -> Blocks:
+    if report["stages"] and (counts := report["privacy"]["counts"]):
+        yield Notice("info", counts)
     grave = [*on_method(report), *on_split(report)]
     for caveat in grave:
         yield Notice("warning", caveat)

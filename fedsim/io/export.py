@@ -78,6 +78,8 @@ class ModelManifest(BaseModel, frozen=True):
     leanings: dict[str, dict[str, float]] = {}
     """For the same sites: the shares that the model's probabilities take for granted there."""
     synthetic: bool
+    privacy: dict[str, Any] | None = None
+    """The guarantee that it has, as in a report. An export that lacks this has no guarantee."""
     results: dict[str, Any]
     """The final scores over all sites' test cases, under the report's keys."""
     screening_threshold: float | None

@@ -237,9 +237,10 @@ class Stages:
         if plan.scores_all(stage):
             seen = plan.present(plan.joined(stage))
             scores = self._task.scorer([counts[name] for name in seen]).values()
-            text = "done, no test case yet"
+            exact = self._settings.privacy.exact_counts
+            text = "done, no test case yet" if exact else "done, too few test patients yet"
             if scores[self._task.main] is not None:
-                text = self._task.so_far(scores)
+                text = self._task.so_far(scores) + " (estimated)" * (not exact)
             if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):
                 text += " (split by image)"
             self._listener.note(f"{plan.title(stage)}: {text}")

@@ -7,6 +7,7 @@ from fedsim.errors import first_few
 from fedsim.methods.registry import CAVEATS
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.tasks import TASKS, Task
+from server.reporting.wording import is_guarded
 
 _Report = Mapping[str, Any]
 
@@ -23,7 +24,9 @@ def on_method(report: _Report) -> Iterator[str]:
 
 def on_split(report: _Report) -> Iterator[str]:
     unnamed = [
-        f"{name} ({site['without_patient_id']} of {site['cases']} cases)"
+        f"{name} (many cases)"
+        if is_guarded(report)
+        else f"{name} ({site['without_patient_id']} of {site['cases']} cases)"
         for name, site in report["sites"].items()
         if site["without_patient_id"]
     ]
@@ -65,14 +68,15 @@ def on_small(sites: _Report, task: Task, unit: str) -> Iterator[str]:
     """What the means over sites leave out, from each site's scores."""
     small = [name for name, each in sites.items() if each[task.headline] is None]
     rare = [
-        f"{label} at {name} ({n})"
+        f"{label} at {name} ({'about ' * each.get('estimated', False)}{n})"
         for name, each in sites.items()
         for label, n in (each["too_few"] or {}).items()
         if name not in small
     ]
     if rare:
+        area = " and AUROC" * all(not each.get("estimated") for each in sites.values())
         yield (
-            f"Left out of a site's balanced accuracy and AUROC, with under {FEWEST_OF_A_CLASS} "
+            f"Left out of a site's balanced accuracy{area}, with under {FEWEST_OF_A_CLASS} "
             f"test {unit} there: {first_few(rare, 30)}."
         )
     if small:
@@ -102,7 +106,9 @@ def on_copies(report: _Report) -> Iterator[str]:
 
 def on_loops(report: _Report) -> Iterator[str]:
     counts = [
-        f"{site['loops']} at {name}" for name, site in report["sites"].items() if site["loops"]
+        f"{'many' if is_guarded(report) else site['loops']} at {name}"
+        for name, site in report["sites"].items()
+        if site["loops"]
     ]
     if counts:
         frame = report["settings"]["image"]["frame"]
@@ -116,12 +122,6 @@ def on_negatives(report: _Report) -> Iterator[str]:
     negative = first_few(report["negative"], 20) or "no class so far"
     yield f"Counted as positive: {', '.join(positive)}."
     yield f"Counted as negative: {negative}."
-    screening = report["details"]["pooled"].get("screening")
-    if screening and screening["approximate"] and screening["threshold"] is not None:
-        yield (
-            "Sites send patients' scores only in groups, so the missed cancers and false alarms "
-            "at the threshold can be off by a few at each site. 'fedsim evaluate' counts exactly."
-        )
     tested = {label for site in report["details"]["sites"].values() for label in site["confusion"]}
     if neither := sorted(tested - {*positive, *report["negative"]}):
         yield (

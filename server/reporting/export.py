@@ -51,6 +51,7 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
         prevalence={name: _prevalence(plan.sites[name], scope.classes) for name in leanings},
         leanings=leanings,
         synthetic=report["synthetic"],
+        privacy=report["privacy"],
         results=_results(report["stages"][-1]["pooled"] | report["details"]["pooled"]),
         screening_threshold=screening and screening["threshold"],
         backbone=Weights(name=settings["backbone"]["name"], fingerprint=site.software.weights),

@@ -39,7 +39,7 @@ class OutOfFold:
             "mean": _flat(mean, sum(scorer.patients for scorer in self.sites.values())),
             "sites": {
                 name: _flat({key: each[name][key] for key in keys}, scorer.patients)
-                | {"too_few": scorer.too_few()}
+                | {"too_few": scorer.too_few(), "estimated": self._folds[0].estimated}
                 for name, scorer in self.sites.items()
             },
         }
@@ -101,7 +101,7 @@ def mean_scores(seeds: Sequence[Scores]) -> Scores:
     return {
         "mean": mean([seed["mean"] for seed in seeds]),
         "sites": {
-            name: mean(parts) | {"too_few": too_few(parts)}
+            name: mean(parts) | {"too_few": too_few(parts), "estimated": parts[0]["estimated"]}
             for name, parts in _by_site(seeds).items()
         },
     }

@@ -13,7 +13,19 @@ from fedsim.tasks import METRICS, TASKS
 from server.planning.lineage import origin
 from server.reporting.hospitals import WORST
 from server.reporting.reports import Report
-from server.reporting.wording import fold_name, lowest_sites, percent, with_interval
+from server.reporting.wording import (
+    about,
+    count_text,
+    counted_title,
+    fold_name,
+    is_estimated,
+    known_scores,
+    lowest_sites,
+    percent,
+    remarks,
+    rows_of,
+    with_interval,
+)
 
 
 def model_card(export: Export, report: Report) -> str:
@@ -31,6 +43,7 @@ def _about(export: Export, report: Report) -> list[str]:
     return [
         f"# Model of {_text(report['federation'])}" + (f", {fold}" if fold else ""),
         f"{does}. **For research, not for diagnosis.**",
+        report["privacy"]["statement"],
         _table(
             ["Made by", f"fedsim {own.version}"],
             [
@@ -61,9 +74,10 @@ def _taught_input(export: Export) -> Iterator[list[str]]:
 
 def _results(report: Report) -> list[str]:
     last, task = report["stages"][-1], TASKS[report["task"]]
-    first, *others = ((METRICS[key].title, key) for key in task.shown)
+    first, *others = ((METRICS[key].title, key) for key in known_scores(report, task.shown))
     baseline = METRICS[task.headline].baseline
     scores = dict([first, *[("Always one answer", baseline)] * bool(baseline), *others])
+    scores |= {} if is_estimated(report) else {"Unfamiliar": "unfamiliar"}
     sites = {_text(name): cell for name, cell in last["sites"].items()}
     pooled = last["pooled"] | report["details"]["pooled"]
     blocks = [
@@ -71,20 +85,28 @@ def _results(report: Report) -> list[str]:
         "In %, on test cases, which steered no choice"
         + (", **split by image**." if report["split_by_image"] else ".")
         + (" In brackets are 95% intervals." if any(pooled["intervals"].values()) else ""),
+        *filter(None, [report["privacy"]["counts"]]),
         *_headline(report),
-        _scores("Site", sites | {"**All sites**": pooled}, scores | {"Unfamiliar": "unfamiliar"}),
+        _scores(report, "Site", sites | {"**All sites**": pooled}, scores),
     ]
-    cases, keys = task.rows.columns[0], [c.key for c in task.rows.columns if c.key in METRICS]
+    columns = rows_of(report).columns
+    cases, keys = columns[0], [c.key for c in columns if c.key in METRICS]
     each = {_text(name): row | {"n": row[cases.key]} for name, row in pooled[task.rows.key].items()}
-    blocks.append(_scores(task.rows.noun, each, {METRICS[key].title: key for key in keys}))
-    blocks += map(_text, task.remarks(pooled))
+    blocks.append(_scores(report, task.rows.noun, each, {METRICS[key].title: key for key in keys}))
+    blocks += map(_text, remarks(report, pooled))
     if (screening := pooled.get("screening")) and screening["threshold"] is not None:
         positive = " or ".join(map(_text, report["settings"]["positive"]))
+        count = about if is_estimated(report) else str
+        missed, ill, alarms, well = (
+            count(screening[key]) for key in ("missed", "positive", "false_alarms", "negative")
+        )
+        errors = f"with {alarms} false alarms among {well} negative"
+        if is_estimated(report):
+            errors = f"and flagged {alarms} of {well} negative"
         blocks.append(
             f"Flagging once the probability of {positive} reaches {screening['threshold']:.4g} in "
-            f"any image missed {screening['missed']} of {screening['positive']} positive "
-            f"{screening['unit']}, with {screening['false_alarms']} false alarms among "
-            f"{screening['negative']} negative. That threshold was chosen on validation cases."
+            f"any image missed {missed} of {ill} positive {screening['unit']}, {errors}. That "
+            "threshold was chosen on validation cases."
         )
     return blocks
 
@@ -113,7 +135,7 @@ def _limits(export: Export, report: Report) -> list[str]:
         if THRESHOLD in export.tensors
         else "This model cannot tell that an image is unfamiliar.",
         "The folder holds no image and no site's scatter matrix. It does hold what was learnt "
-        "from patients, such as weights and means, and there is no differential privacy.",
+        "from patients, such as weights and means.",
         "The backbone's weights are not in this folder, and have a licence of their own.",
     ]
     if not export.manifest.is_volume and export.settings.image.frame == "middle":
@@ -136,12 +158,16 @@ def _limits(export: Export, report: Report) -> list[str]:
     return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 
 
-def _scores(kind: str, cells: dict[str, Report], columns: dict[str, str]) -> str:
+def _scores(report: Report, kind: str, cells: dict[str, Report], columns: dict[str, str]) -> str:
     rows = [
-        [name, str(cell["n"]), *(with_interval(cell, key) for key in columns.values())]
+        [
+            name,
+            count_text(report, cell["n"]),
+            *(with_interval(cell, key) for key in columns.values()),
+        ]
         for name, cell in cells.items()
     ]
-    return _table([kind, "Test cases", *columns], rows)
+    return _table([kind, f"Test {counted_title(report).lower()}", *columns], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -16,6 +16,7 @@ from server.reporting.caveats import caveats
 from server.reporting.hospitals import OutOfFold
 from server.reporting.results import Results
 from server.reporting.scores import split_by_image
+from server.reporting.wording import has_fingerprints
 from server.store import Workspace
 from server.store.tables import Run, Stage
 
@@ -36,6 +37,7 @@ _KINDS = {
     "head": "statistics for the shared classifier",
     "adapted_head": "statistics for the shared classifier",
 }
+_NOISY_KINDS = _KINDS | {"head": "output layer weights"}
 
 
 def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
@@ -75,7 +77,8 @@ def list_runs(workspace: Workspace) -> list[Report]:
     for run in map(workspace.load, workspace.run_ids()):
         results = _results(workspace, run)
         heads.append(head := _head(workspace, run, results) | {"stages_done": results.done})
-        alike[head["federation"], head["task"], head["method"]].append((head, _traits(run, head)))
+        kind = head["federation"], head["task"], head["method"], fingerprint(head["privacy"])
+        alike[kind].append((head, _traits(run, head)))
     for group in alike.values():
         keys = _telling([traits for _, traits in group])
         for head, traits in group:
@@ -121,10 +124,11 @@ def _traits(run: Run, head: Report) -> Report:
     """What may tell a run from others, the most telling first."""
     settings = flatten(run.settings)
     settings |= {key: value for key, value in ADDED_SETTINGS.items() if key not in settings}
+    data = head["fingerprints"]["data"] if has_fingerprints(head) else None
     return {
         "change": run.change and "{action} {site}".format_map(run.change),
         **{key: value for key, value in settings.items() if key not in _LISTED_ANYWAY},
-        "data": (head["fingerprints"]["data"] or "")[:6] or None,
+        "data": data and data[:6],
         "weights": run.sites[0].description["software"]["weights"][:6] if run.sites else None,
         "version": run.version,
     }
@@ -179,11 +183,13 @@ def _costs(run: Run, plan: Plan) -> Report:
     """A model that is carried from site to site counts once, and so does a site that returns."""
     latest = set(plan.latest_turn(len(run.stages)).values())
     parts = [stage.training for stage in run.stages if stage.number in latest]
+    stated = sum(sum(row.statement["bytes"].values()) for row in run.ledgers)
+    others = plan.sites.keys() - {row.site for row in run.ledgers}
     carried = any(part.get("inherits") == "model" for part in parts)
     return {
         key: (max if carried else sum)([part.get(key, 0) for part in parts])
         for key in ("trainable_parameters", "active_parameters")
-    } | {"bytes_sent": sum(sum(_bytes_sent(run, s).values()) for s in plan.sites.values())}
+    } | {"bytes_sent": stated + sum(sum(_bytes_sent(run, plan.sites[n]).values()) for n in others)}
 
 
 def _site(run: Run, site: Description) -> Report:
@@ -206,7 +212,11 @@ def _site(run: Run, site: Description) -> Report:
 
 
 def _bytes_sent(run: Run, site: Description) -> dict[str, int]:
-    """The site's replies that are on record, by kind."""
+    """By kind: as the site's own ledger has them, or else its replies that are on record."""
+    for ledger in (row for row in run.ledgers if row.site == site.site):
+        return dict(ledger.statement["bytes"])
+    kinds = _KINDS if guarantee(run.settings)["epsilon"] is None else _NOISY_KINDS
+    rest = "losses and packaging" if any(row.figures for row in run.rounds) else "packaging"
     said = site.model_dump_json(exclude_unset=True)
     sent = Counter({"description and case counts": len(said.encode())})
     rounds = Counter[int]()
@@ -219,8 +229,8 @@ def _bytes_sent(run: Run, site: Description) -> dict[str, int]:
     for stage in run.stages:
         tensors = stage.training["tensor_bytes"].get(site.site, {})
         for name, size in tensors.items():
-            sent[_KINDS.get(name, name)] += size
-        sent["losses and packaging"] += rounds.pop(stage.number, 0) - sum(tensors.values())
+            sent[kinds.get(name, name)] += size
+        sent[rest] += rounds.pop(stage.number, 0) - sum(tensors.values())
         sent["validation sums"] += stage.calibration["reply_bytes"].get(site.site, 0)
     # Only a finished stage records which tensors its rounds held.
     sent["training in an unfinished turn"] = rounds.total()

@@ -36,6 +36,10 @@ class Results:
     def complete(self) -> bool:
         return 0 < self.done == len(self.plan.stages)
 
+    @property
+    def estimated(self) -> bool:
+        return not self._settings.get("privacy", {}).get("exact_counts", True)
+
     def at(self, stage: int, sites: list[str]) -> dict[str, scores.Result]:
         """Without the sites that stayed away. One site that was asked never stands for several."""
         given = self._results.get(stage, {}) if self.plan.scores_all(stage) or not sites[1:] else {}
@@ -140,7 +144,7 @@ class Results:
 
         states = {
             "waiting": turn > self.done,
-            "no_cases": not self.plan.sites[site].splits["test"],
+            "no_cases": not (self.estimated or self.plan.sites[site].splits["test"]),
             "untested": not {turn, self.done} <= tests.keys(),
             "latest": turn == self.done,
             "compared": True,

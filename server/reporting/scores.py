@@ -10,6 +10,7 @@ from fedsim.metrics.changes import unpaired
 from fedsim.metrics.intervals import Scores, estimate_in, unit_of
 from fedsim.metrics.screening import Threshold
 from fedsim.protocol import Description
+from fedsim.settings.sections import PrivacySettings
 from fedsim.tasks import Task
 from fedsim.tasks.scores import TaskScores
 
@@ -17,12 +18,23 @@ Result = Any
 """A site's test counts, of the type that the task names as `tested`."""
 
 SCREENED = {"sensitivity": ("missed", "positive"), "specificity": ("false_alarms", "negative")}
+_OF_NONE = ("No test case", "None of the test", "There is no", "The model never", "The model gave")
+_TOO_FEW = "Too few patients for an estimate."
 
 
 def split_by_image(settings: Mapping[str, Any], sites: Sequence[Description]) -> bool:
     """Whether one patient's images may lie on both sides, at any of these sites."""
     asked = settings.get("split", {}).get("by") == "image"
     return asked or any(site.without_patient_id for site in sites)
+
+
+def _soften(scores: Scores) -> None:
+    """Reword, at any depth, each reason for a missing score that says that there is no case."""
+    for key, inner in scores.items():
+        if isinstance(inner, dict) and key == "undefined" and "intervals" in scores:
+            inner |= {name: _TOO_FEW for name, why in inner.items() if why.startswith(_OF_NONE)}
+        elif isinstance(inner, dict):
+            _soften(inner)
 
 
 @dataclass(frozen=True)
@@ -39,16 +51,21 @@ class Test:
     def scorer(self) -> TaskScores:
         return self._scorer(self.sites, self.results)
 
+    @property
+    def estimated(self) -> bool:
+        """Whether its counts are rough numbers of patients."""
+        return any(result.noise for result in self.results)
+
     def scores(self) -> Scores:
         scores = self._overall(self.sites, self.scorer) | self._of_the_model()
-        return scores | self.scorer.at_a_stage(self.threshold)
+        return self._worded(scores | self.scorer.at_a_stage(self.threshold))
 
     def screening(self) -> Scores | None:
         return self.threshold and self.scorer.screening(self.threshold)
 
     def details(self) -> Scores:
         routing = sum((Counter(result.routed) for result in self.results), Counter[str]())
-        return self.scorer.details(self.threshold) | {
+        return self._worded(self.scorer.details(self.threshold)) | {
             "subgroups": {name: self._subgroups(name) for name in self.settings["subgroups"]},
             "routing": dict(sorted(routing.items())),
         }
@@ -69,20 +86,35 @@ class Test:
                 changes[f"patient_{score}"] = change | {
                     "missed": missed | {"of_before": old[among]}
                 }
-        return changes
+        return self._countable(changes, before)
 
     def class_changes(self, before: "Test") -> Scores:
-        return self.scorer.class_changes(before.scorer, paired=self.pairs_with(before))
+        changes = self.scorer.class_changes(before.scorer, paired=self.pairs_with(before))
+        return self._countable(changes, before)
+
+    def _countable(self, changes: Scores, before: "Test") -> Scores:
+        """Two estimates are of different totals, so only their shares can be held together."""
+        for change in changes.values() if self.estimated or before.estimated else ():
+            change.pop("missed", None)
+        return changes
+
+    def _worded(self, scores: Scores) -> Scores:
+        if self.estimated:
+            _soften(scores)
+        return scores
 
     def _scorer(self, sites: Sequence[Description], parts: Sequence[Any]) -> TaskScores:
         """A site tells how many of all its cases lack an id, not which of them are test cases."""
         unnamed = sum(site.without_patient_id for site in sites)
+        if unnamed and PrivacySettings.model_validate(self.settings.get("privacy", {})).guarded:
+            return self.task.scorer(parts, "patients or images")  # It tells only that many do.
         share = unnamed and unnamed / sum(sum(site.splits.values()) for site in sites)
         cases, units = sum(p.cases for p in parts), sum(p.patients for p in parts)
         return self.task.scorer(parts, unit_of(cases, share * cases, units))
 
     def _overall(self, sites: Sequence[Description], own: TaskScores) -> Scores:
-        return own.overall() | {"split_by_image": split_by_image(self.settings, sites)}
+        by_image = split_by_image(self.settings, sites)
+        return own.overall() | {"split_by_image": by_image, "estimated": self.estimated}
 
     def _of_the_model(self) -> Scores:
         """What every task has, each as a share of the test cases of the sites that gave it."""
@@ -109,11 +141,15 @@ class Test:
     def _subgroups(self, column: str) -> Scores:
         given = defaultdict(list)
         missing: Scores = {"withheld": 0, "not_recorded": [], "too_few": [], "partly": []}
+        missing["pending"] = self.estimated and all(column not in r.subgroups for r in self.results)
+        if missing["pending"]:
+            return {"groups": {}, **missing}
         for site, result in zip(self.sites, self.results, strict=True):
             own = result.subgroups.get(column, {})
             for value, counts in own.items():
                 given[value].append((site, counts))
-            if rest := result.cases - sum(counts.cases for counts in own.values()):
+            rest = result.cases - sum(counts.cases for counts in own.values())
+            if rest and not (own and self.estimated):  # Between estimates, it may be all error.
                 reason = "too_few" if column in site.subgroups else "not_recorded"
                 missing["partly" if own else reason].append(site.site)
                 missing["withheld"] += rest
@@ -121,6 +157,8 @@ class Test:
         for value in sorted(given):
             sites, parts = zip(*given[value], strict=True)
             group = self._scorer(sites, parts)
-            groups[value] = self._overall(sites, group) | group.details(self.threshold)
+            groups[value] = self._worded(
+                self._overall(sites, group) | group.details(self.threshold)
+            )
             groups[value]["sites"] = [site.site for site in sites]
         return {"groups": groups, **missing}

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedsim.errors import first_few
 from fedsim.hosting.console import fedsim_command
-from fedsim.tasks import TASKS
+from fedsim.tasks import TASKS, Rows
 from server.store import Workspace
 
 _MISSING = {
@@ -13,6 +13,61 @@ _MISSING = {
     "too_few": "Recorded at {}, but in no row: the groups there are too small to send.",
     "partly": "Some cases at {} are in no row: they are blank, or would give a small group away.",
 }
+_NOT_TALLIED = ("auroc", "site_mean_auroc", "unfamiliar")
+
+
+def has_noise(report: Mapping[str, Any]) -> bool:
+    """Its sites then describe themselves in rough numbers of patients, and not of cases."""
+    return report["privacy"]["epsilon"] is not None
+
+
+def is_estimated(report: Mapping[str, Any]) -> bool:
+    """Whether its test counts are rough numbers of patients."""
+    return not report["privacy"]["exact_counts"]
+
+
+def is_guarded(report: Mapping[str, Any]) -> bool:
+    """Its sites then tell of no small group, nor how many of their cases are of a kind."""
+    return has_noise(report) or is_estimated(report)
+
+
+def has_fingerprints(report: Mapping[str, Any]) -> bool:
+    """Otherwise they are tokens, which differ from run to run on the same data."""
+    return not (has_noise(report) and is_estimated(report))
+
+
+def known_scores(report: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    """Without those that estimated counts never give."""
+    return [key for key in keys if not (is_estimated(report) and key in _NOT_TALLIED)]
+
+
+def rows_of(report: Mapping[str, Any]) -> Rows:
+    """The task's, with the columns that this run can fill."""
+    rows = TASKS[report["task"]].rows
+    known = known_scores(report, (column.key for column in rows.columns))
+    columns = (column for column in rows.columns if column.key in known)
+    titled = (c._replace(title=c.title.replace("Cases", counted_title(report))) for c in columns)
+    return rows._replace(columns=tuple(titled))
+
+
+def counted_title(report: Mapping[str, Any]) -> str:
+    """Over a column of test counts."""
+    return "Patients" if is_estimated(report) else "Cases"
+
+
+def count_text(report: Mapping[str, Any], count: int) -> str:
+    """A test count, for a narrow column."""
+    return f"{'~' * is_estimated(report)}{count}"
+
+
+def about(count: int) -> str:
+    """An estimated count, for a sentence."""
+    return f"about {count:,}" if count else "few or none"
+
+
+def remarks(report: Mapping[str, Any], scores: Mapping[str, Any]) -> list[str]:
+    """The task's, which give exact counts."""
+    return [] if is_estimated(report) else TASKS[report["task"]].remarks(scores)
 
 
 def percent(score: float | None) -> str:
@@ -66,8 +121,13 @@ def by_image(report: Mapping[str, Any], sites: list[str] | None = None) -> str:
 
 def missing_from(subgroups: Mapping[str, Any]) -> list[str]:
     """Sentences on the sites whose test cases are in no row of a column's subgroups."""
+    if subgroups["pending"]:
+        return ["The hospitals count subgroups only at the end of the run."]
     named = ((text, subgroups[key]) for key, text in _MISSING.items())
-    return [text.format(first_few(sites, 20)) for text, sites in named if sites]
+    sentences = [text.format(first_few(sites, 20)) for text, sites in named if sites]
+    if any(group["estimated"] for group in subgroups["groups"].values()):
+        sentences.append("Small groups and unlisted values are in no row.")
+    return sentences
 
 
 def command_line(workspace: Workspace, *words: str) -> str:

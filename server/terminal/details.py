@@ -8,19 +8,28 @@ from rich.table import Table
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, print_whole
 from fedsim.metrics.screening import threshold_text
-from fedsim.tasks import METRICS, TASKS, Rows
+from fedsim.tasks import METRICS, TASKS
 from server.reporting.reports import Report
 from server.reporting.scores import SCREENED
-from server.reporting.wording import by_image, missing_from, percent, with_interval
+from server.reporting.wording import (
+    by_image,
+    count_text,
+    counted_title,
+    is_estimated,
+    missing_from,
+    percent,
+    remarks,
+    rows_of,
+    with_interval,
+)
 
 _CELLS: dict[str, Callable[[Report, str], str]] = {
-    "count": lambda row, key: str(row[key]),
     "score": lambda row, key: percent(row[key]),
     "interval": with_interval,
 }
 _SCREENING = {
-    "patient_sensitivity": "Screening: missed",
-    "patient_specificity": "Screening: false alarms",
+    "sensitivity": "Screening: missed",
+    "specificity": "Screening: false alarms",
 }
 _VERDICTS = {
     "better": "better",
@@ -33,15 +42,15 @@ _VERDICTS = {
 def print_details(console: Console, report: Report) -> None:
     task, pooled = TASKS[report["task"]], report["details"]["pooled"]
     console.print(f"\n{task.rows.heading}, in %{by_image(report)}")
-    print_whole(console, _row_table(task.rows, report["stages"][-1]["pooled"] | pooled))
+    print_whole(console, _row_table(report, report["stages"][-1]["pooled"] | pooled))
     if task.rows.note:
         console.print(task.rows.note)
-    for sentence in task.remarks(report["stages"][-1]["pooled"]):
+    for sentence in remarks(report, report["stages"][-1]["pooled"]):
         console.print(sentence)
     for column, each in pooled["subgroups"].items():
         if each["groups"]:
             console.print(f"\nBy {column}, in %{by_image(report)}")
-            print_whole(console, _subgroup_table(each, task.pooled))
+            print_whole(console, _subgroup_table(report, each, task.pooled))
         else:
             console.print(f"\nBy {column}: no group can be shown.")
         for sentence in missing_from(each):
@@ -51,21 +60,22 @@ def print_details(console: Console, report: Report) -> None:
         _print_screening(console, report)
 
 
-def _row_table(rows: Rows, scores: Report) -> Table:
+def _row_table(report: Report, scores: Report) -> Table:
+    rows, cells = rows_of(report), _CELLS | {"count": lambda r, key: count_text(report, r[key])}
     table = new_table([rows.noun], [column.title for column in rows.columns])
     for name, row in scores[rows.key].items():
-        table.add_row(name, *(_CELLS[form](row, key) for _, key, form in rows.columns))
+        table.add_row(name, *(cells[form](row, key) for _, key, form in rows.columns))
     return table
 
 
-def _subgroup_table(subgroups: Report, keys: tuple[str, ...]) -> Table:
-    table = new_table(["Group"], ["Cases", *(METRICS[key].short for key in keys)])
+def _subgroup_table(report: Report, subgroups: Report, keys: tuple[str, ...]) -> Table:
+    table = new_table(["Group"], [counted_title(report), *(METRICS[key].short for key in keys)])
     table.add_column("From")
     for value, scores in subgroups["groups"].items():
         cells = (with_interval(scores, key) for key in keys)
-        table.add_row(value, str(scores["n"]), *cells, first_few(scores["sites"], 4))
+        table.add_row(value, count_text(report, scores["n"]), *cells, first_few(scores["sites"], 4))
     if subgroups["withheld"]:
-        table.add_row("In no row", str(subgroups["withheld"]), style="dim")
+        table.add_row("In no row", count_text(report, subgroups["withheld"]), style="dim")
     return table
 
 
@@ -76,17 +86,19 @@ def _print_screening(console: Console, report: Report) -> None:
     if (threshold := pooled["threshold"]) is None:
         console.print(f"{title}: {pooled['undefined']['threshold']}")
         return
+    found = "was set to find" if is_estimated(report) else "found at least"
     console.print(
-        f"{title}, flagged from a probability of {threshold_text(threshold)},\nwhich found at "
-        f"least {100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
+        f"{title}, flagged from a probability of {threshold_text(threshold)},\nwhich {found} "
+        f"{100 * pooled['target_sensitivity']:.4g}% of them in validation{by_image(report)}"
     )
     table = new_table(["Site"], ["Missed", "False alarms", *map(str.capitalize, SCREENED)])
     errors = SCREENED.values()
     rows = [(name, each["screening"]) for name, each in details["sites"].items()]
     for name, scores in (*rows, ("Together", pooled)):
+        counts = ((count_text(report, scores[key]), scores[of]) for key, of in errors)
         table.add_row(
             name,
-            *(f"{scores[key]} of {scores[of]}" if scores[of] else "-" for key, of in errors),
+            *(f"{wrong} of {among}" if among else "-" for wrong, among in counts),
             *(with_interval(scores, key) for key in SCREENED),
         )
     print_whole(console, table)
@@ -114,7 +126,10 @@ def _changes(report: Report, site: Report) -> Iterator[tuple[str, Report]]:
     """Beside the overall scores: the positive classes, and any other that is clearly worse."""
     changes, positive = site["changes"]["since_joining"], report["settings"]["positive"]
     task = TASKS[report["task"]]
-    for key, title in ({key: METRICS[key].short for key in task.judged} | _SCREENING).items():
+    titles = {key: METRICS[key].short for key in task.judged}
+    for score, errors in _SCREENING.items():
+        titles[f"patient_{score}"] = f"Screening: {score}" if is_estimated(report) else errors
+    for key, title in titles.items():
         if key in changes and changes[key]["difference"] is not None:
             yield title, changes[key]
     for name, change in site["class_changes"]["since_joining"].items():

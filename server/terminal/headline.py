@@ -8,7 +8,16 @@ from fedsim.tasks import METRICS, TASKS
 from server.reporting.caveats import on_few
 from server.reporting.hospitals import FORGETTING, WORST
 from server.reporting.reports import Report
-from server.reporting.wording import by_image, lowest_sites, mean_title, percent, with_interval
+from server.reporting.wording import (
+    by_image,
+    count_text,
+    counted_title,
+    known_scores,
+    lowest_sites,
+    mean_title,
+    percent,
+    with_interval,
+)
 
 AGAINST = {"better": "better than", "worse": "worse than", "noise": "not clearly different from"}
 ONE_ANSWER = "One answer"
@@ -25,11 +34,12 @@ def print_headline(console: Console, report: Report) -> list[str]:
         console.print(*caveats, sep="\n", soft_wrap=False)
         return caveats
     console.print(f"\nWithin each site at the end, in %{by_image(report)}", style="bold")
-    keys = task.site_means
+    keys = known_scores(report, task.site_means)
     titles = [METRICS[key].short if key in METRICS else ONE_ANSWER for key in keys]
-    table = new_table(["Site"], ["Cases", *titles])
+    table = new_table(["Site"], [counted_title(report), *titles])
     for name, scores in last["sites"].items():
-        table.add_row(name, str(scores["n"]), *(with_interval(scores, key) for key in keys))
+        cases = count_text(report, scores["n"])
+        table.add_row(name, cases, *(with_interval(scores, key) for key in keys))
     table.add_section()
     table.add_row(mean_title(mean), "", *(with_interval(mean, key) for key in keys), style="bold")
     print_whole(console, table)

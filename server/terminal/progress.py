@@ -11,6 +11,7 @@ from rich.text import Text
 from fedsim.errors import first_few
 from fedsim.hosting.console import note, plain_console, show
 from fedsim.protocol import Description
+from fedsim.settings.sections import PrivacySettings
 from server.errors import DivergedError
 from server.progress import Listener
 from server.reporting.reports import Report, build_report
@@ -28,7 +29,9 @@ class _TimeLeft(progress.ProgressColumn):
 class ProgressDisplay(Listener):
     """A progress bar with the time left; or plain lines, where stderr is no terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Workspace | None = None) -> None:
+        """The run's record in `store` tells whether the sites' counts are exact."""
+        self._store = store
         self.run_id: str | None = None
         self._console = plain_console(stderr=True)
         self._bars = progress.Progress(
@@ -62,14 +65,25 @@ class ProgressDisplay(Listener):
 
     def planned(self, order: Sequence[Description], done: float, total: float) -> None:
         for stage, site in enumerate(order, start=1):
-            cases = sum(site.splits.values())
             classes = first_few((f"{label} {n}" for label, n in site.classes.items()), 12)
-            unnamed = site.without_patient_id
-            whose = [f"{site.patients - unnamed} patients"] if unnamed < cases else []
-            whose += [f"{unnamed} cases without a patient id"] if unnamed else []
-            self.note(f"{stage} {site.site}: {cases} cases, {' and '.join(whose)}; {classes}")
+            self.note(f"{stage} {site.site}: {self._size(site)}; {classes}")
         self._bars.reset(self._task, total=total, completed=int(done))
         self._bars.advance(self._task, 0)  # Starts the clock of the estimate.
+
+    def _size(self, site: Description) -> str:
+        cases, unnamed = sum(site.splits.values()), site.without_patient_id
+        if self._privacy.epsilon is not None:
+            return f"about {cases} {'patients or images' if unnamed else 'patients'}"
+        if self._privacy.guarded:
+            return f"about {cases} cases{', many without a patient id' * bool(unnamed)}"
+        whose = [f"{site.patients - unnamed} patients"] if unnamed < cases else []
+        whose += [f"{unnamed} cases without a patient id"] if unnamed else []
+        return f"{cases} cases, {' and '.join(whose)}"
+
+    @property
+    def _privacy(self) -> PrivacySettings:
+        settings = self._store.load(self.run_id).settings if self._store and self.run_id else {}
+        return PrivacySettings.model_validate(settings.get("privacy", {}))
 
     def working(self, activity: str) -> None:
         self._bars.update(self._task, description=activity)
@@ -86,7 +100,7 @@ class ProgressDisplay(Listener):
 
 def show_run(store: Workspace, carry_out: Callable[[Listener], str], *, as_json: bool) -> Report:
     """`carry_out` does the run and returns its id."""
-    display = ProgressDisplay()
+    display = ProgressDisplay(store)
     try:
         with display:
             run_id = carry_out(display)

@@ -10,6 +10,8 @@ from rich.text import Text
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.metrics.intervals import FEWEST_PATIENTS
+from fedsim.privacy.guarantee import in_short
+from fedsim.protocol import UNLISTED
 from fedsim.tasks import METRICS, TASKS, Task
 from server.errors import can_resume
 from server.planning.lineage import origin
@@ -18,9 +20,15 @@ from server.reporting.reports import Report, first_turn
 from server.reporting.wording import (
     by_image,
     command_line,
+    count_text,
+    counted_title,
     federation_title,
     fold_name,
+    has_noise,
     headline_of,
+    is_estimated,
+    is_guarded,
+    known_scores,
     percent,
     with_interval,
 )
@@ -33,29 +41,47 @@ def print_runs(runs: Sequence[Report], workspace: Workspace) -> None:
     console = plain_console()
     if not runs:
         console.print(f"No runs in {workspace.folder}. Start one: {command_line(workspace, 'run')}")
-    groups: dict[tuple[str, str], list[Report]] = {}
+    groups: dict[tuple[str, str], dict[str, list[Report]]] = {}
     for run in runs:
-        groups.setdefault((federation_title(run), run["task"]), []).append(run)
-    for (federation, task), group in groups.items():
-        scores, remarks = _listed(TASKS[task]), [_remarks(run) for run in group]
-        table = new_table(["Run", "Status", "Method"], ["Seed", "Stages", *scores])
-        if any(remarks):
-            table.add_column("Remarks")
-        for run, remark in zip(group, remarks, strict=True):
-            table.add_row(
-                *(run["run"], run["status"], run["method"]),
-                None if run["seed"] is None else str(run["seed"]),
-                f"{run['stages_done']}/{run['stages_planned']}",
-                *(percent(run["summary"][key]) for key in scores.values()),
-                *([remark] if any(remarks) else []),
-            )
-        console.print(f"\n{federation}", style="bold")
-        print_whole(console, table)
+        own = groups.setdefault((federation_title(run), run["task"]), {})
+        own.setdefault(_privacy(run), []).append(run)
+    for (federation, _), own in groups.items():
+        console.print(f"\n{federation}", style="bold", end="")
+        for privacy, group in own.items():
+            console.print(f"\n{privacy}".rstrip(), soft_wrap=False)
+            print_whole(console, _run_table(group))
 
 
-def _listed(task: Task) -> dict[str, str]:
+def _run_table(group: Sequence[Report]) -> Table:
+    scores, remarks = _listed(group[0]), [_remarks(run) for run in group]
+    table = new_table(["Run", "Status", "Method"], ["Seed", "Stages", *scores])
+    if any(remarks):
+        table.add_column("Remarks")
+    for run, remark in zip(group, remarks, strict=True):
+        table.add_row(
+            *(run["run"], run["status"], run["method"]),
+            None if run["seed"] is None else str(run["seed"]),
+            f"{run['stages_done']}/{run['stages_planned']}",
+            *(percent(run["summary"][key]) for key in scores.values()),
+            *([remark] if any(remarks) else []),
+        )
+    return table
+
+
+def _privacy(run: Report) -> str:
+    if not run["privacy"]["statement"]:
+        return ""
+    scores = (
+        " Scores are estimates." if is_estimated(run) else " Scores are exact." * has_noise(run)
+    )
+    return f"{in_short(run['privacy']).capitalize()}.{scores}"
+
+
+def _listed(run: Report) -> dict[str, str]:
     """The summary's keys by their titles: the chief scores, with the headline's baseline."""
-    first, *others = ((METRICS[key].short, task.summary_key(key)) for key in task.shown)
+    task = TASKS[run["task"]]
+    shown = known_scores(run, task.shown)
+    first, *others = ((METRICS[key].short, task.summary_key(key)) for key in shown)
     baseline = METRICS[task.headline].baseline
     return dict([first, *[(ONE_ANSWER, baseline)] * bool(baseline), *others])
 
@@ -76,6 +102,9 @@ def print_report(report: Report, workspace: Workspace) -> None:
     console.print(f"Run {report['run']}, {report['status']}{fold}")
     if settings := report["settings"]:
         console.print("Method {method}, schedule {schedule}, seed {seed}".format_map(settings))
+    privacy = report["privacy"]
+    for sentence in filter(None, (privacy["statement"], report["stages"] and privacy["counts"])):
+        console.print(sentence, soft_wrap=False)
     finished = report["summary"][f"final_{TASKS[report['task']].main}"] is not None
     said = print_headline(console, report) if finished else []
     if report["stages"]:
@@ -110,15 +139,32 @@ def _on_sites(report: Report) -> Iterator[str]:
         left_out = {why: n for why, n in site["left_out"].items() if why != "copies"}
         if removed := left_out.pop("removed", 0):
             yield f"{name} no longer lists {removed} of its cases, which are left out."
+        if unlisted := left_out.pop(UNLISTED, 0):
+            yield (
+                f"{name} left out about {unlisted} {'patients' if has_noise(report) else 'cases'} "
+                "of classes that privacy.classes lacks."
+            )
         if left_out:
             counts = ", ".join(f"{n} {reason}" for reason, n in left_out.items())
             yield f"{name} left out {counts}. 'fedsim check' names them."
-        if not site["splits"]["test"]:
+        if is_estimated(report):
+            yield from _too_few_to_estimate(report, name)
+        elif not site["splits"]["test"]:
             yield f"{name} has no test case, so it has no score."
         elif (confusion := tested.get(name, {}).get("confusion")) and (
             lacking := first_few(label for label in site["classes"] if label not in confusion)
         ):
             yield f"{name} has no test case of {lacking}, so finding that is untested there."
+
+
+def _too_few_to_estimate(report: Report, name: str) -> Iterator[str]:
+    if not (report["stages"] and (scores := report["stages"][-1]["sites"][name])["estimated"]):
+        return
+    classes = report["sites"][name]["classes"]
+    if not scores["n"]:
+        yield f"{name} has too few test patients for an estimate."
+    elif lacking := first_few(c for c in classes if c not in scores.get("missed", classes)):
+        yield f"{name} has too few test patients with {lacking} for an estimate."
 
 
 def _print_stages(console: Console, report: Report) -> None:
@@ -129,7 +175,9 @@ def _print_stages(console: Console, report: Report) -> None:
     main = METRICS[headline_of(report)]
     console.print(f"\nTest {main.in_sentence} in %{by_image(report)} {when}")
     names = max(len("Sites so far"), *(len(name) + 3 for name in report["order"]))
-    fitting = max(3, (console.width - names - len(" Cases Accuracy")) // len(" (99.9)"))
+    fitting = max(
+        3, (console.width - names - len(f" {counted_title(report)} Accuracy")) // len(" (99.9)")
+    )
     numbers = range(len(report["stages"]))
     for first in numbers[::fitting]:
         if first:
@@ -142,7 +190,8 @@ def _stage_table(report: Report, block: range) -> Table:
     task, stages = TASKS[report["task"]], [report["stages"][index] for index in block]
     main = headline_of(report)
     second = next(key for key in (*task.pooled, *task.shown) if key != main)
-    table = new_table(["Site"], ["Cases", *(str(i + 1) for i in block), METRICS[second].short])
+    numbers = (str(index + 1) for index in block)
+    table = new_table(["Site"], [counted_title(report), *numbers, METRICS[second].short])
     for place, name in enumerate(report["order"], start=1):
         turn = first_turn(report, name)
         scores = [percent(stage["sites"][name][main]) for stage in stages]
@@ -151,12 +200,15 @@ def _stage_table(report: Report, block: range) -> Table:
             for index, score in zip(block, scores, strict=True)
         ]
         cases, last = report["sites"][name]["splits"]["test"], stages[-1]["sites"][name]
+        if is_guarded(report):  # The site's description has no exact count.
+            cases = last["n"]
         number = turn if stages[0]["site"] else place
-        table.add_row(f"{number} {name}", str(cases), *cells, percent(last[second]))
+        table.add_row(f"{number} {name}", count_text(report, cases), *cells, percent(last[second]))
     table.add_section()
     last = stages[-1]["pooled"]
     together = [*(stage["pooled"][main] for stage in stages), last[second]]
-    table.add_row("Sites so far", str(last["n"]), *map(percent, together), style="bold")
+    tested = count_text(report, last["n"])
+    table.add_row("Sites so far", tested, *map(percent, together), style="bold")
     if floor := METRICS[main].baseline:
         floors = [*(stage["pooled"][floor] for stage in stages), last.get(METRICS[second].baseline)]
         table.add_row(ONE_ANSWER, "", *map(percent, floors))
@@ -203,7 +255,12 @@ def _over_the_run(report: Report) -> Iterator[str]:
 def _lowest(sites: Report, main: str) -> Iterator[str]:
     ends = {n: s for n, s in sites.items() if s[main] is not None and s["units"] >= FEWEST_PATIENTS}
     lowest = min((each[main] for each in ends.values()), default=None)
-    worst = [f"{name} ({s['n']} test cases)" for name, s in ends.items() if s[main] == lowest]
+    sizes = ("{n} test cases", "about {n} test patients")
+    worst = [
+        f"{name} ({sizes[s['estimated']].format_map(s)})"
+        for name, s in ends.items()
+        if s[main] == lowest
+    ]
     if len(worst) < len(ends):
         among = " that can be judged" if len(ends) < len(sites) else ""
         yield f"Lowest {METRICS[main].in_sentence}{among}: {first_few(worst)}, {percent(lowest)}%"

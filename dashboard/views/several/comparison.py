@@ -10,16 +10,17 @@ from dashboard.reading import before_and_after, change_table, hospitals, task_of
 from dashboard.runs import settings_of
 from dashboard.wording import CHANCE, EVERYONE, TITLES, in_sentence, labelled, method_title
 from fedsim.metrics.comparison import spread
+from fedsim.privacy.guarantee import in_short
 from server.reporting.hospitals import FORGETTING
 from server.reporting.reports import Report
-from server.reporting.wording import headline_of
+from server.reporting.wording import has_fingerprints, headline_of, is_estimated
 
 PAIRED = Heading("This run against another, hospital by hospital")
 
 _REPEATING = ("seed", "split.seed", "split.fold")
 _NOT_OF_THE_MODEL = (
     *("positive", "negative", "target_sensitivity", "subgroups", "save_case_scores"),
-    *("absence.deadline", "absence.policy"),
+    *("absence.deadline", "absence.policy", "privacy.classes", "privacy.subgroup_values"),
 )
 
 
@@ -49,9 +50,10 @@ def side_by_side(report: Report, runs: Sequence[Report]) -> Blocks:
     within = any(metric in task.site_means for metric in metrics)
     keys[FORGETTING if within else "forgetting"] = "Lost to forgetting"
     means: list[list[Cell]] = [
-        [title, len(group), *(_mean(group, key) for key in keys)] for title, group in groups.items()
+        [title, len(group), *(_mean(group, key) for key in keys), _privacy(group[0])]
+        for title, group in groups.items()
     ]
-    yield Table("methods", ["Method", "Runs", *keys.values()], means)
+    yield Table("methods", ["Method", "Runs", *keys.values(), "Privacy"], means)
     yield Note(
         "Forgetting is how far the earlier hospitals ended, on average, below their best "
         f"{in_sentence(task.headline if within else task.main)} before the last turn. Lower is "
@@ -80,6 +82,10 @@ def paired(report: Report, before: Report, after: Report, found: Report | None) 
     )
 
 
+def _privacy(run: Report) -> str:
+    return in_short(run["privacy"]) + "; scores are estimates" * is_estimated(run)
+
+
 def _groups(runs: Sequence[Report], own_run: str) -> dict[str, list[Report]]:
     """Titled by the method, and by whatever else tells its groups apart."""
     alike: dict[str, dict[tuple[int, str], Report]] = defaultdict(dict)
@@ -95,26 +101,42 @@ def _groups(runs: Sequence[Report], own_run: str) -> dict[str, list[Report]]:
     for own, group in zip(traits, groups, strict=True):
         method = method_title(own["method"])
         peers = [other for other in traits if method_title(other["method"]) == method]
+        peers = [peer for peer in peers if peer["privacy"] == own["privacy"]]
         keys = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
-        if "data" not in keys and any(other["data"] != own["data"] for other in traits):
+        if "data" not in keys and any(_other_data(own, other) for other in traits):
             keys.append("data")
-        facts = (f"{key} {own[key]}" for key in keys if (key, own[key]) != ("from", None))
-        titles.append(labelled(", ".join([method, *facts]), group[0]))
+        facts = [f"{key} {own[key]}" for key in keys if (key, own[key]) != ("from", None)]
+        titles.append(labelled(", ".join([method, *own["privacy"], *facts]), group[0]))
     return dict(zip(titles, groups, strict=True))
 
 
 def _traits(run: Report) -> Report:
     ignored = (*_REPEATING, *_NOT_OF_THE_MODEL)
     settings = {key: value for key, value in settings_of(run).items() if key not in ignored}
-    data = f"{run['federation']} ({run['fingerprints']['data'][:6]})"
-    return settings | {"data": data, "from": run["parent"]}
+    data = run["federation"] + f" ({run['fingerprints']['data'][:6]})" * has_fingerprints(run)
+    privacy = ["estimated"] * is_estimated(run)
+    if (epsilon := run["privacy"]["epsilon"]) is not None:
+        privacy.insert(0, f"epsilon {epsilon:g}")
+    return settings | {"data": data, "from": run["parent"], "privacy": privacy}
+
+
+def _other_data(one: Report, other: Report) -> bool:
+    """A federation's name without a fingerprint stands for any of its versions."""
+    short, long = sorted((one["data"], other["data"]), key=len)
+    return bool(long != short and not long.startswith(f"{short} ("))
 
 
 def _warnings(groups: dict[str, list[Report]]) -> Blocks:
     def differ(key: str) -> bool:
-        sets = {frozenset(run["fingerprints"][key] for run in group) for group in groups.values()}
-        return len(sets) > 1
+        return len({frozenset(run["fingerprints"][key] for run in group) for group in known}) > 1
 
+    known = [group for group in groups.values() if has_fingerprints(group[0])]
+    if len(known) < len(groups):
+        yield Notice(
+            "warning",
+            "Where test counts have noise, hospitals send no fingerprint of their data. So nothing "
+            "shows that those runs used the same cases as any other.",
+        )
     if differ("data"):
         yield Notice(
             "warning",

@@ -12,7 +12,7 @@ from fedsim.settings.files import flatten
 from server.planning.options import Options
 from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report
-from server.reporting.wording import command_line
+from server.reporting.wording import command_line, has_fingerprints, has_noise
 
 _MEAN = "Mean over hospitals"
 _VERDICTS = {
@@ -75,6 +75,14 @@ def how_to_compare(runs: Runs, report: Report) -> Blocks:
     if report["status"] != "finished" or is_alone(report) or not several or runs.gain(report):
         return
     yield Heading("What would each hospital achieve alone?")
+    options = Options.model_validate(runs.entries[report["run"]].options)
+    if not has_fingerprints(report):
+        yield Note(
+            "This run's hospitals sent no fingerprint of their cases, so no other run can be held "
+            "against it. Whoever holds the data can find out with 'fedsim compare --methods "
+            f"{report['method']},{ALONE} --set privacy.epsilon={report['privacy']['epsilon']:g}'."
+        )
+        return
     if change := report["change"]:
         yield Note(
             f"This run was made from run {report['parent']} by 'fedsim {change['action']}'. To see "
@@ -82,7 +90,6 @@ def how_to_compare(runs: Runs, report: Report) -> Blocks:
         )
         return
     yield Note("Run this in a terminal. The dashboard then shows what each gained by joining.")
-    options = Options.model_validate(runs.entries[report["run"]].options)
     yield Command(command_line(runs.workspace, "run", *_arguments(options, report)))
 
 
@@ -97,6 +104,8 @@ def _arguments(options: Options, report: Report) -> list[str]:
     unusual = [key for key in shaping if _text(stored[key]) != _text(defaults[key])]
     asked = [*options.values, *unusual]
     values = {key: stored[key] for key in asked if stored.get(key) is not None}
+    if has_noise(report):  # A model that stays at home needs none.
+        values = {key: value for key, value in values.items() if not key.startswith("privacy.")}
     if is_joint(report):
         values["schedule"] = defaults["schedule"]
     usable = acting(values | alone, preset)

@@ -173,7 +173,7 @@ class ClassScores(TaskScores):
         rankings = (part.screening for part in self._parts if part.screening)
         sides = [part.flagged for part in self._parts if part.flagged]
         scores = screening(rankings, threshold, self.unit, sides, self._noise("screening"))
-        scores["approximate"] = bool(self._noises)
+        scores["estimated"] = bool(self._noises)
         left_out = self.patients - scores["positive"] - scores["negative"]
         return scores | {"left_out": 0 if self._noises else left_out}
 

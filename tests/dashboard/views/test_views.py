@@ -55,10 +55,13 @@ def test_one_case_of_a_diagnosis_is_said_to_be_too_few(report):
     probabilities = np.random.default_rng(0).dirichlet([9, 9, 1], len(truth))
     counts = class_counts(truth, probabilities, ["red", "green", "ash"], np.arange(len(truth)), 0)
     scored, details = ClassScores([counts]), report["details"]["sites"]["north"]
-    report["stages"][-1]["sites"]["north"] |= scored.overall()
+    scores = report["stages"][-1]["sites"]["north"]
+    scores |= scored.overall()
     details |= scored.details()
 
-    (table,) = (b for b in diagnoses.each_diagnosis(details["classes"], []) if isinstance(b, Table))
+    (table,) = (
+        b for b in diagnoses.each_diagnosis(details["classes"], scores, []) if isinstance(b, Table)
+    )
     doubted = {row[0]: (row[2].unsure, row[3].unsure, row[-1].unsure) for row in table.rows}
     assert (doubted["ash"], doubted["red"]) == ((True, False, True), (False, False, False))
     assert "too few test cases of ash" in notices(hospital.results(report, "north", None))
