@@ -115,6 +115,13 @@ class Embedded:
             lists["privacy.subgroup_values"] = [*values.values()]
         return lists
 
+    def holdings_in(self, run_id: str, settings: Settings) -> dict[str, Holdings]:
+        """Exactly, as a run found them. Without the sites whose record the cache has lost."""
+        from sites.gate import kept_by
+
+        kept = filter(None, (kept_by(run_id, site, self.cache) for site in self.sites))
+        return {own.spec.name: own.manifest.holdings(own.spec, settings) for own in kept}
+
     def check_apart(self, settings: Settings, given: Collection[str]) -> Roster:
         """Raise what a deployed run would, and for the copies that its sites could not find.
 

@@ -96,7 +96,10 @@ def compare(
     demo: _Demo = None,
     study: Annotated[
         str | None,
-        Option(metavar="NAME", help="baselines, components, fusion, contrast, orders or dcrm-vit."),
+        Option(
+            metavar="NAME",
+            help="baselines, privacy, components, fusion, contrast, orders or dcrm-vit.",
+        ),
     ] = None,
     methods: Annotated[
         str | None, Option(metavar="A,B", help="The others are tested against the first.")

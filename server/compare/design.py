@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, get_args
 from fedsim.admission import idle_absence
 from fedsim.errors import InputError, suggest
 from fedsim.methods.own import anchor_method
-from fedsim.methods.registry import METHODS, method_name, method_type
+from fedsim.methods.registry import METHODS, POOLING, PRIVATE, method_name, method_type
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.settings.files import flatten, parse_assignment
 from fedsim.settings.sections import Schedule, Settings
-from server.compare.studies import Study, Values, find_study
+from server.compare.studies import EPSILON, PAIRING, Study, Values, find_study
 from server.planning.options import Options
+from server.reporting.hospitals import ALONE
 
 _MOST_SEEDS = 1000
 _OWN_OPTIONS = {
@@ -25,6 +26,8 @@ _OWN_OPTIONS = {
     "split.folds": "--folds",
 }
 _ORDERS = get_args(Schedule)
+YARDSTICKS = (ALONE, *POOLING)
+"""They run without noise, whatever the other rows have."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Row(NamedTuple):
     runs: list[Settings]
     given: set[str]
     """The user's settings that reach it."""
+    series: str
+    """Its label without its epsilon."""
 
 
 def design(request: Request, options: Options, given: Mapping[str, Any], sites: int) -> list[Row]:
@@ -64,9 +69,13 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
     varied = dict(map(_parse_varied, request.varied))
     _refuse_reserved([*options.values, *varied])
     base, preset = {**given, **study.values, **options.values}, options.preset or "default"
+    epsilons = {str(each).lower() for each in (base.get(EPSILON), *varied.get(EPSILON, ()))}
+    noisy = request.study == "privacy" or bool(epsilons - {"none", "inf"})
+    base = (PAIRING if noisy else {}) | base
     task = str(base.get("task", Settings().task))
     methods = [anchor_method(name) for name in _items(request.methods or "")]
-    methods = methods or [m for m in study.methods if task in METHODS.get(m, ())]
+    able = (m for m in study.methods if not noisy or m in (*PRIVATE, *YARDSTICKS))
+    methods = methods or [m for m in able if task in METHODS.get(m, ())]
     orders: list[Values] = [{"schedule": order} for order in _orders(request.orders)] or [{}]
     extras = [dict(zip(varied, each, strict=True)) for each in product(*varied.values())]
     asked = [*base.items(), *((key, value) for key in varied for value in varied[key])]
@@ -97,10 +106,17 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
             words += order.values() if orders[1:] and "schedule" not in variant else ()
             words += [f"{k}={_shown(value)}" for k, value in extra.items() if k not in variant]
             label, plain = ", ".join(filter(None, words)), name == next(iter(variants))
+            is_epsilon = {name if EPSILON in variant else "", f"{EPSILON}={extra.get(EPSILON)}"}
+            series = ", ".join(word for word in words if word and word not in is_epsilon)
             known_as = None if extra or order else "" if plain else name
-            rows.append(Row(label, known_as, runs, values.keys() & dict(asked)))
+            rows.append(Row(label, known_as, runs, values.keys() & dict(asked), series))
             kept.add(name)
         studied |= len(kept) > 1
+    if noisy and not any(row.runs[0].privacy.epsilon for row in rows):
+        raise InputError(
+            "None of these methods has a private form, so none can have an epsilon. Add one of "
+            f"{', '.join(PRIVATE)} to --methods."
+        )
     _refuse_idle([(key, value) for key, value in asked if key not in acted], rows)
     if study.variants is not usual.variants and not studied:
         raise InputError(
@@ -116,6 +132,9 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
 
 def _acting(values: Values, preset: str, turns: int) -> Values:
     """Those that act on their method. Where sites take no turns, there is no order to choose."""
+    if values["method"] in YARDSTICKS:
+        unused = "privacy." if values["method"] in POOLING else EPSILON
+        values = {key: value for key, value in values.items() if not key.startswith(unused)}
     keys = acting(values, preset) - (set() if turns else {"schedule"})
     return {key: value for key, value in values.items() if key in keys}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import fedsim
 from fedsim.fingerprints import fingerprint
+from fedsim.methods.resolving import changed
 from fedsim.protocol import Description
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
@@ -29,6 +30,8 @@ class Job:
     finished: bool
     subject: str
     """A fingerprint of its settings and its data."""
+    split: str
+    """One of its cases and their split, which a run whose counts have noise does not record."""
 
     @property
     def title(self) -> str:
@@ -53,7 +56,7 @@ def plan_jobs(
         candidates.setdefault(fingerprint(stored), []).append(run_id)
     tested = TASKS[rows[0].runs[0].task].tested.model_fields.keys()
 
-    def serves(run: Run, sites: Mapping[str, Description]) -> bool:
+    def serves(run: Run, settings: Settings, sites: Mapping[str, Description]) -> bool:
         if run.version != fedsim.__version__ or run.parent or run.gaps or not can_resume(run.error):
             return False
         own = Options.model_validate(run.options)
@@ -61,16 +64,21 @@ def plan_jobs(
             all(getattr(own, key) == getattr(options, key) for key in ("data", "demo"))
             and all(row.counts.keys() == tested for row in run.metrics)
             and run.federation == federation.roster.model_dump()
-            and _essence(Plan.of(run).sites) in ({}, _essence(sites))
+            and _began_with(run, sites, settings, federation)
         )
 
-    planned = [(row, row.runs[repeat]) for repeat in range(len(rows[0].runs)) for row in rows]
+    lists = _public_lists(rows, federation)
+    planned = [
+        (row, changed(row.runs[repeat], own) if own else row.runs[repeat])
+        for repeat in range(len(rows[0].runs))
+        for row, own in zip(rows, lists, strict=True)
+    ]
     described = federation.describe([(settings, row.given) for row, settings in planned], device)
     jobs = []
     for (row, settings), sites in zip(planned, described, strict=True):
         record = settings.model_dump(mode="json")
         runs = map(workspace.load, reversed(candidates.get(fingerprint(record), [])))
-        usable = (run for run in runs if serves(run, sites))
+        usable = (run for run in runs if serves(run, settings, sites))
         best = max(usable, key=lambda run: run.status == "finished", default=None)
         own = options.model_copy(update={"values": flatten(record), "preset": None})
         finished = best is not None and best.status == "finished"
@@ -79,8 +87,37 @@ def plan_jobs(
             for name, site in sites.items()
         }
         subject = fingerprint(record, data)
-        jobs.append(Job(row.label, settings, own, best.id if best else None, finished, subject))
+        split = fingerprint({name: site.data for name, site in sites.items()})
+        jobs.append(Job(row.label, settings, own, best and best.id, finished, subject, split))
     return jobs
+
+
+def _public_lists(rows: Sequence[Row], federation: Embedded) -> list[dict[str, list[str]]]:
+    """Those that each row's runs will have on record. Rows that differ in epsilon share them."""
+    found: dict[tuple[bool, str], dict[str, list[str]]] = {}
+    lists = []
+    for settings in (row.runs[0] for row in rows):
+        way = settings.privacy.guarded, settings.model_dump_json(exclude={"privacy": {"epsilon"}})
+        if way not in found:
+            found[way] = federation.public_lists(settings)
+        lists.append(found[way])
+    return lists
+
+
+def _began_with(
+    run: Run, sites: Mapping[str, Description], settings: Settings, federation: Embedded
+) -> bool:
+    """A guarded run's record is not exact, so the sites' cache tells what their data was."""
+    told = Plan.of(run).sites
+    if told and settings.privacy.guarded:
+        dates = {spec.name: spec.joined for spec in federation.sites if spec.joined}
+        told = {
+            name: told[name].model_copy(update=dict(held) | {"group": told[name].group})
+            for name, held in federation.holdings_in(run.id, settings).items()
+            if name in told and dates.get(name, told[name].joined) == told[name].joined
+        }
+        return _essence(told) == _essence(sites)
+    return _essence(told) in ({}, _essence(sites))
 
 
 def _essence(sites: Mapping[str, Description]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Ready-made comparisons, which repeat the papers' own on any federation."""
+"""Ready-made comparisons, most of which repeat the papers' own on any federation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +11,10 @@ from fedsim.methods.registry import METHODS
 Values = dict[str, Any]
 Variants = dict[str, Values]
 """By name. The others are tested against the first."""
+
+EPSILON = "privacy.epsilon"
+PAIRING: Values = {"privacy.exact_counts": True, "split.version": 3}
+"""With these, rows that have noise and rows that have none are scored on the same cases, alike."""
 
 _TERMS = {
     "positive": ("contrast.positive",),
@@ -88,6 +92,11 @@ def _dcrm_vit(_settings: Values, _turns: int) -> Variants:
     }
 
 
+def _privacy(_settings: Values, _turns: int) -> Variants:
+    noisy = {f"epsilon {epsilon}": {EPSILON: epsilon} for epsilon in (16, 8, 4, 2, 1)}
+    return {"no noise": {EPSILON: "none"}, **noisy}
+
+
 STUDIES = {
     "baselines": Study(tuple(METHODS)),
     "components": Study(("dk-ddil",), _components),
@@ -95,4 +104,5 @@ STUDIES = {
     "contrast": Study(("dk-ddil",), _contrast),
     "orders": Study(("dk-ddil",), _orders),
     "dcrm-vit": Study(("dcrm-vit",), _dcrm_vit, {"schedule": "joint"}),
+    "privacy": Study(("routed",), _privacy, PAIRING),
 }

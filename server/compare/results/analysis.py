@@ -37,6 +37,12 @@ def within_sites(task: Task) -> list[str]:
 def choose_score(given: str | None, rows: Sequence[Settings], validation: bool) -> str:
     """The one to test."""
     task, names = TASKS[rows[0].task], score_names(rows, validation)
+    on_validation = validation or (given or "").startswith("validation_")
+    if on_validation and any(row.privacy.guarded for row in rows):
+        raise InputError(
+            "With privacy.epsilon or privacy.exact_counts=false, sites send no validation scores. "
+            "Tune without those settings, or compare test scores."
+        )
     if given is not None and given not in names:
         advice = suggest(given, names)
         if given in _SCREENING and "positive" not in task.idle and not validation:

@@ -97,7 +97,9 @@ def _notes(table: Sequence[Report], rows: Sequence[Row], task: Task, unit: str) 
     given = [entry["hospitals"]["sites"] for entry in table if entry["hospitals"]]
     seeds, notes = len({run.seed for run in rows[0].runs}), []
     if task.site_means:
-        notes.append("Balanced accuracy and AUROC are found within each site, and then averaged.")
+        exact = any(row.runs[0].privacy.exact_counts for row in rows)
+        scores = "Balanced accuracy and AUROC are" if exact else "Balanced accuracy is"
+        notes.append(f"{scores} found within each site, and then averaged.")
     if rows[0].runs[0].split.folds:
         varies = ", and their deviation is that over seeds" if seeds > 1 else ""
         notes.append(f"Scores within sites are of all folds' test cases together{varies}.")

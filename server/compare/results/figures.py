@@ -22,6 +22,10 @@ def figures(comparison: Report) -> dict[str, bytes]:
     charts = {"scores": _scores(comparison)}
     if any(row["curve"][1:] for row in comparison["rows"]):
         charts["stages"] = _stages(comparison)
+    if len({(row["series"], row["privacy"]["epsilon"]) for row in rows}) > len(
+        {row["series"] for row in rows}
+    ):
+        charts["privacy"] = _privacy(comparison)
     files: dict[str, bytes] = {}
     for name, chart in charts.items():
         styled = chart.configure_view(stroke=None).configure_axis(labelFontSize=11, labelLimit=0)
@@ -100,6 +104,39 @@ def _stages(comparison: Report) -> Any:
         .resolve_legend(color="independent", fill="independent", strokeDash="independent")
         .properties(title=alt.Title(title(comparison), subtitle=subtitle), width=360, height=260)
     )
+
+
+def _privacy(comparison: Report) -> Any:
+    """The score against epsilon. A row without noise is a level line."""
+    name, rows = comparison["score"], comparison["rows"]
+    scale, series = scale_of(name), list(dict.fromkeys(row["series"] for row in rows))
+    means = [
+        {"series": row["series"], "epsilon": row["privacy"]["epsilon"], **band}
+        for row in rows
+        if (band := _band(row["scores"][name], scale))
+    ]
+    epsilons = sorted({row["privacy"]["epsilon"] for row in rows} - {None})
+    axis = _axis_title(in_words(name), scale)
+    x = alt.X(
+        "epsilon:Q",
+        title="Epsilon (lower is more private)",
+        scale=alt.Scale(type="log", domain=[epsilons[0] / 1.2, epsilons[-1] * 1.2], nice=False),
+        axis=alt.Axis(values=epsilons, format="~g"),
+    )
+    y = alt.Y("value:Q", scale=alt.Scale(zero=False, padding=15), title=axis)
+    colours = [_COLOURS[place % len(_COLOURS)] for place in range(len(series))]
+    legend = alt.Legend(title=None, labelLimit=0)
+    colour = alt.Color("series:N", scale=alt.Scale(domain=series, range=colours), legend=legend)
+    noisy = alt.Chart({"values": [m for m in means if m["epsilon"]]}).encode(x=x, color=colour)
+    plain = alt.Chart({"values": [m for m in means if not m["epsilon"]]}).encode(color=colour)
+    subtitle = ["Mean ± standard deviation"]
+    if any(not mean["epsilon"] for mean in means):
+        subtitle.append("Dashed: without noise, and so without a privacy guarantee")
+    return alt.layer(
+        noisy.mark_line(point=True).encode(y=y),
+        noisy.mark_rule().encode(y=alt.Y("low:Q", title=axis), y2="high:Q"),
+        plain.mark_rule(strokeDash=_DASHES[1], size=2).encode(y=y),
+    ).properties(title=alt.Title(title(comparison), subtitle=subtitle), width=360, height=260)
 
 
 def _band(score: Report, scale: int) -> dict[str, float]:

@@ -24,7 +24,11 @@ _TEXTS = {
     "comparison-runs.csv": tables.runs_csv,
     "comparison-hospitals.csv": tables.hospitals_csv,
 }
-_FIGURES = [f"comparison-{name}.{kind}" for name in ("scores", "stages") for kind in ("svg", "pdf")]
+_FIGURES = [
+    f"comparison-{name}.{kind}"
+    for name in ("scores", "stages", "privacy")
+    for kind in ("svg", "pdf")
+]
 
 
 class _Receipt(BaseModel):

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from fedsim.errors import first_few
 from fedsim.metrics.screening import FEWEST_POSITIVES
-from server.compare.design import Request, Row
+from fedsim.privacy.guarantee import guarantee
+from server.compare.design import YARDSTICKS, Request, Row
 from server.compare.jobs import Job
 from server.compare.results import tables
 from server.compare.results.analysis import correct, curve, score_names, side_by_side
@@ -12,6 +13,7 @@ from server.compare.results.by_hospital import add_hospitals
 from server.compare.results.published import published
 from server.planning.schedules import Roster
 from server.reporting import caveats
+from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report, build_report
 from server.store import Workspace
 
@@ -29,14 +31,17 @@ def gather(
     study, validation = request.study, request.validation
     groups: dict[str, list[Report]] = {row.label: [] for row in rows}
     for job in (job for job in jobs if job.finished):
-        groups[job.row].append(build_report(workspace, job.run))
+        report = build_report(workspace, job.run)
+        report["fingerprints"]["split"] = job.split
+        groups[job.row].append(report)
     task, (data_set, papers) = rows[0].runs[0].task, published(roster.name, study)
     names = score_names([row.runs[0] for row in rows], validation)
     table = side_by_side(groups, score, names)
     for row, entry in zip(rows, table, strict=True):
         method = row.runs[0].method
         figures = {} if row.variant is None else papers.get((method, row.variant), {})
-        entry["method"] = method
+        entry |= {"method": method, "series": row.series}
+        entry["privacy"] = guarantee(row.runs[0].model_dump())
         entry["split_by_image"] = any(report["split_by_image"] for report in groups[row.label])
         entry["published"] = {name: figures[name] for name in names if name in figures}
         entry["curve"] = [] if validation else curve(groups[row.label])
@@ -44,7 +49,7 @@ def gather(
     failed = [job.title for job in jobs if not job.finished]
     on_sites = add_hospitals(workspace, table, groups, rows, None if validation else score)
     correct(table)
-    notes = _on_runs(rows, table, failed, score) + on_sites
+    notes = _on_privacy(rows, table) + _on_runs(rows, table, failed, score) + on_sites
     notes += [] if validation else _on_test_scores(table, score, study) + _on_screening(reports)
     notes += _on_data(groups)
     if any(entry["published"] for entry in table):
@@ -65,6 +70,37 @@ def gather(
         "failed": failed,
         "notes": notes,
     }
+
+
+def _on_privacy(rows: Sequence[Row], table: list[Report]) -> list[str]:
+    stated = [entry["privacy"] for entry in table]
+    noisy = [each for each in stated if each["epsilon"] is not None]
+    notes = [stated[0]["statement"]]
+    if len({each["statement"] for each in stated}) > 1:
+        deltas = " or ".join(dict.fromkeys(f"{each['delta']:g}" for each in noisy))
+        notes = [
+            f"A row with an epsilon has differential privacy for each patient, at delta {deltas}. "
+            "The lower the epsilon, the less its model can show about a patient."
+            + " The other rows have no privacy guarantee."
+            * (len(noisy) < len(stated))
+        ]
+    for method in dict.fromkeys(entry["method"] for entry in table) if noisy else ():
+        if method in YARDSTICKS:
+            why = "it shares no model" if method == ALONE else "it shows the ceiling"
+            notes.append(f"The method '{method}' ran without noise, as {why}.")
+    alike = {(row.runs[0].privacy.exact_counts, row.runs[0].split.version) for row in rows}
+    if noisy and alike == {(True, 3)}:
+        notes.append(
+            "So that rows pair, all have privacy.exact_counts=true and split.version=3. A "
+            "guarantee covers one run's model, and not these exact scores."
+        )
+    elif noisy and any(each["exact_counts"] for each in noisy):
+        notes.append("A guarantee covers one run's model, and no exact scores.")
+    for entry in (entry for entry in table if not entry["privacy"]["exact_counts"]):
+        notes.append(entry["privacy"]["counts"])
+        if any(each["exact_counts"] for each in stated):
+            notes[-1] = f"In '{entry['label']}': {notes[-1]}"
+    return list(dict.fromkeys(notes))
 
 
 def _on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score: str) -> list[str]:
@@ -143,9 +179,10 @@ def _on_screening(reports: Sequence[Report]) -> list[str]:
     for report in reports:
         if not (screening := report["details"]["pooled"].get("screening")):
             continue
+        finds = "is set to find" if screening["estimated"] else "finds at least"
         notes.append(
-            f"Sensitivity and specificity count {screening['unit']}, at a threshold that finds at "
-            f"least {100 * screening['target_sensitivity']:.4g}% of those with "
+            f"Sensitivity and specificity count {screening['unit']}, at a threshold that {finds} "
+            f"{100 * screening['target_sensitivity']:.4g}% of those with "
             f"{' or '.join(report['settings']['positive'])} in a run's validation cases."
         )
         notes += caveats.on_negatives(report)

@@ -12,7 +12,7 @@ from fedsim.io.spreadsheets import to_csv
 from fedsim.tasks import METRICS, TASKS
 from server.reporting.hospitals import FORGETTING, WORST
 from server.reporting.reports import Report
-from server.reporting.wording import federation_title, percent, with_interval
+from server.reporting.wording import federation_title, known_scores, percent, with_interval
 
 _TITLES = {
     "site_mean_balanced": "Balanced",
@@ -45,6 +45,7 @@ _IN_WORDS = {
 }
 _VERDICTS = {"better": "gains", "worse": "loses", "noise": "may be chance", None: "too few to tell"}
 _MEAN = "Mean over sites"
+_PRIVACY = ("epsilon", "delta", "estimated")
 _NO_SHARES = {
     "validation_log_loss": "{:.3f}",
     "seconds": "{:.0f}",
@@ -68,13 +69,13 @@ def in_words(name: str) -> str:
 
 
 def print_comparison(comparison: Report, console: Console | None = None) -> None:
-    console = console or plain_console()
+    wrapped, console = console is None, console or plain_console()
     console.print(f"\n{title(comparison)}", style="bold")
     for table in _tables(comparison):
         header, *rows = ([label, *(f" {cell}" for cell in cells)] for label, *cells in table)
         print_whole(console, new_table(header[:1], header[1:], rows))
         console.print()
-    console.print(*_notes(comparison), sep="\n")
+    console.print(*_notes(comparison), sep="\n", soft_wrap=not wrapped)
 
 
 def as_text(comparison: Report) -> str:
@@ -106,6 +107,7 @@ def as_csv(comparison: Report) -> str:
     names = list(rows[0]["scores"])
     header = ["row", "runs", *(f"{name}_{part}" for name in names for part in parts)]
     header += ["tested", "pairs", "difference", "low", "high", "p", "corrected_p", "split_by_image"]
+    header += _PRIVACY
 
     def cells(row: Report) -> list[str | float | None]:
         test = row["against_first"] or {}
@@ -115,6 +117,7 @@ def as_csv(comparison: Report) -> str:
             *(comparison["score"], test.get("n"), test.get("difference")),
             *(test.get("interval") or (None, None)),
             *(test.get("p"), test.get("corrected_p"), int(row["split_by_image"])),
+            *_privacy(row),
         ]
 
     return to_csv(header, map(cells, rows))
@@ -127,18 +130,19 @@ def runs_csv(comparison: Report) -> str:
             *(row["label"], run),
             *(row["scores"][name]["values"][place] for name in names),
             *(row["seeds"][place], row["folds"][place], int(row["split_by_image"])),
+            *_privacy(row),
         ]
         for row in comparison["rows"]
         for place, run in enumerate(row["runs"])
     )
-    return to_csv(["row", "run", *names, "seed", "fold", "split_by_image"], lines)
+    return to_csv(["row", "run", *names, "seed", "fold", "split_by_image", *_PRIVACY], lines)
 
 
 def hospitals_csv(comparison: Report) -> str:
     """A line for each row and site. The site is blank in the line for their mean."""
     keys, ends = _chief_scores(comparison), ("low", "high")
     header = ["row", "site", *(name for k in keys for name in (k, *(f"{k}_{e}" for e in ends)))]
-    header += ["alone", "gain", *(f"gain_{end}" for end in ends), "split_by_image"]
+    header += ["alone", "gain", *(f"gain_{end}" for end in ends), "split_by_image", *_PRIVACY]
 
     def cells(row: Report, site: str | None) -> Iterator[str | float | None]:
         scores, gain = _at(row["hospitals"], site), _at(row["gain"], site)
@@ -147,10 +151,15 @@ def hospitals_csv(comparison: Report) -> str:
             yield from (scores[key], *(scores["intervals"][key] or (None, None)))
         yield from (gain.get("before"), gain.get("difference"))
         yield from gain.get("interval") or (None, None)
-        yield int(row["split_by_image"])
+        yield from (int(row["split_by_image"]), *_privacy(row))
 
     rows = (row for row in comparison["rows"] if row["hospitals"])
     return to_csv(header, ([*cells(r, s)] for r in rows for s in (*r["hospitals"]["sites"], None)))
+
+
+def _privacy(row: Report) -> list[float | None]:
+    stated = row["privacy"]
+    return [stated["epsilon"], stated["delta"], int(not stated["exact_counts"])]
 
 
 def _at(part: Report | None, site: str | None) -> Report:
@@ -168,7 +177,13 @@ def title(comparison: Report) -> str:
 def label_of(row: Report, comparison: Report) -> str:
     """With what the title cannot say of all rows."""
     marked = row["split_by_image"] and not _all_by_image(comparison)
-    return f"{row['label']}{' (split by image)' if marked else ''}"
+    epsilon, epsilons = (
+        row["privacy"]["epsilon"],
+        {r["privacy"]["epsilon"] for r in comparison["rows"]},
+    )
+    unsaid = epsilon and len(epsilons) > 1 and row["label"] == row["series"]
+    label = f"{row['label']}, epsilon {epsilon:g}" if unsaid else row["label"]
+    return f"{label}{' (split by image)' if marked else ''}"
 
 
 def _all_by_image(comparison: Report) -> bool:
@@ -197,7 +212,8 @@ def _tables(comparison: Report) -> list[_Table]:
 
 
 def _chief_scores(comparison: Report) -> tuple[str, ...]:
-    return TASKS[comparison["task"]].within_sites[:2]
+    keys = TASKS[comparison["task"]].within_sites[:2]
+    return max((tuple(known_scores(row, keys)) for row in comparison["rows"]), key=len)
 
 
 def _hospitals(comparison: Report) -> _Table:

@@ -15,6 +15,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 from fedsim.errors import RunError
 from fedsim.methods.registry import METHODS
+from fedsim.privacy.guarantee import guarantee
 from server.compare.results import tables
 from server.compare.studies import STUDIES
 from server.reporting.reports import build_report, list_runs
@@ -235,7 +236,7 @@ def test_a_method_without_an_order_has_one_row_in_the_study_of_orders(compare, p
 @pytest.mark.parametrize("study", STUDIES)
 def test_the_rows_of_a_study_all_differ(compare, study):
     plan = compare("--study", study, "--seeds", "1", "--dry-run", "--json")
-    sizes = {"components": 5, "fusion": 4, "contrast": 8, "orders": 2, "dcrm-vit": 7}
+    sizes = {"components": 5, "fusion": 4, "contrast": 8, "orders": 2, "dcrm-vit": 7, "privacy": 6}
     distinct = {json.dumps(job["settings"]) for job in plan}
     assert len(distinct) == len(plan) == sizes.get(study, len(METHODS))
 
@@ -388,7 +389,10 @@ def test_names_stay_text_in_every_format():
         "validation": False,
         "score": "final_accuracy",
         "notes": [],
-        "rows": [row | {"against_first": None, "published": {}}],
+        "rows": [
+            row
+            | {"against_first": None, "published": {}, "series": label, "privacy": guarantee({})}
+        ],
     }
     markdown, latex = (
         re.sub(" +", " ", write(comparison)) for write in (tables.as_markdown, tables.as_latex)
