@@ -56,6 +56,7 @@ def test_a_method_file_runs_only_once_the_site_has_listed_it(command, federation
     command("deploy", "init", "own", "--data", federation, "--address", "localhost:1", *flags)
     kit, planned = tmp_path / "own/kits/north", Deployment(tmp_path / "own").read().settings
     configure(kit, loosen)
+    planned["privacy.epsilon"] = None  # As a run records it.
     assert planned["method"] == f"{tmp_path / 'mine.py'}:Mine"
     assert said(ask(kit, describe(planned)))["code"] == "not_allowed"
 
