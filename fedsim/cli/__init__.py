@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Context, Exit, Option
 
 import fedsim
-from fedsim.cli import data, deploy, models, results, site, training
+from fedsim.cli import auditing, data, deploy, models, results, site, training
 from fedsim.cli.program import Commands, group, run_to_exit
 
 __all__ = ["main", "program", "training"]
@@ -41,6 +41,7 @@ _COMMANDS: Commands = {
     "join": training.join,
     "withdraw": training.withdraw,
     "report": results.report,
+    "audit": auditing.audit,
     "dashboard": results.dashboard,
     "runs": group(_RUNS, "List the runs in a workspace, or delete one.", results.runs),
     "deploy": group(_DEPLOY, "Run a federation in containers, or across real hospitals."),

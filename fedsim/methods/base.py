@@ -285,6 +285,16 @@ class Method(ABC, Generic[SettingsT]):
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         """Server: the model's tensors, able to predict as each candidate in `grid`."""
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        """Audit: the features [n, f] of which a site's contribution, `sent`, holds statistics.
+
+        Under a name it must hold their means [groups, f], as NAME or `NAME.means`, and may hold
+        `NAME.scatter`. `model` is the run's final one.
+        """
+        return {}
+
     @abstractmethod
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         """Site: a function that scores batches. Only `told_site` lets it know their site."""

@@ -76,6 +76,12 @@ class RanPac(LoraMethod[RanPacSettings]):
         moments = pool(measure((f @ projection).relu(), labels, classes) for f, labels in chunks)
         return RoundResult(reply | prefixed("head", as_reply(moments)), figures, {})
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        features = backbone.top(frozen.tokens, self.deltas(model))
+        return {"head": (features @ model["projection"]).relu()}
+
     def reply_shapes(self, turn: Turn) -> Shapes:
         m = self.settings.projection.expansion * self.shape.width
         adapter = _adapter_of(self.untrained(turn.classes)) if turn.stage == 1 else {}

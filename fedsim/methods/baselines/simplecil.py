@@ -61,6 +61,11 @@ class SimpleCil(Method[Settings]):
         sums = patients.total(by_class, self.reply_shapes(turn)["prototypes"], 1.0, 1.0)
         return {"prototypes": normalize(sums)}
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        return {"prototypes": normalize(frozen.final[:, : self.shape.width])}
+
     def reply_shapes(self, turn: Turn) -> Shapes:
         return {"prototypes": (len(turn.classes), self.shape.width)}
 

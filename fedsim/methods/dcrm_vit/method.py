@@ -73,6 +73,13 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
             reply |= prefixed("router", styles)
         return RoundResult(reply, figures, state)
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        # A joint run keeps no site's scatter, but its router has each one's mean.
+        name = "router" if section("router", sent) else "model.router.familiar"
+        return {name: self._router.style(frozen)}
+
     def reply_shapes(self, turn: Turn) -> Shapes:
         settings, model = self.settings, self._new(turn.scope)
         if turn.round > 1 and settings.router.kind == "learned":

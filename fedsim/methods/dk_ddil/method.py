@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from fedsim.adapters.expert import expert_deltas, mixer
 from fedsim.backbone import Backbone, Frozen
@@ -74,6 +74,12 @@ class AdaptedMethod(FusedMethod[AdaptedT]):
     def describe_features(self, moments: Moments) -> Tensors:
         """Site: what else it sends of its cases' unit features under its finished adapter."""
         return {}
+
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        deltas = expert_deltas(section("adapter", sent), self.settings.adapter, frozen)
+        return {"prototypes": normalize(backbone.top(frozen.tokens, deltas))}
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         shapes = super().reply_shapes(turn)

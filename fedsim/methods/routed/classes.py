@@ -92,6 +92,15 @@ class Routed(AdaptedMethod[RoutedSettings]):
     def describe_features(self, moments: Moments) -> Tensors:
         return prefixed(ADAPTED, as_reply(moments)) if ADAPTED in self._head.parts else {}
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        features = super().summed_features(backbone, sent, model, frozen)
+        if ADAPTED in self._head.parts:  # Its means are the prototypes.
+            features = {ADAPTED: features["prototypes"]}
+        parts = self._head.unadapted(frozen) if self.settings.head.enabled else {}
+        return {"router": self._router.style(frozen)} | parts | features
+
     def reply_shapes(self, turn: Turn) -> Shapes:
         shapes, sites = super().reply_shapes(turn), self.sites_in(turn)
         if self.is_last(turn):

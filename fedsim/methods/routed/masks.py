@@ -115,6 +115,11 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             result.reply.update(prefixed("router", self._router.measure(lesson.cases, size)))
         return result
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        return {"router": self._router.style(frozen)}
+
     def reply_shapes(self, turn: Turn) -> Shapes:
         decoder = shapes_of(prefixed("decoder", self._readout.new(turn.classes)))
         styles = self._router.reply_shapes("router") if self.is_last(turn) else {}

@@ -125,6 +125,11 @@ class PrivateRouted(Method[SettingsT]):
         spread = torch.tensor([centre.spread, centre.doubt])
         return {"head": head, "router.centre": centre.mean, "router.spread": spread}
 
+    def summed_features(
+        self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen
+    ) -> Tensors:
+        return {"router.centre": self.vectors(frozen).mean(1)}
+
     def reply_shapes(self, turn: Turn) -> Shapes:
         cells, width = self._row
         head = (len(turn.classes), cells, width + 1)
