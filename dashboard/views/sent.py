@@ -138,11 +138,11 @@ def _ledgers(report: Report) -> Blocks:
     for name in dict.fromkeys(name for name in (*known, *ledgers) if name in ledgers):
         hospital, own = known.get(name, name), ledgers[name]
         messages, sizes, spent = own["messages"], own["bytes"], own["epsilon"]
-        rows += [[hospital, k, n, Size(sizes.get(k, 0)), None] for k, n in messages.items()]
-        total = sum(messages.values()), Size(sum(sizes.values()))
+        rows += [[hospital, k, n, sizes.get(k, 0), ""] for k, n in messages.items()]
+        total = sum(messages.values()), sum(sizes.values())
         rows.append([hospital, "In all", *total, "no noise" if spent is None else spent])
     yield Heading("Sent to the server, by each hospital's own ledger")
-    yield Table("ledgers", ["Hospital", "Kind", "Messages", "Size", "Epsilon spent"], rows)
+    yield Table("ledgers", ["Hospital", "Kind", "Messages", "Bytes", "Epsilon spent"], rows)
     kinds = dict.fromkeys(kind for own in ledgers.values() for kind in own["messages"])
     yield Note("\n".join(f"{kind}: {_MESSAGES[kind]}." for kind in kinds if kind in _MESSAGES))
     yield Note(

@@ -115,7 +115,8 @@ def print_changes(console: Console, report: Report) -> None:
         for name, changes in rows.items():
             table.add_row(name)
             for title, change in changes:
-                verdict = _VERDICTS[change["verdict"]] if change["difference"] else "level"
+                moved = change["difference"] or is_estimated(report)
+                verdict = _VERDICTS[change["verdict"]] if moved else "level"
                 table.add_row(f"  {title}", *_ends(change), _points(change), verdict)
         print_whole(console, table)
     if unseen := [name for name, site in sites.items() if site["history"]["state"] == "untested"]:

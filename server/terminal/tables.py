@@ -255,7 +255,7 @@ def _over_the_run(report: Report) -> Iterator[str]:
 def _lowest(sites: Report, main: str) -> Iterator[str]:
     ends = {n: s for n, s in sites.items() if s[main] is not None and s["units"] >= FEWEST_PATIENTS}
     lowest = min((each[main] for each in ends.values()), default=None)
-    sizes = ("{n} test cases", "about {n} test patients")
+    sizes = ("{n} test cases", "about {n} test {unit}")
     worst = [
         f"{name} ({sizes[s['estimated']].format_map(s)})"
         for name, s in ends.items()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dashboard.blocks import Chart, Columns, Size, Table
+from dashboard.blocks import Chart, Columns, Table
 from dashboard.render.document import parts
 from dashboard.render.formats import markup
 from dashboard.runs import Runs
@@ -154,8 +154,8 @@ def test_what_left_a_deployed_hospital_is_what_its_ledger_says(made, tmp_path):
 
     blocks = list(sent.account(report))
     found = {block.name: block.rows for block in blocks if isinstance(block, Table)}
-    expected = [[k, n, Size(stated["bytes"][k]), None] for k, n in stated["messages"].items()]
-    expected.append(["In all", sum(stated["messages"].values()), Size(total), 7.25])
+    expected = [[k, n, stated["bytes"][k], ""] for k, n in stated["messages"].items()]
+    expected.append(["In all", sum(stated["messages"].values()), total, 7.25])
     assert [row[1:] for row in found["ledgers"]] == 2 * expected
     assert [row[0].name for row in found["sent"]] == ["south"]
     assert [kind for kind in kinds if f"{kind}: " not in text_of(blocks)] == []
