@@ -88,8 +88,8 @@ def plan_jobs(
         }
         subject = fingerprint(record, data)
         split = fingerprint({name: site.data for name, site in sites.items()})
-        run_id = best.id if best else None
-        jobs.append(Job(row.label, settings, own, run_id, finished, subject, split))
+        reused = best.id if best else None
+        jobs.append(Job(row.label, settings, own, reused, finished, subject, split))
     return jobs
 
 
