@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import adaptive_avg_pool1d, gelu, group_norm, interpolate, layer_norm
 
-from fedsim.heads.unet import CELLS, new_unet, unet_features
+from fedsim.backbone import upload
+from fedsim.heads.unet import cells_of, new_unet, unet_features
 from fedsim.protocol import BackboneShape
-from fedsim.settings.sections import Section
+from fedsim.settings.sections import Idle, Section, idle_if
 from fedsim.tensors import Tensors, uniform
 
 _UNFOLD, _GROUPS = 4, 4
@@ -29,12 +30,19 @@ _GAIN = 8
 _LEAST_WEIGHT = 1e-4
 # A router's softmax can give exactly 0 to all who know a structure. They then count alike.
 _TINY = 1e-30
+# From so many patches along an image's side, the time for finer cells is better spent on steps.
+_FINE_GRID = 14
 
 
 class DecoderSettings(Section):
     channels: int | None = Field(None, ge=8, le=256, multiple_of=8)
     """By default 32 for images and 16 for volumes."""
     unet: bool = False
+    cells: int | None = Field(None, ge=4, le=16, multiple_of=4)
+    """Along a patch's side, at the U-Net's finest level. By default 8, or 4 for a fine grid."""
+
+    def idle_keys(self) -> Idle:
+        return idle_if(not self.unet, "decoder.unet is false", "cells")
 
 
 def new_decoder(
@@ -46,7 +54,8 @@ def new_decoder(
     rows = torch.zeros(1 + structures, 1 + (c // 2 if settings.unet else c))
     rows[1:, -1] = -math.log(20) / _GAIN
     if settings.unet:
-        unet = new_unet(inputs, c, axes, generator)
+        cells = settings.cells or (4 if axes == 2 and min(shape.grid) >= _FINE_GRID else 8)
+        unet = new_unet(inputs, c, cells, axes, generator)
         if structures > 1:  # From equal rows, one of two like structures takes both for good.
             rows[:, :-1] = uniform((len(rows), c // 2), c // 2, generator) / _GAIN
         return unet | {"rows": rows}
@@ -65,18 +74,33 @@ def new_decoder(
 
 
 def decode(
-    decoder: Tensors, trunk: Tensor, top: Tensor, pixels: Tensor, grid: Sequence[int]
+    decoder: Tensors,
+    trunk: Tensor,
+    top: Tensor,
+    pixels: Tensor,
+    grid: Sequence[int],
+    dropout: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Logits [n, rows, *size] from tokens [n, patches, d] and `pixels` [n, c, *size]."""
     tokens = torch.cat([layer_norm(part, part.shape[-1:]) for part in (trunk, top)], dim=2)
-    tokens = tokens.mT.unflatten(2, grid)
+    tokens = (dropout(tokens) if dropout else tokens).mT.unflatten(2, grid)
     if "detail" in decoder:
-        x = unet_features(decoder, tokens, shrunk(pixels, [CELLS * n for n in grid]))
+        x = unet_features(decoder, tokens, shrunk(pixels, [cells_of(decoder) * n for n in grid]))
     else:
         x = _shallow_features(decoder, tokens, pixels)
     rows, convolve = decoder["rows"], functional.conv2d if len(grid) == 2 else functional.conv3d
     weight = rows[:, :-1].reshape(len(rows), -1, *[1] * len(grid))
     return _resized(_GAIN * convolve(x, weight, rows[:, -1]), pixels.shape[2:])
+
+
+def dropped(tokens: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """[n, patches, d], where each case has lost a `share` of its channels, and half that of its
+    patches."""
+    n, patches, width = tokens.shape
+    channels = torch.rand(n, 1, width, generator=generator) >= share
+    places = torch.rand(n, patches, 1, generator=generator) >= share / 2
+    gains = upload(channels / (1 - share), tokens.device)
+    return tokens * gains * upload(places, tokens.device)
 
 
 def _shallow_features(decoder: Tensors, tokens: Tensor, pixels: Tensor) -> Tensor:

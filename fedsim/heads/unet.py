@@ -1,7 +1,7 @@
 """A small U-Net on an image or a volume, whose middle level also reads the patch tokens.
 
-Its three levels have 8, 4 and 2 cells along each side of a patch. The tokens know what lies where,
-and the finest level knows where the edges are.
+Its finest level has some `cells` along each side of a patch, and the other two a half and a quarter
+of them. The tokens know what lies where, and the finest level knows where the edges are.
 """
 
 import torch
@@ -11,20 +11,19 @@ from torch.nn.functional import gelu, group_norm
 
 from fedsim.tensors import Tensors, uniform
 
-CELLS = 8
 _GROUPS = 4
 # A norm follows each layer, so the larger its first weights are, the more slowly it learns. In an
 # image the tokens know much already, and haste drowns that. A volume is learnt from its voxels.
 _SPREAD = {2: 2.0, 3: 0.5}
 
 
-def new_unet(inputs: int, c: int, axes: int, generator: torch.Generator) -> Tensors:
+def new_unet(inputs: int, c: int, cells: int, axes: int, generator: torch.Generator) -> Tensors:
     """For tokens of `inputs` channels. It has `c` at its middle level, and gives half as many."""
     half = c // 2
     shapes = {  # Channels in and out, and the kernel's side. Where that is even, it enlarges.
         "detail": (3 if axes == 2 else 1, half, 3),
         "stem": (half, half, 3),
-        "unfold": (inputs, c, CELLS // 2),
+        "unfold": (inputs, c, cells // 2),
         "first": (c + half, c, 3),
         "down": (c, 2 * c, 3),
         "wide": (2 * c, 2 * c, 3),
@@ -44,6 +43,10 @@ def new_unet(inputs: int, c: int, axes: int, generator: torch.Generator) -> Tens
     return unet
 
 
+def cells_of(unet: Tensors) -> int:
+    return 2 * unet["unfold"].shape[-1]
+
+
 def unet_features(unet: Tensors, tokens: Tensor, pixels: Tensor) -> Tensor:
     """[n, c / 2, *cells] from `tokens` [n, inputs, *grid] and `pixels` [n, channels, *cells]."""
     flat = pixels.ndim == 4
@@ -58,7 +61,7 @@ def unet_features(unet: Tensors, tokens: Tensor, pixels: Tensor) -> Tensor:
         return activate(name, convolve(x, unet[name], stride=stride, padding=1))
 
     fine = layer("detail", pixels - 0.5)
-    unfolded = activate("unfold", enlarge(tokens, unet["unfold"], stride=CELLS // 2))
+    unfolded = activate("unfold", enlarge(tokens, unet["unfold"], stride=cells_of(unet) // 2))
     middle = layer("first", torch.cat([unfolded, layer("stem", fine, stride=2)], dim=1))
     coarse = layer("wide", layer("down", middle, stride=2))
     middle = layer("second", middle + enlarge(coarse, unet["up"], stride=2))

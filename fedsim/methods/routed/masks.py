@@ -8,8 +8,10 @@ A decoder has no say on a structure that its site did not teach: see `mix_masks`
 There are no prototypes, so no contrastive loss and no shared head.
 """
 
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import torch
 from pydantic import Field
@@ -17,8 +19,8 @@ from torch import Tensor
 
 from fedsim.adapters.expert import expert_deltas, mixer
 from fedsim.adapters.rank_masked import sparsity_loss
-from fedsim.backbone import Backbone, BlockDelta, Frozen
-from fedsim.heads.decoder import DecoderSettings, decode, mix_masks
+from fedsim.backbone import Backbone, BlockDelta, Frozen, upload
+from fedsim.heads.decoder import DecoderSettings, decode, dropped, mix_masks
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.methods.base import (
     Candidate,
@@ -43,21 +45,56 @@ from fedsim.training.loop import Lesson, Objective, RoundResult, Span, fit
 from fedsim.training.optimiser import Batch
 from fedsim.training.routing import solve_router
 
-# An epoch with fewer cases than this has too few steps for a decoder that starts from nothing.
-_ENOUGH_CASES = 200
+# An epoch with fewer cases than this has too few steps for a decoder.
+_ENOUGH_CASES = 1400
+_KEPT_BYTES = 2**30
 _SHARES = [(0.0, 0.0), (0.0, 0.6), (1.0, 0.0)]
 
 
 class MaskTraining(TrainSettings):
     epochs: int = Field(4, ge=1)
     repeats: int = Field(1, ge=1)
-    """How often a small site may go over its cases in one epoch."""
+    """How often a site may go over its cases in one epoch. The adapter learns the first time."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Of the tokens that the decoder reads."""
 
 
 class RoutedMaskSettings(FusedSettings):
     train: MaskTraining = MaskTraining()
     router: RouterSettings = RouterSettings()
     decoder: DecoderSettings = DecoderSettings()
+
+
+class _Tops:
+    """The top's tokens for training cases, computed in the first of each epoch's `repeats` passes.
+
+    The way through the top and back costs several times what the decoder does, and it is the
+    decoder that needs the steps. So the other passes read the same tokens, as far as they fit.
+    """
+
+    def __init__(self, backbone: Backbone, repeats: int) -> None:
+        self._backbone, self._repeats, self._passes = backbone, repeats, 0
+        self._kept: dict[int, Tensor] = {}
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the adapter learns in this pass."""
+        return self._passes % self._repeats == 0
+
+    def of(self, numbers: list[int], frozen: Frozen, deltas: Sequence[BlockDelta]) -> Tensor:
+        """[n, patches, d] for the cases with these numbers."""
+        if all(number in self._kept for number in numbers):
+            return torch.stack([self._kept[number] for number in numbers])
+        with torch.set_grad_enabled(self.is_fresh):
+            top = self._backbone.top_patches(frozen.tokens, deltas)
+        if self._repeats > 1 and len(self._kept) * top[0].nbytes < _KEPT_BYTES:
+            self._kept.update(zip(numbers, top.detach(), strict=True))
+        return top
+
+    def end_pass(self) -> None:
+        self._passes += 1
+        if self.is_fresh:
+            self._kept.clear()
 
 
 class RoutedMasks(FusedMethod[RoutedMaskSettings]):
@@ -73,7 +110,7 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         return None if self.settings.synthesiser.enabled else self._router.block
 
     def passes(self, turn: Turn) -> Sequence[Span]:
-        times = min(max(round(_ENOUGH_CASES / turn.cases), 1), self.settings.train.repeats)
+        times = self._repeats(turn)
         return [
             (start + (end - start) * done / times, start + (end - start) * (done + 1) / times)
             for start, end in super().passes(turn)
@@ -89,30 +126,31 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         return super().send(turn, others + donors, returned) | prefixed("decoder", decoder)
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
-        settings, backbone, trained = self.settings, lesson.backbone, lesson.start()
-        loss, size = self._readout.loss(lesson.cases), settings.train.batch_size
-
-        def logits(tensors: Tensors, frozen: Frozen) -> Tensor:
-            deltas = expert_deltas(section("adapter", tensors), settings.adapter, frozen)
-            return self._readout.logits(section("decoder", tensors), backbone, frozen, deltas)
-
-        # The way back through the top costs as much as all the rest, and it is the decoder that
-        # needs the steps. So the adapter learns from every other batch.
-        rests = cycle([False, True])
+        settings, backbone, cases = self.settings, lesson.backbone, lesson.cases
+        loss, masks = self._readout.loss(cases), cast("Callable[[list[int]], Tensor]", cases.masks)
+        tops = _Tops(backbone, self._repeats(turn))
+        share = settings.train.dropout
+        dropout = partial(dropped, share=share, generator=lesson.generator) if share else None
 
         def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
-            if next(rests):
-                adapter = {k: v.detach() for k, v in section("adapter", parameters).items()}
-                parameters = parameters | prefixed("adapter", adapter)
-            task = loss(logits(parameters, batch.inputs), batch.targets)
+            frozen, numbers = batch.inputs, batch.targets.tolist()
+            deltas = expert_deltas(section("adapter", parameters), settings.adapter, frozen)
+            trunk, top = backbone.patches(frozen.tokens), tops.of(numbers, frozen, deltas)
+            decoder = section("decoder", parameters)
+            logits = decode(decoder, trunk, top, frozen.pixels, self.shape.grid, dropout)
+            task = loss(logits, upload(masks(numbers), backbone.device))
             sparsity = sparsity_loss(parameters["adapter.scores"], settings.adapter)
+            sparsity = sparsity if tops.is_fresh else sparsity.detach()
             return {"loss": task + sparsity, "task": task, "sparsity": sparsity}
 
         # The last checkpoint is kept: a few false outlines sway the loss on validation cases,
         # and the gate is there to remove those.
-        result = fit(Objective(trained, losses), lesson)
+        objective = Objective(lesson.start(), losses, after_pass=tops.end_pass)
+        by_number = replace(cases, labels=torch.arange(len(cases)), masks=None)
+        result = fit(objective, replace(lesson, cases=by_number))
         if self.is_last(turn):
-            result.reply.update(prefixed("router", self._router.measure(lesson.cases, size)))
+            styles = self._router.measure(cases, settings.train.batch_size)
+            result.reply.update(prefixed("router", styles))
         return result
 
     def summed_features(
@@ -184,6 +222,11 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             return Prediction(answers, route.sites, route.strangeness, deltas[0])
 
         return predict
+
+    def _repeats(self, turn: Turn) -> int:
+        # Pooled cases get as many passes as they would at the sites.
+        cases = turn.cases / (len(turn.scope.sites) if self.pools else 1)
+        return min(max(round(_ENOUGH_CASES / cases), 1), self.settings.train.repeats)
 
     def _first_decoder(self, turn: Turn, donors: Sequence[Contribution]) -> Tensors:
         if not (self.settings.fusion.warm_start and donors):

@@ -43,9 +43,9 @@ class Segmentation(base.Task):
     defaults: ClassVar[Mapping[str, Any]] = {
         "image.size": 224,
         "train.batch_size": 4,
-        "train.repeats": 3,
+        "train.repeats": 4,
+        "train.dropout": 0.2,
         "decoder.unet": True,
-        "adapter.scale": 0.1,
         "fusion.warm_start": True,
     }
     idle: ClassVar[Idle] = dict.fromkeys(

@@ -6,12 +6,22 @@ from torch.nn.functional import interpolate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim.backbone.cases import Cases, joined
-from fedsim.heads.decoder import decode, mix_masks, shrunk
+from fedsim.heads.decoder import decode, dropped, mix_masks, shrunk
+from fedsim.heads.unet import unet_features
 from fedsim.methods.base import Contribution, Turn
+from fedsim.methods.routed import masks
 from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.tasks.segmentation.readout import MaskReadout
-from tests.fedsim.teaching import everything, make_method, predict, scope_of, teach
+from tests.fedsim.teaching import (
+    everything,
+    first_turn,
+    make_cases,
+    make_method,
+    predict,
+    scope_of,
+    teach,
+)
 
 
 def shape_of(grid):
@@ -122,13 +132,70 @@ def test_a_site_starts_from_the_latest_one_that_taught_all_its_structures():
     torch.testing.assert_close(sent(["red"], [both, red]), red.tensors)
 
 
-@pytest.mark.parametrize(("cases", "times"), [(5, 3), (100, 2), (150, 1), (5000, 1)])
+@pytest.mark.parametrize(("cases", "times"), [(5, 3), (700, 2), (1100, 1), (5000, 1)])
 def test_a_small_site_goes_over_its_cases_again_within_an_epoch(cases, times):
     settings = RoutedMaskSettings(task="segmentation", train={"epochs": 2, "repeats": 3})
     turn = Turn("a", 1, 2, ["red"], [cases], cases, scope_of(1))
     starts, ends = zip(*RoutedMasks(settings, shape_of((2, 2))).passes(turn), strict=True)
     edges = torch.linspace(0.5, 1, times + 1).tolist()
     assert (starts, ends) == (pytest.approx(edges[:-1]), pytest.approx(edges[1:]))
+
+
+def test_pooled_cases_are_repeated_as_at_their_sites(backbone):
+    turn = Turn("a", 1, 1, ["red"], [1400], 1400, scope_of(2))
+    for name, times in ("routed", 1), ("pooled", 2):
+        assert len(make_method(backbone, name, task="segmentation").passes(turn)) == times
+
+
+@pytest.mark.parametrize(("room", "computed"), [(2**30, [1] * 3), (0, [1] * 3 + [0] * 6)])
+def test_repeats_teach_only_the_decoder_and_reuse_the_top(backbone, monkeypatch, room, computed):
+    """Nine cases make three batches, and the round has two epochs of three passes."""
+    values = {"train.epochs": 2, "train.epochs_per_round": 2, "train.repeats": 3}
+    method = make_method(backbone, task="segmentation", **values)
+    cases, turn = make_cases(backbone, 1, [0] * 9, "segmentation"), first_turn(1)
+    top_patches, learning = backbone.top_patches, []
+
+    def watched(*arguments):
+        learning.append(torch.is_grad_enabled())
+        return top_patches(*arguments)
+
+    monkeypatch.setattr(masks, "_KEPT_BYTES", room)
+    monkeypatch.setattr(backbone, "top_patches", watched)
+    state = method.train(turn, backbone, cases, cases, method.send(turn, [], {}), {}).state
+    assert learning == 2 * computed
+    assert state["optimiser.decoder.rows.step"] == 18
+    assert state["optimiser.adapter.A.step"] == state["optimiser.adapter.scores.step"] == 6
+
+
+def test_a_repeated_case_meets_its_own_tokens(backbone, monkeypatch):
+    """With an adapter too weak to act, kept tokens are those that would be computed again."""
+    values = {"train.epochs": 1, "train.repeats": 3, "adapter.scale": 1e-12}
+    method = make_method(backbone, task="segmentation", **values)
+    cases, turn = make_cases(backbone, 1, [0] * 9, "segmentation"), first_turn(1)
+    arguments = turn, backbone, cases, cases, method.send(turn, [], {}), {}
+    kept = method.train(*arguments).figures
+    monkeypatch.setattr(masks, "_KEPT_BYTES", 0)
+    assert method.train(*arguments).figures == pytest.approx(kept, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("grid", "given", "cells"),
+    [((16, 16), None, 4), ((8, 8), None, 8), ((2, 14, 14), None, 8), ((14, 14), 12, 12)],
+)
+def test_the_unet_is_coarser_on_a_fine_grid_of_an_image(grid, given, cells):
+    unet = readout(grid, unet=True, channels=8, cells=given).new(["a"])
+    sides = [cells * n for n in grid]
+    tokens, pixels = torch.zeros(1, 8, *grid), torch.zeros(1, 3 if len(grid) == 2 else 1, *sides)
+    assert list(unet_features(unet, tokens, pixels).shape[2:]) == sides
+
+
+def test_dropout_takes_whole_channels_and_whole_patches_of_each_case():
+    left = dropped(torch.ones(50, 40, 40), 0.2, torch.Generator().manual_seed(0))
+    channels, patches = left.any(1), left.any(2)
+    assert channels.float().mean() == pytest.approx(0.8, abs=0.03)
+    assert patches.float().mean() == pytest.approx(0.9, abs=0.03)
+    assert not torch.equal(channels[0], channels[1])
+    torch.testing.assert_close(left, (patches[:, :, None] & channels[:, None]) / 0.8)
 
 
 def test_each_candidate_shares_the_weight_as_it_says(backbone):

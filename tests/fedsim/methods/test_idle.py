@@ -43,6 +43,7 @@ OTHER = {
     "head.blocks": [1],
     "head.version": 1,
     "decoder.channels": 8,
+    "decoder.cells": 4,
     "train.patch_share": 0.75,
 }
 RUNS = [{"method": method, "task": task} for method, tasks in METHODS.items() for task in tasks]
