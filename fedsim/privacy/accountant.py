@@ -5,8 +5,11 @@ costs add up to c are together exactly as private as one Gaussian with mu = sqrt
 Su, 2022), even if each is chosen in the light of those before. Opacus turns mu into epsilon.
 """
 
+import logging
 import math
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 from scipy.optimize import brentq
 
@@ -16,17 +19,21 @@ _LEAST_MU, _MOST_MU = 1e-6, 30.0
 @cache
 def cost_of(epsilon: float, delta: float) -> float:
     """The most that releases may cost together under this guarantee."""
-    from opacus.accountants.analysis.gdp import delta_eps_mu  # It loads torch.
-
-    mu = brentq(lambda mu: delta_eps_mu(eps=epsilon, mu=mu) - delta, _LEAST_MU, _MOST_MU)
+    mu = brentq(lambda mu: _gdp().delta_eps_mu(eps=epsilon, mu=mu) - delta, _LEAST_MU, _MOST_MU)
     return float(mu) ** 2
 
 
 def epsilon_of(cost: float, delta: float) -> float:
-    if cost < _LEAST_MU**2:
+    if cost < _LEAST_MU**2 or _gdp().delta_eps_mu(eps=0, mu=math.sqrt(cost)) <= delta:
         return 0.0
-    from opacus.accountants.analysis.gdp import delta_eps_mu, eps_from_mu
+    return float(_gdp().eps_from_mu(mu=math.sqrt(cost), delta=delta))
 
-    if delta_eps_mu(eps=0, mu=math.sqrt(cost)) <= delta:
-        return 0.0
-    return float(eps_from_mu(mu=math.sqrt(cost), delta=delta))
+
+@cache
+def _gdp() -> ModuleType:
+    """Opacus loads torch, and would set up the program's logging unless that has a handler."""
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        return import_module("opacus.accountants.analysis.gdp")
+    finally:
+        logging.root.removeHandler(placeholder)

@@ -40,7 +40,7 @@ class Patients(Generic[PartT]):
         """As `Curator.total`, on the CPU. `of` gives the mean over a part's cases."""
 
         def mean(parts: Iterable[tuple[PartT, float]]) -> Floats:
-            return np.sum([weight * of(part).double().cpu().numpy() for part, weight in parts], 0)
+            return np.asarray(sum(w * of(part).double().cpu().numpy() for part, w in parts))
 
         means = (mean(patient()) for patient in self._each)
         return torch.tensor(self._curator.total(means, shape, bound, share)).float()
@@ -59,7 +59,9 @@ class Patients(Generic[PartT]):
         curator = self._curator.for_lots(share)
         drawn = (uniform((len(self._each),)) * count).astype(int)
         for lot in range(count):
-            yield Patients([self._each[i] for i in np.flatnonzero(drawn == lot)], curator())
+            yield Patients(
+                [self._each[i] for i in np.flatnonzero(drawn == lot).tolist()], curator()
+            )
 
 
 def patients_of(cases: Cases, owners: NDArray[Any], curator: Curator) -> Patients[Labelled]:

@@ -5,7 +5,6 @@ would not read is refused like any other unknown key. So is one that is idle: kn
 effect beside the others.
 """
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
@@ -197,13 +196,18 @@ DEFAULT_EPSILON, DEFAULT_DELTA = 8.0, 1e-5
 NO_NOISE = "none"
 
 
-def _none_for_no_noise(value: object) -> object:
-    return None if value == math.inf or str(value).lower() in (NO_NOISE, "inf") else value
+def _epsilon(value: object) -> float | None:
+    if str(value).lower() in (NO_NOISE, "inf"):
+        return None
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0.1 <= value <= 100):
+        raise ValueError(
+            f"privacy.epsilon is {value!r}, but it should be a number from 0.1 to 100, or "
+            f'"{NO_NOISE}" for no noise'
+        )
+    return float(value)
 
 
-Epsilon = Annotated[
-    Annotated[float, Field(ge=0.1, le=100)] | None, BeforeValidator(_none_for_no_noise)
-]
+Epsilon = Annotated[float | None, BeforeValidator(_epsilon)]
 Delta = Annotated[float, Field(ge=1e-10, le=0.01)]
 
 

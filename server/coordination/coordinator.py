@@ -112,7 +112,8 @@ class _Coordinator:
         )
         listener.working("Checking the sites' images")
         offers = self._offers(run, roster, request) if settings.privacy.guarded else {}
-        sites = self.messenger.discover(request, asked, self._heard, protocol.Description)
+        heard = (lambda _site: None) if offers else self._heard
+        sites = self.messenger.discover(request, asked, heard, protocol.Description)
         new = {name: site for name, site in sites.items() if name not in data}
         trimmed = {name: s for name, s in sites.items() if s.data != data.get(name, s.data)}
         everyone = plan.sites | sites

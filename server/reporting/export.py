@@ -4,23 +4,24 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError
-from fedsim.io.export import Export, Files, ModelManifest, SiteData, Weights
+from fedsim.io.export import (
+    Export,
+    Files,
+    ModelManifest,
+    SiteData,
+    Weights,
+    main_scores,
+    prevalence_at,
+)
 from fedsim.methods.registry import method_name, method_type
 from fedsim.protocol import Description
-from fedsim.tasks import TASKS
 from fedsim.tensors import from_bytes
 from server.planning.plan import Plan
 from server.reporting.model_card import model_card
-from server.reporting.reports import Report, build_report
+from server.reporting.reports import build_report
 from server.store import Journal, Workspace
 
 _PREPROCESSING = ("image", "volume")
-_SCORES = (
-    *("n", "accuracy", "balanced_accuracy", "majority_accuracy", "sensitivity", "specificity"),
-    *("dice", "false_alarm_rate", "unfamiliar", "split_by_image"),
-    *(key for task in TASKS.values() for key in task.site_means),
-    *("healthy_with_mask", "hd95_mm"),
-)
 
 
 def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
@@ -48,11 +49,11 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
         is_volume=site.is_volume,
         files=files,
         data={name: SiteData(content=s.content, data=s.data) for name, s in plan.sites.items()},
-        prevalence={name: _prevalence(plan.sites[name], scope.classes) for name in leanings},
+        prevalence={name: prevalence_at(plan.sites[name], scope.classes) for name in leanings},
         leanings=leanings,
         synthetic=report["synthetic"],
         privacy=report["privacy"],
-        results=_results(report["stages"][-1]["pooled"] | report["details"]["pooled"]),
+        results=main_scores(report["stages"][-1]["pooled"] | report["details"]["pooled"]),
         screening_threshold=screening and screening["threshold"],
         backbone=Weights(name=settings["backbone"]["name"], fingerprint=site.software.weights),
         clip=clip and Weights(name=settings["zero_shot"]["model"], fingerprint=clip.weights),
@@ -89,21 +90,3 @@ def _taught_input(
         series={site.site: site.series for site in sites if site.modalities},
     )
     return files, image | {"modality": modality}
-
-
-def _prevalence(site: Description, classes: list[str]) -> dict[str, float]:
-    """Each class gets one case more, so that none is ruled out. A withheld one has just that."""
-    counts = {
-        name: 1 + (site.train[name] + site.validation.get(name, 0) if name in site.taught else 0)
-        for name in classes
-    }
-    return {name: float(f"{n / sum(counts.values()):.2g}") for name, n in counts.items()}
-
-
-def _results(scores: Report) -> Report:
-    """The main scores of a part of a report, and of each class or structure in it."""
-    kept = {key: scores[key] for key in _SCORES if key in scores}
-    kept["intervals"] = {key: each for key, each in scores["intervals"].items() if key in kept}
-    for kind in {"classes", "structures"} & scores.keys():
-        kept[kind] = {name: _results(each) for name, each in scores[kind].items()}
-    return kept

@@ -154,8 +154,13 @@ def federation_file(folder: Path) -> Path | None:
     return folder / found[0] if found else None
 
 
-def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> Federation:
-    """`guests` are further sites, by name, in folders that the federation does not list."""
+def read_federation(
+    folder: Path, guests: Mapping[str, Path] | None = None, *, whole: bool = True
+) -> Federation:
+    """`guests` are further sites, by name, in folders that the federation does not list.
+
+    Unless it must be `whole`, it has those of its sites that are there, in no order.
+    """
     folder = folder.expanduser().resolve()
     if not folder.is_dir():
         raise InputError(
@@ -164,6 +169,7 @@ def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> F
     path = federation_file(folder) or folder / FILE_NAME
     try:
         file = _FederationFile.model_validate(read_toml(path) if path.exists() else {})
+        file = file if whole else _present(folder, file)
         sites = _in_order(_find_sites(folder, file), file.order, path)
         sites += _guests(guests or {}, sites, file)
     except ValidationError as error:
@@ -179,6 +185,21 @@ def read_federation(folder: Path, guests: Mapping[str, Path] | None = None) -> F
         ordered=file.order is not None,
         synthetic=file.synthetic,
         settings=anchor_backbone(file.settings, folder),
+    )
+
+
+def site_in(folder: Path) -> list[SiteSpec]:
+    """The one in this folder, with what a federation.toml beside it says of it."""
+    if not federation_file(folder.parent):
+        return [SiteSpec(name=folder.name, path=folder)]
+    return [s for s in read_federation(folder.parent, whole=False).sites if s.path == folder]
+
+
+def _present(folder: Path, file: _FederationFile) -> _FederationFile:
+    paths = {name: entry.path or Path(name) for name, entry in file.sites.items()}
+    sites = {n: file.sites[n] for n, path in paths.items() if (folder / path.expanduser()).is_dir()}
+    return (
+        file.model_copy(update={"sites": sites, "order": None}) if file.model_fields_set else file
     )
 
 

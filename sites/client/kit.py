@@ -64,7 +64,7 @@ class _SiteFile(Host):
     models: dict[str, str] = {}
     """What the server may name, and what this site then loads."""
     settings: dict[str, Any] = {}
-    """Those that the federation plans to use. Only a dry run reads them."""
+    """Those that the federation plans to use. A dry run and `check` go by them."""
 
 
 class Kit(_SiteFile):

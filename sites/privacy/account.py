@@ -162,7 +162,7 @@ class Account:
 
     def charge_for(self, origin: str, step: str) -> Charge | None:
         own = self.allowances().get(origin)
-        return own and next((charge for charge in own.charges if charge.step == step), None)
+        return next((each for each in own.charges if each.step == step), None) if own else None
 
     def release(
         self,

@@ -104,7 +104,7 @@ def noisy_counts(manifest: Manifest, plain: Holdings, curator: Curator) -> dict[
     splits = dict(zip(SPLITS, sizes.clip(min=floor).tolist(), strict=True))
     unlisted = not manifest.masks and table[:, -1].sum() >= 2 * math.sqrt(len(SPLITS)) * least
     return _with_kinds(plain, sum(splits.values())) | {
-        **by_split,
+        **{str(split): own for split, own in by_split.items()},
         "splits": splits,
         "training_cases": splits["train"],
         "teaches": list(by_split["train"]),
@@ -133,7 +133,7 @@ def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[s
         splits, unlisted = {split: whole.get(split, 0) for split in SPLITS}, {}
     dated = _needs_date(manifest, plain)
     return _with_kinds(plain, sum(splits.values())) | {
-        **by_split,
+        **{str(split): own for split, own in by_split.items()},
         "patients": exact.patients // floor * floor,
         "without_patient_id": plain.without_patient_id * exact.without_patient_id // floor * floor,
         "splits": splits,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, StrictBool, field_validator
 
 from fedsim.errors import InputError
 from fedsim.privacy.guarantee import budget_text
@@ -23,9 +23,16 @@ class Policy(BaseModel):
     epsilon: Epsilon = DEFAULT_EPSILON
     """For each patient, over all runs together. None allows runs without noise."""
     delta: Delta = DEFAULT_DELTA
-    exact_counts: bool = False
+    exact_counts: StrictBool = False
     account: Path = Path("account")
     """The folder that records what was spent."""
+
+    @field_validator("account")
+    @classmethod
+    def _a_folder_of_its_own(cls, account: Path) -> Path:
+        if not account.name:
+            raise ValueError('privacy.account must name a folder, such as "account"')
+        return account
 
     def check(self, run: PrivacySettings) -> None:
         where = "under [privacy] in its site.toml"

@@ -28,7 +28,7 @@ _PREFACE = """\
 #   [privacy]   the budget for each patient, over all runs together. No run can change it.
 #   [site]      path: the images. min_class_size: a class of fewer patients enters no sum.
 #   [models]    what a run may name = where this site finds it, on the hub or in a folder.
-#   [settings]  what the federation plans to use. Only a dry run reads them.
+#   [settings]  what the federation plans to use. No run goes by them.
 
 """
 

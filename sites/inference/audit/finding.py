@@ -10,8 +10,7 @@ from fedsim.errors import InputError, first_few
 from fedsim.privacy.accountant import cost_of
 from fedsim.privacy.curator import Curator
 from sites.cases.manifest import Manifest
-from sites.catalogue.federation import SiteSpec, federation_file
-from sites.catalogue.part import site_in, sites_present
+from sites.catalogue.federation import SiteSpec, federation_file, read_federation, site_in
 from sites.client.kit import FILE_NAME, Kit
 from sites.errors import DataChangedError, DataError
 from sites.gate import Examination, Kept, LookCache, admit, examine, kept_by, revised, with_classes
@@ -42,9 +41,10 @@ def sites_in(
     elif _is_one_site(folder, stored.sites):
         specs = site_in(folder)
     else:
-        specs = sites_present(folder)
+        specs = read_federation(folder, whole=False).sites
         if (absent := stored.sites.keys() - {spec.name for spec in specs}) <= guests.keys():
-            specs = sites_present(folder, {name: guests[name] for name in absent})
+            outside = {name: guests[name] for name in absent}
+            specs = read_federation(folder, outside, whole=False).sites
     by_name = {spec.name: spec for spec in specs}
     if not (own := [by_name[name] for name in stored.sites if name in by_name]):
         raise InputError(

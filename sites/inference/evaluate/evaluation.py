@@ -24,6 +24,7 @@ from fedsim.metrics.intervals import (
 )
 from fedsim.metrics.ranking import EDGES
 from fedsim.metrics.screening import Threshold
+from fedsim.privacy.guarantee import guarantee
 from fedsim.protocol import Evaluation
 from fedsim.settings.sections import Settings
 from fedsim.tasks.classification import counting
@@ -74,7 +75,7 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "name": folder.name,
         "task": model.settings.task,
         "model": own.model_dump(include={"run", "classes", "sites", "synthetic", "finished_at"})
-        | {"results": results},
+        | {"results": results, "privacy": own.warning or guarantee(own.settings)["statement"]},
         "positive": list(data.settings.positive),
         "negative": list(data.settings.negative),
         "new_classes": {

@@ -77,6 +77,7 @@ def cautions(result: Scores) -> Iterator[str]:
         )
     if site := model["finished_at"]:
         yield f"The model was finished at {site}, and the scores at its own sites are that one's."
+    yield model["privacy"]
     if model["synthetic"]:
         yield "The model learnt from synthetic images."
     yield from TASKS[result["task"]].remarks(here)
