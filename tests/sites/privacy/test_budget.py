@@ -54,6 +54,7 @@ def test_a_run_spends_the_default_budget_and_a_second_is_refused(deploy, caplog)
     assert hospitals.workspace.run_ids() == [report["run"]]
 
 
+@pytest.mark.slow
 def test_runs_add_up_and_the_refusal_names_what_would_fit(deploy):
     hospitals = deploy({"privacy.epsilon": 5})
     hospitals.run()
@@ -89,6 +90,7 @@ def test_no_setting_of_the_operator_loosens_a_kit(deploy):
         assert app.Kit.open({"kit": str(kit)}).privacy.epsilon == 8
 
 
+@pytest.mark.slow
 def test_a_lost_reply_is_sent_again_as_it_was_and_the_server_learns_of_it(deploy):
     hospitals, lost = deploy(), set()
 
@@ -120,6 +122,7 @@ def test_a_lost_reply_is_sent_again_as_it_was_and_the_server_learns_of_it(deploy
     assert report["ledgers"].keys() == NOTHING.keys()
 
 
+@pytest.mark.slow
 def test_sites_withdraw_and_join_within_the_epsilon_of_the_first_run(deploy):
     hospitals = deploy()
     first = hospitals.run()
@@ -168,6 +171,7 @@ def test_a_site_without_its_account_sends_nothing(deploy, harm, caplog):
     assert "from a backup" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_hospital_that_gives_up_noise_still_sends_no_small_count(deploy):
     hospitals = deploy({"privacy.epsilon": "none", "positive": "red", "train.epochs": 1})
     loosened = {"privacy": {"epsilon": "none"}}

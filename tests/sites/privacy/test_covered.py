@@ -38,6 +38,7 @@ def write(folder, task, size, border):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "task"), NOISY)
 def test_the_server_learns_of_the_data_only_through_the_noisy_sums(
     method, task, simulate, tmp_path, workspace, monkeypatch
@@ -74,6 +75,7 @@ def test_the_server_learns_of_the_data_only_through_the_noisy_sums(
     assert totals == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "segmentation"])
 def test_the_outbox_holds_back_every_methods_exact_replies(
     task, deploy, tiny, tmp_path, monkeypatch

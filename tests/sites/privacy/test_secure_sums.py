@@ -53,6 +53,7 @@ def staying_away(monkeypatch, kind):
     return late
 
 
+@pytest.mark.slow
 def test_a_site_that_drops_out_costs_a_repeat_and_its_part_is_never_opened(
     deploy, tiny, monkeypatch
 ):
@@ -73,6 +74,7 @@ def test_a_site_that_drops_out_costs_a_repeat_and_its_part_is_never_opened(
     assert rounds[0].sha256 != rounds[1].sha256
 
 
+@pytest.mark.slow
 def test_a_site_that_drops_out_while_a_sum_is_opened_is_waited_for(deploy, tiny, monkeypatch):
     hospitals = deploy(for_method(tiny, "fedavg") | FEDAVG | {"absence.policy": "skip"})
     staying_away(monkeypatch, protocol.Unmask.kind)
