@@ -4,7 +4,13 @@ The server holds every run against them before any training, and `fedsim check` 
 """
 
 from fedsim.admission.federation import check_federation, idle_absence, refusals
-from fedsim.admission.labels import MOST_CLASSES, too_many_classes, undeclared
+from fedsim.admission.labels import (
+    MOST_CLASSES,
+    list_refusals,
+    too_many_classes,
+    undeclared,
+    undeclared_advice,
+)
 from fedsim.admission.refusal import Refusal
 from fedsim.admission.vocabulary import abbreviates, codes_among_names, nearly_identical
 
@@ -15,8 +21,10 @@ __all__ = [
     "check_federation",
     "codes_among_names",
     "idle_absence",
+    "list_refusals",
     "nearly_identical",
     "refusals",
     "too_many_classes",
     "undeclared",
+    "undeclared_advice",
 ]

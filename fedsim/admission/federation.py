@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import combinations
 
-from fedsim.admission.labels import label_refusals
+from fedsim.admission.labels import label_refusals, list_refusals
 from fedsim.admission.refusal import Refusal, Sites
 from fedsim.errors import InputError, first_few
 from fedsim.protocol import SplitName
@@ -46,6 +46,7 @@ def refusals(
     yield from () if members else _windows(sites)
     if not ordered and settings.schedule in ("chronological", "reverse"):
         yield from _ambiguous_order(sites)
+    yield from list_refusals(sites, settings) if newcomers else ()
     if not complete:
         return
     yield from label_refusals(sites, newcomers, settings)

@@ -32,6 +32,31 @@ def label_refusals(sites: Sites, newcomers: Sites, settings: Settings) -> Iterat
     yield from named or _unknown_classes(sites, newcomers, settings)
 
 
+def list_refusals(sites: Sites, settings: Settings) -> Iterator[Refusal]:
+    """A public list that does not fit would spend the sites' budgets on nothing."""
+    listed = {*settings.privacy.classes} if settings.privacy.guarded else set()
+    absent = listed - {label for site in sites.values() for label in site.classes}
+    for name, site in sites.items() if listed else ():
+        unlisted = sorted(site.classes.keys() - listed)
+        alike = [
+            (one, other) for one in unlisted for other in absent if nearly_identical(one, other)
+        ]
+        if alike:
+            text = "privacy.classes names '{1}'. Did you mean '{0}'?".format(*alike[0])
+            yield Refusal("classes", f"{text} Correct the list, or give an alias.", (name,))
+        elif unlisted and listed.isdisjoint(site.classes):
+            text = (
+                f"privacy.classes names none of the classes at {name}: {first_few(unlisted, 12)}."
+            )
+            yield Refusal("classes", f"{text} Correct the list, or give aliases.", (name,))
+    for label in sorted({*settings.positive, *settings.negative} - listed) if listed else ():
+        text = f"positive or negative names '{label}', which privacy.classes lacks."
+        yield Refusal("settings", f"{text} {suggest(label, listed)}")
+    # A list does not show which site sets one cancer apart from another.
+    if doubtful := [*filter(may_be_cancer, undeclared(listed, (), settings))]:
+        yield Refusal("classes", undeclared_advice("the listed sites", doubtful, settings))
+
+
 def too_many_classes(where: str, labels: Collection[str]) -> str:
     return (
         f"{where} has {len(labels):,} classes ({first_few(sorted(labels), 3)}), and a model learns "

@@ -18,6 +18,7 @@ class Threshold(NamedTuple):
     bin: int | None
     """The lowest that is flagged. None if there were too few patients to choose by."""
     patients: int
+    too_noisy: bool = False
 
 
 def choose_threshold(validation: Iterable[Histogram], target: float) -> Threshold:
@@ -62,6 +63,11 @@ def screening(
             f"Choosing a threshold needs {FEWEST_POSITIVES} positive validation {unit}, and the "
             f"sites so far have {threshold.patients}."
         )
+        if threshold.too_noisy:
+            reason = (
+                f"The counts of positive validation {unit} are too rough to choose a threshold by. "
+                "A hospital that finishes a private model chooses its own."
+            )
         reasons, unchosen = dict.fromkeys(reasons, reason), dict.fromkeys(counts, reason)
     else:
         counts |= {"threshold": float(EDGES[threshold.bin]), "missed": missed}

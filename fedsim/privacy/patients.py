@@ -60,9 +60,7 @@ class Patients(Generic[PartT]):
         curator = self._curator.for_lots(share)
         drawn = (uniform((len(self._each),)) * count).astype(int)
         for lot in range(count):
-            yield Patients(
-                [self._each[i] for i in np.flatnonzero(drawn == lot).tolist()], curator()
-            )
+            yield Patients([*compress(self._each, drawn == lot)], curator())
 
 
 def patients_of(cases: Cases, owners: NDArray[Any], curator: Curator) -> Patients[Labelled]:

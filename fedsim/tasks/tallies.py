@@ -90,11 +90,11 @@ class Tallies(ABC):
         }
 
     def with_subgroups(self, tables: Tables, cells: Mapping[str, Sequence[str]]) -> Tables:
-        """Site: `cells` has each case's value in each column. One that is not listed stays."""
-        listed = [value.casefold() for value in self.settings.privacy.subgroup_values]
+        """Site: `cells` has each case's listed value in each column, or a blank."""
+        listed = list(self.settings.privacy.subgroup_values)
         parted = dict(tables)
         for name, (column, values) in product(self.for_sites(), cells.items()):
-            members = np.array([value.casefold() for value in values], str)[:, None] == listed
+            members = np.array(values, str)[:, None] == listed
             parted[f"{name}/{column}"] = np.einsum("nv,n...->nv...", members, tables[name])
         return parted
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from datetime import date
 
 from fedsim.admission import check_federation
-from fedsim.errors import first_few
-from fedsim.protocol import Offer
+from fedsim.errors import InputError, first_few
+from fedsim.protocol import UNLISTED, Description, Offer
 from fedsim.settings.sections import Settings
 from server.planning.options import Options
 from server.planning.plan import Plan
@@ -25,6 +25,17 @@ def check_offers(run: Run, settings: Settings, roster: Roster, offers: Mapping[s
     if not members:
         dates = {name: date.min if offer.dated else None for name, offer in offers.items()}
         order_sites(settings.schedule, roster, dates, settings.seed)
+
+
+def check_listed(sites: Mapping[str, Description]) -> None:
+    """Stop before any training, once the sites' counts show that the list of classes misfits."""
+    unlisted = {name: site.left_out.get(UNLISTED, 0) for name, site in sites.items()}
+    if many := [n for n, site in sites.items() if 3 * unlisted[n] > sum(site.splits.values())]:
+        raise InputError(
+            f"Over a quarter of the cases at {first_few(many)} have a class that privacy.classes "
+            "lacks. The site's own log names it. No site has spent anything on training. Correct "
+            "the list and start a new run; or, if the list is as you want it, resume this one."
+        )
 
 
 def spending(settings: Settings, offers: Mapping[str, Offer]) -> Iterator[str]:

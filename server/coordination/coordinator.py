@@ -13,10 +13,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedsim import protocol
 from fedsim.admission import check_federation
-from fedsim.errors import InputError, first_few
+from fedsim.errors import InputError, RunError, first_few
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
-from server.coordination.consent import check_offers, spending
+from server.coordination.consent import check_listed, check_offers, spending
 from server.coordination.stages import Stages, lost_stages
 from server.coordination.sums import SecureSums
 from server.errors import AbsentError, failure_error
@@ -82,7 +82,7 @@ class _Coordinator:
     def run(self) -> None:
         while True:
             try:
-                sums = SecureSums(self.messenger, self._describe())
+                sums = SecureSums(self.messenger, self._describe(), self._note_opening)
                 Stages(self.journal, self.settings, sums, self.listener).run()
             except AbsentError as error:
                 self._leave_out(error)
@@ -128,6 +128,7 @@ class _Coordinator:
             _check_software(everyone)
             turns = schedule_turns(run, settings, roster, new)
             self.journal.commit(rows_of(turns, new, known=len(run.sites)))
+            check_listed({} if run.parent else new)
         return {name: offer.sum_key for name, offer in offers.items()}
 
     def _offers(
@@ -141,6 +142,11 @@ class _Coordinator:
         for sentence in spending(self.settings, new):
             self.listener.note(sentence)
         return offers
+
+    def _note_opening(self, sites: list[str]) -> None:
+        run = self.journal.load()
+        opening = {"step": [run.id, run.steps], "sites": sites}
+        self.journal.workspace.update(run.id, federation=run.federation | {"opening": opening})
 
     def _heard(self, site: str) -> None:
         self.listener.working(f"Checked the images of {site}")
@@ -175,6 +181,12 @@ class _Coordinator:
         left = set(plan.present(run.federation["sites"])) - set(error.sites)
         if self.settings.absence.policy == "stop" or not left:
             raise error
+        opening = run.federation.get("opening", {})
+        if opening.get("step") == [run.id, run.steps] and {*opening["sites"]} & {*error.sites}:
+            raise RunError(
+                f"{first_few(error.sites)} left during a step whose secure sum was being opened. "
+                "A repeat with fewer sites could show the missing part. Start the node, and resume."
+            )
         begun = {(row.site, row.stage) for row in run.rounds if row.site in error.sites}
         kept = begun if plan.joint else self._finished(run, plan)
         for _, stage in begun - kept:

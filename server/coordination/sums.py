@@ -2,15 +2,13 @@
 
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fedsim import protocol
-from fedsim.errors import RunError, first_few
 from fedsim.privacy.curator import Floats
 from fedsim.privacy.masking import opened
 from fedsim.tensors import Shapes, Tensors
-from server.errors import AbsentError
 from server.transport.messenger import HeaderT, Messenger, Reply
 
 
@@ -19,6 +17,8 @@ class SecureSums:
     messenger: Messenger
     keys: Mapping[str, str]
     """Each site's, from its offer."""
+    opening: Callable[[list[str]], None]
+    """Hears whose sum is about to be opened. None may be left out until the step is done."""
 
     def ask(
         self,
@@ -50,10 +50,5 @@ class SecureSums:
     ) -> dict[str, Reply[protocol.Seed]]:
         common = {name: getattr(asked, name) for name in protocol.Request.model_fields}
         request = protocol.Unmask(**common, summing=summing)
-        try:
-            return self.messenger.ask([*summing.keys], request, {}, protocol.Seed, {})
-        except AbsentError as error:
-            raise RunError(
-                f"{first_few(error.sites)} left while a secure sum was being opened. To go on "
-                "without it now could show its part of that sum. Start the node, and resume."
-            ) from error
+        self.opening([*summing.keys])
+        return self.messenger.ask([*summing.keys], request, {}, protocol.Seed, {})

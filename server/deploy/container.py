@@ -55,7 +55,8 @@ def run() -> None:
 def _policy(plan: Plan) -> dict[str, Any]:
     """The hospitals' default, unless the one person who runs them all has asked for more."""
     asked = resolve_settings(deployed(plan.settings)).privacy
-    epsilon = NO_NOISE if asked.epsilon is None else max(asked.epsilon, DEFAULT_EPSILON)
+    unlimited = asked.epsilon is None or asked.exact_counts
+    epsilon = NO_NOISE if unlimited else max(asked.epsilon or 0, DEFAULT_EPSILON)
     return {"epsilon": epsilon, "delta": asked.delta, "exact_counts": asked.exact_counts}
 
 

@@ -109,10 +109,10 @@ class Deployed(_Remote):
         self._say_what_is_unseen(listener)
         fruitless = 0
         while True:
-            before = _steps(workspace, run_id)
+            before = workspace.load(run_id).steps
             if self._attempt(workspace, run_id, listener):
                 return
-            fruitless = fruitless + 1 if _steps(workspace, run_id) == before else 0
+            fruitless = fruitless + 1 if workspace.load(run_id).steps == before else 0
             if fruitless == _FRUITLESS_ATTEMPTS:
                 raise RunError("The ServerApp keeps ending early. See the SuperLink's log.")
             listener.note("The ServerApp has ended early. The run goes on from its last step.")
@@ -192,8 +192,3 @@ def _in_force(settings: dict[str, Any], options: Options) -> dict[str, Any]:
     known = flatten(resolve_settings(planned(settings | _WITHOUT_NOISE)).model_dump())
     idle = known.keys() - acting(settings | options.values, options.preset or "default")
     return {key: value for key, value in settings.items() if key not in idle}
-
-
-def _steps(workspace: Workspace, run_id: str) -> int:
-    run = workspace.load(run_id)
-    return len(run.sites) + len(run.rounds) + len(run.stages) + len(run.metrics)

@@ -125,7 +125,8 @@ class Results:
         given = self.at(stage, self.plan.joined(stage)).values()
         summed = dict(self._calibrations[stage].get("positives", []))
         positives = [summed, *(result.validation_positives for result in given)]
-        return choose_threshold(positives, self._settings["target_sensitivity"])
+        threshold = choose_threshold(positives, self._settings["target_sensitivity"])
+        return threshold._replace(too_noisy="too_noisy" in self._calibrations[stage])
 
     def _past(self, site: str) -> Scores:
         """What changed at a site in its first turn, and since: so a bad later turn shows too."""

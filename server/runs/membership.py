@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedsim.admission import check_federation
+from fedsim.admission import check_federation, undeclared, undeclared_advice
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods.registry import running_type
 from fedsim.methods.resolving import changed, read_settings
@@ -153,6 +153,8 @@ def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, An
             f"privacy.classes can only add to the list of run {parent.id}, which is "
             f"{first_few(old.privacy.classes, 30) or 'not in use'}."
         )
+    if added := undeclared(after.privacy.classes, old.privacy.classes, after):
+        raise InputError(undeclared_advice("the newcomer", added, after))
     if after.negative and not after.positive:
         raise InputError("negative would do nothing without positive. Give both, or neither.")
     if (modality := after.image.modality) != old.image.modality:

@@ -146,6 +146,11 @@ class Run(Base):
     ledgers: Mapped[list[Ledger]] = _children(Ledger.site)
 
     @property
+    def steps(self) -> int:
+        """It grows with every step that is committed."""
+        return len(self.sites) + len(self.rounds) + len(self.stages) + len(self.metrics)
+
+    @property
     def origin(self) -> str:
         """The first of the runs that this one comes from."""
         return str(self.federation.get("origin", self.id))

@@ -31,6 +31,7 @@ def check_privacy(
             findings.problems.append(Problem("privacy", spending["statement"], stops=True))
         if run.guarded and not run.classes:
             findings.problems.append(Problem("privacy", outlook.NO_CLASS_LIST))
+            findings.needs.append("--set privacy.classes=[...]")
     else:
         deployed = {"epsilon": DEFAULT_EPSILON, "exact_counts": False}
         unsaid = {name: value for name, value in deployed.items() if f"privacy.{name}" not in keys}

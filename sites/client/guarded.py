@@ -23,7 +23,7 @@ from fedsim.methods.routed.home import HOME
 from fedsim.privacy.curator import Curator
 from fedsim.privacy.patients import patients_of
 from fedsim.statistics.familiarity import BINS, one_hot_bins
-from fedsim.tasks import TASKS
+from fedsim.tasks import TASKS, Validation
 from fedsim.tasks.tallies import STRANGENESS, Forms, Tables
 from fedsim.tensors import Tensors, check_tensors, section, shapes_of, to_bytes
 from sites.cases.manifest import Manifest
@@ -37,6 +37,7 @@ from sites.privacy.account import AccountError, Ask, Receipt, Said, Whose, budge
 from sites.privacy.summing import Summer
 from sites.privacy.tallying import Tallier, share_of_stage
 
+_LARGEST = 1e6
 _Released = tuple[Said, Receipt | None]
 
 
@@ -88,8 +89,10 @@ class GuardedSite(Site):
             owners = np.array([case.patient for case in self._training], str)
             patients = patients_of(self._cases("train", turn.classes), owners, curator)
             reply = self._method.train_privately(turn, self._backbone, patients, tensors)
-            check_tensors(reply, self._method.reply_shapes(turn))
-            return Said({}, reply)
+            # To fail now would tell something of the noisy sums, and cost nothing.
+            return Said(
+                {}, {k: v.nan_to_num().clamp(-_LARGEST, _LARGEST) for k, v in reply.items()}
+            )
 
         if self._noisy:
             share = 1 / max(self._method.rounds - request.round + 1, 1)
@@ -143,8 +146,8 @@ class GuardedSite(Site):
 
         def tables() -> tuple[Tables, NDArray[Any]]:
             answers = scorer.answers(chosen)
-            columns = settings.subgroups
-            cells = {c: [dict(case.subgroups).get(c, "") for case in chosen] for c in columns}
+            listed = settings.privacy.subgroup_values
+            cells = {c: describing.listed_values(chosen, c, listed) for c in settings.subgroups}
             return tallies.with_subgroups(tallies.test_tables(answers), cells), answers.patients
 
         # After a site has joined, what was the last stage is asked for again as an earlier one.
@@ -222,23 +225,24 @@ class GuardedSite(Site):
     def _checked_scorer(self, model: Model, candidates: int) -> Scorer:
         """With noise, whether a model fails must not depend on the patients, or failing would tell.
 
-        So it is tried on a blank, and its answers for them are mended where they are no numbers.
+        So it is tried on a blank, sees each case alone, and is mended where it gives no numbers.
         """
         scorer, task = self._scorer(model), TASKS[self._settings.task]
         if not self._noisy:
             return scorer
 
         def predict(frozen: Frozen) -> Prediction:
-            prediction = scorer.predict(frozen)
-            sound = prediction.probabilities.nan_to_num().clamp(0, 1)
-            return prediction._replace(probabilities=sound)
+            each = (scorer.predict(frozen.select([n])) for n in range(len(frozen.tokens)))
+            answers = torch.cat([own.probabilities for own in each], dim=1)
+            return Prediction(answers.nan_to_num().clamp(0, 1))
 
         image, volume = self._settings.image, self._settings.volume
         size = (1, *volume.size[::-1]) if self._manifest.is_volume else (3, image.size, image.size)
-        blank = self._backbone.encode(torch.zeros(1, *size, device=self._backbone.device))
-        answer = task.finished(predict(blank).probabilities.cpu(), model.tensors)
-        scorer.check(answer, 1)
-        if len(answer) != candidates or section(HOME, model.tensors):
+        answer = predict(self._backbone.encode(torch.zeros(1, *size, device=self._backbone.device)))
+        scorer.check(answer.probabilities, 1)
+        chosen = shapes_of(task.chosen_tensors(Validation(0, {}), model.scope.classes)).items()
+        odd = any(shapes_of(model.tensors).get(name, shape) != shape for name, shape in chosen)
+        if odd or len(answer.probabilities) != candidates or section(HOME, model.tensors):
             raise InputError("The server's model is not one that this run could have made.")
         return replace(scorer, predict=predict)
 
@@ -265,7 +269,9 @@ class GuardedSite(Site):
     @cached_property
     def _outline(self) -> protocol.Holdings:
         privacy, token = self._settings.privacy, fingerprint(self._origin, self._spec.name)
-        outline = describing.outline(self._exact, self._spec, privacy.classes, token)
+        outline = describing.outline(
+            self._manifest, self._exact, self._spec, privacy.classes, token
+        )
         if self._noisy and not privacy.exact_counts:  # A hash of the data would tell of anyone.
             return outline
         return outline.model_copy(update=self._exact.model_dump(include={"content", "data"}))

@@ -1,5 +1,6 @@
 """Where a site runs, and what it allows. A deployed one has a kit, with its file and its key."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
@@ -163,14 +164,16 @@ def kit_folder(path: Path) -> Path:
 
 
 def account_of(kit: Path, policy: Policy | None = None) -> Account:
-    """Raises if it is gone, although the ledger says that something was spent from it."""
+    """Raises if it shows less than the ledger does, as when it is lost or an older copy."""
     policy = policy or _read(kit).privacy
-    account = Account(_within(kit, policy.account), policy)
-    used = (e.spent.account for e in ledger.read(kit) if not isinstance(e, int) and e.spent)
-    if not account.allowances() and policy.account.as_posix() in used:
+    account, name = Account(_within(kit, policy.account), policy), policy.account.as_posix()
+    noisy = (entry.spent for entry in ledger.read(kit) if not isinstance(entry, int))
+    sent = math.fsum(s.cost for s in noisy if s and s.account == name and not s.repeated)
+    charges = (charge for own in account.allowances().values() for charge in own.charges)
+    if sent > math.fsum(charge.cost for charge in charges):
         raise AccountError(
-            f"The ledger shows that this site has spent from its privacy budget, but its account, "
-            f"{account.folder}, is gone. Restore that folder from a backup."
+            f"The ledger shows that this site has spent more than its account, {account.folder}, "
+            "has on record. Restore that folder from a backup made after the last run."
         )
     return account
 

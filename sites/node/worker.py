@@ -30,7 +30,7 @@ class Workers:
 
             # Asking CUDA's driver whether there is a GPU would make it useless after a fork.
             os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-            forkserver.set_forkserver_preload([__name__, "sites.client.guarded"])
+            forkserver.set_forkserver_preload([__name__, "sites.node.preload"])
             # It inherits this. Else Ctrl-C would end its imports with a traceback.
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             try:

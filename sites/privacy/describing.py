@@ -18,6 +18,7 @@ from fedsim.protocol import UNLISTED, Holdings
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import SPLITS, Case
 from sites.catalogue.federation import SiteSpec
+from sites.catalogue.values.labels import subgroup_names
 
 SHARE = 0.06
 """Of a run's allowance. Every patient pays it, whatever their split."""
@@ -25,25 +26,29 @@ _FOR_THE_DATE, _HALVINGS = 1 / 3, 6
 _SURELY = 2.0
 """Deviations of its noise, for a count to be believed."""
 _MANY = 0.1
+_KINDS = ("without_patient_id", "windowed", "unscaled", "stretched", "loops")
 
 
-def outline(exact: Holdings, spec: SiteSpec, listed: Collection[str], token: str) -> Holdings:
+def outline(
+    manifest: Manifest, exact: Holdings, spec: SiteSpec, listed: Collection[str], token: str
+) -> Holdings:
     """Without any count: the site's own settings, and what kind of files many of its cases are.
 
     A count of 1 stands for such a kind, or for a listed class. `token` takes the place of the
     data's fingerprints.
     """
     cases = sum(exact.splits.values())
+    filled = Counter(column for case in manifest.cases for column, _ in case.subgroups)
 
     def many(count: int) -> int:
         # By the run's own floor, a server could find the count, free of charge.
         return int(count >= max(_MANY * cases, spec.min_class_size))
 
-    kinds = ("without_patient_id", "windowed", "unscaled", "stretched", "loops")
     return Holdings(
         **exact.model_dump(include={"site", "group", "synthetic", "is_volume", "min_class_size"}),
-        **exact.model_dump(include={"given_splits", "subgroups", "unmet_window"}),
-        **{kind: many(getattr(exact, kind)) for kind in kinds},
+        subgroups=[column for column in exact.subgroups if many(filled[column])],
+        unmet_window=exact.unmet_window if many(exact.windowed) else None,
+        **{kind: many(getattr(exact, kind)) for kind in _KINDS},
         modalities={code: 1 for code, count in exact.modalities.items() if many(count)},
         joined=spec.joined,
         series=spec.series or None,
@@ -69,6 +74,13 @@ def unlisted(manifest: Manifest, listed: Collection[str]) -> str | None:
         f"privacy.classes does not name {first_few(sorted(names), 12)}, which the run therefore "
         "does not learn. If that is only another name for a listed class, give it as an alias."
     )
+
+
+def listed_values(cases: Iterable[Case], column: str, listed: Collection[str]) -> list[str]:
+    """Each case's value as the run's list spells it, or a blank."""
+    spelt = {name: text for text, name in subgroup_names(column, listed).items() if name}
+    spelt |= {text.casefold(): text for text in listed}
+    return [spelt.get(dict(case.subgroups).get(column, "").casefold(), "") for case in cases]
 
 
 def is_dated(manifest: Manifest) -> bool:
@@ -146,8 +158,7 @@ def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[s
 
 def _with_kinds(plain: Holdings, size: int) -> dict[str, Any]:
     """How many cases are of a kind stays untold. Those that the outline has are taken for all."""
-    kinds = ("without_patient_id", "windowed", "unscaled", "stretched", "loops")
-    return {kind: size * getattr(plain, kind) for kind in kinds} | {
+    return {kind: size * getattr(plain, kind) for kind in _KINDS} | {
         "patients": size,
         "modalities": dict.fromkeys(plain.modalities, size),
     }

@@ -1,8 +1,9 @@
 """What a hospital lets leave. It stands in the hospital's own file, which no run can change."""
 
 from pathlib import Path
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, StrictBool, field_validator
+from pydantic import BaseModel, ConfigDict, StrictBool, field_validator, model_validator
 
 from fedsim.errors import InputError
 from fedsim.privacy.guarantee import budget_text
@@ -34,6 +35,15 @@ class Policy(BaseModel):
             raise ValueError('privacy.account must name a folder, such as "account"')
         return account
 
+    @model_validator(mode="after")
+    def _no_way_round(self) -> Self:
+        if self.exact_counts and self.epsilon is not None:
+            raise ValueError(
+                "exact counts would get round any budget, so privacy.exact_counts = true needs "
+                'epsilon = "none"'
+            )
+        return self
+
     def check(self, run: PrivacySettings) -> None:
         where = "under [privacy] in its site.toml"
         if self.epsilon is not None and run.epsilon is None:
@@ -45,7 +55,7 @@ class Policy(BaseModel):
         if run.exact_counts and not self.exact_counts:
             raise ExactCountsError(
                 "The run asks for exact counts, which can describe a single patient. Only the "
-                f"hospital can allow that, with exact_counts = true {where}."
+                f'hospital can allow that, with epsilon = "none" and exact_counts = true {where}.'
             )
 
 

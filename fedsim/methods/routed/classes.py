@@ -38,7 +38,7 @@ class RoutedSettings(AdaptedSettings):
 
     @property
     def reads_summaries(self) -> bool:
-        return self.head.knows_sites
+        return self.head.knows_sites or self.privacy.epsilon is not None
 
 
 class Routed(AdaptedMethod[RoutedSettings]):

@@ -47,12 +47,14 @@ class ClassTallies(Tallies):
     def thresholds(self, totals: Mapping[str, Tallied]) -> dict[str, Any]:
         if "positives" not in totals:
             return {}
+        counts, variance = totals["positives"]
+        # The threshold lies above the few who may be missed, and those must stand out of the noise.
+        if (1 - self.settings.target_sensitivity) * counts.sum() < 3 * math.sqrt(variance):
+            return {"positives": [], "too_noisy": True}
         # To raise each negative count to 0 would invent patients at every step.
-        below = isotonic_regression(totals["positives"].counts.cumsum()).x.clip(min=0).round()
-        counts = np.diff(below, prepend=0).astype(int).tolist()
-        return {
-            "positives": [pair for pair in zip(_STEPS.tolist(), counts, strict=True) if pair[1]]
-        }
+        below = isotonic_regression(counts.cumsum()).x.clip(min=0).round()
+        steps = np.diff(below, prepend=0).astype(int).tolist()
+        return {"positives": [pair for pair in zip(_STEPS.tolist(), steps, strict=True) if pair[1]]}
 
     def for_sites(self) -> Forms:
         forms = {

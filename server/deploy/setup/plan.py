@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from fedsim.admission import list_refusals
 from fedsim.errors import InputError
 from fedsim.hosting.sources import deployed, named_models
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
@@ -57,6 +58,8 @@ class Plan(BaseModel, frozen=True):
             if names.count(name) > 1:
                 raise InputError(f"The site '{name}' is named twice. Name each site once.")
         check_deployable(settings := resolve_settings(deployed(given)))
+        for refusal in list_refusals({}, settings):
+            raise InputError(refusal.text)
         roster = Roster(name=title, sites=list(names), ordered=False, synthetic=False)
         specs = {name: {"name": name} for name in names}
         return cls(roster=roster, specs=specs, settings=given, models=models_of(settings))

@@ -28,7 +28,8 @@ def is_at(context, site):
 
 
 def test_a_run_spends_the_default_budget_and_a_second_is_refused(deploy, caplog):
-    hospitals = deploy({"positive": "red", "subgroups": "sex", "privacy.subgroup_values": "f"})
+    screening = {"positive": "red", "target_sensitivity": 0.01}
+    hospitals = deploy(screening | {"subgroups": "sex", "privacy.subgroup_values": "F"})
     report = hospitals.run()
 
     assert (report["privacy"]["epsilon"], report["privacy"]["delta"]) == (8, 1e-5)
@@ -73,7 +74,7 @@ def test_a_run_that_fails_before_any_release_spends_nothing(deploy, caplog):
         ({}, "Site 'north' has too little .* privacy.epsilon=4"),
         ({"privacy.epsilon": "none"}, "has a privacy budget, and refuses a run without noise"),
         ({"privacy.epsilon": 2, "privacy.exact_counts": True}, "does not send exact counts"),
-        ({"privacy.epsilon": 2, "positive": "pink"}, "positive names 'pink'"),
+        ({"privacy.epsilon": 2, "positive": "pink"}, "negative names 'pink'"),
         ({"privacy.epsilon": 2, "privacy.classes": []}, "must list its classes"),
         ({"method": "dk-ddil"}, "has no private form"),
     ]:
@@ -188,3 +189,47 @@ def test_a_hospital_that_gives_up_noise_still_sends_no_small_count(deploy):
         counts = [told[split].values() for split in ("train", "validation", "test", "splits")]
         assert min({count for table in tables + counts for count in table} - {0}) >= 7
         assert told["joined"] == {"north": "2015", "east": "2019"}.get(site, "2022") + "-01-01"
+
+
+def test_an_older_copy_of_the_account_refunds_nothing(deploy, tmp_path):
+    hospitals = deploy({"privacy.epsilon": 3, "evaluation.every": 3})
+    account = hospitals.kits["north"] / "account"
+
+    def backing_up(message, context):
+        if asked(message)["kind"] == protocol.Train.kind and not (tmp_path / "old").exists():
+            shutil.copytree(account, tmp_path / "old")
+        return app.app(message, context)
+
+    hospitals.client = backing_up
+    hospitals.run()
+    shutil.copytree(tmp_path / "old", account, dirs_exist_ok=True)
+    with pytest.raises(RunError, match="Site 'north' has no sound record"):
+        hospitals.run()
+
+
+def test_a_list_of_classes_that_misfits_spends_nothing_on_training(deploy, simulate, crowd):
+    hospitals = deploy()
+    with pytest.raises(InputError, match=r"Over a quarter of the cases at .*north"):
+        hospitals.run({"privacy.classes": ["benign", "malignant"]})
+    assert max(hospitals.spent().values()) < 2
+    for listed, reason in [
+        (["blue", "gren", "red"], "Did you mean 'green'"),
+        (["benign", "malignant"], "names none of the classes"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            simulate(crowd, {"privacy.epsilon": 8, "privacy.classes": listed})
+
+
+@pytest.mark.slow
+def test_no_listed_class_counts_as_healthy_unasked(deploy):
+    hospitals = deploy({"positive": "red", "evaluation.every": 3})
+    listed = ["blue", "green", "red"]
+    with pytest.raises(InputError, match="Nothing says whether 'melanoma'"):
+        hospitals.run({"privacy.classes": [*listed, "melanoma"]})
+    screening = hospitals.run()["details"]["pooled"]["screening"]
+    assert screening["threshold"] is None
+    assert "too rough" in screening["undefined"]["threshold"]
+    withdraw(None, "central", hospitals.options(), hospitals.launcher, retrain=True)
+    longer = hospitals.options({"privacy.classes": [*listed, "akiec"]})
+    with pytest.raises(InputError, match="Nothing says whether 'akiec'"):
+        join(None, "central", longer, hospitals.launcher)

@@ -18,6 +18,7 @@ from fedsim.privacy import curator
 from fedsim.privacy.curator import Curator
 from fedsim.privacy.rounding import rounded
 from server.store import Workspace
+from sites.catalogue.case import Case
 from sites.client import app, ledger
 from sites.client.kit import Kit
 from sites.client.site import Site, shared_backbone
@@ -192,3 +193,31 @@ def test_an_offer_is_the_same_under_any_floor_of_the_run(deploy, tiny, tmp_path)
 
     assert offer(3) == offer(1000)
     assert offer(3)["without_patient_id"] == 1
+
+
+def test_a_model_cannot_count_the_cases_by_failing_on_all_other_numbers(deploy):
+    hospitals, sizes = deploy({"train.batch_size": 512}), []
+
+    def counting(message, context):
+        if message.metadata.message_type == protocol.Evaluate.kind:
+            tensors = message.content["tensors"]
+            for size in range(10, 30):
+                tensors["spread"] = Array(np.ones((size, 1), np.float32))
+                sizes.append("failure" in app.app(message, context).content)
+            raise KeyboardInterrupt
+        return app.app(message, context)
+
+    hospitals.client = counting
+    with pytest.raises(KeyboardInterrupt):
+        hospitals.run()
+    assert sizes == [True] * 20
+
+
+def test_listed_values_of_subgroups_are_read_as_the_tables_are():
+    cases = [Case("x", "red", subgroups=(("Sex", each),)) for each in ("female", "male", "zq7")]
+    assert describing.listed_values(cases, "Sex", ["F", "Male"]) == ["F", "Male", ""]
+
+
+def test_exact_counts_cannot_stand_beside_a_budget():
+    with pytest.raises(ValueError, match="would get round any budget"):
+        Policy(exact_counts=True)

@@ -78,8 +78,11 @@ def test_a_site_that_drops_out_costs_a_repeat_and_its_part_is_never_opened(
 def test_a_site_that_drops_out_while_a_sum_is_opened_is_waited_for(deploy, tiny, monkeypatch):
     hospitals = deploy(for_method(tiny, "fedavg") | FEDAVG | {"absence.policy": "skip"})
     staying_away(monkeypatch, protocol.Unmask.kind)
-    with pytest.raises(RunError, match="east left while a secure sum was being opened"):
+    with pytest.raises(RunError, match="east left during a step whose secure sum"):
         hospitals.run()
+    staying_away(monkeypatch, protocol.Consent.kind)
+    with pytest.raises(RunError, match="east left during a step whose secure sum"):
+        hospitals.resume()
     assert hospitals.resume()["gaps"] == []
 
 
