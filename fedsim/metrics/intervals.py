@@ -53,7 +53,8 @@ def exact(hits: float, trials: float, noise: float = 0.0) -> Estimate:
     """`noise` is the variance that was added to the count of hits, and to that of the rest."""
     if not trials:
         return UNDEFINED
-    smooth = (hits + 1) / (trials + 2)
+    doubt = 1 + noise**0.5
+    smooth = (hits + doubt) / (trials + 2 * doubt)
     blur = noise * (smooth**2 + (1 - smooth) ** 2) / (smooth * (1 - smooth) * trials)
     return Estimate(hits / trials, exact_interval(hits / trials, trials / (1 + blur)))
 

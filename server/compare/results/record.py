@@ -188,7 +188,7 @@ def _on_screening(reports: Sequence[Report]) -> list[str]:
         notes += caveats.on_negatives(report)
         if screening["threshold"] is None:
             notes.append(
-                f"A run with under {FEWEST_POSITIVES} positive validation {screening['unit']} has "
-                "no threshold, and is left out of those two means."
+                f"A run with under {FEWEST_POSITIVES} positive validation {screening['unit']}, "
+                "or too rough a count of them, has no threshold, and is left out of those two means."
             )
     return list(dict.fromkeys(notes))

@@ -40,7 +40,7 @@ def made(tmp_path_factory, tiny):
     write_noisy_site(folder / "pair" / "north", {"red": 110, "ash": 110}, "2015", 0)
     write_noisy_site(folder / "pair" / "south", {"red": 90, "ash": 90}, "2019-05", 128)
     settings = {key: tiny[key] for key in ("backbone.name", "image.size")}
-    settings |= {"positive": ["red"], "subgroups": ["sex"]}
+    settings |= {"positive": ["red"], "target_sensitivity": 0.3, "subgroups": ["sex"]}
     with pytest.MonkeyPatch.context() as patch:  # Noise of 0, so that no class drops out by chance.
         patch.setattr("fedsim.privacy.curator.gaussian", np.zeros)
         reports = {

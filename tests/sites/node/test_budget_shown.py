@@ -143,7 +143,11 @@ def test_the_ledger_shows_what_was_spent_and_on_what(kit, command):
 
     shutil.rmtree(kit / "account")
     lost = command("site", "ledger", kit)
-    assert (lost.code, "train.round" in lost.out, "is gone" in lost.err) == (2, True, True)
+    assert (lost.code, "train.round" in lost.out, "more than its account" in lost.err) == (
+        2,
+        True,
+        True,
+    )
 
 
 def test_the_ledger_counts_what_no_budget_covers_in_any_run(kit, command):
