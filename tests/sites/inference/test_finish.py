@@ -62,9 +62,10 @@ def test_the_scores_are_those_of_predict_on_the_runs_test_cases(private, north):
         pairs = list(zip(rows, cases, strict=True))
         right = [row["label"] == case.label for row, case in pairs]
         assert (scores["n"], scores["accuracy"]) == (len(cases), sum(right) / len(cases))
-        missed = sum(case.label == "red" and not row["positive"] for row, case in pairs)
-        assert scores["screening"]["threshold"] is not None
-        assert scores["screening"]["missed"] == missed
+    # The shared model's counts are too rough for a threshold. The finished one has its own.
+    missed = sum(case.label == "red" and not row["positive"] for row, case in pairs)
+    assert scores["screening"]["threshold"] is not None
+    assert scores["screening"]["missed"] == missed
     gain, models = north.result["gains"]["shared"]["accuracy"], north.result["models"]
     assert gain["difference"] == pytest.approx(
         models["finished"]["accuracy"] - models["shared"]["accuracy"]
