@@ -21,7 +21,8 @@ from fedsim.tensors import Tensors, prefixed, section
 
 HOME = "home"
 WEIGHTS = (0.3, 0.0, 0.15, 0.5)
-"""Of the evidence. The hospital chooses among them on its validation cases."""
+"""Of the evidence. The hospital chooses among them on its validation cases. At 0 its
+classifier is the one that it would have alone."""
 
 _UNMET_ODDS = 0.1
 """Of a class that the hospital has too few of, or a structure that it does not outline."""
@@ -58,12 +59,14 @@ def finished_predictor(
         shared = torch.cat([shared, shared.new_zeros(*shared.shape[:-1], len(odds))], dim=-1)
         shared, logs = shared[..., : len(odds)], own.probabilities[0].clamp(min=_TINY).log()
         rest = shared - shared[..., channels].logsumexp(-1, keepdim=True) + odds.log()
-        blends = (logs.movedim(1, -1) + w * shared[..., channels] for w in home["weights"])
-        each = [
-            (rest + (blend.exp() @ in_common).log()[..., None]).index_copy(-1, channels, blend)
-            for blend in (blend.log_softmax(-1) for blend in blends)
-        ]
-        probabilities = torch.stack(each).softmax(-1).movedim(-1, 2)
+
+        def blended(weight: Tensor) -> Tensor:
+            blend = (logs.movedim(1, -1) + weight * shared[..., channels]).log_softmax(-1)
+            # Validation cannot tell what a structure that the hospital never outlines is worth.
+            room = (blend.exp() @ in_common) * (1 if first else weight)
+            return (rest + room.log()[..., None]).index_copy(-1, channels, blend)
+
+        probabilities = torch.stack([*map(blended, home["weights"])]).softmax(-1).movedim(-1, 2)
         return Prediction(probabilities, None, own.strangeness, own.deltas)
 
     return predict

@@ -189,6 +189,6 @@ def _on_screening(reports: Sequence[Report]) -> list[str]:
         if screening["threshold"] is None:
             notes.append(
                 f"A run with under {FEWEST_POSITIVES} positive validation {screening['unit']}, "
-                "or too rough a count of them, has no threshold, and is left out of those two means."
+                "or too rough a count of them, has no threshold, and is left out of those means."
             )
     return list(dict.fromkeys(notes))
