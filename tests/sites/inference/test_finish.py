@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fedsim
+from fedsim.api import Model
 from fedsim.io.export import CARD, MANIFEST, Export
 from fedsim.privacy.guarantee import guarantee
 from fedsim.tensors import section
@@ -15,6 +17,7 @@ from sites.cases.state import RunState
 from sites.inference.finish.finishing import finish
 from sites.inference.finish.hospital import Place
 from sites.inference.finish.summary import finished_card
+from sites.inference.trained import TrainedModel
 from tests.helpers import artefact, set_flags, write_masked_federation, write_site
 
 LISTED = {"privacy.classes": ["blue", "green", "red"]}
@@ -84,16 +87,15 @@ def test_it_learns_a_class_that_the_federation_did_not_list(private, tmp_path):
     assert own.result["models"]["finished"]["classes"]["ash"]["sensitivity"] > 0.5
 
 
-def test_the_others_speak_for_a_class_that_it_lacks(private, north):
-    model = fedsim.load_model(north.folder)
-    blue, red = (
-        [row["probabilities"]["blue"] for row in model.predict(files)]
-        for files in (
-            [private.data / "east" / "images" / f"{n:03d}.png" for n in numbers]
-            for numbers in (range(40, 50), range(10))
-        )
-    )
-    assert sum(blue) > 5 > sum(red)
+def test_the_others_speak_for_a_class_that_it_lacks_unless_they_get_no_weight(private, north):
+    def blue_in(numbers, weight):
+        tensors = north.export.tensors | {"home.weights": torch.tensor([weight])}
+        model = Model(TrainedModel(replace(north.export, tensors=tensors), device="cpu"))
+        files = [private.data / "east" / "images" / f"{n:03d}.png" for n in numbers]
+        return sum(row["probabilities"]["blue"] for row in model.predict(files))
+
+    assert blue_in(range(40, 50), 0.3) > 5 > blue_in(range(10), 0.3)
+    assert blue_in(range(40, 50), 0.0) == 0
 
 
 def test_its_own_part_is_what_a_run_of_the_site_alone_learns(
