@@ -16,6 +16,7 @@ from server.embedded import Embedded
 from server.errors import can_resume
 from server.planning.options import Options
 from server.planning.plan import Plan
+from server.planning.schedules import Roster
 from server.store import Workspace
 from server.store.tables import Run
 
@@ -63,7 +64,7 @@ def plan_jobs(
         return (
             all(getattr(own, key) == getattr(options, key) for key in ("data", "demo"))
             and all(row.counts.keys() == tested for row in run.metrics)
-            and run.federation == federation.roster.model_dump()
+            and Roster(**run.federation) == federation.roster
             and _began_with(run, sites, settings, federation)
         )
 
