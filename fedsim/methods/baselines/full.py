@@ -1,4 +1,4 @@
-"""A second ceiling: all of the backbone's blocks, fine-tuned on the sites' pooled images.
+"""A second reference: all of the backbone's blocks, fine-tuned on the sites' pooled images.
 
 What is trained is a change to each weight, so that weight decay pulls towards the pretrained ones.
 The patch embedding stays as it is, which is the usual way to keep a ViT's training stable.

@@ -21,7 +21,7 @@ OUTSIDE_METHODS = (
     *("method", "task", "schedule", "rotation", "seed", "min_class_size", "skip_bad_files"),
     *("positive", "negative", "target_sensitivity", "subgroups", "save_case_scores"),
     *("backbone.name", "backbone.precision", "backbone.version", "router.by"),
-    *("image.*", "volume.*", "split.*", "evaluation.*", "absence.*", "zero_shot.*"),
+    *("image.*", "volume.*", "split.*", "evaluation.*", "absence.*", "zero_shot.*", "privacy.*"),
 )
 QUICK = {
     "image.size": SIDE,
@@ -142,6 +142,9 @@ def test_every_other_setting_changes_the_answers(trial, values):
         ("negative", "b", {"positive": "a"}, {}),
         ("positive", "a", {}, {"task": "segmentation"}),
         ("zero_shot.ridge", 1.0, {"zero_shot.model": "ViT-B-32"}, {}),
+        ("privacy.delta", 1e-6, {"privacy.epsilon": 8}, {}),
+        ("privacy.classes", "a", {"privacy.exact_counts": False}, {}),
+        ("privacy.subgroup_values", "a", {"privacy.epsilon": 8}, {}),
         ("rotation", 1, {}, {"method": "fedavg"}),
         (
             "evaluation.every",
