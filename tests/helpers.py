@@ -129,6 +129,13 @@ def outcome(report, workspace):
     }, model
 
 
+def alike(report, workspace):
+    """Only a deployed site has a ledger, which also counts what it had to send twice."""
+    sites = {name: site | {"sent": None} for name, site in report["sites"].items()}
+    summary = report["summary"] | {"bytes_sent": None}
+    return outcome(report | {"ledgers": None, "sites": sites, "summary": summary}, workspace)
+
+
 def for_method(values, method, task=None):
     """Without those that the method would refuse."""
     accepted = acting({"method": method or "routed", "task": task or "classification"})

@@ -23,7 +23,7 @@ BEFOREHAND = {
         "fedsim run --data hospitals --set zero_shot.model={clip}",
         "fedsim export --to my-model",
     ],
-    "docs/privacy.md": ["fedsim deploy init trial --address localhost:8443 --site north"],
+    "docs/privacy.md": ["fedsim deploy init trial --address localhost:8443 --data hospitals"],
 }
 """What a page takes its reader to have done already."""
 

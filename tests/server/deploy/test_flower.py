@@ -7,8 +7,9 @@ import pytest
 
 import fedsim
 from server.store.workspace import Workspace
-from tests.helpers import ROOT, free_port, outcome, write_site
+from tests.helpers import EXACT, ROOT, alike, free_port, loosen, write_site
 from tests.server.deploy.programs import Program, wait_for
+from tests.sites.client.asking import configure
 
 pytestmark = [
     pytest.mark.processes,
@@ -33,11 +34,12 @@ def start(tmp_path):
 def test_flwr_run_begins_a_run_that_superlink_finishes(start, command, tiny, workspace, tmp_path):
     data, home, port = tmp_path / "solo", tmp_path / "home", free_port()
     write_site(data / "north", {"red": 12, "green": 10})
-    settings = tiny | {"train.epochs": 1}
+    settings = tiny | EXACT | {"train.epochs": 1}
     (data / "federation.toml").write_text(
         "[settings]\n" + "".join(f"{key} = {json.dumps(v)}\n" for key, v in settings.items())
     )
     command("deploy", "init", "kits", "--data", data, "--address", "localhost:1")
+    configure(tmp_path / "kits/kits/north", loosen)
     home.mkdir()
     (home / "config.toml").write_text(
         f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\n'
@@ -61,6 +63,6 @@ def test_flwr_run_begins_a_run_that_superlink_finishes(start, command, tiny, wor
         *("fedsim", "run", "--resume", "--superlink", f"127.0.0.1:{port}"),
         *("--workspace", workspace, "--json"),
     )
-    deployed = outcome(json.loads(resumed.wait().out), workspace)
+    deployed = alike(json.loads(resumed.wait().out), workspace)
     assert ": testing" in resumed.err
-    assert deployed == outcome(fedsim.simulate(data, device="cpu"), workspace)
+    assert deployed == alike(fedsim.simulate(data, device="cpu"), workspace)

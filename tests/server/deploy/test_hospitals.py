@@ -26,7 +26,7 @@ import fedsim
 from server.deploy.link.control import Control, ControlError
 from server.reporting.reports import build_report
 from server.store.workspace import Workspace
-from tests.helpers import ROOT, for_method, outcome, set_flags
+from tests.helpers import ROOT, alike, for_method, outcome, set_flags
 from tests.server.deploy.cluster import MARKER, SITES, Cluster
 from tests.server.deploy.programs import PATIENCE, wait_for
 
@@ -73,13 +73,6 @@ def embedded(_cluster):
         cache=_cluster.folder / "embedded-cache",
     )
     return alike(report, workspace)
-
-
-def alike(report, workspace):
-    """Only a deployed site has a ledger, which also counts what it had to send twice."""
-    sites = {name: site | {"sent": None} for name, site in report["sites"].items()}
-    summary = report["summary"] | {"bytes_sent": None}
-    return outcome(report | {"ledgers": None, "sites": sites, "summary": summary}, workspace)
 
 
 def finished(run, workspace):
@@ -151,8 +144,8 @@ def test_the_result_is_the_embedded_one_and_no_marker_reaches_the_server(
 
 
 def test_a_site_joins_a_finished_run(cluster, command, workspace):
-    settings = for_method(cluster.settings, "simplecil")
-    fedsim.simulate(cluster.data, settings=settings, method="simplecil", device="cpu")
+    settings, cache = for_method(cluster.settings, "simplecil"), workspace.with_name("simulated")
+    fedsim.simulate(cluster.data, settings=settings, method="simplecil", device="cpu", cache=cache)
     pair = outcome(json.loads(command("withdraw", "central", "--json").out), workspace)
     assert command("withdraw", "east").code == 0
     places = "--superlink", cluster.deployment, "--workspace", workspace
