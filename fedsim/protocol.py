@@ -19,6 +19,8 @@ SplitName = Literal["train", "validation", "test"]
 
 SOLE_STRUCTURE = "foreground"
 """What a site calls its structure, if its masks hold only one and nobody has named it."""
+BINS = 512
+"""Of a probability, in a histogram."""
 UNLISTED = "unlisted"
 """Why cases are left out whose class is not on a run's public list."""
 WORDS = "secure.words"
@@ -123,7 +125,7 @@ class Calibrate(StageRequest):
 
 class Evaluate(StageRequest):
     kind = "evaluate.test"
-    flagged_from: Annotated[int, Field(ge=0, lt=512)] | None = None
+    flagged_from: Annotated[int, Field(ge=0, lt=BINS)] | None = None
     """The screening threshold, as a bin."""
 
 
@@ -349,7 +351,6 @@ class MaskValidation(Validated):
 
 RESAMPLES = 400
 """How often a site draws its test patients anew. It never tells which it drew."""
-BINS = 512
 CONFIDENCE_BINS = 10
 
 Histogram = dict[Annotated[int, Field(ge=0, lt=BINS)], Count]

@@ -224,6 +224,11 @@ class PrivacySettings(Section):
         """Whether sites keep their exact counts, go by the public lists, and sum securely."""
         return self.epsilon is not None or not self.exact_counts
 
+    @property
+    def sends_fingerprints(self) -> bool:
+        """Of the sites' data. Under noise a hash would tell of anyone, so they send tokens."""
+        return self.epsilon is None or self.exact_counts
+
     @model_validator(mode="after")
     def _each_once(self) -> Self:
         for key in ("classes", "subgroup_values"):

@@ -33,7 +33,7 @@ from sites.client.releases import Reply
 from sites.client.scoring import Scorer
 from sites.client.site import Site, described
 from sites.privacy import describing
-from sites.privacy.account import AccountError, Ask, Receipt, Said, Whose, budget_after
+from sites.privacy.account import Account, AccountError, Ask, Receipt, Said, Whose, budget_after
 from sites.privacy.summing import Summer
 from sites.privacy.tallying import Tallier, share_of_stage
 
@@ -46,7 +46,7 @@ class GuardedSite(Site):
         return super().steps() | {protocol.Consent: self.consent, protocol.Unmask: self.unmask}
 
     def consent(self, request: protocol.Consent, _tensors: Tensors) -> Reply:
-        privacy, account = self._settings.privacy, self._host.account()
+        privacy, account = self._settings.privacy, self._account
         left = after = None
         if self._noisy:
             account.check_room(self._origin, privacy)
@@ -67,10 +67,9 @@ class GuardedSite(Site):
 
     def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
         def count(curator: Curator) -> Said:
-            if self._noisy:
-                fields = describing.noisy_counts(self._manifest, self._outline, curator)
-            else:
-                fields = describing.large_counts(self._manifest, self._outline, self._exact)
+            if not self._noisy:
+                return Said(self._holdings.model_dump(mode="json"), {})
+            fields = describing.noisy_counts(self._manifest, self._outline, curator)
             return Said(self._outline.model_copy(update=fields).model_dump(mode="json"), {})
 
         self._take_up(request)
@@ -94,17 +93,16 @@ class GuardedSite(Site):
                 {}, {k: v.nan_to_num().clamp(-_LARGEST, _LARGEST) for k, v in reply.items()}
             )
 
+        header = protocol.Trained(cases=turn.cases, figures={})
         if self._noisy:
             share = 1 / max(self._method.rounds - request.round + 1, 1)
             said, receipt = self._release(step, "train", share, learn)
-            header = protocol.Trained(cases=turn.cases, figures={})
             reply = releases.Training(self._method, turn).of(header, said.tensors, receipt)
         else:
             reply = super().train(request, tensors)
         if not request.summing:
             return reply
         weighted = {name: turn.cases * each.double() for name, each in reply.tensors.items()}
-        header = protocol.Trained(cases=turn.cases, figures={})
         release = releases.PartOfASum(protocol.Train, protocol.Trained, reply.release.shapes)
         return release.of(header, self._masked(request, step, weighted), reply.receipt)
 
@@ -152,7 +150,7 @@ class GuardedSite(Site):
 
         # After a site has joined, what was the last stage is asked for again as an earlier one.
         step = self._scoring_step(request, tensors, request.flagged_from, "final")
-        if not (final or self._host.account().charge_for(self._origin, step)):
+        if not (final or self._account.charge_for(self._origin, step)):
             step = self._scoring_step(request, tensors, request.flagged_from)
         share = share_of_stage(request.stage, request.stages)
         released = self._release(step, "test", share, self._tallying(own | totals, tables))
@@ -169,7 +167,7 @@ class GuardedSite(Site):
         if not self._noisy:
             return work(Curator(None)), None
         ask, data = Ask(step, self._request.kind, patients, share), _fingerprints(self._manifest)
-        return self._host.account().release(self._origin, self._settings.privacy, data, ask, work)
+        return self._account.release(self._origin, self._settings.privacy, data, ask, work)
 
     def _tallying(
         self, forms: Forms, tables: Callable[[], tuple[Tables, NDArray[Any]]]
@@ -220,7 +218,7 @@ class GuardedSite(Site):
             return super()._check_unchanged(manifest)
         if manifest.version != self._settings.split.version:
             raise InputError("The run names cases that were split for a run without noise.")
-        return self._host.account().check_data(self._origin, _fingerprints(manifest))
+        return self._account.check_data(self._origin, _fingerprints(manifest))
 
     def _checked_scorer(self, model: Model, candidates: int) -> Scorer:
         """With noise, whether a model fails must not depend on the patients, or failing would tell.
@@ -259,6 +257,11 @@ class GuardedSite(Site):
         return self._step(protocol.Describe.kind)
 
     @cached_property
+    def _account(self) -> Account:
+        """A kit reads its whole ledger to open it."""
+        return self._host.account()
+
+    @cached_property
     def _summer(self) -> Summer:
         return Summer(self._cache, self._request.run, self._spec.name)
 
@@ -272,7 +275,7 @@ class GuardedSite(Site):
         outline = describing.outline(
             self._manifest, self._exact, self._spec, privacy.classes, token
         )
-        if self._noisy and not privacy.exact_counts:  # A hash of the data would tell of anyone.
+        if not privacy.sends_fingerprints:
             return outline
         return outline.model_copy(update=self._exact.model_dump(include={"content", "data"}))
 
@@ -282,7 +285,7 @@ class GuardedSite(Site):
         if not self._noisy:
             counts = describing.large_counts(self._manifest, self._outline, self._exact)
             return self._outline.model_copy(update=counts)
-        if not (told := self._host.account().recall(self._origin, self._description_step)):
+        if not (told := self._account.recall(self._origin, self._description_step)):
             raise AccountError(f"This site has no record of how run {self._origin} began.")
         return protocol.Holdings.model_validate(told[0].fields)
 

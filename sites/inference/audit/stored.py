@@ -27,5 +27,4 @@ class Stored:
 
     @property
     def has_fingerprints(self) -> bool:
-        """Of the sites' data. With noise they sent mere tokens."""
-        return self.settings.privacy.epsilon is None or self.settings.privacy.exact_counts
+        return self.settings.privacy.sends_fingerprints
