@@ -215,7 +215,7 @@ def _text(report: Report) -> Blocks:
             f"{MIDDLE_YEAR} {classes} are those on the run's list that the hospital's counts "
             f"show{chance}. Each also sends fingerprints of its {data}weights, the versions of its "
             "software, the common kinds of its images, whether they are synthetic, whether many "
-            "lack a patient id, which splits and subgroup columns its table gives, the CT window "
+            "lack a patient id, which subgroup columns its table fills, the CT window "
             "of its files if that is far from the default one, and its rule for choosing a series."
         )
         return
