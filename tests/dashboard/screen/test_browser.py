@@ -138,7 +138,8 @@ def test_the_overview_shows_the_reports_numbers(page, visit):
     expect(sentences).to_contain_text(f"right in {report['summary']['final_accuracy']:.1%}")
     expect(sentences).to_contain_text(f"score {report['summary']['majority_accuracy']:.1%}")
     chart = page.get_by_test_id("stVegaLiteChart")
-    for label in ("2015", "May 2019", "31 Jan 2022", "New: =1+1 and blue", MARKED_UP):
+    # The last site's first image is of 31 January, and the day of a visit never leaves a site.
+    for label in ("2015", "May 2019", f"{FORMULA}2022", "New: =1+1 and blue", MARKED_UP):
         expect(chart).to_contain_text(label)
 
 
