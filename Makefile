@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -c constraints.txt
 
@@ -27,9 +28,9 @@ test-deploy: .venv/.installed-dev
 test-compose: .venv/.installed-dev
 	$(BIN)/python -m pytest -m compose -s
 
-# Up to an hour on two cores. BENCH='training --data DIR' chooses parts and data.
+# Writes bench.json. BENCH='training --data DIR --backbone DIR' chooses parts, data and weights.
 bench: .venv/.installed-dev
-	$(BIN)/python benchmarks/speed $(BENCH)
+	$(BIN)/python benchmarks/speed --device $(DEVICE) $(BENCH)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -4,10 +4,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 SHORT_REPEATS = 7
 _LAUNCH = """
@@ -22,6 +24,12 @@ class Bench:
     folder: Path
     data: Path
     repeats: int
+    device: str
+    """As torch names it."""
+    backbone: str
+    """The real one's name or folder."""
+    tiny: Path
+    """The folder of the one that stands in for a GPU."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +39,21 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
 
-    def __str__(self) -> str:
-        middle, target, met = median(self.values), "", ""
+    @property
+    def met(self) -> bool | None:
         if self.at_least is not None:
-            target, met = f"at least {self.at_least:g}", _word(middle >= self.at_least)
-        elif self.at_most is not None:
-            target, met = f"at most {self.at_most:g}", _word(middle <= self.at_most)
-        spread = f"{min(self.values):.3g} to {max(self.values):.3g}"
+            return median(self.values) >= self.at_least
+        return None if self.at_most is None else median(self.values) <= self.at_most
+
+    def record(self) -> dict[str, Any]:
+        values = [float(value) for value in self.values]
+        return asdict(self) | {"values": values, "median": median(values), "met": self.met}
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.at_least, "at most": self.at_most}
+        target = "".join(f"{word} {bound:g}" for word, bound in bounds.items() if bound is not None)
+        met = "" if self.met is None else "yes" if self.met else "**no**"
+        middle, spread = median(self.values), f"{min(self.values):.3g} to {max(self.values):.3g}"
         cells = (self.measure, f"{middle:.3g}", spread, str(len(self.values)), target, met)
         return f"| {' | '.join(cells)} |"
 
@@ -52,6 +68,11 @@ def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(above, below, strict=True)]
 
 
+def wait_for_device() -> None:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+
+
 def interleaved(works: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
     """The seconds of each work in each repeat, after one to warm up. The order alternates."""
     seconds: dict[str, list[float]] = {name: [] for name in works}
@@ -59,6 +80,7 @@ def interleaved(works: Mapping[str, Callable[[], object]]) -> dict[str, list[flo
         for name in list(works)[:: -1 if repeat % 2 else 1]:
             started = time.perf_counter()
             works[name]()
+            wait_for_device()
             seconds[name].append(time.perf_counter() - started)
     return {name: times[1:] for name, times in seconds.items()}
 
@@ -77,7 +99,3 @@ def measured(*arguments: object) -> Finished:
     started = time.perf_counter()
     output, _, kilobytes = python("-c", _LAUNCH, sys.executable, *arguments).rpartition("peak ")
     return Finished(output, time.perf_counter() - started, int(kilobytes) / 1024)
-
-
-def _word(met: bool) -> str:
-    return "yes" if met else "**no**"

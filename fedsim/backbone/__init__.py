@@ -1,9 +1,10 @@
 """The frozen network: its trunk, its top, and the cases that have passed through the trunk."""
 
+from fedsim.backbone.batching import batch_size_for, halving
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.cases import Cases, joined
 from fedsim.backbone.clip import Clip, exact_name
-from fedsim.backbone.device import choose_device, memory_errors, upload
+from fedsim.backbone.device import choose_device, free_memory, memory_errors, upload
 from fedsim.backbone.loading import load_backbone
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.backbone.weights import find_checkpoint
@@ -14,9 +15,12 @@ __all__ = [
     "Cases",
     "Clip",
     "Frozen",
+    "batch_size_for",
     "choose_device",
     "exact_name",
     "find_checkpoint",
+    "free_memory",
+    "halving",
     "joined",
     "load_backbone",
     "memory_errors",

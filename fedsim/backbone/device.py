@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
+from fedsim.cores import usable_cores
 from fedsim.errors import InputError
 
 
 def choose_device(name: str) -> torch.device:
-    """The device called `name`; `auto` takes the first that works of CUDA, MPS and the CPU."""
+    """The device called `name`; `auto` takes the first that works of CUDA, MPS and the CPU.
+
+    torch is also held to the usable cores. By itself it would count those of a container's host.
+    """
+    if torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
     if name == "cpu":
         return torch.device(name)
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -46,6 +52,16 @@ def _fault(name: str) -> str | None:
     except Exception as error:  # Of several classes, AssertionError among them.
         cause = " ".join(str(error).strip().partition("\n")[0].split())[:200].rstrip(".")
         return f"PyTorch cannot use the device '{name}' ({cause})."
+    return None
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Bytes that a GPU has left for this process. None for the CPU."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return None
 
 

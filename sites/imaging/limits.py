@@ -3,15 +3,18 @@
 import errno
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 import psutil
 
+from fedsim.cores import usable_cores
 from fedsim.errors import InputError, RunError
 
 Item = TypeVar("Item")
@@ -44,7 +47,6 @@ def check_size(path: Path, rows: int, columns: int, frames: int = 1, channels: i
 
 _BYTES = 8
 """For each voxel: its float32, and as much again in the decoder or in one working copy."""
-_READERS, _QUEUED = 4, 256
 _ALWAYS_FITS = 2**24
 _SMALL_SHARE = 1 / 16
 _OWN_GROUPS = Path("/proc/self/cgroup")
@@ -82,11 +84,14 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
-def decode_each(items: Sequence[Item], work: Callable[[Item], Result]) -> Iterator[Result]:
+def decode_each(
+    items: Iterable[Item], work: Callable[[Item], Result], ahead: int = 128
+) -> Iterator[Result]:
     """The results in order, within the memory that there is. They must not hold the scans.
 
-    Work that runs out of memory beside other work is done again alone, so the results never
-    depend on what was decoded at the same moment.
+    Every usable core works on the items `ahead` while the caller is busy with a result. Work that
+    runs out of memory beside other work is done again alone, so the results never depend on what
+    was decoded at the same moment.
     """
 
     def attempt(item: Item) -> list[Result]:
@@ -100,12 +105,19 @@ def decode_each(items: Sequence[Item], work: Callable[[Item], Result]) -> Iterat
                 return []
             raise
 
-    for start in range(0, len(items), _QUEUED):
-        batch = items[start : start + _QUEUED]
-        with ThreadPoolExecutor(_READERS) as readers:
-            attempts = list(readers.map(attempt, batch))
-        for item, done in zip(batch, attempts, strict=True):
-            yield done[0] if done else work(item)
+    readers = ThreadPoolExecutor(usable_cores())
+    begun = ((item, readers.submit(attempt, item)) for item in items)
+    try:
+        queue = deque(islice(begun, max(ahead, usable_cores())))
+        while queue:
+            item, future = queue.popleft()
+            if not (done := future.result()):
+                wait([other for _, other in queue])
+                done = [work(item)]
+            queue.extend(islice(begun, 1))
+            yield done[0]
+    finally:
+        readers.shutdown(cancel_futures=True)
 
 
 def make_room(path: Path, voxels: int) -> None:

@@ -56,11 +56,29 @@ def test_large_pictures_are_held_one_at_a_time(large, limit_to):
     assert list(decode_each([large] * 4, work)) == [1] * 4
 
 
-def test_small_pictures_are_decoded_side_by_side(tmp_path):
+def test_small_pictures_are_decoded_side_by_side(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "usable_cores", lambda: 4)
     Image.new("L", (9, 9)).save(tmp_path / "a.png")
     together = threading.Barrier(4, timeout=20)
     places = decode_each([tmp_path / "a.png"] * 4, lambda p: read_scan(p) and together.wait())
     assert sorted(places) == [0, 1, 2, 3]
+
+
+def test_decoding_goes_on_while_the_caller_works_but_only_so_far_ahead(monkeypatch):
+    monkeypatch.setattr(memory, "usable_cores", lambda: 1)
+    begun, last = [], threading.Event()
+
+    def work(number):
+        begun.append(number)
+        if number == 5:
+            last.set()
+        return number
+
+    results = decode_each(range(1000), work, ahead=5)
+    assert next(results) == 0
+    assert last.wait(20)
+    results.close()
+    assert begun == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_picture_that_cannot_fit_stops_the_work_and_is_no_bad_file(large, limit_to):
