@@ -27,6 +27,12 @@ WORDS = "secure.words"
 """The one tensor of a reply that is a part of a secure sum."""
 
 
+def moment_shapes(groups: int, features: int, prefix: str = "") -> dict[str, tuple[int, ...]]:
+    """Of moments in a reply. A scatter matrix is symmetric, so only one triangle is sent."""
+    triangle = features * (features + 1) // 2
+    return {f"{prefix}means": (groups, features), f"{prefix}scatter": (triangle,)}
+
+
 class Header(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -108,8 +114,7 @@ class Align(StageRequest):
     @staticmethod
     def shapes(backbone: "BackboneShape", clip: "ClipShape") -> dict[str, tuple[int, ...]]:
         """Of the reply: the moments of the frozen features and CLIP's embeddings, side by side."""
-        width = 2 * backbone.width + clip.width
-        return {"means": (1, width), "scatter": (width, width)}
+        return moment_shapes(1, 2 * backbone.width + clip.width)
 
 
 class Train(StageRequest):

@@ -23,7 +23,7 @@ from torch.nn.functional import layer_norm, linear, one_hot
 
 from fedsim.backbone import Backbone, Cases, Frozen
 from fedsim.errors import InputError
-from fedsim.protocol import BackboneShape
+from fedsim.protocol import BackboneShape, moment_shapes
 from fedsim.settings.sections import Idle, Section, idle_if
 from fedsim.statistics.discriminant import discriminant_logits
 from fedsim.statistics.familiarity import strangeness
@@ -79,8 +79,7 @@ class Router:
         return as_reply(pool(measure(self.style(each), own, 1) for each, own in batches))
 
     def reply_shapes(self, prefix: str, sites: int = 1) -> Shapes:
-        f = self._features
-        return {f"{prefix}.means": (sites, f), f"{prefix}.scatter": (f, f)}
+        return moment_shapes(sites, self._features, f"{prefix}.")
 
     def logits(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Tensor:
         """[n, domains]."""

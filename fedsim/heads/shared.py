@@ -13,7 +13,7 @@ from pydantic import BeforeValidator
 
 from fedsim.backbone import Frozen
 from fedsim.errors import InputError
-from fedsim.protocol import BackboneShape
+from fedsim.protocol import BackboneShape, moment_shapes
 from fedsim.settings.sections import Idle, Section, idle_if
 from fedsim.tensors import Shapes, Tensors, prefixed
 
@@ -72,7 +72,7 @@ class Head:
     def reply_shapes(self, groups: int) -> Shapes:
         shapes: Shapes = {}
         for name, width in self.parts.items():
-            shapes |= {f"{name}.means": (groups, width), f"{name}.scatter": (width, width)}
+            shapes |= moment_shapes(groups, width, f"{name}.")
         return shapes
 
     def unadapted(self, frozen: Frozen) -> Tensors:

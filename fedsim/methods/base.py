@@ -17,7 +17,7 @@ from fedsim.fingerprints import derive_seed
 from fedsim.privacy.patients import Labelled, Patients
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.settings.sections import Settings, TaskName
-from fedsim.statistics.moments import Moments, from_reply, pool
+from fedsim.statistics.moments import Moments, from_reply, pool, scatter_matrix
 from fedsim.tasks import DEFAULT_TASK
 from fedsim.tensors import Shapes, Tensors, section
 from fedsim.training.loop import RoundResult
@@ -157,7 +157,7 @@ def moments_by_cell(contributions: Sequence[Contribution], name: str) -> Moments
         own = own.placed(places_of(part.classes, classes), len(classes))
         counts.append(own.counts)
         means.append(own.means)
-    scatter = sum(part.tensors[f"{name}.scatter"].double() for part in contributions)
+    scatter = sum(scatter_matrix(part.tensors[f"{name}.scatter"]) for part in contributions)
     return Moments(torch.cat(counts), torch.cat(means), torch.as_tensor(scatter))
 
 

@@ -1,5 +1,6 @@
 """Statistics that add up across batches and sites to exactly those of the pooled cases."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -65,10 +66,10 @@ def gathered(replies: Sequence[Tensors], names: Iterable[str]) -> list[Tensors]:
     """
     *others, last = (dict(reply) for reply in replies)
     for key in (f"{name}.scatter" for name in names):
-        total = last[key].to(torch.float64, copy=True)
+        total = scatter_matrix(last[key]).clone()
         for reply in others:
             if reply[key].ndim:
-                total += reply[key]
+                total += scatter_matrix(reply[key])
             reply[key] = total.new_zeros(())
         last[key] = total
     return [*others, last]
@@ -76,12 +77,27 @@ def gathered(replies: Sequence[Tensors], names: Iterable[str]) -> list[Tensors]:
 
 def as_reply(moments: Moments) -> Tensors:
     """What a site sends. The server knows the counts from its description."""
-    return {"means": moments.means.float(), "scatter": moments.scatter.float()}
+    scatter = moments.scatter.float()
+    return {"means": moments.means.float(), "scatter": scatter[_triangle(scatter)]}
+
+
+def scatter_matrix(sent: Tensor) -> Tensor:
+    """[f, f] in float64, from the rows of its lower triangle. Older runs stored all of it."""
+    if sent.ndim != 1:
+        return sent.double()
+    features = math.isqrt(2 * len(sent))
+    lower = sent.new_zeros(features, features)
+    lower.masked_scatter_(_triangle(lower), sent)
+    return (lower + lower.tril(-1).T).double()
+
+
+def _triangle(matrix: Tensor) -> Tensor:
+    return torch.ones_like(matrix, dtype=torch.bool).tril()
 
 
 def from_reply(reply: Tensors, counts: Sequence[int]) -> Moments:
     return Moments(
-        torch.tensor(counts).double(), reply["means"].double(), reply["scatter"].double()
+        torch.tensor(counts).double(), reply["means"].double(), scatter_matrix(reply["scatter"])
     )
 
 
@@ -89,8 +105,8 @@ def check_moments(reply: Tensors, name: str) -> None:
     """Raise ValueError unless the moments under `name`, if any, can be those of real features."""
     if not (moments := section(name, reply)):
         return
-    scatter = moments["scatter"].double()
+    scatter = scatter_matrix(moments["scatter"])
     rounding = 1e-5 * scatter.trace().abs() + 1e-12
     _, failed = torch.linalg.cholesky_ex(scatter + rounding * torch.eye(len(scatter)))
-    if failed or (scatter - scatter.T).abs().max() > rounding or not moments["means"].any():
+    if failed or not moments["means"].any():
         raise ValueError(f"its {name} statistics cannot have come from any images")

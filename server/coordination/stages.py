@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -200,6 +201,9 @@ class Stages:
         model |= self._task.chosen_tensors(validation, plan.scope(stage).classes)
         if threshold is not None:
             model[THRESHOLD] = torch.tensor([threshold])
+        if clip := self._software.clip:
+            shapes = protocol.Align.shapes(self._software.shape, clip).values()
+            record = record | {"alignment_bytes": torch.float32.itemsize * sum(map(prod, shapes))}
         row = tables.Stage(
             run_id=self._record.id,
             number=stage,

@@ -225,7 +225,9 @@ def _bytes_sent(run: Run, site: Description) -> dict[str, int]:
             rounds[row.stage] += row.reply_bytes
     if site.software.clip:
         width = 2 * site.software.shape.width + site.software.clip.width
-        sent["statistics for zero-shot use"] = 4 * width * (width + 1) * len(rounds)
+        whole = 4 * width * (width + 1)  # Records without the size are from before the triangle.
+        size = run.stages[0].calibration.get("alignment_bytes", whole) if run.stages else whole
+        sent["statistics for zero-shot use"] = size * len(rounds)
     for stage in run.stages:
         tensors = stage.training["tensor_bytes"].get(site.site, {})
         for name, size in tensors.items():

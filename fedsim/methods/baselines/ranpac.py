@@ -28,6 +28,7 @@ from fedsim.methods.base import (
     moments_by_class,
 )
 from fedsim.methods.baselines.lora import LoraMethod, LoraSettings
+from fedsim.protocol import moment_shapes
 from fedsim.settings.sections import Idle, Section
 from fedsim.statistics.moments import as_reply, check_moments, measure, pool
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
@@ -85,7 +86,7 @@ class RanPac(LoraMethod[RanPacSettings]):
     def reply_shapes(self, turn: Turn) -> Shapes:
         m = self.settings.projection.expansion * self.shape.width
         adapter = _adapter_of(self.untrained(turn.classes)) if turn.stage == 1 else {}
-        return shapes_of(adapter) | {"head.means": (len(turn.classes), m), "head.scatter": (m, m)}
+        return shapes_of(adapter) | moment_shapes(len(turn.classes), m, "head.")
 
     def check_reply(self, reply: Tensors) -> None:
         if adapter := _adapter_of(reply):

@@ -16,6 +16,7 @@ from fedsim.privacy.curator import Floats
 from fedsim.privacy.membership import label_scores, mean_scores, scatter_scores
 from fedsim.privacy.separation import judge
 from fedsim.protocol import Scope
+from fedsim.statistics.moments import scatter_matrix
 from fedsim.tasks.segmentation.loss import mask_loss
 from fedsim.tensors import Tensors, moved, prefixed
 from sites.catalogue.case import Case
@@ -82,7 +83,7 @@ def _statistics_tests(
     for name, features in described.items():
         means = torch.atleast_2d(statistics[name if name in statistics else f"{name}.means"])
         if (scatter := statistics.get(f"{name}.scatter")) is not None:
-            yield f"scatter:{name}", scatter_scores(features, means, scatter)
+            yield f"scatter:{name}", scatter_scores(features, means, scatter_matrix(scatter))
         yield f"mean:{name}", mean_scores(features, means, labels.numpy(), patients, weights)
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from fedsim.privacy.accountant import cost_of
 from fedsim.privacy.membership import label_scores, mean_scores, scatter_scores
 from fedsim.privacy.separation import ceiling, judge
-from fedsim.statistics.moments import as_reply, measure
+from fedsim.statistics.moments import as_reply, measure, scatter_matrix
 
 
 def judged(members, others, classes=None, patients=None):
@@ -33,7 +33,7 @@ def features(cases, width, seed=0):
 def test_a_scatter_matrix_gives_its_cases_away_even_with_more_cases_than_features(width, least):
     points, labels = features(120, width)
     sent = as_reply(measure(points[:70], labels[:70], 2))
-    scores = scatter_scores(points, sent["means"], sent["scatter"])
+    scores = scatter_scores(points, sent["means"], scatter_matrix(sent["scatter"]))
     assert roc_auc_score(np.arange(120) < 70, scores) >= least
 
 

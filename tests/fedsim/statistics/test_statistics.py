@@ -7,7 +7,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.testing import assert_close
 
 from fedsim.statistics.discriminant import discriminant_logits, solve_discriminant
-from fedsim.statistics.moments import measure, pool
+from fedsim.statistics.moments import as_reply, from_reply, gathered, measure, pool
 from fedsim.tasks.classification.calibration import calibration_sums, choose
 
 
@@ -26,6 +26,16 @@ def test_summed_statistics_equal_pooled_ones(sample, parts):
     assert summed.counts.tolist() == [30, 20, 10]
     np.testing.assert_allclose(summed.means, [group.mean(0) for group in groups])
     np.testing.assert_allclose(summed.scatter, sum(np.cov(g.T) * (len(g) - 1) for g in groups))
+
+
+def test_a_reply_holds_one_triangle_and_pools_with_an_older_whole_matrix(sample):
+    moments = measure(*sample, 3)
+    new, whole = as_reply(moments), moments.scatter.float()
+    assert new["scatter"].tolist() == whole.numpy()[np.tril_indices(5)].tolist()
+    assert from_reply(new, [30, 20, 10]).scatter.equal(whole.double())
+    replies = [{"head.scatter": whole}, {"head.scatter": new["scatter"]}]
+    for order in (replies, replies[::-1]):
+        assert gathered(order, ["head"])[1]["head.scatter"].equal(2 * whole.double())
 
 
 def test_the_unshrunk_discriminant_equals_scikit_learns(sample):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import fedsim
 from fedsim.errors import InputError
 from fedsim.io.paths import last_names
+from fedsim.statistics.moments import scatter_matrix
 from server.store.workspace import Workspace
 from sites.cases.state import RunState
 from tests.helpers import artefact, write_site
@@ -71,8 +72,9 @@ def test_written_masks_give_the_runs_own_dice(segmenter, tmp_path):
 def test_an_export_holds_no_scatter_matrix(classifier):
     sent = artefact(classifier.workspace, classifier.report["run"], "stage-1")
     shapes = {tensor.shape for tensor in load_file(classifier.model / "model.safetensors").values()}
-    scatters = {tensor.shape for name, tensor in sent.items() if name.endswith(".scatter")}
-    assert len(scatters) == 2
+    triangles = [tensor for name, tensor in sent.items() if name.endswith(".scatter")]
+    scatters = {form.shape for each in triangles for form in (each, scatter_matrix(each))}
+    assert len(scatters) == 4
     assert not scatters & shapes
 
 

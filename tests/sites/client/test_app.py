@@ -144,7 +144,7 @@ def test_a_dry_run_without_a_server_names_the_address_and_still_shows_it(kit, co
     shown = command("site", "serve", kit, "--dry-run", "--device", "cpu")
     assert shown.code == 1
     assert "Cannot reach 127.0.0.1:" in shown.err
-    assert "head.final.scatter [48, 48]" in shown.out
+    assert "head.final.scatter [1176]" in shown.out
     assert not list(ledger.read(kit))
 
 

@@ -152,7 +152,7 @@ def test_a_dry_run_names_the_tensors_that_a_run_then_sends(kit, tiny, tiny_clip,
     for request in (protocol.Align(**fields), protocol.Train(**fields, round=1)):
         ask(kit, request.model_dump_json(), kind=request.kind)
     sent = [f"{k} {v.shape}" for entry in ledger.read(kit) for k, v in entry.tensors.items()]
-    assert sent == ["means [1, 56]", "scatter [56, 56]", "prototypes [2, 24]"]
+    assert sent == ["means [1, 56]", "scatter [1596]", "prototypes [2, 24]"]
     assert re.findall(r"^  (\S+ \[[\d, ]+\])$", shown, re.MULTILINE) == sent
 
 
