@@ -1,5 +1,6 @@
 """A site's training patients as a private method sees them: only through sums with noise."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,8 @@ Labelled = tuple[Frozen, Tensor]
 """Some of one patient's cases, with their labels or masks."""
 
 _AT_ONCE = 16
+_FETCHED_NUMBERS = 2**23
+"""So many come from the device together, since the host waits for each fetch."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,17 @@ class Patients(Generic[PartT]):
     ) -> Tensor:
         """As `Curator.total`, on the CPU. `of` gives the mean over a part's cases."""
 
-        def mean(parts: Iterable[tuple[PartT, float]]) -> Floats:
-            return np.asarray(sum(w * of(part).double().cpu().numpy() for part, w in parts))
+        def means() -> Iterator[Floats]:
+            at_once = max(1, _FETCHED_NUMBERS // math.prod(shape))
+            for start in range(0, len(self._each), at_once):
+                group = self._each[start : start + at_once]
+                found = [[(of(part), w) for part, w in patient()] for patient in group]
+                fetched = torch.stack([value for parts in found for value, _ in parts]).cpu()
+                rows = iter(fetched.numpy())
+                for parts in found:
+                    yield np.asarray(sum(w * next(rows).astype(np.float64) for _, w in parts))
 
-        means = (mean(patient()) for patient in self._each)
-        return torch.tensor(self._curator.total(means, shape, bound, share)).float()
+        return torch.tensor(self._curator.total(means(), shape, bound, share)).float()
 
     def mapped(self, change: Callable[[PartT], OtherT], *, keep: bool) -> "Patients[OtherT]":
         """`keep` works each part out once, and holds it in memory."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from fedsim.backbone import Frozen
+from fedsim.backbone import Frozen, upload
 from fedsim.privacy.patients import Labelled, Patients
 from fedsim.settings.sections import TrainSettings
 from fedsim.tensors import Tensors
@@ -93,7 +93,7 @@ def fit_noisily(
     Each patient is in one batch of a pass. The optimiser starts anew, so a round leaves no state.
     """
     optimiser, sizes = Optimiser(parameters, {}, settings.weight_decay), _sizes(parameters)
-    steps = -(-n // settings.batch_size)
+    steps, device = -(-n // settings.batch_size), next(iter(parameters.values())).device
 
     def gradient(part: Labelled) -> Tensor:
         return parameters_to_vector(gradients(partial(loss, *part), parameters))
@@ -101,8 +101,9 @@ def fit_noisily(
     for start, end in passes:
         for step, lot in enumerate(patients.lots(steps, 1 / len(passes))):
             total = lot.total(gradient, (sum(sizes),), settings.clip_norm, 1.0)
-            for parameter, own in zip(parameters.values(), total.split(sizes), strict=True):
-                parameter.grad = (own * steps / n).to(parameter).view_as(parameter)
+            mean = upload(total * steps / n, device)
+            for parameter, own in zip(parameters.values(), mean.split(sizes), strict=True):
+                parameter.grad = own.view_as(parameter)
             progress = start + (end - start) * step / steps
             optimiser.step(settings.learning_rate * cosine_decay(progress))
 
