@@ -17,6 +17,9 @@ ARG TORCH=cpu
 RUN python -m venv /opt/fedsim \
     && pip install --no-cache-dir -c constraints.txt uv \
     && uv pip install --torch-backend "$TORCH" -c constraints.txt -r requirements.txt
+# Or the hospitals would find no GPU, and train on the CPU without a word.
+RUN python -c "import sys, torch; \
+sys.exit(sys.argv[1].startswith('cu') and not torch.version.cuda and 'This torch has no CUDA.')" "$TORCH"
 
 COPY . .
 RUN uv pip install --no-deps --build-constraints constraints.txt .

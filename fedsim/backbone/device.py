@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device(name)
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cuda", *gpus] if gpus else []
+    if gpus:
+        _use_built_kernels()
     if torch.backends.mps.is_available():
         present.append("mps")
     if name == "auto":
@@ -40,6 +43,16 @@ def choose_device(name: str) -> torch.device:
             f"{fault} Give --device cpu, or install a PyTorch that suits the card and its driver."
         )
     return torch.device(name)
+
+
+@cache
+def _use_built_kernels() -> None:
+    """torch builds some CUDA kernels on first use, with a C compiler that a hospital may lack.
+
+    One is Triton's for a batch of outer products, which the modulation's backward pass makes.
+    """
+    if overrides := getattr(torch.backends, "python_native", None):  # Older ones build nothing.
+        overrides.disable_dispatch_keys("CUDA")
 
 
 def _fault(name: str) -> str | None:
