@@ -21,7 +21,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
-from fedsim.backbone import BlockDelta, Frozen
+from fedsim.backbone import BlockDelta, Frozen, upload
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Idle, Section, Settings, idle_if
 from fedsim.tensors import Tensors, prefixed, section, uniform
@@ -127,7 +127,7 @@ def drop_paths(
     if not rate:
         return deltas
     kept = torch.rand(len(deltas), len(frozen.tokens), generator=generator) >= rate
-    factors = kept.to(frozen.tokens.device) / (1 - rate)
+    factors = upload(kept / (1 - rate), frozen.tokens.device)
     return [delta._replace(keep=keep) for delta, keep in zip(deltas, factors, strict=True)]
 
 

@@ -7,6 +7,7 @@ the input, and two more convolutions give the logits.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import torch
 from pydantic import Field
@@ -132,9 +133,14 @@ def shrunk(pixels: Tensor, sides: Sequence[int]) -> Tensor:
     """
     for axis, side in enumerate(sides, start=2):
         if side != pixels.shape[axis]:
-            means = adaptive_avg_pool1d(torch.eye(pixels.shape[axis]), side).to(pixels)
+            means = upload(_means(pixels.shape[axis], side), pixels.device).to(pixels.dtype)
             pixels = (pixels.movedim(axis, -1) @ means).movedim(-1, axis)
     return pixels.contiguous()
+
+
+@lru_cache(maxsize=8)
+def _means(length: int, side: int) -> Tensor:
+    return adaptive_avg_pool1d(torch.eye(length), side)
 
 
 def mix_masks(
@@ -162,12 +168,13 @@ def mix_masks(
     says = says / says.sum(1, keepdim=True)
     answer = weights.new_zeros(len(weights), *shape)
     consensus, blanks = torch.zeros_like(answer), []
+    needed = (says.amax(2) > _LEAST_WEIGHT).cpu()  # The one wait for the device.
     for index, places in enumerate(channels):
-        if len(own := torch.nonzero(says[:, index].amax(1) > _LEAST_WEIGHT)[:, 0]):
+        if len(own := upload(needed[:, index].nonzero()[:, 0], weights.device)):
             local = decoded(index, own)
             weighted = torch.einsum("n,n...->n...", weights[own, index], local)
             answer[own[:, None], places] += weighted
-            if silent.any():
+            if any(map(len, unknown)):
                 say = says[own, index][:, places]
                 consensus[own[:, None], places] += torch.einsum("nc,nc...->nc...", say, local)
             if len(unknown[index]):

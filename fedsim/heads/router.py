@@ -94,7 +94,7 @@ class Router:
         style = self.style(frozen)
         sites = domains = self.logits(tensors, backbone, frozen).softmax(1)
         if self.settings.by == "group":
-            outside = one_hot(tensors["owners"]).T == 0
+            outside = one_hot(tensors["owners"], domains.shape[1]).T == 0
             logits = style.new_zeros(len(style), outside.shape[1])
             if solution := section("sites", tensors):
                 logits = discriminant_logits(solution, style)

@@ -65,10 +65,11 @@ class SingleModel(ReadoutMethod[SettingsT]):
 
         def validation_loss(held: Cases) -> float:
             loss, logits = self._readout.loss(held), partial(self._logits, backbone, trained)
-            return sum(
-                float(loss(logits(frozen, turn.places), targets)) * len(targets) / len(held)
+            totals = [
+                loss(logits(frozen, turn.places), targets) * len(targets)
                 for frozen, targets in held.batches(self.settings.train.batch_size)
-            )
+            ]
+            return float(torch.stack(totals).sum()) / len(held)
 
         alone = self.sequential or self.pools
         return fit(Objective(trained, losses, validation_loss if alone else None), lesson)

@@ -1,5 +1,7 @@
 """What a site minimises when it trains its adapter to classify: L = L_CE + L_reg + L_DCL."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
@@ -105,13 +107,13 @@ class AdapterLoss:
 
     def _validation_loss(self, validation: Cases) -> float:
         """Class-balanced. With one class it is always 0, and so the latest adapter is kept."""
-        train, total = self._settings.train, 0.0
+        train, totals = self._settings.train, []
         weights = class_weights(validation.labels, balance=True).to(self._backbone.device)
         for frozen, labels in validation.batches(train.batch_size):
             similarity = cosine(self._features(frozen, self._adapter), self._prototypes)
             losses = cross_entropy(train.logit_scale * similarity, labels, reduction="none")
-            total += float((losses * weights[labels]).sum())
-        return total / len(validation)
+            totals.append((losses * weights[labels]).sum())
+        return math.fsum(torch.stack(totals).tolist()) / len(validation)
 
     def _features(self, frozen: Frozen, adapter: Tensors) -> Tensor:
         deltas = expert_deltas(adapter, self._settings.adapter, frozen)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fedsim.adapters.expert import expert_deltas, mixer
 from fedsim.adapters.rank_masked import sparsity_loss
-from fedsim.backbone import Backbone, BlockDelta, Frozen, upload
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen, upload
 from fedsim.heads.decoder import DecoderSettings, decode, dropped, mix_masks
 from fedsim.heads.router import Router, RouterSettings
 from fedsim.methods.base import (
@@ -69,32 +69,43 @@ class _Tops:
     """The top's tokens for training cases, computed in the first of each epoch's `repeats` passes.
 
     The way through the top and back costs several times what the decoder does, and it is the
-    decoder that needs the steps. So the other passes read the same tokens, as far as they fit.
+    decoder that needs the steps. So the other passes read the same tokens, if they all fit.
     """
 
-    def __init__(self, backbone: Backbone, repeats: int) -> None:
-        self._backbone, self._repeats, self._passes = backbone, repeats, 0
-        self._kept: dict[int, Tensor] = {}
+    def __init__(self, backbone: Backbone, repeats: int, cases: int) -> None:
+        self._backbone, self._repeats, self._cases, self._passes = backbone, repeats, cases, 0
+        self._kept: Tensor | None = None
 
     @property
     def is_fresh(self) -> bool:
         """Whether the adapter learns in this pass."""
         return self._passes % self._repeats == 0
 
-    def of(self, numbers: list[int], frozen: Frozen, deltas: Sequence[BlockDelta]) -> Tensor:
+    def of(self, numbers: Tensor, frozen: Frozen, deltas: Sequence[BlockDelta]) -> Tensor:
         """[n, patches, d] for the cases with these numbers."""
-        if all(number in self._kept for number in numbers):
-            return torch.stack([self._kept[number] for number in numbers])
+        if self._kept is not None and not self.is_fresh:
+            return self._kept[numbers]
         with torch.set_grad_enabled(self.is_fresh):
             top = self._backbone.top_patches(frozen.tokens, deltas)
-        if self._repeats > 1 and len(self._kept) * top[0].nbytes < _KEPT_BYTES:
-            self._kept.update(zip(numbers, top.detach(), strict=True))
+        if self._repeats > 1 and self._cases * top[0].nbytes <= _KEPT_BYTES:
+            if self._kept is None:
+                self._kept = top.new_empty(self._cases, *top.shape[1:])
+            self._kept[numbers] = top.detach()
         return top
 
     def end_pass(self) -> None:
         self._passes += 1
-        if self.is_fresh:
-            self._kept.clear()
+
+
+def _numbered(cases: Cases) -> Cases:
+    """A case's target is its number followed by its flat mask, so both reach the device at once."""
+    masks = cast("Callable[[list[int]], Tensor]", cases.masks)
+
+    def targets(numbers: list[int]) -> Tensor:
+        flat = masks(numbers).flatten(1)
+        return torch.cat([upload(torch.tensor(numbers), flat.device)[:, None], flat], dim=1)
+
+    return replace(cases, masks=targets)
 
 
 class RoutedMasks(FusedMethod[RoutedMaskSettings]):
@@ -127,18 +138,17 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         settings, backbone, cases = self.settings, lesson.backbone, lesson.cases
-        loss, masks = self._readout.loss(cases), cast("Callable[[list[int]], Tensor]", cases.masks)
-        tops = _Tops(backbone, self._repeats(turn))
+        loss, tops = self._readout.loss(cases), _Tops(backbone, self._repeats(turn), len(cases))
         share = settings.train.dropout
         dropout = partial(dropped, share=share, generator=lesson.generator) if share else None
 
         def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
-            frozen, numbers = batch.inputs, batch.targets.tolist()
+            frozen, numbers, masks = batch.inputs, batch.targets[:, 0], batch.targets[:, 1:]
             deltas = expert_deltas(section("adapter", parameters), settings.adapter, frozen)
             trunk, top = backbone.patches(frozen.tokens), tops.of(numbers, frozen, deltas)
             decoder = section("decoder", parameters)
             logits = decode(decoder, trunk, top, frozen.pixels, self.shape.grid, dropout)
-            task = loss(logits, upload(masks(numbers), backbone.device))
+            task = loss(logits, masks.unflatten(1, logits.shape[2:]))
             sparsity = sparsity_loss(parameters["adapter.scores"], settings.adapter)
             sparsity = sparsity if tops.is_fresh else sparsity.detach()
             return {"loss": task + sparsity, "task": task, "sparsity": sparsity}
@@ -146,8 +156,7 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         # The last checkpoint is kept: a few false outlines sway the loss on validation cases,
         # and the gate is there to remove those.
         objective = Objective(lesson.start(), losses, after_pass=tops.end_pass)
-        by_number = replace(cases, labels=torch.arange(len(cases)), masks=None)
-        result = fit(objective, replace(lesson, cases=by_number))
+        result = fit(objective, replace(lesson, cases=_numbered(cases)))
         if self.is_last(turn):
             styles = self._router.measure(cases, settings.train.batch_size)
             result.reply.update(prefixed("router", styles))

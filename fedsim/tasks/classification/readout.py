@@ -1,12 +1,13 @@
 """How a classifier answers, and its loss."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen, upload
 from fedsim.statistics.prototypes import cosine
 from fedsim.tasks.readout import Loss, Readout
 from fedsim.tensors import Tensors
@@ -30,13 +31,16 @@ class ClassReadout(Readout):
         deltas: Sequence[BlockDelta],
         places: Tensor | None = None,
     ) -> Tensor:
-        rows = tensors["rows"] if places is None else tensors["rows"][places]
+        rows = tensors["rows"]
+        if places is not None:
+            rows = rows.index_select(0, upload(places, rows.device))
         return self._settings.train.logit_scale * cosine(backbone.top(frozen.tokens, deltas), rows)
 
     def loss(self, cases: Cases) -> Loss:
         weights = class_weights(cases.labels, balance=self._settings.train.balance_classes)
+        weights_on = cache(partial(upload, weights))
         return lambda logits, labels: (
-            cross_entropy(logits, labels, reduction="none") * weights.to(logits.device)[labels]
+            cross_entropy(logits, labels, reduction="none") * weights_on(logits.device)[labels]
         ).mean()
 
 

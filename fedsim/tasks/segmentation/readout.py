@@ -1,13 +1,14 @@
 """How a segmenter answers, and its loss."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen, upload
 from fedsim.heads.decoder import DecoderSettings, decode, new_decoder
 from fedsim.settings.sections import Section
 from fedsim.tasks.readout import Logits, Loss, Readout
@@ -62,11 +63,11 @@ class MaskReadout(Readout):
         if (unknown := cases.unknown) is None:
             return mask_loss
         # The last row is for a mask with no blank pixel, which leaves nothing unknown.
-        hidden = pad(unknown, (1, 0, 0, 1))
+        hidden_on = cache(partial(upload, pad(unknown, (1, 0, 0, 1))))
 
         def marginal(logits: Tensor, masks: Tensor) -> Tensor:
             sites = -1 - masks.flatten(1).amin(1).clamp(max=0)
-            flat, own = logits.flatten(2), hidden.to(logits.device)[sites, :, None]
+            flat, own = logits.flatten(2), hidden_on(logits.device)[sites, :, None]
             rest = flat.masked_fill(~own, _IMPOSSIBLE).logsumexp(1, keepdim=True)
             blank, structures = flat[:, :1].logaddexp(rest), flat.masked_fill(own, _IMPOSSIBLE)
             merged = torch.cat([blank, structures[:, 1:]], dim=1).view_as(logits)
@@ -78,7 +79,9 @@ class MaskReadout(Readout):
 def _parted(logits: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """The channels of the background with all other structures, and of those at `places`."""
     own = (places + 1).tolist()
-    return logits[:, [row for row in range(logits.shape[1]) if row not in own]], logits[:, own]
+    others = [row for row in range(logits.shape[1]) if row not in own]
+    ordered = logits.index_select(1, upload(torch.tensor(others + own), logits.device))
+    return ordered[:, : len(others)], ordered[:, len(others) :]
 
 
 def _merged(blank: Tensor, own: Tensor) -> Tensor:
