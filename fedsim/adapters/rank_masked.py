@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
-from fedsim.backbone import BlockDelta, upload
+from fedsim.backbone import BlockDelta, Product, upload
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Section
 from fedsim.tensors import Tensors, uniform
@@ -140,18 +140,23 @@ class _Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Mixture:
+class _Mixture(Product):
     """Some `ranks` of a stack: [n, r], or [1, r] for all images. `gate` is [n, r]."""
 
     stack: _Stack
     ranks: Tensor
     gate: Tensor
 
-    def __call__(self, x: Tensor) -> Tensor:
-        hidden = x.reshape(len(self.ranks), -1, x.shape[-1]) @ self.stack.down[self.ranks].mT
+    def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = x.reshape(len(self.ranks), -1, x.shape[-1]) @ _rows(self.stack.down, self.ranks).mT
         hidden = hidden.unflatten(1, (len(self.gate) // len(self.ranks), -1))
         gated: Tensor = hidden * self.gate.view(*hidden.shape[:2], 1, self.gate.shape[1])
-        return (gated.flatten(1, 2) @ self.stack.up[self.ranks]).view(*x.shape[:2], -1)
+        return gated.flatten(1, 2), _rows(self.stack.up, self.ranks)
+
+
+def _rows(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`matrix[rows]`, in a third of the time."""
+    return embedding(rows, matrix)
 
 
 def _needed_ranks(needed: Tensor) -> Tensor:

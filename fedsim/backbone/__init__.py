@@ -1,7 +1,7 @@
 """The frozen network: its trunk, its top, and the cases that have passed through the trunk."""
 
 from fedsim.backbone.batching import batch_size_for, halving
-from fedsim.backbone.blocks import BlockDelta
+from fedsim.backbone.blocks import BlockDelta, Product
 from fedsim.backbone.cases import Cases, joined
 from fedsim.backbone.clip import Clip, exact_name
 from fedsim.backbone.device import choose_device, free_memory, memory_errors, upload
@@ -15,6 +15,7 @@ __all__ = [
     "Cases",
     "Clip",
     "Frozen",
+    "Product",
     "batch_size_for",
     "choose_device",
     "exact_name",

@@ -6,6 +6,7 @@ cases, or run in several threads at once. A sequence may have any number of toke
 Shapes: n cases, m sequences, t tokens, d width, h heads, e a head's width.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -17,6 +18,17 @@ from torch.nn import functional
 from fedsim.errors import InputError
 
 Change = Callable[[Tensor], Tensor]
+
+
+class Product(ABC):
+    """A `Change` that ends in a matrix product, which can add itself to an output as it goes."""
+
+    @abstractmethod
+    def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For x [m, t, d]: [k, m * t / k, r] and [k, r, out]."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.bmm(*self.factors(x)).view(*x.shape[:2], -1)
 
 
 class BlockDelta(NamedTuple):
@@ -135,12 +147,30 @@ def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Te
 
 def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
     output: Tensor = layer(x)
+    if isinstance(change, Product) and not torch.is_grad_enabled():
+        left, right = (factor.to(output.dtype) for factor in change.factors(x))
+        return output.view(*left.shape[:2], -1).baddbmm_(left, right).view_as(output)
     return output if change is None else output + change(x)
 
 
 def _completed(block: Any, x: Tensor, attention: Tensor, delta: BlockDelta) -> Tensor:
-    attended = x + block.ls1(attention)
-    return _kept(x, attended + block.ls2(block.mlp(block.norm2(attended))), delta)
+    attended = _added(x, block.ls1, attention)
+    return _kept(x, _added(attended, block.ls2, _mlp(block.mlp, block.norm2(attended))), delta)
+
+
+def _added(x: Tensor, scale: Any, branch: Tensor) -> Tensor:
+    return x + branch if isinstance(scale, nn.Identity) else x.addcmul(branch, scale.gamma)
+
+
+def _mlp(mlp: Any, x: Tensor) -> Tensor:
+    """Where no gradient needs it, the widest tensor of a block is not written a second time."""
+    # By name, as importing timm takes seconds.
+    if torch.is_grad_enabled() or type(mlp).__name__ != "Mlp" or type(mlp.act) is not nn.GELU:
+        output: Tensor = mlp(x)
+    else:
+        hidden = torch.ops.aten.gelu_(mlp.fc1(x), approximate=mlp.act.approximate)
+        output = mlp.fc2(mlp.norm(hidden))
+    return output
 
 
 def _kept(before: Tensor, after: Tensor, delta: BlockDelta) -> Tensor:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, layer_norm
+from torch.nn.functional import conv2d, interpolate, layer_norm
 
 from fedsim.backbone.blocks import (
     BlockDelta,
@@ -124,28 +124,27 @@ class Backbone(nn.Module):
         embedded = self._embed_volumes(cases) if cases.ndim == 5 else self._embed(cases)[:, None]
         by_case = embedded.shape[:2]
         tokens = x = vit.norm_pre(embedded.flatten(0, 1))
-        style = [x.new_empty(len(cases), 0, 2 * self.shape.width)]
-        summaries = [x.new_empty(len(cases), 0, self.shape.width)]
-        last = None if blocks is None else max(blocks, trunk)
-        for number, block in enumerate(vit.blocks[:last], start=1):
+        passed = list(vit.blocks)[: None if blocks is None else max(blocks, trunk)]
+        means, variances = x.new_empty(2, len(passed), len(cases), self.shape.width)
+        summaries = x.new_empty(len(passed), len(x), self.shape.width)
+        for index, block in enumerate(passed):
             with self._autocast():
-                x = block(x)
-            patches = x[:, vit.num_prefix_tokens :].unflatten(0, by_case).flatten(1, 2)
-            mean = patches.mean(1, keepdim=True)
-            deviation = (patches - mean).square().mean(1, keepdim=True).sqrt()
-            style.append(torch.cat([mean, deviation], dim=2))
-            summary = x[:, 0] if vit.num_prefix_tokens else x.amax(1)
-            summary = layer_norm(summary, summary.shape[1:]).unflatten(0, by_case)
-            summaries.append(summary.mean(1, keepdim=True))
-            if number == trunk:
+                x = run_block(block, x, BlockDelta())
+            patches = self.patches(x.unflatten(0, by_case))
+            mean = torch.mean(patches, 1, out=means[index])
+            torch.mean((patches - mean[:, None]).square_(), 1, out=variances[index])
+            summaries[index] = x[:, 0] if vit.num_prefix_tokens else x.amax(1)
+            if index + 1 == trunk:
                 tokens = x
+        style = torch.cat([means.transpose(0, 1), variances.sqrt().transpose(0, 1)], dim=2)
+        summaries = layer_norm(summaries, summaries.shape[2:]).unflatten(1, by_case).mean(2)
         final = x.new_empty(len(cases), 0)
         if blocks is None:
             x = vit.norm(x)
             final = torch.cat([self._pool(x), self._mean_patch(x)], dim=1)
             final = final.unflatten(0, by_case).mean(1)
         tokens = tokens.unflatten(0, by_case)
-        return Frozen(tokens, torch.cat(style, dim=1), final, cases, torch.cat(summaries, dim=1))
+        return Frozen(tokens, style, final, cases, summaries.transpose(0, 1).contiguous())
 
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top.
@@ -219,7 +218,18 @@ class Backbone(nn.Module):
             images = interpolate(images, size, mode="bicubic", antialias=True).clamp(0, 1)
         if len(self.mean) == 1:
             images = (images * images.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
-        return self.vit._pos_embed(self.vit.patch_embed((images - self.mean) / self.std))
+        embed = self.vit.patch_embed
+        if embed.dynamic_img_pad:  # It pads with the mean colour.
+            return self.vit._pos_embed(embed((images - self.mean) / self.std))
+        grid = conv2d(images, *self._patch_layer(), stride=embed.proj.stride).movedim(1, -1)
+        return self.vit._pos_embed(embed.norm(grid.flatten(1, 2) if embed.flatten else grid))
+
+    def _patch_layer(self) -> tuple[Tensor, Tensor]:
+        """Its weight and bias, with the normalisation of the channels folded in."""
+        layer = self.vit.patch_embed.proj
+        weight = layer.weight / self.std
+        shift = -(weight * self.mean).sum((1, 2, 3))
+        return weight, shift if layer.bias is None else layer.bias + shift
 
     def _embed_volumes(self, volumes: Tensor) -> Tensor:
         if self._volume_embedding is None:
@@ -232,10 +242,7 @@ class Backbone(nn.Module):
     def _inflate(self) -> nn.Module:
         from fedsim.backbone.volume import VolumeEmbedding
 
-        # The 2D layer for a grey image, with the normalisation of its channels folded in.
-        layer = self.vit.patch_embed.proj
-        weight = layer.weight / self.std
-        bias = (0 if layer.bias is None else layer.bias) - (weight * self.mean).sum((1, 2, 3))
+        weight, bias = self._patch_layer()
         grey = weight.sum(1, keepdim=True)
         positions, norm = self._pretrained.positions, self._pretrained.patch_norm
         return VolumeEmbedding(self._volume_settings, grey.cpu(), bias.cpu(), positions, norm)
