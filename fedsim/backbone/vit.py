@@ -46,7 +46,7 @@ class Frozen(NamedTuple):
     """[n, depth, d]: the normed class token after each block, or without one the patches' maximum.
     Unless the settings say `reads_summaries`, a site gives [n, 0]."""
 
-    def select(self, indices: Tensor | list[int]) -> "Frozen":
+    def select(self, indices: Tensor | list[int] | slice) -> "Frozen":
         return Frozen(*(field[indices] for field in self))
 
 

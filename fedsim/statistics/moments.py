@@ -27,11 +27,15 @@ class Moments(NamedTuple):
 
 
 def measure(features: Tensor, groups: Tensor, total: int) -> Moments:
-    """The moments of `features` [n, f], whose rows belong to `groups` [n] out of `total`."""
-    features, groups = features.cpu().double(), groups.cpu()
-    counts = torch.bincount(groups, minlength=total).double()
-    sums = features.new_zeros(total, features.shape[1]).index_add(0, groups, features)
-    means = sums / counts.clamp(min=1)[:, None]
+    """The moments of `features` [n, f], whose rows belong to `groups` [n] out of `total`.
+
+    They stay on the features' device, if it has float64, and nothing waits for it.
+    """
+    features = (features.cpu() if features.is_mps else features).double()
+    groups = groups.to(features.device)
+    members = (torch.arange(total, device=features.device)[:, None] == groups).double()
+    counts = members.sum(1)
+    means = members @ features / counts.clamp(min=1)[:, None]
     centred = features - means[groups]
     return Moments(counts, means, centred.T @ centred)
 
@@ -77,8 +81,8 @@ def gathered(replies: Sequence[Tensors], names: Iterable[str]) -> list[Tensors]:
 
 def as_reply(moments: Moments) -> Tensors:
     """What a site sends. The server knows the counts from its description."""
-    scatter = moments.scatter.float()
-    return {"means": moments.means.float(), "scatter": scatter[_triangle(scatter)]}
+    scatter = moments.scatter.float().cpu()
+    return {"means": moments.means.float().cpu(), "scatter": scatter[_triangle(scatter)]}
 
 
 def scatter_matrix(sent: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ def fit(objective: Objective, lesson: Lesson) -> RoundResult:
 
     figures: dict[str, float] = {}
     for span in lesson.passes:
-        figures = optimiser.descend(objective.losses, batches(*span), rate)
+        figures = optimiser.descend(objective.losses, batches(*span), rate, Frozen.select)
         objective.after_pass()
         if objective.validation_loss:
             loss = math.inf

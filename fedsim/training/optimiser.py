@@ -1,5 +1,6 @@
 """AdamW over named tensors, with a state that outlasts the process. Every descent is made here."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,8 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
-from fedsim.tensors import Tensors, prefixed, section, snapshot
+from fedsim.backbone import memory_errors
+from fedsim.tensors import Tensors, moved, prefixed, section, snapshot
 
 InputsT = TypeVar("InputsT")
 
@@ -37,16 +40,16 @@ class Optimiser:
     ) -> None:
         """Trains `parameters` in place. `state` is empty, or what `state()` gave."""
         self._parameters, self._clip_norm = parameters, clip_norm
-        self._adam = torch.optim.AdamW(
-            {
-                "params": [parameter.requires_grad_()],
-                "weight_decay": 0.0 if name.endswith(_UNDECAYED) else weight_decay,
-            }
-            for name, parameter in parameters.items()
-        )
-        moments = (snapshot(section(name, state)) for name in parameters)
-        restored = {index: moment for index, moment in enumerate(moments) if moment}
-        self._adam.load_state_dict(self._adam.state_dict() | {"state": restored})
+        self._groups: dict[float, list[str]] = defaultdict(list)
+        self._moments: dict[str, Tensors] = {}
+        for name, parameter in parameters.items():
+            self._groups[0.0 if name.endswith(_UNDECAYED) else weight_decay].append(name)
+            if own := section(name, state):
+                self._moments[name] = moved(snapshot(own), parameter.device)
+            parameter.data = parameter.data.contiguous()  # The fused step goes by the memory.
+            parameter.requires_grad_()
+        self._most = math.inf
+        """Cases in one pass."""
 
     @torch.enable_grad()
     def descend(
@@ -54,33 +57,97 @@ class Optimiser:
         losses: Losses[InputsT],
         batches: Iterable[Batch[InputsT]],
         rate: Callable[[float], float],
+        select: Callable[[InputsT, slice], InputsT] | None = None,
     ) -> dict[str, float]:
-        """A step on each batch, at the `rate` for its progress. Returns the mean of each term."""
-        totals: dict[str, Tensor | float] = defaultdict(float)
-        cases = 0
+        """A step on each batch, at the `rate` for its progress. Returns the mean of each term.
+
+        Given `select`, a batch that does not fit in memory is taken in parts, whose gradients add
+        up to one step. Nothing waits for the device before the last step is under way.
+        """
+        names, total, cases = list[str](), torch.zeros(()), 0
         for batch in batches:
-            terms = losses(self._parameters, batch)
-            self._adam.zero_grad()
-            terms["loss"].backward()
+            for terms, count in self._differentiate(losses, batch, select):
+                names, cases = list(terms), cases + count
+                total = total.add(torch.stack([*terms.values()]), alpha=count)
             if self._clip_norm is not None:
                 torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
             self.step(rate(batch.progress))
-            cases += len(batch.targets)
-            for name, term in terms.items():
-                totals[name] += term.detach() * len(batch.targets)
-        return {name: float(total) / cases for name, total in totals.items()}
+        return dict(zip(names, (total / cases).tolist(), strict=True)) if cases else {}
 
+    def _differentiate(
+        self,
+        losses: Losses[InputsT],
+        batch: Batch[InputsT],
+        select: Callable[[InputsT, slice], InputsT] | None,
+    ) -> list[tuple[Tensors, int]]:
+        """Leaves the gradients in the parameters. Returns each part's terms and cases."""
+        size = len(batch.targets)
+
+        def backward(part: Batch[InputsT]) -> tuple[Tensors, int]:
+            terms, count = losses(self._parameters, part), len(part.targets)
+            (terms["loss"] if count == size else terms["loss"] * (count / size)).backward()
+            return {name: term.detach() for name, term in terms.items()}, count
+
+        while True:
+            for parameter in self._parameters.values():
+                parameter.grad = None
+            most = int(min(size, self._most))
+            try:
+                with memory_errors():
+                    if select is None or most == size:
+                        return [backward(batch)]
+                    cuts = (slice(start, start + most) for start in range(0, size, most))
+                    return [
+                        backward(Batch(select(batch.inputs, c), batch.targets[c], batch.progress))
+                        for c in cuts
+                    ]
+            except MemoryError:
+                if select is None or most == 1:
+                    raise
+            self._most = -(-most // 2)
+            logging.getLogger("fedsim").warning(
+                "A batch of %d cases does not fit in memory, so each step takes %d at a time.",
+                most,
+                self._most,
+            )
+
+    @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Along the gradients that the parameters hold."""
-        for group in self._adam.param_groups:
-            group["lr"] = rate
-        self._adam.step()
+        """Along the gradients that the parameters hold, in one fused call for each decay."""
+        for decay, names in self._groups.items():
+            held = {n: grad for n in names if (grad := self._parameters[n].grad) is not None}
+            if not held:
+                continue
+            moments = [self._moments_of(name) for name in held]
+            adamw(
+                [self._parameters[name] for name in held],
+                [grad.contiguous() for grad in held.values()],
+                [own["exp_avg"] for own in moments],
+                [own["exp_avg_sq"] for own in moments],
+                [],
+                [own["step"] for own in moments],
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=rate,
+                weight_decay=decay,
+                eps=1e-8,
+                maximize=False,
+            )
 
     def state(self) -> Tensors:
         state: Tensors = {}
-        for name, parameter in self._parameters.items():
-            state |= prefixed(name, self._adam.state[parameter])
+        for name, moments in self._moments.items():
+            state |= prefixed(name, moments)
         return snapshot(state)
+
+    def _moments_of(self, name: str) -> Tensors:
+        if name not in self._moments:
+            like = self._parameters[name]
+            means = {key: like.new_zeros(like.shape) for key in ("exp_avg", "exp_avg_sq")}
+            self._moments[name] = means | {"step": like.new_zeros((), dtype=torch.float32)}
+        return self._moments[name]
 
 
 @torch.enable_grad()

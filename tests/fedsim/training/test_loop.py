@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.settings.sections import TrainSettings
 from fedsim.training.loop import Lesson, Objective, fit
+from fedsim.training.optimiser import Optimiser
 from tests.fedsim.teaching import first_turn, make_cases, make_method, through_bytes
 
 SETTINGS = TrainSettings(batch_size=4, learning_rate=0.1, weight_decay=0.5, clip_norm=0.7)
@@ -102,14 +102,34 @@ def test_each_step_has_its_rate_its_ramp_and_a_clipped_gradient(backbone, monkey
         ramps.append(batch.progress)
         return losses(self, parameters, batch)
 
-    def record_step(optimiser, *_):
-        rates.append({group["lr"] for group in optimiser.param_groups}.pop())
-        gradients = [group["params"][0].grad.flatten() for group in optimiser.param_groups]
+    def record_step(optimiser, rate, step=Optimiser.step):
+        rates.append(rate)
+        gradients = [each.grad.flatten() for each in optimiser._parameters.values()]
         norms.append(float(torch.cat(gradients).norm()))
+        step(optimiser, rate)
 
     monkeypatch.setattr(AdapterLoss, "_losses", record_ramp)
-    with register_optimizer_step_pre_hook(record_step):
-        method.train(first_turn(1), backbone, cases, cases, method.send(first_turn(1), [], {}), {})
+    monkeypatch.setattr(Optimiser, "step", record_step)
+    method.train(first_turn(1), backbone, cases, cases, method.send(first_turn(1), [], {}), {})
     assert ramps == [0, 0.25, 0.5, 0.75]
     assert rates == pytest.approx([0.02, 0.01707107, 0.01, 0.00292893])
     assert norms == pytest.approx([0.01] * 4, rel=1e-3)
+
+
+def test_a_batch_that_does_not_fit_is_taken_in_parts_and_gives_the_same_step(run, caplog):
+    def trained(most):
+        def losses(parameters, batch):
+            if len(batch.targets) > most:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            answers = batch.inputs.final[:, :2] @ parameters["weight"] * parameters["rows"]
+            return {"loss": (answers - batch.targets).square().mean()}
+
+        return run(Objective(start(), losses), THIRDS)
+
+    whole, in_parts = trained(4), trained(1)
+    assert_close(in_parts.state, whole.state)
+    assert_close(in_parts.reply, whole.reply)
+    assert in_parts.figures == pytest.approx(whole.figures)
+    assert [record.args for record in caplog.records] == [(4, 2), (2, 1)]
+    with pytest.raises(MemoryError):
+        trained(0)
