@@ -39,7 +39,7 @@ def read_sites(folder: Path, settings: Settings) -> dict[str, Splits]:
     for spec in read_federation(folder).sites:
         features = FeatureCache(cache, spec.path, backbone, settings)
         manifest = admit_site(spec, settings, cache.parent).manifest
-        data = Dataset(spec.path, manifest, features, cache / "derived", settings)
+        data = Dataset(spec.path, manifest, features, settings)
         classes = manifest.taught(settings.min_class_size)
         labels = sorted({case.label for case in manifest.cases})
         sites[spec.name] = {

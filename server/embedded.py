@@ -31,6 +31,7 @@ from sites.catalogue.federation import SiteSpec, read_federation
 from sites.demos.catalogue import demo_folder
 
 if TYPE_CHECKING:
+    from fedsim.backbone import Backbone
     from sites.gate import Admission, Examination, Kept
 
 _AFTER_READING = {"method", "seed", "schedule", "rotation", "backbone", "train"}
@@ -200,7 +201,7 @@ class Embedded:
             build_method(settings, shared_backbone(settings, device).shape)
             shared_clip(settings, device)
             with in_use(self.cache), training_again(run_id, again, listener):
-                order = self._settle(run, settings, listener)
+                order = self._settle(run, settings, listener, shared_backbone(settings, device))
                 server = server_app(
                     workspace, run_id, settings, listener, vault=own, chronology=order
                 )
@@ -216,7 +217,9 @@ class Embedded:
             release_backbone()
             _ONE_AT_A_TIME.release()
 
-    def _settle(self, run: Run, settings: Settings, listener: Listener) -> list[str]:
+    def _settle(
+        self, run: Run, settings: Settings, listener: Listener, backbone: "Backbone"
+    ) -> list[str]:
         """Split the sites that have no list of cases yet: together, so that copies meet.
 
         Returns the sites by their real dates, if the run's order is still to be made from those.
@@ -253,7 +256,7 @@ class Embedded:
         order: list[str] = []
         if new:
             kept = [with_pictures(site, settings, self.cache) for site in kept]
-            examined = self._examine(new, settings, listener)
+            examined = self._examine(new, settings, listener, backbone)
             admission = self._admit(examined, settings, kept, whole=not known)
             admission.log_warnings()
             if not known:
@@ -271,15 +274,27 @@ class Embedded:
         order_sites(settings.schedule, self.roster, joined, settings.seed)
 
     def _examine(
-        self, sites: list[SiteSpec], settings: Settings, listener: Listener
+        self,
+        sites: list[SiteSpec],
+        settings: Settings,
+        listener: Listener,
+        backbone: "Backbone | None" = None,
     ) -> "list[Examination]":
+        """Given the `backbone`, their features are made as well, as far as that is quick."""
         from sites.gate import LookCache, examine
 
-        examined = []
+        examined, known, onlooker = [], LookCache(self.cache, settings.image), None
         for site in sites:
             listener.working(f"Checking the images of {site.name}")
+            if backbone:
+                from sites.features.frozen import FeatureCache
+                from sites.features.head_start import HeadStart
+
+                onlooker = HeadStart(
+                    FeatureCache(self.cache / "features", site.path, backbone, settings)
+                )
             try:
-                examined.append(examine(site, settings, LookCache(self.cache, settings.image)))
+                examined.append(examine(site, settings, known, onlooker))
             except MemoryError as lack:
                 failure = failure_error([Failure(site=site.name, code="out_of_memory")])
                 failure.add_note(str(lack))

@@ -28,7 +28,7 @@ class Outlined(NamedTuple):
     """[candidates, 1 + the model's classes, *size]"""
     drawn: Callable[["Tensor"], "Tensor"]
     """The mask for one candidate's probabilities."""
-    spacing: Callable[[], Sequence[float] | None]
+    spacing: Sequence[float] | None
     """Millimetres along each axis of a mask, where they are known."""
 
 

@@ -7,6 +7,8 @@ grid. Saving as JPEG leaves the cosine of two sketches near 1.
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ from scipy.ndimage import uniform_filter
 from sites.imaging import Scan
 
 _GRIDS, _SLICES = (32, 16), 3
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+"""JPEG keeps this mixture of the colours best."""
 _TILES, _NUMBERS = 4, 32
 """Along each side of a picture, and for each of them in its sketch."""
 _WIDTH = _TILES**2 * _NUMBERS
@@ -28,7 +32,7 @@ _CROWD, _CLEAR = 10, 0.5
 pictures look alike, such as brains that were registered to one atlas."""
 _TONE_GAP, _TILE_GAP, _UNUSUAL, _FAINT = 1, 0.35, 6, 0.3
 """Compression costs all tiles a little. Two scans on one scanner's screen differ in just a few."""
-_BLOCK = 1024
+_BLOCK, _SUSPECTS_AT_ONCE = 1024, 128
 
 
 class Picture(NamedTuple):
@@ -44,11 +48,11 @@ class Picture(NamedTuple):
 
 def picture_of(scan: Scan) -> Picture:
     pixels = scan.pixels
-    if not scan.is_volume and (pixels[..., 1:] == pixels[..., :1]).all():
+    if not scan.is_volume and _is_grey(pixels):
         pixels = pixels[..., :1]  # A grey picture is the same picture when it is saved in colour.
     digest = hashlib.sha256(str(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels).data)
-    greys = [_grey(plane, grid) for plane in _planes(pixels) for grid in _GRIDS]
+    greys = [small for plane in _planes(pixels) for small in _greys(plane)]
     return Picture(digest.hexdigest(), _sketch(greys).hex(), _tones(greys[0]).hex())
 
 
@@ -62,18 +66,39 @@ def copies(pictures: Sequence[Picture]) -> Iterator[tuple[int, int]]:
     distinct = [first for first, *_ in places.values()]
     joined = b"".join(bytes.fromhex(pictures[p].sketch) or bytes(_WIDTH) for p in distinct)
     rows = np.frombuffer(joined, np.int8).reshape(-1, _WIDTH).astype(np.float32)
-    rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(1)
-    for start in range(0, len(rows), _BLOCK):
-        for row, cosines in enumerate(rows[start : start + _BLOCK] @ rows.T, start):
+    rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None].clip(1)
+    suspects = _with_a_neighbour(rows)
+    for start in range(0, len(suspects), _SUSPECTS_AT_ONCE):
+        some = suspects[start : start + _SUSPECTS_AT_ONCE]
+        for row, cosines in zip(some, rows[some] @ rows.T, strict=True):
             cosines[row] = 0
-            if cosines.max() > _ALIKE:
-                crowd = np.partition(cosines, -_CROWD)[-_CROWD] if len(rows) > _CROWD else 0
-                near = np.flatnonzero(cosines > max(_ALIKE, 1 - _CLEAR * (1 - crowd) + 1e-4))
-                for other in near:
-                    one, two = distinct[row], distinct[other]
-                    toned_alike = _same_tones(pictures[one], pictures[two])
-                    if toned_alike or _same_tiles(rows[row], rows[other]):
-                        yield one, two
+            crowd = np.partition(cosines, -_CROWD)[-_CROWD] if len(rows) > _CROWD else 0
+            near = np.flatnonzero(cosines > max(_ALIKE, 1 - _CLEAR * (1 - crowd) + 1e-4))
+            for other in near:
+                one, two = distinct[row], distinct[other]
+                toned_alike = _same_tones(pictures[one], pictures[two])
+                if toned_alike or _same_tiles(rows[row], rows[other]):
+                    yield one, two
+
+
+def _with_a_neighbour(rows: NDArray[np.float32]) -> NDArray[np.intp]:
+    """The places of the unit sketches that have another one nearby. Each pair is tried once."""
+    nearest = np.zeros(len(rows), np.float32)
+    blocks = [slice(start, start + _BLOCK) for start in range(0, len(rows), _BLOCK)]
+    for one, other in combinations_with_replacement(blocks, 2):
+        cosines = rows[one] @ rows[other].T
+        if one == other:
+            np.fill_diagonal(cosines, 0)
+        nearest[one] = np.maximum(nearest[one], cosines.max(1))
+        nearest[other] = np.maximum(nearest[other], cosines.max(0))
+    return np.flatnonzero(nearest > _ALIKE)
+
+
+def _is_grey(pixels: NDArray[np.float32]) -> bool:
+    """A middle row settles it for nearly every picture in colour."""
+    parts = pixels[0, pixels.shape[1] // 2], pixels
+    channels = range(1, pixels.shape[-1])
+    return all((part[..., c] == part[..., 0]).all() for part in parts for c in channels)
 
 
 def _same_tones(one: Picture, other: Picture) -> bool:
@@ -105,11 +130,15 @@ def _tones(small: NDArray[np.float64]) -> bytes:
 
 def _sketch(greys: list[NDArray[np.float64]]) -> bytes:
     tiles = np.hstack([_tiled(_detail(small)) for small in greys])
-    bits = hashlib.shake_128(b"sketch").digest(tiles.shape[1] * _NUMBERS)
-    signs = np.frombuffer(bits, np.uint8).reshape(-1, _NUMBERS) % 2 * 2.0 - 1
-    sums = (tiles @ signs).ravel()
+    sums = (tiles @ _signs(tiles.shape[1])).ravel()
     peak = np.abs(sums).max()
     return np.rint(sums * 127 / peak).astype(np.int8).tobytes() if peak else b""
+
+
+@cache
+def _signs(rows: int) -> NDArray[np.float64]:
+    bits = hashlib.shake_128(b"sketch").digest(rows * _NUMBERS)
+    return np.frombuffer(bits, np.uint8).reshape(-1, _NUMBERS) % 2 * 2.0 - 1
 
 
 def _tiled(detail: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -118,14 +147,11 @@ def _tiled(detail: NDArray[np.float64]) -> NDArray[np.float64]:
     return detail.reshape(_TILES, side, _TILES, side).swapaxes(1, 2).reshape(_TILES**2, -1)
 
 
-def _grey(plane: NDArray[np.float32], grid: int) -> NDArray[np.float64]:
-    # JPEG keeps this mixture of the colours best.
-    weights = (0.299, 0.587, 0.114) if plane.shape[2] == 3 else (1.0,)
-    small = np.zeros((grid, grid))
-    for channel, weight in enumerate(weights):
-        image = Image.fromarray(plane[..., channel])
-        small += weight * np.asarray(image.resize((grid, grid), Image.Resampling.BILINEAR))
-    return small
+def _greys(plane: NDArray[np.float32]) -> list[NDArray[np.float64]]:
+    """On each grid."""
+    grey = plane @ _LUMA if plane.shape[2] == 3 else np.ascontiguousarray(plane[..., 0])
+    image, way = Image.fromarray(grey), Image.Resampling.BILINEAR
+    return [np.asarray(image.resize((grid, grid), way), np.float64) for grid in _GRIDS]
 
 
 def _detail(small: NDArray[np.float64]) -> NDArray[np.float64]:

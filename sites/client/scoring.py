@@ -26,7 +26,7 @@ from fedsim.tasks import TASKS, Outlined
 from fedsim.tasks.classification.counting import positive_patients
 from fedsim.tensors import section
 from sites.catalogue.case import Case
-from sites.features.dataset import Dataset
+from sites.features.dataset import Dataset, Truth
 
 _ROUNDING = 0.01  # What bfloat16 may be off by, near 1.
 
@@ -145,17 +145,18 @@ class _Answers:
         renamed = torch.tensor([0, *places]).byte()
         finished = partial(TASKS[self._settings.task].finished, model=self._model.tensors)
 
-        def outlined(case: Case, probabilities: Tensor) -> Outlined:
-            mask, geometry = self._data.truth(case, structures)
+        def outlined(truth: Truth, probabilities: Tensor) -> Outlined:
+            mask, geometry, spacing = truth
 
             def drawn(own: Tensor) -> Tensor:
                 return renamed[geometry.restore_mask(own).int()]
 
-            return Outlined(mask, probabilities, drawn, partial(self._data.spacing, case))
+            return Outlined(mask, probabilities, drawn, spacing)
 
         batches = (finished(batch.cpu()) for batch, _ in self.batches(structures))
         answers = (each for batch in batches for each in batch.unbind(1))
-        return starmap(outlined, zip(self._chosen, answers, strict=True))
+        truths = self._data.truths(self._chosen, structures)
+        return starmap(outlined, zip(truths, answers, strict=True))
 
     def sums(self, clip: Clip | None) -> dict[str, Any]:
         scope, tensors = self._model.scope, self._model.tensors

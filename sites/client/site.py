@@ -34,6 +34,7 @@ from sites.client.scoring import Scorer
 from sites.errors import DataChangedError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
+from sites.features.head_start import HeadStart
 from sites.features.preprocessing import preprocessing_fingerprint
 from sites.gate import admit_site, kept_by, revised
 
@@ -222,15 +223,16 @@ class Site:
         if stored := self._state.manifest():
             self._check_unchanged(stored)
             return stored
-        _, manifest, pictures = admit_site(self._spec, self._settings, self._cache)
+        _, manifest, pictures = admit_site(
+            self._spec, self._settings, self._cache, HeadStart(self._features)
+        )
         self._check_unchanged(manifest)
         self._state.save_manifest(manifest, pictures)
         return manifest
 
     @cached_property
     def _data(self) -> Dataset:
-        derived = self._cache / "features" / "derived"
-        return Dataset(self._spec.path, self._manifest, self._features, derived, self._settings)
+        return Dataset(self._spec.path, self._manifest, self._features, self._settings)
 
     @cached_property
     def _method(self) -> Method[Any]:

@@ -1,7 +1,8 @@
 """A site's cases as tensors: what the manifest lists, read through the caches on its disk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from fedsim.backbone import Cases, Clip, Frozen
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import Settings
-from fedsim.tensors import Tensors, from_bytes, to_bytes
+from fedsim.tensors import Tensors
 from sites.cache.entry import Entry
 from sites.cases.manifest import Manifest
 from sites.cases.masks.legend import read_mask
@@ -20,6 +21,11 @@ from sites.catalogue.case import Case
 from sites.errors import DataChangedError
 from sites.features.frozen import FeatureCache, Source
 from sites.features.preprocessing import Geometry, preprocess, preprocessing_fingerprint
+from sites.features.resident import resident_with
+from sites.features.store import Recipe, Store
+
+_CPU = torch.device("cpu")
+Truth = tuple[Tensor, Geometry, tuple[float, ...] | None]
 
 
 @dataclass(frozen=True)
@@ -27,79 +33,78 @@ class Dataset:
     root: Path
     manifest: Manifest
     features: FeatureCache
-    folder: Path
-    """Keeps what is derived from a case besides its features."""
     settings: Settings
 
     def cases(self, chosen: Sequence[Case], classes: list[str]) -> Cases:
         """Labelled by their place in `classes`. Other structures are 0: none of these."""
-        sources = [self._source(case) for case in chosen]
-        self.features.fill(sources)
-
-        def features(indices: list[int]) -> Frozen:
-            return self.features.load([sources[index] for index in indices])
-
+        features = self.features.loader(
+            [*map(self._source, chosen)], lambda: [*map(self._source, self.manifest.cases)]
+        )
         if self.manifest.masks is None:
             labels = [classes.index(case.label) for case in chosen]
             return Cases(torch.tensor(labels, dtype=torch.long), features)
-
-        def dense(name: str, indices: list[int]) -> Tensor:
-            return torch.stack([self._dense(chosen[index], classes)[name] for index in indices])
+        dense = self._dense(classes)
+        pixels = dense.loader(chosen, ["pixels"], self.features.backbone.device)
+        masks = dense.loader(chosen, ["mask"], _CPU)
 
         def load(indices: list[int]) -> Frozen:
-            frozen = features(indices)
-            return frozen._replace(pixels=dense("pixels", indices).to(frozen.tokens))
+            return features(indices)._replace(pixels=pixels(indices)["pixels"].float())
 
         blank = torch.zeros(len(chosen), dtype=torch.long)
-        return Cases(blank, load, lambda indices: dense("mask", indices).long())
+        return Cases(blank, load, lambda indices: masks(indices)["mask"].long())
 
-    def truth(self, case: Case, classes: list[str]) -> tuple[Tensor, Geometry]:
-        """A mask at its image's own resolution, and the way there from the backbone's input."""
-        geometry = Geometry(*self._dense(case, classes)["geometry"].tolist())
-        return self._mask(case, classes), geometry
-
-    def spacing(self, case: Case) -> tuple[float, ...] | None:
-        """Millimetres along each axis of `truth`, if the image's file says."""
-
-        def compute() -> Tensors:
-            scan = self.features.scan(self._source(case))
-            # A NIfTI header cannot leave it out, so a mere picture saved as one says 1.
-            unsaid = scan.format == "NIfTI" and scan.spacing == (1, 1)
-            return {"spacing": torch.tensor([0.0] if unsaid else scan.spacing or [0.0])}
-
-        try:
-            steps = self._cached(case, "spacing", compute)["spacing"]
-        except DataChangedError:  # A stored run may have outlived its images.
-            return None
-        return tuple(steps.tolist()) if steps.all() else None
+    def truths(self, chosen: Sequence[Case], classes: list[str]) -> Iterator[Truth]:
+        """Each mask at its image's own resolution, the way there from the backbone's input, and
+        the millimetres along each of its axes, if the image's file says."""
+        load = self._dense(classes).loader(chosen, ["geometry", "spacing"], _CPU)
+        for place, case in enumerate(chosen):
+            row = {name: rows[0].tolist() for name, rows in load([place]).items()}
+            spacing = tuple(row["spacing"]) if all(row["spacing"]) else None
+            yield self._mask(case, classes), Geometry(*row["geometry"]), spacing
 
     def clip_embeddings(self, chosen: Sequence[Case], clip: Clip) -> Tensor:
         """[n, width], on the CPU."""
         image = self.settings.image.model_copy(update={"size": clip.size})
-        settings = self.settings.model_copy(update={"image": image})
+        settings, weights = self.settings.model_copy(update={"image": image}), clip.shape.weights
+        recipe = Recipe[Case](
+            name=self._name(weights),
+            key=lambda case: self.manifest.digests[case.file],
+            prepare=lambda case: {
+                "rgb": preprocess(self.features.scan(self._source(case)), settings)
+            },
+            rescue=partial(self._rescued, key=weights),
+            finish=lambda batch: {"embedding": clip.embed_images(batch["rgb"]).cpu()},
+        )
+        load = self._store(recipe).loader(chosen, ["embedding"], _CPU)
+        return load(range(len(chosen)))["embedding"]
 
-        def embedding(case: Case) -> Tensor:
-            def compute() -> Tensors:
-                pixels = preprocess(self.features.scan(self._source(case)), settings)
-                return {"embedding": clip.embed_images(pixels[None])[0]}
+    def _dense(self, classes: list[str]) -> Store[Case]:
+        """What a decoder needs besides the features."""
+        masks = self.manifest.masks
+        assert masks is not None, "only segmentation asks"
+        legend = masks.legend.model_dump()
 
-            return self._cached(case, clip.shape.weights, compute)["embedding"]
-
-        return torch.stack([embedding(case) for case in chosen])
-
-    def _dense(self, case: Case, classes: list[str]) -> Tensors:
-        def compute() -> Tensors:
+        def prepare(case: Case) -> Tensors:
             scan = self.features.scan(self._source(case))
             geometry = Geometry.of(scan, self.settings)
+            # A NIfTI header cannot leave it out, so a mere picture saved as one says 1.
+            spacing = None if scan.format == "NIfTI" and scan.spacing == (1, 1) else scan.spacing
             return {
                 "pixels": preprocess(scan, self.settings).half(),
                 "mask": geometry.fit_mask(self._mask(case, classes)),
                 "geometry": torch.tensor([geometry.shape, geometry.box, geometry.size]),
+                "spacing": torch.tensor(spacing or [0] * len(geometry.size), dtype=torch.float32),
             }
 
-        masks = self.manifest.masks
-        key = masks and (masks.digests[case.file], masks.legend.model_dump(), classes)
-        return self._cached(case, key, compute)
+        def rescue(case: Case, error: DataChangedError) -> Tensors:
+            row = self._rescued(case, error, (masks.digests[case.file], legend, classes))
+            spacing = (self._older(case, "spacing") or {}).get("spacing", torch.zeros(1))
+            return row | {"spacing": spacing.float().expand(row["geometry"].shape[1])}
+
+        def key(case: Case) -> str:
+            return fingerprint(self.manifest.digests[case.file], masks.digests[case.file])
+
+        return self._store(Recipe(self._name(legend, classes), key, prepare, rescue))
 
     def _mask(self, case: Case, classes: list[str]) -> Tensor:
         masks = self.manifest.masks
@@ -111,21 +116,24 @@ class Dataset:
             raise DataChangedError(str(error)) from error
         return torch.from_numpy(mask)
 
-    def _cached(self, case: Case, key: object, compute: Callable[[], Tensors]) -> Tensors:
+    def _name(self, *parts: object) -> str:
+        own = preprocessing_fingerprint(self.settings), self.manifest.is_volume
+        return fingerprint(*own, *parts)[:16]
+
+    def _store(self, recipe: Recipe[Case]) -> Store[Case]:
+        return Store(self.features.folder, resident_with(self.features.backbone), recipe)
+
+    def _rescued(self, case: Case, error: DataChangedError, key: object) -> Tensors:
+        if (tensors := self._older(case, key)) is None:
+            raise error
+        return tensors
+
+    def _older(self, case: Case, key: object) -> Tensors | None:
+        """A stored run may outlive its images. Those of 0.2 kept a file for each, unchecked."""
         digest = self.manifest.digests[case.file]
         name = fingerprint(digest, preprocessing_fingerprint(self.settings), key)
-        entry = Entry(self.folder, f"{name[:2]}/{name}.safetensors")
-        if (tensors := entry.tensors()) is not None:
-            return tensors
-        try:
-            tensors = compute()
-        except DataChangedError:
-            # What fedsim 0.2 kept has no checksum, and must do where the image is gone.
-            if self.settings.image.version > 1 or not (tensors := entry.tensors(unchecked=True)):
-                raise
-            return tensors
-        entry.save_tensors(tensors, durable=False)
-        return from_bytes(to_bytes(tensors))
+        entry = Entry(self.features.folder / "derived", f"{name[:2]}/{name}.safetensors")
+        return entry.tensors(unchecked=self.settings.image.version == 1)
 
     def _source(self, case: Case) -> Source:
         return Source(case, self.manifest.digests[case.file], self.manifest.is_volume)

@@ -1,39 +1,28 @@
 """Frozen features, computed once and kept on the site's disk in half precision.
 
-An entry is found by the fingerprints of the weights, the preprocessing and the case's content.
-Features are always read back from their entry, so a cold cache gives what a warm one does. A
-damaged entry is computed again, and so is one from fedsim 0.2 if its summaries are wanted.
+They are found by the fingerprints of the weights, the preprocessing and the case's content.
 """
 
-import os
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-import torch
-
-from fedsim.backbone import Backbone, Frozen, upload
+from fedsim.backbone import Backbone, Frozen, batch_size_for, upload
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import Settings
 from fedsim.tensors import Tensors
 from sites.cache.entry import Entry
-from sites.cache.folder import limit, trim
 from sites.cases.reading import case_fingerprint, reread_case
 from sites.catalogue.case import Case
 from sites.errors import DataChangedError
 from sites.features.preprocessing import preprocess, preprocessing_fingerprint
+from sites.features.resident import resident_with
+from sites.features.store import Recipe, Store
 from sites.imaging import Scan
-from sites.imaging.limits import decode_each
 
-_BATCH = 16
-_ALWAYS, _SUMMARIES = ("tokens", "style", "final"), "summaries"
-_KEPT = (*_ALWAYS, _SUMMARIES)
-_SHARE_OF_THE_CARD = 0.25
+_ALWAYS = ("tokens", "style", "final")
+_KEPT = (*_ALWAYS, "summaries")
 
 
 class Source(NamedTuple):
@@ -42,128 +31,40 @@ class Source(NamedTuple):
     is_volume: bool
 
 
-class Resident:
-    """Entries that stay on a GPU, so that an epoch need not fetch them from the disk again.
-
-    Keeps up to `budget` bytes on `device`, and lets the least recently used go first.
-    """
-
-    def __init__(self, device: torch.device, budget: int) -> None:
-        self._device, self._budget, self._bytes = device, budget, 0
-        self._entries: OrderedDict[Hashable, Tensors] = OrderedDict()
-
-    def get(self, key: Hashable, read: Callable[[], Tensors]) -> Tensors:
-        if not self._budget:
-            return read()
-        entry = self._entries.pop(key, None)
-        if entry is None:
-            entry = {name: upload(tensor, self._device) for name, tensor in read().items()}
-            self._bytes += _size(entry)
-        self._entries[key] = entry
-        while self._bytes > self._budget:
-            self._bytes -= _size(self._entries.popitem(last=False)[1])
-        return entry
-
-
-_residents: WeakKeyDictionary[Backbone, tuple[Path, Resident]] = WeakKeyDictionary()
-
-
-def _resident_on(backbone: Backbone, folder: Path) -> Resident:
-    """For the entries of `folder`, as long as `backbone` lives. On the CPU it keeps nothing."""
-    if backbone not in _residents or _residents[backbone][0] != folder:
-        device = backbone.device
-        card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-        _residents[backbone] = folder, Resident(device, int(_SHARE_OF_THE_CARD * card))
-    return _residents[backbone][1]
-
-
-def _size(entry: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in entry.values())
-
-
 class FeatureCache:
     def __init__(self, folder: Path, root: Path, backbone: Backbone, settings: Settings) -> None:
         """Keeps in `folder` the features of cases whose files lie under `root`."""
-        self._root, self._backbone, self._settings = root, backbone, settings
+        self.folder, self.backbone, self._root, self._settings = folder, backbone, root, settings
         parts = backbone.fingerprint, backbone.shape.top_blocks, preprocessing_fingerprint(settings)
         key = fingerprint(*parts, "bfloat16") if backbone.in_bfloat16 else fingerprint(*parts)
-        self._folder, self._key, self._opened = folder, key[:16], time.time()
-        self._resident, self._limit = _resident_on(backbone, folder / self._key), limit()
-        self._batches: dict[str, Sequence[Source]] = {}
-        self._wanted = _KEPT if settings.reads_summaries else _ALWAYS
+        self._key, self._wanted = key[:16], _KEPT if settings.reads_summaries else _ALWAYS
+        self._stores: dict[bool, Store[Source]] = {}
 
-    def fill(self, sources: Sequence[Source]) -> None:
-        """Compute what is missing. Batches are the same however much was there, and so are sums."""
-        batches = [sources[start : start + _BATCH] for start in range(0, len(sources), _BATCH)]
-        self._batches |= {source.digest: batch for batch in batches for source in batch}
-        missing = [batch for batch in batches if not all([*map(self._mark_used, batch)])]
-        for batch in missing:
-            self._compute(batch)
-        if missing:
-            trim(self._folder, self._limit, spare_since=self._opened)
+    def loader(
+        self, sources: Sequence[Source], among: Callable[[], Sequence[Source]] | None = None
+    ) -> Callable[[Sequence[int]], Frozen]:
+        """From places in `sources` to their features. `among` gives all of the site's."""
+        store = self.store(is_volume=any(source.is_volume for source in sources[:1]))
+        rows = store.loader(sources, self._wanted, self.backbone.device, among)
 
-    def load(self, sources: Sequence[Source]) -> Frozen:
-        device, wanted = self._backbone.device, self._wanted
-        entries = [self._resident.get((s.digest, wanted), partial(self._read, s)) for s in sources]
-        stacked = {name: torch.stack([entry[name] for entry in entries]) for name in wanted}
-        fields = {name: upload(field, device).float() for name, field in stacked.items()}
-        return Frozen(**dict.fromkeys(Frozen._fields, fields["final"][:, :0]) | fields)
+        def load(places: Sequence[int]) -> Frozen:
+            fields = {name: field.float() for name, field in rows(places).items()}
+            return Frozen(**dict.fromkeys(Frozen._fields, fields["final"][:, :0]) | fields)
 
-    def _mark_used(self, source: Source) -> bool:
-        """Whether its entry is there."""
-        try:
-            os.utime(self._entry(source).path)
-        except FileNotFoundError:
-            return False
-        return True
+        return load
 
-    def _read(self, source: Source) -> Tensors:
-        entry = self._entry(source)
-        if (tensors := self._whole(entry.tensors())) is None:
-            self._compute(self._batches.get(source.digest, [source]))
-            if (tensors := self._whole(entry.tensors())) is None:
-                raise InputError(
-                    f"{entry.path} does not read back as it was written. Check that disk, or "
-                    "name another cache with --cache."
-                )
-        return tensors
-
-    def _whole(self, tensors: Tensors | None) -> Tensors | None:
-        return tensors if tensors and tensors.keys() >= {*self._wanted} else None
-
-    def _compute(self, batch: Sequence[Source]) -> None:
-        """Those that have no sound entry. Blanks keep the others' places, and so the last bits."""
-        inputs = list(decode_each(batch, self._input))
-        if not (needed := [index for index, each in enumerate(inputs) if each is not None]):
-            return
-        blank = torch.zeros_like(next(each for each in inputs if each is not None))
-        stacked = torch.stack([blank if each is None else each for each in inputs])
-        frozen = self._backbone.encode(upload(stacked, self._backbone.device))
-        fields = {name: getattr(frozen, name).half().cpu() for name in _KEPT}
-        for index in needed:
-            tensors = {name: field[index] for name, field in fields.items()}
-            if not all(field.isfinite().all() for field in tensors.values()):
-                raise FloatingPointError("the backbone's features are not finite")
-            self._entry(batch[index]).save_tensors(tensors, durable=False)
-
-    def _input(self, source: Source) -> torch.Tensor | None:
-        """For the backbone, or None if the case's entry is sound or must serve."""
-        entry = self._entry(source)
-        if self._whole(entry.tensors()):
-            return None
-        try:
-            return preprocess(self.scan(source), self._settings)
-        except DataChangedError as error:
-            # A run of 0.2 may outlive its images, and its entries have no checksum.
-            old = self._whole(entry.tensors(unchecked=self._settings.image.version == 1))
-            if old is None or not _plausible(old):
-                state = "damaged" if entry.path.exists() else "missing"
-                raise DataChangedError(
-                    f"The cached features of {source.case.file} are {state}, and cannot be "
-                    f"computed again: {error}"
-                ) from error
-            entry.save_tensors(old)
-            return None
+    def store(self, *, is_volume: bool) -> Store[Source]:
+        if is_volume not in self._stores:
+            recipe = Recipe[Source](
+                name=f"{self._key}-{'3d' if is_volume else '2d'}",
+                key=lambda source: source.digest,
+                prepare=lambda source: self.input_of(self.scan(source)),
+                rescue=self._rescue,
+                finish=self._encode,
+                batch_size=batch_size_for(self.backbone, is_volume=is_volume),
+            )
+            self._stores[is_volume] = Store(self.folder, resident_with(self.backbone), recipe)
+        return self._stores[is_volume]
 
     def scan(self, source: Source) -> Scan:
         """The case's image, if it is still the one that the run began with."""
@@ -176,9 +77,27 @@ class FeatureCache:
         except InputError as error:
             raise DataChangedError(str(error)) from error
 
-    def _entry(self, source: Source) -> Entry:
+    def input_of(self, scan: Scan) -> Tensors:
+        return {"pixels": preprocess(scan, self._settings)}
+
+    def _encode(self, batch: Tensors) -> Tensors:
+        frozen = self.backbone.encode(upload(batch["pixels"], self.backbone.device))
+        fields = {name: getattr(frozen, name).half().cpu() for name in _KEPT}
+        if not all(field.isfinite().all() for field in fields.values()):
+            raise FloatingPointError("the backbone's features are not finite")
+        return fields
+
+    def _rescue(self, source: Source, error: DataChangedError) -> Tensors:
+        """A stored run may outlive its images. Those of 0.2 kept a file for each, unchecked."""
         file = f"{source.digest}.{'3d' if source.is_volume else '2d'}.safetensors"
-        return Entry(self._folder, f"{self._key}/{source.digest[:2]}/{file}")
+        entry = Entry(self.folder, f"{self._key}/{source.digest[:2]}/{file}")
+        old = entry.tensors(unchecked=self._settings.image.version == 1)
+        if old is None or not old.keys() >= {*self._wanted} or not _plausible(old):
+            raise DataChangedError(
+                f"The cached features of {source.case.file} are missing or damaged, and cannot be "
+                f"computed again: {error}"
+            ) from error
+        return old
 
 
 def _plausible(tensors: Tensors) -> bool:

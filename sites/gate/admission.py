@@ -24,7 +24,7 @@ from sites.catalogue.values.patient_ids import is_counter
 from sites.errors import DataError
 from sites.gate.examination import Examination, Problem, examine, refusal
 from sites.gate.keeping import Kept
-from sites.gate.looks import LookCache
+from sites.gate.looks import LookCache, Onlooker
 
 _SPOILING = ("listing", "task", "masks", "dimensions")
 """After these problems a site's counts would be wrong, and so would all that follows from them."""
@@ -120,9 +120,11 @@ def admit(
     )
 
 
-def admit_site(spec: SiteSpec, settings: Settings, cache: Path | None = None) -> Kept:
+def admit_site(
+    spec: SiteSpec, settings: Settings, cache: Path | None = None, onlooker: Onlooker | None = None
+) -> Kept:
     """A site by itself. Raises `DataError` for all that stops it."""
-    site = examine(spec, settings, LookCache(cache, settings.image) if cache else None)
+    site = examine(spec, settings, LookCache(cache, settings.image) if cache else None, onlooker)
     admission = admit([site], settings, cache, whole=False)
     for error in admission.errors().values():
         raise error

@@ -8,20 +8,18 @@ from typing import NamedTuple
 from fedsim.admission import MOST_CLASSES, too_many_classes
 from fedsim.errors import InputError, first_few
 from fedsim.settings.sections import Settings
-from fedsim.tasks import TASKS, task_for
+from fedsim.tasks import task_for
 from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest, Masks
 from sites.cases.masks.legend import make_legend
-from sites.cases.masks.values import MaskValues, inspect_mask
-from sites.cases.reading import case_fingerprint, mask_fingerprint, read_case
 from sites.catalogue.case import SPLITS, Case, Listing, Split
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.survey import survey
 from sites.errors import DataError
-from sites.gate.looks import Look, LookCache, look_at
+from sites.gate.finding import Found, find_each
+from sites.gate.looks import Look, LookCache, Onlooker
 from sites.imaging.dicom.headers import is_numbered
 from sites.imaging.guard import absent
-from sites.imaging.limits import decode_each
 
 SKIP_ADVICE = "To leave bad files out, run with --set skip_bad_files=true."
 _NAMED = 20
@@ -33,12 +31,6 @@ class Problem(NamedTuple):
     text: str
     stops: bool = False
     """Whether a run stops for it. Otherwise it is a warning."""
-
-
-class _Found(NamedTuple):
-    look: Look
-    notes: tuple[str, ...] = ()
-    mask: tuple[str, MaskValues] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +94,12 @@ class Examination:
 
 
 def examine(
-    spec: SiteSpec, settings: Settings, known: LookCache | None = None, *, every_frame: bool = False
+    spec: SiteSpec,
+    settings: Settings,
+    known: LookCache | None = None,
+    onlooker: Onlooker | None = None,
+    *,
+    every_frame: bool = False,
 ) -> Examination:
     """Nothing in the data makes this raise. Images that are `known` are not decoded again."""
     if settings.split.version == 1:  # It knew no ids but those of tables and DICOM.
@@ -121,15 +118,9 @@ def examine(
         )
         problems.append(Problem("task", text, stops=True))
 
-    def attempt(case: Case) -> _Found | str:
-        try:
-            return _find(spec, settings, known, every_frame, case)
-        except InputError as error:
-            return str(error)  # Its traceback would keep the pixels alive.
-
     found, noted, unreadable = {}, defaultdict(list), list(listing.unreadable)
     present = [case for case in listing.cases if case.file not in listing.missing]
-    for case, result in zip(present, decode_each(present, attempt), strict=True):
+    for case, result in find_each(spec.path, present, settings, known, onlooker, every_frame):
         if isinstance(result, str):
             unreadable.append(result)
             continue
@@ -159,23 +150,6 @@ def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
     return DataError([problem.text for problem in stops], advice) if stops else None
 
 
-def _find(
-    spec: SiteSpec, settings: Settings, known: LookCache | None, every_frame: bool, case: Case
-) -> _Found:
-    digest, has_masks = case_fingerprint(spec.path, case), TASKS[settings.task].has_masks
-    if (look := known and known.get(digest)) and not has_masks:
-        return _Found(look)
-    scan = read_case(spec.path, case, settings.image, every_frame=every_frame)
-    if not look:
-        look = look_at(scan, digest, settings.image)
-        if known:
-            known.put(look)
-    if not has_masks:
-        return _Found(look, scan.notes)
-    values = inspect_mask(spec.path, case, scan, settings.image)
-    return _Found(look, scan.notes, (mask_fingerprint(spec.path, case), values))
-
-
 def _missing(spec: SiteSpec, listing: Listing) -> list[str]:
     files = sorted(listing.missing)
     if len(files) > _NAMED:
@@ -186,7 +160,7 @@ def _missing(spec: SiteSpec, listing: Listing) -> list[str]:
     return [absent(spec.path / file) for file in files]
 
 
-def _masks(spec: SiteSpec, found: dict[str, _Found]) -> Masks:
+def _masks(spec: SiteSpec, found: dict[str, Found]) -> Masks:
     masks = {file: each.mask for file, each in found.items() if each.mask}
     legend = make_legend(spec, [values for _, values in masks.values()])
     return Masks(

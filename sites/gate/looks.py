@@ -1,8 +1,11 @@
 """What decoding an image shows of it. It is kept with the features, so that one decoding does."""
 
 import os
+import uuid
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +20,7 @@ from sites.cases.likeness import Picture, picture_of
 from sites.imaging import Scan
 
 _PLAIN_VALUES = 8
-_SAMPLED = 20_000
+_SAMPLED = (200, 20_000)
 
 
 class Look(BaseModel):
@@ -50,26 +53,52 @@ def look_at(scan: Scan, digest: str, settings: ImageSettings) -> Look:
     )
 
 
+class Onlooker(Protocol):
+    """Gets something out of the images while they are decoded. It has no say in the result."""
+
+    ahead: int
+    """How many of its glances may wait in memory."""
+
+    def glance(self, digest: str, scan: Scan) -> Any:
+        """On a reader's thread. What it returns must not hold the scan."""
+
+    def take(self, digest: str, glanced: Any, *, is_volume: bool) -> None:
+        """For each readable case in turn. `glanced` is None if it needed no decoding."""
+
+    def finish(self) -> None: ...
+
+
+class _Pack(BaseModel):
+    looks: list[Look]
+
+
 class LookCache:
+    """In a few packs for each site's folder."""
+
     def __init__(self, cache: Path, settings: ImageSettings) -> None:
         reading = settings.model_dump(exclude={"size", "fit"})
         self._folder = cache / "features" / "looks"
-        self._rules = fingerprint(fedsim.__version__, reading)[:16]
+        self._rules = fedsim.__version__, reading
 
-    def get(self, digest: str) -> Look | None:
-        entry = self._entry(digest)
-        with suppress(OSError):
-            os.utime(entry.path)  # The cache's limit spares what was used last.
-        return entry.record(Look)
+    def read(self, site: Path) -> dict[str, Look]:
+        """By digest."""
+        own, looks = self._own(site), dict[str, Look]()
+        for file in (self._folder / own).glob("*.json"):
+            with suppress(OSError):
+                os.utime(file)  # The cache's limit spares what was used last.
+            if pack := Entry(self._folder, f"{own}/{file.name}").record(_Pack):
+                looks |= {look.digest: look for look in pack.looks}
+        return looks
 
-    def put(self, look: Look) -> None:
-        self._entry(look.digest).save_record(look, durable=False)
+    def add(self, site: Path, looks: list[Look]) -> None:
+        entry = Entry(self._folder, f"{self._own(site)}/{uuid.uuid4().hex}.json")
+        entry.save_record(_Pack(looks=looks), durable=False)
 
-    def _entry(self, digest: str) -> Entry:
-        return Entry(self._folder, f"{self._rules}/{digest[:2]}/{digest}.json")
+    def _own(self, site: Path) -> str:
+        return fingerprint(*self._rules, str(site))[:16]
 
 
 def _is_plain(pixels: NDArray[np.float32]) -> bool:
     """A sample settles it for nearly every image."""
-    sample = pixels.flat[:: pixels.size // _SAMPLED + 1]
-    return all(len(np.unique(values)) <= _PLAIN_VALUES for values in (sample, pixels))
+    samples = (pixels.flat[:: pixels.size // size + 1] for size in _SAMPLED)
+    return all(len(np.unique(values)) <= _PLAIN_VALUES for values in chain(samples, [pixels]))

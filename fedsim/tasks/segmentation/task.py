@@ -131,7 +131,7 @@ class Segmentation(base.Task):
         for index, case in enumerate(answers.masks(scored)):
             pair = case.truth, case.drawn(case.probabilities[0])
             found[index] = overlaps.of_each([pair], len(scored))[0]
-            if spacing := case.spacing():
+            if spacing := case.spacing:
                 for at in range(len(scored)):
                     truth, answer = ((mask == 1 + at).numpy() for mask in pair)
                     distances[index, at] = boundaries.hd95(truth, answer, spacing)

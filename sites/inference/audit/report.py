@@ -52,7 +52,7 @@ def audit(
             for spec, manifest, verified in find_cases(specs, stored, cache):
                 working(f"Testing the patients of {spec.name}")
                 frozen = FeatureCache(features, spec.path, backbone, settings)
-                data = Dataset(spec.path, manifest, frozen, features / "derived", settings)
+                data = Dataset(spec.path, manifest, frozen, settings)
                 own = audit_site(spec.name, data, stored, method, backbone, clip)
                 sites[spec.name] = own | {"verified": verified}
     finally:

@@ -143,7 +143,7 @@ def _count_masks(model: TrainedModel, settings: Settings, site: OwnSite, judged:
     manifest = site.manifest.model_copy(update={"cases": cases})
     with TemporaryDirectory() as scratch:
         features = FeatureCache(Path(scratch), site.spec.path, model.backbone, settings)
-        data = Dataset(site.spec.path, manifest, features, Path(scratch), settings)
+        data = Dataset(site.spec.path, manifest, features, settings)
         return Scorer(data, model.model, model.predictor, settings).test()[0]
 
 

@@ -19,7 +19,7 @@ def case(lesion, *sure, organ=0.6, size=(8, 8)):
     probabilities[:, 1, :8], probabilities[:, 2, 8:16] = torch.tensor(sure)[:, None], organ
     probabilities[:, 0] = 1 - probabilities.sum(1)
     shaped = truth.view(size), probabilities.unflatten(2, size)
-    return Outlined(*shaped, lambda own: own.argmax(0), lambda: None)
+    return Outlined(*shaped, lambda own: own.argmax(0), None)
 
 
 def validated(cases, candidates=1):
