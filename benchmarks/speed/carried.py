@@ -1,80 +1,106 @@
 """The baseline for a whole run: one LoRA on all blocks, carried from site to site.
 
-It has fedsim's splits, size, epochs and class weights, keeps each site's best epoch on validation
-cases, and is tested at every site after each. Images are decoded once and held in memory.
-It trains on every patch, as LoRA usually does.
+It has fedsim's splits, size, epochs, batches and class weights, keeps each site's best epoch on
+validation cases, and is tested at every site after each. It reads pictures with Pillow and checks
+nothing. They are either decoded once and held on the device, or come through a `DataLoader`.
 """
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
 from lora import Lora
+from PIL import Image
 from sklearn.metrics import recall_score
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Dataset
 
-from fedsim.backbone.loading import load_backbone
+from fedsim.backbone import batch_size_for, load_backbone
+from fedsim.cores import usable_cores
 from fedsim.methods.dk_ddil.loss import AdaptedSettings
-from sites.cases.reading import read_case
-from sites.catalogue.case import SPLITS
-from sites.catalogue.federation import read_federation
-from sites.features.preprocessing import preprocess
-from sites.gate import admit_site
 
-Split = tuple[Tensor, Tensor]
+Listed = Sequence[tuple[Path, str, str, str]]
+"""Each case's file, label, site and split."""
 
 
-def run(data: Path, order: Sequence[str], seed: int) -> float:
-    """Its final balanced accuracy."""
-    settings = AdaptedSettings(seed=seed)
-    torch.manual_seed(seed)
-    sites, classes = _read(data, settings)
-    backbone = load_backbone(settings.backbone, settings.image.size, settings.volume)
-    model = Lora(backbone, range(backbone.shape.depth), settings.adapter.max_rank, classes)
-    tests = [site["test"] for site in sites.values()]
-    for name in order:
-        _train(model, sites[name]["train"], sites[name]["validation"], settings)
-        answers = torch.cat([_logits(model, images).argmax(1) for images, _ in tests])
-    truth = torch.cat([labels for _, labels in tests])
-    return float(recall_score(truth, answers, labels=truth.unique(), average="macro"))
+class _Files(Dataset[Tensor]):
+    def __init__(self, files: Sequence[Path], size: int) -> None:
+        self._files, self._size = files, size
+
+    def __getitem__(self, index: int) -> Tensor:
+        with Image.open(self._files[index]) as image:
+            small = image.convert("RGB").resize((self._size,) * 2, Image.Resampling.BICUBIC)
+        return torch.from_numpy(np.array(small))
 
 
-def _read(data: Path, settings: AdaptedSettings) -> tuple[dict[str, dict[str, Split]], int]:
-    specs = read_federation(data).sites
-    manifests = [admit_site(spec, settings).manifest for spec in specs]
-    classes = sorted({case.label for manifest in manifests for case in manifest.cases})
-    sites: dict[str, dict[str, Split]] = {spec.name: {} for spec in specs}
-    for spec, manifest in zip(specs, manifests, strict=True):
-        for split in SPLITS:
-            cases = manifest.select(split)
-            scans = (read_case(spec.path, case, settings.image) for case in cases)
-            images = torch.stack([preprocess(scan, settings) for scan in scans])
-            sites[spec.name][split] = images, torch.tensor([classes.index(c.label) for c in cases])
-    return sites, len(classes)
+class _Images:
+    def __init__(self, cases: Listed, size: int, device: torch.device, *, held: bool) -> None:
+        files = _Files([file for file, *_ in cases], size)
+        self._device, self._held, self._batches = device, None, list[list[int]]()
+        if held:
+            with ThreadPoolExecutor(usable_cores()) as readers:
+                decoded = readers.map(files.__getitem__, range(len(cases)))
+                self._held = torch.stack([*decoded]).to(device)
+        self._loader = DataLoader(
+            files,
+            batch_sampler=self._batches,
+            num_workers=usable_cores(),
+            persistent_workers=True,
+            pin_memory=device.type == "cuda",
+            prefetch_factor=4,
+        )
+
+    def of(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        self._batches[:] = [batch.tolist() for batch in batches]
+        held = self._held
+        for each in self._loader if held is None else (held[batch] for batch in batches):
+            yield each.to(self._device, non_blocking=True).permute(0, 3, 1, 2) / 255
 
 
-def _train(model: Lora, train: Split, validation: Split, settings: AdaptedSettings) -> None:
-    (images, labels), size, epochs = train, settings.train.batch_size, settings.train.epochs
-    adam, steps = model.optimiser(), -(-len(labels) // size)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, epochs * steps)
-    best, lowest = {}, torch.inf
+def run(
+    cases: Listed, order: Sequence[str], settings: AdaptedSettings, device: str, *, held: bool
+) -> float:
+    """Its final balanced accuracy within each site, averaged over the sites."""
+    torch.manual_seed(settings.seed)
+    backbone = load_backbone(settings.backbone, settings.image.size, settings.volume).to(device)
+    classes, train = sorted({label for _, label, *_ in cases}), settings.train
+    labels = torch.tensor([classes.index(label) for _, label, *_ in cases])
+    images = _Images(cases, settings.image.size, backbone.device, held=held)
+    blocks, rank = range(backbone.shape.depth), settings.adapter.max_rank
+    model = Lora(backbone, blocks, rank, len(classes), train.patch_share)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
-    def balancing(among: Tensor) -> Tensor:
-        return 1 / torch.bincount(among, minlength=model.head.out_features).clamp(min=1)
+    def among(*place: str) -> Tensor:
+        return torch.tensor([i for i, case in enumerate(cases) if case[2:] == place]).long()
 
-    for _ in range(epochs):
-        for batch in torch.randperm(len(labels)).tensor_split(steps):
-            model.step(adam, images[batch], labels[batch], balancing(labels))
-            schedule.step()
-        loss = cross_entropy(_logits(model, validation[0]), validation[1], balancing(validation[1]))
-        if loss <= lowest:
-            trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-            best, lowest = copy.deepcopy(trained), float(loss)
-    model.load_state_dict(best, strict=False)
+    def balancing(chosen: Tensor) -> Tensor:
+        return 1 / torch.bincount(labels[chosen], minlength=len(classes)).clamp(min=1)
 
+    @torch.no_grad()
+    def logits(chosen: Tensor) -> Tensor:
+        batches = images.of(chosen.split(batch_size_for(backbone)))
+        return torch.cat([*map(model.eval(), batches)]).cpu()
 
-@torch.no_grad()
-def _logits(model: Lora, images: Tensor) -> Tensor:
-    return torch.cat([model(batch) for batch in images.split(32)])
+    for site in order:
+        own, validation = among(site, "train"), among(site, "validation")
+        adam, steps = model.optimiser(), -(-len(own) // train.batch_size)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, train.epochs * steps)
+        best: Mapping[str, Tensor] = {}
+        lowest, weights = torch.inf, balancing(own).to(device)
+        for _ in range(train.epochs):
+            batches = own[torch.randperm(len(own))].tensor_split(steps)
+            model.train()
+            for pixels, batch in zip(images.of(batches), batches, strict=True):
+                model.step(adam, pixels, labels[batch].to(device, non_blocking=True), weights)
+                schedule.step()
+            loss = cross_entropy(logits(validation), labels[validation], balancing(validation))
+            if loss <= lowest:
+                best, lowest = {n: p.detach().clone() for n, p in trained.items()}, float(loss)
+        model.load_state_dict(best, strict=False)
+        tests = [among(name, "test") for name in order]
+        answers = [(labels[test], logits(test).argmax(1)) for test in tests]
+    return fmean(recall_score(*pair, labels=pair[0].unique(), average="macro") for pair in answers)

@@ -31,6 +31,15 @@ class Bench:
     tiny: Path
     """The folder of the one that stands in for a GPU."""
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def real(self) -> dict[str, Any]:
+        """The settings for the real backbone. On a GPU the images have 224 pixels."""
+        return {"backbone.name": self.backbone} | ({"image.size": 224} if self.on_gpu else {})
+
 
 @dataclass(frozen=True)
 class Row:

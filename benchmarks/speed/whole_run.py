@@ -1,91 +1,85 @@
-"""A whole run from a cold cache against a carried LoRA, and where the run's time goes."""
+"""A whole run from a cold cache against a carried LoRA, with the tiny and the real backbone.
+
+Both sides run in this process, after their imports, and each loads the backbone anew.
+"""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from tempfile import mkdtemp
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import carried
-from pairs import Bench, Row, ratios
+from hospitals import write_federation
+from pairs import Bench, Row, ratios, wait_for_device
 
 import fedsim
-import sites.client.site
-from fedsim.backbone.vit import Backbone
-from fedsim.methods.routed.classes import Routed
-from server.embedded import Embedded
-from sites.features.frozen import FeatureCache
+from fedsim.methods.resolving import read_settings
+from fedsim.methods.routed.classes import RoutedSettings
+from sites.cases.state import RunState
+from sites.catalogue.federation import read_federation
 
-# Whatever runs outside these is federation, storage and metrics. The innermost one counts.
-_PARTS = {
-    "training": (Routed, "train"),
-    "the frozen pass": (Backbone, "encode"),
-    "loading the backbone": (sites.client.site, "load_backbone"),
-    "checking files": (Embedded, "_settle"),
-    "decoding and caching": (FeatureCache, "_compute"),
-}
-_OVERHEAD = "federation, storage and metrics"
+_TINY_REPEATS = 3
 
 
-class _Profile:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._inside, self._since = [_OVERHEAD], time.perf_counter()
-
-    def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **options: Any) -> Any:
-            self.charge()
-            self._inside.append(part)
-            try:
-                return function(*arguments, **options)
-            finally:
-                self.charge()
-                self._inside.pop()
-
-        return call
-
-    def charge(self) -> None:
-        now = time.perf_counter()
-        self.seconds[self._inside[-1]] += now - self._since
-        self._since = now
+class _Rival(NamedTuple):
+    name: str
+    held: bool = True
+    thinned: bool = True
+    at_least: float | None = None
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    profiles, theirs, accuracies, unthinned = [], [], [], []
-    for seed in range(bench.repeats):
-        report, profile = _ours(bench, seed, {})
-        started = time.perf_counter()
-        accuracy = carried.run(bench.data, report["order"], seed)
-        theirs.append(time.perf_counter() - started)
-        profiles.append(profile)
-        unthinned.append(sum(_ours(bench, seed, {"train.patch_share": 1.0})[1].values()))
-        accuracies.append(report["summary"]["final_balanced_accuracy"] - accuracy)
-    ours = [sum(profile.values()) for profile in profiles]
-    yield Row("A whole run: speed over a carried LoRA", ratios(theirs, ours), at_least=3)
-    yield Row("The same: balanced accuracy, less the LoRA's", accuracies, at_least=0)
-    yield Row("The same: speed if fedsim too trains on all patches", ratios(theirs, unthinned))
-    yield Row("The whole run: seconds", ours)
-    for part in profiles[0]:
-        shares = ratios([profile[part] for profile in profiles], ours)
-        yield Row(f"Share of {part}", shares, at_most=0.1 if part == _OVERHEAD else None)
+    tiny = {"backbone.name": str(bench.tiny)}
+    in_memory, loader = _Rival("PEFT"), _Rival("PEFT with a DataLoader", held=False)
+    warm_up = write_federation(bench.folder / "warm-up", 2)
+    list(_race(bench, warm_up, "", tiny, [in_memory], 1))
+    rivals = [in_memory._replace(at_least=3), loader]
+    yield from _race(bench, bench.data, "Tiny backbone", tiny, rivals, _TINY_REPEATS)
+    rivals = [in_memory._replace(at_least=4), _Rival("PEFT on all patches", thinned=False)]
+    if bench.on_gpu:
+        rivals = [loader._replace(at_least=5), in_memory, rivals[1]]
+    yield from _race(bench, bench.data, "Real backbone", bench.real, rivals, bench.repeats)
 
 
-def _ours(
-    bench: Bench, seed: int, settings: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, float]]:
-    folder, profile, predictor = Path(mkdtemp(dir=bench.folder)), _Profile(), Routed.predictor
-    sites.client.site.release_backbone()
-    with ExitStack() as patches:
-        for part, (owner, name) in (_PARTS | {_OVERHEAD: (FeatureCache, "load")}).items():
-            timed = profile.timed(part, getattr(owner, name))
-            patches.enter_context(patch.object(owner, name, timed))
-        patches.enter_context(
-            patch.object(Routed, "predictor", lambda *a: profile.timed("predicting", predictor(*a)))
-        )
+def _race(
+    bench: Bench, data: Path, title: str, values: dict[str, Any], rivals: list[_Rival], repeats: int
+) -> Iterator[Row]:
+    seconds, accuracies = defaultdict(list), defaultdict(list)
+    for seed in range(repeats):
+        folder, started = Path(mkdtemp(dir=bench.folder)), time.perf_counter()
         places: dict[str, Any] = {"workspace": folder / "runs", "cache": folder / "cache"}
-        report = fedsim.simulate(bench.data, settings=settings, seed=seed, device="cpu", **places)
-    profile.charge()
-    return report, profile.seconds
+        report = fedsim.simulate(data, settings=values, seed=seed, device=bench.device, **places)
+        seconds["fedsim"].append(time.perf_counter() - started)
+        tested = report["stages"][-1]["sites"].values()
+        accuracies["fedsim"].append(fmean(site["balanced_accuracy"] for site in tested))
+        cases = _listed(data, places["cache"], report["run"])
+        for rival in rivals:
+            settings = read_settings(report["settings"])
+            assert isinstance(settings, RoutedSettings)
+            if not rival.thinned:
+                train = settings.train.model_copy(update={"patch_share": 1.0})
+                settings = settings.model_copy(update={"train": train})
+            started = time.perf_counter()
+            accuracy = carried.run(cases, report["order"], settings, bench.device, held=rival.held)
+            wait_for_device()
+            seconds[rival.name].append(time.perf_counter() - started)
+            accuracies[rival.name].append(accuracy)
+    for rival in rivals:
+        speeds = ratios(seconds[rival.name], seconds["fedsim"])
+        yield Row(f"{title}, a cold run: speed over {rival.name}", speeds, rival.at_least)
+    for name in seconds:
+        yield Row(f"{title}, {name}: seconds", seconds[name])
+        yield Row(f"{title}, {name}: balanced accuracy within sites", accuracies[name])
+
+
+def _listed(data: Path, cache: Path, run: str) -> carried.Listed:
+    """With the splits of fedsim's run, which cost the baseline nothing."""
+    return [
+        (site.path / case.file, case.label, site.name, str(case.split))
+        for site in read_federation(data).sites
+        if (manifest := RunState(cache, run, site.name).manifest())
+        for case in manifest.cases
+    ]

@@ -121,7 +121,7 @@ def test_the_manual_lists_every_command(reader):
         ("sh", "docker compose up --built"),
         ("sh", "make tests"),
         ("sh", "pip install --no-such-option ."),
-        ("sh", "python benchmarks/scale.py 1 --size 2"),
+        ("sh", "python benchmarks/accuracy.py 1 --size 2"),
         ("sh", "unknown-program"),
         ("console", "Never printed"),
         ("text", "fedsim run"),
