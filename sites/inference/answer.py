@@ -7,17 +7,18 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from sites.imaging import Scan
 from sites.inference.prevalence import Prevalence, in_words
+
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Answer:
     """What the task or the method does not give is None."""
 
-    features: Tensor
+    features: Floats
     """[frames, 2d] from the frozen backbone, if the model has a map into CLIP's space."""
     site_weights: dict[str, float] | None
     unfamiliar: bool | None
@@ -42,7 +43,7 @@ class Answer:
     with the frames first if there is a `frame`."""
     structures: dict[str, int] | None = None
     """The pixels or voxels of each."""
-    attention: NDArray[np.float32] | None = None
+    attention: Floats | None = None
     """Over `shown`, from 0 to 1, where 1 is the most."""
 
     def weighted(self, prevalence: Prevalence | None) -> Self:
@@ -52,9 +53,9 @@ class Answer:
         weighted = prevalence.weigh(self.probabilities, self.site_weights)
         return replace(self, probabilities=weighted, prevalence=prevalence)
 
-    def among(self, names: Sequence[str], each: Tensor, *, loop: bool) -> Self:
+    def among(self, names: Sequence[str], each: Floats, *, loop: bool) -> Self:
         """With the label that the probabilities [frames, names] give on average."""
-        mean, votes = each.mean(0), Counter(each.argmax(1).tolist())
+        mean, votes = each.mean(0), Counter(each.argmax(1).tolist() if loop else ())
         return replace(
             self,
             label=names[int(mean.argmax())],
@@ -63,7 +64,7 @@ class Answer:
         )
 
 
-def named(names: Sequence[str], values: Tensor) -> dict[str, float]:
+def named(names: Sequence[str], values: Floats) -> dict[str, float]:
     return dict(zip(names, values.tolist(), strict=True))
 
 

@@ -1,9 +1,10 @@
 """An exported model on its backbone: a scan in, an answer out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,9 +15,12 @@ from fedsim.backbone import (
     Backbone,
     BlockDelta,
     Frozen,
+    batch_size_for,
     choose_device,
+    halving,
     load_backbone,
     memory_errors,
+    upload,
 )
 from fedsim.errors import InputError
 from fedsim.io.export import Export, ModelManifest
@@ -25,20 +29,30 @@ from fedsim.methods.registry import build_method, private_type
 from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import THRESHOLD
 from fedsim.tasks import TASKS
-from sites.cases.intensities import each_frame, scaling
+from sites.cases.intensities import each_frame, frame_of, scaling
 from sites.cases.reading import read_case
 from sites.catalogue.case import Case
 from sites.features.preprocessing import Geometry, preprocess
 from sites.imaging import Scan
-from sites.inference.answer import Answer, loop_note, named, prevalence_note
+from sites.inference.answer import Answer, Floats, loop_note, named, prevalence_note
 from sites.inference.intake import admit, remarks
+from sites.inference.prepared import Prepared
 from sites.inference.prevalence import choose_prevalence, of_sites
 
-_BATCH = 16
 _SAME_PROBABILITY = 0.05
 _CLEARLY_STRANGER = 2
 _NO_MR = -20
 """CT goes below this wherever it shows fat or air. MR does not, even when standardised."""
+
+
+class _Frame(NamedTuple):
+    """One row of a batch, on the CPU."""
+
+    result: NDArray[Any]
+    """Its probabilities, or the mask that they give."""
+    features: Floats
+    site_weights: Floats | None
+    strangeness: np.float32 | None
 
 
 class TrainedModel:
@@ -82,6 +96,7 @@ class TrainedModel:
             method = private_type(settings.method, settings.task)(settings, self._shape)
         self.predictor = method.predictor(self.backbone, self.model)
         self._blocks = None if self.manifest.clip else method.frozen_blocks
+        self.batch_size = batch_size_for(self.backbone, is_volume=self.manifest.is_volume)
 
     @classmethod
     def open(
@@ -100,74 +115,102 @@ class TrainedModel:
         scan = read_case(root, case, self.settings.image, every_frame=self.every_frame)
         admit(self.manifest, self.settings.image, str(root / case.file), scan)
         if self._unsure:
-            self._doubt_window(str(root / case.file), self._views(scan)[0][1])
+            first = next(each_frame(scan, self.settings.image))[1] if self.every_frame else scan
+            self._doubt_window(str(root / case.file), first)
         return scan
 
-    @torch.no_grad()
-    def answer(self, scan: Scan, *, attention: bool = False) -> Answer:
-        numbers, views = zip(*self._views(scan), strict=True)
-        geometry, classes = Geometry.of(scan, self.settings), self.manifest.classes
-        features, predictions = [], []
-        results: list[Tensor] = []
-        for frozen, prediction in self._passes(views, self.settings):
-            each = self.task.finished(prediction.probabilities.cpu(), self.model.tensors)[0]
-            features.append(frozen.final)
-            results += map(geometry.restore_mask, each) if self.task.has_masks else each
-            predictions.append((prediction.site_weights, prediction.strangeness))
-        weights, strangeness = map(_joined, zip(*predictions, strict=True))
-        answer = Answer(
-            features=torch.cat(features),
-            site_weights=None if weights is None else named(self.manifest.sites, weights.mean(0)),
-            unfamiliar=self._is_unfamiliar(strangeness),
-            frames=len(views) if scan.frames > 1 else None,
-            shown=scan,
+    def prepare(self, scan: Scan, *, keep_pixels: bool = True) -> Prepared:
+        return Prepared.of(
+            scan, self.settings, every_frame=self.every_frame, keep_pixels=keep_pixels
         )
-        each, loop = torch.stack(results), scan.frames > 1 and self.every_frame
-        if self.task.has_masks:
-            sizes = torch.stack([m.flatten().bincount(minlength=1 + len(classes)) for m in each])
-            structures = dict(zip(classes, sizes[:, 1:].sum(0).tolist(), strict=True))
-            mask = np.zeros((scan.frames if loop else 1, *each.shape[1:]), np.uint8)
-            mask[list(numbers)] = each.numpy()
-            answer = replace(answer, mask=mask if loop else mask[0], structures=structures)
-            telling = int(sizes[:, 1:].sum(1).argmax())
+
+    def answer(self, scan: Scan, *, attention: bool = False) -> Answer:
+        prepared = self.prepare(scan)
+        return self.attended(prepared) if attention else self.answers([prepared])[0]
+
+    def answers(self, scans: Sequence[Prepared]) -> list[Answer]:
+        """Their frames pass together, a batch at a time. Raises if any of them fails."""
+        views = [view for each in scans for view in each.views.values()]
+        batches = (views[i : i + self.batch_size] for i in range(0, len(views), self.batch_size))
+        parts = (part for batch in batches for part in halving(self._judge, batch))
+        frames = chain.from_iterable(parts)
+        return [self._answer(each, islice(frames, len(each.views))) for each in scans]
+
+    def attended(self, prepared: Prepared) -> Answer:
+        """The answer with its attention map."""
+        if len(prepared.views) > 1:
+            (answer,) = self.answers([prepared])
+            passed = self._pass([prepared.views[answer.frame or 0]])
         else:
-            answer, telling = self._classified(answer, each, loop=loop)
-        if loop:
-            answer = replace(answer, shown=views[telling], frame=numbers[telling])
-        if not attention:
-            return answer
-        if loop:
-            ((frozen, prediction),) = self._passes([answer.shown], self.settings)
-        return replace(answer, attention=self._attention(frozen, prediction, geometry))
+            passed = self._pass([*prepared.views.values()])
+            answer = self._answer(prepared, self._fetch(*passed))
+        geometry = Geometry.of(prepared.scan, self.settings)
+        return replace(answer, attention=self._attention(*passed, geometry))
 
     def notes(self, scan: Scan, answer: Answer) -> list[str]:
         loop = loop_note(scan, answer, self.settings.image.frame)
         return [*loop, *remarks(self.manifest, scan), *prevalence_note(answer)]
 
-    def _views(self, scan: Scan) -> list[tuple[int, Scan]]:
-        return list(each_frame(scan, self.settings.image)) if self.every_frame else [(0, scan)]
+    @torch.no_grad()
+    def predict(self, pixels: Tensor) -> tuple[Frozen, Prediction]:
+        """For a batch of the backbone's inputs, on its device."""
+        frozen = self.backbone.encode(pixels, self._blocks)
+        if not self.task.has_masks:
+            frozen = frozen._replace(pixels=frozen.final[:, :0])
+        # As in a site's feature cache, from which the model learnt and was scored.
+        frozen = Frozen(*(field.half().float() for field in frozen))
+        return frozen, self.predictor(frozen)
 
-    def _passes(
-        self, views: Sequence[Scan], settings: Settings
-    ) -> Iterator[tuple[Frozen, Prediction]]:
-        for start in range(0, len(views), _BATCH):
-            pixels = torch.stack([preprocess(v, settings) for v in views[start : start + _BATCH]])
-            with memory_errors():
-                frozen = self.backbone.encode(pixels.to(self.backbone.device), self._blocks)
-                # As in a site's feature cache, from which the model learnt and was scored.
-                frozen = Frozen(*(field.half().float() for field in frozen))
-                prediction = self.predictor(frozen)
-            if not prediction.probabilities.isfinite().all():
-                raise FloatingPointError("the model's probabilities are not finite")
-            yield frozen, prediction
+    def _pass(self, views: Sequence[Tensor]) -> tuple[Frozen, Prediction]:
+        with memory_errors():
+            return self.predict(upload(torch.stack([*views]), self.backbone.device))
 
-    def _classified(self, answer: Answer, each: Tensor, *, loop: bool) -> tuple[Answer, int]:
+    def _judge(self, views: Sequence[Tensor]) -> list[_Frame]:
+        return self._fetch(*self._pass(views))
+
+    def _fetch(self, frozen: Frozen, prediction: Prediction) -> list[_Frame]:
+        probabilities = self.task.finished(_finite(prediction), self.model.tensors)[0]
+        fields = probabilities, frozen.final, prediction.site_weights, prediction.strangeness
+        columns = (repeat(None) if each is None else each.cpu().numpy() for each in fields)
+        return list(map(_Frame, *columns))
+
+    def _answer(self, prepared: Prepared, frames: Iterable[_Frame]) -> Answer:
+        scan, numbers = prepared.scan, list(prepared.views)
+        if self.task.has_masks:  # One by one, so that a long loop's probabilities are let go.
+            restore = Geometry.of(scan, self.settings).restore_mask
+            frames = (
+                f._replace(result=restore(torch.from_numpy(f.result)).numpy()) for f in frames
+            )
+        each, features, weights, strangeness = map(_stacked, zip(*frames, strict=True))
+        answer = Answer(
+            features=features,
+            site_weights=None if weights is None else named(self.manifest.sites, weights.mean(0)),
+            unfamiliar=self._is_unfamiliar(strangeness),
+            frames=len(numbers) if scan.frames > 1 else None,
+            shown=scan,
+        )
+        loop = scan.frames > 1 and self.every_frame
+        if self.task.has_masks:
+            classes = self.manifest.classes
+            counts = (torch.from_numpy(m).flatten().bincount(None, 1 + len(classes)) for m in each)
+            sizes = torch.stack([*counts])[:, 1:]
+            structures = dict(zip(classes, sizes.sum(0).tolist(), strict=True))
+            mask = np.zeros((scan.frames if loop else 1, *each.shape[1:]), np.uint8)
+            mask[numbers] = each
+            answer = replace(answer, mask=mask if loop else mask[0], structures=structures)
+            telling = int(sizes.sum(1).argmax())
+        else:
+            answer, telling = self._classified(answer, each, loop=loop)
+        number = numbers[telling]
+        return replace(answer, shown=frame_of(scan, number), frame=number) if loop else answer
+
+    def _classified(self, answer: Answer, each: Floats, *, loop: bool) -> tuple[Answer, int]:
         """From the probabilities [frames, classes]; and the frame that tells most."""
         classes, threshold = self.manifest.classes, self.manifest.screening_threshold
-        suspect = each[:, [name in self.settings.positive for name in classes]].double().sum(1)
+        suspect = each[:, [name in self.settings.positive for name in classes]].sum(1, np.float64)
         positive = None if threshold is None else float(suspect.max()) >= threshold
         answer = replace(answer, worst=named(classes, each[suspect.argmax()]), positive=positive)
-        telling = (suspect if positive else each[:, each.mean(0).argmax()]).argmax()
+        telling = (suspect if positive else each[:, each.mean(0).argmax()]).argmax() if loop else 0
         return answer.among(classes, each, loop=loop), int(telling)
 
     def _attention(
@@ -179,14 +222,13 @@ class TrainedModel:
         restored = geometry.restore(looks.view(self._shape.grid))
         return (restored / restored.max()).numpy()
 
-    def _is_unfamiliar(self, strangeness: Tensor | None) -> bool | None:
+    def _is_unfamiliar(self, strangeness: Floats | None) -> bool | None:
         """A loop is, if half of its frames are."""
         threshold = self.model.tensors.get(THRESHOLD)
         if threshold is None or strangeness is None:
             return None
-        return 2 * int((strangeness > threshold).sum()) >= len(strangeness)
+        return 2 * int((strangeness > float(threshold)).sum()) >= len(strangeness)
 
-    @torch.no_grad()
     def _doubt_window(self, name: str, scan: Scan) -> None:
         """Format 1 does not say whether CT came as DICOM, with a window, or as NIfTI, without.
 
@@ -195,12 +237,12 @@ class TrainedModel:
         """
         if (way := scaling(scan, self.settings.image)) not in ("window", "unknown"):
             return
-        ((_, own),) = self._passes([scan], self.settings)
-        ((_, other),) = self._passes([scan], _windowed(self.settings, way != "window"))
+        ways = self.settings, _windowed(self.settings, way != "window")
+        own, other = (self._pass([preprocess(scan, settings)])[1] for settings in ways)
+        gap = float((_finite(own) - _finite(other)).abs().max())
         if own.strangeness is not None and other.strangeness is not None:
             doubtful = bool(own.strangeness > _CLEARLY_STRANGER * other.strangeness)
         else:
-            gap = float((own.probabilities - other.probabilities).abs().max())
             doubtful = gap > _SAME_PROBABILITY and (way == "window" or scan.pixels.min() < _NO_MR)
         if doubtful:
             raise InputError(
@@ -223,9 +265,15 @@ def _windowed(settings: Settings, ct_window: bool) -> Settings:
     return settings.model_copy(update={"image": image})
 
 
-def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
-    given = [part.cpu() for part in parts if part is not None]
-    return torch.cat(given) if given else None
+def _finite(prediction: Prediction) -> Tensor:
+    """Its probabilities, on the CPU."""
+    if not (probabilities := prediction.probabilities.cpu()).isfinite().all():
+        raise FloatingPointError("the model's probabilities are not finite")
+    return probabilities
+
+
+def _stacked(rows: Sequence[Any]) -> Any:
+    return None if rows[0] is None else np.array(rows)
 
 
 def check_backbone(manifest: ModelManifest, name: str, loaded: Backbone) -> None:

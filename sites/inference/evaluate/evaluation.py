@@ -33,6 +33,9 @@ from sites.client.scoring import Scorer
 from sites.errors import DataError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
+from sites.imaging import Scan
+from sites.imaging.limits import decode_each
+from sites.inference.batches import answer_each, bare
 from sites.inference.evaluate.calibration import calibration
 from sites.inference.evaluate.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
 from sites.inference.prevalence import Prevalence
@@ -98,21 +101,35 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
 def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track) -> _Judged:
     prevalence = model.prevalence or model.site_prevalences.get(site.spec.name)
     judged, problems = _Judged(prevalence=prevalence), []
-    for case in track(site.manifest.cases):
+    cases, series = site.manifest.cases, dict[str, str | None]()
+
+    def read(case: Case) -> Scan:
+        series[case.file] = site.series_of(case)
+        return model.read(case, site.spec.path)
+
+    def only_read(case: Case) -> int | Exception:
         try:
-            series = site.series_of(case)
-            scan = model.read(case, site.spec.path)
-            if not model.task.has_masks:
-                answer = model.answer(scan)
-                rows = answer.probabilities, answer.worst, answer.weighted(prevalence).probabilities
-                judged.probabilities.append([list((row or {}).values()) for row in rows])
-                judged.unfamiliar.append(answer.unfamiliar)
+            return read(case).frames
         except (InputError, FloatingPointError) as error:
-            problems.append(problem_with(site.spec.path / case.file, error))
+            return bare(error)
+
+    # Masks are counted from the features later on. Here their cases are only let in.
+    has_masks = model.task.has_masks
+    outcomes = decode_each(cases, only_read) if has_masks else answer_each(model, cases, read)
+    for case, outcome in zip(track(cases), outcomes, strict=True):
+        if isinstance(outcome, MemoryError):  # No fault of the file, so it is never skipped.
+            raise outcome
+        if isinstance(outcome, Exception):
+            problems.append(problem_with(site.spec.path / case.file, outcome))
             continue
+        if isinstance(outcome, tuple):
+            scan, answer = outcome
+            rows = answer.probabilities, answer.worst, answer.weighted(prevalence).probabilities
+            judged.probabilities.append([list((row or {}).values()) for row in rows])
+            judged.unfamiliar.append(answer.unfamiliar)
         judged.cases.append(case)
-        judged.series.update([series] if series else [])
-        judged.loops += scan.frames > 1
+        judged.series.update(filter(None, [series[case.file]]))
+        judged.loops += (outcome if isinstance(outcome, int) else scan.frames) > 1
     if problems and not (settings.skip_bad_files and judged.cases):
         raise DataError(problems, SKIP_ADVICE if judged.cases else "")
     for problem in problems:

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fedsim.backbone import Clip
 from fedsim.errors import InputError
 from fedsim.statistics.alignment import align
 from fedsim.statistics.prototypes import cosine
 from fedsim.tasks import task_for
-from fedsim.tensors import moved, section
+from fedsim.tensors import section
 from sites.catalogue.case import Case
 from sites.imaging import Scan
-from sites.inference.answer import Answer
+from sites.inference.answer import Answer, Floats
+from sites.inference.batches import FAULTS, answer_each
 from sites.inference.inputs import Input
 from sites.inference.predict.outputs import OutputFolder
 from sites.inference.predict.pictures import attention_picture
@@ -44,8 +44,8 @@ def predicted_rows(
     mask_folder = OutputFolder(masks, cases) if masks else None
     attention_folder = OutputFolder(attention, cases) if attention else None
 
-    def predict(case: Case, scan: Scan) -> Row:
-        answer = model.answer(scan, attention=bool(attention_folder)).weighted(model.prevalence)
+    def predict(case: Case, scan: Scan, answer: Answer) -> Row:
+        answer = answer.weighted(model.prevalence)
         row = _answered(model, scan, answer)
         row |= {key: value for key in _OPTIONAL if (value := getattr(answer, key)) is not None}
         if mask_folder and answer.mask is not None:
@@ -57,7 +57,8 @@ def predicted_rows(
                 row["notes"].append(f"The attention map is that of frame {answer.frame + 1}.")
         return row
 
-    return _rows(model, inputs, predict)
+    # A file is never replaced by other content, so no pixel of it may depend on its batch.
+    return _rows(model, inputs, predict, attention=bool(attention), alone=bool(masks))
 
 
 class Prompts:
@@ -93,13 +94,16 @@ class Prompts:
                 "Give --clip the folder or checkpoint with those weights."
             )
         with torch.no_grad():
-            self._embeddings, self._scale = loaded.embed_texts(self.texts), loaded.logit_scale
-        self._alignment = moved(section("zero_shot", model.model.tensors), device)
+            self._embeddings, self._scale = (
+                loaded.embed_texts(self.texts).cpu(),
+                loaded.logit_scale,
+            )
+        self._alignment = section("zero_shot", model.model.tensors)
 
-    def probabilities(self, features: Tensor) -> Tensor:
+    def probabilities(self, features: Floats) -> Floats:
         """[frames, texts]: CLIP's own softmax over the prompts. Nothing has calibrated it."""
-        cosines = cosine(align(self._alignment, features), self._embeddings)
-        return (self._scale * cosines).softmax(1).cpu()
+        cosines = cosine(align(self._alignment, torch.from_numpy(features)), self._embeddings)
+        return (self._scale * cosines).softmax(1).numpy()
 
 
 def zero_shot_rows(
@@ -107,8 +111,8 @@ def zero_shot_rows(
 ) -> Iterator[Row]:
     prompts = Prompts(model, texts, clip)
 
-    def classify(_case: Case, scan: Scan) -> Row:
-        answer = replace(model.answer(scan), positive=None)
+    def classify(_case: Case, scan: Scan, answer: Answer) -> Row:
+        answer = replace(answer, positive=None)
         each, loop = prompts.probabilities(answer.features), answer.frame is not None
         return _answered(model, scan, answer.among(prompts.texts, each, loop=loop))
 
@@ -120,12 +124,24 @@ def _answered(model: TrainedModel, scan: Scan, answer: Answer) -> Row:
 
 
 def _rows(
-    model: TrainedModel, inputs: Sequence[Input], answer: Callable[[Case, Scan], Row]
+    model: TrainedModel,
+    inputs: Sequence[Input],
+    describe: Callable[[Case, Scan, Answer], Row],
+    *,
+    attention: bool = False,
+    alone: bool = False,
 ) -> Iterator[Row]:
-    for case, series, problem in inputs:
-        row: Row = dict.fromkeys(_ANSWERED) | {"notes": []}
+    def read(each: Input) -> Scan:
+        if each.problem:
+            raise InputError(each.problem)
+        return model.read(each.case)
+
+    outcomes = answer_each(model, inputs, read, attention=attention, alone=alone)
+    for (case, series, _), outcome in zip(inputs, outcomes, strict=True):
         try:
-            row = row if problem else answer(case, model.read(case))
-        except (InputError, FloatingPointError, MemoryError) as error:
-            row["error"] = problem_with(case.file, error)
-        yield {"file": case.file, "series": series} | row | {"error": row.get("error", problem)}
+            if isinstance(outcome, Exception):
+                raise outcome
+            row = describe(case, *outcome) | {"error": None}
+        except FAULTS as error:
+            row = dict.fromkeys(_ANSWERED) | {"notes": [], "error": problem_with(case.file, error)}
+        yield {"file": case.file, "series": series} | row
