@@ -17,6 +17,8 @@ from fedsim.protocol import RESAMPLES, Counts
 
 Floats = NDArray[np.float64]
 
+_DRAWN_AT_ONCE = 2**18
+
 
 def resample(values: NDArray[Any], patients: NDArray[Any], seed: int) -> Floats:
     """The sums [k, RESAMPLES] of `values` [n, k] when `patients` [n] are drawn with replacement."""
@@ -24,11 +26,14 @@ def resample(values: NDArray[Any], patients: NDArray[Any], seed: int) -> Floats:
     sums, count = np.zeros((len(names), values.shape[1])), len(names)
     np.add.at(sums, owners, values)
     generator = np.random.default_rng(seed)
-    times = (
-        np.bincount(generator.integers(max(count, 1), size=count), minlength=count)
-        for _ in range(RESAMPLES)
-    )
-    return np.stack([drawn @ sums for drawn in times], axis=1)
+    at_once, parts = max(_DRAWN_AT_ONCE // max(count, 1), 1), []
+    for done in range(0, RESAMPLES, at_once):
+        draws = min(at_once, RESAMPLES - done)
+        drawn = generator.integers(max(count, 1), size=(draws, count))
+        drawn += count * np.arange(draws)[:, None]
+        times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+        parts.append(times @ sums)
+    return np.concatenate(parts).T
 
 
 @dataclass(frozen=True)

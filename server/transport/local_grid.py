@@ -1,6 +1,5 @@
 """Flower's `Grid` inside one process: no daemon, no port, no Ray."""
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -24,7 +23,7 @@ def run_locally(server: ServerApp, client: ClientApp, nodes: Mapping[str, UserCo
 
 
 class LocalGrid(Grid):
-    """A node works on a copy of its message, when the reply is pulled."""
+    """A node works when its reply is pulled. Nodes share what they are sent, and only read it."""
 
     def __init__(self, client: ClientApp, nodes: Mapping[str, UserConfig]) -> None:
         self._client = client
@@ -88,4 +87,4 @@ def _delivered(message: Message, message_id: str) -> Message:
         ttl=sent.ttl,
         message_type=sent.message_type,
     )
-    return Message(content=copy.deepcopy(message.content), metadata=metadata)  # type: ignore[call-overload, no-any-return]
+    return Message(content=message.content, metadata=metadata)  # type: ignore[call-overload, no-any-return]

@@ -1,4 +1,4 @@
-"""The Flower ClientApp: one site. It keeps nothing in memory between messages.
+"""The Flower ClientApp: one site. No reply depends on what it holds from an earlier message.
 
 A node's config is that of a `Kit`, or in the embedded runtime that of a `Host`. torch is imported
 only when there is work for it.
@@ -9,15 +9,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
-import numpy as np
 from filelock import FileLock
-from flwr.app import Array, ArrayRecord, Context, Message
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedsim import protocol
 from fedsim.errors import InputError
 from fedsim.protocol import checked_size
-from sites.client import outbox
+from sites.client import memo, outbox
 from sites.client.kit import Host, Kit, NotAllowedError
 from sites.client.releases import Failure, Reply
 from sites.errors import DataChangedError, DataError, StateLostError
@@ -26,7 +25,7 @@ from sites.privacy.policy import ExactCountsError, NoNoiseError
 from sites.privacy.summing import SumError
 
 ErrorLog = Callable[[str, Exception], None]
-_Work = Callable[[Host, protocol.Request, ArrayRecord], Reply]
+_Work = Callable[[Host, protocol.Request, memo.Received], Reply]
 
 _log = logging.getLogger("sites")
 
@@ -84,21 +83,18 @@ def _handle(
         return outbox.silence(message)
 
 
-def _open(message: Message) -> tuple[protocol.Request, ArrayRecord]:
+def _open(message: Message) -> tuple[protocol.Request, memo.Received]:
     try:
         text = str(message.content.config_records["header"]["json"])
         arrays = message.content.array_records["tensors"]
         checked_size(text, arrays.count_bytes())
         request = protocol.REQUESTS[message.metadata.message_type].model_validate_json(text)
-        for values in map(Array.numpy, arrays.values()):
-            if values.dtype.kind not in "biuf" or np.isnan(values).any():
-                raise ValueError("its tensors hold something other than numbers")
+        return request, memo.received(arrays)
     except (KeyError, ValueError, TypeError, EOFError, MemoryError) as error:
         raise _BadRequestError(f"The server's request was refused: {error!r:.300}") from error
-    return request, arrays
 
 
-def _answer(host: Host, request: protocol.Request, arrays: ArrayRecord) -> Reply:
+def _answer(host: Host, request: protocol.Request, arrays: memo.Received) -> Reply:
     settings = host.resolve(request.settings)
     from fedsim.backbone import memory_errors
     from sites.client.guarded import GuardedSite
@@ -106,7 +102,7 @@ def _answer(host: Host, request: protocol.Request, arrays: ArrayRecord) -> Reply
 
     site = GuardedSite if settings.privacy.guarded else Site
     with FileLock(host.lock) if host.lock else nullcontext(), memory_errors():
-        return site(host, request, settings).answer(arrays.to_torch_state_dict())
+        return site(host, request, settings).answer(arrays.tensors(request, settings))
 
 
 def _crashed(*_: object) -> Reply:

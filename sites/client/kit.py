@@ -17,7 +17,7 @@ from fedsim.settings.files import explain, flatten, read_toml
 from fedsim.settings.sections import Settings
 from sites.cache.folder import cache_folder
 from sites.catalogue.federation import SiteSpec
-from sites.client import ledger
+from sites.client import ledger, memo
 from sites.privacy.account import Account, AccountError
 from sites.privacy.policy import OF_A_SIMULATION, Policy
 
@@ -49,7 +49,7 @@ class Host(BaseModel):
 
     def resolve(self, settings: Mapping[str, Any]) -> Settings:
         """A run's settings, as this site will use them."""
-        return read_settings(settings)
+        return memo.settings_of(settings)
 
     def account(self) -> Account:
         own = fingerprint(self.site.name)[:16]

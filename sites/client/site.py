@@ -27,7 +27,7 @@ from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory
 from sites.cases.state import RunState
 from sites.catalogue.case import SPLITS, Case, Split
-from sites.client import releases
+from sites.client import memo, releases
 from sites.client.kit import Host
 from sites.client.releases import Reply
 from sites.client.scoring import Scorer
@@ -51,6 +51,7 @@ def shared_clip(settings: Settings, device: str) -> Clip | None:
 def release_backbone() -> None:
     _backbone.cache_clear()
     _clip.cache_clear()
+    memo.forget()
 
 
 @lru_cache(maxsize=1)
@@ -215,7 +216,7 @@ class Site:
     def _scorer(self, model: Model) -> Scorer:
         if self._method.told_site:
             model = replace(model, site=self._spec.name)
-        predict = self._method.predictor(self._backbone, model)
+        predict = memo.predictor(self._method, self._backbone, model)
         return Scorer(self._data, model, predict, self._settings, self._holdings.min_class_size)
 
     @cached_property
