@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -39,7 +40,7 @@ _READING = {*Settings.model_fields} - _AFTER_READING
 """The settings that may bear on what examining a site finds, apart from those of `_DEALING`."""
 _DEALING = {"split": {"seed", "fold"}}
 _ONE_AT_A_TIME = threading.Lock()
-"""A process keeps one backbone loaded, which runs side by side would take from each other."""
+"""A process keeps one backbone on a device, which runs side by side would take from each other."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,7 @@ class Embedded:
     ) -> None:
         """The sites' own messages come as notes on the server's error: shown, but never stored."""
         listener.working("Loading the backbone")
+        from fedsim.backbone import choose_devices
         from server.coordination.coordinator import server_app
         from server.coordination.stages import lost_stages
         from server.transport.local_grid import run_locally
@@ -187,9 +189,10 @@ class Embedded:
                 site.model_copy(update={"peers": [peer for peer in sites if peer is not site]})
                 for site in sites
             ]
+        devices = choose_devices(device)
         nodes: dict[str, Any] = {
-            site.name: {"site": site.model_dump_json(), "cache": str(self.cache), "device": device}
-            for site in sites
+            site.name: {"site": site.model_dump_json(), "cache": str(self.cache), "device": own}
+            for site, own in zip(sites, cycle(devices))
         }
         run, own = workspace.load(run_id), vault(run_id, settings, self.cache)
         plan = Plan.of(run)
@@ -198,8 +201,9 @@ class Embedded:
         _ONE_AT_A_TIME.acquire()
         try:
             # Every site would refuse a bad backbone or setting alike. Say it once, and first.
-            build_method(settings, shared_backbone(settings, device).shape)
-            shared_clip(settings, device)
+            for name in devices[: len(sites)]:
+                build_method(settings, shared_backbone(settings, name).shape)
+                shared_clip(settings, name)
             with in_use(self.cache), training_again(run_id, again, listener):
                 order = self._settle(run, settings, listener, shared_backbone(settings, device))
                 server = server_app(

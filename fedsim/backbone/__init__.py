@@ -4,7 +4,7 @@ from fedsim.backbone.batching import batch_size_for, halving
 from fedsim.backbone.blocks import BlockDelta, Product
 from fedsim.backbone.cases import Cases, joined
 from fedsim.backbone.clip import Clip, exact_name
-from fedsim.backbone.device import choose_device, free_memory, memory_errors, upload
+from fedsim.backbone.device import choose_device, choose_devices, free_memory, memory_errors, upload
 from fedsim.backbone.loading import load_backbone
 from fedsim.backbone.vit import Backbone, Frozen
 from fedsim.backbone.weights import find_checkpoint
@@ -18,6 +18,7 @@ __all__ = [
     "Product",
     "batch_size_for",
     "choose_device",
+    "choose_devices",
     "exact_name",
     "find_checkpoint",
     "free_memory",

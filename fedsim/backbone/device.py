@@ -55,6 +55,22 @@ def _use_built_kernels() -> None:
         overrides.disable_dispatch_keys("CUDA")
 
 
+def choose_devices(names: str) -> list[str]:
+    """Names for `choose_device`: those between commas, or for `auto` each card that works."""
+    if names != "auto" or torch.cuda.device_count() < 2:
+        listed = [name.strip() for name in names.split(",")]
+        listed = ["cuda:0" if name == "cuda" and listed[1:] else name for name in listed]
+        if listed[1:] and "auto" in listed:
+            raise InputError("Give --device either auto, or a list such as cuda:0,cuda:1.")
+        return [*dict.fromkeys(listed)]
+    faults = {
+        f"cuda:{index}": _fault(f"cuda:{index}") for index in range(torch.cuda.device_count())
+    }
+    for fault in filter(None, faults.values()):
+        logging.getLogger("fedsim").warning("%s It is passed over.", fault)
+    return [name for name, fault in faults.items() if fault is None] or ["cpu"]
+
+
 def _fault(name: str) -> str | None:
     """torch counts a card whatever its driver and architecture. Only work shows that it works."""
     try:

@@ -25,6 +25,9 @@ WorkspaceOption = Annotated[
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 DeviceOption = Annotated[str, DEVICE]
+DevicesOption = Annotated[
+    str, Option(metavar="NAME", help="auto, cpu, cuda, mps, or cards such as cuda:0,cuda:1.")
+]
 
 
 def settings_in(assignments: list[str] | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from fedsim.cli.options import (
     FEDERATION,
-    DeviceOption,
+    DevicesOption,
     JsonOption,
     RunArgument,
     WorkspaceOption,
@@ -67,7 +67,7 @@ def run(
     seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
     assignments: _Set = None,
     config: _Config = None,
-    device: DeviceOption = "auto",
+    device: DevicesOption = "auto",
     workspace: WorkspaceOption = None,
     cache: _Cache = None,
     superlink: Annotated[
@@ -178,7 +178,7 @@ def repeat(
         list[str] | None,
         Option("--set", metavar="KEY=PATH", help="Where a file has moved, as backbone.name=DIR."),
     ] = None,
-    device: DeviceOption = "auto",
+    device: DevicesOption = "auto",
     workspace: WorkspaceOption = None,
     cache: _Cache = None,
     as_json: JsonOption = False,
@@ -200,7 +200,7 @@ def join(
         list[str] | None, set_option("positive, negative, skip_bad_files or image.modality.")
     ] = None,
     data: _MovedData = None,
-    device: DeviceOption = "auto",
+    device: DevicesOption = "auto",
     workspace: WorkspaceOption = None,
     cache: _MovedCache = None,
     superlink: _MovedSuperlink = None,
@@ -220,7 +220,7 @@ def withdraw(
         bool, Option(help="Repeat the later stages, so that nothing inherited from it remains.")
     ] = True,
     data: _MovedData = None,
-    device: DeviceOption = "auto",
+    device: DevicesOption = "auto",
     workspace: WorkspaceOption = None,
     cache: _MovedCache = None,
     superlink: _MovedSuperlink = None,

@@ -1,7 +1,8 @@
 """Flower's `Grid` inside one process: no daemon, no port, no Ray."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from flwr.app import Context, Message, Metadata, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -23,7 +24,10 @@ def run_locally(server: ServerApp, client: ClientApp, nodes: Mapping[str, UserCo
 
 
 class LocalGrid(Grid):
-    """A node works when its reply is pulled. Nodes share what they are sent, and only read it."""
+    """A node works when its reply is pulled. Nodes share what they are sent, and only read it.
+
+    Those whose config names the same `device` work one at a time, and the others side by side.
+    """
 
     def __init__(self, client: ClientApp, nodes: Mapping[str, UserConfig]) -> None:
         self._client = client
@@ -61,17 +65,38 @@ class LocalGrid(Grid):
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
-        for message_id in message_ids:
-            message = _delivered(self._waiting.pop(message_id), message_id)
-            node = message.metadata.dst_node_id
-            yield self._client(
-                message, Context(_RUN_ID, node, self._nodes[node][1], RecordDict(), {})
-            )
+        messages = [_delivered(self._waiting.pop(each), each) for each in message_ids]
+        devices = [self._config(message).get("device") for message in messages]
+        if len({*devices}) > 1:
+            return iter(self._side_by_side(messages, devices))
+        return map(self._answer, messages)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         return list(self.pull_messages(self.push_messages(messages)))
+
+    def _config(self, message: Message) -> UserConfig:
+        return self._nodes[message.metadata.dst_node_id][1]
+
+    def _answer(self, message: Message) -> Message:
+        node = message.metadata.dst_node_id
+        return self._client(
+            message, Context(_RUN_ID, node, self._config(message), RecordDict(), {})
+        )
+
+    def _side_by_side(
+        self, messages: Sequence[Message], devices: Sequence[object]
+    ) -> list[Message]:
+        """An interruption waits for the work that has begun, and begins no more."""
+        threads = {device: ThreadPoolExecutor(1) for device in {*devices}}
+        try:
+            asked = zip(devices, messages, strict=True)
+            replies = [threads[device].submit(self._answer, message) for device, message in asked]
+            return [reply.result() for reply in replies]
+        finally:
+            for wait, thread in itertools.product((False, True), threads.values()):
+                thread.shutdown(wait, cancel_futures=True)
 
 
 def _delivered(message: Message, message_id: str) -> Message:

@@ -41,30 +41,34 @@ from sites.gate import admit_site, kept_by, revised
 
 def shared_backbone(settings: Settings, device: str) -> Backbone:
     """The backbone is frozen, so the sites that live in one process can share it."""
-    return _backbone(settings.backbone, settings.image.size, settings.volume, device)
+    return _backbones(settings.backbone, settings.image.size, settings.volume)(device)
 
 
 def shared_clip(settings: Settings, device: str) -> Clip | None:
-    return _clip(settings.zero_shot, device) if settings.zero_shot.model else None
+    return _clips(settings.zero_shot)(device) if settings.zero_shot.model else None
 
 
 def release_backbone() -> None:
-    _backbone.cache_clear()
-    _clip.cache_clear()
+    _backbones.cache_clear()
+    _clips.cache_clear()
     memo.forget()
 
 
 @lru_cache(maxsize=1)
-def _backbone(
-    settings: BackboneSettings, size: int, volume: VolumeSettings, device: str
-) -> Backbone:
-    target = choose_device(device)
-    return load_backbone(settings, size, volume).to(target)
+def _backbones(
+    settings: BackboneSettings, size: int, volume: VolumeSettings
+) -> Callable[[str], Backbone]:
+    @lru_cache
+    def on(device: str) -> Backbone:
+        target = choose_device(device)
+        return load_backbone(settings, size, volume).to(target)
+
+    return on
 
 
 @lru_cache(maxsize=1)
-def _clip(settings: ZeroShotSettings, device: str) -> Clip:
-    return Clip(settings, choose_device(device))
+def _clips(settings: ZeroShotSettings) -> Callable[[str], Clip]:
+    return lru_cache(lambda device: Clip(settings, choose_device(device)))
 
 
 def described(holdings: protocol.Holdings, settings: Settings, device: str) -> protocol.Description:
@@ -97,7 +101,9 @@ class Site:
         self._state = RunState(cache, request.run, spec.name)
 
     def answer(self, tensors: Tensors) -> Reply:
-        return self.steps()[type(self._request)](self._request, tensors)
+        # Streams and pinned memory go by a thread's current card, which is otherwise the first.
+        with torch.cuda.device(self._backbone.device.index or -1):
+            return self.steps()[type(self._request)](self._request, tensors)
 
     def steps(self) -> dict[type[protocol.Request], Callable[[Any, Tensors], Reply]]:
         return {

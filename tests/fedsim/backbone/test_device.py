@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from fedsim.backbone.blocks import BlockDelta
-from fedsim.backbone.device import choose_device
+from fedsim.backbone.device import choose_device, choose_devices
 from fedsim.errors import InputError
 from tests.helpers import SIDE
 
@@ -45,6 +45,21 @@ def test_auto_takes_the_best_device_that_works(machine, caplog, cards, mps, expe
     machine(cards, mps)
     assert str(choose_device("auto")) == expected
     assert len(caplog.records) == sum(map(bool, cards))
+
+
+@pytest.mark.parametrize(
+    ("cards", "names", "expected"),
+    [
+        ([None], "auto", ["auto"]),
+        ([None, OLD_CARD, None], "auto", ["cuda:0", "cuda:2"]),
+        ([OLD_CARD, OLD_CARD], "auto", ["cpu"]),
+        ([None, None], "cuda", ["cuda"]),
+        ([None, None], "cuda:1, cuda,cuda:0", ["cuda:1", "cuda:0"]),
+    ],
+)
+def test_a_simulation_takes_each_card_once(machine, cards, names, expected):
+    machine(cards)
+    assert choose_devices(names) == expected
 
 
 def test_a_named_device_that_does_not_work_is_refused(machine):
