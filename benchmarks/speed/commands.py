@@ -11,7 +11,7 @@ import fedsim
 
 def rows(bench: Bench) -> Iterator[Row]:
     workspace, data = bench.folder / "runs", write_federation(bench.folder / "data", 7)
-    settings = {"train.epochs": 1, "image.size": 28}
+    settings = {"train.epochs": 1, "backbone.name": str(bench.tiny)}
     fedsim.simulate(data, settings=settings, workspace=workspace, cache=bench.folder / "cache")
     commands = {"--help": (), "runs": ("--workspace", workspace)}
     commands["report"] = commands["runs"]

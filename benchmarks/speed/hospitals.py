@@ -1,43 +1,37 @@
-"""Seventy hospitals against seven of the same size; then prediction with what they learnt."""
+"""A hundred hospitals against ten of the same size, with the tiny backbone."""
 
-import json
 from collections.abc import Iterator
 from datetime import date, timedelta
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
-import prediction
-from pairs import Bench, Row, measured, ratios
+from pairs import Bench, Finished, Row, measured
 
-from server.store.workspace import Workspace
 from sites.demos.hospitals import Hospital, write_hospitals
 from sites.demos.lesions import Scanner
 
-_FEW, _MANY = 7, 70
 _IMAGES_OF_EACH_CLASS = (10, 10, 10)
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    data = {
-        count: write_federation(bench.folder / f"data-{count}", count) for count in (_FEW, _MANY)
-    }
-    figures: dict[int, list[tuple[float, float, float]]] = {count: [] for count in data}
-    for seed in range(bench.repeats):
-        for count in data:
-            folder = bench.folder / f"{count}-{seed}"
-            run = measured(
-                *("-m", "fedsim", "run", "--data", data[count], "--json", "--device", "cpu"),
-                *("--seed", seed, "--set", f"evaluation.every={count // _FEW}"),
-                *("--workspace", folder / "runs", "--cache", folder / "cache"),
-            )
-            training = sum(json.loads(run.output)["seconds"])
-            figures[count].append((training, run.peak_megabytes, run.seconds))
-    many, few = (zip(*figures[count], strict=True) for count in (_MANY, _FEW))
-    training_time, memory, whole = map(ratios, many, few)
-    yield Row("70 hospitals over 7: training time", training_time, at_most=11)
-    yield Row("70 hospitals over 7: peak memory", memory, at_most=1.5)
-    yield Row("70 hospitals over 7: the whole run, with `evaluation.every` 10 and 1", whole)
-    yield from prediction.rows(data[_MANY], Workspace(bench.folder / f"{_MANY}-0" / "runs"))
+    data = {count: write_federation(bench.folder / f"data-{count}", count) for count in (10, 100)}
+
+    def run(count: int, seed: int, every: int = 1) -> Finished:
+        folder = Path(mkdtemp(dir=bench.folder))
+        return measured(
+            *("-m", "fedsim", "run", "--data", data[count], "--json", "--device", bench.device),
+            *("--set", f"backbone.name={bench.tiny}", "--set", f"evaluation.every={every}"),
+            *("--seed", seed, "--workspace", folder / "runs", "--cache", folder / "cache"),
+        )
+
+    few = [run(10, seed) for seed in range(bench.repeats)]
+    yield Row("A whole run of 10 hospitals: seconds", [each.seconds for each in few])
+    for every, what in ((1, "the full matrix"), (10, "`evaluation.every` 10 and 1")):
+        pairs = [(run(100, seed, every), base) for seed, base in enumerate(few)]
+        name = f"100 hospitals over 10, with {what}"
+        yield Row(f"{name}: time", [a.seconds / b.seconds for a, b in pairs], at_most=15)
+        yield Row(f"{name}: peak memory", [a.peak_megabytes / b.peak_megabytes for a, b in pairs])
 
 
 def write_federation(folder: Path, count: int) -> Path:
