@@ -26,8 +26,9 @@ def write_backbone(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     vit = timm.create_model(_ARCHITECTURE, **_ARGUMENTS)
-    for parameter in vit.blocks.parameters():
-        if parameter.ndim == 2:  # As timm draws them, the blocks would change almost nothing.
+    for name, parameter in vit.named_parameters():
+        # As timm draws them, the blocks would change almost nothing.
+        if name.startswith("blocks.") and parameter.ndim == 2:
             torch.nn.init.normal_(parameter, std=0.1)
     save_file(vit.state_dict(), folder / "model.safetensors")
     config = {"architecture": _ARCHITECTURE, "model_args": _ARGUMENTS}

@@ -20,13 +20,12 @@ from fedsim.statistics.prototypes import Memory
 from fedsim.tensors import prefixed
 from fedsim.training.loop import Lesson, fit
 
-_CLASSES = 3
+_CLASSES, _STEPS = 3, 20
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    many = 20
-    yield from _rows(bench, "Tiny backbone", {"backbone.name": str(bench.tiny)}, many)
-    yield from _rows(bench, "Real backbone", bench.real, many if bench.on_gpu else 1)
+    yield from _rows(bench, "Tiny backbone", {"backbone.name": str(bench.tiny)}, _STEPS)
+    yield from _rows(bench, "Real backbone", bench.real, _STEPS if bench.on_gpu else 1)
 
 
 def _rows(bench: Bench, title: str, values: dict[str, object], steps: int) -> Iterator[Row]:
@@ -42,13 +41,18 @@ def _rows(bench: Bench, title: str, values: dict[str, object], steps: int) -> It
     adam, pairs = lora.optimiser(), (images.split(size), labels.to(bench.device).split(size))
     frozen = backbone.encode(images)
     uncached = Cases(labels, lambda chosen: backbone.encode(images[chosen], blocks=0))
+
+    def peft() -> None:
+        for batch in zip(*pairs, strict=True):
+            lora.step(adam, *batch, None)
+
     seconds = interleaved(
         {
             "bare": partial(_bare, backbone, many),
             "frozen": lambda: [
                 field.half() for field in backbone.encode(many)._replace(pixels=many[:0])
             ],
-            "peft": lambda: [lora.step(adam, *batch, None) for batch in zip(*pairs, strict=True)],
+            "peft": peft,
             "cached": _round(settings, backbone, Cases(labels, frozen.select)),
             "uncached": _round(settings, backbone, uncached),
         }

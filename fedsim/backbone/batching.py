@@ -31,12 +31,14 @@ def batch_size_for(backbone: Backbone, *, is_volume: bool = False) -> int:
     return 1 << (max(fitting, 1).bit_length() - 1)
 
 
-def halving(work: Callable[[Sequence[Item]], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`work` on all the items at once, or, once memory has run out, on ever smaller parts in turn.
+def halving(
+    work: Callable[[Sequence[Item]], Result], items: Sequence[Item], size: int | None = None
+) -> Iterator[Result]:
+    """`work` on `size` items at a time, or all; and on half as many whenever memory runs out.
 
     Raises MemoryError if a single item does not fit.
     """
-    start, size = 0, len(items)
+    start, size = 0, size or len(items)
     while start < len(items):
         part = items[start : start + size]
         try:

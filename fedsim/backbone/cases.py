@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fedsim.backbone.batching import Result, halving
 from fedsim.backbone.device import upload
 from fedsim.backbone.vit import Frozen
 
@@ -27,6 +28,8 @@ class Cases:
     -1 - its site's index in place of 0."""
     sites: Tensor | None = None
     """From `joined`, [n]: the part that each case came from."""
+    at_once: int = 16
+    """How many suit the device, in a pass without gradients."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,9 +50,16 @@ class Cases:
         if shuffle is not None:
             order = torch.randperm(len(self), generator=shuffle)
         for indices in order.tensor_split(self.batch_count(size)):
-            frozen = self.load(indices.tolist())
-            targets = self.masks(indices.tolist()) if self.masks else self.labels[indices]
-            yield frozen, upload(targets, frozen.tokens.device)
+            yield self._batch(indices.tolist())
+
+    def each(self, work: Callable[[Frozen, Tensor], Result]) -> Iterator[Result]:
+        """For a pass without gradients: `work` on every case in order, in batches that fit."""
+        return halving(lambda part: work(*self._batch([*part])), range(len(self)), self.at_once)
+
+    def _batch(self, indices: list[int]) -> tuple[Frozen, Tensor]:
+        frozen = self.load(indices)
+        targets = self.masks(indices) if self.masks else self.labels[indices]
+        return frozen, upload(targets, frozen.tokens.device)
 
     def batch_count(self, size: int) -> int:
         return -(-len(self) // size)
@@ -88,4 +98,7 @@ def joined(parts: Sequence[Cases]) -> Cases:
 
     labels = torch.cat([part.labels for part in parts])
     sites = torch.tensor([site for site, _ in places], dtype=torch.long)
-    return Cases(labels, load, parts[0].masks and masks, unknown=unknown, sites=sites)
+    at_once = parts[0].at_once
+    return Cases(
+        labels, load, parts[0].masks and masks, unknown=unknown, sites=sites, at_once=at_once
+    )

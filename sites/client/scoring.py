@@ -130,14 +130,13 @@ class _Answers:
 
     def batches(self, classes: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
         cases = self._data.cases(self._chosen, classes)
-        for frozen, targets in cases.batches(self._settings.train.batch_size):
-            prediction = self._predict(frozen)
+        for final, prediction, targets in cases.each(lambda f, t: (f.final, self._predict(f), t)):
             self._check(prediction.probabilities, len(targets))
             if prediction.site_weights is not None:
                 self._weights.append(prediction.site_weights.cpu())
             if prediction.strangeness is not None:
                 self.strangeness.append(prediction.strangeness.cpu())
-            self._final.append(frozen.final.cpu())
+            self._final.append(final.cpu())
             yield prediction.probabilities, targets
 
     def masks(self, structures: list[str]) -> Iterator[Outlined]:

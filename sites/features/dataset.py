@@ -42,7 +42,8 @@ class Dataset:
         )
         if self.manifest.masks is None:
             labels = [classes.index(case.label) for case in chosen]
-            return Cases(torch.tensor(labels, dtype=torch.long), features)
+            at_once = self.features.store(is_volume=self.manifest.is_volume).recipe.batch_size
+            return Cases(torch.tensor(labels, dtype=torch.long), features, at_once=at_once)
         dense = self._dense(classes)
         pixels = dense.loader(chosen, ["pixels"], self.features.backbone.device)
         masks = dense.loader(chosen, ["mask"], _CPU)
@@ -50,8 +51,9 @@ class Dataset:
         def load(indices: list[int]) -> Frozen:
             return features(indices)._replace(pixels=pixels(indices)["pixels"].float())
 
-        blank = torch.zeros(len(chosen), dtype=torch.long)
-        return Cases(blank, load, lambda indices: masks(indices)["mask"].long())
+        # A decoder takes far more memory than the backbone, so the size of a step serves for all.
+        blank, at_once = torch.zeros(len(chosen), dtype=torch.long), self.settings.train.batch_size
+        return Cases(blank, load, lambda indices: masks(indices)["mask"].long(), at_once=at_once)
 
     def truths(self, chosen: Sequence[Case], classes: list[str]) -> Iterator[Truth]:
         """Each mask at its image's own resolution, the way there from the backbone's input, and

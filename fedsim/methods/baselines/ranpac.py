@@ -68,10 +68,10 @@ class RanPac(LoraMethod[RanPacSettings]):
             start = {name: tensor for name, tensor in received.items() if name != "projection"}
             trained, figures, _ = super().teach(turn, replace(lesson, received=start))
             reply = _adapter_of(trained)
-        tensors, size = moved(received | reply, backbone.device), self.settings.train.batch_size
+        tensors = moved(received | reply, backbone.device)
         with torch.no_grad():
             deltas = self.deltas(tensors)
-            features = torch.cat([backbone.top(f.tokens, deltas) for f, _ in cases.batches(size)])
+            features = torch.cat([*cases.each(lambda f, _: backbone.top(f.tokens, deltas))])
         chunks = zip(features.split(_CHUNK), cases.labels.split(_CHUNK), strict=True)
         projection, classes = tensors["projection"], len(turn.classes)
         moments = pool(measure((f @ projection).relu(), labels, classes) for f, labels in chunks)

@@ -65,11 +65,8 @@ class SingleModel(ReadoutMethod[SettingsT]):
 
         def validation_loss(held: Cases) -> float:
             loss, logits = self._readout.loss(held), partial(self._logits, backbone, trained)
-            totals = [
-                loss(logits(frozen, turn.places), targets) * len(targets)
-                for frozen, targets in held.batches(self.settings.train.batch_size)
-            ]
-            return float(torch.stack(totals).sum()) / len(held)
+            totals = held.each(lambda f, own: loss(logits(f, turn.places), own) * len(own))
+            return float(torch.stack([*totals]).sum()) / len(held)
 
         alone = self.sequential or self.pools
         return fit(Objective(trained, losses, validation_loss if alone else None), lesson)

@@ -76,9 +76,10 @@ class AdapterLoss:
                 frozen = self._backbone.thinned(frozen, self._settings.train.patch_share, thinning)
             return normalize(self._features(frozen, adapter), dim=1)
 
-        batches = self._cases.batches(self._settings.train.batch_size)
         groups = self._sites * self._classes
-        return pool(measure(features(each), labels, groups) for each, labels in batches)
+        return pool(
+            self._cases.each(lambda frozen, labels: measure(features(frozen), labels, groups))
+        )
 
     def class_means(self, moments: Moments) -> Tensor:
         counts = moments.counts.view(self._sites, self._classes, 1)
@@ -93,8 +94,11 @@ class AdapterLoss:
         weights = self._weights[batch.targets]
         entropy = (cross_entropy(logits, labels, reduction="none") * weights).mean()
         sparsity = sparsity_loss(parameters["scores"], settings.adapter)
-        terms = contrast_terms(features, labels, self._prototypes, self._memory)
-        loss = entropy + sparsity + contrast_loss(terms, batch.progress, settings.contrast)
+        loss, contrasts = entropy + sparsity, any(weight for _, weight in settings.contrast)
+        with torch.set_grad_enabled(contrasts):  # Terms without weight are only reported.
+            terms = contrast_terms(features, labels, self._prototypes, self._memory)
+        if contrasts:
+            loss = loss + contrast_loss(terms, batch.progress, settings.contrast)
         return {"loss": loss, "cross_entropy": entropy, "sparsity": sparsity, **terms}
 
     def _renew(self) -> None:
@@ -107,13 +111,15 @@ class AdapterLoss:
 
     def _validation_loss(self, validation: Cases) -> float:
         """Class-balanced. With one class it is always 0, and so the latest adapter is kept."""
-        train, totals = self._settings.train, []
+        train = self._settings.train
         weights = class_weights(validation.labels, balance=True).to(self._backbone.device)
-        for frozen, labels in validation.batches(train.batch_size):
+
+        def total(frozen: Frozen, labels: Tensor) -> Tensor:
             similarity = cosine(self._features(frozen, self._adapter), self._prototypes)
             losses = cross_entropy(train.logit_scale * similarity, labels, reduction="none")
-            totals.append((losses * weights[labels]).sum())
-        return math.fsum(torch.stack(totals).tolist()) / len(validation)
+            return (losses * weights[labels]).sum()
+
+        return math.fsum(torch.stack([*validation.each(total)]).tolist()) / len(validation)
 
     def _features(self, frozen: Frozen, adapter: Tensors) -> Tensor:
         deltas = expert_deltas(adapter, self._settings.adapter, frozen)

@@ -81,10 +81,13 @@ class Routed(AdaptedMethod[RoutedSettings]):
         """In one pass: the router's styles by site, and the head's features by site and class."""
         sites, classes = self.sites_in(turn), len(turn.classes)
         totals: dict[str, Moments] = {}
-        for frozen, cells in cases.batches(_MEASURED_AT_ONCE):
+
+        def measured(frozen: Frozen, cells: Tensor) -> dict[str, Moments]:
             parts = self._head.unadapted(frozen) if self.settings.head.enabled else {}
             batch = {"router": measure(self._router.style(frozen), cells // classes, sites)}
-            batch |= {name: measure(own, cells, sites * classes) for name, own in parts.items()}
+            return batch | {k: measure(own, cells, sites * classes) for k, own in parts.items()}
+
+        for batch in replace(cases, at_once=_MEASURED_AT_ONCE).each(measured):
             for name, moments in batch.items():
                 totals[name] = pool([totals[name], moments]) if name in totals else moments
         return totals

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from fedsim.backbone import batch_size_for, batching, choose_device, device, halving
+from tests.fedsim.teaching import make_cases
 
 
 def fitting(most, tried):
@@ -53,3 +56,10 @@ def test_torch_takes_no_more_threads_than_a_quota_leaves(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         choose_device("cpu")
     assert asked == [3]
+
+
+def test_a_pass_without_gradients_sees_every_case_once_though_memory_runs_out(backbone):
+    cases, tried = replace(make_cases(backbone, 0, [0, 1, 2, 0, 1, 2, 0]), at_once=4), []
+    parts = cases.each(lambda _, labels: fitting(3, tried)(labels.tolist()))
+    assert list(parts) == [[0, 1], [2, 0], [1, 2], [0]]
+    assert tried == [4, 2, 2, 2, 1]
