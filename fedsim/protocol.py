@@ -315,7 +315,7 @@ class CalibrationSums(Validated):
         widths = {*map(len, self.correct), *map(len, self.log_loss), *map(len, self.leanings)}
         if len(self.correct) != len(self.log_loss) or widths != {len(self.cases)}:
             raise ValueError("its sums do not have one column for each class")
-        if any(hits > n for row in self.correct for hits, n in zip(row, self.cases, strict=True)):
+        if any(max(hits) > n for n, *hits in zip(self.cases, *self.correct, strict=True)):
             raise ValueError("it counts more right answers than cases")
         return self
 

@@ -5,6 +5,8 @@ docstring is its help. It has a room of `server`, `sites` or `dashboard` do the 
 imports that room only when it is called.
 """
 
+import atexit
+import gc
 from typing import Annotated
 
 from typer import Context, Exit, Option
@@ -59,5 +61,8 @@ def _root(
 
 
 def main() -> None:
+    # Python would spend seconds looking for cycles among torch's objects, as they load and at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     about = "Hospitals teach one imaging model in turn, without sharing or keeping images."
     run_to_exit(group(_COMMANDS, about, _root))

@@ -11,14 +11,14 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from scipy.optimize import brentq
-
 _LEAST_MU, _MOST_MU = 1e-6, 30.0
 
 
 @cache
 def cost_of(epsilon: float, delta: float) -> float:
     """The most that releases may cost together under this guarantee."""
+    from scipy.optimize import brentq  # Slow to load, and only a run with noise needs it.
+
     mu = brentq(lambda mu: _gdp().delta_eps_mu(eps=epsilon, mu=mu) - delta, _LEAST_MU, _MOST_MU)
     return float(mu) ** 2
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Self
 
 from rich import progress
@@ -80,7 +81,7 @@ class ProgressDisplay(Listener):
         whose += [f"{unnamed} cases without a patient id"] if unnamed else []
         return f"{cases} cases, {' and '.join(whose)}"
 
-    @property
+    @cached_property
     def _privacy(self) -> PrivacySettings:
         settings = self._store.load(self.run_id).settings if self._store and self.run_id else {}
         return PrivacySettings.model_validate(settings.get("privacy", {}))

@@ -25,6 +25,7 @@ class RunState:
 
     def __init__(self, cache: Path, run: str, site: str) -> None:
         self._runs, self._own = cache / "runs", f"{run}/{fingerprint(site)[:16]}"
+        self.manifest_path = self._entry("manifest.json").path
 
     def manifest(self) -> Manifest | None:
         return self._entry("manifest.json").record(Manifest, unchecked=True)

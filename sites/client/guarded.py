@@ -267,7 +267,7 @@ class GuardedSite(Site):
 
     @cached_property
     def _exact(self) -> protocol.Holdings:
-        return self._manifest.holdings(self._spec, self._settings)
+        return self._listed.holdings(self._spec, self._settings)
 
     @cached_property
     def _outline(self) -> protocol.Holdings:

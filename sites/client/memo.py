@@ -4,9 +4,13 @@ All of it is found by its content and never changed, so no reply depends on what
 own method shares nothing: its file may change, and it may write to its tensors or keep state.
 """
 
-from collections.abc import Mapping
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
@@ -15,16 +19,23 @@ from fedsim import protocol
 from fedsim.methods.own import own_method
 from fedsim.methods.resolving import read_settings
 from fedsim.settings.sections import Settings
+from sites.cases.manifest import Manifest
+from sites.cases.state import RunState
+from sites.catalogue.federation import SiteSpec
 
 if TYPE_CHECKING:  # They load torch, and a failure must leave without it.
     from fedsim.backbone import Backbone
     from fedsim.methods.base import Method, Model, Predictor
     from fedsim.tensors import Tensors
 
+T = TypeVar("T")
 _Content = tuple[tuple[str, str, bytes], ...]
 
-_settings: dict[str, Settings] = {}
-_predictors: "dict[Backbone, tuple[Tensors, object, Predictor]]" = {}
+_MANIFEST_BYTES = 2**23
+
+_slots: dict[object, tuple[object, object]] = {}
+_listings: dict[tuple[Path, bytes], "Listed"] = {}
+_admitting = threading.Lock()
 
 
 class Received:
@@ -59,24 +70,63 @@ def received(arrays: ArrayRecord) -> Received:
 def settings_of(record: Mapping[str, Any]) -> Settings:
     if own_method(record.get("method")):
         return read_settings(record)
-    if (settings := _settings.get(key := repr(record))) is None:
-        _settings.clear()
-        _settings[key] = settings = read_settings(record)
-    return settings
+    return _last("settings", repr(record), lambda: read_settings(record))
+
+
+def candidates(method: "Method[Any]") -> int:
+    """How many it has."""
+    key = type(method), method.settings, method.shape
+    return _last("candidates", key, lambda: len(method.candidates()))
 
 
 def predictor(method: "Method[Any]", backbone: "Backbone", model: "Model") -> "Predictor":
     """The last one on this backbone, if it was made of the very same tensors."""
-    key = method.settings, method.shape, model.scope, model.site
-    last = _predictors.get(backbone)
-    if not (last and last[0] is model.tensors and last[1] == key):
-        _predictors.pop(backbone, None)  # So that a card never holds two models.
-        del last
-        _predictors[backbone] = last = model.tensors, key, method.predictor(backbone, model)
-    return last[2]
+    key = id(model.tensors), method.settings, method.shape, model.scope, model.site
+    # The model is kept too, so that no other can get its id.
+    return _last(backbone, key, lambda: (method.predictor(backbone, model), model))[0]
+
+
+@dataclass(frozen=True)
+class Listed:
+    manifest: Manifest
+    size: int = 0
+    """Of its file, in bytes."""
+    _told: dict[tuple[str, int], protocol.Holdings] = field(default_factory=dict)
+
+    def holdings(self, spec: SiteSpec, settings: Settings) -> protocol.Holdings:
+        key = spec.model_dump_json(exclude={"peers"}), settings.min_class_size
+        if key not in self._told:
+            self._told[key] = self.manifest.holdings(spec, settings)
+        return self._told[key]
+
+
+def listed(state: RunState) -> Listed | None:
+    """The site's manifest, if it has a sound one. The file is read each time, and parsed once."""
+    try:
+        content = state.manifest_path.read_bytes()
+    except FileNotFoundError:
+        return None
+    key = state.manifest_path, hashlib.sha256(content).digest()
+    if (known := _listings.get(key)) is None and (manifest := state.manifest()):
+        with _admitting:
+            # The newest goes first: sites are asked in a circle, and the oldest is wanted next.
+            while sum(each.size for each in _listings.values()) > _MANIFEST_BYTES:
+                _listings.popitem()
+            _listings[key] = known = Listed(manifest, len(content))
+    return known
 
 
 def forget() -> None:
     _received.cache_clear()
-    _settings.clear()
-    _predictors.clear()
+    _slots.clear()
+    _listings.clear()
+
+
+def _last(slot: object, key: object, make: Callable[[], T]) -> T:
+    """What `make` gave last time in this slot, if the key is still the same."""
+    kept = _slots.pop(slot, None)
+    if kept is None or kept[0] != key:
+        del kept  # So that a card never holds two models.
+        kept = key, make()
+    _slots[slot] = kept
+    return cast(T, kept[1])

@@ -170,7 +170,7 @@ class Site:
         if request.chosen:
             positives = protocol.Positives(histogram=scorer.validation_positives(self._taught))
             return releases.Positives().of(positives)
-        sums = scorer.validate(self._taught, len(self._method.candidates()))
+        sums = scorer.validate(self._taught, memo.candidates(self._method))
         return releases.ValidationSums(TASKS[self._settings.task]).of(sums)
 
     @torch.no_grad()
@@ -225,17 +225,21 @@ class Site:
         predict = memo.predictor(self._method, self._backbone, model)
         return Scorer(self._data, model, predict, self._settings, self._holdings.min_class_size)
 
-    @cached_property
+    @property
     def _manifest(self) -> Manifest:
-        if stored := self._state.manifest():
-            self._check_unchanged(stored)
+        return self._listed.manifest
+
+    @cached_property
+    def _listed(self) -> memo.Listed:
+        if stored := memo.listed(self._state):
+            self._check_unchanged(stored.manifest)
             return stored
         _, manifest, pictures = admit_site(
             self._spec, self._settings, self._cache, HeadStart(self._features)
         )
         self._check_unchanged(manifest)
         self._state.save_manifest(manifest, pictures)
-        return manifest
+        return memo.Listed(manifest)
 
     @cached_property
     def _data(self) -> Dataset:
@@ -248,7 +252,7 @@ class Site:
 
     @cached_property
     def _holdings(self) -> protocol.Holdings:
-        return self._manifest.holdings(self._spec, self._settings)
+        return self._listed.holdings(self._spec, self._settings)
 
     @cached_property
     def _taught(self) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import isotonic_regression
 
 from fedsim.metrics.ranking import EDGES
 from fedsim.privacy.curator import Floats
@@ -51,6 +50,8 @@ class ClassTallies(Tallies):
         # The threshold lies above the few who may be missed, and those must stand out of the noise.
         if (1 - self.settings.target_sensitivity) * counts.sum() < 3 * math.sqrt(variance):
             return {"positives": [], "too_noisy": True}
+        from scipy.optimize import isotonic_regression  # Slow to load, and seldom needed.
+
         # To raise each negative count to 0 would invent patients at every step.
         below = isotonic_regression(counts.cumsum()).x.clip(min=0).round()
         steps = np.diff(below, prepend=0).astype(int).tolist()
