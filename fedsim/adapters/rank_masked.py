@@ -66,19 +66,19 @@ def sparsity_loss(scores: Tensor, settings: AdapterSettings) -> Tensor:
 
 
 @dataclass(frozen=True)
-class LowRank:
+class LowRank(Product):
     """x -> up diag(gate) down x, with `down` [r, d], `up` [out, r] and perhaps `gate` [n, r]."""
 
     down: Tensor
     up: Tensor
     gate: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        hidden = linear(x, self.down)
+    def factors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = linear(rows, self.down)
         if self.gate is not None:
             # A case may be several sequences, which all take its gate.
-            hidden = hidden * self.gate.repeat_interleave(len(x) // len(self.gate), dim=0)[:, None]
-        return linear(hidden, self.up)
+            hidden = (hidden.unflatten(0, (len(self.gate), -1)) * self.gate[:, None]).flatten(0, 1)
+        return hidden, self.up.T
 
 
 def adapter_deltas(
@@ -147,8 +147,8 @@ class _Mixture(Product):
     ranks: Tensor
     gate: Tensor
 
-    def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = x.reshape(len(self.ranks), -1, x.shape[-1]) @ _rows(self.stack.down, self.ranks).mT
+    def factors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = rows.unflatten(0, (len(self.ranks), -1)) @ _rows(self.stack.down, self.ranks).mT
         hidden = hidden.unflatten(1, (len(self.gate) // len(self.ranks), -1))
         gated: Tensor = hidden * self.gate.view(*hidden.shape[:2], 1, self.gate.shape[1])
         return gated.flatten(1, 2), _rows(self.stack.up, self.ranks)
@@ -174,10 +174,13 @@ def _factors(adapter: Tensors, settings: AdapterSettings) -> list[tuple[LowRank,
     """For each block, Q, K and V as one pair of factors (timm fuses them), and the output's."""
     mask = rank_mask(adapter["scores"], settings)
     gain = settings.scale * settings.max_rank / mask.sum(-1, keepdim=True) * mask
-    return [
-        (LowRank(down[:3].flatten(0, 1), torch.block_diag(*up[:3])), LowRank(down[3], up[3]))
-        for down, up in zip(adapter["B"], adapter["A"] * gain[:, :, None], strict=True)
-    ]
+    ranks = gain.shape[2]
+    qkv_down, proj_down = adapter["B"].flatten(1, 2).split(3 * ranks, dim=1)
+    qkv_up, proj_up = (adapter["A"] * gain[:, :, None]).split(3, dim=1)
+    diagonal = torch.diag_embed(qkv_up.movedim(1, -1), dim1=1, dim2=3)  # [l, 3, d, 3, r]
+    qkv = map(LowRank, qkv_down.unbind(), diagonal.flatten(3).flatten(1, 2).unbind())
+    proj = map(LowRank, proj_down.unbind(), proj_up.squeeze(1).unbind())
+    return list(zip(qkv, proj, strict=True))
 
 
 def _stack(by_site: Sequence[LowRank]) -> _Stack:

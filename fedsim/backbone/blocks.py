@@ -19,16 +19,19 @@ from fedsim.errors import InputError
 
 Change = Callable[[Tensor], Tensor]
 
+_NARROW = 128
+"""Below this width a processor spends longer on the calls of a block than on its arithmetic."""
+
 
 class Product(ABC):
     """A `Change` that ends in a matrix product, which can add itself to an output as it goes."""
 
     @abstractmethod
-    def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """For x [m, t, d]: [k, m * t / k, r] and [k, r, out]."""
+    def factors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For rows [m * t, d]: [m * t, r] and [r, out], or [k, m * t / k, r] and [k, r, out]."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.bmm(*self.factors(x)).view(*x.shape[:2], -1)
+        return torch.matmul(*self.factors(x.flatten(0, 1))).view(*x.shape[:2], -1)
 
 
 class BlockDelta(NamedTuple):
@@ -86,21 +89,35 @@ def has_shortcut(block: Any) -> bool:
 
 
 def class_token(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
-    """`run_block` for the first token alone, [m, 1, d], at almost no cost for the others.
+    """`run_block` for the first token alone, [m, 1, d].
 
-    With one query q for each head, no key or value need be made:
-
-        q . (K x_t + b) = (K' q) . x_t + a constant
-        sum_t a_t (V x_t + b) = V (sum_t a_t x_t) + b
+    It takes the way with less arithmetic where that sets the pace, or else that with fewer calls.
     """
     layer, normed = block.attn, block.norm1(x)
+    read = _read_without_keys if x.is_cpu and x.shape[2] >= _NARROW else _read_with_keys
+    attention = _projected(layer.proj, layer.norm(read(layer, normed, delta)), delta.proj)
+    return _completed(block, x[:, :1], attention, delta)
+
+
+def _read_with_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
+    queries, keys, values = _heads(layer, normed, delta)
+    bias = None if delta.bias is None else delta.bias[:, :1]
+    return _read(queries[:, :, :1], keys, values, bias)
+
+
+def _read_without_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
+    """With one query q for each head, no key or value need be made:
+
+    q . (K x_t + b) = (K' q) . x_t + a constant
+    sum_t a_t (V x_t + b) = V (sum_t a_t x_t) + b
+    """
     heads = (layer.num_heads, layer.head_dim)
     to_query, to_keys, to_values = layer.qkv.weight.chunk(3)
     biases = (None,) * 3 if layer.qkv.bias is None else layer.qkv.bias.chunk(3)
     added = None
     if delta.qkv is not None:
-        fused = torch.as_tensor(delta.qkv(normed), device=x.device)
-        fused = fused.expand(*x.shape[:2], layer.qkv.out_features)
+        fused = torch.as_tensor(delta.qkv(normed), device=normed.device)
+        fused = fused.expand(*normed.shape[:2], layer.qkv.out_features)
         added = fused.unflatten(2, (3, *heads)).unbind(2)
 
     query = functional.linear(normed[:, 0], to_query, biases[0]).unflatten(1, heads)
@@ -109,15 +126,14 @@ def class_token(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
     if added:
         logits = logits + (added[1] * query[:, None]).sum(3).mT
     if delta.bias is not None:
-        logits = logits + _by_sequence(delta.bias[:, 0], x)[:, None]
+        logits = logits + _by_sequence(delta.bias[:, 0], normed)[:, None]
     weights = logits.softmax(2)
 
     read = torch.einsum("mhd,hed->mhe", weights @ normed, to_values.unflatten(0, heads))
     if added:
         read = read + (added[2] * weights.mT[..., None]).sum(1)
     read = read.flatten(1) if biases[2] is None else read.flatten(1) + biases[2]
-    attention = _projected(layer.proj, layer.norm(read[:, None]), delta.proj)
-    return _completed(block, x[:, :1], attention, delta)
+    return read[:, None]
 
 
 def _norms_first(block: Any) -> bool:
@@ -126,31 +142,42 @@ def _norms_first(block: Any) -> bool:
 
 
 def _attend(layer: Any, x: Tensor, delta: BlockDelta) -> Tensor:
-    queries, keys, values = _heads(layer, x, delta)
-    bias = None if delta.bias is None else _by_sequence(delta.bias, x)[:, None]
-    if bias is not None and bias.requires_grad and not queries.requires_grad:
-        # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
-        queries = queries + bias[..., :0].sum()
-    read = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
-    read = layer.norm(read.transpose(1, 2).flatten(2))
+    read = layer.norm(_read(*_heads(layer, x, delta), delta.bias))
     if getattr(layer, "gate", None) is not None:
         read = read * layer.gate(x).sigmoid()
     return _projected(layer.proj, read, delta.proj)
 
 
+def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """[m, queries, d]."""
+    bias = None if bias is None else _by_sequence(bias, keys)[:, None]
+    if bias is not None and bias.requires_grad and not queries.requires_grad:
+        # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
+        queries = queries + bias[..., :0].sum()
+    read = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
+    return read.transpose(1, 2).flatten(2)
+
+
 def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [m, h, t, e]."""
     fused = _projected(layer.qkv, x, delta.qkv).unflatten(2, (3, layer.num_heads, layer.head_dim))
-    queries, keys, values = fused.permute(2, 0, 3, 1, 4).unbind(0)
+    # Taken apart before the axes turn, their gradients are stacked in the projection's own order.
+    queries, keys, values = (each.transpose(1, 2) for each in fused.unbind(2))
     return layer.q_norm(queries), layer.k_norm(keys), values
 
 
 def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
-    output: Tensor = layer(x)
-    if isinstance(change, Product) and not torch.is_grad_enabled():
-        left, right = (factor.to(output.dtype) for factor in change.factors(x))
-        return output.view(*left.shape[:2], -1).baddbmm_(left, right).view_as(output)
-    return output if change is None else output + change(x)
+    if not isinstance(change, Product):
+        output: Tensor = layer(x)
+        return output if change is None else output + change(x)
+    rows = x.flatten(0, 1)
+    output = layer(rows)
+    left, right = (factor.to(output.dtype) for factor in change.factors(rows))
+    if left.ndim == 2:
+        output.addmm_(left, right)
+    else:
+        output.view(*left.shape[:2], -1).baddbmm_(left, right)
+    return output.view(*x.shape[:2], -1)
 
 
 def _completed(block: Any, x: Tensor, attention: Tensor, delta: BlockDelta) -> Tensor:

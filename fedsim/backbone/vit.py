@@ -131,8 +131,8 @@ class Backbone(nn.Module):
             with self._autocast():
                 x = run_block(block, x, BlockDelta())
             patches = self.patches(x.unflatten(0, by_case))
-            mean = torch.mean(patches, 1, out=means[index])
-            torch.mean((patches - mean[:, None]).square_(), 1, out=variances[index])
+            centred = patches - torch.mean(patches, 1, out=means[index])[:, None]
+            torch.mean(centred.mul_(centred), 1, out=variances[index])
             summaries[index] = x[:, 0] if vit.num_prefix_tokens else x.amax(1)
             if index + 1 == trunk:
                 tokens = x

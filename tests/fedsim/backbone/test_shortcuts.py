@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
+from fedsim.backbone import blocks
 from fedsim.backbone import vit as backbone_module
 from fedsim.backbone.blocks import BlockDelta, has_shortcut
 from fedsim.methods.dk_ddil.loss import AdapterLoss
@@ -14,9 +15,11 @@ from tests.fedsim.teaching import everything, make_cases, make_lesson, make_meth
 
 @pytest.mark.parametrize("sequences", [1, 2])
 @pytest.mark.parametrize("with_qkv_bias", [True, False])
+@pytest.mark.parametrize("narrow", [0, 1000])
 def test_the_class_token_alone_has_the_features_and_gradients_of_the_whole_block(
-    backbone, monkeypatch, sequences, with_qkv_bias
+    backbone, monkeypatch, sequences, with_qkv_bias, narrow
 ):
+    monkeypatch.setattr(blocks, "_NARROW", narrow)
     torch.manual_seed(0)
     last, shape, settings = backbone.vit.blocks[-1], backbone.shape, AdapterSettings()
     assert has_shortcut(last)

@@ -10,6 +10,7 @@ from timm.layers import Attention
 from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
+from fedsim.backbone import blocks
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.loading import load_backbone
 from fedsim.errors import InputError
@@ -40,11 +41,17 @@ def load(folder):
     return load_backbone(BackboneSettings(name=str(folder), top_blocks=2), SIDE, VolumeSettings())
 
 
+@pytest.fixture(params=[0, 1000], ids=["without-keys", "with-keys"])
+def _either_way(request, monkeypatch):
+    monkeypatch.setattr(blocks, "_NARROW", request.param)
+
+
 @pytest.fixture
 def tokens(backbone):
     return backbone.encode(IMAGES).tokens
 
 
+@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize(
     ("name", "arguments", "gated"),
     [
@@ -102,6 +109,7 @@ def test_it_compiles_as_one_graph_with_the_same_features_and_gradients(backbone,
     assert_close(outcome(torch.compile(steered, fullgraph=True, backend="eager")), outcome(steered))
 
 
+@pytest.mark.usefixtures("_either_way")
 def test_it_exports_with_the_adapter_as_an_input_and_for_any_batch(backbone, tokens):
     class Top(torch.nn.Module):
         def __init__(self):
