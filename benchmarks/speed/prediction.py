@@ -160,7 +160,9 @@ def _routed(
     scope = Scope(sites=sites, groups=sites, classes=_CLASSES)
     model = Model(scope, method.assemble(parts, method.candidates()[:1]))
     predict = method.predictor(backbone, model)
-    return lambda images: predict(backbone.encode(images, method.frozen_blocks))
+    return lambda images: predict(
+        backbone.encode(images, method.frozen_blocks, method.styled_blocks)
+    )
 
 
 def _a_pass_for_each(backbone: Backbone, parts: list[Contribution]) -> Callable[[Tensor], object]:

@@ -106,34 +106,45 @@ def _read_with_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
 
 
 def _read_without_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
-    """With one query q for each head, no key or value need be made:
+    """With one query q for each head, no key or value need be made.
 
-    q . (K x_t + b) = (K' q) . x_t + a constant
-    sum_t a_t (V x_t + b) = V (sum_t a_t x_t) + b
+        q . (K x_t + b) = (K' q) . x_t + a constant
+        sum_t a_t (V x_t + b) = V (sum_t a_t x_t) + b
+
+    The same holds for a `Product`, whose left factor is one more input, and its right one a weight.
     """
-    heads = (layer.num_heads, layer.head_dim)
-    to_query, to_keys, to_values = layer.qkv.weight.chunk(3)
-    biases = (None,) * 3 if layer.qkv.bias is None else layer.qkv.bias.chunk(3)
+    heads = (3, layer.num_heads, layer.head_dim)
+    # Inputs [m, t, r], and the weights [m or 1, r, h, e] that give their queries, keys and values.
+    terms = [(normed, *layer.qkv.weight.T[None].unflatten(2, heads).unbind(2))]
+    biases = None if layer.qkv.bias is None else layer.qkv.bias.view(heads)
     added = None
-    if delta.qkv is not None:
+    if isinstance(delta.qkv, Product):
+        left, right = delta.qkv.factors(normed.flatten(0, 1))
+        right = right.reshape(-1, left.shape[-1], *heads)
+        right = (
+            right if len(right) == 1 or len(right) == len(normed) else _by_sequence(right, normed)
+        )
+        terms.append((left.view(*normed.shape[:2], -1), *right.unbind(2)))
+    elif delta.qkv is not None:
         fused = torch.as_tensor(delta.qkv(normed), device=normed.device)
-        fused = fused.expand(*normed.shape[:2], layer.qkv.out_features)
-        added = fused.unflatten(2, (3, *heads)).unbind(2)
+        added = (
+            fused.expand(*normed.shape[:2], layer.qkv.out_features).unflatten(2, heads).unbind(2)
+        )
 
-    query = functional.linear(normed[:, 0], to_query, biases[0]).unflatten(1, heads)
+    query: Any = sum(torch.einsum("mr,mrhe->mhe", x[:, 0], own) for x, own, _, _ in terms)
+    query = query if biases is None else query + biases[0]
     query = layer.scale * layer.q_norm(query + added[0][:, 0] if added else query)
-    logits = torch.einsum("mhe,hed->mhd", query, to_keys.unflatten(0, heads)) @ normed.mT
+    logits: Any = sum(torch.einsum("mhe,mrhe->mhr", query, own) @ x.mT for x, _, own, _ in terms)
     if added:
         logits = logits + (added[1] * query[:, None]).sum(3).mT
     if delta.bias is not None:
         logits = logits + _by_sequence(delta.bias[:, 0], normed)[:, None]
     weights = logits.softmax(2)
 
-    read = torch.einsum("mhd,hed->mhe", weights @ normed, to_values.unflatten(0, heads))
+    read: Any = sum(torch.einsum("mhr,mrhe->mhe", weights @ x, own) for x, _, _, own in terms)
     if added:
         read = read + (added[2] * weights.mT[..., None]).sum(1)
-    read = read.flatten(1) if biases[2] is None else read.flatten(1) + biases[2]
-    return read[:, None]
+    return torch.flatten(read if biases is None else read + biases[2], 1)[:, None]
 
 
 def _norms_first(block: Any) -> bool:
@@ -168,10 +179,10 @@ def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Te
 
 def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
     if not isinstance(change, Product):
-        output: Tensor = layer(x)
-        return output if change is None else output + change(x)
+        plain: Tensor = layer(x)
+        return plain if change is None else plain + change(x)
     rows = x.flatten(0, 1)
-    output = layer(rows)
+    output: Tensor = layer(rows)
     left, right = (factor.to(output.dtype) for factor in change.factors(rows))
     if left.ndim == 2:
         output.addmm_(left, right)
@@ -186,7 +197,11 @@ def _completed(block: Any, x: Tensor, attention: Tensor, delta: BlockDelta) -> T
 
 
 def _added(x: Tensor, scale: Any, branch: Tensor) -> Tensor:
-    return x + branch if isinstance(scale, nn.Identity) else x.addcmul(branch, scale.gamma)
+    """`branch` is used up."""
+    spare = None if torch.is_grad_enabled() or branch.dtype != x.dtype else branch
+    if isinstance(scale, nn.Identity):
+        return torch.add(x, branch, out=spare)
+    return torch.addcmul(x, branch, scale.gamma, out=spare)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:

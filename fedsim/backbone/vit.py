@@ -5,7 +5,7 @@ volume whose slabs pass one by one. Features are means over a case's sequences.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -114,25 +114,29 @@ class Backbone(nn.Module):
         return self.shape.model_copy(update={"grid": (slabs, rows, columns), "tokens": tokens})
 
     @torch.no_grad()
-    def encode(self, cases: Tensor, blocks: int | None = None) -> Frozen:
+    def encode(
+        self, cases: Tensor, blocks: int | None = None, styled: Container[int] | None = None
+    ) -> Frozen:
         """One unadapted pass, over values from 0 to 1.
 
         `cases` are RGB images [n, 3, rows, columns] or volumes [n, 1, slices, rows, columns].
         Given `blocks`, it stops after so many, or after the trunk, and `final` is [n, 0].
+        Given `styled`, the style after any other block, counted from 1, is NaN.
         """
         vit, trunk = self.vit, self.shape.depth - self.shape.top_blocks
         embedded = self._embed_volumes(cases) if cases.ndim == 5 else self._embed(cases)[:, None]
         by_case = embedded.shape[:2]
         tokens = x = vit.norm_pre(embedded.flatten(0, 1))
         passed = list(vit.blocks)[: None if blocks is None else max(blocks, trunk)]
-        means, variances = x.new_empty(2, len(passed), len(cases), self.shape.width)
+        means, variances = x.new_full((2, len(passed), len(cases), self.shape.width), torch.nan)
         summaries = x.new_empty(len(passed), len(x), self.shape.width)
         for index, block in enumerate(passed):
             with self._autocast():
                 x = run_block(block, x, BlockDelta())
-            patches = self.patches(x.unflatten(0, by_case))
-            centred = patches - torch.mean(patches, 1, out=means[index])[:, None]
-            torch.mean(centred.mul_(centred), 1, out=variances[index])
+            if styled is None or index + 1 in styled:
+                patches = self.patches(x.unflatten(0, by_case))
+                centred = patches - torch.mean(patches, 1, out=means[index])[:, None]
+                torch.mean(centred.mul_(centred), 1, out=variances[index])
             summaries[index] = x[:, 0] if vit.num_prefix_tokens else x.amax(1)
             if index + 1 == trunk:
                 tokens = x

@@ -223,6 +223,11 @@ class Method(ABC, Generic[SettingsT]):
         """If the predictor never reads `Frozen.final`: the blocks whose `style` it does read."""
         return None
 
+    @property
+    def styled_blocks(self) -> set[int] | None:
+        """If the predictor reads the `style` of only some blocks: those, counted from 1."""
+        return None
+
     def is_last(self, turn: Turn) -> bool:
         return turn.round == self.rounds
 

@@ -96,6 +96,7 @@ class TrainedModel:
             method = private_type(settings.method, settings.task)(settings, self._shape)
         self.predictor = method.predictor(self.backbone, self.model)
         self._blocks = None if self.manifest.clip else method.frozen_blocks
+        self._styled = method.styled_blocks
         self.batch_size = batch_size_for(self.backbone, is_volume=self.manifest.is_volume)
 
     @classmethod
@@ -154,7 +155,7 @@ class TrainedModel:
     @torch.no_grad()
     def predict(self, pixels: Tensor) -> tuple[Frozen, Prediction]:
         """For a batch of the backbone's inputs, on its device."""
-        frozen = self.backbone.encode(pixels, self._blocks)
+        frozen = self.backbone.encode(pixels, self._blocks, self._styled)
         if not self.task.has_masks:
             frozen = frozen._replace(pixels=frozen.final[:, :0])
         # As in a site's feature cache, from which the model learnt and was scored.

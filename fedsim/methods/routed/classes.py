@@ -70,6 +70,10 @@ class Routed(AdaptedMethod[RoutedSettings]):
         reads_final = self.settings.head.enabled or self.settings.synthesiser.enabled
         return None if reads_final else self._router.block
 
+    @property
+    def styled_blocks(self) -> set[int] | None:
+        return {self._router.block, *self._head.blocks}
+
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         result = super().teach(turn, lesson)
         if self.is_last(turn):

@@ -129,6 +129,13 @@ def test_only_adapters_with_weight_are_multiplied(backbone, images, rows, sets):
         assert_close(mixed[index], plain, atol=1e-4, rtol=0)
 
 
+def test_a_style_that_is_not_asked_for_cannot_be_taken_for_one(backbone, images):
+    whole, some = backbone.encode(images), backbone.encode(images, styled={2})
+    assert torch.equal(some.style[:, 1], whole.style[:, 1])
+    assert some.style[:, 0].isnan().all()
+    assert torch.equal(some.final, whole.final)
+
+
 @pytest.mark.parametrize(("blocks", "passed"), [(0, 1), (2, 2)])
 def test_a_pass_that_stops_early_agrees_with_the_whole_one(backbone, images, blocks, passed):
     whole, short = backbone.encode(images), backbone.encode(images, blocks)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
+from fedsim.adapters.rank_masked import AdapterBank, AdapterSettings, adapter_deltas, new_adapter
 from fedsim.backbone import blocks
 from fedsim.backbone import vit as backbone_module
 from fedsim.backbone.blocks import BlockDelta, has_shortcut
@@ -41,6 +41,25 @@ def test_the_class_token_alone_has_the_features_and_gradients_of_the_whole_block
     fast = outcome()
     monkeypatch.setattr(backbone_module, "has_shortcut", lambda _: False)
     assert_close(fast, outcome(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["one mixture for all", "a mixture for each", "any function"])
+def test_no_key_need_be_made_under_any_change(backbone, monkeypatch, kind):
+    torch.manual_seed(0)
+    shape, settings = backbone.shape, AdapterSettings()
+    adapters = [new_adapter(shape, settings, torch.Generator().manual_seed(n)) for n in range(3)]
+    for adapter in adapters:
+        adapter["A"].normal_(std=0.5)
+    weights = torch.eye(3) if kind == "a mixture for each" else torch.rand(3, 3)
+    deltas = AdapterBank(adapters, settings).mix(weights)
+    if kind == "any function":
+        deltas = [delta._replace(qkv=delta.qkv.__call__) for delta in deltas]
+    tokens = torch.randn(3, 2, shape.tokens, shape.width)
+    monkeypatch.setattr(blocks, "_NARROW", 0)
+    with torch.no_grad():
+        fast = backbone.top(tokens, deltas)
+    monkeypatch.setattr(backbone_module, "has_shortcut", lambda _: False)
+    assert_close(fast, backbone.top(tokens, deltas), atol=1e-4, rtol=1e-4)
 
 
 def test_a_block_that_normalises_its_keys_runs_whole(backbone):
