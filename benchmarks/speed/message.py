@@ -41,8 +41,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     header = ConfigRecord({"json": request.model_dump_json()})
     content = RecordDict({"header": header, "tensors": ArrayRecord(model.tensors)})
     node = {"kit": server / "kits" / "site-0", "data": data / "site-0", "cache": cache}
-    node["device"] = bench.device
-    context = Context(1, 2, {key: str(path) for key, path in node.items()}, RecordDict(), {})
+    config = {key: str(path) for key, path in node.items()} | {"device": bench.device}
+    context = Context(1, 2, {**config}, RecordDict(), {})
     TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
     workers = Workers()
 

@@ -1,5 +1,6 @@
 """Every method by name."""
 
+from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +98,7 @@ def running_type(settings: "Settings") -> "type[Method[Any]]":
     return find(settings.method, settings.task)
 
 
+@cache
 def _built_in(path: str, task: str) -> "type[Method[Any]]":
     method: type[Method[Any]] = resolve_name(f"{__package__}.{path}")
     return method.for_task(task)

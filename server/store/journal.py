@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from pathlib import Path
 
 from sqlalchemy import delete, select
@@ -36,8 +37,8 @@ class Journal:
         """
         written = [self._write(name, content) for name, content in (artefacts or {}).items()]
         with self.workspace.writing() as session:
-            for row in rows:
-                session.add(row)
+            for _, alike in groupby(rows, type):
+                session.add_all(alike)
                 session.flush()  # In the order given, so that a run comes before its rows.
             for artefact in written:
                 session.merge(artefact)

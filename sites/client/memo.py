@@ -8,12 +8,12 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from numpy.typing import NDArray
 
 from fedsim import protocol
 from fedsim.methods.own import own_method
@@ -29,20 +29,26 @@ if TYPE_CHECKING:  # They load torch, and a failure must leave without it.
     from fedsim.tensors import Tensors
 
 T = TypeVar("T")
-_Content = tuple[tuple[str, str, bytes], ...]
 
 _MANIFEST_BYTES = 2**23
 
-_slots: dict[object, tuple[object, object]] = {}
+_slots: dict[object, tuple[object, object] | None] = {}
 _listings: dict[tuple[Path, bytes], "Listed"] = {}
 _admitting = threading.Lock()
+
+
+class _Packed(Protocol):
+    stype: str
+    data: bytes
+
+    def numpy(self) -> NDArray[Any]: ...
 
 
 class Received:
     """A request's tensors. Raises ValueError, TypeError or EOFError unless they are numbers."""
 
-    def __init__(self, content: _Content) -> None:
-        self._arrays = {name: Array("", (), stype, data).numpy() for name, stype, data in content}
+    def __init__(self, arrays: Mapping[str, _Packed]) -> None:
+        self._arrays = {name: array.numpy() for name, array in arrays.items()}
         if any(a.dtype.kind not in "biuf" or np.isnan(a).any() for a in self._arrays.values()):
             raise ValueError("its tensors hold something other than numbers")
 
@@ -60,11 +66,9 @@ class Received:
         return {name: torch.from_numpy(array) for name, array in self._arrays.items()}
 
 
-_received = lru_cache(maxsize=1)(Received)
-
-
-def received(arrays: ArrayRecord) -> Received:
-    return _received(tuple((name, array.stype, array.data) for name, array in arrays.items()))
+def received(arrays: Mapping[str, _Packed]) -> Received:
+    content = [(name, array.stype, array.data) for name, array in arrays.items()]
+    return _last("received", content, lambda: Received(arrays))
 
 
 def settings_of(record: Mapping[str, Any]) -> Settings:
@@ -117,16 +121,15 @@ def listed(state: RunState) -> Listed | None:
 
 
 def forget() -> None:
-    _received.cache_clear()
     _slots.clear()
     _listings.clear()
 
 
 def _last(slot: object, key: object, make: Callable[[], T]) -> T:
     """What `make` gave last time in this slot, if the key is still the same."""
-    kept = _slots.pop(slot, None)
+    kept = _slots.get(slot)
     if kept is None or kept[0] != key:
-        del kept  # So that a card never holds two models.
+        _slots[slot] = kept = None  # So that a card never holds two models.
         kept = key, make()
-    _slots[slot] = kept
+    _slots[slot] = key, kept[1]  # Comparing with the very same bytes takes no time.
     return cast(T, kept[1])
