@@ -243,7 +243,10 @@ class Site:
 
     @cached_property
     def _data(self) -> Dataset:
-        return Dataset(self._spec.path, self._manifest, self._features, self._settings)
+        request, spec = self._request, self._spec
+        scoring = protocol.Calibrate, protocol.Evaluate
+        has_taught = isinstance(request, scoring) and spec.name in request.scope.sites
+        return Dataset(spec.path, self._manifest, self._features, self._settings, has_taught)
 
     @cached_property
     def _method(self) -> Method[Any]:

@@ -34,12 +34,17 @@ class Dataset:
     manifest: Manifest
     features: FeatureCache
     settings: Settings
+    has_taught: bool = False
+    """If so, no training image is read unless it is asked for."""
 
     def cases(self, chosen: Sequence[Case], classes: list[str]) -> Cases:
         """Labelled by their place in `classes`. Other structures are 0: none of these."""
-        features = self.features.loader(
-            [*map(self._source, chosen)], lambda: [*map(self._source, self.manifest.cases)]
-        )
+
+        def everyone() -> list[Source | None]:
+            done = {*self.manifest.select("train")} - {*chosen} if self.has_taught else set()
+            return [None if case in done else self._source(case) for case in self.manifest.cases]
+
+        features = self.features.loader([*map(self._source, chosen)], everyone)
         if self.manifest.masks is None:
             labels = [classes.index(case.label) for case in chosen]
             at_once = self.features.store(is_volume=self.manifest.is_volume).recipe.batch_size

@@ -41,7 +41,7 @@ class FeatureCache:
         self._stores: dict[bool, Store[Source]] = {}
 
     def loader(
-        self, sources: Sequence[Source], among: Callable[[], Sequence[Source]] | None = None
+        self, sources: Sequence[Source], among: Callable[[], Sequence[Source | None]] | None = None
     ) -> Callable[[Sequence[int]], Frozen]:
         """From places in `sources` to their features. `among` gives all of the site's."""
         store = self.store(is_volume=any(source.is_volume for source in sources[:1]))

@@ -54,12 +54,13 @@ class Store(Generic[Item]):
         items: Sequence[Item],
         fields: Sequence[str],
         device: torch.device,
-        among: Callable[[], Sequence[Item]] | None = None,
+        among: Callable[[], Sequence[Item | None]] | None = None,
     ) -> Loader:
         """From places in `items` to their rows. If all of them fit, they stay on the `device`.
 
         What is missing is derived now, in the batches that `among` falls into, by default `items`.
-        So a row's last bits do not depend on what else was wanted or missing.
+        So a row's last bits do not depend on what else was wanted or missing. None there only
+        keeps a place.
         """
         keys = [*map(self.recipe.key, items)]
         name = self._folder, self.recipe.name, device, hash((*fields, *keys)), len(keys)
@@ -116,30 +117,31 @@ class Store(Generic[Item]):
         self.shards.flush()
         trim(self._folder, self._limit, spare_since=self._opened)
 
-    def _derive(self, items: Sequence[Item], lacking: set[str]) -> None:
+    def _derive(self, items: Sequence[Item | None], lacking: set[str]) -> None:
         """The `lacking` keys, and whatever else is missing from their batches and can be had."""
         recipe = self.recipe
-        batches = [
-            batch
-            for batch in _parts(items, recipe.batch_size)
-            if any(recipe.key(item) in lacking for item in batch)
-        ]
-        todo = [item for batch in batches for item in batch]
-        missing = {key for key in map(recipe.key, todo) if key not in self.shards}
 
-        def attempt(item: Item) -> Tensors | DataChangedError | None:
+        def key_of(item: Item | None) -> str:
+            return "" if item is None else recipe.key(item)
+
+        every = _parts(items, recipe.batch_size)
+        batches = [batch for batch in every if not lacking.isdisjoint(map(key_of, batch))]
+        todo = [item for batch in batches for item in batch]
+        missing = {key for key in map(key_of, todo) if key not in self.shards}
+
+        def attempt(item: Item | None) -> Tensors | DataChangedError | None:
             try:
-                return recipe.prepare(item) if recipe.key(item) in missing else None
+                return recipe.prepare(item) if item and key_of(item) in missing else None
             except DataChangedError as error:
                 return DataChangedError(str(error))  # Its traceback would keep the pixels alive.
 
         results = decode_each(todo, attempt, ahead=2 * recipe.batch_size)
         try:
             for batch in batches:
-                keys, found = [*map(recipe.key, batch)], [*islice(results, len(batch))]
+                keys, found = [*map(key_of, batch)], [*islice(results, len(batch))]
                 self.add(keys, [each if isinstance(each, dict) else None for each in found])
                 for item, key, each in zip(batch, keys, found, strict=True):
-                    if isinstance(each, DataChangedError) and key in lacking:
+                    if item and isinstance(each, DataChangedError) and key in lacking:
                         self.shards.add([key], _stacked([recipe.rescue(item, each)]))
         finally:
             self.close()

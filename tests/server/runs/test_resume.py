@@ -13,6 +13,7 @@ from server.embedded import Embedded
 from server.reporting.reports import build_report
 from server.store.journal import Journal
 from server.store.workspace import Workspace
+from sites.imaging import opening
 from tests.helpers import outcome, set_flags, start_python
 
 COMMITS = 1 + 3 * (3 + 2)
@@ -109,17 +110,22 @@ def test_a_stage_starts_again_if_the_sites_state_is_lost(stopped, tmp_path, work
     assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome
 
 
+@pytest.mark.parametrize("deleted", [True, False])
 def test_a_finished_stages_images_are_never_read_again(
-    stopped, federation, tmp_path, workspace, unbroken
+    stopped, federation, tmp_path, workspace, unbroken, monkeypatch, deleted
 ):
+    taught, decoded, read = set(), set(), opening.read_picture
     for manifest in (tmp_path / "cache").rglob("manifest.json"):
-        content = json.loads(manifest.read_text())
-        for case in content["cases"]:
+        for case in json.loads(manifest.read_text())["cases"]:
             if case["acquired"] == "2015-01-01" and case["split"] == "train":
-                (federation / "north" / case["file"]).unlink()
-                next(tmp_path.rglob(f"{content['digests'][case['file']]}.*")).unlink()
-    assert len(list(federation.glob("north/images/*"))) < 10
+                taught.add(federation / "north" / case["file"])
+    for file in taught if deleted else ():
+        file.unlink()
+    shutil.rmtree(tmp_path / "cache/features")
+    monkeypatch.setattr(opening, "read_picture", lambda *a: decoded.add(a[0]) or read(*a))
     assert outcome(fedsim.simulate(resume=True, device="cpu"), workspace) == unbroken.outcome
+    assert taught
+    assert decoded == {*federation.rglob("*.png")} - taught
 
 
 def test_the_data_may_move(stopped, federation, workspace, unbroken):
