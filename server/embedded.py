@@ -205,7 +205,7 @@ class Embedded:
                 build_method(settings, shared_backbone(settings, name).shape)
                 shared_clip(settings, name)
             with in_use(self.cache), training_again(run_id, again, listener):
-                order = self._settle(run, settings, listener, shared_backbone(settings, device))
+                order = self._settle(run, settings, listener, shared_backbone(settings, devices[0]))
                 server = server_app(
                     workspace, run_id, settings, listener, vault=own, chronology=order
                 )

@@ -11,7 +11,7 @@ from torch.nn.functional import interpolate
 
 import fedsim
 from fedsim.adapters.rank_masked import adapter_deltas, new_adapter
-from fedsim.backbone import Backbone, BlockDelta, batch_size_for, load_backbone
+from fedsim.backbone import Backbone, BlockDelta, Frozen, batch_size_for, load_backbone
 from fedsim.backbone.blocks import run_block
 from fedsim.heads.router import Router
 from fedsim.heads.shared import Head
@@ -160,9 +160,14 @@ def _routed(
     scope = Scope(sites=sites, groups=sites, classes=_CLASSES)
     model = Model(scope, method.assemble(parts, method.candidates()[:1]))
     predict = method.predictor(backbone, model)
-    return lambda images: predict(
-        backbone.encode(images, method.frozen_blocks, method.styled_blocks)
-    )
+
+    def answer(images: Tensor) -> Tensor:
+        """As `TrainedModel.predict` does, with its rounding to half precision."""
+        frozen = backbone.encode(images, method.frozen_blocks, method.styled_blocks)
+        frozen = frozen._replace(pixels=frozen.final[:, :0])
+        return predict(Frozen(*(field.half().float() for field in frozen))).probabilities.cpu()
+
+    return answer
 
 
 def _a_pass_for_each(backbone: Backbone, parts: list[Contribution]) -> Callable[[Tensor], object]:

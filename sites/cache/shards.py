@@ -18,6 +18,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fedsim.backbone import memory_errors
 from fedsim.io.files import write_atomically
 from fedsim.tensors import Tensors, to_bytes
 
@@ -70,7 +71,7 @@ class Shards:
             tensors[name] = rows = torch.cat([batch[name] for batch in batches]).contiguous()
             tensors[f"{name}.crc"] = torch.tensor(self._checksums(keys, name, rows))
         shard = f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}.shard"
-        write_atomically(self._folder / shard, to_bytes(tensors), durable=False)
+        write_atomically(self._folder / shard, to_bytes(tensors))
         self._note(shard, keys)
 
     def read(self, keys: Sequence[str], fields: Sequence[str]) -> Tensors | None:
@@ -91,15 +92,13 @@ class Shards:
         found, damaged = Tensors(), set[str]()
         try:
             places = torch.tensor([self._places[key][1] for key in keys])
-            with safe_open(self._folder / shard, "pt") as file:
+            with memory_errors(), safe_open(self._folder / shard, "pt") as file:
                 for name in fields:
                     found[name] = rows = file.get_tensor(name).index_select(0, places)
                     stored = file.get_tensor(f"{name}.crc")[places].tolist()
                     sums = zip(keys, stored, self._checksums(keys, name, rows), strict=True)
                     damaged |= {key for key, old, new in sums if old != new}
-        except (KeyError, *_UNREADABLE) as error:
-            if "memory" in str(error):
-                raise MemoryError(str(error)) from error
+        except (KeyError, *_UNREADABLE):
             damaged = {*keys}
         for key in damaged:
             self._places.pop(key, None)

@@ -79,7 +79,8 @@ class Dataset:
             prepare=lambda case: {
                 "rgb": preprocess(self.features.scan(self._source(case)), settings)
             },
-            rescue=partial(self._rescued, key=weights),
+            older=partial(self._older, key=weights),
+            rescue=self._rescue,
             finish=lambda batch: {"embedding": clip.embed_images(batch["rgb"]).cpu()},
         )
         load = self._store(recipe).loader(chosen, ["embedding"], _CPU)
@@ -103,15 +104,22 @@ class Dataset:
                 "spacing": torch.tensor(spacing or [0] * len(geometry.size), dtype=torch.float32),
             }
 
-        def rescue(case: Case, error: DataChangedError) -> Tensors:
-            row = self._rescued(case, error, (masks.digests[case.file], legend, classes))
-            spacing = (self._older(case, "spacing") or {}).get("spacing", torch.zeros(1))
+        def older(case: Case) -> Entry:
+            legends = legend, {name: legend[name] for name in ("names", "soft")}  # 0.2 had no more.
+            one, other = (
+                self._older(case, (masks.digests[case.file], each, classes)) for each in legends
+            )
+            return one if one.path.exists() else other
+
+        def rescue(case: Case, entry: Entry, error: DataChangedError) -> Tensors:
+            row = self._rescue(case, entry, error)
+            spacing = (self._older(case, "spacing").tensors() or {}).get("spacing", torch.zeros(1))
             return row | {"spacing": spacing.float().expand(row["geometry"].shape[1])}
 
         def key(case: Case) -> str:
             return fingerprint(self.manifest.digests[case.file], masks.digests[case.file])
 
-        return self._store(Recipe(self._name(legend, classes), key, prepare, rescue))
+        return self._store(Recipe(self._name(legend, classes), key, prepare, older, rescue))
 
     def _mask(self, case: Case, classes: list[str]) -> Tensor:
         masks = self.manifest.masks
@@ -130,17 +138,16 @@ class Dataset:
     def _store(self, recipe: Recipe[Case]) -> Store[Case]:
         return Store(self.features.folder, resident_with(self.features.backbone), recipe)
 
-    def _rescued(self, case: Case, error: DataChangedError, key: object) -> Tensors:
-        if (tensors := self._older(case, key)) is None:
-            raise error
-        return tensors
-
-    def _older(self, case: Case, key: object) -> Tensors | None:
-        """A stored run may outlive its images. Those of 0.2 kept a file for each, unchecked."""
+    def _older(self, case: Case, key: object) -> Entry:
         digest = self.manifest.digests[case.file]
         name = fingerprint(digest, preprocessing_fingerprint(self.settings), key)
-        entry = Entry(self.features.folder / "derived", f"{name[:2]}/{name}.safetensors")
-        return entry.tensors(unchecked=self.settings.image.version == 1)
+        return Entry(self.features.folder / "derived", f"{name[:2]}/{name}.safetensors")
+
+    def _rescue(self, _case: Case, entry: Entry, error: DataChangedError) -> Tensors:
+        """A stored run may outlive its images. Those of 0.2 kept a file for each, unchecked."""
+        if (tensors := entry.tensors(unchecked=self.settings.image.version == 1)) is None:
+            raise error
+        return tensors
 
     def _source(self, case: Case) -> Source:
         return Source(case, self.manifest.digests[case.file], self.manifest.is_volume)

@@ -59,6 +59,7 @@ class FeatureCache:
                 name=f"{self._key}-{'3d' if is_volume else '2d'}",
                 key=lambda source: source.digest,
                 prepare=lambda source: self.input_of(self.scan(source)),
+                older=self._older,
                 rescue=self._rescue,
                 finish=self._encode,
                 batch_size=batch_size_for(self.backbone, is_volume=is_volume),
@@ -87,10 +88,12 @@ class FeatureCache:
             raise FloatingPointError("the backbone's features are not finite")
         return fields
 
-    def _rescue(self, source: Source, error: DataChangedError) -> Tensors:
-        """A stored run may outlive its images. Those of 0.2 kept a file for each, unchecked."""
+    def _older(self, source: Source) -> Entry:
         file = f"{source.digest}.{'3d' if source.is_volume else '2d'}.safetensors"
-        entry = Entry(self.folder, f"{self._key}/{source.digest[:2]}/{file}")
+        return Entry(self.folder, f"{self._key}/{source.digest[:2]}/{file}")
+
+    def _rescue(self, source: Source, entry: Entry, error: DataChangedError) -> Tensors:
+        """A stored run may outlive its images. Those of 0.2 kept a file for each, unchecked."""
         old = entry.tensors(unchecked=self._settings.image.version == 1)
         if old is None or not old.keys() >= {*self._wanted} or not _plausible(old):
             raise DataChangedError(

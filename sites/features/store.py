@@ -16,6 +16,7 @@ import torch
 from fedsim.backbone import halving, upload
 from fedsim.errors import InputError
 from fedsim.tensors import Tensors
+from sites.cache.entry import Entry
 from sites.cache.folder import limit, trim
 from sites.errors import DataChangedError
 from sites.features.resident import Resident, size_of
@@ -35,8 +36,10 @@ class Recipe(Generic[Item]):
     key: Callable[[Item], str]
     prepare: Callable[[Item], Tensors]
     """From the case's files, on a reader's thread. Raises DataChangedError without them."""
-    rescue: Callable[[Item, DataChangedError], Tensors]
-    """The row of a case whose files are gone. It raises if there is none."""
+    older: Callable[[Item], Entry]
+    """Where an earlier release kept its row. That file goes once a shard has taken its place."""
+    rescue: Callable[[Item, Entry, DataChangedError], Tensors]
+    """From there, the row of a case whose files are gone. It raises if there is none."""
     finish: Callable[[Tensors], Tensors] = lambda batch: batch
     """From a batch of what was prepared to its rows, on the CPU."""
     batch_size: int = 16
@@ -142,9 +145,18 @@ class Store(Generic[Item]):
                 self.add(keys, [each if isinstance(each, dict) else None for each in found])
                 for item, key, each in zip(batch, keys, found, strict=True):
                     if item and isinstance(each, DataChangedError) and key in lacking:
-                        self.shards.add([key], _stacked([recipe.rescue(item, each)]))
+                        row = recipe.rescue(item, recipe.older(item), each)
+                        self.shards.add([key], _stacked([row]))
         finally:
-            self.close()
+            self.shards.flush()
+            older = (
+                recipe.older(item).path for item in todo if item and key_of(item) in self.shards
+            )
+            replaced = [path for path in older if path.exists()]
+            for path in replaced:
+                path.unlink(missing_ok=True)
+            if not replaced:  # Or the limit could take the only copy of rows still to be moved.
+                self.close()
 
 
 def _parts(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:

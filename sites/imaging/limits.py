@@ -48,7 +48,8 @@ def check_size(path: Path, rows: int, columns: int, frames: int = 1, channels: i
 _BYTES = 8
 """For each voxel: its float32, and as much again in the decoder or in one working copy."""
 _ALWAYS_FITS = 2**24
-_SMALL_SHARE = 1 / 16
+_SMALL_SHARE = 1 / 4
+"""Of the free memory, for all the scans that are decoded side by side."""
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 # By the controller's name, which is empty in cgroup v2: the limit, the use, and what is only cache.
@@ -127,7 +128,8 @@ def make_room(path: Path, voxels: int) -> None:
         return
     machine = psutil.virtual_memory()
     held = _work.get()
-    if held is not None and need > _SMALL_SHARE * min([machine.available, *_room_under_limits()]):
+    share = _SMALL_SHARE / max(usable_cores(), 4)
+    if held is not None and need > share * min([machine.available, *_room_under_limits()]):
         held.enter_context(_large)
     # The machine as a whole can swap.
     if need > (room := min([machine.total, *_room_under_limits()])):

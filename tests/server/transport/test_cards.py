@@ -17,7 +17,8 @@ from tests.helpers import outcome
 def test_cards_work_side_by_side_and_give_the_result_of_one(
     tiny, federation, workspace, unbroken, monkeypatch
 ):
-    monkeypatch.setattr(site, "choose_device", lambda _: torch.device("cpu"))
+    made_up = dict.fromkeys(["cuda:0", "cuda:1"], torch.device("cpu"))
+    monkeypatch.setattr(site, "choose_device", made_up.__getitem__)
     evaluate, meeting = site.Site.evaluate, threading.Barrier(2, timeout=60)
     free, dealt = defaultdict(threading.Lock), set()
 

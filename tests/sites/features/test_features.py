@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from fedsim.fingerprints import fingerprint
+from fedsim.io.files import write_atomically
 from fedsim.methods.resolving import resolve_settings
 from fedsim.tensors import from_bytes, to_bytes
 from sites.cache import shards
@@ -15,12 +17,13 @@ from sites.catalogue.case import Case
 from sites.catalogue.federation import read_federation
 from sites.errors import DataChangedError
 from sites.features import head_start, resident
+from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache, Source
 from sites.features.head_start import HeadStart
-from sites.features.preprocessing import preprocess
+from sites.features.preprocessing import preprocess, preprocessing_fingerprint
 from sites.gate import admit_site
 from sites.imaging import opening, read_scan
-from tests.helpers import SIDE, write_site
+from tests.helpers import SIDE, write_masked_site, write_site
 
 
 @pytest.fixture
@@ -172,6 +175,43 @@ def test_an_older_file_without_a_checksum_must_be_of_an_old_run_and_look_sound(
     (tmp_path / "site" / sources[-1].case.file).unlink()
     with pytest.raises(DataChangedError, match=r"002\.png are missing or damaged"):
         loaded(cache(**old), sources)
+
+
+def test_moving_older_files_into_shards_loses_none_to_the_limit(
+    cache, sources, tmp_path, monkeypatch
+):
+    before = loaded(cache(), sources)
+    keep_as_older_releases_did(cache(), sources, checksum=True)
+    shutil.rmtree(tmp_path / "site")
+    for file in (tmp_path / "cache").rglob("*.safetensors"):
+        os.utime(file, (0, 0))
+    monkeypatch.setenv("FEDSIM_CACHE_GB", "1e-9")
+    for source in sources:
+        cache().loader([source])
+    assert_close(loaded(cache(), sources), before, **EXACTLY)
+    assert not any((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_the_masks_that_the_last_release_kept_serve_a_run_whose_files_are_gone(cache, tmp_path):
+    write_masked_site(tmp_path / "data" / "site", {"red": 1}, "2015", cases=6)
+    values = {"image.size": SIDE, "image.version": 1, "task": "segmentation"}
+    (spec,), settings = read_federation(tmp_path / "data").sites, resolve_settings(values)
+    manifest, classes = admit_site(spec, settings).manifest, ["foreground"]
+    case, masks = manifest.cases[0], manifest.masks
+
+    def data():
+        return Dataset(spec.path, manifest, cache(spec.path, **values), settings)
+
+    before = next(data().cases([case], classes).batches(1))
+    store = data()._dense(classes)
+    row = store.loader([case], ["pixels", "mask", "geometry"], torch.device("cpu"))([0])
+    key = masks.digests[case.file], {"names": masks.legend.names, "soft": False}, classes
+    name = fingerprint(manifest.digests[case.file], preprocessing_fingerprint(settings), key)
+    old = tmp_path / "cache" / "derived" / name[:2] / f"{name}.safetensors"
+    write_atomically(old, to_bytes({field: rows[0] for field, rows in row.items()}))
+    for folder in (spec.path, tmp_path / "cache" / store.recipe.name):
+        shutil.rmtree(folder)
+    assert_close(next(data().cases([case], classes).batches(1)), before, **EXACTLY)
 
 
 def test_a_changed_file_is_never_cached_under_its_old_fingerprint(cache, sources, tmp_path):
