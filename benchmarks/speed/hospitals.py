@@ -38,10 +38,14 @@ def write_federation(folder: Path, count: int) -> Path:
     """A synthetic one of small hospitals, each with a scanner of its own."""
     rng, hospitals = np.random.default_rng(0), []
     for number in range(count):
-        red, green, blue, gamma, blur, zoom = rng.uniform(0.75, 1.3, 6).tolist()
-        noise, vignette, lines = rng.uniform(0, [0.06, 0.6, 0.03]).tolist()
-        scanner = Scanner((red, green, blue), gamma, blur, noise, vignette, lines, zoom)
+        scanner = any_scanner(rng)
         joined = date(2015, 1, 1) + timedelta(weeks=number)
         hospitals.append(Hospital(f"site-{number}", joined, _IMAGES_OF_EACH_CLASS, scanner))
     write_hospitals(folder, hospitals=hospitals)
     return folder
+
+
+def any_scanner(rng: np.random.Generator) -> Scanner:
+    red, green, blue, gamma, blur, zoom = rng.uniform(0.75, 1.3, 6).tolist()
+    noise, vignette, lines = rng.uniform(0, [0.06, 0.6, 0.03]).tolist()
+    return Scanner((red, green, blue), gamma, blur, noise, vignette, lines, zoom)

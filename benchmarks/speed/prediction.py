@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from hospitals import any_scanner
 from pairs import Bench, Row, interleaved, ratios
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -83,7 +84,7 @@ def _from_pixels(bench: Bench) -> Iterator[Row]:
     chosen = _SETTINGS.backbone.model_copy(update={"name": bench.backbone})
     backbone = load_backbone(chosen, size, _SETTINGS.volume).to(bench.device)
     rng = np.random.default_rng(0)
-    scanners = [_scanner(rng) for _ in range(_MANY)]
+    scanners = [any_scanner(rng) for _ in range(_MANY)]
     parts = [_hospital(backbone, stage, own, rng) for stage, own in enumerate(scanners, start=1)]
     places = range(batch_size_for(backbone))
     few, many = (_images(backbone, [scanners[i % n] for i in places], rng) for n in (_FEW, _MANY))
@@ -109,12 +110,6 @@ def _from_pixels(bench: Bench) -> Iterator[Row]:
     speed = ratios(seconds["each"], seconds["one"])
     name = f"Prediction, {_FEW} hospitals: speed over one pass for each adapter"
     yield Row(name, speed, at_least=5)
-
-
-def _scanner(rng: np.random.Generator) -> Scanner:
-    red, green, blue, gamma, blur, zoom = rng.uniform(0.75, 1.3, 6).tolist()
-    noise, vignette, lines = rng.uniform(0, [0.06, 0.6, 0.03]).tolist()
-    return Scanner((red, green, blue), gamma, blur, noise, vignette, lines, zoom)
 
 
 def _images(backbone: Backbone, scanners: list[Scanner], rng: np.random.Generator) -> Tensor:
