@@ -132,9 +132,7 @@ class TrainedModel:
     def answers(self, scans: Sequence[Prepared]) -> list[Answer]:
         """Their frames pass together, a batch at a time. Raises if any of them fails."""
         views = [view for each in scans for view in each.views.values()]
-        batches = (views[i : i + self.batch_size] for i in range(0, len(views), self.batch_size))
-        parts = (part for batch in batches for part in halving(self._judge, batch))
-        frames = chain.from_iterable(parts)
+        frames = chain.from_iterable(halving(self._judge, views, self.batch_size))
         return [self._answer(each, islice(frames, len(each.views))) for each in scans]
 
     def attended(self, prepared: Prepared) -> Answer:
