@@ -1,7 +1,7 @@
 """`python -m server.run`, the same as `fedsim run`."""
 
+from fedsim.cli.commands.training import run
 from fedsim.cli.program import group, run_to_exit
-from fedsim.cli.training import run
 
 if __name__ == "__main__":
     run_to_exit(group({"run": run}))

@@ -1,6 +1,6 @@
 """The `fedsim` command.
 
-A command is a plain function, named in a table here. Its parameters are its options, and its
+A command is a plain function, named in a table. Its parameters are its options, and its
 docstring is its help. It has a room of `server`, `sites` or `dashboard` do the work, and prints. It
 imports that room only when it is called.
 """
@@ -12,10 +12,20 @@ from typing import Annotated
 from typer import Context, Exit, Option
 
 import fedsim
-from fedsim.cli import auditing, data, deploy, models, results, site, training
+from fedsim.cli.commands import (
+    auditing,
+    data,
+    deploy,
+    lineage,
+    models,
+    results,
+    site,
+    studies,
+    training,
+)
 from fedsim.cli.program import Commands, group, run_to_exit
 
-__all__ = ["main", "program", "training"]
+__all__ = ["commands", "main", "program"]
 
 _RUNS: Commands = {"delete": results.delete}
 _DEPLOY: Commands = {
@@ -28,20 +38,11 @@ _DEPLOY: Commands = {
 }
 _SITE: Commands = {"serve": site.serve, "ledger": site.ledger, "key": site.key}
 _COMMANDS: Commands = {
-    "run": training.run,
-    "compare": training.compare,
-    "repeat": training.repeat,
-    "check": data.check,
-    "split": data.split,
-    "cache": data.cache,
-    "import": data.import_dataset,
-    "export": models.export,
-    "finish": models.finish,
-    "predict": models.predict,
-    "zero-shot": models.zero_shot,
-    "evaluate": models.evaluate,
-    "join": training.join,
-    "withdraw": training.withdraw,
+    **training.COMMANDS,
+    **studies.COMMANDS,
+    **data.COMMANDS,
+    **models.COMMANDS,
+    **lineage.COMMANDS,
     "report": results.report,
     "audit": auditing.audit,
     "dashboard": results.dashboard,

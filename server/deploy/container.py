@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fedsim.cli import training
+from fedsim.cli.commands import training
 from fedsim.cli.program import group, run_to_exit
 from fedsim.fingerprints import fingerprint
 from fedsim.hosting.sources import deployed

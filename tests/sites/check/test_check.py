@@ -170,7 +170,7 @@ def test_a_folder_that_is_no_federation_still_gets_its_json(tmp_path, printed):
 def test_checking_does_not_load_torch(tmp_path):
     write(tmp_path / "north")
     code = (
-        "import sys, pathlib; from fedsim.cli.data import check; "
+        "import sys, pathlib; from fedsim.cli.commands.data import check; "
         "check(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     process = start_python("-c", code, tmp_path)

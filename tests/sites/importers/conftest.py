@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedsim.cli.data import import_dataset
+from fedsim.cli.commands.data import import_dataset
 from sites.catalogue.federation import read_federation
 
 

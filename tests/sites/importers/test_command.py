@@ -139,7 +139,7 @@ def test_site_names_are_safe_and_distinct_on_windows():
 
 def test_the_command_loads_nothing_heavy():
     code = (
-        "import sys, fedsim.cli.data;"
+        "import sys, fedsim.cli.commands.data;"
         "sys.exit(bool({'numpy', 'pandas', 'pydantic', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedsim.cli.options import set_option, settings_in
+from fedsim.cli.program import Commands
 from fedsim.hosting.console import print_csv, print_json, status_line
 
 _FederationOrKit = Annotated[
@@ -148,3 +149,6 @@ def import_dataset(
     options = Options(variant, by_column, by_tag, cut_dates or [], deal, encoding)
     plan = plan_import(dataset, source, options)
     print_summary(plan, write_federation(plan, dest), dest)
+
+
+COMMANDS: Commands = {"check": check, "split": split, "cache": cache, "import": import_dataset}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from fedsim.cli.options import DEVICE, DeviceOption, RunArgument, WorkspaceOption
+from fedsim.cli.program import Commands
 from fedsim.errors import InputError
 from fedsim.hosting.console import (
     fedsim_command,
@@ -238,3 +239,12 @@ def _finish(rows: _Rows, printer: Callable[[_Rows], None]) -> None:
     if errors := [row["error"] for row in rows if row["error"]]:
         count = [f"No answer for {len(errors)} of {len(rows)} images."] if rows[1:] else []
         raise InputError("\n".join([*count, *dict.fromkeys(errors)]))
+
+
+COMMANDS: Commands = {
+    "export": export,
+    "finish": finish,
+    "predict": predict,
+    "zero-shot": zero_shot,
+    "evaluate": evaluate,
+}

@@ -1,0 +1,74 @@
+"""The commands that take a finished run further, each as a new run."""
+
+from functools import partial
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedsim.cli.options import (
+    DevicesOption,
+    JsonOption,
+    MovedCacheOption,
+    MovedDataOption,
+    MovedSuperlinkOption,
+    RunArgument,
+    WorkspaceOption,
+    gather,
+    launch,
+    set_option,
+)
+from fedsim.cli.program import Commands
+from fedsim.hosting.console import note
+
+
+def join(
+    site: Annotated[str, Argument(metavar="SITE", help="The newcomer's name, or its folder.")],
+    run_id: RunArgument = None,
+    assignments: Annotated[
+        list[str] | None, set_option("positive, negative, skip_bad_files or image.modality.")
+    ] = None,
+    data: MovedDataOption = None,
+    device: DevicesOption = "auto",
+    workspace: WorkspaceOption = None,
+    cache: MovedCacheOption = None,
+    superlink: MovedSuperlinkOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Add a site to a finished run, as a new run. Only the newcomer trains."""
+    from server.runs import membership
+
+    places = gather(assignments, data=data, cache=cache, superlink=superlink)
+    launch(partial(membership.join, run_id, site, places), workspace, device, as_json)
+
+
+def withdraw(
+    site: Annotated[str, Argument(metavar="SITE", help="The name of the site that leaves.")],
+    run_id: RunArgument = None,
+    retrain: Annotated[
+        bool, Option(help="Repeat the later stages, so that nothing inherited from it remains.")
+    ] = True,
+    data: MovedDataOption = None,
+    device: DevicesOption = "auto",
+    workspace: WorkspaceOption = None,
+    cache: MovedCacheOption = None,
+    superlink: MovedSuperlinkOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Take a site out of a finished run, as a new run."""
+    from server.reporting.wording import command_line
+    from server.runs import membership
+    from server.store import Workspace
+
+    store, places = Workspace(workspace), gather(data=data, cache=cache, superlink=superlink)
+    leave = partial(membership.withdraw, run_id, site, places, retrain=retrain)
+    report = launch(leave, workspace, device, as_json)
+    if heirs := report["change"]["traces"].get(site):
+        again = command_line(store, "withdraw", site, report["run"])
+        note(f"\nTo train {', '.join(heirs)} again without what came from {site}: {again}")
+    if holders := membership.runs_holding(store, site, besides=report["run"]):
+        note(f"\nThese other runs still hold what {site} sent or taught. To remove them:")
+        for holder in holders:
+            note(f"  {command_line(store, 'runs', 'delete', holder)}")
+
+
+COMMANDS: Commands = {"join": join, "withdraw": withdraw}

@@ -1,0 +1,101 @@
+"""The commands that make many runs, to answer one question."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fedsim.cli.options import (
+    CacheOption,
+    ConfigOption,
+    DataOption,
+    DemoOption,
+    JsonOption,
+    PresetOption,
+    SetOption,
+    TaskOption,
+    WorkspaceOption,
+    gather,
+)
+from fedsim.cli.program import Commands
+from fedsim.errors import RunError
+from fedsim.hosting.console import note, show
+
+
+def compare(
+    data: DataOption = None,
+    demo: DemoOption = None,
+    study: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="baselines, privacy, components, fusion, contrast, orders or dcrm-vit.",
+        ),
+    ] = None,
+    methods: Annotated[
+        str | None, Option(metavar="A,B", help="The others are tested against the first.")
+    ] = None,
+    seeds: Annotated[
+        str | None, Option(metavar="N", help="How many (default: 3), or which, as in 0,1,5-7.")
+    ] = None,
+    folds: Annotated[
+        int | None, Option(metavar="K", min=2, max=100, help="Cross-validate, with one seed.")
+    ] = None,
+    orders: Annotated[
+        str | None, Option(metavar="A,B", help="Schedules, such as chronological,reverse.")
+    ] = None,
+    varied: Annotated[
+        list[str] | None,
+        Option("--vary", metavar="KEY=A,B", help="Try each value of a setting. Repeatable."),
+    ] = None,
+    task: TaskOption = None,
+    preset: PresetOption = None,
+    assignments: SetOption = None,
+    config: ConfigOption = None,
+    score: Annotated[
+        str | None,
+        Option(metavar="KEY", help="What to test. Default: balanced accuracy in a site, or Dice."),
+    ] = None,
+    validation: Annotated[
+        bool, Option("--validation", help="For tuning: show no test score.")
+    ] = False,
+    devices: Annotated[
+        str, Option(metavar="A,B", help="One run at a time on each, as in cuda:0,cuda:1.")
+    ] = "auto",
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")] = False,
+    to: Annotated[
+        Path | None, Option(metavar="DIR", help="Write CSV, Markdown, LaTeX and figures there.")
+    ] = None,
+    workspace: WorkspaceOption = None,
+    cache: CacheOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run methods over seeds, orders and settings, and test their differences.
+
+    Give the same command again to go on where it stopped.
+    """
+    from server.compare.comparison import Comparison, print_plan
+    from server.compare.design import Request
+    from server.compare.results.tables import print_comparison
+    from server.store import Workspace
+
+    request = Request(study, methods, orders, varied or [], seeds, folds, score, validation)
+    places = {"data": data, "demo": demo or (None if data else "lesions"), "cache": cache}
+    options = gather(assignments, flags={"task": task}, preset=preset, config=config, **places)
+    comparison = Comparison(request, options, Workspace(workspace), devices, to)
+    if dry_run:
+        show([job.as_json() for job in comparison.jobs], print_plan, as_json=as_json)
+        return
+    result = comparison.finish()
+    show(result, print_comparison, as_json=as_json)
+    if comparison.folder:
+        comparison.folder.write(result)
+        note(f"Tables and figures are in {to}.")
+    if result["failed"]:
+        raise RunError(
+            f"{len(result['failed'])} of the runs failed, and are left out. Their errors are "
+            "above. The same command tries them again."
+        )
+
+
+COMMANDS: Commands = {"compare": compare}
