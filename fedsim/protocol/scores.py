@@ -88,7 +88,7 @@ class Positives(Header):
 
 
 class Flagged(Header):
-    """Patients on each side of the screening threshold."""
+    """Patients with and without a disease, by whether the model points to it."""
 
     found: Count
     missed: Count
@@ -119,6 +119,13 @@ class MaskDraws(Header):
     dice: Annotated[list[Annotated[float, Field(ge=0)]], _EACH_DRAW]
 
 
+class PatientOverlap(Overlap):
+    """Counts patients. Each has the mean Dice of their cases with the structure."""
+
+    squares: float = Field(ge=0)
+    """The sum of the squares of those means."""
+
+
 class Counts(Header):
     """Of a site's test cases, or of a subgroup of them."""
 
@@ -142,6 +149,10 @@ class ClassCounts(Counts):
     """Of patients, if the run names positive classes."""
     flagged: Flagged | None = None
     """None without a threshold, and in a record whose `screening` has no merged bins."""
+    by_patient: dict[Name, Flagged] | None = None
+    """For each class, the patients with a case of it and those with a case answered so. A class is
+    left out if either side has fewer patients than the floor. None for subgroups and tallies, and
+    in a record from before it was counted."""
 
 
 class MaskCounts(Counts):
@@ -149,6 +160,8 @@ class MaskCounts(Counts):
     draws: dict[Name, MaskDraws]
     boundaries: dict[Name, Boundary] = {}
     healthy: Healthy | None = None
+    by_patient: dict[Name, PatientOverlap] | None = None
+    """For each structure, under the same rules as that of `ClassCounts`."""
 
 
 class Tested(Header):

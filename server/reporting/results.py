@@ -53,7 +53,10 @@ class Results:
         if totals and given and given.keys() == self._results[stage].keys():
             # They are known only for all sites together, so any one of them may carry them.
             results[0] = self.task.tested.model_validate(results[0].model_dump() | totals)
-        return scores.Test(self.task, self._settings, described, results, threshold)
+        classes = self.plan.scope(stage).classes if given else []
+        mixes = self._calibrations.get(stage, {}).get("leanings", {})
+        leanings = {s: dict(zip(classes, mixes[s], strict=True)) for s in given if s in mixes}
+        return scores.Test(self.task, self._settings, described, results, threshold, leanings)
 
     def scores(self, stage: int, sites: list[str]) -> Scores:
         return self.test(stage, sites).scores()

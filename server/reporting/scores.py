@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,8 @@ class Test:
     sites: Sequence[Description]
     results: Sequence[Result]
     threshold: Threshold | None
+    leanings: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """By site: the mix of classes that the model takes for granted there, where it is known."""
 
     @cached_property
     def scorer(self) -> TaskScores:
