@@ -1,12 +1,15 @@
 """Hold a federation against all the rules. Those about images and settings are here too."""
 
+import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import combinations
 
 from fedsim.admission.labels import label_refusals, list_refusals
 from fedsim.admission.refusal import Refusal, Sites
 from fedsim.errors import InputError, first_few
+from fedsim.metrics.subgroups import grouping
 from fedsim.protocol import SplitName
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
@@ -50,13 +53,7 @@ def refusals(
     if not complete:
         return
     yield from label_refusals(sites, newcomers, settings)
-    for name in settings.subgroups:
-        if not any(name in site.subgroups for site in sites.values()):
-            yield Refusal(
-                "settings",
-                f"subgroups names '{name}', but no site's table has values in such a column. "
-                """Check its spelling. Several go in a list: --set 'subgroups=["a", "b"]'.""",
-            )
+    yield from _subgroups(sites, settings)
     for pattern, reason in _idle(sites, settings).items():
         for key in (key for key in sorted(given) if re.fullmatch(pattern, key)):
             yield Refusal(
@@ -69,6 +66,27 @@ def idle_absence(key: str) -> str:
         f"The setting {key} would do nothing: in a simulation no site stays away. "
         "Leave it out, or run with --superlink."
     )
+
+
+def _subgroups(sites: Sites, settings: Settings) -> Iterator[Refusal]:
+    listed = {value.casefold() for value in settings.privacy.subgroup_values}
+    for name in settings.subgroups:
+        bands: list[str] = []
+        with suppress(InputError):  # Then it is a column's own name, or a site has refused it.
+            bands = grouping(name).bands
+        if not any(name in site.subgroups for site in sites.values()):
+            yield Refusal(
+                "settings",
+                f"subgroups names '{name}', but no site's table has values in such a column, nor "
+                "its images in such a DICOM tag. Check its spelling. Several go in a list: "
+                """--set 'subgroups=["a", "b"]'.""",
+            )
+        elif listed and bands and listed.isdisjoint(bands):
+            yield Refusal(
+                "settings",
+                f"privacy.subgroup_values lists no band of '{name}', so none would be scored. "
+                f"Add {json.dumps(bands)[1:-1]} to it.",
+            )
 
 
 def _dimensions(sites: Sites, settings: Settings) -> Iterator[Refusal]:

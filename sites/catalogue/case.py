@@ -35,7 +35,7 @@ class Case:
     """The files of a DICOM series picked out of a folder. `file` is then only its unique name."""
     mask: str = ""
     subgroups: tuple[tuple[str, str], ...] = ()
-    """Column and value, where the run asks for the column and the cell is filled."""
+    """Each entry of the setting `subgroups` with the case's group, if it has one."""
     together: str = ""
     """What keeps cases on one side without saying whose they are, such as their study."""
 
@@ -52,7 +52,9 @@ class Listing:
     task: Task = DEFAULT_TASK
     """Which rows are cases: those with a label, or those with a mask."""
     subgroups: tuple[str, ...] = ()
-    """Further columns to read."""
+    """Further columns or DICOM tags to read, as the setting names them."""
+    columns: set[str] = field(default_factory=set)
+    """Those of the `subgroups` that the table has."""
     cases: list[Case] = field(default_factory=list)
     missing: set[str] = field(default_factory=set)
     """The `file` of each case that is listed, and is not there."""

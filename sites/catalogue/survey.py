@@ -7,6 +7,7 @@ from sites.catalogue.federation import SiteSpec
 from sites.catalogue.folders import list_folders
 from sites.catalogue.pacs import doubt_series
 from sites.catalogue.patients import find_patients
+from sites.catalogue.subgroups import add_tags
 from sites.catalogue.tables.cases import list_table
 from sites.errors import DataError
 
@@ -27,6 +28,7 @@ def survey(
             )
         if not table:
             list_folders(spec, listing)
+        add_tags(spec, listing)
     except DataError as error:
         listing.problems += error.problems
     except InputError as error:

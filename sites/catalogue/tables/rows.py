@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from fedsim.errors import first_few
+from fedsim.metrics.subgroups import Grouping, grouping
 from sites.catalogue.aliases import site_classes
 from sites.catalogue.case import SPLIT_NAMES, Case, Listing
 from sites.catalogue.federation import SiteSpec
@@ -13,8 +14,9 @@ from sites.catalogue.tables.cells import readable_lines
 from sites.catalogue.tables.columns import PACS_KEYS, Table, no_column, places_of
 from sites.catalogue.tables.one_hot import class_columns, doubt_marks, marked_class
 from sites.catalogue.tables.sheets import Line
+from sites.catalogue.values.bands import group_names
 from sites.catalogue.values.dates import DATE_ADVICE, parse_dates, why_no_date
-from sites.catalogue.values.labels import is_blank, plain_number, subgroup_names, tidy_label
+from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
 from sites.catalogue.values.patient_ids import patient_id, patient_ids, patient_key
 from sites.errors import DataError
 
@@ -36,7 +38,9 @@ class Row:
 
 def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
     """The rows that are cases. What is wrong with the others goes into `listing`."""
-    table = replace(table, lines=readable_lines(table, listing.subgroups, spec))
+    asked = {entry: _grouping(entry, table) for entry in listing.subgroups}
+    columns = [each.column for each in asked.values()]
+    table = replace(table, lines=readable_lines(table, columns, spec))
     classes = class_columns(table, spec)
     if not (classes or {"label", "mask"} & table.columns.keys()):
         raise no_column(table.path, "label", table.header, spec.name)
@@ -44,7 +48,8 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
         raise DataError(f"{table.path} lists no image. Add one row for each.")
     _note_columns(table, classes, listing)
     listing.problems += doubt_marks(table, classes, spec)
-    places = {n: at[0] for n in listing.subgroups if (at := places_of(n, table.header))}
+    places = {n: at[0] for n, each in asked.items() if (at := places_of(each.column, table.header))}
+    listing.columns = set(places)
     rows = []
     for line in table.lines:
         try:
@@ -53,7 +58,31 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
             listing.problems.append(f"{table.path}, line {line.number}: {error}")
     typed = {row.line: row.case.label for row in rows}
     rows = _without_unlabelled(table, _tidied(table, rows, spec, listing), typed, listing)
+    for entry in places:
+        rows = _grouped(table, rows, entry, asked[entry], listing)
     return _with_dates(table, rows, spec, listing)
+
+
+def _grouping(entry: str, table: Table) -> Grouping:
+    """A column's own name may end as edges do."""
+    return Grouping(entry) if entry in table.header else grouping(entry)
+
+
+def _grouped(
+    table: Table, rows: list[Row], entry: str, asked: Grouping, listing: Listing
+) -> list[Row]:
+    """With each row's group for `entry` in place of what was typed."""
+    names: dict[str, str] = {}
+    try:
+        names = group_names(asked, [dict(row.case.subgroups)[entry] for row in rows])
+    except ValueError as error:
+        listing.problems.append(f"{table.path}: the column {error}")
+
+    def named(case: Case) -> Case:
+        own = ((key, names.get(cell, "") if key == entry else cell) for key, cell in case.subgroups)
+        return replace(case, subgroups=tuple(pair for pair in own if pair != (entry, "")))
+
+    return [replace(row, case=named(row.case)) for row in rows]
 
 
 def _note_columns(table: Table, classes: list[int], listing: Listing) -> None:
@@ -107,20 +136,14 @@ def _study(cells: dict[str, str]) -> str:
 def _tidied(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> list[Row]:
     labels = site_classes((row.case.label for row in rows), spec, listing)
     ids = patient_ids(row.case.patient_id for row in rows)
-    groups = {
-        column: subgroup_names(column, (dict(row.case.subgroups)[column] for row in rows))
-        for column, _ in (rows[0].case.subgroups if rows else ())
-    }
     tidied = []
     for row in rows:
         patient, together = ids[row.case.patient_id]
-        named = ((column, groups[column][cell]) for column, cell in row.case.subgroups)
         case = replace(
             row.case,
             label=labels[row.case.label],
             patient_id=patient,
             together=row.case.together or together,
-            subgroups=tuple((column, name) for column, name in named if name),
         )
         if case.label and not (row.keys or case.file):
             name = next(role for role in ("file", *PACS_KEYS) if role in table.columns)

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
+from fedsim.metrics.subgroups import Grouping
+
 _BLANK = {"", "n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "\\n", "#nv", "#n/d", "#n/b"}
 _NO_VALUE = re.compile(r"[-\u2013\u2014]+|[?.]+|#[\w/]{3,}[!?]|#n/a")
 # 'None', 'normal' and 'unknown' are findings, and stay labels.
@@ -24,13 +26,13 @@ _PLUS_GRADE = re.compile(r"\d?\(?\++\)?|\+/?-|-/\+|\u00b1")
 
 _LONGEST_SUBGROUP = 80
 _SEX_COLUMN = re.compile(r"(?:patient)?(?:sex[eo]?|gender|geschlecht)")
-_AGE_COLUMN = re.compile(r"(?:patient)?(?:age|alter|edad)(?:at\w+|in)?(?:years?|yrs?|y|approx)?")
 _SEXES = dict.fromkeys(("f", "w", "female", "woman", "women", "fem", "weiblich"), "female")
 _SEXES |= dict.fromkeys(("m", "male", "man", "men", "m\u00e4nnlich"), "male")
 _ANSWERS = dict.fromkeys(("y", "yes", "true"), "yes") | dict.fromkeys(("n", "no", "false"), "no")
 _AGE = re.compile(r"(?:> ?=? ?(?=[89]))?(-?\d+(?:[.,]\d+)?) ?(?:(d|w|m)[a-z]*|y[a-z. /]*)?")
-_PER_YEAR = {"d": 365.25, "w": 52.18, "m": 12.0, None: 1.0}
-_BANDS = {18: "under 18", 40: "18-39", 60: "40-59", 80: "60-79", 125: "80+"}
+PER_YEAR = {"d": 365.25, "w": 52.18, "m": 12.0, None: 1.0}
+NO_AGE = 125
+_BANDS = {18: "under 18", 40: "18-39", 60: "40-59", 80: "60-79", NO_AGE: "80+"}
 
 
 def is_blank(text: str) -> bool:
@@ -81,7 +83,7 @@ def subgroup_names(column: str, typed: Iterable[str]) -> dict[str, str]:
     spelt: dict[str, str] = {}
     if _SEX_COLUMN.fullmatch(key):
         spelt = _SEXES
-    elif _AGE_COLUMN.fullmatch(key):
+    elif Grouping(tidy_label(column)).is_age:
         spelt = {value: _band(value) for value in values}
     elif values <= {*_ANSWERS, "unknown"}:
         spelt = _ANSWERS
@@ -95,5 +97,5 @@ def _band(age: str) -> str:
     """Single years are too rare to be scored. A placeholder such as -1 or 999 has no band."""
     if not (match := _AGE.fullmatch(re.sub(r"^([89]\d) ?\+$", r"\1", age))):
         return age
-    years = float(match[1].replace(",", ".")) / _PER_YEAR[match[2]]
+    years = float(match[1].replace(",", ".")) / PER_YEAR[match[2]]
     return next((band for end, band in _BANDS.items() if 0 <= years < end), "")

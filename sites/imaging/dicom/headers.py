@@ -138,6 +138,22 @@ def read_tag(path: Path, keyword_or_tag: str) -> str:
         return as_text(holder[tag].value) if tag in holder else ""
 
 
+def read_tags(path: Path, keywords: Sequence[str]) -> dict[str, str]:
+    """Top-level attributes, empty where absent. None at all for anything but a DICOM image."""
+    with reading(path):
+        if detect_format(path) != "DICOM" or not is_image(dataset := open_header(path)):
+            return {}
+        return {keyword: text(dataset, keyword) for keyword in keywords}
+
+
+def is_keyword(name: str) -> bool:
+    """Whether the standard calls an attribute exactly that."""
+    load("pydicom")
+    from pydicom.datadict import keyword_dict
+
+    return name in keyword_dict
+
+
 def object_name(dataset: "Dataset") -> str:
     """The standard's name for the kind of object, such as 'CT Image Storage'; or empty."""
     from pydicom.uid import UID
