@@ -1,3 +1,12 @@
 """What is read from a stored run: its report, its export and its model card."""
 
-__all__ = ["caveats", "export", "hospitals", "reports", "results", "scores", "wording"]
+__all__ = [
+    "caveats",
+    "export",
+    "hospitals",
+    "monitoring",
+    "reports",
+    "results",
+    "scores",
+    "wording",
+]
