@@ -274,6 +274,7 @@ class Task(ABC):
 
 
 IMPOSSIBLE_DRAWS = "its draws of patients cannot have come from its cases"
+IMPOSSIBLE_PATIENTS = "its results by patient cannot have come from its cases"
 
 
 def miscounted(split: protocol.SplitName) -> ValueError:

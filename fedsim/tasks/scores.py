@@ -1,13 +1,22 @@
 """What the scores of every task have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from fedsim.metrics.changes import between
 from fedsim.metrics.intervals import Estimate, Scores, reported
 from fedsim.metrics.screening import Threshold
 from fedsim.metrics.shares import Shares
+from fedsim.protocol import Holdings
+
+_UNCOUNTED = "This run is from before the hospitals counted their results by patient."
+_TALLIED = "The hospitals counted only by patient, so every score of this run is already so."
+
+
+def reaches(floor: int, *groups: int) -> bool:
+    """Whether each of these groups of patients is empty or large enough to tell of."""
+    return not any(0 < patients < floor for patients in groups)
 
 
 class TaskScores(ABC):
@@ -16,6 +25,7 @@ class TaskScores(ABC):
     def __init__(self, parts: Sequence[Any], unit: str = "patients") -> None:
         self.cases: int = sum(part.cases for part in parts)
         self.patients: int = sum(part.patients for part in parts)
+        self._parts = parts
         self.unit, self._noises = unit, [part.noise for part in parts if part.noise]
 
     @abstractmethod
@@ -32,6 +42,36 @@ class TaskScores(ABC):
     def details(self, threshold: Threshold | None = None) -> Scores:
         """`threshold` is for runs that name positive classes."""
         return {}
+
+    def by_patient(self) -> Scores:
+        """A row for each class, of the sites that told of it. The others are `withheld`."""
+        tested = [part for part in self._parts if part.cases]
+        if self._noises or any(part.by_patient is None for part in tested):
+            return {"rows": None, "undefined": {"rows": _TALLIED if self._noises else _UNCOUNTED}}
+        rows = {}
+        for name in sorted({name for part in tested for name in self._scored(part)}):
+            told = [part.by_patient[name] for part in tested if name in part.by_patient]
+            scoring = sum(name in self._scored(part) for part in tested)
+            rows[name] = self._of_patients(told) | {"withheld": scoring - len(told)}
+        return {"rows": rows, "undefined": {}}
+
+    def risks(
+        self,
+        sites: Sequence[Holdings],
+        leanings: Mapping[str, Mapping[str, float]],
+        positive: Collection[str],
+        threshold: Threshold | None,
+    ) -> Scores | None:
+        """Calibration and net benefit, where a task has probabilities. `sites` are its parts'."""
+        return None
+
+    @abstractmethod
+    def _scored(self, part: Any) -> Collection[str]:
+        """The classes that a site's counts are about."""
+
+    @abstractmethod
+    def _of_patients(self, told: Sequence[Any]) -> Scores:
+        """From each site's entry for one class in its `by_patient`."""
 
     def at_a_stage(self, threshold: Threshold | None) -> Scores:
         """Those of the details that a report keeps of every stage."""

@@ -67,7 +67,10 @@ class Test:
 
     def details(self) -> Scores:
         routing = sum((Counter(result.routed) for result in self.results), Counter[str]())
+        positive = self.settings["positive"]
         return self._worded(self.scorer.details(self.threshold)) | {
+            "by_patient": self.scorer.by_patient(),
+            "risks": self.scorer.risks(self.sites, self.leanings, positive, self.threshold),
             "subgroups": {name: self._subgroups(name) for name in self.settings["subgroups"]},
             "routing": dict(sorted(routing.items())),
         }

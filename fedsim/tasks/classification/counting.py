@@ -15,6 +15,7 @@ from fedsim import protocol
 from fedsim.metrics.ranking import EDGES, lowered_histogram, ranking
 from fedsim.metrics.reliability import confidence_bins
 from fedsim.metrics.shares import resample
+from fedsim.tasks.scores import reaches
 
 
 def class_counts(
@@ -59,6 +60,22 @@ def class_counts(
     )
 
 
+def by_patient(
+    labels: NDArray[np.str_],
+    probabilities: NDArray[np.float64],
+    classes: Sequence[str],
+    patients: NDArray[Any],
+    floor: int = 1,
+) -> dict[str, protocol.Flagged]:
+    """A patient has a class if any of their cases has it, and gets it if any is answered so."""
+    answers, counts = np.array(classes)[probabilities.argmax(axis=1)], {}
+    for name in sorted({*classes, *labels.tolist()}):
+        truth, given = _worst(labels == name, patients), _worst(answers == name, patients)
+        if reaches(floor, truth.sum(), (~truth).sum()):
+            counts[name] = _sides(truth, ~truth, given)
+    return counts
+
+
 def patient_ranking(
     labels: NDArray[np.str_],
     probabilities: NDArray[np.float64],
@@ -81,7 +98,12 @@ def flagged(
     suspicion: NDArray[np.float64], truth: NDArray[np.bool_], known: NDArray[np.bool_], at: int
 ) -> protocol.Flagged:
     """Of the `suspects`, under the threshold of the bin `at`."""
-    over, healthy = suspicion >= EDGES[at], known & ~truth
+    return _sides(truth, known & ~truth, suspicion >= EDGES[at])
+
+
+def _sides(
+    truth: NDArray[np.bool_], healthy: NDArray[np.bool_], over: NDArray[np.bool_]
+) -> protocol.Flagged:
     return protocol.Flagged(
         found=int((truth & over).sum()),
         missed=int((truth & ~over).sum()),

@@ -1,7 +1,7 @@
 """The scores of what one site counted in classification, or several together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -17,13 +17,16 @@ from fedsim.metrics.intervals import (
     Estimate,
     Scores,
     estimate_in,
+    exact,
     mean_of,
+    reported,
 )
 from fedsim.metrics.ranking import Curve
 from fedsim.metrics.reliability import calibration_error, reliability
 from fedsim.metrics.screening import Threshold, screening
 from fedsim.metrics.shares import Floats, Shares
-from fedsim.protocol import RESAMPLES, ClassCounts
+from fedsim.protocol import RESAMPLES, ClassCounts, Flagged, Holdings, Ranking
+from fedsim.tasks.classification.risks import Ranked, benefit_of_rule, risks, shift
 from fedsim.tasks.scores import TaskScores
 
 Confusion = Mapping[str, Mapping[str, int]]
@@ -45,12 +48,23 @@ _OF_A_CLASS = {
     "f1": "No test case has this class, and the model never gave this answer.",
     "auroc": "AUROC needs test cases with and without this class.",
 }
+_OF_PATIENTS = {
+    "sensitivity": "Nobody counted here has it.",
+    "specificity": "Nobody counted here is without it.",
+    "ppv": "Nobody counted here got this answer.",
+    "npv": "Nobody counted here was spared this answer.",
+}
+_NO_LEANING = (
+    "Risks must be fitted to a hospital's own mix of diagnoses. That takes exact sums of its "
+    "validation cases, from its turn on, which this run does not have."
+)
 
 
 class ClassScores(TaskScores):
+    _parts: Sequence[ClassCounts]
+
     def __init__(self, parts: Sequence[ClassCounts], unit: str = "patients") -> None:
         super().__init__(parts, unit)
-        self._parts = parts
         self._confusion = pooled(part.confusion for part in parts)
         self._reliability = reliability([part.confidence for part in parts])
         named = {name for row in self._confusion.values() for name in row} | self._confusion.keys()
@@ -177,6 +191,64 @@ class ClassScores(TaskScores):
         left_out = self.patients - scores["positive"] - scores["negative"]
         return scores | {"left_out": 0 if self._noises else left_out}
 
+    def risks(
+        self,
+        sites: Sequence[Holdings],
+        leanings: Mapping[str, Mapping[str, float]],
+        positive: Collection[str],
+        threshold: Threshold | None,
+    ) -> Scores:
+        rule = threshold and benefit_of_rule(self.screening(threshold))
+        found: Scores = {"classes": None, "screening": None, "screening_rule": rule}
+        tested = [(site, part) for site, part in zip(sites, self._parts, strict=True) if part.cases]
+        if self._noises or not tested or any(site.site not in leanings for site, _ in tested):
+            reason = _NO_LEANING if tested else "There is no test case."
+            return found | {"undefined": {"classes": NOT_SENT if self._noises else reason}}
+
+        def of(
+            names: Collection[str],
+            rankings: Sequence[Ranking | None],
+            patients: tuple[float, float] | None = None,
+        ) -> Scores | None:
+            ranked = {}
+            for (site, _), ranking in zip(tested, rankings, strict=True):
+                if ranking is None or (by := shift(site, leanings[site.site], names)) is None:
+                    return None
+                ranked[site.site] = Ranked(ranking, by, site.min_class_size > 1)
+            factors = {site: float(np.exp(each.shift)) for site, each in ranked.items()}
+            return risks([*ranked.values()], patients, self.unit) | {"odds_factors": factors}
+
+        each = {
+            name: of([name], [part.rankings.get(name) for _, part in tested], patients)
+            for name, patients in self._effective.items()
+        }
+        return found | {
+            "classes": {name: own for name, own in each.items() if own},
+            "screening": of(positive, [part.screening for _, part in tested]),
+            "undefined": {},
+        }
+
+    def _scored(self, part: ClassCounts) -> Collection[str]:
+        return {*part.rankings, *part.confusion}
+
+    def _of_patients(self, told: Sequence[Flagged]) -> Scores:
+        found, missed, alarms, cleared = (
+            sum(getattr(each, key) for each in told) for key in Flagged.model_fields
+        )
+        estimates = {
+            "sensitivity": exact(found, found + missed),
+            "specificity": exact(cleared, cleared + alarms),
+            "ppv": exact(found, found + alarms),
+            "npv": exact(cleared, cleared + missed),
+        }
+        return {
+            "n": found + missed,
+            "true_positives": found,
+            "false_negatives": missed,
+            "false_positives": alarms,
+            "true_negatives": cleared,
+        } | reported(estimates, _OF_PATIENTS, found + missed + alarms + cleared, self.unit)
+
     @staticmethod
     def _judged(sites: Sequence[Mapping[str, Estimate]]) -> list[bool]:
         return [site[BALANCED].value is not None for site in sites]
@@ -230,13 +302,15 @@ class ClassScores(TaskScores):
         return replace(self._shares(2 * self._correct, self._true + self._answered), binary=False)
 
     @cached_property
-    def _areas(self) -> dict[str, Estimate]:
+    def _effective(self) -> dict[str, tuple[float, float]]:
+        """The patients of equal weight that the cases with and without each class are worth."""
         sides = self._true, self._true.sum(axis=1, keepdims=True) - self._true
         ups, downs = (self._shares(side, side).patients.tolist() for side in sides)
-        return {
-            name: self._curve(name).area((up, down))
-            for name, up, down in zip(self._names, ups, downs, strict=True)
-        }
+        return dict(zip(self._names, zip(ups, downs, strict=True), strict=True))
+
+    @cached_property
+    def _areas(self) -> dict[str, Estimate]:
+        return {name: self._curve(name).area(sides) for name, sides in self._effective.items()}
 
     def _curve(self, name: str) -> Curve:
         return Curve(part.rankings[name] for part in self._parts if name in part.rankings)

@@ -10,7 +10,7 @@ from fedsim.protocol import CalibrationSums, ClassCounts, Description, Evaluatio
 from fedsim.settings.sections import Settings
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
-from fedsim.tasks.classification.counting import class_counts, flagged, suspects
+from fedsim.tasks.classification.counting import by_patient, class_counts, flagged, suspects
 from fedsim.tasks.classification.scores import (
     AUROC,
     BALANCED,
@@ -143,6 +143,8 @@ class Classification(base.Task):
             cases = labels[among], probabilities[among], classes, answers.patients[among]
             named = settings.positive, settings.negative
             counts = class_counts(*cases, seed, *named, answers.floor)
+            if among.all():
+                counts = counts.model_copy(update={"by_patient": by_patient(*cases, answers.floor)})
             if answers.flagged_from is None:
                 return counts
             sides = flagged(*suspects(*cases, *named), answers.flagged_from)
@@ -205,6 +207,13 @@ class Classification(base.Task):
             or sum(patients.values()) < counts.patients
         ):
             raise ValueError("its patients of each class cannot have come from its cases")
+        if any(
+            name not in {*scope.classes, *true}
+            or sum(n for _, n in each) != counts.patients
+            or each.found + each.missed != (patients or {}).get(name, 0)
+            for name, each in (counts.by_patient or {}).items()
+        ):
+            raise ValueError(base.IMPOSSIBLE_PATIENTS)
         if counts.draws.keys() != {*counts.confusion, *answers} or any(
             correct > min(drawn, answered)
             for own in counts.draws.values()

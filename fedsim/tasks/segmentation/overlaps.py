@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.metrics.shares import resample
-from fedsim.protocol import RESAMPLES, Healthy, MaskCounts, MaskDraws, Overlap
+from fedsim.protocol import RESAMPLES, Healthy, MaskCounts, MaskDraws, Overlap, PatientOverlap
+from fedsim.tasks.scores import reaches
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,6 +75,27 @@ def mask_counts(
         },
         healthy=Healthy(cases=len(healthy), with_mask=int(healthy[:, :, 3].any(1).sum())),
     )
+
+
+def by_patient(
+    overlaps: NDArray[np.float64], structures: Sequence[str], patients: NDArray[Any], floor: int = 1
+) -> dict[str, PatientOverlap]:
+    """A patient has a structure if any of their cases has it. In others, any outline is false."""
+    names, owners = np.unique(patients, return_inverse=True)
+    sums, counts = np.zeros((len(names), *overlaps.shape[1:])), {}
+    np.add.at(sums, owners, overlaps)
+    for name, (cases, total, _, alarms) in zip(structures, sums.transpose(1, 2, 0), strict=True):
+        has = cases > 0
+        if reaches(floor, has.sum(), (~has).sum()):
+            means = total[has] / cases[has]
+            counts[name] = PatientOverlap(
+                present=int(has.sum()),
+                dice=round(float(means.sum()), 4),
+                squares=round(float((means**2).sum()), 4),
+                absent=int((~has).sum()),
+                false_alarms=int((alarms[~has] > 0).sum()),
+            )
+    return counts
 
 
 def summed_overlaps(overlaps: NDArray[np.float64]) -> list[Overlap]:

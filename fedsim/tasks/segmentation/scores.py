@@ -1,13 +1,22 @@
 """The scores of what one site counted in segmentation, or several together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean
 
 import numpy as np
 
-from fedsim.metrics.intervals import NOT_SENT, Estimate, Scores, exact, exact_interval
+from fedsim.metrics.intervals import (
+    NOT_SENT,
+    UNDEFINED,
+    Estimate,
+    Scores,
+    bounded_interval,
+    exact,
+    exact_interval,
+    reported,
+)
 from fedsim.metrics.shares import Shares
-from fedsim.protocol import RESAMPLES, Healthy, MaskCounts
+from fedsim.protocol import RESAMPLES, Healthy, MaskCounts, PatientOverlap
 from fedsim.tasks.scores import TaskScores
 from fedsim.tasks.segmentation import boundaries, overlaps
 
@@ -15,6 +24,10 @@ _REASONS = {
     "dice": "No test case has a structure to find.",
     "false_alarm_rate": "No test case lacks a structure.",
     "hd95_mm": "No test case has a known spacing, a true outline and one of the model's.",
+}
+_OF_PATIENTS = {
+    "dice": "Nobody counted here has it.",
+    "false_alarm_rate": "Nobody counted here is without it.",
 }
 
 
@@ -52,6 +65,23 @@ class MaskScores(TaskScores):
         }
         scores = self._scores(self.by_class().mean(), self._table)
         return self._sizes() | scores | self._of_the_healthy() | {"structures": structures}
+
+    def _scored(self, part: MaskCounts) -> Collection[str]:
+        return part.structures.keys()
+
+    def _of_patients(self, told: Sequence[PatientOverlap]) -> Scores:
+        present, absent, alarms, total, squares = (
+            sum(getattr(each, key) for each in told)
+            for key in ("present", "absent", "false_alarms", "dice", "squares")
+        )
+        dice = UNDEFINED
+        if present:
+            mean = total / present
+            variance = max(squares / present - mean**2, 0) / present
+            dice = Estimate(mean, bounded_interval(mean, variance, present))
+        estimates = {"dice": dice, "false_alarm_rate": exact(alarms, absent)}
+        sizes = {"present": present, "absent": absent}
+        return sizes | reported(estimates, _OF_PATIENTS, present + absent, self.unit)
 
     def _of_the_healthy(self) -> Scores:
         if len(known := [each for each in self._healthy if each]) < len(self._healthy):

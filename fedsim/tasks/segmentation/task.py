@@ -139,7 +139,13 @@ class Segmentation(base.Task):
         def count(among: NDArray[np.bool_]) -> MaskCounts:
             counts = overlaps.mask_counts(found[among], scored, answers.patients[among], seed)
             sums = dict(zip(scored, map(boundaries.summed, distances[among].T), strict=True))
-            return counts.model_copy(update={"boundaries": sums})
+            whole = among.all()
+            own = (
+                overlaps.by_patient(found, scored, answers.patients, answers.floor)
+                if whole
+                else None
+            )
+            return counts.model_copy(update={"boundaries": sums, "by_patient": own})
 
         rows = [
             [
@@ -225,6 +231,14 @@ class Segmentation(base.Task):
         table, healthy = counts.structures, counts.healthy or Healthy(cases=0, with_mask=0)
         if any(n not in table or b.cases > table[n].present for n, b in counts.boundaries.items()):
             raise ValueError("it measures the boundary in more cases than have the structure")
+        if any(
+            name not in table
+            or each.present + each.absent != counts.patients
+            or each.present > table[name].present
+            or each.squares > each.dice + 1e-3
+            for name, each in (counts.by_patient or {}).items()
+        ):
+            raise ValueError(base.IMPOSSIBLE_PATIENTS)
         lacking = min((overlap.absent for overlap in table.values()), default=0)
         if not healthy.with_mask <= healthy.cases <= lacking:
             raise ValueError("it counts more healthy cases than it can have")
