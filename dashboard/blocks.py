@@ -116,6 +116,22 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Box:
+    title: str
+    lines: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A diagram, from the top down. What is `lost` goes off to the side."""
+
+    found: Box
+    lost: Box
+    kept: Box
+    parts: Sequence[Box]
+
+
+@dataclass(frozen=True)
 class Chart:
     """`description` is for those who cannot see it."""
 
@@ -128,7 +144,7 @@ class Columns:
     columns: Sequence[Sequence["Block"]]
 
 
-Written = Byline | Heading | Sentences | Lead | Note | Notice | Command | Figures | Table
+Written = Byline | Heading | Sentences | Lead | Note | Notice | Command | Figures | Table | Flow
 """Each has a macro in templates/blocks.html, as have the classes of cells."""
 Block = Written | Chart | Columns
 Blocks = Iterator[Block]

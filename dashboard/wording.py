@@ -6,9 +6,10 @@ from datetime import date
 from dashboard.blocks import Byline, Score
 from fedsim.methods.registry import method_name
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
+from fedsim.protocol import UNLISTED
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report
-from server.reporting.wording import about
+from server.reporting.wording import about, has_noise
 
 DISCLAIMER = "For research. Not for diagnosis."
 SYNTHETIC = "Synthetic data: invented hospitals and images."
@@ -38,6 +39,13 @@ SCREENING = {
     "patient_specificity": "Specificity in screening",
 }
 
+_LEFT_OUT = {
+    "unlabelled": "without a label",
+    "unmatched": "that matched no image",
+    "unreadable": "that could not be read",
+    "copies": "whose patient has a picture on another side of the split",
+    "removed": "that the hospital has since taken out of its data",
+}
 _METHODS = {
     "local": "each hospital alone",
     "pooled": "all images in one place",
@@ -137,6 +145,13 @@ def listed(names: Iterable[str], last_word: str = "and", most: int = 6) -> str:
     return f" {last_word} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def unused(report: Report, reason: str, count: int) -> str:
+    if reason == UNLISTED:
+        whom = counted(count, "patient" if has_noise(report) else "case")
+        return f"about {whom} with a diagnosis that is not on the run's list"
+    return f"{counted(count, 'record')} {_LEFT_OUT.get(reason, f'({reason})')}"
+
+
 def not_plotted(names: Iterable[str]) -> str:
     return f"The test set is too small to plot at {listed(names, most=30)}."
 
@@ -157,6 +172,6 @@ def method_title(method: str) -> str:
 
 def _number(value: float, score: Score) -> str:
     if score.unit == "plain":
-        return f"{value:.3f}"
+        return f"{value:z.3f}".replace("-", "\N{MINUS SIGN}")
     signed = score.unit == "points" and round(100 * value, 1) != 0
     return f"{100 * value:{'+' if signed else ''}z.1f}".replace("-", "\N{MINUS SIGN}")

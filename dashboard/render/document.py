@@ -11,6 +11,7 @@ from dashboard.render.formats import TEMPLATES
 from dashboard.runs import Runs
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
 from dashboard.views.several import gains
+from dashboard.views.study import paper
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from server.reporting.reports import Report
@@ -69,6 +70,7 @@ def parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
     yield "Overview", chain(overview.summary(report), curves, each)
     turns = chain(forgetting.turn_by_turn(report, metric), forgetting.since_joining(report))
     yield "Did it get worse?", chain(forgetting.summary(report), turns)
+    yield paper.TITLE, paper.study(report)
     for name in (None, *report["order"]):
         yield name or hospital.TOGETHER, hospital.results(report, name, gain)
     yield "What left each hospital", sent.account(report)

@@ -12,6 +12,7 @@ from dashboard.screen.elements import choose, draw
 from dashboard.screen.trial import try_an_image
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
 from dashboard.views.several import comparison, gains
+from dashboard.views.study import paper
 from dashboard.wording import TITLES, method_title
 from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report
@@ -87,6 +88,10 @@ def _comparison(runs: Runs, report: Report) -> None:
     draw(gains.how_to_compare(runs, report))
 
 
+def _study(_runs: Runs, report: Report) -> None:
+    _draw(paper.study(report), report)
+
+
 def _inside(_runs: Runs, report: Report) -> None:
     _draw(inside.workings(report), report)
 
@@ -109,6 +114,7 @@ PAGES = (
     Page("hospital", "My hospital", "local_hospital", _hospital),
     Page("forgetting", "Did it get worse?", "history", _forgetting),
     Page("compare", "Compare runs", "compare_arrows", _comparison),
+    Page("study", paper.TITLE, "article", _study),
     Page("inside", "Inside the model", "account_tree", _inside, has_scores=False),
     Page("sent", "What left each hospital", "outbox", _sent, has_scores=False, counts_rounds=True),
     Page("try", "Try an image", "add_photo_alternate", try_an_image, has_scores=False),

@@ -33,6 +33,7 @@ from dashboard.reading import (
 from dashboard.runs import Gain
 from dashboard.views import diagnoses, findings
 from dashboard.views.several import gains
+from dashboard.views.study import paper
 from dashboard.wording import (
     CHANCE,
     MEANINGS,
@@ -89,6 +90,8 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     if "confusion" in details:
         yield from diagnoses.confusion(details["confusion"], scores)
         yield from diagnoses.roc_and_calibration(details, scores)
+    if name is not None:  # Those of all together are on the page for a paper.
+        yield from paper.results(report, scores, details)
     yield from _subgroups(report, scores, details["subgroups"])
     if name is not None and not is_joint(report):
         yield from _joining(report, name)

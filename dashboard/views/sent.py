@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
 from dashboard.reading import hospitals, task_of
-from dashboard.wording import MIDDLE_YEAR, counted, in_cases, listed, when
+from dashboard.wording import MIDDLE_YEAR, in_cases, listed, unused, when
 from fedsim.methods.registry import METHODS, POOLING
-from fedsim.protocol import UNLISTED
 from server.reporting.reports import Report
 from server.reporting.wording import has_fingerprints, has_noise, is_estimated, is_guarded
 
@@ -18,8 +17,8 @@ _MEANINGS = {
     "Statistics": "the mean and spread of what the model measures in the images",
     "Unfinished turn": "all that its rounds of training have sent so far",
     "Validation sums": "how well various settings did on cases held back from training",
-    "Test counts": "how many answers were right and wrong, and how sure, from which these pages "
-    "are made",
+    "Test counts": "how many answers were right and wrong, by image and by patient, and how sure, "
+    "from which these pages are made",
 }
 _ESTIMATED = {"Test counts": "about how many patients got a right and a wrong answer"}
 # By the kinds of a ledger.
@@ -32,13 +31,6 @@ _MESSAGES = {
     "evaluate.test": "How many test answers were right and wrong, from which these pages are made",
     "query.unmask": "A random number that lets the server read a total over several hospitals",
     "failure": "A code that says why it refused or could not answer",
-}
-_LEFT_OUT = {
-    "unlabelled": "without a label",
-    "unmatched": "that matched no image",
-    "unreadable": "that could not be read",
-    "copies": "whose patient has a picture on another side of the split",
-    "removed": "that the hospital has since taken out of its data",
 }
 
 
@@ -65,7 +57,7 @@ def account(report: Report) -> Blocks:
             "records that it could not use. So the server cannot list all that was withheld."
         )
     left_out = [
-        f"At {name}: {_unused(report, reason, count)}."
+        f"At {name}: {unused(report, reason, count)}."
         for name, site in report["sites"].items()
         for reason, count in site["left_out"].items()
         if count
@@ -75,13 +67,6 @@ def account(report: Report) -> Blocks:
         yield Sentences(left_out)
     if left_out and not is_guarded(report):
         yield Note("At the hospital, 'fedsim check' names those that are still in its data.")
-
-
-def _unused(report: Report, reason: str, count: int) -> str:
-    if reason == UNLISTED:
-        whom = counted(count, "patient" if has_noise(report) else "case")
-        return f"about {whom} with a diagnosis that is not on the run's list"
-    return f"{counted(count, 'record')} {_LEFT_OUT.get(reason, f'({reason})')}"
 
 
 def _in_short(report: Report) -> Iterator[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim import protocol
 from fedsim.methods.resolving import resolve_settings
-from fedsim.tasks.classification.counting import class_counts, patient_ranking
+from fedsim.tasks.classification.counting import by_patient, class_counts, patient_ranking
 from server.planning.plan import Plan, rows_of
 from server.reporting.reports import build_report
 from server.store import tables
@@ -147,11 +147,12 @@ def _stage(run_id, stage, plan, hospitals, settings):
         patients = np.arange(len(each.labels)) // each.cases_each
         chances = _probabilities(each.answers[stage - 1])
         counts = class_counts(each.labels, chances, CLASSES, patients, 0, settings.positive)
+        told = by_patient(each.labels, chances, CLASSES, patients)
         yield tables.Metric(
             run_id=run_id,
             stage=stage,
             site=each.name,
-            counts=counts.model_dump()
+            counts=counts.model_copy(update={"by_patient": told}).model_dump()
             | {"routed": {hospitals[0].name: len(each.labels)}}
             | {"validation_positives": held_back.positive},
             reply_bytes=100,

@@ -8,11 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import expit, logit
 
 from fedsim.metrics.intervals import (
     FEWEST_OF_A_CLASS,
     FEWEST_PATIENTS,
+    UNDEFINED,
     Estimate,
     Scores,
     exact_interval,
@@ -27,6 +29,7 @@ THRESHOLDS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 
 _GROUPS = (0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
 _ODDS = logit(np.append(EDGES, 1.0))
 _SUREST = float(-logit(SMALLEST_PROBABILITY))
+_COARSEST = 1 / 3
 _Z = 1.959964
 
 
@@ -66,15 +69,19 @@ def risks(sites: Sequence[Ranked], patients: tuple[float, float] | None, unit: s
     downs = _Side([(site.ranking.negative, site) for site in sites])
     sizes = patients or (ups.n, downs.n)
     found: Scores = {"positive": ups.n, "negative": downs.n}
-    found |= dict.fromkeys(("calibration", "net_benefit"))
-    if min(ups.n, downs.n, *sizes) < FEWEST_OF_A_CLASS:
-        reason = f"It takes {FEWEST_OF_A_CLASS} test {unit} with the diagnosis and as many without."
-        return found | {"undefined": dict.fromkeys(("calibration", "net_benefit"), reason)}
-    return found | {
-        "calibration": _calibration(ups, downs, sizes, unit),
-        "net_benefit": [_benefit(ups, downs, sizes, threshold) for threshold in THRESHOLDS],
-        "undefined": {},
-    }
+    undefined, coarseness = {}, _coarseness(sites)
+    if coarseness > _COARSEST:
+        undefined["calibration"] = "The scores are merged into too few bins, to protect patients."
+    for key, fewest in (("calibration", FEWEST_PATIENTS), ("net_benefit", FEWEST_OF_A_CLASS)):
+        if min(ups.n, downs.n, *sizes) < fewest - 1e-9:
+            undefined[key] = (
+                f"It takes {fewest} test {unit} with the diagnosis and as many without."
+            )
+    if "calibration" not in undefined:
+        found["calibration"] = _calibration(ups, downs, sizes, coarseness)
+    if "net_benefit" not in undefined:
+        found["net_benefit"] = [_benefit(ups, downs, sizes, each) for each in THRESHOLDS]
+    return found | dict.fromkeys(undefined) | {"undefined": undefined}
 
 
 def benefit_of_rule(screening: Scores) -> list[Scores] | None:
@@ -148,19 +155,33 @@ def _verdict(point: Scores, ends: Sequence[float]) -> str:
     return "worse" if max(ends) < plain - 1e-9 else "noise"
 
 
-def _calibration(ups: _Side, downs: _Side, sizes: Sequence[float], unit: str) -> Scores:
+def _coarseness(sites: Sequence[Ranked]) -> float:
+    """The larger share of a side that lies in its sites' merged bins nearest to the other side.
+
+    Those hide the model's worst mistakes, so its risks look more cautious than they are.
+    """
+    shares = [0.0]
+    for side, nearest in (("positive", min), ("negative", max)):
+        each = [(getattr(site.ranking, side), site.merged) for site in sites]
+        if hidden := sum(own[nearest(own)] for own, merged in each if own and merged):
+            shares.append(hidden / sum(sum(own.values()) for own, _ in each))
+    return max(shares)
+
+
+def _calibration(ups: _Side, downs: _Side, sizes: Sequence[float], coarseness: float) -> Scores:
+    """The allowances for `coarseness` are what simulations needed: see test_risks.py."""
     odds, counts = np.append(ups.odds, downs.odds), np.append(ups.counts, downs.counts)
-    ill = np.arange(len(odds)) < len(ups.odds)
+    ill = np.append(np.ones(len(ups.odds)), np.zeros(len(downs.odds)))
     bunch = max(ups.n / sizes[0], downs.n / sizes[1], 1.0)
-    risk = expit(odds)
-    estimates = dict.fromkeys(("intercept", "slope"), Estimate(None, None))
-    reason = f"It takes {FEWEST_PATIENTS} test {unit} with the diagnosis and as many without."
-    if min(sizes) >= FEWEST_PATIENTS:
-        ones = np.ones((len(odds), 1))
-        estimates["intercept"] = _fitted(ones, odds, ill, counts, bunch)
-        reason = "The risks of those with and without the diagnosis do not overlap."
-        if ups.odds.min() < downs.odds.max() and downs.odds.min() < ups.odds.max():
-            estimates["slope"] = _fitted(np.c_[ones, odds], 0 * odds, ill, counts, bunch)
+    risk, ones = expit(odds), np.ones((len(odds), 1))
+    value, reach = _fitted(ones, odds, ill, counts, bunch)
+    reach += coarseness / 4
+    estimates = {"intercept": Estimate(value, [value - reach, value + reach]), "slope": UNDEFINED}
+    if ups.odds.min() < downs.odds.max() and downs.odds.min() < ups.odds.max():
+        value, reach = _fitted(np.c_[ones, odds], 0 * odds, ill, counts, bunch)
+        lowest = value - reach - abs(value) * coarseness / 2
+        estimates["slope"] = Estimate(value, [lowest, value + reach])
+    reason = "The risks of those with and without the diagnosis do not overlap."
     groups = []
     for members in _grouped(risk, counts):
         n = counts[members].sum()
@@ -183,7 +204,7 @@ def _calibration(ups: _Side, downs: _Side, sizes: Sequence[float], unit: str) ->
     }
 
 
-def _grouped(risk: Floats, counts: Floats) -> list[Floats]:
+def _grouped(risk: Floats, counts: Floats) -> list[NDArray[np.bool_]]:
     """By fixed steps of risk. One with too few joins the next, and the last the one before."""
     steps, groups = np.searchsorted(_GROUPS, risk, side="right"), []
     waiting = np.zeros(len(risk), bool)
@@ -196,8 +217,10 @@ def _grouped(risk: Floats, counts: Floats) -> list[Floats]:
     return groups
 
 
-def _fitted(terms: Floats, offset: Floats, ill: Floats, counts: Floats, bunch: float) -> Estimate:
-    """The last coefficient of a logistic regression, by Newton's method with halved steps.
+def _fitted(
+    terms: Floats, offset: Floats, ill: Floats, counts: Floats, bunch: float
+) -> tuple[float, float]:
+    """The last coefficient of a logistic regression, and half the width of its interval.
 
     Its variance is the larger of the model's and the sandwich's, since the risks may well be wrong.
     """
@@ -216,5 +239,4 @@ def _fitted(terms: Floats, offset: Floats, ill: Floats, counts: Floats, bunch: f
             break
         fit += step
     sandwich = inverse @ (terms.T * (counts * (ill - risk) ** 2) @ terms) @ inverse
-    reach = _Z * float(np.sqrt(bunch * max(inverse[-1, -1], sandwich[-1, -1])))
-    return Estimate(float(fit[-1]), [float(fit[-1]) - reach, float(fit[-1]) + reach])
+    return float(fit[-1]), _Z * float(np.sqrt(bunch * max(inverse[-1, -1], sandwich[-1, -1])))

@@ -20,6 +20,7 @@ TIMES_NAMED = [
     (blocks.Command(NAME), 1),
     (blocks.Figures({NAME: NAME}), 2),
     (blocks.Table(NAME, [NAME] * 4, [CELLS]), 8),
+    (blocks.Flow(*[blocks.Box(NAME, [NAME])] * 3, [blocks.Box(NAME)]), 7),
 ]
 
 

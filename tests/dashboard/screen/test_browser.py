@@ -28,6 +28,7 @@ TITLES = {
     "hospital": "My hospital",
     "forgetting": "Did it get worse?",
     "compare": "Compare runs",
+    "study": "For a paper",
     "inside": "Inside the model",
     "sent": "What left each hospital",
     "try": "Try an image",
@@ -295,6 +296,29 @@ def test_runs_are_compared_with_their_spread_and_a_warning(page, visit, finished
     paired = compare_runs(Workspace(finished.workspace), report["run"], finished.alone["run"])
     gap = table(page, "against")["All hospitals so far"]["Change in accuracy"]
     assert points(gap) == round(100 * paired["pooled"]["accuracy"]["difference"], 1)
+
+
+def test_the_page_for_a_paper_shows_the_flow_calibration_and_decision_curves(
+    page, awkward, tmp_path
+):
+    report = simulate(tmp_path, awkward.data, awkward.settings | {"min_class_size": 1})
+    with dashboard(tmp_path / "workspace") as address:
+        page.goto(f"{address}/study")
+        settle(page, "For a paper")
+        check_the_study(page, report)
+
+
+def check_the_study(page, report):
+    cases = sum(site["cases"] for site in report["sites"].values())
+    expect(page.locator(".fs-flow")).to_contain_text(f"Included: {cases} cases")
+    details = report["details"]["pooled"]
+    expect(page.get_by_text("Each test patient has one image")).to_be_visible()
+    found = details["risks"]["screening"]
+    slope = table(page, "calibration")["red (by patient)"]["Slope"]
+    assert slope.startswith(f"{found['calibration']['slope']:.3f}")
+    assert len(marks(page, "symbol")) == len(found["calibration"]["groups"])
+    drawn = re.findall(r"per 100: (\S?[\d.]+)", marks(page, "symbol", 1)[0])[0]
+    assert points(drawn) == pytest.approx(100 * found["net_benefit"][0]["model"], abs=0.06)
 
 
 def test_the_inside_shows_routing_prototypes_losses_fusion_and_ranks(page, visit):

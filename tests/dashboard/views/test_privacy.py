@@ -16,6 +16,7 @@ from dashboard.render.formats import markup
 from dashboard.runs import Runs
 from dashboard.views import findings, sent, state
 from dashboard.views.several import comparison, gains
+from dashboard.views.study import paper
 from fedsim import protocol
 from fedsim.privacy.guarantee import guarantee
 from server.reporting.export import export_of
@@ -94,6 +95,20 @@ def test_the_list_of_runs_keeps_unlike_guarantees_apart(made, capsys):
         f"{GUARANTEE.capitalize()}. Scores are estimates.": made.reports["noisy"]["run"],
         f"{GUARANTEE.capitalize()}. Scores are exact.": made.reports["studied"]["run"],
     }
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_page_for_a_paper_shows_only_what_the_tallies_allow(made, mode):
+    blocks = list(paper.study(made.reports[mode]))
+    found, text = {b.name: b for b in blocks if isinstance(b, Table)}, text_of(blocks)
+    assert not found.keys() & {"patients", "calibration"}
+    assert ("counted only by patient" in text) == (mode != "studied")
+    assert not re.search(r"Left out: \d|\d records", text)
+    assert re.search(rf"Included: about \d+ {'cases' if mode == 'rounded' else 'patients'}", text)
+    screening = made.reports[mode]["details"]["pooled"]["screening"]
+    (half,) = (row for row in found["benefit"].rows if row[1] == 0.5)
+    gained = screening["positive"] - screening["missed"] - screening["false_alarms"]
+    assert half[2].value == pytest.approx(gained / (screening["positive"] + screening["negative"]))
 
 
 def test_a_run_without_settings_states_nothing():
