@@ -1,3 +1,3 @@
-"""`fedsim compare`: many runs, and what they say together."""
+"""`fedsim compare` and `fedsim validate`: many runs, and what they say together."""
 
-__all__ = ["comparison", "design", "results"]
+__all__ = ["comparison", "design", "results", "validation"]

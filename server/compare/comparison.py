@@ -31,7 +31,7 @@ class Comparison:
         self.request, self.workspace, self.roster = request, store, federation.roster
         self.rows = rows = design(request, options, federation.settings, len(federation.sites))
         self.score = choose_score(request.score, [row.runs[0] for row in rows], request.validation)
-        self.devices = _devices(devices)
+        self.devices = devices_in(devices)
         self.jobs = plan_jobs(rows, options, federation, store, self.devices[0])
         split = "validation" if request.validation else "test"
         self.folder = Folder(to, [job.subject for job in self.jobs], split) if to else None
@@ -40,24 +40,29 @@ class Comparison:
         """What `fedsim compare --json` prints. Progress goes to stderr."""
         if self.folder:
             self.folder.prepare()
-        left, total = [job for job in self.jobs if not job.finished], len(self.jobs)
-        numbers, display = iter(range(1 + total - len(left), 1 + total)), _JobDisplay()
-
-        def begin(job: Job, device: str) -> _JobDisplay:
-            where = f", on {device}" if self.devices[1:] else ""
-            display.say(f"Run {next(numbers)} of {total}: {job.title}{where}")
-            return display
-
-        try:
-            with display:
-                for job, (run, error) in carry_out(left, self.workspace, self.devices, begin):
-                    job.run, job.finished = run, error is None
-                    if error:
-                        display.say(f"{job.title} failed: {error}")
-        except KeyboardInterrupt:
-            note("Interrupted. The same command goes on from here.")
-            raise
+        finish_jobs(self.jobs, self.workspace, self.devices)
         return gather(self.workspace, self.request, self.roster, self.rows, self.jobs, self.score)
+
+
+def finish_jobs(jobs: Sequence[Job], workspace: Workspace, devices: Sequence[str]) -> None:
+    """Each then has its run, unless that failed."""
+    left, total = [job for job in jobs if not job.finished], len(jobs)
+    numbers, display = iter(range(1 + total - len(left), 1 + total)), _JobDisplay()
+
+    def begin(job: Job, device: str) -> _JobDisplay:
+        where = f", on {device}" if devices[1:] else ""
+        display.say(f"Run {next(numbers)} of {total}: {job.title}{where}")
+        return display
+
+    try:
+        with display:
+            for job, (run, error) in carry_out(left, workspace, devices, begin):
+                job.run, job.finished = run, error is None
+                if error:
+                    display.say(f"{job.title} failed: {error}")
+    except KeyboardInterrupt:
+        note("Interrupted. The same command goes on from here.")
+        raise
 
 
 def print_plan(jobs: Sequence[Report]) -> None:
@@ -82,7 +87,7 @@ class _JobDisplay(ProgressDisplay):
         """A single run's notes would bury the comparison's, and tell test scores."""
 
 
-def _devices(text: str) -> list[str]:
+def devices_in(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     try:
         for name in names:

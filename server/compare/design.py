@@ -60,6 +60,8 @@ class Row(NamedTuple):
     """The user's settings that reach it."""
     series: str
     """Its label without its epsilon."""
+    last: tuple[str, ...] | None = None
+    """In an external validation: the sites that wait until all the others have had their turn."""
 
 
 def design(request: Request, options: Options, given: Mapping[str, Any], sites: int) -> list[Row]:

@@ -16,9 +16,17 @@ from server.embedded import Embedded
 from server.errors import can_resume
 from server.planning.options import Options
 from server.planning.plan import Plan
-from server.planning.schedules import Roster
+from server.planning.schedules import Roster, order_sites
 from server.store import Workspace
 from server.store.tables import Run
+
+_AS_LISTED = {"schedule": "listed", "rotation": 0}
+
+
+class ValidationRoster(Roster):
+    """That of a run which an external validation made, and which nobody asked for as a model."""
+
+    validation: bool = True
 
 
 @dataclass
@@ -33,6 +41,7 @@ class Job:
     """A fingerprint of its settings and its data."""
     split: str
     """One of its cases and their split, which a run whose counts have noise does not record."""
+    roster: Roster
 
     @property
     def title(self) -> str:
@@ -54,7 +63,7 @@ def plan_jobs(
     """
     candidates: dict[str, list[str]] = {}
     for run_id, stored in workspace.settings_of_runs().items():
-        candidates.setdefault(fingerprint(stored), []).append(run_id)
+        candidates.setdefault(fingerprint(stored | _AS_LISTED), []).append(run_id)
     tested = TASKS[rows[0].runs[0].task].tested.model_fields.keys()
 
     def serves(run: Run, settings: Settings, sites: Mapping[str, Description]) -> bool:
@@ -64,7 +73,6 @@ def plan_jobs(
         return (
             all(getattr(own, key) == getattr(options, key) for key in ("data", "demo"))
             and all(row.counts.keys() == tested for row in run.metrics)
-            and Roster(**run.federation) == federation.roster
             and _began_with(run, sites, settings, federation)
         )
 
@@ -77,9 +85,16 @@ def plan_jobs(
     described = federation.describe([(settings, row.given) for row, settings in planned], device)
     jobs = []
     for (row, settings), sites in zip(planned, described, strict=True):
+        roster, order = federation.roster, _order(row, settings, federation.roster, sites)
+        if row.last is not None:
+            roster = ValidationRoster(**roster.model_dump())
+        if order:
+            settings = changed(settings, _AS_LISTED)
+            roster = roster.model_copy(update={"sites": order, "ordered": True})
         record = settings.model_dump(mode="json")
-        runs = map(workspace.load, reversed(candidates.get(fingerprint(record), [])))
-        usable = (run for run in runs if serves(run, settings, sites))
+        runs = map(workspace.load, reversed(candidates.get(fingerprint(record | _AS_LISTED), [])))
+        alike = (run for run in runs if _goes_alike(run, record, roster, by_turns=bool(order)))
+        usable = (run for run in alike if serves(run, settings, sites))
         best = max(usable, key=lambda run: run.status == "finished", default=None)
         own = options.model_copy(update={"values": flatten(record), "preset": None})
         finished = best is not None and best.status == "finished"
@@ -87,11 +102,32 @@ def plan_jobs(
             name: [site.data, site.grouping, site.group, str(site.joined)]
             for name, site in sites.items()
         }
-        subject = fingerprint(record, data)
+        subject = fingerprint(record, data, *order)
         split = fingerprint({name: site.data for name, site in sites.items()})
         reused = best.id if best else None
-        jobs.append(Job(row.label, settings, own, reused, finished, subject, split))
+        jobs.append(Job(row.label, settings, own, reused, finished, subject, split, roster))
     return jobs
+
+
+def _order(
+    row: Row, settings: Settings, roster: Roster, sites: Mapping[str, Description]
+) -> list[str]:
+    """That of the schedule, with the row's `last` sites moved to the end. Empty if it has none."""
+    if not (last := row.last):
+        return []
+    dates = {name: site.joined for name, site in sites.items()}
+    order = order_sites(settings.schedule, roster, dates, settings.seed)
+    shift = settings.rotation % len(order)
+    return sorted(order[shift:] + order[:shift], key=last.__contains__)
+
+
+def _goes_alike(run: Run, record: Mapping[str, Any], roster: Roster, *, by_turns: bool) -> bool:
+    """`by_turns`, any schedule will do that gave the roster's order."""
+    if by_turns and run.turns:
+        plan = Plan.of(run)
+        return plan.sequence == roster.sites and not plan.joint
+    same = all(run.settings[key] == record[key] for key in _AS_LISTED)
+    return same and Roster(**run.federation) == Roster(**roster.model_dump())
 
 
 def _public_lists(rows: Sequence[Row], federation: Embedded) -> list[dict[str, list[str]]]:

@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def carry_out(
 
 
 def _do(job: Job, folder: Path, device: str, listener: Listener) -> Outcome:
-    launcher = Launcher(Workspace(folder), device, listener, _without_settings)
+    launcher = Launcher(Workspace(folder), device, listener, partial(_federation, job))
     try:
         run = launcher.resume(job.run, job.options) if job.run else launcher.start(job.options)
         return run, None
@@ -82,9 +83,9 @@ def _do(job: Job, folder: Path, device: str, listener: Listener) -> Outcome:
         return None, traceback.format_exc()
 
 
-def _without_settings(options: Options) -> Embedded:
+def _federation(job: Job, options: Options) -> Embedded:
     """A job has those of federation.toml's settings already that act on its method."""
-    return replace(Embedded.open(options), settings={})
+    return replace(Embedded.open(options), settings={}, roster=job.roster)
 
 
 def _tether(parent: Connection) -> None:

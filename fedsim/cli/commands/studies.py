@@ -21,6 +21,17 @@ from fedsim.cli.program import Commands
 from fedsim.errors import RunError
 from fedsim.hosting.console import note, show
 
+SeedsOption = Annotated[
+    str | None, Option(metavar="N", help="How many (default: 3), or which, as in 0,1,5-7.")
+]
+FoldsOption = Annotated[
+    int | None, Option(metavar="K", min=2, max=100, help="Cross-validate, with one seed.")
+]
+WorkersOption = Annotated[
+    str, Option(metavar="A,B", help="One run at a time on each, as in cuda:0,cuda:1.")
+]
+PlanOption = Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")]
+
 
 def compare(
     data: DataOption = None,
@@ -35,12 +46,8 @@ def compare(
     methods: Annotated[
         str | None, Option(metavar="A,B", help="The others are tested against the first.")
     ] = None,
-    seeds: Annotated[
-        str | None, Option(metavar="N", help="How many (default: 3), or which, as in 0,1,5-7.")
-    ] = None,
-    folds: Annotated[
-        int | None, Option(metavar="K", min=2, max=100, help="Cross-validate, with one seed.")
-    ] = None,
+    seeds: SeedsOption = None,
+    folds: FoldsOption = None,
     orders: Annotated[
         str | None, Option(metavar="A,B", help="Schedules, such as chronological,reverse.")
     ] = None,
@@ -59,10 +66,8 @@ def compare(
     validation: Annotated[
         bool, Option("--validation", help="For tuning: show no test score.")
     ] = False,
-    devices: Annotated[
-        str, Option(metavar="A,B", help="One run at a time on each, as in cuda:0,cuda:1.")
-    ] = "auto",
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")] = False,
+    devices: WorkersOption = "auto",
+    dry_run: PlanOption = False,
     to: Annotated[
         Path | None, Option(metavar="DIR", help="Write CSV, Markdown, LaTeX and figures there.")
     ] = None,
@@ -91,11 +96,64 @@ def compare(
     if comparison.folder:
         comparison.folder.write(result)
         note(f"Tables and figures are in {to}.")
-    if result["failed"]:
+    _fail_for(result["failed"])
+
+
+def validate(
+    data: DataOption = None,
+    demo: DemoOption = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="One in which sites take turns. Default: routed.")
+    ] = None,
+    schedule: Annotated[
+        str | None, Option(metavar="NAME", help="The others' order. Default: chronological.")
+    ] = None,
+    seeds: SeedsOption = None,
+    folds: FoldsOption = None,
+    task: TaskOption = None,
+    preset: PresetOption = None,
+    assignments: SetOption = None,
+    config: ConfigOption = None,
+    devices: WorkersOption = "auto",
+    dry_run: PlanOption = False,
+    to: Annotated[
+        Path | None, Option(metavar="DIR", help="Write text, Markdown, CSV and JSON there.")
+    ] = None,
+    workspace: WorkspaceOption = None,
+    cache: CacheOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Leave out each hospital in turn, and test the others' model there.
+
+    Give the same command again to go on where it stopped.
+    """
+    from server.compare.comparison import print_plan
+    from server.compare.validation.running import Validation
+    from server.compare.validation.tables import print_validation
+    from server.store import Workspace
+
+    places = {"data": data, "demo": demo or (None if data else "lesions"), "cache": cache}
+    flags = {"method": method, "schedule": schedule, "task": task}
+    options = gather(assignments, flags=flags, preset=preset, config=config, **places)
+    store = Workspace(workspace)
+    validation = Validation(options, store, seeds=seeds, folds=folds, devices=devices, to=to)
+    if dry_run:
+        show([job.as_json() for job in validation.jobs], print_plan, as_json=as_json)
+        return
+    result = validation.finish()
+    show(result, print_validation, as_json=as_json)
+    if validation.folder:
+        validation.folder.write(result)
+        note(f"The tables are in {to}.")
+    _fail_for(result["failed"])
+
+
+def _fail_for(failed: list[str]) -> None:
+    if failed:
         raise RunError(
-            f"{len(result['failed'])} of the runs failed, and are left out. Their errors are "
+            f"{len(failed)} of the runs failed, and are left out. Their errors are "
             "above. The same command tries them again."
         )
 
 
-COMMANDS: Commands = {"compare": compare}
+COMMANDS: Commands = {"compare": compare, "validate": validate}

@@ -7,7 +7,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.metrics.comparison import holm, paired_test, spread
 from fedsim.settings.sections import Settings
 from fedsim.tasks import TASKS, Task
-from server.reporting.hospitals import FORGETTING, WORST
+from server.reporting.hospitals import FORGETTING, SCREENING, WORST
 from server.reporting.reports import Report
 
 _OF_EVERY_TASK = (
@@ -15,7 +15,6 @@ _OF_EVERY_TASK = (
     *("before_joining", "router_accuracy", "trainable_parameters", "active_parameters"),
     *("bytes_sent", "seconds"),
 )
-_SCREENING = ("patient_sensitivity", "patient_specificity", "patient_auroc")
 
 
 def score_names(rows: Sequence[Settings], validation: bool) -> list[str]:
@@ -25,7 +24,7 @@ def score_names(rows: Sequence[Settings], validation: bool) -> list[str]:
     final += [*task.site_means[:1], *task.compared]
     within = within_sites(task)[1:]
     chosen = [f"validation_{name}" for name in task.validation]
-    screening = _SCREENING if any(row.positive for row in rows) else ()
+    screening = SCREENING if any(row.positive for row in rows) else ()
     return chosen if validation else [*final, *_OF_EVERY_TASK, *chosen, *screening, *within]
 
 
@@ -45,7 +44,7 @@ def choose_score(given: str | None, rows: Sequence[Settings], validation: bool) 
         )
     if given is not None and given not in names:
         advice = suggest(given, names)
-        if given in _SCREENING and "positive" not in task.idle and not validation:
+        if given in SCREENING and "positive" not in task.idle and not validation:
             advice = "Name the malignant classes, as in --set positive=malignant."
         raise InputError(f"--score names '{given}', which is no score here. {advice}")
     return given or (names[0] if validation else task.summary_key(task.headline))
@@ -103,7 +102,7 @@ def _value(report: Report, name: str) -> float | None:
         value = report["stages"][-1]["validation"].get(name.removeprefix("validation_"))
     elif name.startswith("average_") and report["settings"]["schedule"] == "joint":
         value = None  # One stage's score is no mean over a growing federation.
-    elif name in _SCREENING:
+    elif name in SCREENING:
         screening = report["details"]["pooled"]["screening"]
         value = screening and screening[name.removeprefix("patient_")]
     elif name == "seconds":

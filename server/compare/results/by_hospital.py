@@ -4,19 +4,30 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fedsim.errors import first_few
-from fedsim.metrics.comparison import Paired, p_of_interval, spread
+from fedsim.metrics.comparison import Paired, spread
+from fedsim.metrics.intervals import mean_of
 from fedsim.settings.files import flatten
 from fedsim.tasks import TASKS, Task
 from server.compare.design import Row
 from server.compare.results.analysis import repeat_of, within_sites
 from server.reporting.caveats import on_small
-from server.reporting.hospitals import ALONE, WORST, OutOfFold, mean_gain, mean_scores
+from server.reporting.hospitals import (
+    ALONE,
+    WORST,
+    OutOfFold,
+    mean_change,
+    mean_changes,
+    mean_class_changes,
+    mean_gain,
+    mean_scores,
+)
 from server.reporting.reports import Report, results_of
 from server.reporting.results import Results
 from server.store import Workspace
 
 _Runs = dict[tuple[int, str], Results]
 """By seed and split."""
+_Pairs = list[tuple[OutOfFold, OutOfFold]]
 
 
 def add_hospitals(
@@ -28,7 +39,7 @@ def add_hospitals(
 ) -> list[str]:
     """`score` is the one that is tested, or None where no test score may show. Gives notes."""
     for entry in table:
-        entry |= {"hospitals": None, "gain": None}
+        entry |= {"hospitals": None, "gain": None, "at_sites": None}
     if score is None or not any(groups.values()):
         return []
     task, folds = TASKS[rows[0].runs[0].task], rows[0].runs[0].split.folds
@@ -43,10 +54,14 @@ def add_hospitals(
         entry["hospitals"] = mean_scores(scores) if scores else None
         if folds:
             _pool(entry["scores"], seeds, scores, task)
-        if folds and entry["against_first"] and score in task.site_means[:1]:
-            entry["against_first"] = _test(runs[rows[0].label], own)
-        if (alone := _alone(row, rows)) and (gain := _gain(runs[alone], own)):
-            entry["gain"] = {"over": alone} | gain
+        if folds and entry["against_first"]:
+            pairs, count = _paired(runs[rows[0].label], own)
+            entry["against_first"] = _test(pairs, count, score, task) or entry["against_first"]
+            entry["at_sites"] = _at_sites(pairs, task)
+        if alone := _alone(row, rows):
+            pairs, count = _paired(runs[alone], own)
+            if gains := [now.gain(was) for was, now in pairs]:
+                entry["gain"] = {"over": alone} | mean_gain(gains) | {"n": count}
     reports = [report for group in groups.values() for report in group]
     return _notes(table, rows, task, reports[0]["stages"][-1]["pooled"]["unit"])
 
@@ -65,21 +80,42 @@ def _pool(row: Report, seeds: Sequence[OutOfFold], scores: Sequence[Report], tas
         values = [end[name]["score"] if name == WORST and end[name] else end[name] for end in ends]
         mean, deviation, _ = spread(values)
         row[name] |= {"mean": mean, "deviation": deviation, "by_seed": values}
+    pooled = [seed.pooled() for seed in seeds]
+    for name in (name for name in row if pooled and name in pooled[0]):
+        given = [each[name] for each in pooled if each[name].value is not None]
+        values = [each[name].value for each in pooled]
+        mean, deviation, _ = spread(values)
+        row[name] |= {"mean": mean, "deviation": deviation, "by_seed": values}
+        row[name]["interval"] = mean_of(given, len(given)).interval
 
 
-def _gain(before: _Runs, after: _Runs) -> Report | None:
-    """Over the runs that pair."""
+def _paired(before: _Runs, after: _Runs) -> tuple[_Pairs, int]:
+    """Each seed's runs that pair, and how many those are in all."""
     shared = [key for key in after if key in before]
     old, new = (_seeds({key: runs[key] for key in shared}) for runs in (before, after))
-    gains = [now.gain(was) for was, now in zip(old, new, strict=True)]
-    return mean_gain(gains) | {"n": len(shared)} if gains else None
+    return list(zip(old, new, strict=True)), len(shared)
 
 
-def _test(first: _Runs, own: _Runs) -> Report:
-    gain = _gain(first, own) or {"mean": {}, "n": 0}
-    difference, interval = map(gain["mean"].get, ("difference", "interval"))
-    p = interval and p_of_interval(difference, interval)
-    return Paired(difference, interval, p, gain["n"])._asdict() | {"over": "patients"}
+def _test(pairs: _Pairs, count: int, score: str, task: Task) -> Report | None:
+    """Over patients. None for a score that the sites do not resample."""
+    if score in task.site_means[:1]:
+        changes = [now.gain(was)["mean"] for was, now in pairs]
+    else:
+        changes = [change for was, now in pairs if (change := now.pooled_change(was, score))]
+    if not changes:
+        return None
+    change = mean_change(changes)
+    test = Paired(change["difference"], change["interval"], change["p"], count)
+    return test._asdict() | {"over": "patients", "paired": change["paired"]}
+
+
+def _at_sites(pairs: _Pairs, task: Task) -> Report | None:
+    if not pairs:
+        return None
+    return {
+        "scores": mean_changes([now.changes(was) for was, now in pairs], task),
+        "classes": mean_class_changes([now.class_changes(was) for was, now in pairs]),
+    }
 
 
 def _alone(row: Row, rows: Sequence[Row]) -> str | None:
@@ -102,7 +138,11 @@ def _notes(table: Sequence[Report], rows: Sequence[Row], task: Task, unit: str) 
         notes.append(f"{scores} found within each site, and then averaged.")
     if rows[0].runs[0].split.folds:
         varies = ", and their deviation is that over seeds" if seeds > 1 else ""
-        notes.append(f"Scores within sites are of all folds' test cases together{varies}.")
+        screens = any(row.runs[0].positive for row in rows)
+        notes.append(
+            f"Final scores and those within sites are of all folds' test cases together{varies}."
+            + " Each fold's patients are flagged by that fold's own threshold." * screens
+        )
     notes.append(
         f"In brackets and beside a gain, 95% intervals over {unit}."
         + " Seeds reuse them, so an interval is the mean of the seeds' own." * (seeds > 1)

@@ -14,7 +14,6 @@ from fedsim.io.files import write_atomically
 from server.compare.results import tables
 from server.reporting.reports import Report
 
-_RECEIPT = ".comparison-receipt.json"
 _TEXTS = {
     "comparison.json": lambda comparison: json.dumps(comparison, indent=2) + "\n",
     "comparison.txt": tables.as_text,
@@ -23,6 +22,8 @@ _TEXTS = {
     "comparison.tex": tables.as_latex,
     "comparison-runs.csv": tables.runs_csv,
     "comparison-hospitals.csv": tables.hospitals_csv,
+    "comparison-classes.csv": tables.classes_csv,
+    "comparison-tests.csv": tables.tests_csv,
 }
 _FIGURES = [
     f"comparison-{name}.{kind}"
@@ -39,18 +40,21 @@ class _Receipt(BaseModel):
 class Folder:
     """A comparison with more seeds or more rows is still the same one."""
 
+    kind = "comparison"
+    names: tuple[str, ...] = (*_TEXTS, *_FIGURES)
+
     def __init__(self, path: Path, runs: Iterable[str], split: str) -> None:
         """`runs` are fingerprints, each of a planned run's settings and data."""
         self.path = path.expanduser()
-        self._subject = [split, *runs]
+        self._subject, self._receipt = [split, *runs], self.path / f".{self.kind}-receipt.json"
         self._check()
 
     def _check(self) -> list[str]:
         """Refuse a folder where something would be lost. Gives the digests of the files there."""
-        paths = filter(Path.exists, (self.path / name for name in (*_TEXTS, *_FIGURES)))
+        paths = filter(Path.exists, (self.path / name for name in self.names))
         there = {path.name: file_fingerprint(path) if path.is_file() else "" for path in paths}
         try:
-            receipt = _Receipt.model_validate_json((self.path / _RECEIPT).read_bytes())
+            receipt = _Receipt.model_validate_json(self._receipt.read_bytes())
         except (OSError, ValidationError):
             receipt = _Receipt(subject=[], digests=[])
         if foreign := [name for name, digest in there.items() if digest not in receipt.digests]:
@@ -60,7 +64,7 @@ class Folder:
             )
         if there and not set(receipt.subject) <= set(self._subject):
             raise InputError(
-                f"{self.path} holds another comparison: of other settings or data, or with seeds "
+                f"{self.path} holds another {self.kind}: of other settings or data, or with seeds "
                 "or rows that this one lacks. Delete its files, or give --to another folder."
             )
         return list(there.values())
@@ -75,16 +79,19 @@ class Folder:
                 f"Cannot write to {self.path}: {error.strerror}. Give --to another folder."
             ) from error
 
-    def write(self, comparison: Report) -> None:
+    def files(self, comparison: Report, /) -> dict[str, bytes]:
         from server.compare.results.figures import figures
 
         files = {name: text(comparison).encode() for name, text in _TEXTS.items()}
-        files |= {f"comparison-{name}": content for name, content in figures(comparison).items()}
+        return files | {f"comparison-{name}": each for name, each in figures(comparison).items()}
+
+    def write(self, result: Report) -> None:
+        files = self.files(result)
         # First, and with the old files too, so that a kill leaves none that is not on it.
         digests = [*self._check(), *(hashlib.sha256(each).hexdigest() for each in files.values())]
         receipt = _Receipt(subject=self._subject, digests=digests)
-        write_atomically(self.path / _RECEIPT, receipt.model_dump_json().encode())
+        write_atomically(self._receipt, receipt.model_dump_json().encode())
         for name, content in files.items():
             write_atomically(self.path / name, content)
-        for stale in {*_FIGURES} - files.keys():
+        for stale in {*self.names} - files.keys():
             (self.path / stale).unlink(missing_ok=True)

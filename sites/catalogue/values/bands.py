@@ -23,6 +23,7 @@ _CELL = re.compile(
     r" ?(?P<unit>[^\W\d][\w. /]*)?"
 )
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _AGE_UNIT = re.compile(r"(d|w|m)[a-z]*\.?|y[a-z. /]*|")
 _SIGNS = str.maketrans({"\u2264": "<=", "\u2265": ">=", "\u2212": "-", "\u2013": "-"})
 _NOT_KNOWN = ("unknown", "unk", "none", "not known", "unbekannt")
@@ -65,7 +66,8 @@ def _refuse_unbanded(column: str, names: list[str]) -> None:
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).translate(_SIGNS).lower().split())
+    text = " ".join(unicodedata.normalize("NFKC", text).translate(_SIGNS).lower().split())
+    return _THOUSANDS.sub("", text)
 
 
 def _decimal_marks(texts: Iterable[str]) -> set[str]:
