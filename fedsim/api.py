@@ -107,6 +107,7 @@ def load_model(
     ct_window: bool | None = None,
     site: str | None = None,
     prevalence: Mapping[str, float] | None = None,
+    threshold: float | None = None,
 ) -> Model:
     """Open the folder that `fedsim export` wrote.
 
@@ -114,14 +115,15 @@ def load_model(
     `ct_window` says whether a model that does not record it learnt from CT in DICOM files.
 
     The probabilities are weighted by the mix of classes at the model's `site` of this name, or by
-    `prevalence`, which gives each class's share or count.
+    `prevalence`, which gives each class's share or count. `threshold` is the probability from which
+    a case is `positive`, in place of the run's own.
 
     Raises `fedsim.errors.InputError` for a damaged folder, a newer format or another backbone.
     """
     from sites.inference.trained import TrainedModel
 
-    weights = _path(backbone)
-    return Model(TrainedModel.open(Path(folder), weights, device, ct_window, site, prevalence))
+    where = Path(folder), _path(backbone), device
+    return Model(TrainedModel.open(*where, ct_window, site, prevalence, threshold))
 
 
 def _path(value: _Path) -> Path | None:

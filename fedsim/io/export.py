@@ -82,6 +82,10 @@ class ModelManifest(BaseModel, frozen=True):
     """The guarantee that it has, as in a report. An export that lacks this has no guarantee."""
     results: dict[str, Any]
     """The final scores over all sites' test cases, under the report's keys."""
+    site_results: dict[str, dict[str, Any]] = {}
+    """Site -> class or structure -> its final scores there. Older exports give none."""
+    taught_patients: dict[str, int] = {}
+    """About how many each site trained on. Older exports give none."""
     screening_threshold: float | None
     """With the setting `positive`: the summed probability from which a patient is flagged."""
     backbone: Weights
@@ -175,6 +179,13 @@ def prevalence_at(site: Holdings, classes: list[str]) -> dict[str, float]:
         for name in classes
     }
     return {name: float(f"{n / sum(counts.values()):.2g}") for name, n in counts.items()}
+
+
+def taught_patients(site: Holdings) -> int:
+    """A site tells only how many it has in all. If it does not, its counts are of patients."""
+    if not site.patients:
+        return site.training_cases
+    return max(1, round(site.patients * site.training_cases / max(1, sum(site.splits.values()))))
 
 
 def main_scores(scores: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,12 @@ from fedsim.io.export import (
     Weights,
     main_scores,
     prevalence_at,
+    taught_patients,
 )
 from fedsim.methods.registry import method_name, method_type
+from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.protocol import Description
+from fedsim.tasks import TASKS
 from fedsim.tensors import from_bytes
 from server.planning.plan import Plan
 from server.reporting.model_card import model_card
@@ -54,6 +57,8 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
         synthetic=report["synthetic"],
         privacy=report["privacy"],
         results=main_scores(report["stages"][-1]["pooled"] | report["details"]["pooled"]),
+        site_results={name: _site_results(report, each) for name, each in plan.sites.items()},
+        taught_patients={name: taught_patients(each) for name, each in plan.sites.items()},
         screening_threshold=screening and screening["threshold"],
         backbone=Weights(name=settings["backbone"]["name"], fingerprint=site.software.weights),
         clip=clip and Weights(name=settings["zero_shot"]["model"], fingerprint=clip.weights),
@@ -69,6 +74,19 @@ def write_export(workspace: Workspace, run_id: str | None, folder: Path) -> str:
     export = export_of(workspace, run_id)
     export.write(folder, model_card(export, build_report(workspace, export.manifest.run)))
     return export.manifest.run
+
+
+def _site_results(report: dict[str, Any], site: Description) -> dict[str, Any]:
+    """Of each class or structure that more than a few of its test cases have."""
+    rows, scores = TASKS[report["task"]].rows, report["stages"][-1]["sites"][site.site]
+    scores = scores | report["details"]["sites"][site.site]
+    fewest = max(FEWEST_OF_A_CLASS, site.min_class_size)
+    return {
+        name: main_scores(each)
+        for name, each in scores[rows.key].items()
+        if min(each[rows.columns[0].key], scores["units"]) >= fewest
+        and name not in (scores.get("too_few") or ())
+    }
 
 
 def _taught_input(

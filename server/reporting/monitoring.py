@@ -11,7 +11,9 @@ from filelock import FileLock
 
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
+from fedsim.io.export import ModelManifest
 from fedsim.io.files import write_atomically
+from fedsim.settings.sections import PrivacySettings
 from server.store import Workspace
 
 Watch = dict[str, Any]
@@ -24,6 +26,24 @@ _STORED = (
 )
 
 
+def workspace_for(model: ModelManifest, given: Path | None) -> Workspace | None:
+    """The one that was `given`, which must hold the model's run; or else the usual one, if it does.
+
+    The figures are exact. So they go beside a run that keeps its counts inexact only on request.
+    """
+    if given:
+        (workspace := Workspace(given)).find(model.run)
+    elif model.finished_at or PrivacySettings(**model.settings.get("privacy", {})).guarded:
+        return None
+    else:
+        workspace = Workspace()
+    if workspace.run_folder(model.run).is_dir():
+        return workspace
+    if given:
+        raise InputError(f"The files of run {model.run} are not in {given}. Name their workspace.")
+    return None
+
+
 def store_watch(workspace: Workspace, watch: Watch) -> Path | None:
     """Keep its periods that have enough patients, if any, and return the file.
 
@@ -32,7 +52,7 @@ def store_watch(workspace: Workspace, watch: Watch) -> Path | None:
     periods = [each for each in watch["periods"] if each["patients"] >= watch["fewest_patients"]]
     if not periods:
         return None
-    folder = workspace.run_folder(workspace.find(watch["run"])) / _FOLDER
+    folder = workspace.run_folder(watch["run"]) / _FOLDER
     file = folder / f"{fingerprint(watch['name'], watch['finished_at'])[:16]}.json"
     try:
         folder.mkdir(exist_ok=True)

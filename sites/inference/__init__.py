@@ -1,3 +1,13 @@
 """Use, finish or audit a trained model, on the machine where the images lie. Nothing is sent."""
 
-__all__ = ["answer", "audit", "evaluate", "finish", "inputs", "predict", "prevalence", "trained"]
+__all__ = [
+    "answer",
+    "audit",
+    "evaluate",
+    "finish",
+    "inputs",
+    "monitor",
+    "predict",
+    "prevalence",
+    "trained",
+]

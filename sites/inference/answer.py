@@ -20,6 +20,8 @@ class Answer:
 
     features: Floats
     """[frames, 2d] from the frozen backbone, if the model has a map into CLIP's space."""
+    style: Floats | None
+    """[2d] what the router reads, as the mean of the frames. None unless `knows_styles`."""
     site_weights: dict[str, float] | None
     unfamiliar: bool | None
     frames: int | None

@@ -23,12 +23,15 @@ from fedsim.backbone import (
     upload,
 )
 from fedsim.errors import InputError
+from fedsim.heads.router import Router, RouterSettings
 from fedsim.io.export import Export, ModelManifest
 from fedsim.methods.base import Prediction
 from fedsim.methods.registry import build_method, private_type
+from fedsim.methods.routed.home import HOME
 from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import THRESHOLD
 from fedsim.tasks import TASKS
+from fedsim.tensors import section
 from sites.cases.intensities import each_frame, frame_of, scaling
 from sites.cases.reading import read_case
 from sites.catalogue.case import Case
@@ -51,6 +54,7 @@ class _Frame(NamedTuple):
     result: NDArray[Any]
     """Its probabilities, or the mask that they give."""
     features: Floats
+    style: Floats | None
     site_weights: Floats | None
     strangeness: np.float32 | None
 
@@ -64,12 +68,17 @@ class TrainedModel:
         ct_window: bool | None = None,
         site: str | None = None,
         prevalence: Mapping[str, float] | None = None,
+        threshold: float | None = None,
     ) -> None:
         """`backbone` is a folder with the weights, if they are not where the run had them.
 
         `ct_window` says whether a model that does not record it learnt from CT DICOM.
         `site` says where the scans to come are from, and `prevalence` how common each class is.
+        `threshold` is for screening, in place of the run's own.
         """
+        _check_threshold(export, threshold)
+        self._given_threshold = threshold
+        self.threshold = export.manifest.screening_threshold if threshold is None else threshold
         self.prevalence = choose_prevalence(export, site, prevalence)
         self.site_prevalences = of_sites(export.manifest)
         self.manifest, self.model, self.settings = export.manifest, export.model, export.settings
@@ -77,7 +86,7 @@ class TrainedModel:
         self.every_frame = image.frame == "middle"
         """The default frame stands for any. Another was chosen for what it shows."""
         self.scores_every_frame = self.every_frame and not self.task.has_masks
-        self._unsure = self.manifest.files is None and not (image.window or image.modality)
+        self._unsure = _lacks_scaling(export)
         if ct_window is not None:
             if not self._unsure:
                 raise InputError(
@@ -97,6 +106,11 @@ class TrainedModel:
         self.predictor = method.predictor(self.backbone, self.model)
         self._blocks = None if self.manifest.clip else method.frozen_blocks
         self._styled = method.styled_blocks
+        home = f"{HOME}.own." if self.manifest.finished_at else ""
+        self.familiar = section(f"{home}router.familiar", self.model.tensors)
+        """What `solve_familiarity` gave, if the model has that."""
+        router = getattr(settings, "router", None) if self.familiar else None
+        self._router = Router(router, self._shape) if isinstance(router, RouterSettings) else None
         self.batch_size = batch_size_for(self.backbone, is_volume=self.manifest.is_volume)
 
     @classmethod
@@ -108,8 +122,27 @@ class TrainedModel:
         ct_window: bool | None = None,
         site: str | None = None,
         prevalence: Mapping[str, float] | None = None,
+        threshold: float | None = None,
     ) -> Self:
-        return cls(Export.read(folder.expanduser()), backbone, device, ct_window, site, prevalence)
+        export = Export.read(folder.expanduser())
+        return cls(export, backbone, device, ct_window, site, prevalence, threshold)
+
+    def beside(
+        self, folder: Path, backbone: Path | None, device: str, ct_window: bool | None
+    ) -> Self:
+        """Another model, under those of the options that were given for this one and suit it."""
+        export = Export.read(folder.expanduser())
+        same = export.manifest.backbone.fingerprint == self.manifest.backbone.fingerprint
+        window = ct_window if _lacks_scaling(export) else None
+        return type(self)(export, backbone if same else None, device, window)
+
+    @property
+    def knows_styles(self) -> bool:
+        return self._router is not None
+
+    def styles(self, frozen: Frozen) -> Tensor | None:
+        """[n, 2d], to hold against `familiar`."""
+        return self._router.style(frozen) if self._router else None
 
     def read(self, case: Case, root: Path = Path()) -> Scan:
         """As the sites read theirs. Raises InputError for one that is unfit or of another kind."""
@@ -148,7 +181,10 @@ class TrainedModel:
 
     def notes(self, scan: Scan, answer: Answer) -> list[str]:
         loop = loop_note(scan, answer, self.settings.image.frame)
-        return [*loop, *remarks(self.manifest, scan), *prevalence_note(answer)]
+        notes = [*loop, *remarks(self.manifest, scan), *prevalence_note(answer)]
+        if self._given_threshold is not None and answer.positive is not None:
+            notes.append(f"Screening goes by your threshold of {self.threshold}, not the run's.")
+        return notes
 
     @torch.no_grad()
     def predict(self, pixels: Tensor) -> tuple[Frozen, Prediction]:
@@ -169,7 +205,8 @@ class TrainedModel:
 
     def _fetch(self, frozen: Frozen, prediction: Prediction) -> list[_Frame]:
         probabilities = self.task.finished(_finite(prediction), self.model.tensors)[0]
-        fields = probabilities, frozen.final, prediction.site_weights, prediction.strangeness
+        of_the_router = self.styles(frozen), prediction.site_weights, prediction.strangeness
+        fields = probabilities, frozen.final, *of_the_router
         columns = (repeat(None) if each is None else each.cpu().numpy() for each in fields)
         return list(map(_Frame, *columns))
 
@@ -180,11 +217,12 @@ class TrainedModel:
             frames = (
                 f._replace(result=restore(torch.from_numpy(f.result)).numpy()) for f in frames
             )
-        each, features, weights, strangeness = map(_stacked, zip(*frames, strict=True))
+        each, features, styles, weights, strangeness = map(_stacked, zip(*frames, strict=True))
         answer = Answer(
             features=features,
+            style=None if styles is None else styles.mean(0),
             site_weights=None if weights is None else named(self.manifest.sites, weights.mean(0)),
-            unfamiliar=self._is_unfamiliar(strangeness),
+            unfamiliar=self.is_unfamiliar(strangeness),
             frames=len(numbers) if scan.frames > 1 else None,
             shown=scan,
         )
@@ -205,7 +243,7 @@ class TrainedModel:
 
     def _classified(self, answer: Answer, each: Floats, *, loop: bool) -> tuple[Answer, int]:
         """From the probabilities [frames, classes]; and the frame that tells most."""
-        classes, threshold = self.manifest.classes, self.manifest.screening_threshold
+        classes, threshold = self.manifest.classes, self.threshold
         suspect = each[:, [name in self.settings.positive for name in classes]].sum(1, np.float64)
         positive = None if threshold is None else float(suspect.max()) >= threshold
         answer = replace(answer, worst=named(classes, each[suspect.argmax()]), positive=positive)
@@ -221,7 +259,7 @@ class TrainedModel:
         restored = geometry.restore(looks.view(self._shape.grid))
         return (restored / restored.max()).numpy()
 
-    def _is_unfamiliar(self, strangeness: Floats | None) -> bool | None:
+    def is_unfamiliar(self, strangeness: Floats | None) -> bool | None:
         """A loop is, if half of its frames are."""
         threshold = self.model.tensors.get(THRESHOLD)
         if threshold is None or strangeness is None:
@@ -257,6 +295,22 @@ def problem_with(file: str | Path, error: Exception) -> str:
     if isinstance(error, FloatingPointError):
         return f"{file} gives values that are not finite. Check the image."
     return str(error)
+
+
+def _lacks_scaling(export: Export) -> bool:
+    image = export.settings.image
+    return export.manifest.files is None and not (image.window or image.modality)
+
+
+def _check_threshold(export: Export, threshold: float | None) -> None:
+    if threshold is None:
+        return
+    if not export.settings.positive:
+        raise InputError("This model was trained without 'positive'. Leave out --threshold.")
+    if not 0 <= threshold <= 1:
+        raise InputError(
+            f"The threshold is {threshold:g}. Give a probability between 0 and 1, such as 0.2."
+        )
 
 
 def _windowed(settings: Settings, ct_window: bool) -> Settings:

@@ -1,8 +1,8 @@
 """The commands that hand a model on, and use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sites.inference.inputs import Input
     from sites.inference.trained import TrainedModel
 
+_Item = TypeVar("_Item")
 _Rows = list[dict[str, Any]]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that 'fedsim export' wrote.")]
 _Backbone = Annotated[
@@ -49,6 +50,15 @@ _Site = Annotated[
 _Prevalence = Annotated[
     list[str] | None,
     Option(metavar="CLASS=SHARE", help="Weight them by this mix. Repeat it for each class."),
+]
+_SkipBadFiles = Annotated[
+    bool, Option("--skip-bad-files", help="Leave out the cases that get no answer.")
+]
+_OneSeries = Annotated[
+    str | None, Option(metavar="TEXT", help="The DICOM series, in place of the model's rule.")
+]
+_SitesCache = Annotated[
+    Path | None, Option(metavar="DIR", help="The sites' cache, if the run had another.")
 ]
 _Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 _Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
@@ -114,6 +124,10 @@ def predict(
     ] = None,
     site: _Site = None,
     prevalence: _Prevalence = None,
+    threshold: Annotated[
+        float | None,
+        Option(metavar="P", help="Screen from this probability, in place of the run's threshold."),
+    ] = None,
     series: _Series = None,
     ct_window: _CtWindow = None,
     backbone: _Backbone = None,
@@ -128,7 +142,7 @@ def predict(
 
     printer = _printer(as_json, as_csv)
     shares = parse_prevalence(prevalence) if prevalence else None
-    model = TrainedModel.open(folder, backbone, device, ct_window, site, shares)
+    model = TrainedModel.open(folder, backbone, device, ct_window, site, shares, threshold)
     inputs = _find(model, files, series)
     rows = list(tracked(predicted_rows(model, inputs, masks, attention), len(inputs)))
     if model.task.has_masks and not masks:
@@ -183,21 +197,30 @@ def evaluate(
     ] = None,
     site: _Site = None,
     prevalence: _Prevalence = None,
-    skip_bad_files: Annotated[
-        bool, Option("--skip-bad-files", help="Leave out the cases that get no answer.")
-    ] = False,
-    series: Annotated[
-        str | None, Option(metavar="TEXT", help="The DICOM series, in place of the model's rule.")
+    subgroups: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Also score by this column or tag, as age:40,60. Repeatable."),
     ] = None,
+    sensitivity: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="Choose your own screening threshold for this, such as 0.95."),
+    ] = None,
+    against: Annotated[
+        Path | None, Option(metavar="MODEL", help="Compare it with this model, on the same cases.")
+    ] = None,
+    case_scores: Annotated[
+        Path | None, Option(metavar="FILE", help="Write each case's answer to this new CSV file.")
+    ] = None,
+    skip_bad_files: _SkipBadFiles = False,
+    series: _OneSeries = None,
     ct_window: _CtWindow = None,
-    cache: Annotated[
-        Path | None, Option(metavar="DIR", help="The sites' cache, if the run had another.")
-    ] = None,
+    cache: _SitesCache = None,
     backbone: _Backbone = None,
     device: DeviceOption = "auto",
     as_json: _Json = False,
 ) -> None:
     """Score an exported model on your own labelled data. Nothing is sent."""
+    from sites.inference.evaluate import case_scores as table
     from sites.inference.evaluate import evaluation
     from sites.inference.evaluate.own_data import Choices
     from sites.inference.evaluate.page import check_place, write_page
@@ -206,13 +229,62 @@ def evaluate(
     from sites.inference.trained import TrainedModel
 
     check_place(to)
+    if case_scores:
+        table.check_place(case_scores := case_scores.expanduser())
     shares = parse_prevalence(prevalence) if prevalence else None
     model = TrainedModel.open(folder, backbone, device, ct_window, site, shares)
-    choices = Choices(positive or [], negative or [], skip_bad_files, series, cache)
-    result = evaluation.evaluate(model, data, choices, lambda cases: tracked(cases, len(cases)))
+    other = model.beside(against, backbone, device, ct_window) if against else None
+    declared = positive or [], negative or []
+    choices = Choices(*declared, skip_bad_files, series, cache, subgroups or [], sensitivity)
+    result, sites = evaluation.evaluate(model, data, choices, _track, other)
     kept = write_page(to, result)
     show(result, print_evaluation, as_json=as_json)
     note(f"The page is in {to}." + (f" The one that was there is kept as {kept}." if kept else ""))
+    if case_scores:
+        table.write_case_scores(case_scores, sites, [*result["pooled"]["subgroups"]])
+        note(f"Each case's answer is in {case_scores}. It names files and patients: keep it here.")
+
+
+def monitor(
+    folder: _Model,
+    data: Annotated[
+        Path, Argument(metavar="DIR", help="One hospital's new images, with or without labels.")
+    ],
+    site: Annotated[
+        str | None, Option(metavar="NAME", help="Your site's name, if the model learnt from it.")
+    ] = None,
+    skip_bad_files: _SkipBadFiles = False,
+    series: _OneSeries = None,
+    ct_window: _CtWindow = None,
+    cache: _SitesCache = None,
+    workspace: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Keep the result with the model's run here, for the dashboard."),
+    ] = None,
+    backbone: _Backbone = None,
+    device: DeviceOption = "auto",
+    as_json: _Json = False,
+) -> None:
+    """Say by month whether new images still suit an exported model. Nothing is sent."""
+    from server.reporting.monitoring import store_watch, workspace_for
+    from sites.inference.evaluate.own_data import Choices
+    from sites.inference.monitor.watching import watch
+    from sites.inference.monitor.wording import print_watch
+    from sites.inference.trained import TrainedModel
+
+    model = TrainedModel.open(folder, backbone, device, ct_window)
+    store = workspace_for(model.manifest, workspace)
+    choices = Choices(skip_bad_files=skip_bad_files, series=series, cache=cache)
+    result = watch(model, data, site, choices, _track)
+    show(result, print_watch, as_json=as_json)
+    if store and store_watch(store, result):
+        note(f"The result is kept with run {result['run']} in {store.folder}, for the dashboard.")
+    elif workspace:
+        note("Nothing is kept for the dashboard, as there are too few patients.")
+
+
+def _track(items: Sequence[_Item]) -> Iterable[_Item]:
+    return tracked(items, len(items))
 
 
 def _printer(as_json: bool, as_csv: bool) -> Callable[[_Rows], None]:
@@ -247,4 +319,5 @@ COMMANDS: Commands = {
     "predict": predict,
     "zero-shot": zero_shot,
     "evaluate": evaluate,
+    "monitor": monitor,
 }

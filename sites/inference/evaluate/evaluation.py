@@ -1,15 +1,11 @@
 """Score the answers that `predict` gives on a hospital's labelled cases."""
 
-import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fedsim.errors import InputError
 from fedsim.io.export import ModelManifest
@@ -24,61 +20,78 @@ from fedsim.metrics.intervals import (
 )
 from fedsim.metrics.ranking import EDGES
 from fedsim.metrics.screening import Threshold
+from fedsim.metrics.subgroups import large_groups
 from fedsim.privacy.guarantee import guarantee
-from fedsim.protocol import Evaluation
 from fedsim.settings.sections import Settings
-from fedsim.tasks.classification import counting
-from sites.catalogue.case import Case
-from sites.client.scoring import Scorer
-from sites.errors import DataError
-from sites.features.dataset import Dataset
-from sites.features.frozen import FeatureCache
-from sites.imaging import Scan
-from sites.imaging.limits import decode_each
-from sites.inference.batches import answer_each, bare
+from fedsim.tasks.scores import TaskScores
 from sites.inference.evaluate.calibration import calibration
-from sites.inference.evaluate.own_data import SKIP_ADVICE, Choices, OwnSite, own_data
-from sites.inference.prevalence import Prevalence
-from sites.inference.trained import TrainedModel, problem_with
+from sites.inference.evaluate.judging import (
+    Answered,
+    Judged,
+    Part,
+    Track,
+    answer,
+    judge,
+    prevalence_for,
+)
+from sites.inference.evaluate.own_data import Choices, OwnData, own_data
+from sites.inference.evaluate.threshold import check_target, local_threshold
+from sites.inference.evaluate.verdict import NOT_FOR_BOTH
+from sites.inference.trained import TrainedModel
 
 FORMAT = 1
-Track = Callable[[Sequence[Case]], Iterable[Case]]
-"""Hands cases on, and may show how far they are."""
 
 
-@dataclass
-class _Judged:
-    """The cases of a site that got an answer."""
-
-    cases: list[Case] = field(default_factory=list)
-    probabilities: list[list[list[float]]] = field(default_factory=list)
-    """[cases, 3, classes]: the answer's, its most suspicious frame's, and the first weighted."""
-    prevalence: Prevalence | None = None
-    """What the user gave, or the model knows of a site of this name. These cases give none."""
-    unfamiliar: list[bool | None] = field(default_factory=list)
-    series: Counter[str] = field(default_factory=Counter)
-    loops: int = 0
-    counts: Any = None
+class Evaluated(NamedTuple):
+    result: Scores
+    """It names no file or patient. docs/reference/models.md has the keys."""
+    sites: list[Judged]
 
 
-def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track = iter) -> Scores:
-    """`folder` is one site, or a federation of several. docs/reference/models.md has the keys."""
+def evaluate(
+    model: TrainedModel,
+    folder: Path,
+    choices: Choices,
+    track: Track = iter,
+    against: TrainedModel | None = None,
+) -> Evaluated:
+    """`folder` is one site, or a federation of several.
+
+    With a model to hold it `against`, only the cases that both may be scored on count.
+    """
     folder, own = folder.expanduser().resolve(), model.manifest
+    if choices.sensitivity is not None:
+        check_target(choices.sensitivity, model.settings)
+    if against and against.task is not model.task:
+        raise InputError(
+            f"One model is for {model.task.name} and the other for {against.task.name}. Give "
+            "--against a model for the same task."
+        )
     data = own_data(model, folder, choices)
-    judged = {site.spec.name: _judge(model, data.settings, site, track) for site in data.sites}
-    labels, left_out = Counter[str](), data.left_out.copy()
-    for site in data.sites:
-        cases = judged[site.spec.name].cases
-        labels.update(name for case in cases for name in site.manifest.classes_of(case))
-        left_out += Counter(unreadable=len(site.manifest.cases) - len(cases))
-    pooled, by_image = _scores(model, list(judged.values())), model.settings.split.by == "image"
-    results = {"split_by_image": by_image} | own.results
-    return {
+    theirs = against and own_data(against, folder, choices.for_another(), screening=False)
+    answered, left_out = _answered(model, data, track)
+    others = []
+    if against and theirs:
+        second = _answered(against, theirs, track)[0]
+        answered, second, lost = _in_common(answered, second, folder)
+        left_out += Counter({NOT_FOR_BOTH: lost})
+        others = _judged(against, theirs, second)
+    judged = _judged(model, data, answered)
+    every = [each for site in judged for each in site.answered]
+    labels = Counter(
+        name
+        for s in judged
+        for each in s.answered
+        for name in s.site.manifest.classes_of(each.case)
+    )
+    parts = {site.site.spec.name: site.part() for site in judged}
+    pooled = scores_of(model, [*parts.values()]) | _subgroups(model, data.settings, judged)
+    results = {"split_by_image": model.settings.split.by == "image"} | own.results
+    result = {
         "format": FORMAT,
         "name": folder.name,
         "task": model.settings.task,
-        "model": own.model_dump(include={"run", "classes", "sites", "synthetic", "finished_at"})
-        | {"results": results, "privacy": own.warning or guarantee(own.settings)["statement"]},
+        "model": _about(own) | {"results": results},
         "positive": list(data.settings.positive),
         "negative": list(data.settings.negative),
         "new_classes": {
@@ -87,120 +100,147 @@ def evaluate(model: TrainedModel, folder: Path, choices: Choices, track: Track =
         "left_out": dict(left_out),
         "unchecked": data.unchecked,
         "assumed": data.assumed,
-        "series": dict(sum((each.series for each in judged.values()), Counter[str]())),
-        "loops": sum(each.loops for each in judged.values()),
+        "series": dict(Counter(each.series for each in every if each.series)),
+        "loops": sum(each.is_loop for each in every),
         "frame": "all" if model.scores_every_frame else model.settings.image.frame,
-        "without_patient_id": _without_id(judged.values()),
-        "comparison": _comparison(model, pooled),
-        "calibration": {name: c for name, each in judged.items() if (c := _calibration(each))},
+        "without_patient_id": _without_id(every),
+        "comparison": compared(model, own.results[model.task.rows.key], pooled),
+        "calibration": {s.site.spec.name: c for s in judged if (c := _calibration(model, s))},
+        "local_threshold": choices.sensitivity
+        and local_threshold(
+            judged, own.classes, data.settings, choices.sensitivity, pooled["unit"]
+        ),
+        "against": against and theirs and _against(against, theirs, others, [*parts.values()]),
         "pooled": pooled,
-        "sites": {name: _scores(model, [each]) for name, each in judged.items()},
+        "sites": {
+            name: scores_of(model, [part]) | _subgroups(model, data.settings, [site])
+            for (name, part), site in zip(parts.items(), judged, strict=True)
+        },
+    }
+    return Evaluated(result, judged)
+
+
+def scores_of(model: TrainedModel, parts: Sequence[Part]) -> Scores:
+    scorer, every = _scorer(model, parts), [each for part in parts for each in part.answered]
+    scores = scorer.overall() | scorer.details(stored_threshold(model.manifest, model.settings))
+    share, interval = unfamiliar_share([each.unfamiliar for each in every], scorer.patients)
+    return scores | {
+        "unfamiliar": share,
+        "intervals": scores["intervals"] | {"unfamiliar": interval},
+        "split_by_image": _without_id(every) > 0,
     }
 
 
-def _judge(model: TrainedModel, settings: Settings, site: OwnSite, track: Track) -> _Judged:
-    prevalence = model.prevalence or model.site_prevalences.get(site.spec.name)
-    judged, problems = _Judged(prevalence=prevalence), []
-    cases, series = site.manifest.cases, dict[str, str | None]()
-
-    def read(case: Case) -> Scan:
-        series[case.file] = site.series_of(case)
-        return model.read(case, site.spec.path)
-
-    def only_read(case: Case) -> int | Exception:
-        try:
-            return read(case).frames
-        except (InputError, FloatingPointError) as error:
-            return bare(error)
-
-    # Masks are counted from the features later on. Here their cases are only let in.
-    has_masks = model.task.has_masks
-    outcomes = decode_each(cases, only_read) if has_masks else answer_each(model, cases, read)
-    for case, outcome in zip(track(cases), outcomes, strict=True):
-        if isinstance(outcome, MemoryError):  # No fault of the file, so it is never skipped.
-            raise outcome
-        if isinstance(outcome, Exception):
-            problems.append(problem_with(site.spec.path / case.file, outcome))
-            continue
-        if isinstance(outcome, tuple):
-            scan, answer = outcome
-            rows = answer.probabilities, answer.worst, answer.weighted(prevalence).probabilities
-            judged.probabilities.append([list((row or {}).values()) for row in rows])
-            judged.unfamiliar.append(answer.unfamiliar)
-        judged.cases.append(case)
-        judged.series.update(filter(None, [series[case.file]]))
-        judged.loops += (outcome if isinstance(outcome, int) else scan.frames) > 1
-    if problems and not (settings.skip_bad_files and judged.cases):
-        raise DataError(problems, SKIP_ADVICE if judged.cases else "")
-    for problem in problems:
-        logging.getLogger("sites").warning("Skipped: %s", problem)
-    count = _count_masks if model.task.has_masks else _count_classes
-    judged.counts = count(model, settings, site, judged)
-    return judged
+def unfamiliar_share(flags: Sequence[bool | None], patients: int) -> Estimate:
+    """Its interval is as if all of a patient's images were alike."""
+    if None in flags:
+        return Estimate(None, None)
+    share = sum(map(bool, flags)) / len(flags)
+    return Estimate(share, exact_interval(share, patients) if patients >= FEWEST_PATIENTS else None)
 
 
-def _count_classes(model: TrainedModel, settings: Settings, site: OwnSite, judged: _Judged) -> Any:
-    cases, classes = judged.cases, model.manifest.classes
-    labels = np.array([case.label for case in cases], dtype=str)
-    patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
-    answered, worst, _ = np.array(judged.probabilities).swapaxes(0, 1)
-    seed = site.manifest.seed_of_draws(cases)
-    fields = dict(counting.class_counts(labels, answered, classes, patients, seed))
-    if settings.positive:
-        sides = settings.positive, settings.negative
-        fields["screening"] = counting.patient_ranking(labels, worst, classes, patients, *sides)
-    flags = [flag for flag in judged.unfamiliar if flag is not None]
-    return Evaluation(**fields, unfamiliar=sum(flags) if flags else None)
+def _about(model: ModelManifest) -> Scores:
+    about = model.model_dump(include={"run", "classes", "sites", "synthetic", "finished_at"})
+    return about | {"privacy": model.warning or guarantee(model.settings)["statement"]}
 
 
-@torch.no_grad()
-def _count_masks(model: TrainedModel, settings: Settings, site: OwnSite, judged: _Judged) -> Any:
-    """Features are patient data, so they last no longer than they are needed."""
-    cases = [replace(case, split="test") for case in judged.cases]
-    manifest = site.manifest.model_copy(update={"cases": cases})
-    with TemporaryDirectory() as scratch:
-        features = FeatureCache(Path(scratch), site.spec.path, model.backbone, settings)
-        data = Dataset(site.spec.path, manifest, features, settings)
-        return Scorer(data, model.model, model.predictor, settings).test()[0]
+def _answered(
+    model: TrainedModel, data: OwnData, track: Track
+) -> tuple[dict[str, list[Answered]], Counter[str]]:
+    """By site; and why the other cases are left out."""
+    found = {site.spec.name: answer(model, data.settings, site, track) for site in data.sites}
+    lost = sum(len(site.manifest.cases) - len(found[site.spec.name]) for site in data.sites)
+    return found, data.left_out + Counter(unreadable=lost)
 
 
-def _without_id(sites: Iterable[_Judged]) -> int:
-    return sum(not case.patient_id for site in sites for case in site.cases)
+def _in_common(
+    ours: dict[str, list[Answered]], theirs: dict[str, list[Answered]], folder: Path
+) -> tuple[dict[str, list[Answered]], dict[str, list[Answered]], int]:
+    """Both without the cases that the other lacks, and how many of ours those are."""
+    sides = ours, theirs
+    files = [{(name, a.case.file) for name, own in side.items() for a in own} for side in sides]
+    if not (both := files[0] & files[1]):
+        raise InputError(
+            f"No case in {folder} is new to both models, so they cannot be compared there. Give "
+            "cases that neither has seen."
+        )
+    first, second = (
+        {name: [a for a in own if (name, a.case.file) in both] for name, own in side.items()}
+        for side in sides
+    )
+    return first, second, len(files[0] - both)
 
 
-def _scores(model: TrainedModel, sites: list[_Judged]) -> Scores:
-    counts, unnamed = [site.counts for site in sites], _without_id(sites)
+def _judged(model: TrainedModel, data: OwnData, by_site: dict[str, list[Answered]]) -> list[Judged]:
+    return [
+        judge(model, data.settings, site, own)
+        for site in data.sites
+        if (own := by_site[site.spec.name])
+    ]
+
+
+def _without_id(answered: Iterable[Answered]) -> int:
+    return sum(not each.case.patient_id for each in answered)
+
+
+def _scorer(model: TrainedModel, parts: Sequence[Part]) -> TaskScores:
+    counts = [part.counts for part in parts]
+    unnamed = _without_id(each for part in parts for each in part.answered)
     unit = unit_of(sum(c.cases for c in counts), unnamed, sum(c.patients for c in counts))
-    scorer = model.task.scorer(counts, unit)
-    scores = scorer.overall() | scorer.details(stored_threshold(model.manifest, model.settings))
-    share = interval = None
-    if all(each.unfamiliar is not None for each in counts):
-        share = sum(each.unfamiliar for each in counts) / scorer.cases
-        # As if all of a patient's images were alike.
-        enough = scorer.patients >= FEWEST_PATIENTS
-        interval = exact_interval(share, scorer.patients) if enough else None
-    intervals = scores["intervals"] | {"unfamiliar": interval}
-    return scores | {"unfamiliar": share, "intervals": intervals, "split_by_image": unnamed > 0}
+    return model.task.scorer(counts, unit)
 
 
-def _calibration(site: _Judged) -> Scores | None:
-    if not (site.prevalence and site.cases):
+def _subgroups(model: TrainedModel, settings: Settings, sites: Sequence[Judged]) -> Scores:
+    """The page may be handed on, so it has only the groups that a run would report."""
+    cases = [(place, each.case) for place, site in enumerate(sites) for each in site.answered]
+    origins = np.array([place for place, _ in cases])
+    patients = np.array([f"{place}/{case.patient}" for place, case in cases])
+    floor = max(settings.min_class_size, *(each.site.spec.min_class_size for each in sites))
+    found = {}
+    for name in settings.subgroups:
+        values = np.array([dict(case.subgroups).get(name, "") for _, case in cases], dtype=str)
+        groups = {}
+        for value, members in large_groups(values, patients, floor).items():
+            own = [(site, members[origins == place]) for place, site in enumerate(sites)]
+            groups[value] = scores_of(model, [site.part(m) for site, m in own if m.any()])
+        withheld = len(cases) - sum(each["n"] for each in groups.values())
+        found[name] = {"groups": groups, "withheld": withheld}
+    return {"subgroups": found}
+
+
+def _against(
+    other: TrainedModel, data: OwnData, judged: Sequence[Judged], ours: Sequence[Part]
+) -> Scores:
+    """Each change is from the `other` model to ours, on the same draws of the same patients."""
+    parts = [site.part() for site in judged]
+    before, after = _scorer(other, parts), _scorer(other, ours)
+    return {
+        "model": _about(other.manifest),
+        "unchecked": data.unchecked,
+        "assumed": data.assumed,
+        "pooled": {k: v for k, v in scores_of(other, parts).items() if k != "screening"},
+        "changes": after.changes(before, paired=True),
+        "class_changes": after.class_changes(before, paired=True),
+    }
+
+
+def _calibration(model: TrainedModel, site: Judged) -> Scores | None:
+    if not (prevalence := prevalence_for(model, site.site)):
         return None
-    probabilities = np.array(site.probabilities).swapaxes(0, 1)[[0, 2]]
-    return calibration([case.label for case in site.cases], probabilities, site.prevalence)
+    probabilities = np.array([each.probabilities for each in site.answered]).swapaxes(0, 1)[[0, 2]]
+    return calibration([each.case.label for each in site.answered], probabilities, prevalence)
 
 
-def _comparison(model: TrainedModel, here: Scores) -> Scores:
-    """From the model's own sites to here, in the mean over the learnt classes that both have."""
-    kind, key = model.task.rows.key, model.task.rows.scores[0]
-    there = model.manifest.results
+def compared(model: TrainedModel, there: Scores, here: Scores) -> Scores:
+    """From the scores of each class `there` to here, in the mean over the learnt ones of both."""
+    own, key = here[model.task.rows.key], model.task.rows.scores[0]
     shared = [
         name
         for name in sorted(model.manifest.classes)
-        if all(side[kind].get(name, {}).get(key) is not None for side in (here, there))
+        if all(side.get(name, {}).get(key) is not None for side in (own, there))
     ]
-    before = [_at_least_exact(there[kind][name], key) for name in shared]
-    after = [estimate_in(here[kind][name], key) for name in shared]
+    before = [_at_least_exact(there[name], key) for name in shared]
+    after = [estimate_in(own[name], key) for name in shared]
     return {"classes": shared} | unpaired_mean(before, after)
 
 

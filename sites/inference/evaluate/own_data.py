@@ -37,6 +37,12 @@ class Choices(NamedTuple):
     skip_bad_files: bool = False
     series: str | None = None
     cache: Path | None = None
+    subgroups: Sequence[str] = ()
+    sensitivity: float | None = None
+
+    def for_another(self) -> "Choices":
+        """Those that say which cases there are, and so hold for any model."""
+        return Choices(skip_bad_files=self.skip_bad_files, series=self.series, cache=self.cache)
 
 
 class OwnSite(NamedTuple):
@@ -68,12 +74,36 @@ class OwnData(NamedTuple):
     """Those whose cases were taken for the run's by the site's name alone."""
 
 
-def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
+class AllSeenError(InputError):
+    """No case is new to the model."""
+
+    def __init__(self, run: str, folder: Path, data: OwnData) -> None:
+        super().__init__(
+            f"The model of run {run} was trained or tuned on every case in {folder}, or on its "
+            "patient, so the scores would be inflated. Give cases that it has not seen."
+        )
+        self.data = data
+
+
+def own_data(
+    model: TrainedModel,
+    folder: Path,
+    choices: Choices,
+    *,
+    screening: bool = True,
+    only: SiteSpec | None = None,
+) -> OwnData:
+    """Without `screening`, a class that the model lacks need be neither positive nor negative.
+
+    `only` is the site in `folder`, if the caller has found it already.
+    """
     own = model.manifest
     if choices.cache and not choices.cache.is_dir():
         raise InputError(f"{choices.cache} is not a folder. Give --cache the cache of the run.")
     settings = _declared(model.settings, own.classes, choices)
-    specs = sites_in(folder, own.classes)
+    if not screening:
+        settings = settings.model_copy(update={"positive": (), "negative": ()})
+    specs = [only] if only else sites_in(folder, own.classes)
     given = (spec.series if choices.series is None else choices.series for spec in specs)
     rules = [SeriesRule.of(own, [] if series is None else [series]) for series in given]
     found = [_admitted(model, *pair, settings) for pair in zip(specs, rules, strict=True)]
@@ -86,12 +116,15 @@ def own_data(model: TrainedModel, folder: Path, choices: Choices) -> OwnData:
         if cases := [case for case in manifest.cases if case.file not in seen]:
             sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
     if not sites:
-        raise InputError(
-            f"The model was trained or tuned on every case in {folder}, or on its patient, so "
-            "the scores would be inflated. Give cases that it has not seen."
-        )
+        raise AllSeenError(own.run, folder, OwnData(settings, [], left_out, [], assumed))
     if not model.task.has_masks:
         _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
+    recorded = {name for s in found for case in s.manifest.cases for name, _ in case.subgroups}
+    for name in (name for name in settings.subgroups if name not in recorded):
+        raise InputError(
+            f"No case in {folder} has a value for '{name}', in a column of a table or in a DICOM "
+            "tag. Check its spelling, and repeat --subgroups for each further one."
+        )
     # A list of fedsim 0.2 knows its files by their bytes alone, and so no copy in another format.
     checked = {site.spec.name for site in taught if site.pictures}
     unchecked = [name for name in own.sites if name not in checked]
@@ -110,8 +143,11 @@ def _declared(settings: Settings, classes: list[str], choices: Choices) -> Setti
             elif (name in sides["positive"]) != (side == "positive"):
                 other = "negative" if side == "positive" else "positive"
                 raise InputError(f"'{name}' counts as {other} already. Leave it out of --{side}.")
+    subgroups = tuple(dict.fromkeys(name.strip() for name in choices.subgroups))
+    if not all(subgroups):
+        raise InputError("--subgroups is empty. Give the name of a column or of a DICOM tag.")
     return settings.model_copy(
-        update=sides | {"skip_bad_files": choices.skip_bad_files, "subgroups": ()}
+        update=sides | {"skip_bad_files": choices.skip_bad_files, "subgroups": subgroups}
     )
 
 
@@ -165,7 +201,7 @@ def _children(path: Path) -> dict[str, Path]:
 
 
 def _admitted(model: TrainedModel, spec: SiteSpec, rule: SeriesRule, settings: Settings) -> Kept:
-    spec = _under_rule(spec, rule, settings)
+    spec = under_rule(spec, rule, settings)
     try:
         site = admit_for_testing(spec, settings, every_frame=model.scores_every_frame)
     except DataError as error:
@@ -179,7 +215,7 @@ def _admitted(model: TrainedModel, spec: SiteSpec, rule: SeriesRule, settings: S
     return site
 
 
-def _under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpec:
+def under_rule(spec: SiteSpec, rule: SeriesRule, settings: Settings) -> SiteSpec:
     """A site has one rule, so it takes that which suits it best."""
     rules = [*rule.wanted, *[None] * rule.or_only]
     specs = [spec.model_copy(update={"series": each}) for each in rules]
@@ -221,8 +257,9 @@ def _taught_cases(
         for name, site in zip(names, sites, strict=True)
         if name in lost
     }
-    examined = [examine(site.spec, settings) for site in suspects.values()]
-    drawn = admit(examined, settings, None).manifests if examined else {}
+    plain = settings.model_copy(update={"subgroups": ()})
+    examined = [examine(site.spec, plain) for site in suspects.values()]
+    drawn = admit(examined, plain, None).manifests if examined else {}
     for name, site in suspects.items():
         again = drawn.get(name, site.manifest)
         if lost[name].is_token or again.fingerprint() == lost[name].data:

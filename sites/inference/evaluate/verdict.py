@@ -1,6 +1,6 @@
 """An evaluation in sentences and tables of plain text, for the terminal and the page alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fedsim.errors import first_few
@@ -10,11 +10,16 @@ from fedsim.metrics.screening import threshold_text
 from fedsim.tasks import METRICS, TASKS, Rows
 from sites.inference.prevalence import in_words
 
-SEEN = "trained or tuned on"
-"""A reason in `left_out`."""
+SEEN, NOT_FOR_BOTH = "trained or tuned on", "seen or not read by the other model"
+"""Reasons in `left_out`."""
 _VERDICTS = {
     "worse": "so it does worse here",
     "better": "so it does better here",
+    "noise": "which may be chance",
+}
+_AGAINST = {
+    "worse": "so this model does worse",
+    "better": "so this model does better",
     "noise": "which may be chance",
 }
 
@@ -58,6 +63,10 @@ def findings(result: Scores) -> Iterator[str]:
         yield f"At {site}, probabilities are weighted by {weights}. That changes no answer."
     if result["positive"] and not here.get("screening"):
         yield "The run chose no threshold for screening, so no misses or false alarms are counted."
+    if local := result["local_threshold"]:
+        yield _local(local)
+    if other := result["against"]:
+        yield from _paired(result, other)
 
 
 def cautions(result: Scores) -> Iterator[str]:
@@ -75,6 +84,21 @@ def cautions(result: Scores) -> Iterator[str]:
             "it would have tested are scored. If all are new, give --cache the cache of that run, "
             "or the site another name."
         )
+    if other := result["against"]:
+        if doubtful := [*other["unchecked"], *other["assumed"]]:
+            yield (
+                "This computer cannot recognise every image that the other model learnt from at "
+                f"{first_few(dict.fromkeys(doubtful))}. If any of them, or their patients, are "
+                "among these cases, the comparison favours that model."
+            )
+        if other["model"]["finished_at"]:
+            yield f"The other model was finished at {other['model']['finished_at']}."
+    for name, each in here["subgroups"].items():
+        if each["withheld"]:
+            yield (
+                f"By {name}, {each['withheld']} of the {here['n']} cases are not shown: they have "
+                "no value, or their group is too small or would give a small one away."
+            )
     if site := model["finished_at"]:
         yield f"The model was finished at {site}, and the scores at its own sites are that one's."
     yield model["privacy"]
@@ -86,11 +110,7 @@ def cautions(result: Scores) -> Iterator[str]:
             "The scores at the model's own sites are split by image: a patient may have been in "
             "both training and test, which inflates them."
         )
-    left_out = dict(result["left_out"])
-    if seen := left_out.pop(SEEN, 0):
-        yield f"Cases left out as the model was trained or tuned on them or their patient: {seen}."
-    if left_out:
-        yield f"Left out: {', '.join(f'{n} {why}' for why, n in left_out.items())}."
+    yield from left_out_sentences(result["left_out"])
     if series := result["series"]:
         yield f"Series that were read: {first_few(f'{k} ({n})' for k, n in series.items())}."
     if loops := result["loops"]:
@@ -102,6 +122,14 @@ def cautions(result: Scores) -> Iterator[str]:
             f"These scores are split by image: {unnamed} of the {here['n']} cases have no patient "
             "id. A patient with several counts several times, and may have taught the model."
         )
+
+
+def left_out_sentences(reasons: Mapping[str, int]) -> Iterator[str]:
+    left_out = dict(reasons)
+    if seen := left_out.pop(SEEN, 0):
+        yield f"Cases left out as the model was trained or tuned on them or their patient: {seen}."
+    if left_out:
+        yield f"Left out: {', '.join(f'{n} {why}' for why, n in left_out.items())}."
 
 
 def size(result: Scores) -> str:
@@ -118,6 +146,13 @@ def tables(result: Scores) -> Iterator[Table]:
     yield _rows(TASKS[result["task"]].rows, here, there)
     if here.get("screening"):
         yield _screening(here["screening"], result["positive"])
+    if (local := result["local_threshold"]) and local["threshold"] is not None:
+        yield _screening(local, result["positive"], local=True)
+    if result["against"]:
+        yield _against(result, result["against"])
+    for name, each in here["subgroups"].items():
+        if each["groups"]:
+            yield _subgroups(result, name, each["groups"])
     if "confusion" in here:
         yield _answers(here["confusion"], result["model"]["classes"])
     if result["calibration"]:
@@ -168,9 +203,38 @@ def _comparison(change: Scores) -> str:
     )
     if not change["interval"]:
         return f"{sentence} There are too few patients to tell whether that is chance."
-    points = (f"{100 * value:+z.1f}" for value in (change["difference"], *change["interval"]))
-    difference = "The difference is {} points ({} to {})".format(*points)
-    return f"{sentence} {difference}, {_VERDICTS[change['verdict']]}."
+    return f"{sentence} The difference is {in_points(change)}, {_VERDICTS[change['verdict']]}."
+
+
+def in_points(change: Scores, unit: str = " points") -> str:
+    bounds = " to ".join(f"{100 * value:+z.1f}" for value in change["interval"] or ())
+    return f"{100 * change['difference']:+z.1f}{unit}" + (bounds and f" ({bounds})")
+
+
+def _local(local: Scores) -> str:
+    if local["threshold"] is None:
+        return str(local["undefined"]["threshold"])
+    return (
+        f"For a sensitivity of {100 * local['target_sensitivity']:g}%, your own threshold is "
+        f"{local['threshold']}. It was chosen on {local['chosen_on']} positive {local['unit']}, "
+        f"and flags {local['positive'] - local['missed']} of the other {local['positive']}. To use "
+        f"it, give 'fedsim predict' --threshold {local['threshold']}."
+    )
+
+
+def _paired(result: Scores, other: Scores) -> Iterator[str]:
+    key = TASKS[result["task"]].ranked_by
+    if (change := other["changes"][key])["difference"] is None:
+        yield "These cases give no score on which the two models can be compared."
+        return
+    yield (
+        f"On the same cases, {METRICS[key].in_sentence} is {change['after']:.1%} with this model "
+        f"and {change['before']:.1%} with the other, of run {other['model']['run']}. "
+    ) + (
+        f"The difference is {in_points(change)}, {_AGAINST[change['verdict']]}."
+        if change["interval"]
+        else "There are too few patients to tell whether that is chance."
+    )
 
 
 def _unshared(result: Scores) -> Iterator[str]:
@@ -207,18 +271,55 @@ def _rows(rows: Rows, here: Scores, there: Scores) -> Table:
     return Table(f"Each {rows.noun.lower()}, in %", header, cells)
 
 
-def _screening(scores: Scores, positive: list[str]) -> Table:
+def _screening(scores: Scores, positive: list[str], *, local: bool = False) -> Table:
+    threshold = f"the model's own threshold of {threshold_text(scores['threshold'])}"
+    if local:
+        threshold = f"your threshold of {scores['threshold']}, without those that chose it"
     row = [
         f"{scores['missed']} of {scores['positive']}",
         f"{scores['false_alarms']} of {scores['negative']}",
         *(with_bounds(scores, key) for key in ("sensitivity", "specificity")),
     ]
     return Table(
-        f"{scores['unit'].capitalize()} with {' or '.join(positive)}, flagged from the model's own "
-        f"threshold of {threshold_text(scores['threshold'])}",
+        f"{scores['unit'].capitalize()} with {' or '.join(positive)}, flagged from {threshold}",
         ["Missed", "False alarms", "Sensitivity in %", "Specificity in %"],
         [row],
     )
+
+
+def _against(result: Scores, other: Scores) -> Table:
+    task = TASKS[result["task"]]
+    of_a_class = METRICS[task.rows.scores[0]].title
+    changes = {METRICS[key].title: other["changes"][key] for key in task.pooled}
+    changes |= {f"{of_a_class}, {name}": each for name, each in other["class_changes"].items()}
+    rows = [
+        [name, _percent(each["after"]), _percent(each["before"]), in_points(each, "")]
+        for name, each in changes.items()
+        if each["difference"] is not None
+    ]
+    header = ["Score", "This model", "The other", "Difference"]
+    return Table("Both models on the same cases, in %", header, rows)
+
+
+def _subgroups(result: Scores, name: str, groups: Scores) -> Table:
+    task, screens = TASKS[result["task"]], bool(result["pooled"].get("screening"))
+    each_class = sorted(result["pooled"][task.rows.key].keys() & {*result["model"]["classes"]})
+    key, sides = task.rows.scores[0], ("sensitivity", "specificity") if screens else ()
+    rows = [
+        [
+            *(value, str(own["n"]), with_bounds(own, task.ranked_by)),
+            *(_or_dash(own[task.rows.key].get(label), key) for label in each_class),
+            *(with_bounds(own["screening"], side) for side in sides),
+        ]
+        for value, own in groups.items()
+    ]
+    titles = (f"{METRICS[key].title}, {label}" for label in each_class)
+    header = ["Group", "Cases", METRICS[task.ranked_by].title, *titles]
+    return Table(f"By {name}, in %", [*header, *(f"Screening {side}" for side in sides)], rows)
+
+
+def _or_dash(scores: Scores | None, key: str) -> str:
+    return with_bounds(scores, key) if scores and scores[key] is not None else "-"
 
 
 def _calibration(sites: Scores) -> Table:

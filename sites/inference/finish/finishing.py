@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 
 from fedsim.backbone import memory_errors
 from fedsim.errors import InputError, RunError
-from fedsim.io.export import Export, ModelManifest, SiteData, main_scores, prevalence_at
+from fedsim.io.export import (
+    Export,
+    ModelManifest,
+    SiteData,
+    main_scores,
+    prevalence_at,
+    taught_patients,
+)
 from fedsim.methods.registry import build_method, method_name, private_type, running_type
 from fedsim.methods.resolving import changed
 from fedsim.methods.routed.home import WEIGHTS
@@ -138,6 +145,8 @@ def _manifest(
             "prevalence": {name: prevalence_at(site, classes) for name in leanings},
             "leanings": leanings,
             "results": main_scores(scores),
+            "site_results": {},
+            "taught_patients": {site.site: taught_patients(site)},
             "screening_threshold": (scores.get("screening") or {}).get("threshold"),
             "backbone": backbone,
             "settings": shared.settings | stored,

@@ -45,7 +45,9 @@ def print_rows(rows: Sequence[Row]) -> None:
     for note, files in noted.items():
         console.print(f"{first_few(files, 3)}: {note}")
     if "positive" in first:
-        console.print("Positive: at or above the threshold that the model card gives.")
+        console.print(
+            "Positive: at or above the threshold that the model card gives, or --threshold."
+        )
     if flagged := sum(bool(row["unfamiliar"]) for row in rows):
         console.print(
             f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
