@@ -128,7 +128,7 @@ def _headline(report: Report) -> Iterator[str]:
 def _limits(export: Export, report: Report) -> list[str]:
     limits = [
         "The results hold for these sites. Before use anywhere else, measure them there with "
-        "`fedsim evaluate`.",
+        "`fedsim evaluate`. Once it is in use, `fedsim monitor` looks for changes.",
         f"The model knows only {_names(export.manifest.classes)}, and answers with no other.",
         "An image that lies far from every site's images is flagged as unfamiliar. One that is not "
         "flagged may still be of a kind that the model has never seen."

@@ -1,7 +1,9 @@
 """Hold each period's images against what the model knows, and their labels against its tests."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +28,7 @@ from sites.inference.trained import TrainedModel, problem_with
 FORMAT = 1
 _MOSTLY = 0.75
 """A site's share of the nearest mixture, for the images to be like that one's."""
+_OF_THE_UNLABELLED = ("unlabelled rows are left out", "are left out, as that names no class")
 
 Track = Callable[[Sequence[Any]], Iterable[Any]]
 
@@ -52,7 +55,8 @@ def watch(
     folders = list_folders(model, folder, choices.series)
     name = folder.name if folders[1:] else folders[0].spec.name
     site = site or own.finished_at or (name if name in own.sites else None)
-    data = _labelled(model, folders, choices)
+    with _keeping_the_unlabelled():
+        data = _labelled(model, folders, choices)
     images, judged, left_out = _images(model, folders, data, choices, track)
     floors = (model.settings.min_class_size, *(each.spec.min_class_size for each in folders))
     floor = max(drift.FEWEST_PATIENTS, *floors)
@@ -84,6 +88,20 @@ def watch(
         "left_out": dict(left_out),
         "periods": periods,
     }
+
+
+@contextmanager
+def _keeping_the_unlabelled() -> Iterator[None]:
+    """The gate warns that they are left out, which here they are not."""
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return not any(words in record.getMessage() for words in _OF_THE_UNLABELLED)
+
+    (logger := logging.getLogger("sites")).addFilter(is_true)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_true)
 
 
 def _labelled(model: TrainedModel, folders: list[Folder], choices: Choices) -> list[OwnData]:

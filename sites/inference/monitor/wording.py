@@ -150,13 +150,13 @@ def _without_sites(model: TrainedModel) -> str:
         end = "For the full test, monitor the model that 'fedsim finish' makes of it."
     return (
         f"{start}. It sees a change only once clearly over {MOST_UNFAMILIAR:.0%} of the images are "
-        f"flagged as unfamiliar, and misses most changes of scanner. {end}"
+        f"flagged as unfamiliar, which another scanner need not bring. {end}"
     )
 
 
 def print_watch(result: Scores) -> None:
     console, periods = plain_console(), result["periods"]
-    labelled = any(each["performance"] for each in periods)
+    labelled = bool(changes := [each["performance"] for each in periods if each["performance"]])
     titles = [
         "Images",
         "Patients",
@@ -174,10 +174,12 @@ def print_watch(result: Scores) -> None:
     console.print()
     for sentence in (*result["cautions"], *left_out_sentences(result["left_out"])):
         console.print(sentence)
-    if labelled or any(each["looks"]["shift"] is not None for each in periods):
+    tests = ["looks"] * any(each["looks"]["shift"] is not None for each in periods)
+    tests += ["labels"] * any(change["against"] for change in changes)
+    if tests:
         console.print(
-            "Where nothing has changed, each test raises a false alarm in at most "
-            f"{result['false_alarm_rate']:.0%} of periods."
+            f"Where nothing has changed, the {' and the '.join(tests)} {'each ' * len(tests[1:])}"
+            f"raise a false alarm in at most {result['false_alarm_rate']:.0%} of periods."
         )
     console.print("For research, not for diagnosis.")
 
