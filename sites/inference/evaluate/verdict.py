@@ -62,7 +62,9 @@ def findings(result: Scores) -> Iterator[str]:
         weights = in_words(each["prevalence"], each["site"])
         yield f"At {site}, probabilities are weighted by {weights}. That changes no answer."
     if result["positive"] and not here.get("screening"):
-        yield "The run chose no threshold for screening, so no misses or false alarms are counted."
+        yield "The run chose no threshold for screening" + (
+            "." if result["local_threshold"] else ", so no misses or false alarms are counted."
+        )
     if local := result["local_threshold"]:
         yield _local(local)
     if other := result["against"]:

@@ -51,6 +51,19 @@ def test_a_shift_that_no_single_image_shows_is_found_in_thirty(known):
     assert alarms(known, lambda rng: draw(rng, moved, 30)) >= 0.95
 
 
+def test_another_mix_of_classes_is_no_change_though_as_large_a_step_of_a_scanner_is():
+    rng = np.random.default_rng(5)
+    disease, scanner = rng.normal(0, 0.5, (2, WIDTH))
+
+    def cases(rng, n, share):
+        return rng.normal(size=(n, WIDTH)) + (rng.random((n, 1)) < share) * disease
+
+    styles = torch.from_numpy(cases(rng, 600, 0.3))
+    known = solve_familiarity(measure(styles, torch.arange(2).repeat(300), 2))
+    assert alarms(known, lambda rng: (cases(rng, 30, 0.9), np.arange(30))) <= 0.05
+    assert alarms(known, lambda rng: (cases(rng, 30, 0.3) + 0.6 * scanner, np.arange(30))) >= 0.95
+
+
 def test_the_scanners_of_two_sites_may_be_mixed(known):
     rng = np.random.default_rng(4)
     styles = np.concatenate([draw(rng, CENTRES[0], 75)[0], draw(rng, CENTRES[1], 25)[0]])

@@ -53,12 +53,12 @@ def test_unchanged_months_seldom_raise_an_alarm(monitor, classifier, tmp_path):
     assert found.count("familiar") > 10
 
 
-def test_a_changed_scanner_is_found_in_its_month_and_another_mix_of_classes_is_not(
+def test_a_changed_scanner_is_found_in_its_month_unless_the_model_knows_it(
     monitor, command, classifier, tmp_path
 ):
     months = {
         "2024-01-31": (USUAL, 0),
-        "2024-02-01": ({"red": 20, "ash": 2, "slate": 2}, 0),
+        "2024-02-01": ({"blue": 8, "ash": 8, "slate": 8}, 128),
         "2024-03-15": (USUAL, 255),
         "": ({"red": 4}, 0),
     }
@@ -80,7 +80,7 @@ def test_a_changed_scanner_is_found_in_its_month_and_another_mix_of_classes_is_n
 def test_labels_are_held_against_the_sites_own_tests(monitor, export_run, tmp_path):
     def write(folder):
         write_site(folder / "north", {"red": 40, "green": 40}, "2015")
-        write_site(folder / "east", {"red": 10, "green": 10}, "2019", border=128)
+        write_site(folder / "east", {"red": 6, "green": 6}, "2019", border=128)
 
     def relabelled(row):
         swapped = {"red": "green", "green": "red"}[row["label"]]
@@ -103,7 +103,7 @@ def test_labels_are_held_against_the_sites_own_tests(monitor, export_run, tmp_pa
     sentence = result["periods"][1]["sentences"]["performance"]
     assert sentence.startswith("The model does worse")
     assert f"is {bad['after']:.1%}, against {north:.1%} at north" in sentence
-    # East tested two patients of each class, whose results no export holds.
+    # East tested too few patients of each class, whose results no export holds.
     assert json.loads((made.model / "manifest.json").read_text())["site_results"]["east"] == {}
     east = monitor(made.model, "new", "--site", "east")["periods"][1]
     assert (east["performance"]["verdict"], east["performance"]["classes"]) == (None, {})
@@ -140,7 +140,7 @@ def test_each_month_may_be_a_site_and_a_year_is_no_january(monitor, classifier, 
     assert list(verdicts(monitor(classifier.model, "years"))) == ["2019 to 2022", "2023"]
 
 
-def test_what_is_stored_names_nobody_and_goes_with_the_run(monitor, command, classifier, tmp_path):
+def test_what_is_stored_names_nobody_and_goes_with_the_run(monitor, classifier, tmp_path):
     store, run = Workspace(tmp_path / "workspace"), classifier.report["run"]
     few = {"red": 12, "ash": 2, "zebra": 1}
     write_months(tmp_path / "a", {"2024-01": (few, 0), "2024-02": (USUAL, 0), "": ({"red": 2}, 0)})
@@ -155,7 +155,7 @@ def test_what_is_stored_names_nobody_and_goes_with_the_run(monitor, command, cla
     (file,) = store.run_folder(run).rglob("*.json")
     assert not any(word in file.read_text() for word in ("Mrs", ".png", "batch", "zebra"))
     assert "ash" not in watch["periods"][0]["performance"]["classes"]
-    assert command("runs", "delete", run, "--yes").code == 0
+    store.delete(run)  # The command would also take it from the cache, which other tests share.
     assert not file.exists()
 
 
