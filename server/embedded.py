@@ -18,7 +18,7 @@ from fedsim.admission import check_federation
 from fedsim.errors import FedsimError, InputError, RunError, first_few
 from fedsim.methods.registry import build_method, method_type
 from fedsim.metrics.subgroups import FEWEST_IN_GROUP
-from fedsim.protocol import Description, Failure, Holdings
+from fedsim.protocol import Describe, Description, Failure, Holdings
 from fedsim.settings.sections import Settings
 from server.errors import OLDER_READING, failure_error
 from server.planning.options import Options
@@ -175,7 +175,7 @@ class Embedded:
         """The sites' own messages come as notes on the server's error: shown, but never stored."""
         listener.working("Loading the backbone")
         from fedsim.backbone import choose_devices
-        from server.coordination.coordinator import server_app
+        from server.coordination.coordinator import opening, server_app
         from server.coordination.stages import lost_stages
         from server.transport.local_grid import run_locally
         from sites.client.app import create_app
@@ -206,6 +206,12 @@ class Embedded:
                 shared_clip(settings, name)
             with in_use(self.cache), training_again(run_id, again, listener):
                 order = self._settle(run, settings, listener, shared_backbone(settings, devices[0]))
+                self._renew(
+                    opening(Journal(workspace, run_id, own), settings),
+                    settings,
+                    devices[0],
+                    listener,
+                )
                 server = server_app(
                     workspace, run_id, settings, listener, vault=own, chronology=order
                 )
@@ -238,6 +244,14 @@ class Embedded:
                 kept.append(own)
             else:
                 lost.append(with_classes(site, known[site.name].classes))
+        changed_since = (run.change or {}).get("action") in ("update", "erase") or Plan.of(
+            run
+        ).updates
+        if (several := [site.name for site in lost]) and changed_since:
+            raise InputError(
+                f"{self.cache} has no record of when the cases of {first_few(several)} came and "
+                "went. Give --cache the folder that the run used, or start a new run."
+            )
         if lost and settings.privacy.epsilon is not None:
             raise InputError(
                 f"{self.cache} has no record of what {first_few([s.name for s in lost])} spent on "
@@ -269,6 +283,27 @@ class Embedded:
                 order = _chronology(Roster(**run.federation), dated, settings)
             admission.keep(self.cache, run.id)
         return order
+
+    def _renew(
+        self, request: Describe, settings: Settings, device: str, listener: Listener
+    ) -> None:
+        """Let the sites of an update find what is new: one by one, so that copies meet."""
+        from sites.client.guarded import site_of
+        from sites.client.kit import Host
+        from sites.gate import kept_by
+
+        for spec in (site for site in self.sites if site.name in request.renew):
+            if kept_by(request.run, spec, self.cache):
+                continue
+            listener.working(f"Looking for what is new at {spec.name}")
+            lists = (
+                kept_by(request.run, other, self.cache)
+                or kept_by(request.parent, other, self.cache)
+                for other in self.sites
+                if other is not spec
+            )
+            host = Host(site=spec, device=device, cache=self.cache)
+            site_of(host, request, settings).take_up(request, [*filter(None, lists)])
 
     def _check(
         self, holdings: Mapping[str, Holdings], settings: Settings, given: Collection[str]
@@ -406,6 +441,14 @@ def check_public_lists(settings: Settings) -> None:
             f"The federation must list the values of its subgroups, {why}. Give them as in "
             """--set 'privacy.subgroup_values=["female", "male"]'."""
         )
+
+
+def has_erased(run_id: str, told: Mapping[str, int], cache: Path | None) -> bool:
+    """Whether any of these sites has erased more patients from a run than it has `told`."""
+    from sites.cases.state import RunState
+
+    lists = ((RunState(cache_path(cache), run_id, site).manifest(), n) for site, n in told.items())
+    return any(each is None or len(each.history.erased) > count for each, count in lists)
 
 
 def forget_run(run_id: str, cache: Path | None) -> None:

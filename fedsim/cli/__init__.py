@@ -12,17 +12,8 @@ from typing import Annotated
 from typer import Context, Exit, Option
 
 import fedsim
-from fedsim.cli.commands import (
-    auditing,
-    data,
-    deploy,
-    lineage,
-    models,
-    results,
-    site,
-    studies,
-    training,
-)
+from fedsim.cli.commands import data, deploy, lineage, models, results, site, studies, training
+from fedsim.cli.commands.oversight import auditing, erasing
 from fedsim.cli.program import Commands, group, run_to_exit
 
 __all__ = ["commands", "main", "program"]
@@ -43,6 +34,7 @@ _COMMANDS: Commands = {
     **data.COMMANDS,
     **models.COMMANDS,
     **lineage.COMMANDS,
+    "erase": erasing.erase,
     "report": results.report,
     "audit": auditing.audit,
     "dashboard": results.dashboard,

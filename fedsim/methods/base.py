@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.fingerprints import derive_seed
 from fedsim.privacy.patients import Labelled, Patients
-from fedsim.protocol import BackboneShape, Scope
+from fedsim.protocol import BackboneShape, Batch, Scope
 from fedsim.settings.sections import Settings, TaskName
 from fedsim.statistics.moments import Moments, from_reply, pool, scatter_matrix
 from fedsim.tasks import DEFAULT_TASK
@@ -46,6 +46,19 @@ class Turn:
     cases: int
     scope: Scope
 
+    @classmethod
+    def of(cls, site: str, batch: Batch, stage: int, round: int, scope: Scope) -> Self:
+        classes = sorted(batch.train)
+        return cls(
+            site,
+            stage,
+            round,
+            classes,
+            [*map(batch.train.__getitem__, classes)],
+            batch.cases,
+            scope,
+        )
+
     @property
     def places(self) -> Tensor:
         """Where the site's classes stand among the model's."""
@@ -54,9 +67,10 @@ class Turn:
 
 @dataclass(frozen=True)
 class Contribution:
-    """A site that has taught, as in its `Turn`, and the tensors that its latest stage ended with.
+    """What a site has taught, as in its `Turn`, and the tensors that this left.
 
-    A method gets one for each site, in the order in which they joined. See also `newest`.
+    A method gets one for each site, in the order in which they joined, unless its `absorb` adds
+    more. `stage` is that of the latest turn in it: see `newest`.
     """
 
     site: str
@@ -66,6 +80,8 @@ class Contribution:
     cases: int
     tensors: Tensors
     stage: int = 0
+    known: Sequence[str] = ()
+    """The model's classes at that stage, once a site has come back and so upset their order."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +128,9 @@ def newest(contributions: Sequence[Contribution]) -> Contribution:
 
 def label_space(contributions: Sequence[Contribution]) -> list[str]:
     """The classes in order of first appearance, as in `Scope`."""
-    return list(dict.fromkeys(label for part in contributions for label in part.classes))
+    held = dict.fromkeys(label for part in contributions for label in part.classes)
+    known = newest(contributions).known if contributions else ()
+    return list(dict.fromkeys([*filter(held.__contains__, known), *held]))
 
 
 def pooled_turn(turns: Sequence[Turn]) -> Turn:
@@ -193,6 +211,9 @@ class Method(ABC, Generic[SettingsT]):
     inherits: ClassVar[Inheritance] = "model"
     """What a stage takes from those before it. If it is the model itself, an earlier site cannot
     withdraw unless the later ones train again."""
+    adds_up: ClassVar[bool] = False
+    """Whether it has `absorb`. A site that comes back then teaches its new cases alone. Otherwise
+    it teaches all that it still has, and what it sends takes the place of what it sent before."""
     tuned_settings: ClassVar[dict[str, Any]] = {}
     """Its own defaults for classifying, by dotted name; the paper preset has none. A method may
     be given `train.patch_share` below 1 only if this names it. `fit` then thins each batch."""
@@ -273,6 +294,10 @@ class Method(ABC, Generic[SettingsT]):
     ) -> Tensors:
         """Server: what to keep of a round. After the last, it is the sites' contribution."""
         return returns.replies[0]
+
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        """Server: the condensed contributions, with a further batch from one of their sites."""
+        raise NotImplementedError("its batches do not add up")
 
     def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
         """Server: what stays in memory for `send` and `assemble`. The workspace keeps it all."""

@@ -13,7 +13,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.methods.idle import PATCH_SHARE, idle_settings, needs_all_patches, refuse_idle
 from fedsim.methods.registry import method_type, private_type
 from fedsim.settings.files import explain, flatten
-from fedsim.settings.sections import ADDED_SETTINGS, PRESETS, WITH_NOISE, Settings
+from fedsim.settings.sections import ADDED_SETTINGS, PERIOD, PRESETS, WITH_NOISE, Settings
 from fedsim.tasks import DEFAULT_TASK, TASKS
 
 _TOP_BLOCKS = "backbone.top_blocks"
@@ -111,7 +111,7 @@ class _Form:
         """Keys that the method lacks are passed over."""
         nested: dict[str, Any] = {}
         for key in filter(self.keys.__contains__, values):
-            *sections, name = key.split(".")
+            *sections, name = [key] if key == PERIOD else key.split(".")
             table = nested
             for part in sections:
                 table = table.setdefault(part, {})
@@ -140,6 +140,11 @@ class _Form:
             raise InputError(
                 f"In the method '{name}' all sites train at once. Give --schedule joint."
             )
+        if settings.period and settings.schedule != "chronological":
+            raise InputError(
+                f"{PERIOD} puts the turns in the order of the calendar, so it needs the schedule "
+                "chronological, and a method in which sites take turns."
+            )
         if settings.privacy.epsilon is not None:
             _check_private(settings)
         return settings
@@ -150,6 +155,7 @@ def _check_private(settings: Settings) -> None:
     private_type(settings.method, settings.task)
     obstacles = {
         "zero_shot.model": (settings.zero_shot.model, "its statistics have no private form"),
+        PERIOD: (settings.period, "no noise covers the dates of the turns"),
         "split.by": (settings.split.by == "image", "a patient could be in every split"),
         "split.version": (settings.split.version < 3, "one patient could move another's split"),
     }

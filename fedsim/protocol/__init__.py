@@ -22,16 +22,19 @@ from fedsim.protocol.base import (
 )
 from fedsim.protocol.descriptions import (
     BackboneShape,
+    Batch,
     ClipShape,
     Description,
     Holdings,
+    News,
     Offer,
     Software,
     taught,
 )
-from fedsim.protocol.replies import Failure, OverBudget, Seed, Statement, Tally, Trained
+from fedsim.protocol.replies import Failure, OverBudget, Reviewed, Seed, Statement, Tally, Trained
 from fedsim.protocol.requests import (
     REQUESTS,
+    Action,
     Align,
     Calibrate,
     Consent,
@@ -39,6 +42,7 @@ from fedsim.protocol.requests import (
     Evaluate,
     Opening,
     Request,
+    Review,
     Scope,
     StageRequest,
     Summing,
@@ -80,8 +84,10 @@ __all__ = [
     "SOLE_STRUCTURE",
     "UNLISTED",
     "WORDS",
+    "Action",
     "Align",
     "BackboneShape",
+    "Batch",
     "Boundary",
     "Calibrate",
     "CalibrationSums",
@@ -108,6 +114,7 @@ __all__ = [
     "MaskEvaluation",
     "MaskValidation",
     "Name",
+    "News",
     "Offer",
     "Opening",
     "Ordinal",
@@ -117,6 +124,8 @@ __all__ = [
     "Positives",
     "Ranking",
     "Request",
+    "Review",
+    "Reviewed",
     "RunId",
     "Scope",
     "Seed",

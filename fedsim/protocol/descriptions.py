@@ -1,7 +1,7 @@
 """What a site says of itself, before a run's first turn."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import date
 from typing import Self
 
@@ -42,6 +42,34 @@ class Software(Header):
     clip: ClipShape | None = None
     method: Digest | None = None
     """Of a user's own method file."""
+
+
+class Batch(Header):
+    """The training cases that a site teaches in one turn."""
+
+    number: Ordinal
+    """It rises from turn to turn, and may leave gaps."""
+    period: date | None = None
+    """The first day of the period that it ends with, in a run that goes by the calendar."""
+    train: dict[Name, Count] = Field(min_length=1)
+    """The cases of each class that it teaches."""
+    cases: Ordinal
+    replaces: list[Ordinal] = []
+    """Earlier batches whose cases it teaches again, so that their sums no longer count."""
+    known: list[Name] = []
+    """The classes that the site has taught by the end of it."""
+    validation: dict[Name, Count] = {}
+    """The validation cases that the site had by then. A guarded site does not say."""
+    validation_cases: Count = 0
+
+
+class News(Header):
+    """What an update found, in cases. Those that are `waiting` are too few to be taught yet."""
+
+    new: Count = 0
+    changed: Count = 0
+    gone: Count = 0
+    waiting: Count = 0
 
 
 class Holdings(Header):
@@ -99,6 +127,38 @@ class Holdings(Header):
     data: Digest
     grouping: Digest | None = None
     """Of which cases share a patient, and of their subgroups."""
+    batches: list[Batch] | None = None
+    """None if it teaches all its training cases in one turn."""
+    news: News | None = None
+    erased: list[Count] = []
+    """For each patient whom it has erased: the first batch that they bore on, or 0 for none."""
+
+    @property
+    def lessons(self) -> list[Batch]:
+        """One for each turn that it needs."""
+        if self.batches is not None or not (self.taught and self.training_cases):
+            return self.batches or []
+        whole = Batch(
+            number=1,
+            train={name: self.train[name] for name in self.taught},
+            cases=self.training_cases,
+            known=self.taught,
+            validation=self.validation,
+            validation_cases=self.splits["validation"],
+        )
+        return [whole]
+
+    def as_of(self, number: int, classes: Collection[str]) -> Self:
+        """With what it had taught of `classes` by that batch, and its validation cases then."""
+        if self.batches is None:
+            return self
+        last = next((each for each in self.batches[::-1] if each.number <= number), None)
+        then = {
+            "teaches": [name for name in last.known if name in classes] if last else [],
+            "validation": last.validation if last else {},
+            "splits": self.splits | {"validation": last.validation_cases if last else 0},
+        }
+        return self.model_copy(update=then)
 
     @property
     def classes(self) -> dict[str, int]:
@@ -117,6 +177,9 @@ class Holdings(Header):
         named = self.teaches or []
         if len({*named}) < len(named) or not all(self.train.get(name) for name in named):
             raise ValueError("it would teach a class twice, or without a training case")
+        numbers = [batch.number for batch in self.batches or []]
+        if numbers != sorted({*numbers}):
+            raise ValueError("its batches are not in order")
         return self
 
 

@@ -35,6 +35,16 @@ class Trained(Header):
     figures: dict[Name, float] = Field(max_length=64)
 
 
+class Reviewed(Header):
+    """A score of the model before an update, and after it. None if too few patients can tell."""
+
+    metric: Name
+    before: float | None = Field(ge=0, le=1)
+    after: float | None = Field(ge=0, le=1)
+    deviation: float = Field(0.0, ge=0)
+    """Of the noise in their difference."""
+
+
 class Failure(Header):
     """Sent in place of any reply. The details stay in the site's own log."""
 

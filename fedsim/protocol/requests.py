@@ -1,11 +1,13 @@
 """What the server asks."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from fedsim.protocol.base import BINS, Digest, Header, Name, Ordinal, RunId, moment_shapes
+from fedsim.protocol.base import BINS, Count, Digest, Header, Name, Ordinal, RunId, moment_shapes
 from fedsim.protocol.descriptions import BackboneShape, ClipShape
+
+Action = Literal["join", "withdraw", "update", "erase", "score"]
 
 
 class Request(Header):
@@ -25,8 +27,12 @@ class Request(Header):
 class Opening(Request):
     parent: RunId | None = None
     """The run that this one comes from. A site that was in it keeps the cases that it had there."""
-    trained: list[Name] = []
-    """The sites whose stage is done, and which need their training cases no more."""
+    trained: dict[Name, Count] = {}
+    """The last batch that each site has finished teaching. It needs those cases no more."""
+    action: Action | None = None
+    """What makes this run of its parent."""
+    renew: list[Name] = []
+    """The sites that are to look for what is new, changed or gone since the parent."""
 
 
 class Consent(Opening):
@@ -68,6 +74,8 @@ class StageRequest(Request):
     stages: Ordinal = 1
     """In the whole run, among which a site divides its budget."""
     summing: Summing | None = None
+    batches: dict[Name, Ordinal] = {}
+    """The batch of each site's latest turn, where that is not 1."""
 
 
 class Unmask(Request):
@@ -105,7 +113,15 @@ class Evaluate(StageRequest):
     """The screening threshold, as a bin."""
 
 
+class Review(StageRequest):
+    """Asks how two models do on the validation cases. Their tensors begin `before.`, `after.`."""
+
+    kind = "evaluate.review"
+    before: Scope
+    batches_before: dict[Name, Ordinal]
+
+
 REQUESTS: dict[str, type[Request]] = {
     request.kind: request
-    for request in (Consent, Describe, Align, Train, Calibrate, Evaluate, Unmask)
+    for request in (Consent, Describe, Align, Train, Calibrate, Evaluate, Review, Unmask)
 }

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
+Period = Literal["year", "quarter", "month"]
+PERIOD = "schedule.period"
 TaskName = Literal["classification", "segmentation"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -246,9 +248,13 @@ class PrivacySettings(Section):
 
 
 class Settings(Section):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     method: str = "routed"
     task: TaskName = "classification"
     schedule: Schedule = "chronological"
+    period: Period | None = Field(None, alias=PERIOD)
+    """`schedule` holds a name, so this cannot lie in a section of its own."""
     rotation: int = Field(0, ge=0)
     seed: Seed = 0
     min_class_size: int = Field(3, ge=1)
@@ -297,6 +303,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "decoder.unet": False,
     "decoder.cells": 8,
     "negative": [],
+    PERIOD: None,
     "image.modality": None,
     "image.version": 1,
     "split.version": 1,

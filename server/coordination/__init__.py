@@ -1,3 +1,3 @@
 """Drive a run through its stages, one committed step at a time."""
 
-__all__ = ["coordinator", "stages"]
+__all__ = ["contributions", "coordinator", "revising", "stages"]

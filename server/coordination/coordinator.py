@@ -5,7 +5,7 @@ Every step reads what it needs from the journal, so a resumed run takes the very
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from flwr.app import Context
@@ -17,9 +17,12 @@ from fedsim.errors import InputError, RunError, first_few
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
 from server.coordination.consent import check_listed, check_offers, spending
+from server.coordination.revising import Revision, differs
 from server.coordination.stages import Stages, lost_stages
-from server.coordination.sums import SecureSums
+from server.coordination.tallying.sums import SecureSums
 from server.errors import AbsentError, failure_error
+from server.planning.change import change_of
+from server.planning.lineage import news_text
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.planning.schedules import Roster, schedule_turns
@@ -101,30 +104,29 @@ class _Coordinator:
         if dated := plan.present(list(self.chronology)):
             roster = roster.model_copy(update={"sites": dated, "ordered": True})
         data = {name: site.data for name, site in plan.sites.items()}
-        last_turns = plan.latest_turn(len(plan.turns)).items()
-        request = protocol.Describe(
-            run=run.id,
-            parent=run.parent,
-            origin=run.origin,
-            settings=run.settings,
-            data=data,
-            trained=sorted(name for name, _ in last_turns & self._finished(run, plan)),
-        )
+        request = opening(self.journal, settings)
         listener.working("Checking the sites' images")
         offers = self._offers(run, roster, request) if settings.privacy.guarded else {}
         heard = (lambda _site: None) if offers else self._heard
         sites = self.messenger.discover(request, asked, heard, protocol.Description)
         new = {name: site for name, site in sites.items() if name not in data}
-        trimmed = {name: s for name, s in sites.items() if s.data != data.get(name, s.data)}
+        # Subgroups are no part of `data`, and a run that scores again has others.
+        rescored = request.action == "score" and not run.metrics
+        revised = {
+            n: s for n, s in sites.items() if n in data and (rescored or differs(plan.sites[n], s))
+        }
         everyone = plan.sites | sites
-        if (new or trimmed) and settings.privacy.epsilon is None:
+        if (new or revised) and settings.privacy.epsilon is None:
             given = () if run.sites or offers else Options.model_validate(run.options).given
             ordered = roster.ordered or bool(run.sites)
-            check_federation(everyone, settings, ordered=ordered, given=given, members=plan.sites)
+            members = plan.sites.keys() - {n for n in revised if n in request.renew}
+            check_federation(everyone, settings, ordered=ordered, given=given, members=members)
         _check_software(sites)
         _check_unchanged(plan.sites, sites)
-        self._record_trimmed(run, trimmed)
+        if revised:
+            self._revise(run, plan, revised)
         if new:
+            run = self.journal.load()
             _check_software(everyone)
             turns = schedule_turns(run, settings, roster, new)
             self.journal.commit(rows_of(turns, new, known=len(run.sites)))
@@ -145,31 +147,28 @@ class _Coordinator:
 
     def _note_opening(self, sites: list[str]) -> None:
         run = self.journal.load()
-        opening = {"step": [run.id, run.steps], "sites": sites}
-        self.journal.workspace.update(run.id, federation=run.federation | {"opening": opening})
+        opened = {"step": [run.id, run.steps], "sites": sites}
+        self.journal.workspace.update(run.id, federation=run.federation | {"opening": opened})
 
     def _heard(self, site: str) -> None:
         self.listener.working(f"Checked the images of {site}")
 
-    def _record_trimmed(self, run: tables.Run, sites: Descriptions) -> None:
-        """A run that comes from another begins without the cases that a site has since removed."""
-        for row in (row for row in run.sites if row.name in sites):
-            if run.metrics or not run.parent:
-                raise failure_error([protocol.Failure(site=row.name, code="data_changed")])
-            site = sites[row.name]
-            self.journal.revise(replace(row, description=site.model_dump(mode="json")))
-            gone = sum(row.description["splits"].values()) - sum(site.splits.values())
-            self.listener.note(
-                f"Left out: {gone} of the cases at {row.name}, which it no longer lists."
-            )
-
-    def _finished(self, run: tables.Run, plan: Plan) -> set[tuple[str, int]]:
-        """The site and the stage of each turn that has had all its rounds."""
-        if not plan.sites:
-            return set()
-        rounds = build_method(self.settings, next(iter(plan.sites.values())).software.shape).rounds
-        lost = lost_stages(self.journal, plan)
-        return {(r.site, r.stage) for r in run.rounds if r.number >= rounds and r.stage not in lost}
+    def _revise(self, run: tables.Run, plan: Plan, sites: Descriptions) -> None:
+        """A run that has no parent keeps its cases, unless a patient must be erased."""
+        for name, site in sites.items():
+            old = plan.sites[name]
+            if not run.parent and site.erased == old.erased:
+                raise failure_error([protocol.Failure(site=name, code="data_changed")])
+            gone = sum(old.splits.values()) - sum(site.splits.values())
+            if site.news and any(dict(site.news).values()):
+                self.listener.note(f"{name}: {news_text(site.news)}")
+            elif gone > 0 and site.erased == old.erased:
+                self.listener.note(
+                    f"Left out: {gone} of the cases at {name}, which it no longer lists."
+                )
+        method = build_method(self.settings, next(iter(plan.sites.values())).software.shape)
+        finished = _finished(self.journal, self.settings)
+        Revision(self.journal, self.settings, method, sites, finished).carry_out()
 
     def _leave_out(self, error: AbsentError) -> None:
         """Record that sites are asked nothing more, or raise if the run may not go on without them.
@@ -181,14 +180,14 @@ class _Coordinator:
         left = set(plan.present(run.federation["sites"])) - set(error.sites)
         if self.settings.absence.policy == "stop" or not left:
             raise error
-        opening = run.federation.get("opening", {})
-        if opening.get("step") == [run.id, run.steps] and {*opening["sites"]} & {*error.sites}:
+        opened = run.federation.get("opening", {})
+        if opened.get("step") == [run.id, run.steps] and {*opened["sites"]} & {*error.sites}:
             raise RunError(
                 f"{first_few(error.sites)} left during a step whose secure sum was being opened. "
                 "A repeat with fewer sites could show the missing part. Start the node, and resume."
             )
         begun = {(row.site, row.stage) for row in run.rounds if row.site in error.sites}
-        kept = begun if plan.joint else self._finished(run, plan)
+        kept = begun if plan.joint else _finished(self.journal, self.settings)
         for _, stage in begun - kept:
             self.journal.forget_rounds(stage)
         stage, taught = 1 + len({row.stage for row in run.metrics}), {site for site, _ in kept}
@@ -197,6 +196,37 @@ class _Coordinator:
             for site in error.sites
         )
         self.listener.note(f"The run goes on without {first_few(error.sites)}, which stayed away.")
+
+
+def opening(journal: Journal, settings: Settings) -> protocol.Describe:
+    """The request with which a run begins, or is taken up again."""
+    run, trained = journal.load(), dict[str, int]()
+    plan, finished, behind = Plan.of(run), _finished(journal, settings), set[str]()
+    for stage, site in plan.every_turn:
+        behind |= set() if (site, stage) in finished else {site}
+        if site not in behind:
+            trained[site] = plan.batch(stage, site).number
+    change = change_of(run) if run.change else None
+    updates = change and change.action == "update"
+    return protocol.Describe(
+        run=run.id,
+        parent=run.parent,
+        origin=run.origin,
+        settings=run.settings,
+        data={name: site.data for name, site in plan.sites.items()},
+        trained=trained,
+        action=change.action if change else None,
+        renew=[name for name in plan.sites if change and updates and change.site in ("", name)],
+    )
+
+
+def _finished(journal: Journal, settings: Settings) -> set[tuple[str, int]]:
+    """The site and the stage of each turn that has had all its rounds."""
+    if not (plan := Plan.of(run := journal.load())).sites:
+        return set()
+    rounds = build_method(settings, next(iter(plan.sites.values())).software.shape).rounds
+    lost = lost_stages(journal, plan)
+    return {(r.site, r.stage) for r in run.rounds if r.number >= rounds and r.stage not in lost}
 
 
 def _check_software(sites: Descriptions) -> None:
@@ -220,7 +250,7 @@ def _check_unchanged(before: Descriptions, now: Descriptions) -> None:
             for field in ("weights", "preprocessing", "shape", "clip", "method")
             if getattr(old.software, field) != getattr(new.software, field)
         ]
-        other_classes = old.data == new.data and old.taught != new.taught
+        other_classes = not differs(old, new) and old.taught != new.taught
         if other_classes and old.teaches is None and new.teaches is not None:
             raise InputError(
                 f"This run began when min_class_size counted cases. Site '{name}' no longer has "

@@ -8,28 +8,42 @@ from typing import Any
 
 import torch
 
-from fedsim.methods.base import Contribution, Method, Turn
+from fedsim.methods.base import Contribution, Method, Turn, newest
 from fedsim.methods.dk_ddil.fused import FusedSettings
 from fedsim.statistics.prototypes import cosine
 from fedsim.training.fusion import fusion_alpha
+from server.planning.plan import Plan
 
 
 def stage_facts(
-    method: Method[Any], turns: list[Turn], contributions: Sequence[Contribution], *, joint: bool
+    method: Method[Any], plan: Plan, turns: list[Turn], contributions: Sequence[Contribution]
 ) -> dict[str, Any]:
     """`turns` are those of the stage's sites, which are among the `contributions` by now."""
     rounds, last = range(1, method.rounds + 1), turns[-1]
-    own = next(part for part in contributions if part.site == last.site)
-    inherited = method.inherits != "nothing" and last.stage > 1
-    return method.summarise(own) | {
+    own = newest([part for part in contributions if part.site == last.site])
+    inherited = method.inherits != "nothing" and last.stage > 1 and not plan.is_return(last.stage)
+    facts = method.summarise(own) | {
         "tensor_bytes": {
             turn.site: _tensor_bytes(method, (replace(turn, round=number) for number in rounds))
             for turn in turns
         },
         "inherits": method.inherits,
         "fusion": _fusion(method, rounds) if inherited else None,
-        "similarity": None if joint else _similarity(own, contributions),
+        "similarity": None,
     }
+    if not plan.has_returns(last.stage):
+        return facts | {"similarity": None if plan.joint else _similarity(own, contributions)}
+    # A return moves the prototypes that earlier stages were compared with.
+    firsts = contributions[: len(last.scope.sites)]
+    rows = (
+        [_similarity(part, firsts) for part in firsts] if last.stage == len(plan.turns) else [None]
+    )
+    whole = {
+        "labels": [[part.site, label] for part in firsts for label in part.classes],
+        "similarity": [row for block in rows for row in block or ()],
+    }
+    adapters = dict(Counter(part.site for part in contributions))
+    return facts | {"adapters": adapters, "prototypes": whole if all(rows) else None}
 
 
 def _tensor_bytes(method: Method[Any], turns: Iterable[Turn]) -> dict[str, int]:

@@ -58,11 +58,12 @@ class Scoring:
             {},
         )
         sums = {name: reply.header for name, reply in replies.items()}
+        described = plan.described(request.stage)
         for name, own in sums.items():
             with refusing(name):
-                cases = task.check_validated(own, plan.sites[name], request.scope, len(grid))
+                cases = task.check_validated(own, described[name], request.scope, len(grid))
                 check_histogram(own.strangeness, cases)
-        validation = task.choose([*sums.values()], [plan.sites[n] for n in request.scope.sites])
+        validation = task.choose([*sums.values()], [*described.values()])
         return Calibration(
             validation,
             choose_threshold([own.strangeness for own in sums.values()]),
@@ -70,8 +71,10 @@ class Scoring:
             {name: reply.size for name, reply in replies.items()},
         )
 
-    def evaluate(self, context: Context, model: Tensors, record: dict[str, Any]) -> Evaluation:
-        """`record` is the stage's, of its calibration."""
+    def evaluate(
+        self, context: Context, model: Tensors, record: dict[str, Any], sites: list[str]
+    ) -> Evaluation:
+        """At these `sites`. `record` is the stage's, of its calibration."""
         plan, added, sizes = self.plan, dict[str, Any](), Counter[str]()
         if (
             self.settings.positive
@@ -81,7 +84,7 @@ class Scoring:
             added["positives"], sizes = self._positives(context, model)
         request = self._test(context, record | added)
         replies: dict[str, Reply[Any]] = self.messenger.ask(
-            plan.present(plan.testers(request.stage)), request, model, self.task.tested, {}
+            sites, request, model, self.task.tested, {}
         )
         # A guarded site's description has no exact count to hold them against.
         for name in () if self.settings.privacy.guarded else replies:
@@ -98,7 +101,7 @@ class Scoring:
     def _positives(self, context: Context, model: Tensors) -> tuple[list[Any], Counter[str]]:
         """The positive validation patients, as pairs of bin and count; and the replies' sizes."""
         plan, request = self.plan, protocol.Calibrate(**context, chosen=True)
-        sites = plan.present(plan.joined(request.stage))
+        sites = plan.present(plan.calibrators(request.stage))
         replies = self.messenger.ask(sites, request, model, protocol.Positives, {})
         total = Counter[int]()
         for name, (header, _, _) in replies.items():

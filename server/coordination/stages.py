@@ -1,7 +1,6 @@
 """The steps of a stage: train in rounds, calibrate, evaluate. Each is committed when it is done."""
 
 import time
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -10,46 +9,35 @@ from typing import Any
 import torch
 
 from fedsim import protocol
-from fedsim.fingerprints import fingerprint
-from fedsim.methods.base import Contribution, Returns, Turn, pooled_turn
+from fedsim.methods.base import Contribution, Returns, Turn
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import solve_alignment
 from fedsim.statistics.familiarity import THRESHOLD
-from fedsim.statistics.moments import check_moments, from_reply, pool
-from fedsim.tasks import TASKS
+from fedsim.statistics.moments import check_moments
+from fedsim.tasks import TASKS, Validation
 from fedsim.tensors import Tensors, from_bytes, prefixed, to_bytes
+from server.coordination.contributions import (
+    Contributions,
+    alignment_artefact,
+    alignment_moments,
+    stage_artefact,
+    stages_among,
+    turns_of,
+)
 from server.coordination.facts import stage_facts
 from server.coordination.scoring import Scoring
-from server.coordination.sums import SecureSums
-from server.coordination.tallied import TalliedScoring
+from server.coordination.tallying.scoring import TalliedScoring
+from server.coordination.tallying.sums import SecureSums
 from server.coordination.workload import Step, workload
-from server.errors import StateLostError, refusing
+from server.errors import StateLostError, refusal, refusing
+from server.planning.change import Review, change_of
 from server.planning.plan import Plan
 from server.progress import Listener
 from server.reporting.scores import split_by_image
-from server.store import Journal, tables
+from server.store import MODEL, Journal, tables
 from server.transport.averaging import average
 from server.transport.messenger import Reply
-
-
-def stage_artefact(stage: int) -> str:
-    """The name of what a stage's latest round left."""
-    return f"stage-{stage}"
-
-
-def alignment_artefact(site: str) -> str:
-    """The name of a site's sums for the map into CLIP's space."""
-    return f"alignment-{fingerprint(site)[:16]}"
-
-
-def stages_among(artefacts: Collection[str], plan: Plan) -> list[int]:
-    """Those that any of these belongs to."""
-    return [
-        stage
-        for stage, sites in plan.turns.items()
-        if any(n in artefacts for n in (stage_artefact(stage), *map(alignment_artefact, sites)))
-    ]
 
 
 def lost_stages(journal: Journal, plan: Plan) -> list[int]:
@@ -75,8 +63,13 @@ class Stages:
             self._scoring = TalliedScoring(settings, plan, messenger, sums)
         self._calibrated = {row.number: row for row in self._record.stages}
         self._work = workload(plan, settings.train.epochs, self._method.rounds)
-        self._contributions: list[Contribution] = []
-        """One for each site that has taught, in the order in which they joined."""
+        self._gathered = Contributions(self._method, plan, self._read)
+        self._in_store = max(self._calibrated, default=0) * journal.holds(MODEL)
+        """The stage whose model is the journal's."""
+
+    @property
+    def _contributions(self) -> list[Contribution]:
+        return self._gathered.parts
 
     def run(self) -> None:
         record, plan, work = self._record, self._plan, self._work
@@ -84,16 +77,52 @@ class Stages:
         sound = plan.stages[: self._lost[0] - 1] if self._lost else plan.stages
         done: set[Step] = {*rounds}
         done |= {(row.number, "calibrate") for row in record.stages if row.number in sound}
-        done |= {(row.stage, "evaluate") for row in record.metrics if row.stage in sound}
+        tested = {(row.stage, row.site) for row in record.metrics if row.stage in sound}
+        due = {
+            stage: [
+                site for site in plan.present(plan.testers(stage)) if (stage, site) not in tested
+            ]
+            for stage in plan.stages
+        }
+        done |= {(stage, "evaluate") for stage in plan.stages if not due[stage]}
         behind = sum(work[step] for step in work if step in done)
         self._listener.planned(list(plan.sites.values()), behind, sum(work.values()))
+        before, base = None, self._before_the_update()
         for stage in plan.stages:
             self._train(stage, sum(own == stage for own, _ in rounds))
-            self._take_in(stage)
+            self._gathered.take_in(stage)
             if (stage, "calibrate") not in done:
                 self._calibrate(stage)
-            if (stage, "evaluate") not in done:
-                self._evaluate(stage)
+            if due[stage]:
+                self._evaluate(stage, due[stage])
+            if stage == base:
+                before = self._model(stage)
+        if before:
+            self._review(base, before)
+
+    def _before_the_update(self) -> int:
+        """The stage whose model this run's new turns are to be held against; 0 if there is none."""
+        if not self._record.change or change_of(self._record).review:
+            return 0
+        own = (stage for stage, run in self._plan.updates.items() if run == self._record.id)
+        return min(own, default=1) - 1 if change_of(self._record).action == "update" else 0
+
+    def _review(self, base: int, before: Tensors) -> None:
+        plan, change, last = self._plan, change_of(self._record), len(self._plan.stages)
+        self._listener.working("Comparing with the model before the update")
+        request = protocol.Review(
+            **self._context(last), before=plan.scope(base), batches_before=plan.latest_batches(base)
+        )
+        models = prefixed("before", before) | prefixed("after", self._model(last))
+        replies = self._messenger.ask(
+            plan.present([*plan.sites]), request, models, protocol.Reviewed, {}
+        )
+        said = {name: replies[name].header for name in plan.sites if name in replies}
+        for name in (name for name, each in said.items() if each.metric not in self._task.judged):
+            raise refusal(name, "it names a score that the task does not have")
+        review = Review.of(said, change.margin or 0.0)
+        change = change.model_copy(update={"review": review})
+        self._journal.workspace.update(self._record.id, change=change.model_dump())
 
     def _train(self, stage: int, finished: int) -> None:
         rounds = range(1, self._method.rounds + 1)
@@ -122,7 +151,10 @@ class Stages:
         for name, reply in replies.items():
             with refusing(name):
                 check_moments(prefixed("CLIP", reply.tensors), "CLIP")
-        sums = {alignment_artefact(name): to_bytes(r.tensors) for name, r in replies.items()}
+        sums = {
+            alignment_artefact(name, self._plan.batch(stage, name).number): to_bytes(reply.tensors)
+            for name, reply in replies.items()
+        }
         self._reopen(stage)
         self._journal.commit([], sums)
 
@@ -130,7 +162,7 @@ class Stages:
         method, started = self._method, time.monotonic()
         self._announce(stage, f"round {number} of {method.rounds}")
         turns = self._turns(stage, number, sorted(self._plan.present(self._plan.turns[stage])))
-        returned = self._returned(stage) if number > 1 else {}
+        returned = self._read(stage_artefact(stage)) if number > 1 else {}
         replies = self._taught(turns, method.send(turns[0], self._contributions, returned))
         for turn in turns:
             with refusing(turn.site):
@@ -172,58 +204,70 @@ class Stages:
             self._journal.reopen(stage)
             self._lost.remove(stage)
 
-    def _take_in(self, stage: int) -> None:
-        """Add a trained stage to the contributions. A site's later turn overwrites its earlier."""
-        plan, stages = self._plan, [stage]
-        if plan.newcomers(stage) != plan.turns[stage]:
-            # What is condensed cannot be taken apart, so all are gathered anew.
-            self._contributions, stages = [], list(plan.latest_turn(stage).values())
-        for latest in stages:
-            teachers, tensors = plan.turns[latest], Tensors()
-            # What a method asks for only once, such as the first stage's adapter, stays.
-            for own in (each for each in plan.stages[:latest] if plan.turns[each] == teachers):
-                tensors |= self._returned(own)
-            for turn in self._turns(latest, self._method.rounds, teachers):
-                group = plan.sites[turn.site].group or turn.site
-                held = turn.classes, turn.counts, turn.cases
-                self._contributions.append(Contribution(turn.site, group, *held, tensors, latest))
-            self._contributions = self._method.condense(self._contributions)
-
     def _calibrate(self, stage: int) -> None:
-        self._announce(stage, "calibrating")
         method, plan, grid = self._method, self._plan, self._method.candidates()
+        turns = self._turns(stage, 1, plan.turns[stage])
+        facts = stage_facts(method, plan, turns, self._contributions)
+        if not plan.is_scored(stage):
+            scores = dict.fromkeys([*self._task.validation, "n"])
+            none = {"chosen": {}, "scores": scores, "reply_bytes": {}}
+            self._journal.commit(
+                [
+                    tables.Stage(
+                        run_id=self._record.id, number=stage, training=facts, calibration=none
+                    )
+                ]
+            )
+            return
+        self._announce(stage, "calibrating")
         assemble = partial(method.assemble, self._contributions)
         validation, threshold, record, sizes = self._scoring.calibrate(
             self._context(stage), assemble, grid
         )
-        chosen, turns = grid[validation.candidate], self._turns(stage, 1, plan.turns[stage])
-        model = assemble([chosen]) | self._alignment(stage)
-        model |= self._task.chosen_tensors(validation, plan.scope(stage).classes)
-        if threshold is not None:
-            model[THRESHOLD] = torch.tensor([threshold])
+        chosen = grid[validation.candidate]
         if clip := self._software.clip:
             shapes = protocol.Align.shapes(self._software.shape, clip).values()
             record = record | {"alignment_bytes": torch.float32.itemsize * sum(map(prod, shapes))}
         row = tables.Stage(
             run_id=self._record.id,
             number=stage,
-            training=stage_facts(method, turns, self._contributions, joint=plan.joint),
+            training=facts,
             calibration={
                 "chosen": chosen | {f"gate.{name}": at for name, at in validation.gate.items()},
                 "scores": validation.scores,
+                "unfamiliar_from": threshold,
                 **record,
                 "reply_bytes": sizes,
             },
         )
         self._calibrated[stage] = replace(row)  # The one that is committed can no longer be read.
-        self._journal.commit([row], {"model": to_bytes(model)})
+        self._journal.commit([row], {MODEL: to_bytes(self._assembled(stage))})
+        self._in_store = stage
         self._listener.advanced(self._work[stage, "calibrate"])
 
-    def _evaluate(self, stage: int) -> None:
+    def _model(self, stage: int) -> Tensors:
+        """Of the stage that was taken in last."""
+        if stage == self._in_store:
+            return self._read(MODEL)
+        return from_bytes(to_bytes(self._assembled(stage)))
+
+    def _assembled(self, stage: int) -> Tensors:
+        calibration = self._calibrated[stage].calibration
+        chosen, classes = calibration["chosen"], self._plan.scope(stage).classes
+        gate = {name: chosen[key] for name in classes if (key := f"gate.{name}") in chosen}
+        grid = self._method.candidates()
+        candidate = next((row for row in grid if row.items() <= chosen.items()), grid[0])
+        model = self._method.assemble(self._contributions, [candidate]) | self._alignment(stage)
+        model |= self._task.chosen_tensors(Validation(0, {}, gate), classes)
+        if (threshold := calibration["unfamiliar_from"]) is not None:
+            model[THRESHOLD] = torch.tensor([threshold])
+        return model
+
+    def _evaluate(self, stage: int, sites: list[str]) -> None:
         self._announce(stage, "testing")
-        plan, row, model = self._plan, self._calibrated[stage], self._journal.read("model")
+        plan, row = self._plan, self._calibrated[stage]
         counts, sizes, added = self._scoring.evaluate(
-            self._context(stage), from_bytes(model), row.calibration
+            self._context(stage), self._model(stage), row.calibration, sites
         )
         if added:
             self._journal.revise(replace(row, calibration=row.calibration | added))
@@ -238,8 +282,8 @@ class Stages:
             for name, own in counts.items()
         )
         self._listener.advanced(self._work[stage, "evaluate"])
-        if plan.scores_all(stage):
-            seen = plan.present(plan.joined(stage))
+        seen = plan.present(plan.joined(stage))
+        if plan.scores_all(stage) and counts.keys() >= {*seen}:
             scores = self._task.scorer([counts[name] for name in seen]).values()
             exact = self._settings.privacy.exact_counts
             text = "done, no test case yet" if exact else "done, too few test patients yet"
@@ -252,30 +296,12 @@ class Stages:
     def _alignment(self, stage: int) -> Tensors:
         if not self._software.clip:
             return {}
-        moments = pool(
-            from_reply(
-                from_bytes(self._journal.read(alignment_artefact(name))),
-                [self._plan.sites[name].training_cases],
-            )
-            for name in sorted(self._plan.joined(stage))
-        )
+        moments = alignment_moments(self._plan, stage, self._plan.joined(stage), self._read)
         features, ridge = 2 * self._software.shape.width, self._settings.zero_shot.ridge
         return prefixed("zero_shot", solve_alignment(moments, features, ridge))
 
     def _turns(self, stage: int, number: int, names: list[str]) -> list[Turn]:
-        turns = [
-            Turn(
-                site=site.site,
-                stage=stage,
-                round=number,
-                classes=site.taught,
-                counts=[site.train[label] for label in site.taught],
-                cases=site.training_cases,
-                scope=self._plan.scope(stage),
-            )
-            for site in map(self._plan.sites.__getitem__, names)
-        ]
-        return [pooled_turn(turns)] if self._method.pools else turns
+        return turns_of(self._method, self._plan, stage, number, names)
 
     def _context(self, stage: int) -> dict[str, Any]:
         return {
@@ -286,10 +312,11 @@ class Stages:
             "stage": stage,
             "stages": len(self._plan.stages),
             "scope": self._plan.scope(stage),
+            "batches": {s: n for s, n in self._plan.latest_batches(stage).items() if n > 1},
         }
 
-    def _returned(self, stage: int) -> Tensors:
-        return from_bytes(self._journal.read(stage_artefact(stage)))
+    def _read(self, artefact: str) -> Tensors:
+        return from_bytes(self._journal.read(artefact))
 
     def _announce(self, stage: int, step: str) -> None:
         self._listener.working(f"{self._plan.title(stage)}: {step}")

@@ -20,10 +20,12 @@ def workload(plan: Plan, epochs: int, rounds: int) -> dict[Step, float]:
 
     work: dict[Step, float] = {}
     for stage, teachers in plan.turns.items():
-        training = cases(teachers, "train")
+        training = sum(plan.batch(stage, name).cases for name in teachers)
         epoch = _TRAINING_COST * training + cases(teachers, "validation")
         work |= {(stage, number): epochs / rounds * epoch for number in range(1, rounds + 1)}
-        work[stage, 1] += training + encoding * cases(plan.newcomers(stage), "train", "validation")
+        work[stage, 1] += training + encoding * (
+            training + cases(plan.newcomers(stage), "validation")
+        )
         work[stage, rounds] += training
         work[stage, "calibrate"] = cases(plan.calibrators(stage), "validation")
         work[stage, "evaluate"] = cases(plan.testers(stage), "test") * (1 + encoding * (stage == 1))

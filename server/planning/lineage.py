@@ -1,74 +1,78 @@
-"""How a run differs from its parent: a site has joined, or has withdrawn."""
+"""Sentences on where a run comes from, and what that changed."""
 
-from collections.abc import Collection, Mapping
-from itertools import takewhile
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from pydantic import BaseModel
-
-Traces = dict[str, list[str]]
-"""For each site that has withdrawn, the sites whose stages still inherit from it."""
-
-
-class Change(BaseModel, frozen=True):
-    action: Literal["join", "withdraw"]
-    site: str
-    trained: list[str]
-    """The sites that train in this run. The other stages are the parent's."""
-    traces: Traces
+from fedsim.protocol import News
+from fedsim.tasks import METRICS
+from server.planning.change import Change, Review
 
 
 def origin(report: Mapping[str, Any]) -> list[str]:
-    """Sentences on where a report's run comes from, if it has a parent."""
+    """Of a report. None if its run has no parent."""
     if not report["change"]:
         return []
-    change, start = Change.model_validate(report["change"]), f"This is run {report['parent']}"
-    if change.action == "join":
-        others = ", ".join(name for name in change.trained if name != change.site)
-        rest = f"Trained again: {others}." if others else "No other site trained."
-        first = f"{start} with {change.site} added. {rest}"
-    elif change.trained:
-        first = f"{start} without {change.site}. Trained again: {', '.join(change.trained)}."
-    else:
-        first = f"{start} without {change.site}. No site trained."
-    return [first] + [
-        f"{gone} has withdrawn, but what was learnt at {', '.join(heirs)} inherited from it."
-        for gone, heirs in change.traces.items()
-        if gone not in report["order"]
+    change = Change.model_validate(report["change"])
+    return [
+        f"This is run {report['parent']} {what_changed(change)}",
+        *(f"{site}: {news_text(news)}" for site, news in change.news.items()),
+        *(verdict(change.review) if change.review else ()),
+        *(
+            f"{gone} has withdrawn, but what was learnt at {', '.join(heirs)} inherited from it."
+            for gone, heirs in change.traces.items()
+            if gone not in report["order"]
+        ),
     ]
 
 
-def joining(site: str, traces: Traces) -> Change:
-    """A newcomer inherits from every earlier site, and so from all that they inherited."""
-    passed_on = {gone: [*heirs, site] for gone, heirs in traces.items()}
-    return Change(action="join", site=site, trained=[site], traces=passed_on)
+def what_changed(change: Change) -> str:
+    """The end of a sentence that begins with the parent, and one on who trained."""
+    others = ", ".join(n for n in change.trained if (n, "join") != (change.site, change.action))
+    erased = f"the patients erased at {', '.join(change.erased)}"
+    what = {
+        "join": f"with {change.site} added",
+        "withdraw": f"without {change.site}",
+        "update": "brought up to date",
+        "erase": f"without {erased}",
+        "score": "scored again",
+    }[change.action]
+    if change.erased and change.action != "erase":
+        what += f", and without {erased}"
+    if not others:
+        return f"{what}. No {'other ' * (change.action == 'join')}site trained."
+    return f"{what}. Trained again: {others}."
 
 
-def renewing(change: Change, sites: list[str], kept: Collection[str]) -> Change:
-    """With `sites` training again too. `kept` are those that keep any turn as it was."""
-    traces = {gone: names for gone, names in change.traces.items() if {*names} & {*kept}}
-    trained = list(dict.fromkeys([*sites, *change.trained]))
-    return change.model_copy(update={"trained": trained, "traces": traces})
+def news_text(news: News) -> str:
+    found = f"{news.new} new, {news.changed} changed and {news.gone} gone, in cases."
+    waiting = f" Too few of their class to be taught yet: {news.waiting}."
+    return found + waiting * bool(news.waiting)
 
 
-def before(site: str, turns: list[str], traces: Traces) -> list[str]:
-    """The turns before any that inherited from `site`, now or when it was a member before."""
-    return list(takewhile(lambda name: name not in {site, *traces.get(site, [])}, turns))
-
-
-def heirs_of(site: str, turns: list[str], traces: Traces) -> list[str]:
-    """The other sites that have a turn after those."""
-    later = turns[len(before(site, turns, traces)) :]
-    return [name for name in dict.fromkeys(later) if name != site]
-
-
-def withdrawing(
-    site: str, heirs: list[str], traces: Traces, *, retrain: bool, kept: Collection[str] = ()
-) -> Change:
-    """`kept` are the sites that keep a turn as it was, even if they do a later one again."""
-    trained = heirs if retrain else []
-    left = {gone: [name for name in names if name != site] for gone, names in traces.items()}
-    left[site], renewed = [] if retrain else heirs, {*trained} - {*kept}
-    # A trace lasts while any stage that bears it is kept, as later stages inherit it anew.
-    lasting = {gone: names for gone, names in left.items() if {*names} - renewed}
-    return Change(action="withdraw", site=site, trained=trained, traces=lasting)
+def verdict(review: Review) -> Iterator[str]:
+    margin = f"{100 * review.margin:g} points"
+    judged = {name: each for name, each in review.sites.items() if each}
+    words = {name: METRICS[each.metric].in_sentence for name, each in judged.items()}
+    score = " or ".join(dict.fromkeys(words.values()))
+    if review.worse:
+        losses = ", ".join(
+            f"{name} ({words[name]} from {judged[name].before:.1%} to {judged[name].after:.1%})"
+            for name in review.worse
+        )
+        yield (
+            f"WORSE: on validation cases, the update cost more than {margin} at {losses}. So this "
+            "model is not the one that is offered by default."
+        )
+    elif any(each.deviation for each in judged.values()):
+        hidden = review.margin + 2 * max(each.deviation for each in judged.values())
+        yield (
+            f"On validation cases, no site clearly lost more than {margin} of {score} by the "
+            f"update. Noise could hide a loss of {min(100 * hidden, 100):.0f} points."
+        )
+    elif judged:
+        among = " that can be judged" * (len(judged) < len(review.sites))
+        yield (
+            f"On validation cases, no site{among} lost more than {margin} of {score} by the update."
+        )
+    if unjudged := ", ".join(name for name in review.sites if name not in judged):
+        yield f"Too few validation patients to tell whether the update did harm: {unjudged}."

@@ -9,7 +9,8 @@ from fedsim.errors import InputError, first_few
 from fedsim.fingerprints import derive_seed
 from fedsim.protocol import Holdings
 from fedsim.settings.sections import Schedule, Settings
-from server.store.tables import Run, Turn
+from server.planning.plan import turn_rows
+from server.store.tables import Batch, Run, Turn
 
 
 class Roster(BaseModel):
@@ -25,8 +26,11 @@ class Roster(BaseModel):
 
 def schedule_turns(
     run: Run, settings: Settings, roster: Roster, sites: Mapping[str, Holdings]
-) -> list[Turn]:
-    """For `sites`, which have none yet. If others have, they come last whatever their dates."""
+) -> list[Turn | Batch]:
+    """For `sites`, which have none yet. If others have, they come last whatever their dates.
+
+    Under a period the batches of all go by the calendar, and within one period by that order.
+    """
     order, joint = list(sites), settings.schedule == "joint"
     if not run.turns:
         dates = {name: site.joined for name, site in sites.items()}
@@ -34,9 +38,14 @@ def schedule_turns(
         shift = settings.rotation % len(order)
         order = order[shift:] + order[:shift]
     first = 1 + max((turn.stage for turn in run.turns), default=0)
+    batches = [(name, batch) for name in order for batch in sites[name].lessons]
+    batches.sort(key=lambda turn: turn[1].period or date.min)
     return [
-        Turn(run_id=run.id, stage=first if joint else stage, site=name, joint=joint)
-        for stage, name in enumerate(order, start=first)
+        row
+        for stage, (name, batch) in enumerate(batches, start=first)
+        for row in turn_rows(
+            Turn(run_id=run.id, stage=first if joint else stage, site=name, joint=joint), batch
+        )
     ]
 
 

@@ -10,7 +10,8 @@ from fedsim.fingerprints import fingerprint
 from fedsim.privacy.guarantee import guarantee
 from fedsim.protocol import Description
 from fedsim.settings.files import flatten
-from fedsim.settings.sections import ADDED_SETTINGS
+from fedsim.settings.sections import ADDED_SETTINGS, PERIOD
+from server.planning.change import change_of
 from server.planning.plan import Plan
 from server.reporting.caveats import caveats
 from server.reporting.hospitals import OutOfFold
@@ -23,7 +24,7 @@ from server.store.tables import Run, Stage
 Report = dict[str, Any]
 
 FORMAT = 1
-_SHOWN_ELSEWHERE = ("tensor_bytes", "similarity", "inherits")
+_SHOWN_ELSEWHERE = ("tensor_bytes", "similarity", "prototypes", "inherits")
 _LISTED_ANYWAY = ("method", "task", "seed", "split.folds", "split.fold")
 # By the first part of a tensor's name.
 _KINDS = {
@@ -50,8 +51,7 @@ def build_report(workspace: Workspace, run_id: str | None = None) -> Report:
         "format": FORMAT,
         **_head(workspace, run, results),
         "error": run.error,
-        "parent": run.parent,
-        "change": run.change,
+        "lineage": _lineage(workspace, run) if run.parent else [],
         "order": list(plan.sites),
         **({"turns": plan.sequence} if len(plan.sequence) > len(plan.sites) else {}),
         "classes": plan.scope(results.done).classes,
@@ -126,7 +126,8 @@ def _traits(run: Run, head: Report) -> Report:
     settings |= {key: value for key, value in ADDED_SETTINGS.items() if key not in settings}
     data = head["fingerprints"]["data"] if has_fingerprints(head) else None
     return {
-        "change": run.change and "{action} {site}".format_map(run.change),
+        "change": run.change
+        and "{action} {site}".format_map(run.change).strip() + " (worse)" * run.is_worse,
         **{key: value for key, value in settings.items() if key not in _LISTED_ANYWAY},
         "data": data and data[:6],
         "weights": run.sites[0].description["software"]["weights"][:6] if run.sites else None,
@@ -154,6 +155,9 @@ def _head(workspace: Workspace, run: Run, results: Results) -> Report:
         "run": run.id,
         "status": workspace.status(run),
         "created": run.began.isoformat(timespec="seconds"),
+        "parent": run.parent,
+        "change": run.change and change_of(run).model_dump(),
+        "worse": run.is_worse,
         "federation": run.federation.get("name"),
         "synthetic": bool(run.federation.get("synthetic")) or any(s.synthetic for s in sites),
         "method": run.settings.get("method"),
@@ -170,6 +174,29 @@ def _head(workspace: Workspace, run: Run, results: Results) -> Report:
     }
 
 
+def _lineage(workspace: Workspace, run: Run) -> list[Report]:
+    """Oldest first. It ends at a run that was deleted."""
+    known, line = workspace.run_ids(), [run]
+    while line[-1].parent in known:
+        line.append(workspace.load(str(line[-1].parent)))
+    deleted = [{"run": line[-1].parent, "created": None, "change": None}] * bool(line[-1].parent)
+    return deleted + [
+        {
+            "run": each.id,
+            "created": each.began.isoformat(timespec="seconds"),
+            "change": each.change and change_of(each).model_dump(),
+        }
+        for each in reversed(line)
+    ]
+
+
+def _period(plan: Plan, settings: Report, stage: int) -> Report:
+    if not (start := plan.period(stage)):
+        return {"period": None, "period_start": None}
+    forms = {"year": "%Y", "quarter": f"%Y Q{(start.month + 2) // 3}", "month": "%Y-%m"}
+    return {"period": start.strftime(forms[settings[PERIOD]]), "period_start": start.isoformat()}
+
+
 def _fingerprints(plan: Plan) -> dict[str, str | None]:
     if not plan.sites:
         return {"data": None, "split": None}
@@ -180,9 +207,12 @@ def _fingerprints(plan: Plan) -> dict[str, str | None]:
 
 
 def _costs(run: Run, plan: Plan) -> Report:
-    """A model that is carried from site to site counts once, and so does a site that returns."""
+    """A model that is carried from site to site counts once, and so does each adapter."""
     latest = set(plan.latest_turn(len(run.stages)).values())
     parts = [stage.training for stage in run.stages if stage.number in latest]
+    adapters = run.stages[-1].training.get("adapters", {}) if run.stages else {}
+    for site, stage in plan.latest_turn(len(run.stages)).items():
+        parts += [run.stages[stage - 1].training] * (adapters.get(site, 1) - 1)
     stated = sum(sum(row.statement["bytes"].values()) for row in run.ledgers)
     others = plan.sites.keys() - {row.site for row in run.ledgers}
     carried = any(part.get("inherits") == "model" for part in parts)
@@ -246,7 +276,7 @@ def _bytes_sent(run: Run, site: Description) -> dict[str, int]:
 
 def _stage(run: Run, results: Results, stage: Stage) -> Report:
     plan, number = results.plan, stage.number
-    joined = plan.joined(number)
+    joined, earlier = plan.joined(number), plan.scope(number - 1).classes
     waiting = [name for name in plan.sites if name not in joined]
     rounds = defaultdict(list)
     for row in run.rounds:
@@ -254,7 +284,12 @@ def _stage(run: Run, results: Results, stage: Stage) -> Report:
             rounds[row.number].append(row.figures)
     return {
         "site": None if plan.joint else plan.turns[number][0],
-        "new_classes": plan.scope(number).classes[len(plan.scope(number - 1).classes) :],
+        "returning": plan.is_return(number),
+        **_period(plan, run.settings, number),
+        "cases": sum(plan.batch(number, name).cases for name in plan.turns[number]),
+        "added_by": plan.updates.get(number),
+        "scored": plan.is_scored(number),
+        "new_classes": [name for name in plan.scope(number).classes if name not in earlier],
         "pooled": results.scores(number, joined),
         "waiting": results.scores(number, waiting) if waiting else None,
         "sites": {name: results.scores(number, [name]) for name in plan.sites},
@@ -281,10 +316,11 @@ def _seconds(run: Run, stage: Stage) -> float:
 
 
 def _prototypes(plan: Plan, stages: list[Stage]) -> Report | None:
-    """Those of each site's latest turn, which stored their cosines with all that there were then.
-
-    So the later of two prototypes has the cosine of both.
+    """A turn stores the cosines of its own with all that there were then, so the later of two
+    prototypes has the cosine of both. After a return, the last stage stores them all.
     """
+    if plan.has_returns(len(stages)):
+        return stages[-1].training.get("prototypes")
     latest = plan.latest_turn(len(stages))
     blocks = {stage: stages[stage - 1].training["similarity"] for stage in latest.values()}
     if not blocks or None in blocks.values():
@@ -296,6 +332,10 @@ def _prototypes(plan: Plan, stages: list[Stage]) -> Report | None:
         return rows[later][1][earlier]
 
     return {
-        "labels": [[name, label] for name in latest for label in plan.sites[name].taught],
+        "labels": [
+            [name, label]
+            for name in latest
+            for label in sorted(plan.batch(latest[name], name).train)
+        ],
         "similarity": [[cosine(i, j) for j in range(len(rows))] for i in range(len(rows))],
     }

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import takewhile
 
 from fedsim.metrics import continual
 from fedsim.metrics.comparison import spread
@@ -28,9 +29,16 @@ class Results:
             counts = row.counts if row.counts.get("noise") else row.counts | told.get(row.site, {})
             self._results[row.stage][row.site] = self.task.tested.model_validate(counts)
         self._calibrations = {stage.number: stage.calibration for stage in run.stages}
-        self.done = len(self._results)
+        self.done = len([*takewhile(self._is_evaluated, self.plan.stages)])
         """How many stages are evaluated."""
-        self._thresholds = {stage: self._threshold(stage) for stage in self._results}
+        self._thresholds = {
+            stage: self._threshold(stage) for stage in self.plan.stages[: self.done]
+        }
+
+    def _is_evaluated(self, stage: int) -> bool:
+        """A run that comes from another tests some sites again, at stages that others have done."""
+        given, due = self._results.get(stage, {}), self.plan.present(self.plan.testers(stage))
+        return stage in self._calibrations and given.keys() >= {*due}
 
     @property
     def complete(self) -> bool:

@@ -1,3 +1,3 @@
-"""Start, resume and repeat runs, and let sites join or withdraw."""
+"""Start, resume and repeat runs, and make new ones of finished ones."""
 
-__all__ = ["launch", "membership", "repeat"]
+__all__ = ["descent", "holders", "launch", "membership", "repeat"]

@@ -14,10 +14,10 @@ from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods.registry import running_type
 from fedsim.methods.resolving import changed, read_settings
 from fedsim.protocol import Description
-from fedsim.settings.sections import Settings
-from server.coordination.stages import alignment_artefact, stage_artefact, stages_among
+from fedsim.settings.sections import PERIOD, Settings
+from server.coordination.contributions import artefacts_of, stage_artefact, stages_among
 from server.embedded import Embedded, find_journal, training_again, vault
-from server.planning.lineage import Change, Traces, before, heirs_of, joining, renewing, withdrawing
+from server.planning.change import Change, Traces, before, heirs_of, joining, renewing, withdrawing
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.runs.launch import Launcher, chosen_runtime, discard_untrained
@@ -45,9 +45,11 @@ def join(run_id: str | None, newcomer: str, places: Options, launcher: Launcher)
         options = options.model_copy(update={"guests": options.guests | {site: folder}})
     if site in order:
         raise InputError(f"Run {parent.id} has a site called '{site}' already. Name another.")
-    child = _child(parent, options, [*order, site], joining(site, _traces(parent)))
-    values = _newcomers_classes(parent, options, site) | places.values
-    child.settings = _with_changes(parent, values) | {"schedule": "listed", "rotation": 0}
+    child = child_of(parent, options, [*order, site], joining(site, _traces(parent)))
+    values = newcomers_classes(parent, options, [site]) | places.values
+    child.settings = with_changes(parent, values, "A newcomer") | {"rotation": 0}
+    if not child.settings.get(PERIOD):
+        child.settings["schedule"] = "listed"
     return _carry_out(launcher, parent, child, plan.stages)
 
 
@@ -88,7 +90,7 @@ def withdraw(
     untouched = before(site, plan.sequence, traces)
     kept = plan.stages[: len(untouched)] if heirs and retrain else plan.stages
     change = withdrawing(site, heirs, traces, retrain=retrain, kept=untouched)
-    child = _child(parent, options, list(rest), change)
+    child = child_of(parent, options, list(rest), change)
     child.settings = parent.settings | scoring
     for name, left in scoring.items():
         if lost := [each for each in getattr(settings, name) if each not in left]:
@@ -123,25 +125,25 @@ def _parent(
     return run, plan, Options.model_validate(run.options).moved(places)
 
 
-def _newcomers_classes(parent: tables.Run, options: Options, site: str) -> dict[str, Any]:
+def newcomers_classes(parent: tables.Run, options: Options, sites: list[str]) -> dict[str, Any]:
     """A simulation's public list comes from the data, and so grows with it."""
     settings = read_settings(parent.settings)
     if options.deployment or not settings.privacy.guarded:
         return {}
     unlisted = changed(settings, {"privacy.classes": []})
-    own = Embedded.open(options).only([site]).public_lists(unlisted)["privacy.classes"]
+    own = Embedded.open(options).only(sites).public_lists(unlisted)["privacy.classes"]
     known = {name.casefold() for name in settings.privacy.classes}
     new = [name for name in own if name.casefold() not in known]
     return {"privacy.classes": [*settings.privacy.classes, *new]} if new else {}
 
 
-def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, Any]:
+def with_changes(parent: tables.Run, values: Mapping[str, Any], who: str) -> dict[str, Any]:
     """The parent's settings, with those that leave all that its sites learnt as it is."""
     if not values:
         return parent.settings
     for key in sorted(values.keys() - _CHANGEABLE):
         raise InputError(
-            f"A newcomer takes the settings of run {parent.id}, so leave out '{key}'. "
+            f"{who} takes the settings of run {parent.id}, so leave out '{key}'. "
             f"Only these may be given: {', '.join(_CHANGEABLE)}."
         )
     old = read_settings(parent.settings)
@@ -154,7 +156,7 @@ def _with_changes(parent: tables.Run, values: Mapping[str, Any]) -> dict[str, An
             f"{first_few(old.privacy.classes, 30) or 'not in use'}."
         )
     if added := undeclared(after.privacy.classes, old.privacy.classes, after):
-        raise InputError(undeclared_advice("the newcomer", added, after))
+        raise InputError(undeclared_advice("the new data", added, after))
     if after.negative and not after.positive:
         raise InputError("negative would do nothing without positive. Give both, or neither.")
     if (modality := after.image.modality) != old.image.modality:
@@ -185,7 +187,7 @@ def _traces(run: tables.Run) -> Traces:
     return Change.model_validate(run.change).traces if run.change else {}
 
 
-def _child(parent: tables.Run, options: Options, order: list[str], change: Change) -> tables.Run:
+def child_of(parent: tables.Run, options: Options, order: list[str], change: Change) -> tables.Run:
     child = new_run(new_run_id(), options.record())
     child.parent, child.change = parent.id, change.model_dump()
     child.federation = parent.federation | {
@@ -210,19 +212,18 @@ def _carry_out(launcher: Launcher, parent: tables.Run, child: tables.Run, kept: 
     if again:
         keeping = {plan.turns[old][0] for old in copied}
         child.change = renewing(Change.model_validate(child.change), again, keeping).model_dump()
-    turns, rounds, artefacts = [], [], {}
+    rounds, artefacts = [], {}
     for new, old in enumerate(staying, start=1):
-        (name,) = plan.turns[old]
-        turns.append(tables.Turn(run_id=run_id, stage=new, site=name))
         if old in copied:
             rounds += [
                 replace(r, run_id=run_id, stage=new) for r in parent.rounds if r.stage == old
             ]
-            artefacts[stage_artefact(new)] = journal.read(stage_artefact(old))
-            if plan.sites[name].software.clip:
-                artefacts[alignment_artefact(name)] = journal.read(alignment_artefact(name))
+            own_name, *alignments = artefacts_of(plan, old)
+            artefacts[stage_artefact(new)] = journal.read(own_name)
+            if plan.sites[plan.turns[old][0]].software.clip:
+                artefacts |= {name: journal.read(name) for name in alignments}
     with workspace.claim(run_id):
-        rows = [*rows_of(turns, plan.sites), *rounds]
+        rows = [*rows_of(plan.copied(run_id, staying), plan.sites), *rounds]
         Journal(workspace, run_id, own).commit([child, *rows], artefacts)
     try:
         with training_again(parent.id, again, launcher.listener):

@@ -12,9 +12,9 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 
 from fedsim.errors import InputError, RunError
 
-SCHEMA = "0003"
+SCHEMA = "0004"
 """The newest migration. Knowing it spares almost every command the import of Alembic."""
-_READABLE = ("0001", "0002", SCHEMA)
+_READABLE = ("0001", "0002", "0003", SCHEMA)
 """`Workspace.load` reads these as they are, since a reader may have no right to migrate."""
 
 MIGRATIONS = Path(__file__).parent / "migrations"

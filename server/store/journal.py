@@ -2,19 +2,30 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, true, update
 
 from fedsim.errors import RunError
 from fedsim.io.files import write_atomically
-from server.store.tables import Artefact, Metric, OfRun, Round, Run, Stage
+from server.store.tables import Artefact, Batch, Metric, OfRun, Round, Run, Stage, Turn
 from server.store.workspace import Workspace, sweep
 
 MODEL = "model"
 """The one artefact that is always in the workspace. The others are the sites' statistics."""
+
+
+class Forgotten(NamedTuple):
+    trained: Collection[int]
+    """The stages whose rounds go."""
+    artefacts: Collection[str]
+    calibrated_from: int
+    """The first stage whose calibration and tests go. With any, the model goes too."""
+    tested: Collection[str]
+    """The sites whose tests go, at every stage."""
 
 
 class Journal:
@@ -77,6 +88,34 @@ class Journal:
             session.execute(delete(Round).where(Round.run_id == own, Round.stage == stage))
             session.execute(delete(Stage).where(Stage.run_id == own, Stage.number >= stage))
             session.execute(delete(Metric).where(Metric.run_id == own, Metric.stage >= stage))
+
+    def rewrite(
+        self, forgotten: Forgotten, rows: Iterable[OfRun], change: dict[str, Any] | None
+    ) -> None:
+        """Forget, and put `rows` in place of all turns and of the sites among them."""
+        own, first = self.run_id, forgotten.calibrated_from
+        with self.workspace.writing() as session:
+            undone = session.scalar(select(Stage).where(Stage.run_id == own, Stage.number >= first))
+            names = [*forgotten.artefacts, *[MODEL] * bool(undone)]
+            for table, condition in (
+                (Turn, true()),
+                (Batch, true()),
+                (Round, Round.stage.in_(forgotten.trained)),
+                (Artefact, Artefact.name.in_(names)),
+                (Stage, Stage.number >= first),
+                (Metric, (Metric.stage >= first) | Metric.site.in_(forgotten.tested)),
+            ):
+                session.execute(delete(table).filter_by(run_id=own).where(condition))
+            for row in rows:
+                session.merge(row)
+            session.execute(update(Run).filter_by(id=own).values(change=change))
+            kept = set(session.scalars(select(Artefact.file).filter_by(run_id=own)))
+        for folder in self._folders:
+            sweep(folder, kept)
+
+    def holds(self, name: str) -> bool:
+        with self.workspace.reading() as session:
+            return bool(session.get(Artefact, {"run_id": self.run_id, "name": name}))
 
     def forget_rounds(self, stage: int) -> None:
         with self.workspace.writing() as session:

@@ -55,6 +55,18 @@ class Turn(OfRun):
     """Whether it trains one model with all the others, even if there happens to be no other."""
 
 
+class Batch(OfRun):
+    """What a turn teaches: a `protocol.Batch`. A turn without one teaches all that its site has."""
+
+    __tablename__ = "batches"
+
+    stage: Mapped[int] = mapped_column(primary_key=True)
+    site: Mapped[str] = mapped_column(primary_key=True)
+    record: Mapped[dict[str, Any]]
+    added_by: Mapped[str | None] = mapped_column(default=None)
+    """The run whose update added the turn."""
+
+
 class Round(OfRun):
     __tablename__ = "rounds"
 
@@ -133,12 +145,13 @@ class Run(Base):
     settings: Mapped[dict[str, Any]]
     federation: Mapped[dict[str, Any]]
     parent: Mapped[str | None] = mapped_column(default=None)
-    """The run that a site joined or withdrew from to make this one. It may have been deleted."""
+    """The run that this one was made of. It may have been deleted."""
     change: Mapped[dict[str, Any] | None] = mapped_column(default=None)
     """With a parent: a `server.planning.lineage.Change`."""
 
     sites: Mapped[list[Site]] = _children(Site.position)
     turns: Mapped[list[Turn]] = _children(Turn.stage, Turn.site)
+    batches: Mapped[list[Batch]] = _children(Batch.stage, Batch.site)
     rounds: Mapped[list[Round]] = _children(Round.stage, Round.number, Round.site)
     stages: Mapped[list[Stage]] = _children(Stage.number)
     metrics: Mapped[list[Metric]] = _children(Metric.stage, Metric.site)
@@ -154,6 +167,11 @@ class Run(Base):
     def origin(self) -> str:
         """The first of the runs that this one comes from."""
         return str(self.federation.get("origin", self.id))
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether an update that led to it cost some site more than its margin."""
+        return bool(((self.change or {}).get("review") or {}).get("worse"))
 
     @property
     def began(self) -> datetime:

@@ -19,7 +19,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 import fedsim
 from fedsim.errors import InputError, suggest
 from server.store.database import check_pages, damaged, for_writing, open_database
-from server.store.tables import Artefact, Ledger, Run, Status, Turn
+from server.store.tables import Artefact, Run, Status, Turn
 
 
 def new_run_id() -> str:
@@ -82,7 +82,7 @@ class Workspace:
             return {row.id: row.settings for row in rows}
 
     def children(self, run_id: str) -> list[str]:
-        """The runs that a site's joining or withdrawing made of this one."""
+        """The runs that were made of this one."""
         with self.reading() as session:
             return list(session.scalars(select(Run.id).where(Run.parent == run_id)))
 
@@ -104,8 +104,8 @@ class Workspace:
         children = [Run.sites, Run.rounds, Run.stages, Run.metrics, Run.gaps]
         with self.reading() as session:
             held = inspect(session.connection()).get_table_names()
-            migrated, has_ledgers = Turn.__tablename__ in held, Ledger.__tablename__ in held
-            children += [Run.turns] * migrated + [Run.ledgers] * has_ledgers
+            newer = (Run.turns, Run.ledgers, Run.batches)
+            children += [each for each in newer if each.key in held]
             try:
                 run = session.get_one(Run, run_id, options=[*map(selectinload, children)])
             except NoResultFound:
@@ -115,18 +115,25 @@ class Workspace:
                 ) from None
             except (ValueError, TypeError) as error:  # A date or a key that is none.
                 raise self.damaged(run_id) from error
-        if not (migrated and run.turns):
+        for each in (each for each in newer if each.key not in held):
+            set_committed_value(run, each.key, [])
+        if not run.turns:
             set_committed_value(run, "turns", _turns_of_schema_1(run))
-        if not has_ledgers:
-            set_committed_value(run, "ledgers", [])
         return run
 
     def damaged(self, run_id: str) -> InputError:
         return damaged(self._engine.url, f"the record of run {run_id} makes no sense")
 
+    def offered(self) -> str:
+        """The latest run; but in place of one that an update made worse, the one it came from."""
+        run, known = self.load(self.find(None)), self.run_ids()
+        while run.is_worse and run.parent in known:
+            run = self.load(str(run.parent))
+        return run.id
+
     def load_finished(self, run_id: str | None) -> Run:
-        """As `load`, by default the latest run. One that has no final model is refused."""
-        run = self.load(self.find(run_id))
+        """As `load`, by default the `offered` run. One that has no final model is refused."""
+        run = self.load(self.offered() if run_id is None else self.find(run_id))
         if (status := self.status(run)) != "finished":
             fix = "Wait for it" if status == "running" else f"Give 'fedsim run' --resume {run.id}"
             raise InputError(

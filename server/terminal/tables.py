@@ -178,14 +178,23 @@ def _print_stages(console: Console, report: Report) -> None:
     fitting = max(
         3, (console.width - names - len(f" {counted_title(report)} Accuracy")) // len(" (99.9)")
     )
-    numbers = range(len(report["stages"]))
-    for first in numbers[::fitting]:
+    numbers = [index for index, stage in enumerate(report["stages"]) if stage["scored"]]
+    for first in range(0, len(numbers), fitting):
         if first:
             console.print()
         print_whole(console, _stage_table(report, numbers[first : first + fitting]))
+    if "turns" in report:
+        turns = (_turn(report, *each) for each in enumerate(report["stages"], start=1))
+        unit = "patients" if has_noise(report) else "cases"
+        console.print(f"Turns, with their training {unit}: {', '.join(turns)}.", soft_wrap=False)
 
 
-def _stage_table(report: Report, block: range) -> Table:
+def _turn(report: Report, number: int, stage: Report) -> str:
+    about = filter(None, [stage["period"], count_text(report, stage["cases"])])
+    return f"{number} {stage['site']} ({', '.join(about)})"
+
+
+def _stage_table(report: Report, block: list[int]) -> Table:
     """Its last column is a second score, after its last stage."""
     task, stages = TASKS[report["task"]], [report["stages"][index] for index in block]
     main = headline_of(report)

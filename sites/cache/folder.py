@@ -65,7 +65,7 @@ def in_use(cache: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _unused(cache: Path) -> Iterator[None]:
+def unused(cache: Path) -> Iterator[None]:
     """Refuse if a run uses the cache, and make new ones wait. A killed run holds no lock."""
     with _gate(cache):
         for user in (cache / "locks").glob("*.user"):
@@ -103,7 +103,7 @@ def measure_and_erase(given: Path | None, erased: Collection[str]) -> tuple[Path
             f"{folder} held other files before fedsim used it, or is no cache, so nothing in it "
             f"is touched. A cache's own sub-folders are {', '.join(PARTS)}: erase them by hand."
         )
-    with _unused(folder) if erased else nullcontext():
+    with unused(folder) if erased else nullcontext():
         sizes = {part: sum(f.st_size for f in _files_in(folder / part).values()) for part in PARTS}
         for part in erased:
             _erase(folder / part)

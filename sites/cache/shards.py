@@ -1,7 +1,7 @@
 """Rows of tensors in a few large files, found by key and read back exactly or not at all.
 
-A shard is plain safetensors, and never changes: `keys` [n, 32], each field [n, ...], and
-`FIELD.crc` [n], the checksum of each row with its key. Of two rows for a key, the later counts.
+A shard is plain safetensors: `keys` [n, 32], each field [n, ...], and `FIELD.crc` [n], the checksum
+of each row with its key. Of two rows for a key, the later counts. Only an erasure changes one.
 Shards are mapped only while a batch is read, so a process's memory does not grow with them.
 """
 
@@ -116,6 +116,24 @@ class Shards:
     def _note(self, shard: str, keys: Iterable[str]) -> None:
         self._seen.add(shard)
         self._places |= {key: (shard, row) for row, key in enumerate(keys)}
+
+
+def forget_rows(folder: Path, keys: Collection[str]) -> None:
+    """From every shard below `folder`, which no process may be using. A damaged one goes whole."""
+    for path in (*folder.glob("*/*.shard"), *folder.glob("*/.*.partial")):
+        try:
+            with safe_open(path, "pt") as file:
+                held = [row.tobytes().hex() for row in file.get_tensor("keys").numpy()]
+                kept = torch.tensor([key not in keys for key in held])
+                if kept.all():
+                    continue
+                tensors = {name: file.get_tensor(name)[kept] for name in file.keys()}  # noqa: SIM118
+        except _UNREADABLE:
+            tensors = {}
+        if len(tensors.get("keys", ())):
+            write_atomically(path, to_bytes(tensors))
+        else:
+            path.unlink()
 
 
 def _layout(batch: Tensors) -> dict[str, object]:

@@ -1,16 +1,17 @@
 """A site's cases as a run first found them: checked, split and fingerprinted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
 from fedsim import protocol
 from fedsim.fingerprints import derive_seed, fingerprint
 from fedsim.settings.sections import Settings
+from sites.cases.history import Cut, Former, History, Lesson, hashed, lessons, standing
 from sites.cases.masks.legend import Legend
 from sites.catalogue.case import SPLITS, Case, Split
 from sites.catalogue.federation import SiteSpec
@@ -46,16 +47,22 @@ class Manifest(BaseModel):
     """Of the rule that gave the splits."""
     floor_counts: Literal["cases", "patients"] = "cases"
     """A run keeps the rule that it began with. The site remembers it, so no server can choose."""
-    trimmed_from: str | None = None
-    """The fingerprint that it had in a parent run, before cases were removed."""
+    history: History = History()
 
     def fingerprint(self) -> str:
         """Changes with any image, label or split, and tells nothing of file names or patients."""
         cases = [(self.digests[c.file], c.label, c.split) for c in self.cases]
-        if self.masks is None:
-            return fingerprint(cases)
-        masks = [self.masks.digests[case.file] for case in self.cases]
-        return fingerprint(cases, masks, self.masks.legend.names)
+        parts: list[object] = [cases]
+        if self.masks:
+            parts += [[self.masks.digests[c.file] for c in self.cases], self.masks.legend.names]
+        if (history := self.history).cuts:
+            cuts = [(cut.number, cut.replaces) for cut in history.cuts]
+            parts += [cuts, [(history.batch_of(c), history.gone.get(c.file)) for c in self.cases]]
+        return fingerprint(*parts, *history.erased)
+
+    def fingerprints(self) -> list[str]:
+        """Today's, and those from before any update, erasure or removal."""
+        return [self.fingerprint(), *self.history.fingerprints]
 
     def content(self) -> str:
         """The same for every split of the same images, labels and masks."""
@@ -88,6 +95,65 @@ class Manifest(BaseModel):
             if case.split == split and (self.masks or among is None or case.label in among)
         ]
 
+    def lessons(self, floor: int) -> list[Lesson]:
+        """What each of the site's turns teaches. No class of under `floor` patients is in one."""
+        if not self.history.cuts:
+            taught = self.taught(floor)
+            return [Lesson(Cut(number=1), self.select("train", taught), taught)]
+
+        def choose(offered: list[Case], done: Sequence[Lesson]) -> tuple[list[Case], list[str]]:
+            own = self.model_copy(update={"cases": offered})
+            if not self.masks:
+                return own.select("train", classes := own.taught(floor)), classes
+            # A mask also says which of the site's structures a case lacks.
+            classes = sorted({*own.taught(floor), *(done[-1].classes if done else ())})
+            enough = classes and len({case.patient for case in offered}) >= floor
+            return offered if enough else [], classes
+
+        return list(lessons(self.select("train"), self.history, choose))
+
+    def waiting(self, floor: int) -> list[Case]:
+        """The training cases that the site has, and that no turn teaches."""
+        taught = {case.file for each in standing(self.lessons(floor)) for case in each.cases}
+        taught |= self.history.gone.keys()
+        return [case for case in self.select("train") if case.file not in taught]
+
+    def validation(self, batch: int, among: list[str] | None = None) -> list[Case]:
+        """Those that the site had by that batch."""
+        return [c for c in self.select("validation", among) if self.history.batch_of(c) <= batch]
+
+    def with_history(self, history: History, **changes: object) -> Self:
+        return self.model_copy(update={"history": history.model_copy(update=changes)})
+
+    def at(self, places: Mapping[str, Case]) -> Self:
+        """With only the cases whose files `places` names, each where it lies now."""
+
+        def moved(by_file: Mapping[str, Any]) -> dict[str, Any]:
+            return {new.file: by_file[file] for file, new in places.items()}
+
+        cases = [
+            replace(case, file=new.file, parts=new.parts, mask=new.mask)
+            for case in self.cases
+            if (new := places.get(case.file))
+        ]
+        masks = self.masks and self.masks.model_copy(
+            update={name: moved(getattr(self.masks, name)) for name in ("digests", "structures")}
+        )
+        history = self.history.following({file: new.file for file, new in places.items()})
+        own = {"cases": cases, "digests": moved(self.digests), "masks": masks, "history": history}
+        return self.model_copy(update=own)
+
+    def as_former(self, cases: Iterable[Case]) -> list[Former]:
+        return [
+            Former(
+                patient=hashed(case),
+                digest=self.digests[case.file],
+                split=case.split or "train",
+                batch=self.history.batch_of(case),
+            )
+            for case in cases
+        ]
+
     def earliest(self) -> date | None:
         return min((case.acquired for case in self.cases if case.acquired), default=None)
 
@@ -100,7 +166,8 @@ class Manifest(BaseModel):
     def holdings(self, spec: SiteSpec, settings: Settings) -> protocol.Holdings:
         """What the site tells the server of these cases."""
         floor, train = max(settings.min_class_size, spec.min_class_size), self.counts("train")
-        taught = self.taught(floor)
+        every = self.lessons(floor)
+        taught = sorted({name for lesson in standing(every) for name in lesson.classes})
         ids = [case.patient if case.patient_id else "" for case in self.cases]
         numbers: dict[str, int] = {}
         grouping = [(numbers.setdefault(c.patient, len(numbers)), c.subgroups) for c in self.cases]
@@ -115,8 +182,8 @@ class Manifest(BaseModel):
             patients=len({*ids} - {""}) + ids.count(""),
             without_patient_id=ids.count(""),
             min_class_size=floor,
-            teaches=taught if self.floor_counts == "patients" else None,
-            training_cases=len(self.select("train", taught)),
+            teaches=taught if self.floor_counts == "patients" or self.history.cuts else None,
+            training_cases=sum(len(lesson.cases) for lesson in standing(every)),
             splits={split: len(self.select(split)) for split in SPLITS},
             given_splits=self.given_splits,
             train=train,
@@ -133,7 +200,25 @@ class Manifest(BaseModel):
             content=self.content(),
             data=self.fingerprint(),
             grouping=fingerprint(grouping),
+            batches=list(self._batches(every)) if self.history.cuts else None,
+            news=self.history.news,
+            erased=self.history.erased,
         )
+
+    def _batches(self, every: Sequence[Lesson]) -> Iterator[protocol.Batch]:
+        def counted(cases: list[Case]) -> Counter[str]:
+            return Counter(name for case in cases for name in self.classes_of(case))
+
+        for done, (cut, cases, classes) in enumerate(every, start=1):
+            counts, held = counted(cases), self.validation(cut.number)
+            yield protocol.Batch(
+                **cut.model_dump(include={"number", "period", "replaces"}),
+                train={name: counts[name] for name in classes},
+                cases=len(cases),
+                known=sorted({name for each in standing(every[:done]) for name in each.classes}),
+                validation=dict(sorted(counted(held).items())),
+                validation_cases=len(held),
+            )
 
 
 def _month(day: date | None) -> date | None:

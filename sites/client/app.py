@@ -97,12 +97,10 @@ def _open(message: Message) -> tuple[protocol.Request, memo.Received]:
 def _answer(host: Host, request: protocol.Request, arrays: memo.Received) -> Reply:
     settings = host.resolve(request.settings)
     from fedsim.backbone import memory_errors
-    from sites.client.guarded import GuardedSite
-    from sites.client.site import Site
+    from sites.client.guarded import site_of
 
-    site = GuardedSite if settings.privacy.guarded else Site
     with FileLock(host.lock) if host.lock else nullcontext(), memory_errors():
-        return site(host, request, settings).answer(arrays.tensors(request, settings))
+        return site_of(host, request, settings).answer(arrays.tensors(request, settings))
 
 
 def _crashed(*_: object) -> Reply:

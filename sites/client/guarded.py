@@ -5,9 +5,10 @@ With noise, every answer that depends on a patient comes from `_release`, which 
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,22 +23,27 @@ from fedsim.methods.base import Model, Prediction
 from fedsim.methods.routed.home import HOME
 from fedsim.privacy.curator import Curator
 from fedsim.privacy.patients import patients_of
+from fedsim.settings.sections import Settings
 from fedsim.statistics.familiarity import BINS, one_hot_bins
 from fedsim.tasks import TASKS, Validation
 from fedsim.tasks.tallies import STRANGENESS, Forms, Tables
 from fedsim.tensors import Tensors, check_tensors, section, shapes_of, to_bytes
 from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory
+from sites.catalogue.case import Case
 from sites.client import releases
+from sites.client.kit import Host
 from sites.client.releases import Reply
 from sites.client.scoring import Scorer
 from sites.client.site import Site, described
-from sites.privacy import describing
+from sites.gate import Cohorts
+from sites.privacy import cohorts, describing
 from sites.privacy.account import Account, AccountError, Ask, Receipt, Said, Whose, budget_after
 from sites.privacy.summing import Summer
 from sites.privacy.tallying import Tallier, share_of_stage
 
 _LARGEST = 1e6
+_FOR_A_REVIEW, _FOR_THE_LEVEL = 0.5, 0.3
 _Released = tuple[Said, Receipt | None]
 
 
@@ -53,7 +59,7 @@ class GuardedSite(Site):
             if self._spec.name in request.data and self._origin not in account.allowances():
                 raise AccountError(f"{account.folder} has no record of run {self._origin}.")
             left, after = account.left(privacy.delta), budget_after(account, self._origin, privacy)
-        self._take_up(request)
+        self.take_up(request)
         if unlisted := describing.unlisted(self._manifest, privacy.classes):
             logging.getLogger("sites").warning("%s: %s", self._spec.name, unlisted)
         offer = protocol.Offer(
@@ -72,14 +78,23 @@ class GuardedSite(Site):
             fields = describing.noisy_counts(self._manifest, self._outline, curator)
             return Said(self._outline.model_copy(update=fields).model_dump(mode="json"), {})
 
-        self._take_up(request)
-        said, receipt = self._release(self._description_step, "all", describing.SHARE, count)
-        holdings = protocol.Holdings.model_validate(said.fields)
-        header = described(holdings, self._settings, self._host.device)
+        self.take_up(request)
+        said, receipt = self._release(self._counting_step(), "all", describing.SHARE, count, (1, 1))
+        first = protocol.Holdings.model_validate(said.fields)
+        for cut in (cut for cut in self._manifest.history.cuts if cut.counted_in):
+            work = partial(self._count_cohort, cut.number, first)
+            step, whose = self._counting_step(cut.counted_in), (cut.number, cut.number)
+            _, receipt = self._release(step, "all", describing.SHARE, work, whose)
+        header = described(self._holdings, self._settings, self._host.device)
         return releases.Description().of(header, receipt=receipt)
 
+    def _count_cohort(self, number: int, first: protocol.Holdings, curator: Curator) -> Said:
+        listed = self._outline.taught
+        return Said(cohorts.count(self._manifest, number, first, listed, curator), {})
+
     def train(self, request: protocol.Train, tensors: Tensors) -> Reply:
-        turn, step = self._turn(request), self._step(request.kind, request.round, tensors=tensors)
+        turn, number = self._turn(request), self._number
+        step = self._step(request.kind, request.round, *[number] * (number > 1), tensors=tensors)
 
         def learn(curator: Curator) -> Said:
             # Or it would fail only if it met a patient.
@@ -96,7 +111,7 @@ class GuardedSite(Site):
         header = protocol.Trained(cases=turn.cases, figures={})
         if self._noisy:
             share = 1 / max(self._method.rounds - request.round + 1, 1)
-            said, receipt = self._release(step, "train", share, learn)
+            said, receipt = self._release(step, "train", share, learn, (number, number))
             reply = releases.Training(self._method, turn).of(header, said.tensors, receipt)
         else:
             reply = super().train(request, tensors)
@@ -109,7 +124,8 @@ class GuardedSite(Site):
     @torch.no_grad()
     def calibrate(self, request: protocol.Calibrate, tensors: Tensors) -> Reply:
         self._state.forget_rounds()
-        if not {*self._taught} <= {*request.scope.classes}:
+        taught, until = self._by_then(request.scope)
+        if not {*taught} <= {*request.scope.classes}:
             raise InputError("The server's model lacks a class that this site has taught.")
         tallies = TASKS[self._settings.task].tallies(self._settings, request.scope)
         candidates = len(self._method.candidates())
@@ -118,9 +134,10 @@ class GuardedSite(Site):
         def tables() -> tuple[Tables, NDArray[Any]]:
             model = Model(request.scope, tensors)
             scorer = self._checked_scorer(model, 1 if request.chosen else candidates)
-            answers = scorer.answers(self._manifest.select("validation", self._taught))
+            answers = scorer.answers(self._manifest.validation(until, taught))
             if not request.chosen:
-                return tallies.choice_tables(answers, self._holdings, candidates), answers.patients
+                then = self._holdings.as_of(self._number, request.scope.classes)
+                return tallies.choice_tables(answers, then, candidates), answers.patients
             own, strange = tallies.threshold_tables(answers), answers.strangeness
             none = np.zeros((len(answers.patients), BINS))
             own[STRANGENESS] = one_hot_bins(torch.cat(strange)) if strange else none
@@ -129,7 +146,8 @@ class GuardedSite(Site):
         step = self._scoring_step(request, tensors, request.chosen)
         share = share_of_stage(request.stage, request.stages)
         share /= 2 if tallies.for_thresholds() and not request.chosen else 1
-        released = self._release(step, "validation", share, self._tallying(forms, tables))
+        work = self._tallying(forms, tables)
+        released = self._release(step, "validation", share, work, (1, max(until, 1)))
         return self._tally(request, step, released, {}, forms)
 
     @torch.no_grad()
@@ -153,20 +171,67 @@ class GuardedSite(Site):
         if not (final or self._account.charge_for(self._origin, step)):
             step = self._scoring_step(request, tensors, request.flagged_from)
         share = share_of_stage(request.stage, request.stages)
-        released = self._release(step, "test", share, self._tallying(own | totals, tables))
+        work = self._tallying(own | totals, tables)
+        released = self._release(step, "test", share, work, self._everyone)
         if settings.save_case_scores:
             self._save_case_scores(request, scorer.test()[1])
         return self._tally(request, step, released, own, totals)
+
+    @torch.no_grad()
+    def review(self, request: protocol.Review, tensors: Tensors) -> Reply:
+        """With noise, of the mean over patients. Only the difference decides, so it costs most."""
+        if not self._noisy:
+            return super().review(request, tensors)
+        scorers = [self._checked_scorer(model, 1) for model in self._both(request, tensors)]
+
+        def compare(curator: Curator) -> Said:
+            old, new = (scorer.by_patient(self._reviewed(request)) for scorer in scorers)
+            pairs = [
+                (a, b) for a, b in zip(old, new, strict=True) if a is not None and b is not None
+            ]
+            sums = curator.total(([1, a] for a, _ in pairs), (2,), math.sqrt(2), _FOR_THE_LEVEL)
+            change = curator.total((b - a for a, b in pairs), (), 1.0, 1 - _FOR_THE_LEVEL)
+            if sums[0] < 2 * curator.deviation(math.sqrt(2), _FOR_THE_LEVEL):
+                return Said({"before": None, "after": None}, {})
+            before, deviation = (
+                np.clip(sums[1] / sums[0], 0, 1),
+                curator.deviation(1, 1 - _FOR_THE_LEVEL),
+            )
+            after = np.clip(before + change / sums[0], 0, 1)
+            return Said(
+                {
+                    "before": float(before),
+                    "after": float(after),
+                    "deviation": float(deviation / sums[0]),
+                },
+                {},
+            )
+
+        until = min(request.batches_before.get(self._spec.name, 1), self._everyone[1])
+        step = self._scoring_step(request, tensors, until)
+        said, receipt = self._release(step, "validation", _FOR_A_REVIEW, compare, (1, until))
+        return releases.Review().of(
+            protocol.Reviewed(metric=TASKS[self._settings.task].main, **said.fields),
+            receipt=receipt,
+        )
 
     def unmask(self, request: protocol.Unmask, _tensors: Tensors) -> Reply:
         return releases.Seed().of(protocol.Seed(seed=self._summer.seed(request.summing)))
 
     def _release(
-        self, step: str, patients: Whose, share: float, work: Callable[[Curator], Said]
+        self,
+        step: str,
+        patients: Whose,
+        share: float,
+        work: Callable[[Curator], Said],
+        cohorts: tuple[int, int],
     ) -> _Released:
         if not self._noisy:
             return work(Curator(None)), None
-        ask, data = Ask(step, self._request.kind, patients, share), _fingerprints(self._manifest)
+        ask, data = (
+            Ask(step, self._request.kind, patients, share, cohorts),
+            self._manifest.fingerprints(),
+        )
         return self._account.release(self._origin, self._settings.privacy, data, ask, work)
 
     def _tallying(
@@ -218,7 +283,7 @@ class GuardedSite(Site):
             return super()._check_unchanged(manifest)
         if manifest.version != self._settings.split.version:
             raise InputError("The run names cases that were split for a run without noise.")
-        return self._account.check_data(self._origin, _fingerprints(manifest))
+        return self._account.check_data(self._origin, manifest.fingerprints())
 
     def _checked_scorer(self, model: Model, candidates: int) -> Scorer:
         """With noise, whether a model fails must not depend on the patients, or failing would tell.
@@ -252,9 +317,27 @@ class GuardedSite(Site):
     def _origin(self) -> str:
         return self._request.origin or self._request.run
 
+    def _counting_step(self, update: str | None = None) -> str:
+        return self._step(protocol.Describe.kind, *filter(None, [update]))
+
     @property
-    def _description_step(self) -> str:
-        return self._step(protocol.Describe.kind)
+    def _everyone(self) -> tuple[int, int]:
+        """The site's first and last cohort."""
+        return 1, max([1, *(cut.number for cut in self._manifest.history.cuts)])
+
+    @property
+    def _cohorts(self) -> Cohorts | None:
+        enrolled = partial(cohorts.enrolled, self._account, self._origin, self._request.run)
+        return enrolled if self._noisy else None
+
+    @cached_property
+    def _training(self) -> list[Case]:
+        if not self._noisy:
+            return super()._training
+        history, cases = self._manifest.history, self._manifest.select("train", self._teaches)
+        return [
+            c for c in cases if history.batch_of(c) == self._number and c.file not in history.gone
+        ]
 
     @cached_property
     def _account(self) -> Account:
@@ -285,10 +368,15 @@ class GuardedSite(Site):
         if not self._noisy:
             counts = describing.large_counts(self._manifest, self._outline, self._exact)
             return self._outline.model_copy(update=counts)
-        if not (told := self._account.recall(self._origin, self._description_step)):
-            raise AccountError(f"This site has no record of how run {self._origin} began.")
-        return protocol.Holdings.model_validate(told[0].fields)
+
+        def told(update: str | None) -> dict[str, Any]:
+            if not (said := self._account.recall(self._origin, self._counting_step(update))):
+                raise AccountError(f"This site has no record of how run {self._origin} began.")
+            return said[0].fields
+
+        later = {c.number: told(c.counted_in) for c in self._manifest.history.cuts if c.counted_in}
+        return cohorts.with_cohorts(protocol.Holdings.model_validate(told(None)), later)
 
 
-def _fingerprints(manifest: Manifest) -> list[str]:
-    return [*filter(None, (manifest.fingerprint(), manifest.trimmed_from))]
+def site_of(host: Host, request: protocol.Request, settings: Settings) -> Site:
+    return (GuardedSite if settings.privacy.guarded else Site)(host, request, settings)

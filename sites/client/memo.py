@@ -54,7 +54,7 @@ class Received:
 
     def tensors(self, request: protocol.Request, settings: Settings) -> "Tensors":
         """A built-in method only reads a model that it scores. All others get copies."""
-        scored = isinstance(request, protocol.Calibrate | protocol.Evaluate)
+        scored = isinstance(request, protocol.Calibrate | protocol.Evaluate | protocol.Review)
         if scored and not own_method(settings.method):
             return self._shared
         return {name: tensor.clone() for name, tensor in self._shared.items()}

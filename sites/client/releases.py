@@ -91,6 +91,12 @@ class TestCounts(Release):
         self.header_type = task.tested
 
 
+class Review(Release):
+    """Two scores, each of at least the floor in patients."""
+
+    answers, header_type = protocol.Review, protocol.Reviewed
+
+
 class PartOfASum(Release):
     """A header, and any tensors of the `summed` shapes as one row of masked words."""
 

@@ -1,5 +1,6 @@
 """Score a model on a site's own cases. Its replies hold sums and counts, never a single case."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from fedsim.statistics.alignment import align
 from fedsim.statistics.familiarity import THRESHOLD, histogram
 from fedsim.tasks import TASKS, Outlined
 from fedsim.tasks.classification.counting import positive_patients
+from fedsim.tasks.scores import TaskScores
 from fedsim.tensors import section
 from sites.catalogue.case import Case
 from sites.features.dataset import Dataset, Truth
@@ -40,13 +42,18 @@ class Scorer:
     floor: int = 1
     """The fewest patients that a subgroup, or a bin of a histogram, may describe."""
     flagged_from: int | None = None
+    until: int = sys.maxsize
+    """The last batch whose validation cases count."""
 
     def answers(self, chosen: list[Case]) -> "_Answers":
         return _Answers(self, chosen)
 
+    def validation(self, taught: list[str]) -> list[Case]:
+        """Of the classes that the site teaches, so that a withheld one enters no sum."""
+        return self.data.manifest.validation(self.until, taught)
+
     def validate(self, taught: list[str], candidates: int) -> protocol.Validated:
-        """On the classes that the site teaches, so that a withheld one enters no sum."""
-        answers = _Answers(self, self.data.manifest.select("validation", taught))
+        answers = _Answers(self, self.validation(taught))
         reply = TASKS[self.settings.task].validate(answers, taught, candidates)
         if not answers.strangeness:
             return reply
@@ -76,8 +83,29 @@ class Scorer:
 
         return task.tested.model_validate(fields | {"subgroups": subgroups}), case_scores
 
+    def headline(self, cases: list[Case]) -> tuple[str, float | None]:
+        """The score by which a site is judged, and its name. Where the classes have too few
+        patients for that, it is the task's main score."""
+        task, scores = TASKS[self.settings.task], self._scores(_Answers(self, cases))
+        values = scores(np.ones(len(cases), bool)).values()
+        metric = task.main if values[task.judged[0]] is None else task.judged[0]
+        return metric, values[metric]
+
+    def by_patient(self, cases: list[Case]) -> list[float | None]:
+        """The task's main score on each patient's own cases, in the order of their first."""
+        scores, main = (
+            self._scores(answers := _Answers(self, cases)),
+            TASKS[self.settings.task].main,
+        )
+        return [scores(answers.patients == n).values()[main] for n in np.unique(answers.patients)]
+
+    def _scores(self, answers: "_Answers") -> Callable[[NDArray[np.bool_]], TaskScores]:
+        task = TASKS[self.settings.task]
+        count, _, _ = task.judge(answers, self.settings, 0)
+        return lambda among: task.scorer([task.tested.model_validate(dict(count(among)))])
+
     def validation_positives(self, taught: list[str]) -> protocol.Histogram:
-        positive, cases = self.settings.positive, self.data.manifest.select("validation", taught)
+        positive, cases = self.settings.positive, self.validation(taught)
         concerned = {case.patient for case in cases if case.label in positive}
         own = _Answers(self, [case for case in cases if case.patient in concerned])
         ranked = own.labels, own.probabilities(), own.classes, own.patients

@@ -1,7 +1,7 @@
 """A site's answer to each request. Built anew for every message, from the request and the disk."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -18,10 +18,11 @@ from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from fedsim.methods.base import Method, Model, Turn, pooled_turn
 from fedsim.methods.registry import build_method, method_fingerprint
+from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.settings.sections import BackboneSettings, Settings, VolumeSettings, ZeroShotSettings
 from fedsim.statistics.moments import as_reply, measure, pool
 from fedsim.tasks import TASKS
-from fedsim.tensors import Tensors
+from fedsim.tensors import Tensors, section
 from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory
@@ -31,12 +32,21 @@ from sites.client import memo, releases
 from sites.client.kit import Host
 from sites.client.releases import Reply
 from sites.client.scoring import Scorer
-from sites.errors import DataChangedError
+from sites.errors import DataChangedError, DataError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.features.head_start import HeadStart
 from sites.features.preprocessing import preprocessing_fingerprint
-from sites.gate import admit_site, kept_by, revised
+from sites.gate import (
+    Cohorts,
+    Kept,
+    admit_site,
+    kept_by,
+    regrouped,
+    renewed,
+    revised,
+    too_many_subgroups,
+)
 
 
 def shared_backbone(settings: Settings, device: str) -> Backbone:
@@ -112,33 +122,60 @@ class Site:
             protocol.Train: self.train,
             protocol.Calibrate: self.calibrate,
             protocol.Evaluate: self.evaluate,
+            protocol.Review: self.review,
         }
 
     def describe(self, request: protocol.Describe, _tensors: Tensors) -> Reply:
-        self._take_up(request)
+        self.take_up(request)
         header = described(self._holdings, self._settings, self._host.device)
         return releases.ExactDescription().of(header)
 
-    def _take_up(self, request: protocol.Opening) -> None:
-        """Go on with the cases that the site had in this run, or in its parent."""
+    def take_up(self, request: protocol.Opening, others: Sequence[Kept] = ()) -> None:
+        """Go on with the cases that the site had in this run, or in its parent.
+
+        In a simulation, new cases are also held against those of the `others`.
+        """
         spec, settings = self._spec, self._settings
         own = kept_by(request.run, spec, self._cache)
         # Listing the parent's cases anew would read the training images, which may be gone by now.
         kept = own or kept_by(request.parent, spec, self._cache)
-        if kept and spec.name in request.data:
-            self._check_unchanged(kept.manifest)
-            manifest = revised(
-                kept, settings, trained=spec.name in request.trained, may_trim=not own
+        if not kept and spec.name in request.renew:
+            raise DataError(
+                f"{self._cache} has no list of the cases that {spec.name} had in run "
+                f"{request.parent}, so what is new cannot be told. Give --cache the run's own."
             )
-            if not own or manifest != own.manifest:
-                self._state.save_manifest(manifest, kept.pictures)
+        if not (kept and spec.name in request.data):
+            return
+        self._check_unchanged(kept.manifest)
+        if spec.name in request.renew and not own:
+            shards = self._features.store(is_volume=kept.manifest.is_volume).shards
+            shards.look_again()
+            kept = renewed(kept, settings, self._cache, shards.__contains__, others, self._cohorts)
+        else:
+            # An erasure must not wait for corrections, and an update may be for other sites.
+            strict = request.action not in ("update", "erase")
+            trained = request.trained.get(spec.name, 0)
+            manifest = revised(kept, settings, trained=trained, may_trim=not own, strict=strict)
+            if not own:
+                manifest = manifest.with_history(manifest.history, news=None)
+            kept = kept._replace(manifest=manifest)
+            if request.action == "score" and not own:
+                kept = kept._replace(manifest=regrouped(kept, settings))
+        if problems := too_many_subgroups(spec.name, kept.manifest):
+            raise DataError([problem.text for problem in problems])
+        if not own or kept.manifest != own.manifest:
+            self._state.save_manifest(kept.manifest, kept.pictures)
+
+    @property
+    def _cohorts(self) -> Cohorts | None:
+        return None
 
     @torch.no_grad()
     def align(self, _request: protocol.Align, _tensors: Tensors) -> Reply:
         clip, chosen = shared_clip(self._settings, self._host.device), self._training
         if clip is None:
             raise InputError("The server asked for CLIP's sums, but zero_shot.model is not set.")
-        cases, size, parts = self._data.cases(chosen, self._taught), 256, []
+        cases, size, parts = self._data.cases(chosen, self._teaches), 256, []
         for start in range(0, len(chosen), size):
             indices = list(range(len(chosen))[start : start + size])
             theirs = self._data.clip_embeddings(chosen[start : start + size], clip)
@@ -166,11 +203,12 @@ class Site:
     def calibrate(self, request: protocol.Calibrate, tensors: Tensors) -> Reply:
         # Only sites whose stage is committed are asked, so no round of ours will be retried.
         self._state.forget_rounds()
-        scorer = self._scorer(Model(request.scope, tensors))
+        taught, until = self._by_then(request.scope)
+        scorer = replace(self._scorer(Model(request.scope, tensors)), until=until)
         if request.chosen:
-            positives = protocol.Positives(histogram=scorer.validation_positives(self._taught))
+            positives = protocol.Positives(histogram=scorer.validation_positives(taught))
             return releases.Positives().of(positives)
-        sums = scorer.validate(self._taught, memo.candidates(self._method))
+        sums = scorer.validate(taught, memo.candidates(self._method))
         return releases.ValidationSums(TASKS[self._settings.task]).of(sums)
 
     @torch.no_grad()
@@ -182,31 +220,55 @@ class Site:
             self._save_case_scores(request, case_scores)
         return releases.TestCounts(TASKS[settings.task]).of(reply)
 
+    @torch.no_grad()
+    def review(self, request: protocol.Review, tensors: Tensors) -> Reply:
+        cases = self._reviewed(request)
+        floor = max(self._holdings.min_class_size, FEWEST_OF_A_CLASS)
+        metric, before, after = TASKS[self._settings.task].main, None, None
+        if len({case.patient for case in cases}) >= floor:
+            scorers = map(self._scorer, self._both(request, tensors))
+            (metric, before), (_, after) = (scorer.headline(cases) for scorer in scorers)
+        return releases.Review().of(protocol.Reviewed(metric=metric, before=before, after=after))
+
+    def _both(self, request: protocol.Review, tensors: Tensors) -> list[Model]:
+        scopes = {"before": request.before, "after": request.scope}
+        return [Model(scope, section(name, tensors)) for name, scope in scopes.items()]
+
+    def _reviewed(self, request: protocol.Review) -> list[Case]:
+        """The cases from before the update, of classes that both models have. Otherwise a new
+        class, or a batch whose labels are all wrong in one way, could hide the harm."""
+        shared = {*request.before.classes} & {*request.scope.classes}
+        until = request.batches_before.get(self._spec.name, 1)
+        return self._manifest.validation(until, [n for n in self._taught if n in shared])
+
     def _save_case_scores(self, request: protocol.Evaluate, text: Callable[[], str]) -> None:
         folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
         write_atomically(folder / f"stage-{request.stage}.csv", text().encode())
 
     def _check_unchanged(self, manifest: Manifest) -> None:
         expected = self._request.data.get(self._spec.name)
-        if expected not in (None, manifest.fingerprint(), manifest.trimmed_from):
+        # The server hears of a change only from a description.
+        opening = isinstance(self._request, protocol.Opening)
+        if expected not in (None, *manifest.fingerprints()[: None if opening else 1]):
             raise DataChangedError(f"The data in {self._spec.path} has changed.")
 
     def _turn(self, request: protocol.Train) -> Turn:
         """As the server has it, from the site's description."""
-        told = self._holdings
-        return Turn(
-            site=told.site,
-            stage=request.stage,
-            round=request.round,
-            classes=told.taught,
-            counts=[told.train[label] for label in told.taught],
-            cases=told.training_cases,
-            scope=request.scope,
-        )
+        return Turn.of(self._spec.name, self._batch, request.stage, request.round, request.scope)
 
     def _cases(self, split: Split, classes: list[str]) -> Cases:
-        cases = self._data.cases(self._manifest.select(split, self._taught), classes)
-        return replace(cases, outlined=[name in self._taught for name in classes])
+        held = self._manifest.validation(self._number, self._teaches)
+        cases = self._data.cases(self._training if split == "train" else held, classes)
+        return replace(cases, outlined=[name in self._teaches for name in classes])
+
+    def _by_then(self, scope: protocol.Scope) -> tuple[list[str], int]:
+        """The classes that the site had taught by its latest turn, and that turn's batch.
+
+        No stage is calibrated on cases that came later.
+        """
+        then = self._holdings.as_of(self._number, scope.classes)
+        done = [each.number for each in then.lessons if each.number <= self._number]
+        return then.taught, max(done, default=0)
 
     def _teachers(self, request: protocol.Train) -> tuple[list["Site"], Turn]:
         """Whose cases this site trains on: its own, and for a method that pools also its peers'."""
@@ -244,7 +306,7 @@ class Site:
     @cached_property
     def _data(self) -> Dataset:
         request, spec = self._request, self._spec
-        scoring = protocol.Calibrate, protocol.Evaluate
+        scoring = protocol.Calibrate, protocol.Evaluate, protocol.Review
         has_taught = isinstance(request, scoring) and spec.name in request.scope.sites
         return Dataset(spec.path, self._manifest, self._features, self._settings, has_taught)
 
@@ -262,5 +324,25 @@ class Site:
         return self._holdings.taught
 
     @cached_property
+    def _number(self) -> int:
+        """Of the batch that the request is about."""
+        return int(getattr(self._request, "batches", {}).get(self._spec.name, 1))
+
+    @cached_property
+    def _batch(self) -> protocol.Batch:
+        for batch in self._holdings.lessons:
+            if batch.number == self._number:
+                return batch
+        raise DataChangedError(f"{self._spec.name} has no batch {self._number} to teach.")
+
+    @cached_property
+    def _teaches(self) -> list[str]:
+        return sorted(self._batch.train)
+
+    @cached_property
     def _training(self) -> list[Case]:
-        return self._manifest.select("train", self._taught)
+        if not self._manifest.history.cuts:
+            return self._manifest.select("train", self._teaches)
+        lessons = self._manifest.lessons(self._holdings.min_class_size)
+        cases = next(each.cases for each in lessons if each.cut.number == self._batch.number)
+        return [case for case in cases if self._manifest.masks or case.label in self._teaches]

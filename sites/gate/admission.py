@@ -22,6 +22,7 @@ from sites.catalogue.case import Split
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.values.patient_ids import is_counter
 from sites.errors import DataError
+from sites.gate.calendar import on_calendar, undated
 from sites.gate.examination import Examination, Problem, examine, refusal
 from sites.gate.keeping import Kept
 from sites.gate.looks import LookCache, Onlooker
@@ -74,10 +75,12 @@ def admit(
     kept: Sequence[Kept] = (),
     *,
     whole: bool = True,
+    pinned: Mapping[str, Split] = {},
 ) -> Admission:
     """Nothing is written. `kept` are the sites that the run has already, whose splits stay.
 
-    `whole` if `sites` are the whole federation.
+    `whole` if `sites` are the whole federation. `pinned` are sides to add to those that the cache
+    remembers, by `patient_key`.
     """
     problems = {site.spec.name: list(site.problems) for site in sites}
     if not TASKS[settings.task].has_masks:
@@ -92,6 +95,8 @@ def admit(
             remembered = SplitMemory(cache, spec.path, settings).read() if cache else {}
         except DataError as error:
             problems[spec.name].append(Problem("splits", str(error), stops=True))
+        remembered |= pinned
+        problems[spec.name] += undated(site, settings)
         digests = {file: look.digest for file, look in site.looks.items()}
         cohorts.append(
             Cohort(spec.name, spec.hospital, site.strata(), digests, site.pictures, remembered)
@@ -111,10 +116,12 @@ def admit(
         name, own = site.spec.name, problems[site.spec.name]
         if not site.looks or any(p.stops and p.kind in _SPOILING for p in own):
             continue
-        manifests[name] = site.manifest(splits[name], settings.split.version).spelt_like(learnt)
+        made = site.manifest(splits[name], settings.split.version).spelt_like(learnt)
+        dated = on_calendar(made.history, made.cases, site.spec.joined, settings)
+        manifests[name] = made.with_history(dated)
         holdings[name] = manifests[name].holdings(site.spec, settings)
         own += _copies_left_out(site, splits[name])
-        own += _too_many_subgroups(name, manifests[name])
+        own += too_many_subgroups(name, manifests[name])
     return Admission(
         {site.spec.name: site for site in sites}, problems, manifests, holdings, copies
     )
@@ -205,7 +212,7 @@ def _copies_left_out(site: Examination, splits: Mapping[str, Split]) -> list[Pro
     return [Problem("left out", text)] if files else []
 
 
-def _too_many_subgroups(name: str, manifest: Manifest) -> list[Problem]:
+def too_many_subgroups(name: str, manifest: Manifest) -> list[Problem]:
     """Each brings counts for every class, and a reply has only so much room."""
     sizes = Counter(value for case in manifest.select("test") for value in case.subgroups)
     groups = sum(size >= FEWEST_IN_GROUP for size in sizes.values())

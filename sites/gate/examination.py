@@ -1,7 +1,7 @@
 """List a site's cases and decode every image, so that none fails in mid-run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from fedsim.admission import MOST_CLASSES, too_many_classes
 from fedsim.errors import InputError, first_few
 from fedsim.settings.sections import Settings
 from fedsim.tasks import task_for
+from sites.cases.history import hashed
 from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest, Masks
 from sites.cases.masks.legend import make_legend
@@ -100,13 +101,22 @@ def examine(
     onlooker: Onlooker | None = None,
     *,
     every_frame: bool = False,
+    spared: Collection[str] = (),
+    barred: Collection[str] = (),
 ) -> Examination:
-    """Nothing in the data makes this raise. Images that are `known` are not decoded again."""
+    """Nothing in the data makes this raise. Images that are `known` are not decoded again.
+
+    The files in `spared` may be missing. Patients who were erased, by the cache's record or as
+    their hashes in `barred`, are left out unread.
+    """
     if settings.split.version == 1:  # It knew no ids but those of tables and DICOM.
         spec = spec.model_copy(update={"ids_in_names": False})
     listing = survey(spec, settings.task, settings.subgroups)
     problems = [Problem("listing", text, stops=True) for text in listing.problems]
     problems += [Problem("left out", text) for text in listing.warnings]
+    problems += _leave_out_erased(
+        spec, listing, {*barred, *(known.barred(spec.path) if known else ())}
+    )
     has_masks, labels = listing.task.has_masks, {case.label for case in listing.cases}
     if len(labels) > MOST_CLASSES and not has_masks:
         limit = Problem("classes", too_many_classes(spec.name, labels), stops=True)
@@ -129,7 +139,8 @@ def examine(
             noted[note].append(case.file)
     unreadable = list(dict.fromkeys(unreadable))  # A damaged slice also fails its series.
     skips = settings.skip_bad_files and bool(found)
-    lost = [*unreadable, *_missing(spec, listing)]
+    missing = listing.missing.difference(spared)
+    lost = [*unreadable, *_missing(spec, missing)]
     problems += [Problem("unreadable", text, stops=not skips) for text in lost]
     looks = {file: each.look for file, each in found.items()}
     problems += [Problem("dimensions", text, stops=True) for text in _mixed_dimensions(spec, looks)]
@@ -139,7 +150,7 @@ def examine(
         masks = _masks(spec, found) if has_masks and found else None
     except InputError as error:
         problems.append(Problem("masks", str(error), stops=True))
-    skipped = skips * (len(unreadable) + len(listing.missing))
+    skipped = skips * (len(unreadable) + len(missing))
     return Examination(spec, listing, looks, noted, masks, problems, skipped)
 
 
@@ -150,8 +161,19 @@ def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
     return DataError([problem.text for problem in stops], advice) if stops else None
 
 
-def _missing(spec: SiteSpec, listing: Listing) -> list[str]:
-    files = sorted(listing.missing)
+def _leave_out_erased(spec: SiteSpec, listing: Listing, barred: Collection[str]) -> list[Problem]:
+    files = {case.file for case in listing.cases if barred and hashed(case) in barred}
+    listing.cases = [case for case in listing.cases if case.file not in files]
+    listing.missing -= files
+    text = (
+        f"Left out at {spec.name}, as their patient was erased: {first_few(sorted(files))}. "
+        "Remove them from the site's folder."
+    )
+    return [Problem("left out", text)] if files else []
+
+
+def _missing(spec: SiteSpec, missing: Collection[str]) -> list[str]:
+    files = sorted(missing)
     if len(files) > _NAMED:
         return [
             f"{len(files):,} files that the table names do not exist in {spec.path}: "

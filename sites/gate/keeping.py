@@ -1,11 +1,12 @@
 """A run keeps the cases that it began with. Hold those against what the site lists today."""
 
 import functools
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedsim.errors import InputError, first_few
 from fedsim.settings.sections import Settings
@@ -42,22 +43,30 @@ def kept_by(run: str | None, spec: SiteSpec, cache: Path) -> Kept | None:
     return Kept(spec, manifest, state.pictures()) if manifest else None
 
 
-def revised(kept: Kept, settings: Settings, *, trained: bool, may_trim: bool) -> Manifest:
-    """With renamed files followed. Raises if a label, mask or patient has been corrected.
+def revised(
+    kept: Kept, settings: Settings, *, trained: int, may_trim: bool, strict: bool = True
+) -> Manifest:
+    """With renamed files followed. If `strict`, a corrected label, mask or patient raises.
 
-    A case that is needed and no longer listed is taken out if `may_trim`, and else refused. Once a
-    site has `trained`, its training cases may go, as the method promises.
+    A case that is needed and no longer listed is taken out if `may_trim`, and else refused. The
+    training cases of the batches up to `trained` may go, as the method promises.
     """
     spec, manifest, _ = kept
     listing = survey(with_classes(spec, {case.label for case in manifest.cases}), settings.task)
-    needed = [case for case in manifest.cases if case.split != "train" or not trained]
+    history = manifest.history
+    needed = [
+        case
+        for case in manifest.cases
+        if case.split != "train"
+        or (history.batch_of(case) > trained and (may_trim or case.file not in history.gone))
+    ]
     now = _counterparts(kept, listing, needed)
-    if changed := [
-        c.file for c in manifest.cases if c.file in now and _differs(kept, c, now[c.file])
-    ]:
-        raise DataChangedError(
-            f"{spec.path}: the label, mask or patient of {first_few(changed)} has changed."
-        )
+    changed = [c.file for c in manifest.cases if c.file in now and _differs(kept, c, now[c.file])]
+    what = f"{spec.path}: the label, mask or patient of {first_few(changed)} has changed."
+    if changed and strict:
+        raise DataChangedError(f"{what} 'fedsim update' teaches a finished run the corrections.")
+    if changed:
+        logging.getLogger("sites").warning("%s This run keeps them as they were.", what)
     gone = {case.file for case in needed if case.file not in now}
     if gone and (problems := listing.problems + listing.unreadable):
         raise DataError(problems)
@@ -66,18 +75,31 @@ def revised(kept: Kept, settings: Settings, *, trained: bool, may_trim: bool) ->
             f"{spec.path} no longer lists {first_few(sorted(gone))}, or the image has changed."
         )
     taken = {case.file for case in now.values()}
-    left = _with(
-        manifest,
+    left = manifest.at(
         {
             c.file: now.get(c.file) or replace(c, file=c.file + " (gone)" * (c.file in taken))
             for c in manifest.cases
             if c.file not in gone
-        },
+        }
     )
     if not gone:
         return left
+    former = [*history.former, *manifest.as_former(c for c in manifest.cases if c.file in gone)]
+    left = left.with_history(left.history, former=former, fingerprints=manifest.fingerprints())
     left_out = dict(Counter(manifest.left_out) + Counter(removed=len(gone)))
-    return left.model_copy(update={"left_out": left_out, "trimmed_from": manifest.fingerprint()})
+    return left.model_copy(update={"left_out": left_out})
+
+
+def regrouped(kept: Kept, settings: Settings) -> Manifest:
+    """With the run's subgroups, as the site's table or files give them today."""
+    spec, manifest, _ = kept
+    spec = with_classes(spec, {case.label for case in manifest.cases})
+    listing = survey(spec, settings.task, settings.subgroups)
+    if listing.problems:
+        raise DataError(listing.problems)
+    groups = {case.file: case.subgroups for case in listing.cases}
+    cases = [replace(case, subgroups=groups.get(case.file, ())) for case in manifest.cases]
+    return manifest.model_copy(update={"cases": cases})
 
 
 def with_classes(spec: SiteSpec, classes: Iterable[str]) -> SiteSpec:
@@ -136,28 +158,6 @@ def _differs(kept: Kept, old: Case, new: Case) -> bool:
         real = patient_id(old.patient_id) and not old.patient_id.startswith(STUDY_AS_PATIENT)
         other = other and bool(real and new.patient_id)
     return other or tidy_label(old.label) != tidy_label(new.label)
-
-
-def _with(manifest: Manifest, places: Mapping[str, Case]) -> Manifest:
-    """With only the cases whose files `places` names, each where it lies now."""
-
-    def moved(by_file: Mapping[str, Any]) -> dict[str, Any]:
-        return {new.file: by_file[file] for file, new in places.items()}
-
-    cases = [
-        replace(case, file=new.file, parts=new.parts, mask=new.mask)
-        for case in manifest.cases
-        if (new := places.get(case.file))
-    ]
-    masks = manifest.masks and manifest.masks.model_copy(
-        update={
-            "digests": moved(manifest.masks.digests),
-            "structures": moved(manifest.masks.structures),
-        }
-    )
-    return manifest.model_copy(
-        update={"cases": cases, "digests": moved(manifest.digests), "masks": masks}
-    )
 
 
 _NEW = ""  # No site has this name.

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -17,8 +18,10 @@ from fedsim.settings.sections import ImageSettings
 from sites.cache.entry import Entry
 from sites.cases.intensities import scaling, unmet_window
 from sites.cases.likeness import Picture, picture_of
+from sites.cases.splits.memory import Barred
 from sites.imaging import Scan
 
+_FOLDER = "features/looks"
 _PLAIN_VALUES = 8
 _SAMPLED = (200, 20_000)
 
@@ -77,7 +80,7 @@ class LookCache:
 
     def __init__(self, cache: Path, settings: ImageSettings) -> None:
         reading = settings.model_dump(exclude={"size", "fit"})
-        self._folder = cache / "features" / "looks"
+        self._cache, self._folder = cache, cache / _FOLDER
         self._rules = fedsim.__version__, reading
 
     def read(self, site: Path) -> dict[str, Look]:
@@ -94,8 +97,22 @@ class LookCache:
         entry = Entry(self._folder, f"{self._own(site)}/{uuid.uuid4().hex}.json")
         entry.save_record(_Pack(looks=looks), durable=False)
 
+    def barred(self, site: Path) -> set[str]:
+        """The patients whose images are not to be looked at again."""
+        return Barred(self._cache, site).read()
+
     def _own(self, site: Path) -> str:
         return fingerprint(*self._rules, str(site))[:16]
+
+
+def forget_looks(cache: Path, digests: Collection[str]) -> None:
+    """At every site, and under any rules of reading."""
+    for file in (folder := cache / _FOLDER).glob("*/*.json"):
+        entry = Entry(folder, file.relative_to(folder).as_posix())
+        if not (pack := entry.record(_Pack)):
+            file.unlink()
+        elif len(left := [k for k in pack.looks if k.digest not in digests]) < len(pack.looks):
+            entry.save_record(_Pack(looks=left))
 
 
 def _is_plain(pixels: NDArray[np.float32]) -> bool:

@@ -2,11 +2,12 @@
 
 Each run gets an *allowance*, its own epsilon, which it shares with the runs that come from it by a
 site's joining or withdrawing. Those keep every patient in one split, so within an allowance each
-split may spend all of it. Allowances add up, since another run may split the patients otherwise.
+split may spend all of it. So may the new patients of each update, who form a *cohort* of their own.
+Allowances add up, since another run may split the patients otherwise.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -54,6 +55,8 @@ class Charge(BaseModel):
     kind: str
     patients: Whose
     cost: float
+    cohorts: tuple[int, int] = (1, 1)
+    """The first and the last whose patients it bore on."""
 
 
 class Allowance(BaseModel):
@@ -63,13 +66,29 @@ class Allowance(BaseModel):
     data: list[str]
     """The fingerprints of its cases and their split: as they were, and after any were removed."""
     charges: list[Charge] = []
+    cohort_of: dict[str, int] = {}
+    """By hashed patient or image, for all after the first. Two updates of one run share it."""
 
-    def spent_on(self, patients: Whose) -> float:
-        return math.fsum(c.cost for c in self.charges if c.patients in (patients, "all"))
+    def spent_on(self, patients: Whose, cohorts: tuple[int, int] = (1, 1)) -> float:
+        """The most that any one of these patients has spent."""
+        return max(
+            math.fsum(
+                each.cost
+                for each in self.charges
+                if each.patients in (split, "all") and each.cohorts[0] <= cohort <= each.cohorts[1]
+            )
+            for split in (SPLITS if patients == "all" else [patients])
+            for cohort in range(cohorts[0], cohorts[1] + 1)
+        )
 
     @property
     def spent(self) -> float:
-        return max(map(self.spent_on, SPLITS))
+        return self.spent_on("all", (1, max([1, *(each.cohorts[1] for each in self.charges)])))
+
+    @property
+    def open_cohort(self) -> int:
+        """The one that new patients join: the first that has taught nothing."""
+        return 1 + max([1, *(c.cohorts[1] for c in self.charges if c.patients == "train")])
 
 
 class _Book(BaseModel):
@@ -94,6 +113,7 @@ class Ask(NamedTuple):
     patients: Whose
     share: float
     """Of what the allowance has left for these patients."""
+    cohorts: tuple[int, int] = (1, 1)
 
 
 class Receipt(NamedTuple):
@@ -143,7 +163,7 @@ class Account:
             )
 
     def check_data(self, origin: str, data: list[str]) -> None:
-        """`data` are the fingerprint of the cases, and any that they were trimmed from."""
+        """`data` are the fingerprint of the cases, and those that they had before."""
         if (own := self.allowances().get(origin)) and {*own.data}.isdisjoint(data):
             raise DataChangedError(
                 f"The site's cases or their split are not those on which run {origin} has spent."
@@ -182,7 +202,7 @@ class Account:
             allowances = self.allowances()
             opened = Allowance(epsilon=run.epsilon or 0, delta=run.delta, cost=_cost(run), data=[])
             own = allowances.setdefault(origin, opened)
-            spent = own.spent if ask.patients == "all" else own.spent_on(ask.patients)
+            spent = own.spent_on(ask.patients, ask.cohorts)
             if own.cost - spent <= _SLACK * own.cost:
                 raise AllowanceError(
                     f"Run {origin} has spent its epsilon on the patients of this {ask.kind}, and "
@@ -190,13 +210,28 @@ class Account:
                 )
             curator = Curator(ask.share * (own.cost - spent))
             said = work(curator)
-            charge = Charge(step=ask.step, kind=ask.kind, patients=ask.patients, cost=curator.spent)
+            charge = Charge.model_validate(ask._asdict() | {"cost": curator.spent})
             own.charges.append(charge)
             own.data = sorted({*own.data, *data})
             self._reply(ask.step, "json").save_record(_Fields(fields=said.fields))
             self._reply(ask.step).save_tensors(said.tensors)
             self._book.save_record(_Book(allowances=allowances))
             return said, Receipt(origin, charge, repeated=False)
+
+    def enrol(self, origin: str, patients: Sequence[Collection[str]]) -> tuple[int, list[int]]:
+        """The open cohort, and that of each patient, who is known by any of their keys.
+
+        Those that no update of this run has met before join the open one, for good.
+        """
+        with FileLock(self.folder / "lock"):
+            if not (own := (allowances := self.allowances()).get(origin)):
+                raise AccountError(f"{self.folder} has no record of run {origin}.")
+            known, opened = own.cohort_of, own.open_cohort
+            cohorts = [min(known.get(key, opened) for key in keys) for keys in patients]
+            for keys, cohort in zip(patients, cohorts, strict=True):
+                known |= dict.fromkeys(keys, cohort)
+            self._book.save_record(_Book(allowances=allowances))
+            return opened, cohorts
 
     def _room(self, besides: str | None) -> float:
         if self.policy.epsilon is None:

@@ -5,7 +5,7 @@ Its classes are those of the run's public list. Cases of any other are only coun
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from fedsim.errors import first_few
 from fedsim.privacy.curator import Curator, Floats
 from fedsim.privacy.rounding import rounded
-from fedsim.protocol import UNLISTED, Holdings
+from fedsim.protocol import UNLISTED, Batch, Holdings
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import SPLITS, Case
 from sites.catalogue.federation import SiteSpec
@@ -87,22 +87,33 @@ def is_dated(manifest: Manifest) -> bool:
     return sum(bool(case.acquired) for case in manifest.cases) >= _MANY * len(manifest.cases)
 
 
+def patient_table(
+    manifest: Manifest, cases: list[Case], listed: list[str], curator: Curator, share: float
+) -> tuple[Floats, float]:
+    """The patients of `cases` with noise, [splits, listed + 1], and that noise's deviation.
+
+    The last column is every patient's with masks, and else an unlisted class's.
+    """
+    masks = manifest.masks is not None
+    bound = math.sqrt(1 + len(listed)) if masks else 1.0
+
+    def row(own_cases: list[Case]) -> Floats:
+        own = np.zeros((len(SPLITS), len(listed) + 1))
+        for case in own_cases:
+            held = np.isin(listed, manifest.classes_of(case))
+            own[SPLITS.index(case.split or "train")] += [*held, masks or not held.any()]
+        return own / len(own_cases)
+
+    table = curator.total(map(row, _patients(cases)), (len(SPLITS), len(listed) + 1), bound, share)
+    return table, curator.deviation(bound, share)
+
+
 def noisy_counts(manifest: Manifest, plain: Holdings, curator: Curator) -> dict[str, Any]:
     """The fields that fill in an outline. They count patients, each once."""
     listed, floor, dated = plain.taught, plain.min_class_size, _needs_date(manifest, plain)
-    bound = math.sqrt(1 + len(listed)) if manifest.masks else 1.0
-    share, masks = 1 - _FOR_THE_DATE * dated, manifest.masks is not None
-
-    def row(cases: list[Case]) -> Floats:
-        """The last column is every patient's with masks, and else an unlisted class's."""
-        own = np.zeros((len(SPLITS), len(listed) + 1))
-        for case in cases:
-            held = np.isin(listed, manifest.classes_of(case))
-            own[SPLITS.index(case.split or "train")] += [*held, masks or not held.any()]
-        return own / len(cases)
-
-    table = curator.total(map(row, _patients(manifest)), (3, len(listed) + 1), bound, share)
-    least = max(_SURELY * curator.deviation(bound, share), floor)
+    share = 1 - _FOR_THE_DATE * dated
+    table, deviation = patient_table(manifest, manifest.cases, listed, curator, share)
+    least = max(_SURELY * deviation, floor)
     taught = table[0, :-1] >= least
     if taught.sum() < (1 if manifest.masks else 2):  # Noise hides which classes a small site has.
         taught[:] = True
@@ -144,16 +155,35 @@ def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[s
         whole = counted(manifest.cases, lambda case: [str(case.split)])
         splits, unlisted = {split: whole.get(split, 0) for split in SPLITS}, {}
     dated = _needs_date(manifest, plain)
+    batches = exact.batches and [*_large_batches(manifest, exact, listed)]
+    taught = {name for batch in (batches or [])[-1:] for name in batch.known}
     return _with_kinds(plain, sum(splits.values())) | {
+        "batches": batches,
+        "erased": exact.erased,
         **{str(split): own for split, own in by_split.items()},
         "patients": exact.patients // floor * floor,
         "without_patient_id": plain.without_patient_id * exact.without_patient_id // floor * floor,
         "splits": splits,
         "training_cases": splits["train"],
-        "teaches": list(by_split["train"]),
+        "teaches": [name for name in by_split["train"] if batches is None or name in taught],
         "left_out": unlisted,
         "joined": _middle_year(manifest, Curator(None)) if dated else plain.joined,
     }
+
+
+def _large_batches(manifest: Manifest, exact: Holdings, listed: list[str]) -> Iterator[Batch]:
+    """Of the listed classes. Only a structure can have under the floor in one, and then says 0."""
+    floor = exact.min_class_size
+    for batch, lesson in zip(exact.lessons, manifest.lessons(floor), strict=True):
+        large = manifest.model_copy(update={"cases": lesson.cases}).taught(floor)
+        train = {name: n * (name in large) for name, n in batch.train.items() if name in listed}
+        if train:
+            yield Batch(
+                **batch.model_dump(include={"number", "period", "replaces"}),
+                train=train,
+                cases=batch.cases if manifest.masks else sum(train.values()),
+                known=[name for name in batch.known if name in listed],
+            )
 
 
 def _with_kinds(plain: Holdings, size: int) -> dict[str, Any]:
@@ -168,16 +198,16 @@ def _needs_date(manifest: Manifest, plain: Holdings) -> bool:
     return plain.joined is None and is_dated(manifest)
 
 
-def _patients(manifest: Manifest) -> list[list[Case]]:
+def _patients(cases: list[Case]) -> list[list[Case]]:
     patients = defaultdict(list)
-    for case in manifest.cases:
+    for case in cases:
         patients[case.patient].append(case)
     return list(patients.values())
 
 
 def _middle_year(manifest: Manifest, curator: Curator) -> date:
     """That by which half the patients had their first image, found by halving the last 64."""
-    dates = ([case.acquired for case in cases if case.acquired] for cases in _patients(manifest))
+    dates = ([case.acquired for case in own if case.acquired] for own in _patients(manifest.cases))
     years = np.array([min(own).year for own in dates if own])
     year = datetime.now(UTC).year
     for step in 2 ** np.arange(_HALVINGS)[::-1]:

@@ -1,6 +1,7 @@
 """The commands that take a finished run further, each as a new run."""
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -20,13 +21,60 @@ from fedsim.cli.options import (
 from fedsim.cli.program import Commands
 from fedsim.hosting.console import note
 
+_Changeable = Annotated[
+    list[str] | None,
+    set_option("positive, negative, skip_bad_files, image.modality or privacy.classes."),
+]
+
+
+def update(
+    run_id: RunArgument = None,
+    data: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The federation as it is today. Default: the run's."),
+    ] = None,
+    site: Annotated[str | None, Option(metavar="NAME", help="Only this one. Default: all.")] = None,
+    margin: Annotated[
+        float,
+        Option(metavar="POINTS", min=0, max=100, help="What a site may lose on validation cases."),
+    ] = 5,
+    assignments: _Changeable = None,
+    device: DevicesOption = "auto",
+    workspace: WorkspaceOption = None,
+    cache: MovedCacheOption = None,
+    superlink: MovedSuperlinkOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Teach a finished run what is new or corrected at its sites, as a new run."""
+    from server.runs import descent
+
+    places = gather(assignments, data=data, cache=cache, superlink=superlink)
+    launch(partial(descent.update, run_id, site, margin / 100, places), workspace, device, as_json)
+
+
+def score(
+    run_id: RunArgument = None,
+    assignments: Annotated[
+        list[str] | None, set_option("positive, negative, target_sensitivity or subgroups.")
+    ] = None,
+    data: MovedDataOption = None,
+    device: DevicesOption = "auto",
+    workspace: WorkspaceOption = None,
+    cache: MovedCacheOption = None,
+    superlink: MovedSuperlinkOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a finished run by another threshold or other subgroups, as a new run. None trains."""
+    from server.runs import descent
+
+    places = gather(assignments, data=data, cache=cache, superlink=superlink)
+    launch(partial(descent.score, run_id, places), workspace, device, as_json)
+
 
 def join(
     site: Annotated[str, Argument(metavar="SITE", help="The newcomer's name, or its folder.")],
     run_id: RunArgument = None,
-    assignments: Annotated[
-        list[str] | None, set_option("positive, negative, skip_bad_files or image.modality.")
-    ] = None,
+    assignments: _Changeable = None,
     data: MovedDataOption = None,
     device: DevicesOption = "auto",
     workspace: WorkspaceOption = None,
@@ -71,4 +119,4 @@ def withdraw(
             note(f"  {command_line(store, 'runs', 'delete', holder)}")
 
 
-COMMANDS: Commands = {"join": join, "withdraw": withdraw}
+COMMANDS: Commands = {"update": update, "score": score, "join": join, "withdraw": withdraw}

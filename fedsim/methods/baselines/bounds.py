@@ -23,6 +23,8 @@ from fedsim.methods.base import (
     label_space,
     places_of,
 )
+from fedsim.methods.dk_ddil.fused import FusedMethod, FusedT
+from fedsim.methods.returning import into_own
 from fedsim.methods.routed.classes import Routed, RoutedSettings
 from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
 from fedsim.protocol import Scope
@@ -34,7 +36,7 @@ from fedsim.training.loop import Lesson, RoundResult
 _COUNTS = "head.counts"
 
 
-class _Alone(Method[SettingsT]):
+class _Alone(FusedMethod[FusedT]):
     """The method that follows among the bases, as if each site were the only one.
 
     It is told the site at test time. An image from anywhere else gets the mean answer of all the
@@ -45,12 +47,15 @@ class _Alone(Method[SettingsT]):
     told_site = True
 
     @classmethod
-    def idle_settings(cls, settings: SettingsT) -> Idle:
+    def idle_settings(cls, settings: FusedT) -> Idle:
         keys = ("fusion.*", "router.*", "contrast.negative_cross")
         return dict.fromkeys(keys, "in the method 'local' each site is alone")
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        return super().send(turn, [], returned)
+        return super().send(turn, [part for part in earlier if part.site == turn.site], returned)
+
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_own(earlier, new, self.combined)
 
     def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
         return list(contributions)
@@ -60,7 +65,7 @@ class _Alone(Method[SettingsT]):
         tensors: Tensors = {}
         for index, part in enumerate(contributions):
             own = super().assemble([part], grid)  # type: ignore[safe-super]
-            own["places"] = places_of(part.classes, classes)
+            own["places"] = places_of(label_space([part]), classes)
             tensors |= prefixed(f"alone.{index}", own)
         return tensors
 

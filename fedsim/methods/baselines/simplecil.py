@@ -19,6 +19,7 @@ from fedsim.methods.base import (
     label_space,
     places_of,
 )
+from fedsim.methods.returning import into_own
 from fedsim.privacy.patients import Labelled, Patients
 from fedsim.settings.sections import Idle, Settings, TrainSettings
 from fedsim.statistics.prototypes import PrototypeMeter, check_prototypes, cosine
@@ -28,7 +29,7 @@ from fedsim.training.loop import RoundResult
 
 class SimpleCil(Method[Settings]):
     inherits = "nothing"
-    rounds = 1
+    rounds, adds_up = 1, True
 
     @classmethod
     def idle_settings(cls, settings: Settings) -> Idle:
@@ -71,6 +72,9 @@ class SimpleCil(Method[Settings]):
 
     def check_reply(self, reply: Tensors) -> None:
         check_prototypes(reply["prototypes"])
+
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_own(earlier, new)
 
     def candidates(self) -> list[Candidate]:
         return [{"temperature": value} for value in (1.0, 0.125, 0.25, 0.5, 2.0, 4.0)]

@@ -24,6 +24,7 @@ from fedsim.methods.base import (
     grid_tensors,
     newest,
 )
+from fedsim.methods.returning import into_own
 from fedsim.methods.trained import ReadoutMethod, parameter_counts, tempered
 from fedsim.privacy.patients import Labelled, Patients
 from fedsim.tasks.readout import Loss
@@ -36,7 +37,7 @@ from fedsim.training.optimiser import Batch, Losses
 class SingleModel(ReadoutMethod[SettingsT]):
     """Its tensors are those of the `adapter` and those of the `readout`."""
 
-    frozen_blocks = 1
+    frozen_blocks, adds_up = 1, True
     tuned_settings: ClassVar[dict[str, Any]] = {"train.patch_share": 0.25, "train.batch_size": 16}
 
     @abstractmethod
@@ -90,6 +91,9 @@ class SingleModel(ReadoutMethod[SettingsT]):
 
     def reply_shapes(self, turn: Turn) -> Shapes:
         return shapes_of(self.untrained(turn.scope.classes))
+
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_own(earlier, new)
 
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         return parameter_counts(section("adapter", contribution.tensors))

@@ -30,9 +30,10 @@ from fedsim.methods.base import (
 )
 from fedsim.methods.dcrm_vit.loss import SiteLoss
 from fedsim.methods.dcrm_vit.meta import LOG_RATE, DcrmSettings, inner_part, outer_part, outer_step
+from fedsim.methods.returning import into_own
 from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
 from fedsim.protocol import BackboneShape, Scope
-from fedsim.statistics.moments import check_moments, from_reply
+from fedsim.statistics.moments import check_moments, from_reply, pool
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
 from fedsim.training.loop import Lesson, RoundResult, Span, fit
 from fedsim.training.optimiser import cosine_decay
@@ -43,7 +44,7 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
     """Between rounds the server keeps `model`, the outer step's `adam`, and a site's `router`."""
 
     settings_type = DcrmSettings
-    joint = True
+    joint = adds_up = True
 
     def __init__(self, settings: DcrmSettings, shape: BackboneShape) -> None:
         super().__init__(settings, shape)
@@ -116,6 +117,9 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
                 returned = prefixed("router", section("router", returns.replies[0]))
         return returned | prefixed("model", model) | prefixed("adam", adam)
 
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_own(earlier, new)
+
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         model, settings = section("model", contribution.tensors), self.settings
         return parameter_counts(inner_part(model, settings) | outer_part(model, settings))
@@ -160,6 +164,7 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
         sites = (part.site for part in earlier)
         styles = dict(zip(sites, moments_by_site(earlier, "router"), strict=True))
         for turn, reply in zip(returns.turns, returns.replies, strict=True):
-            styles[turn.site] = from_reply(section("router", reply), [turn.cases])
+            own = from_reply(section("router", reply), [turn.cases])
+            styles[turn.site] = pool([styles[turn.site], own]) if turn.site in styles else own
         ordered = [styles[site] for site in scope.sites]
         return solve_router(self._router, ordered, scope.groups, self.settings.seed)

@@ -1,11 +1,13 @@
 """The server's side of methods in which each site trains an adapter of its own, under MKI."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from fedsim.adapters.expert import ExpertSettings, new_expert
 from fedsim.adapters.rank_masked import rank_mask
 from fedsim.methods.base import Contribution, Inheritance, Turn, check_weights
+from fedsim.methods.returning import averaged, into_own, own_part, summed
 from fedsim.methods.trained import TrainedMethod
 from fedsim.settings.sections import Idle, idle_if
 from fedsim.tensors import Shapes, Tensors, prefixed, section, shapes_of
@@ -27,11 +29,14 @@ FusedT = TypeVar("FusedT", bound=FusedSettings)
 
 class FusedMethod(TrainedMethod[FusedT]):
     inherits: ClassVar[Inheritance] = "influence"
+    adds_up = True
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         settings = self.settings
         inherited = [section("adapter", part.tensors) for part in earlier]
         adapter = section("adapter", returned)
+        if own := own_part(turn, earlier):  # Fusion would pull it from what its sums describe.
+            return prefixed("adapter", adapter or section("adapter", own.tensors))
         if not adapter:
             adapter = self._new_adapter()
             if settings.fusion.warm_start and inherited:
@@ -46,6 +51,15 @@ class FusedMethod(TrainedMethod[FusedT]):
     def check_reply(self, reply: Tensors) -> None:
         check_weights({name: reply[f"adapter.{name}"] for name in "AB"}, "adapter")
         check_weights(section("adapter", reply), "adapter")
+
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_own(earlier, new, self.combined)
+
+    def combined(self, old: Contribution, new: Contribution) -> Contribution:
+        """The sums of each batch were measured under the adapter of its day. To first order, their
+        mean is what the mean of those adapters would have given."""
+        both = summed(old, new)
+        return replace(both, tensors=both.tensors | averaged(old, new, "adapter"))
 
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         adapter = section("adapter", contribution.tensors)

@@ -72,8 +72,10 @@ class BySite(Answer):
             cells = moments_by_cell(contributions, name)
             for index, solution in enumerate(solve_effects(cells, sites, trusts)):
                 tensors |= prefixed(f"{name}.{index}", solution)
-        stages = torch.tensor([part.stage for part in contributions])
-        lateness = stages.argsort(stable=True).argsort().float()
+        # A site that comes back continues its own adapter, which so stays where it was in line.
+        joined = list(dict.fromkeys(part.site for part in contributions))
+        places = [joined.index(part.site) for part in contributions]
+        lateness = torch.tensor(places if joined[1:] else range(sites)).float()
         return tensors | {"priors": log_priors(cells.counts.view(sites, -1)), "lateness": lateness}
 
     def answering(self, tensors: Tensors, classes: int) -> Answering:

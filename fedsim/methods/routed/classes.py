@@ -20,6 +20,7 @@ from fedsim.methods.base import (
 )
 from fedsim.methods.dk_ddil.loss import AdaptedSettings
 from fedsim.methods.dk_ddil.method import AdaptedMethod, experts_of
+from fedsim.methods.returning import by_site, into_alike, owners_of
 from fedsim.methods.routed.answer import Answer, BySite, Steered
 from fedsim.methods.routed.blend import Blend
 from fedsim.protocol import BackboneShape
@@ -120,6 +121,9 @@ class Routed(AdaptedMethod[RoutedSettings]):
         for name in ("router", *self._head.parts):
             check_moments(reply, name)
 
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_alike(earlier, new, self.combined)
+
     def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
         # A learned router draws from each site's own Gaussian. All else reads only the sum.
         router = [] if self.settings.router.kind == "learned" else ["router"]
@@ -133,7 +137,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
         styles, groups = moments_by_site(contributions, "router"), [c.group for c in contributions]
         router = solve_router(self._router, styles, groups, self.settings.seed)
         tensors = super().assemble(contributions, grid) | prefixed("router", router)
-        return tensors | self._answer.solve(contributions, grid)
+        return tensors | owners_of(contributions) | self._answer.solve(contributions, grid)
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
@@ -148,6 +152,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
 
             route = self._router.route(router, backbone, frozen)
             probabilities, deltas = answer(frozen, route.sites, top)
-            return Prediction(probabilities, route.sites, route.strangeness, deltas)
+            sites = by_site(route.sites, tensors, len(model.scope.sites))
+            return Prediction(probabilities, sites, route.strangeness, deltas)
 
         return predict

@@ -32,10 +32,10 @@ from fedsim.methods.base import (
     check_weights,
     label_space,
     moments_by_site,
-    newest,
     places_of,
 )
 from fedsim.methods.dk_ddil.fused import FusedMethod, FusedSettings
+from fedsim.methods.returning import averaged, by_site, into_alike, own_part, owners_of, summed
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import TrainSettings
 from fedsim.statistics.moments import check_moments
@@ -132,6 +132,9 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         # A site that has not met a structure has learnt to overlook it, and that is hard to undo.
         # So a warm start takes the latest site that has met all of this one's.
         donors = [part for part in earlier if set(turn.classes) <= set(part.classes)][-1:]
+        if (own := own_part(turn, earlier)) and own.classes == turn.classes:
+            decoder = section("decoder", returned or own.tensors)
+            return super().send(turn, earlier, returned) | prefixed("decoder", decoder)
         others = [part for part in earlier if not any(part is donor for donor in donors)]
         decoder = section("decoder", returned) or self._first_decoder(turn, donors)
         return super().send(turn, others + donors, returned) | prefixed("decoder", decoder)
@@ -177,6 +180,17 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
         check_weights(section("decoder", reply), "decoder")
         check_moments(reply, "router")
 
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_alike(earlier, new, self.combined)
+
+    def combined(self, old: Contribution, new: Contribution) -> Contribution:
+        """A batch teaches every structure of its site, so the new decoder knows them all."""
+        alike = old.classes == new.classes
+        weights = averaged(old, new, "adapter", "decoder") if alike else {}
+        both = summed(old, new)
+        counts = [both.counts[both.classes.index(name)] for name in new.classes]
+        return replace(both, classes=new.classes, counts=counts, tensors=both.tensors | weights)
+
     def candidates(self) -> list[Candidate]:
         """The weight that the router hands to the latest site, and to all alike."""
         shares = [(0.0, 0.0)] if self.told_site or self.pools else _SHARES
@@ -192,9 +206,10 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
             if unknown := [name for name in classes if name not in part.classes]:
                 own["unknown"] = 1 + places_of(unknown, classes)
             tensors |= prefixed(f"site.{index}", own)
-        latest = torch.tensor([float(part is newest(contributions)) for part in contributions])
+        last = len({part.site for part in contributions}) - 1  # The last to join.
+        latest = torch.eye(len(contributions))[last]
         shares = [row["latest"] * latest + row["everyone"] / len(latest) for row in grid]
-        return tensors | {"shared": torch.stack(shares)}
+        return tensors | owners_of(contributions) | {"shared": torch.stack(shares)}
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
@@ -228,7 +243,8 @@ class RoutedMasks(FusedMethod[RoutedMaskSettings]):
                 [answered(frozen, *own) for own in zip(each, deltas, strict=True)]
             )
             answers = answers.expand(len(shared), *answers.shape[1:])
-            return Prediction(answers, route.sites, route.strangeness, deltas[0])
+            weights = by_site(route.sites, tensors, len(model.scope.sites))
+            return Prediction(answers, weights, route.strangeness, deltas[0])
 
         return predict
 

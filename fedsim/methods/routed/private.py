@@ -12,6 +12,7 @@ The adapters are trained afterwards, at home: see `home`.
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ from fedsim.methods.base import (
     label_space,
     places_of,
 )
+from fedsim.methods.returning import averaged, by_class, into_own, summed
 from fedsim.methods.routed.classes import Routed, RoutedSettings
 from fedsim.methods.routed.home import HOME, finished_predictor
 from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
@@ -58,11 +60,20 @@ class _Part(NamedTuple):
     targets: Tensor
 
 
+def _combined(old: Contribution, new: Contribution) -> Contribution:
+    """Each batch has other patients and noise of its own, so their mean has less of it."""
+    both, share = summed(old, new), new.cases / (old.cases + new.cases)
+    tensors = averaged(old, new, "router") | {"head": by_class(old, new, "head", both.classes)}
+    doubts = (part.tensors["router.spread"][1] for part in (old, new))
+    tensors["router.spread"][1] = (1 - share) ** 2 * next(doubts) + share**2 * next(doubts)
+    return replace(both, tensors=tensors)
+
+
 class PrivateRouted(Method[SettingsT]):
     """A head is [classes, cells, width + 1], and answers for each cell of each of a case's rows."""
 
     inherits: ClassVar[Inheritance] = "nothing"
-    rounds = 1
+    rounds, adds_up = 1, True
     at_home: ClassVar[type[Method[Any]]]
     """What a site trains on its exact data, with the same settings, to finish the model."""
     _in_memory: ClassVar[bool]
@@ -139,6 +150,9 @@ class PrivateRouted(Method[SettingsT]):
         super().check_reply(reply)
         if (reply["router.spread"] <= 0).any():
             raise ValueError("its spread is not above 0")
+
+    def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
+        return into_own(earlier, new, _combined)
 
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
         count = contribution.tensors["head"].numel()

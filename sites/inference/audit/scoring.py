@@ -71,7 +71,11 @@ def _compared(data: Dataset, stored: Stored, site: str) -> list[Case]:
     if not own_method(stored.settings.method):
         held_out += manifest.select("validation", taught)
     training = {case.patient for case in manifest.select("train")}
-    return manifest.select("train", taught) + [c for c in held_out if c.patient not in training]
+    floor, gone = stored.sites[site].min_class_size, manifest.history.gone
+    untaught = manifest.waiting(floor) if manifest.history.cuts else []
+    absent = {*gone, *(case.file for case in untaught)}
+    members = [case for case in manifest.select("train", taught) if case.file not in absent]
+    return members + [c for c in held_out if c.patient not in training]
 
 
 def _statistics_tests(

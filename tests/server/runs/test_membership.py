@@ -8,7 +8,7 @@ from sqlalchemy import update
 
 import fedsim
 from server.embedded import read_statistics
-from server.planning.lineage import heirs_of, joining, withdrawing
+from server.planning.change import heirs_of, joining, withdrawing
 from server.store.tables import Turn
 from server.store.workspace import Workspace
 from sites.client.site import Site
@@ -31,7 +31,7 @@ def write(folder, names):
 def substance(report, workspace):
     """A run's model and report, without where it came from."""
     told, model = outcome(report, workspace)
-    return {key: told[key] for key in told.keys() - {"parent", "change"}}, model
+    return {key: told[key] for key in told.keys() - {"parent", "change", "lineage"}}, model
 
 
 @pytest.fixture(scope="module")

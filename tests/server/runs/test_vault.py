@@ -10,7 +10,7 @@ from fedsim.errors import InputError
 from fedsim.tensors import from_bytes
 from server import embedded
 from server.embedded import Embedded, read_statistics
-from server.planning.lineage import Change, renewing
+from server.planning.change import Change, renewing
 from server.planning.options import Options
 from server.progress import Listener
 from server.runs import launch, membership

@@ -119,6 +119,7 @@ def back_to_the_first_schema(workspace):
     with Workspace(workspace).writing() as session:
         session.execute(text("DROP TABLE turns"))
         session.execute(text("DROP TABLE ledgers"))
+        session.execute(text("DROP TABLE batches"))
         session.execute(text("UPDATE alembic_version SET version_num = '0001'"))
     return turns
 

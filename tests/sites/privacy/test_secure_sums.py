@@ -6,7 +6,7 @@ import torch
 
 from fedsim import protocol
 from fedsim.errors import RunError
-from server.coordination.sums import SecureSums
+from server.coordination.tallying.sums import SecureSums
 from server.errors import AbsentError
 from server.transport.messenger import Messenger
 from sites.client import app

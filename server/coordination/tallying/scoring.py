@@ -14,7 +14,7 @@ from fedsim.statistics import familiarity
 from fedsim.tasks.tallies import STRANGENESS, Forms, Tallied
 from fedsim.tensors import Tensors
 from server.coordination.scoring import Assemble, Calibration, Context, Evaluation, Scoring
-from server.coordination.sums import SecureSums
+from server.coordination.tallying.sums import SecureSums
 from server.errors import refusal
 
 
@@ -44,17 +44,22 @@ class TalliedScoring(Scoring):
             dict(Counter(first.sizes) + Counter(second.sizes)),
         )
 
-    def evaluate(self, context: Context, model: Tensors, record: dict[str, Any]) -> Evaluation:
+    def evaluate(
+        self, context: Context, model: Tensors, record: dict[str, Any], sites: list[str]
+    ) -> Evaluation:
         if self.settings.privacy.exact_counts:
-            return super().evaluate(context, model, record)
+            return super().evaluate(context, model, record, sites)
         plan, request = self.plan, self._test(context, record)
         tallies = self.task.tallies(self.settings, request.scope, request.flagged_from)
-        final, sites = request.stage == request.stages, plan.present(plan.testers(request.stage))
+        final = request.stage == request.stages
+        # Totals are of all sites, and a site gives what it has paid for again for nothing.
+        asked = plan.present(plan.testers(request.stage)) if final else sites
         totals = tallies.for_totals() if final else {}
-        heard = self._ask(sites, request, model, tallies.for_test(final=final), totals)
+        heard = self._ask(asked, request, model, tallies.for_test(final=final), totals)
         counts = {
             name: self.task.tested.model_validate(tallies.tested(tables, plan.sites[name]))
             for name, tables in heard.sites.items()
+            if name in sites
         }
         return Evaluation(
             counts, heard.sizes, {"totals": tallies.totals(heard.totals)} if totals else {}

@@ -1,6 +1,8 @@
 """The command that holds what the server stored against the sites' own cases."""
 
 import os
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,9 +83,12 @@ def _settings(record: dict[str, Any], backbone: Path | None, clip: Path | None) 
 
 
 def _stored(store: "Workspace", run: "Run", settings: "Settings", cache: Path | None) -> "Stored":
-    from fedsim.methods.base import Contribution, Model
+    from fedsim.methods.base import Contribution, Model, Turn
+    from fedsim.methods.registry import build_method
+    from fedsim.methods.returning import summed
+    from fedsim.statistics.moments import as_reply
     from fedsim.tensors import from_bytes
-    from server.coordination.stages import alignment_artefact, stage_artefact
+    from server.coordination.contributions import Contributions, alignment_moments
     from server.embedded import read_statistics
     from server.planning.plan import Plan
     from server.store import Journal
@@ -92,13 +97,25 @@ def _stored(store: "Workspace", run: "Run", settings: "Settings", cache: Path | 
     plan = Plan.of(run)
     last = len(plan.stages)
     kept = {name: from_bytes(each) for name, each in read_statistics(store, run.id, cache).items()}
-    contributions, alignments = {}, {}
-    for name, stage in plan.latest_turn(last).items():
-        site = plan.sites[name]
-        held = site.taught, [site.train[label] for label in site.taught], site.training_cases
-        tensors = kept[stage_artefact(stage)]
-        contributions[name] = Contribution(name, site.group or name, *held, tensors, stage)
-        alignments[name] = kept.get(alignment_artefact(name), {})
+    method = build_method(settings, next(iter(plan.sites.values())).software.shape)
+    turns = Contributions(method, plan, kept.__getitem__)
+    contributions, alignments = dict[str, Contribution](), {}
+    for stage, name in plan.standing(last):
+        site, part = plan.sites[name], turns.left_by(stage)[0]
+        held = Turn.of(name, plan.batch(stage, name), stage, 1, plan.scope(stage))
+        part = replace(
+            part,
+            site=name,
+            group=site.group or name,
+            classes=held.classes,
+            counts=held.counts,
+            cases=held.cases,
+        )
+        if name in contributions:  # Its batches are tested as one.
+            part = reduce(summed, method.absorb([contributions[name]], part))
+        contributions[name] = part
+        if site.software.clip:
+            alignments[name] = as_reply(alignment_moments(plan, last, [name], kept.__getitem__))
     return Stored(
         run=run.id,
         parent=run.parent,
@@ -106,7 +123,7 @@ def _stored(store: "Workspace", run: "Run", settings: "Settings", cache: Path | 
         deployed=bool(run.options.get("superlink")),
         joint=plan.joint,
         sites=plan.sites,
-        contributions=contributions,
+        contributions={name: contributions[name] for name in plan.sites},
         chosen={row.number: row.calibration["chosen"] for row in run.stages},
         alignments=alignments,
         model=Model(plan.scope(last), from_bytes(Journal(store, run.id).read("model"))),

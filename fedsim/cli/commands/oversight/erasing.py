@@ -1,0 +1,149 @@
+"""The command that erases a patient: first at the site, and then from the model."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from fedsim.cli.options import (
+    DevicesOption,
+    JsonOption,
+    MovedCacheOption,
+    MovedSuperlinkOption,
+    RunArgument,
+    WorkspaceOption,
+    gather,
+    launch,
+)
+from fedsim.errors import InputError, first_few, suggest
+from fedsim.hosting.console import note, print_json
+
+if TYPE_CHECKING:
+    from server.planning.options import Options
+    from server.store import Workspace
+    from server.store.tables import Run
+    from sites.catalogue.federation import SiteSpec
+
+
+def erase(
+    run_id: RunArgument = None,
+    data: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The federation (default: the run's), or a hospital's kit."),
+    ] = None,
+    site: Annotated[str | None, Option(metavar="NAME", help="The patient's site.")] = None,
+    patient: Annotated[
+        str | None,
+        Option(metavar="ID", help="Leave it out to carry out what hospitals have erased."),
+    ] = None,
+    device: DevicesOption = "auto",
+    workspace: WorkspaceOption = None,
+    cache: MovedCacheOption = None,
+    superlink: MovedSuperlinkOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove a patient from a site's cache and, as a new run, from all that was learnt."""
+    from server.planning.options import Options
+    from server.runs import descent
+    from server.store import Workspace
+    from sites.client.kit import FILE_NAME
+
+    if data and (data / FILE_NAME).is_file():
+        return _at_a_hospital(data, cache, site, patient, as_json)
+    store, places = Workspace(workspace), gather(data=data, cache=cache, superlink=superlink)
+    parent = store.load_finished(run_id)
+    if patient is not None:
+        _in_a_simulation(
+            parent, Options.model_validate(parent.options).moved(places), site, patient
+        )
+    if parent.settings.get("privacy", {}).get("epsilon") is not None:
+        note(
+            f"No run is made. Run {parent.id} has noise, so its guarantee bounds what its model "
+            "holds of any one patient, and the others have no budget left to teach it again. To "
+            "remove even that, withdraw the site."
+        )
+        return print_json({"run": parent.id}) if as_json else None
+    report = launch(partial(descent.erase, parent.id, site, places), workspace, device, as_json)
+    if report["run"] == parent.id:
+        return note(f"\nRun {parent.id} holds no patient whom a site has erased, so it stands.")
+    return _name_holders(store, store.load(report["run"]), places)
+
+
+def _at_a_hospital(
+    folder: Path, cache: Path | None, site: str | None, patient: str | None, as_json: bool
+) -> None:
+    from sites.cache.folder import cache_folder
+    from sites.client.kit import Kit
+
+    kit = Kit.open({"kit": folder, "cache": cache and cache.expanduser().resolve()})
+    if patient is None or site not in (None, kit.site.name):
+        raise InputError(f"This is the kit of {kit.site.name}. Give --patient, and no other site.")
+    runs = _erase_at([kit.site], patient, cache_folder(kit.cache), None)
+    if runs:
+        note(
+            f"What the server stored of these runs still holds the patient: {', '.join(runs)}. "
+            "Start the node again, and ask the server's operator to run 'fedsim erase', without "
+            "telling whom it is about."
+        )
+    if as_json:
+        print_json({"site": kit.site.name, "runs": runs})
+
+
+def _in_a_simulation(run: "Run", options: "Options", site: str | None, patient: str) -> None:
+    from server.embedded import Embedded
+
+    if options.superlink:
+        raise InputError(
+            f"Run {run.id} is deployed, and a patient's id must not reach its server. At the "
+            "hospital, run 'fedsim erase --data KIT --patient ID'. Then run 'fedsim erase' here."
+        )
+    federation = Embedded.open(options)
+    specs = {spec.name: spec for spec in federation.sites}
+    if site is None and len(specs) == 1:
+        (site,) = specs
+    if site not in specs:
+        advice = suggest(site, specs) if site else f"Choose from: {first_few(specs, 12)}."
+        raise InputError(f"Give --site the patient's site. {advice}")
+    # The sites of one hospital share their patients.
+    hospital = specs[site].hospital
+    others = [s for s in specs.values() if hospital and s.hospital == hospital and s.name != site]
+    _erase_at([specs[site], *others], patient, federation.cache, run.id)
+
+
+def _erase_at(specs: "list[SiteSpec]", patient: str, cache: Path, run: str | None) -> list[str]:
+    """Returns the runs whose lists of cases held the patient."""
+    from sites.erasure.patients import erase_patient
+
+    each = ((spec, erase_patient(spec, patient, cache, run)) for spec in specs if patient.strip())
+    if not (found := [(spec, erased) for spec, erased in each if erased]):
+        raise InputError(
+            f"Neither the folder of {specs[0].name} nor the cache {cache} knows a patient "
+            f"'{patient}', so nothing was erased. Check the id, and --cache."
+        )
+    for spec, erased in found:
+        if erased.images:
+            note(f"{spec.name}: erased the patient's {erased.images} images from the cache.")
+        else:
+            note(f"{spec.name}: the cache holds nothing of the patient.")
+        if erased.files:
+            note(
+                f"{spec.path} still lists {first_few(erased.files, 20)}. fedsim leaves them out "
+                "from now on, but never writes there: delete the files and their rows."
+            )
+    return sorted({name for _, erased in found for name in erased.runs})
+
+
+def _name_holders(store: "Workspace", run: "Run", places: "Options") -> None:
+    from server.reporting.wording import command_line
+    from server.runs.holders import holders_of
+
+    runs, exports = holders_of(store, run, places.cache)
+    if runs:
+        note("\nThese older runs still hold the patient. To remove them:")
+    for holder in runs:
+        note(f"  {command_line(store, 'runs', 'delete', holder)}")
+    if exports:
+        note("These exports may hold the patient, and so may any copy of them. Replace them:")
+    for folder in exports:
+        note(f"  {folder}")

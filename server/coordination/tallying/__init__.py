@@ -1,0 +1,1 @@
+"""Scoring in a guarded run: from tallies, and from secure sums."""
