@@ -10,7 +10,7 @@ from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import TABLE_NAMES, is_clutter, is_outside
-from sites.catalogue.pacs import tagged
+from sites.catalogue.pacs import Export, tagged
 from sites.catalogue.survey import find_patients, survey  # type: ignore[attr-defined]
 from sites.catalogue.tables.columns import Table, read_table
 from sites.catalogue.tables.finder import FileFinder
@@ -73,15 +73,9 @@ def _listed(model: TrainedModel, spec: SiteSpec, series: str | None) -> Folder:
         has_labels = not {case.label for case in labelled}.isdisjoint(model.manifest.classes)
     elif not (labelled or task.has_masks):  # Labels that no case has got are a fault to report.
         has_labels = any(classes_of(surveyed.labels, spec.aliases).values())
-    finder, by_file, taken = FileFinder(spec.path), {}, set[str]()
-    for row in rows:
-        try:
-            by_file[finder.find(row.case.file) if row.case.file else ""] = row.case
-            taken.add(row.case.mask and finder.find(row.case.mask, mask=True))
-        except ValueError as error:
-            raise DataError(f"{table and table.path}, line {row.line}: {error}") from None
+    finder = FileFinder(spec.path)
+    by_file, taken = _named(table, rows, spec, finder) if table else ({}, set())
     taken |= {file for case in labelled if has_labels for file in (case.file, *case.parts)}
-    by_file.pop("", None)
     elsewhere = [file for file in by_file if is_outside(file) or not finder.has(file)]
     paths = [spec.path, *(spec.path / file for file in elsewhere if file not in taken)]
     found = find_inputs(paths, model.manifest, given).found
@@ -98,6 +92,25 @@ def _listed(model: TrainedModel, spec: SiteSpec, series: str | None) -> Folder:
     find_patients(spec, listing)
     inputs = [each._replace(case=case) for each, case in zip(inputs, listing.cases, strict=True)]
     return Folder(spec, has_labels, inputs, dict(_years(rows)))
+
+
+def _named(
+    table: Table, rows: list[Row], spec: SiteSpec, finder: FileFinder
+) -> tuple[dict[str, Case], set[str]]:
+    """What the rows say of each file or folder; and the files that are masks."""
+    export = Export(spec.path, Listing()) if any(row.keys for row in rows) else None
+    by_file, masks = {}, set()
+    for row in rows:
+        try:
+            files = [finder.find(row.case.file)] if row.case.file else []
+            if export and row.keys:
+                files = [file for series in export.series_of(row.keys) for file in series.files]
+            if row.case.mask:
+                masks.add(finder.find(row.case.mask, mask=True))
+        except ValueError as error:
+            raise DataError(f"{table.path}, line {row.line}: {error}") from None
+        by_file |= dict.fromkeys(files, row.case)
+    return by_file, masks
 
 
 def _table(spec: SiteSpec) -> Table | None:

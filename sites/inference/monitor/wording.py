@@ -110,7 +110,7 @@ def cautions(model: TrainedModel, knows_sites: bool, doubts: Doubts) -> Iterator
     if doubts.unnamed:
         yield (
             "Images without a patient id count as patients of their own, unless a study or a "
-            "folder joins them. If a period has many images of few patients, false alarms are then "
+            "folder joins them. If a period has many images of few patients, false alarms can be "
             f"commoner than {FALSE_ALARM_RATE:.0%}."
         )
     if not doubts.has_labels:

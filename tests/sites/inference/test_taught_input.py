@@ -224,3 +224,24 @@ def test_a_model_of_the_files_own_windows_refuses_a_file_without_one(export_run,
     model = export_run(write, {"image.use_file_window": True}, method="simplecil").model
     write_nifti(tmp_path / "flat.nii", voxels("cyst")[..., :1])
     assert "Give it as DICOM" in fedsim.load_model(model).predict("flat.nii")[0]["error"]
+
+
+@pytest.mark.parametrize("listed_by", ["file", "study_uid", None])
+def test_monitor_counts_each_study_once_with_or_without_its_label(
+    command, from_dicom, tmp_path, listed_by
+):
+    rows = []
+    for seed in range(200, 214):
+        label = [*HOUNSFIELD][seed % 2]
+        given = label if seed < 210 else "n/a"
+        folder = f"s{seed}" if listed_by else f"{given.replace('n/a', 'unlabelled')}/s{seed}"
+        write_study(tmp_path / "new" / folder, label, seed)
+        name = folder if listed_by == "file" else f"1.2.{seed + 1}"
+        rows.append({listed_by: name, "label": given, "date": "2024-05-02"})
+    if listed_by:
+        write_table(tmp_path / "new/labels.csv", rows)
+    result = command("monitor", from_dicom.model, "new", "--json")
+    assert (result.code, "left out" in result.err) == (0, False), result.err
+    (period,) = json.loads(result.out)["periods"]
+    assert (period["first"], period["images"]) == (listed_by and "2024-05", 14)
+    assert period["performance"] is not None
