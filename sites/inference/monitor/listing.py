@@ -99,7 +99,7 @@ def _named(
 ) -> tuple[dict[str, Case], set[str]]:
     """What the rows say of each file or folder; and the files that are masks."""
     export = Export(spec.path, Listing()) if any(row.keys for row in rows) else None
-    by_file, masks = {}, set()
+    by_file, masks = dict[str, Case](), set[str]()
     for row in rows:
         try:
             files = [finder.find(row.case.file)] if row.case.file else []
