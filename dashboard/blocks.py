@@ -56,6 +56,7 @@ class Byline:
     facts: Sequence[str] = ()
     synthetic: bool = False
     split_by_image: bool = False
+    worse: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,29 @@
 """Look things up in a report, and make the cells of tables from them."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle
+from typing import NamedTuple
+
+import pandas as pd
 
 from dashboard.blocks import Cell, Count, Score, Swatch, Table, Unit
-from dashboard.wording import BY_IMAGE, TITLES, TOO_SMALL, in_sentence, in_units, when
+from dashboard.wording import (
+    BY_IMAGE,
+    CHANCE,
+    TITLES,
+    TOO_SMALL,
+    VERDICTS,
+    in_sentence,
+    in_units,
+    when,
+)
+from fedsim.settings.sections import PERIOD
 from fedsim.tasks import METRICS, TASKS, Task
 from server.reporting.hospitals import ALONE
 from server.reporting.reports import Report, first_turn
-from server.reporting.wording import headline_of, known_scores
+from server.reporting.wording import has_noise, headline_of, is_estimated, known_scores
 
 FEWEST_CASES = 5
 """Of a diagnosis, for a share of them to be worth judging."""
@@ -169,13 +183,93 @@ def own_stage(report: Report, name: str) -> Report:
     return stage
 
 
+def has_returns(report: Report) -> bool:
+    """Whether a hospital has more than one turn, be it one that is still to come."""
+    return "turns" in report
+
+
+def own_turn(report: Report) -> str:
+    """What to call the turn from which a hospital's changes are counted."""
+    return "first turn" if has_returns(report) else "turn"
+
+
+def is_retested(report: Report) -> bool:
+    """Whether all turns have the same test cases. A test with noise is paid for, and so stays."""
+    changes = (each["change"] for each in report["lineage"])
+    renewed = any(each and each["action"] in ("update", "erase") for each in changes)
+    renewed = renewed or any(stage["added_by"] for stage in report["stages"])
+    return not (renewed and has_noise(report) and is_estimated(report))
+
+
+def on_chance(report: Report) -> str:
+    """For a change from one of its turns to another."""
+    return CHANCE if is_retested(report) else f"The test cases have changed in between. {VERDICTS}"
+
+
 def turn_names(report: Report) -> list[str]:
     """One for each stage, those still to come included. No two are alike."""
-    turns = ["All together"] if is_joint(report) else report.get("turns") or report["order"]
+    turns = report.get("turns") or report["order"]
+    turns = ["All together"] * report["stages_planned"] if is_joint(report) else turns
     return [f"{name} (turn {n + 1})" if name in turns[:n] else name for n, name in enumerate(turns)]
 
 
-def turn_labels(report: Report) -> list[str]:
-    """Their names, with a line for the date under a hospital's first."""
+class Moment(NamedTuple):
+    """A place on a chart's axis of time: the model after one turn, or after several in a row."""
+
+    label: str
+    """No two are alike."""
+    numbers: Sequence[int] = ()
+    """Of the stages since the moment before. Empty if nothing has happened at this one."""
+
+    def stages(self, report: Report) -> list[Report]:
+        return [report["stages"][number - 1] for number in self.numbers]
+
+
+def moments(report: Report) -> list[Moment]:
+    """One for each model that was tested, and one for each turn that is still to come."""
+    names, stages, found, since = turn_names(report), report["stages"], list[Moment](), 1
+    updates = list(dict.fromkeys(stage["added_by"] for stage in stages if stage["added_by"]))
     dates = {name: when(site["joined"]) for name, site in report["sites"].items()}
-    return [f"{name}\n{dates.get(name, '')}".rstrip("\n") for name in turn_names(report)]
+    for number, stage in enumerate(stages, start=1):
+        if not stage["scored"]:
+            continue
+        name, under = names[number - 1], stage["period"] or dates.get(names[number - 1])
+        if stage["returning"] and stage["added_by"]:
+            name = f"Update {updates.index(stage['added_by']) + 1}"
+        elif stage["returning"] and since < number:
+            name = f"Turns {since} to {number}"
+        label = "\n".join(filter(None, [name, under]))
+        label += f" (turn {number})" * any(label == each.label for each in found)
+        found.append(Moment(label, range(since, number + 1)))
+        since = number + 1
+    later = (f"{name}\n{dates.get(name, '')}".rstrip("\n") for name in names[len(stages) :])
+    return found + [Moment(label) for label in later]
+
+
+def on_calendar(report: Report) -> bool:
+    return any(stage["period"] and stage["scored"] for stage in report["stages"])
+
+
+def timeline(report: Report) -> list[Moment]:
+    """The `moments`; or in a run by the calendar each period, with its latest tested model.
+
+    A period in which nothing was taught keeps its place, so that distances are true.
+    """
+    if not on_calendar(report):
+        return moments(report)
+    ends = defaultdict[str | None, list[int]](list)
+    for moment in moments(report):
+        if moment.numbers:
+            ends[moment.stages(report)[-1]["period"]].extend(moment.numbers)
+    starts = [stage["period_start"] for stage in report["stages"] if stage["period"]]
+    kind = {"year": "Y", "quarter": "Q", "month": "M"}[report["settings"][PERIOD]]
+    periods = [str(p).replace("Q", " Q") for p in pd.period_range(starts[0], starts[-1], freq=kind)]
+    undated = [Moment("Undated", ends[None])] if None in ends else []
+    return undated + [Moment(period, ends.get(period, ())) for period in periods]
+
+
+def time_title(report: Report, *, calendar: bool = False) -> str:
+    """For an axis of `moments`, or of periods."""
+    if calendar:
+        return "Taught with images up to"
+    return "The model after" if has_returns(report) else "After the turn of"

@@ -10,6 +10,7 @@ from sqlalchemy import func, select
 from fedsim.methods.registry import POOLING
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
+from server.compare.validation.record import latest_validation
 from server.reporting.hospitals import ALONE, OutOfFold
 from server.reporting.reports import Report, build_report, compare_runs, list_runs, results_of
 from server.store import Workspace
@@ -31,9 +32,11 @@ class Entry:
     begun: bool
     evaluations: int
     gaps: int
+    worse: bool
     steps: int = field(compare=False)
     """The descriptions, rounds and calibrations on record. They change no score."""
     parent: str | None = field(compare=False)
+    change: dict[str, Any] | None = field(compare=False)
     options: dict[str, Any] = field(compare=False)
     settings: dict[str, Any] = field(compare=False)
 
@@ -72,7 +75,10 @@ class Runs:
         self.steps = [entry.steps for entry in self.entries.values()]
 
     def default(self) -> str | None:
-        """The latest run; or, if that is only a yardstick, the latest that it measures."""
+        """The latest run; or, if that is only a yardstick, the latest that it measures.
+
+        In place of one that an update made worse, it is the nearest before it that none did.
+        """
         if not (latest := next(iter(self.entries.values()), None)):
             return None
         models = (
@@ -80,7 +86,29 @@ class Runs:
             for entry in self.entries.values()
             if entry.method not in _YARDSTICKS and latest.federation in (entry.federation, None)
         )
-        return next(models, latest.run)
+        entry = self.entries[next(models, latest.run)]
+        while entry.worse and entry.parent in self.entries:
+            entry = self.entries[entry.parent]
+        return entry.run
+
+    def children(self, run_id: str) -> list[Entry]:
+        """Oldest first."""
+        return [entry for entry in reversed(self.entries.values()) if entry.parent == run_id]
+
+    def watches(self, run_id: str) -> list[Report]:
+        if not any(self.workspace.run_folder(run_id).glob("monitoring/*.json")):
+            return []
+        from server.reporting.monitoring import stored_watches  # It loads torch.
+
+        return stored_watches(self.workspace, run_id)
+
+    def validation(self, run_id: str) -> Report | None:
+        """The latest of the same method and data set."""
+        files = self.workspace.folder.glob("validations/*.json")
+        written = tuple(sorted(file.stat().st_mtime_ns for file in files))
+        if not written:
+            return None
+        return _validation(self.workspace.folder, run_id, written, tuple(self.entries))
 
     def report(self, run_id: str, *, every_round: bool = False) -> Report:
         """As of the latest evaluation; with `every_round`, what was sent since counts too."""
@@ -162,6 +190,8 @@ def _entries(workspace: Workspace) -> list[Entry]:
             gaps=gaps,
             steps=rounds + sites + stages,
             parent=run.parent,
+            change=run.change,
+            worse=run.is_worse,
             options=run.options,
             settings=run.settings,
         )
@@ -186,6 +216,11 @@ def _gain(folder: Path, pairs: tuple[tuple[Entry, Entry], ...]) -> Report:
         for side in zip(*pairs, strict=True)
     )
     return together.gain(alone)
+
+
+@lru_cache(maxsize=8)
+def _validation(folder: Path, run_id: str, *_state: object) -> Report | None:
+    return latest_validation(Workspace(folder), run_id)
 
 
 @lru_cache(maxsize=1)

@@ -17,6 +17,7 @@ BY_IMAGE = "split by image"
 EVERYONE = "All hospitals so far"
 BASELINE = "Always one answer"
 TOO_SMALL = "too small to judge"
+WORSE = "Made worse by an update"
 
 RARE = (
     "A diagnosis with few cases weighs as much as any other in balanced accuracy and AUROC, so one "
@@ -27,10 +28,11 @@ MIDDLE_YEAR = (
     "their first image."
 )
 NOT_TALLIED = "Estimated counts give no AUROC and no ROC curve."
-CHANCE = (
-    "Both were tested on the same cases. A change counts as better or worse only if its 95% "
-    "confidence interval leaves out zero. One that could be chance may still be real."
+VERDICTS = (
+    "A change counts as better or worse only if its 95% confidence interval leaves out zero. One "
+    "that could be chance may still be real."
 )
+CHANCE = f"Both were tested on the same cases. {VERDICTS}"
 
 TITLES = {key: metric.title for key, metric in METRICS.items()}
 MEANINGS = {key: metric.meaning for key, metric in METRICS.items()}
@@ -57,8 +59,8 @@ _METHODS = {
 
 
 def stamps(byline: Byline) -> list[str]:
-    by_image = f"{BY_IMAGE.capitalize()}."
-    return [DISCLAIMER, *[SYNTHETIC] * byline.synthetic, *[by_image] * byline.split_by_image]
+    by_image = [f"{BY_IMAGE.capitalize()}."] * byline.split_by_image
+    return [DISCLAIMER, *[SYNTHETIC] * byline.synthetic, *by_image, *[f"{WORSE}."] * byline.worse]
 
 
 def left_out(estimated: bool) -> str:

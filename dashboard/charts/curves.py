@@ -1,8 +1,8 @@
-"""Scores as hospitals join."""
+"""Scores as hospitals join and come back."""
 
 from collections.abc import Sequence
 from itertools import cycle
-from math import floor
+from math import ceil, floor
 
 import altair as alt
 
@@ -19,7 +19,7 @@ from dashboard.charts.common import (
     name_axis,
     panels,
 )
-from dashboard.reading import hospitals, score, turn_labels
+from dashboard.reading import Moment, hospitals, on_calendar, score, time_title, timeline
 from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report, first_turn
@@ -34,10 +34,14 @@ def curves_together(
     report: Report, metric: str, names: Sequence[str], pooled: bool = True
 ) -> Drawing:
     """The named hospitals over the baseline: of all that have joined if `pooled`, or their own."""
-    (turns, slant), stages = _turns(report), report["stages"]
-    reference = [stage["pooled"] if pooled else stage["sites"][names[0]] for stage in stages]
+    moments, axis = _turns(report)
+    turns, ends = (
+        [m.label for m in moments],
+        {m.label: m.stages(report)[-1] for m in moments if m.numbers},
+    )
+    reference = [stage["pooled"] if pooled else stage["sites"][names[0]] for stage in ends.values()]
     rows, floors = _hospital_rows(report, metric, names), []
-    for turn, scores in zip(turns, reference, strict=False):
+    for turn, scores in zip(ends, reference, strict=True):
         if pooled:
             rows += _point(turn, EVERYONE, score(scores, metric))
         floors += _point(turn, BASELINE, Score(scores.get(METRICS[metric].baseline)))
@@ -45,7 +49,7 @@ def curves_together(
     colours = {name: hospitals(report)[name].colour for name in names}
     shapes = dict(zip(report["order"], cycle(_SHAPES), strict=False))
     colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
-    room = 40 if any(stage["new_classes"] for stage in stages[1:]) else 12
+    room = 40 if new_diagnoses(report) else 12
     widest, *others = sorted((breadth([name]) + 20 for name in colours), reverse=True)
     columns = 1 + int(max(0, _PLOT - widest) // max(others, default=_PLOT))
     legend = alt.Legend(
@@ -57,7 +61,7 @@ def curves_together(
         domain=list(colours),
         range=[(shapes | {BASELINE: _DASH}).get(n, "circle") for n in colours],
     )
-    x = alt.X("turn:O", title="After the turn of", axis=name_axis(turns, slant))
+    x = alt.X("turn:O", title=_time(report), axis=axis)
     x = x.scale(type="band", domain=turns, paddingInner=0.7, paddingOuter=0.35)
     y = _y(metric, rows + floors).title(
         labelled(TITLES[metric], report if pooled else reference[0])
@@ -70,8 +74,9 @@ def curves_together(
     # Side by side within a turn, or their intervals would hide each other.
     offset = alt.XOffset("hospital:N").scale(domain=[n for n in colours if n != BASELINE])
     curves = chart_of(rows).encode(x, y, colour, offset)
-    baseline = chart_of(floors).encode(x, y, tooltip=_tooltip(metric))
-    dots = curves.encode(shape, opacity=strength(1), tooltip=_tooltip(metric))
+    tooltip = _tooltip(report, metric)
+    baseline = chart_of(floors).encode(x, y, tooltip=tooltip)
+    dots = curves.encode(shape, opacity=strength(1), tooltip=tooltip)
     floor_marks = [
         baseline.mark_line(color=GREY, strokeWidth=1.5, strokeDash=[1, 3]),
         baseline.mark_point(color=GREY, shape=_DASH, filled=True, size=150, opacity=1),
@@ -87,6 +92,9 @@ def curves_together(
         dots.transform_filter("datum.since < 0").mark_point(size=40, strokeWidth=1.3, filled=False),
         dots.transform_filter(_AFTER).mark_point(size=80, filled=True).add_params(picked),
     ]
+    if any(row["returned"] for row in rows):
+        rings = curves.transform_filter("datum.returned").mark_point(size=260, strokeWidth=1.3)
+        layers.append(rings.encode(opacity=strength(1), description=alt.value("It came back")))
     fit = alt.AutoSizeParams(type="fit-x", contains="padding")
     return alt.layer(*layers, height=340 if pooled else 240, autosize=fit)
 
@@ -94,49 +102,57 @@ def curves_together(
 def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.FacetChart:
     rows = _hospital_rows(report, metric, names)
     x = alt.X("number:Q", title="Turn").scale(domain=[1, report["stages_planned"]], nice=False)
-    base = alt.Chart().encode(
-        x.axis(tickCount=4, tickMinStep=1), color=alt.Color("colour:N", scale=None)
-    )
-    curves = base.encode(_y(metric, rows).title(None), tooltip=_tooltip(metric))
+    x = x.axis(tickCount=4, tickMinStep=1)
+    if on_calendar(report):
+        periods = [moment.label for moment in timeline(report)]
+        x = alt.X("turn:O", title=None).scale(domain=periods)
+        x = x.axis(values=[periods[0], periods[-1]], labelAngle=0, labelFlush=True)
+    base = alt.Chart().encode(x, color=alt.Color("colour:N", scale=None))
+    curves = base.encode(_y(metric, rows).title(None), tooltip=_tooltip(report, metric))
     layers = (
         base.mark_area(opacity=0.2).encode(y="low:Q", y2="high:Q"),
         curves.transform_filter(_BEFORE).mark_line(strokeDash=[3, 3], strokeWidth=1.2),
         curves.transform_filter(_AFTER).mark_line(strokeWidth=2),
         curves.transform_filter("datum.since == 0").mark_point(filled=True, size=45, opacity=1),
+        curves.transform_filter("datum.returned").mark_point(size=60, strokeWidth=1, opacity=1),
     )
     return panels(layers, rows)
 
 
-def _turns(report: Report) -> tuple[list[str], bool]:
-    """Their labels, and whether those must be slanted."""
-    turns = turn_labels(report)
-    letters = int(_PLOT / len(turns) / LETTER)
-    if letters < 10 < breadth(turns) / LETTER or letters < 8:
-        return turns, True
-    return [folded(label, letters) for label in turns], False
+def _turns(report: Report) -> tuple[list[Moment], alt.Axis]:
+    """The timeline with its labels as they are drawn, and its axis."""
+    moments = timeline(report)
+    labels = [moment.label for moment in moments]
+    if on_calendar(report):
+        step = ceil((breadth(labels) + 12) * len(labels) / _PLOT)
+        return moments, alt.Axis(values=labels[::-step][::-1], labelAngle=0, labelFlush=False)
+    letters = int(_PLOT / len(labels) / LETTER)
+    if letters < 10 < breadth(labels) / LETTER or letters < 8:
+        return moments, name_axis(labels, slant=True)
+    folds = [moment._replace(label=folded(moment.label, letters)) for moment in moments]
+    return folds, name_axis(labels, slant=False)
 
 
 def _hospital_rows(report: Report, metric: str, names: Sequence[str]) -> list[Row]:
-    turns, known = _turns(report)[0], hospitals(report)
-    return [
-        {
-            **row,
-            "since": number - first_turn(report, name),
-            "number": number,
-            "place": report["order"].index(name),
-            "colour": known[name].colour,
-        }
-        for name in names
-        for number, stage in enumerate(report["stages"], start=1)
-        for row in _point(turns[number - 1], name, score(stage["sites"][name], metric))
-    ]
+    """`since` counts the points from the first that has a hospital's own teaching."""
+    moments, known, rows = [m for m in _turns(report)[0] if m.numbers], hospitals(report), []
+    for name in names:
+        joined = sum(moment.numbers[-1] < first_turn(report, name) for moment in moments)
+        own = {"place": report["order"].index(name), "colour": known[name].colour}
+        for place, moment in enumerate(moments):
+            stages = moment.stages(report)
+            returned = any(stage["returning"] and stage["site"] == name for stage in stages)
+            when = {"since": place - joined, "number": moment.numbers[-1], "returned": returned}
+            found = score(stages[-1]["sites"][name], metric)
+            rows += [{**row, **own, **when} for row in _point(moment.label, name, found)]
+    return list(rows)
 
 
 def _point(turn: str, name: str, found: Score) -> list[Row]:
     if found.value is None or found.unsure:
         return []
     low, high = found.interval or (found.value, found.value)
-    place = {"turn": turn, "hospital": name, "since": 1}
+    place = {"turn": turn, "hospital": name, "since": 1, "returned": False}
     return [place | {"score": found.value, "low": low, "high": high, "shown": spoken(found)}]
 
 
@@ -146,19 +162,25 @@ def _y(metric: str, rows: Sequence[Row]) -> alt.Y:
     return y.axis(format=".0%" if METRICS[metric].is_share else ".1f", tickCount=5)
 
 
-def _tooltip(metric: str) -> list[alt.Tooltip]:
-    titles = {"hospital": "Tested at", "turn": "After the turn of", "shown": TITLES[metric]}
+def _time(report: Report) -> str:
+    return time_title(report, calendar=on_calendar(report))
+
+
+def _tooltip(report: Report, metric: str) -> list[alt.Tooltip]:
+    titles = {"hospital": "Tested at", "turn": _time(report), "shown": TITLES[metric]}
     return [alt.Tooltip(f"{field}:N", title=title) for field, title in titles.items()]
 
 
+def new_diagnoses(report: Report) -> dict[int, list[str]]:
+    """By place on the timeline. All are new at the first, so it has no mark."""
+    each = ([c for s in m.stages(report) for c in s["new_classes"]] for m in timeline(report))
+    return {place: names for place, names in enumerate(each) if place and names}
+
+
 def _new_diagnoses(report: Report, x: alt.X) -> list[alt.Chart]:
-    """All are new at the first turn, so it has no mark."""
     turns, _ = _turns(report)
-    rows = [
-        {"turn": turn, "text": f"New: {listed(stage['new_classes'], most=3)}"}
-        for turn, stage in zip(turns[1:], report["stages"][1:], strict=False)
-        if stage["new_classes"]
-    ]
+    new = new_diagnoses(report)
+    rows = [{"turn": turns[at].label, "text": f"New: {listed(new[at], most=3)}"} for at in new]
     if not rows:
         return []
     tooltip = alt.Tooltip("text:N", title="Taught first here")

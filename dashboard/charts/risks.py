@@ -10,7 +10,7 @@ from dashboard.charts.common import GREY, INK, LETTER, LINES, Row, folded
 
 _MODEL, _ALL, _NONE = "The model", "Acting on all", "Acting on none"
 _COLOUR = "#009988"
-_COLUMNS, _ROOM, _WIDEST = 3, 660, 300
+_COLUMNS, _ROOM, _WIDEST = 3, 570, 285
 _BELOW = 0.25
 """How far a decision curve's axis reaches below 0, as a share of its height above."""
 

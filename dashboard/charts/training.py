@@ -6,7 +6,7 @@ import altair as alt
 
 from dashboard.blocks import Drawing
 from dashboard.charts.common import GREY, INK, chart_of, panels
-from dashboard.reading import hospitals
+from dashboard.reading import hospitals, turn_names
 from server.reporting.reports import Report
 
 _KINDS = ("Cases it learns from", "Cases held back")
@@ -15,7 +15,8 @@ _KINDS = ("Cases it learns from", "Cases held back")
 def loss_panels(
     report: Report, rounds: Sequence[tuple[str, int, Mapping[str, float]]]
 ) -> alt.FacetChart:
-    colours = {name: hospital.colour for name, hospital in hospitals(report).items()}
+    known, turns = hospitals(report), zip(turn_names(report), report["stages"], strict=False)
+    colours = {name: known[stage["site"]].colour for name, stage in turns if stage["site"]}
     names = list(dict.fromkeys(name for name, *_ in rounds))
     rows = [
         {"hospital": name, "place": names.index(name), "colour": colours.get(name, GREY)}

@@ -7,15 +7,17 @@ from itertools import chain
 from pathlib import Path
 
 from dashboard.blocks import Block
+from dashboard.reading import has_returns
 from dashboard.render.formats import TEMPLATES
 from dashboard.runs import Runs
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
+from dashboard.views.oversight import descent, drift, external
 from dashboard.views.several import gains
 from dashboard.views.study import paper
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from server.reporting.reports import Report
-from server.reporting.wording import headline_of
+from server.reporting.wording import headline_of, is_guarded
 from server.store import Workspace
 
 _ENDINGS = (".html", ".htm")
@@ -70,6 +72,13 @@ def parts(runs: Runs, report: Report) -> Iterator[tuple[str, Iterable[Block]]]:
     yield "Overview", chain(overview.summary(report), curves, each)
     turns = chain(forgetting.turn_by_turn(report, metric), forgetting.since_joining(report))
     yield "Did it get worse?", chain(forgetting.summary(report), turns)
+    # The file is handed on under this run's privacy statement, which must hold for all of it.
+    if not is_guarded(report) and (watches := runs.watches(report["run"])):
+        yield drift.TITLE, drift.watched(report, watches)
+    if not is_guarded(report) and (validation := runs.validation(report["run"])):
+        yield external.TITLE, external.validated(validation)
+    if report["parent"] or has_returns(report):
+        yield descent.TITLE, descent.history(report)
     yield paper.TITLE, paper.study(report)
     for name in (None, *report["order"]):
         yield name or hospital.TOGETHER, hospital.results(report, name, gain)

@@ -11,6 +11,7 @@ from dashboard.runs import Entry, Following, Runs
 from dashboard.screen.elements import SHOWN, address, draw, go, offer
 from dashboard.screen.pages import PAGES, Page
 from dashboard.views import state
+from dashboard.wording import WORSE
 from fedsim.errors import FedsimError
 from fedsim.methods.registry import method_name
 from server.reporting.reports import Report
@@ -95,6 +96,8 @@ def _run(runs: Runs, run_id: str, page: Page) -> None:
         )
     with st.container(key=f"state-{report['status']}"):
         draw(state.identity(report))
+        worse = [child.run for child in runs.children(run_id) if child.worse]
+        draw(state.passed_over([] if report["worse"] else worse))
         _watch(runs, report, page)
         draw(state.caveats(report) if page.has_scores else [])
     if report["stages"] or page.counts_rounds:
@@ -118,7 +121,7 @@ def _watch(shown: Runs, report: Report | None, page: Page) -> None:
 
 def _title(entry: Entry) -> str:
     """The id comes first, as it alone tells two runs apart where the title is cut."""
-    facts = [entry.run, _STATES.get(entry.status)]
+    facts = [entry.run, WORSE.lower() * entry.worse, _STATES.get(entry.status)]
     if settings := entry.settings:
         split = settings["split"]
         fold = f"fold {split['fold']} of {split['folds']}" if split.get("folds") else None

@@ -11,6 +11,7 @@ from dashboard.runs import Runs
 from dashboard.screen.elements import choose, draw
 from dashboard.screen.trial import try_an_image
 from dashboard.views import forgetting, hospital, inside, overview, sent, state
+from dashboard.views.oversight import descent, drift, external
 from dashboard.views.several import comparison, gains
 from dashboard.views.study import paper
 from dashboard.wording import TITLES, method_title
@@ -88,6 +89,24 @@ def _comparison(runs: Runs, report: Report) -> None:
     draw(gains.how_to_compare(runs, report))
 
 
+def _drift(runs: Runs, report: Report) -> None:
+    if watches := runs.watches(report["run"]):
+        draw(drift.watched(report, watches), report["run"], {"Run": report["run"]})
+    else:
+        draw(drift.how_to_watch(runs.workspace, report))
+
+
+def _external(runs: Runs, report: Report) -> None:
+    found = runs.validation(report["run"])
+    draw(
+        external.validated(found) if found else external.how_to_validate(runs, report), "validation"
+    )
+
+
+def _descent(runs: Runs, report: Report) -> None:
+    _draw(descent.history(report, runs.children(report["run"])), report)
+
+
 def _study(_runs: Runs, report: Report) -> None:
     _draw(paper.study(report), report)
 
@@ -113,6 +132,9 @@ PAGES = (
     Page("overview", "Overview", "monitoring", _overview),
     Page("hospital", "My hospital", "local_hospital", _hospital),
     Page("forgetting", "Did it get worse?", "history", _forgetting),
+    Page("drift", drift.TITLE, "troubleshoot", _drift, has_scores=False),
+    Page("external", external.TITLE, "travel_explore", _external, has_scores=False),
+    Page("history", descent.TITLE, "timeline", _descent, has_scores=False),
     Page("compare", "Compare runs", "compare_arrows", _comparison),
     Page("study", paper.TITLE, "article", _study),
     Page("inside", "Inside the model", "account_tree", _inside, has_scores=False),

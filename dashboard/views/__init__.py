@@ -1,3 +1,13 @@
 """What each page says, as blocks. Nothing here knows Streamlit."""
 
-__all__ = ["forgetting", "hospital", "inside", "overview", "sent", "several", "state", "study"]
+__all__ = [
+    "forgetting",
+    "hospital",
+    "inside",
+    "oversight",
+    "overview",
+    "sent",
+    "several",
+    "state",
+    "study",
+]

@@ -12,9 +12,11 @@ from dashboard.reading import (
     FEWEST_CASES,
     changes,
     earlier,
+    has_returns,
     is_alone,
     joined,
     own_stage,
+    own_turn,
     rare,
     score,
     swinging,
@@ -36,7 +38,7 @@ from dashboard.wording import (
     target,
 )
 from server.reporting.reports import Report
-from server.reporting.wording import about, is_estimated, lowest_sites
+from server.reporting.wording import about, headline_of, is_estimated, lowest_sites
 
 _AGAINST_BASELINE = {
     "better": "better, by more than chance",
@@ -233,16 +235,31 @@ def who_got_worse(report: Report) -> Iterator[str]:
         what = "estimate" if is_estimated(report) else "test"
         yield f"The latest model has no {what} at {listed(untested)}, so it may be worse there."
     found = [s for name in seen for of in (_scores, _classes, _screening) for s in of(report, name)]
-    yield from _told(found)
+    yield from _told(found, own_turn(report))
     if spared := [name for name in seen if name not in {each.hospital for each in found}]:
-        turn = "its turn" if len(spared) == 1 else "their turns"
+        turn = f"its {own_turn(report)}" if len(spared) == 1 else f"their {own_turn(report)}s"
         if is_estimated(report):
             yield f"At {listed(spared)}, no estimate fell since {turn}. That can hide a real fall."
         else:
             yield f"At {listed(spared)}, {task_of(report).words.spared} than just after {turn}."
 
 
-def _told(found: list[_Setback]) -> Iterator[str]:
+def below_best(report: Report) -> Iterator[str]:
+    """A hospital that comes back can lose much, and still stand above its first turn."""
+    metric, fallen = headline_of(report), []
+    for name in joined(report) if has_returns(report) else ():
+        best = report["details"]["sites"][name]["history"]["best"].get(metric)
+        now = score(report["stages"][-1]["sites"][name], metric)
+        if best and (then := amount(Score(best["score"]))) != amount(now) and not now.unsure:
+            fallen.append(f"{name} ({amount(now)} against {then} after turn {best['stage']})")
+    if fallen:
+        yield (
+            f"{TITLES[metric]} is below its best at {listed(fallen, most=30)}. The best of several "
+            "turns tends to be too high by luck."
+        )
+
+
+def _told(found: list[_Setback], own: str) -> Iterator[str]:
     """With their figures: all grave ones, and the weightiest kinds. Of the rest, only where."""
     kinds = defaultdict(list)
     for each in sorted(found, key=lambda s: (not s.grave, s.verdict != "worse", -s.size)):
@@ -250,7 +267,7 @@ def _told(found: list[_Setback]) -> Iterator[str]:
     most = max(_MOST_TOLD, sum(group[0].grave for group in kinds.values()) + 1)
     for (what, verdict), group in list(kinds.items())[:most]:
         places = listed((f"{s.hospital} ({s.figures})" for s in group), most=30)
-        turn = "their own turns" if group[1:] else "its own turn"
+        turn = f"their own {own}s" if group[1:] else f"its own {own}"
         yield f"Since {turn}, {what} at {places}.{_VERDICTS[verdict]}"
     rest = [each for group in list(kinds.values())[most:] for each in group]
     for sure, words in ((True, "by more than chance"), (False, "by what may be chance")):

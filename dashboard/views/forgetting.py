@@ -11,19 +11,21 @@ from dashboard.reading import (
     changes,
     counts_before_and_after,
     earlier,
+    has_returns,
     hospitals,
     is_alone,
     is_joint,
     joined,
+    moments,
+    on_chance,
     own_stage,
+    own_turn,
     task_of,
-    turn_labels,
-    turn_names,
+    time_title,
     unplottable,
 )
 from dashboard.views import findings
 from dashboard.wording import (
-    CHANCE,
     MEANINGS,
     SCREENING,
     TITLES,
@@ -50,7 +52,8 @@ def summary(report: Report) -> Blocks:
         yield Notice("info", "Only one hospital has had a turn, so there is nothing to compare.")
     yield Note(
         "Each hospital has a model of its own, which later hospitals do not teach. Its scores can "
-        "still move, because all hospitals share one calibration."
+        "still move, because all hospitals share one calibration"
+        f"{', and when it brings further cases' * has_returns(report)}."
         if is_alone(report)
         else "A model that learns at a new hospital can lose what it learnt at earlier ones. This "
         "is called forgetting."
@@ -73,16 +76,20 @@ def _on_average(report: Report) -> Iterator[str]:
 def since_joining(report: Report) -> Blocks:
     if not earlier(report):
         return
-    yield Heading(labelled("From each hospital's own turn to now", report))
+    turn = own_turn(report)
+    yield Heading(labelled(f"From each hospital's own {turn} to now", report))
     rows = ([hospital, *_since(report, name)] for name, hospital in hospitals(report).items())
-    yield change_table(report, "forgetting", "after its turn", "now", rows)
-    yield Note(f"{CHANCE} Among many changes, a few are called better or worse by luck alone.")
+    yield change_table(report, "forgetting", f"after its {turn}", "now", rows)
+    yield Note(
+        f"{on_chance(report)} Among many changes, a few are called better or worse by luck alone."
+    )
     yield from _by_class(report)
 
 
 def turn_by_turn(report: Report, metric: str) -> Blocks:
-    turns = turn_labels(report)[: len(report["stages"])]
-    scores = {name: after_each_turn(report, name, metric) for name in report["order"]}
+    ends = {moment.label: moment.numbers[-1] for moment in moments(report) if moment.numbers}
+    turns, every = list(ends), {n: after_each_turn(report, n, metric) for n in report["order"]}
+    scores = {name: [row[number - 1] for number in ends.values()] for name, row in every.items()}
     squares = [
         Square(
             name,
@@ -90,7 +97,7 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
             found.value,
             amount(found),
             spoken(found),
-            small=index + 1 < first_turn(report, name),
+            small=ends[turns[index]] < first_turn(report, name),
         )
         for name, row in scores.items()
         for index, found in enumerate(row)
@@ -100,23 +107,27 @@ def turn_by_turn(report: Report, metric: str) -> Blocks:
     if squares:
         legend = ".0%" if METRICS[metric].is_share else ".2f"
         chart = grid(
-            squares, "Tested at", "After the turn of", labelled(title, report), legend, turns
+            squares, "Tested at", time_title(report), labelled(title, report), legend, turns
         )
         yield Chart(f"{title} at each hospital after each turn", chart)
         reading = "Read a row from left to right: it is one hospital as time passes. "
         if any(square.small for square in squares):
-            reading += "Small boxes are from before that hospital's turn. "
+            reading += f"Small boxes are from before that hospital's {own_turn(report)}. "
         yield Note(("" if is_joint(report) else reading) + MEANINGS[metric])
-        yield from _short_of_best(squares, turns[-1], metric, is_estimated(report))
+        yield from _short_of_best(report, squares, turns[-1], metric)
     if unsure := unplottable(report, metric):
         yield Notice("info", not_plotted(unsure))
-    names = ["all"] if is_joint(report) else turn_names(report)[: len(turns)]
+    names = [
+        turn.replace("\n", ", ") if has_returns(report) else turn.partition("\n")[0]
+        for turn in turns
+    ]
+    names = ["all"] if names == ["All together"] else names
     header = ["Tested at", *(f"{title} after {name}" for name in names)]
     rows: list[list[Cell]] = [[name, *row] for name, row in scores.items()]
     yield Table("turns", header, rows, shown=False)
 
 
-def _short_of_best(squares: list[Square], last_turn: str, metric: str, estimated: bool) -> Blocks:
+def _short_of_best(report: Report, squares: list[Square], last_turn: str, metric: str) -> Blocks:
     """Read off the very squares that are drawn, so that the words cannot contradict them."""
     pick, short = min if METRICS[metric].lower_is_better else max, []
     for end in (square for square in squares if square.column == last_turn and not square.small):
@@ -124,10 +135,9 @@ def _short_of_best(squares: list[Square], last_turn: str, metric: str, estimated
         if (best := pick(row, key=lambda square: square.shade)).text != end.text:
             short.append(f"{end.row} ({end.text} against {best.text})")
     if short:
-        start = "By these estimates, now" if estimated else "Now"
-        yield Sentences(
-            [f"{start} short of the best since its own turn: {listed(short, most=30)}."]
-        )
+        start = "By these estimates, now" if is_estimated(report) else "Now"
+        since = f"since its own {own_turn(report)}"
+        yield Sentences([f"{start} short of the best {since}: {listed(short, most=30)}."])
 
 
 def _since(report: Report, name: str) -> list[Cell]:
@@ -138,7 +148,7 @@ def _since(report: Report, name: str) -> list[Cell]:
     if name not in joined(report):
         return [None, None, Score(None, note="it has not had its turn"), *blanks]
     reason = "not tested since" if name in earlier(report) else "no turn has followed its own"
-    if last["estimated"] and name in earlier(report):
+    if last["estimated"] and name in earlier(report) and report["stages"][-1]["scored"]:
         reason = TOO_SMALL
     then = own_stage(report, name)["sites"][name]
     return [Score(then[main]), Score(last[main]), Score(None, note=reason), *blanks]
@@ -154,4 +164,6 @@ def _by_class(report: Report) -> Blocks:
         rows += [[hospital, title, *counts_before_and_after(each)] for title, each in found]
     if rows:
         yield Heading(f"The same for each {task.words.thing}")
-        yield Table("each", ["Hospital", "Score", "After its turn", "Now", "Change"], rows)
+        yield Table(
+            "each", ["Hospital", "Score", f"After its {own_turn(report)}", "Now", "Change"], rows
+        )

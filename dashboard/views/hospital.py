@@ -25,13 +25,15 @@ from dashboard.reading import (
     is_alone,
     is_joint,
     joined,
+    on_chance,
+    own_turn,
     score,
     shown,
     swinging,
     task_of,
 )
 from dashboard.runs import Gain
-from dashboard.views import diagnoses, findings
+from dashboard.views import diagnoses, findings, overview
 from dashboard.views.several import gains
 from dashboard.views.study import paper
 from dashboard.wording import (
@@ -177,14 +179,15 @@ def _subgroups(report: Report, scores: Report, subgroups: Report) -> Blocks:
 
 
 def _joining(report: Report, name: str) -> Blocks:
-    metric = headline_of(report)
-    yield Heading("Before and after its turn")
+    metric, turn = headline_of(report), own_turn(report)
+    yield Heading(f"Before and after its {turn}")
     notes = ["It came first, so there was no model before it."] * (name == report["order"][0])
     if any(found.interval for found in after_each_turn(report, name, metric)):
-        notes += ["The line is dashed until its turn."] * (name != report["order"][0])
+        notes += [f"The line is dashed until its {turn}."] * (name != report["order"][0])
+        notes += filter(None, [overview.on_returns(report).strip()])
         chart = curves_together(report, metric, [name], pooled=False)
         yield Chart(f"{TITLES[metric]} at this hospital after each turn", chart)
-    periods = {"on_joining": "over its own turn", "since_joining": "from its turn to now"}
+    periods = {"on_joining": f"over its own {turn}", "since_joining": f"from its {turn} to now"}
     rows = [
         [f"{title}, {words}", *cells]
         for period, words in periods.items()
@@ -192,7 +195,7 @@ def _joining(report: Report, name: str) -> Blocks:
     ]
     if rows:
         yield Table("joining", ["Score", "Before", "After", "Change"], rows)
-        notes.append(CHANCE)
+        notes.append(on_chance(report))
     yield Note(" ".join(notes) or "There is nothing to compare yet.")
 
 

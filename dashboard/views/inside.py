@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Lead, Note, Table
 from dashboard.charts.grids import Square, count_grid, grid
 from dashboard.charts.training import fusion_curve, loss_panels
-from dashboard.reading import is_alone, joined, turn_names
+from dashboard.reading import has_returns, is_alone, joined, turn_names
 from dashboard.wording import counted
 from server.reporting.reports import Report
 from server.reporting.wording import has_noise, is_estimated
@@ -125,7 +125,8 @@ def _losses(report: Report) -> Blocks:
 
 
 def _fusion(report: Report) -> Blocks:
-    shares = report["stages"][-1]["training"].get("fusion")
+    newcomers = [stage for stage in report["stages"] if not stage["returning"]]
+    shares = newcomers[-1]["training"].get("fusion")
     if not shares:
         return
     yield Heading("How much does a hospital inherit?")
@@ -133,7 +134,8 @@ def _fusion(report: Report) -> Blocks:
     yield Lead(
         ("A hospital starts from the whole adapter of the one before it. " if warm else "")
         + "Before each round of training, part of a hospital's adapter is blended with those of "
-        "the hospitals before it. This fusion schedule is set in advance, and is the same for all."
+        "the hospitals before it. This fusion schedule is set in advance, and is the same for all"
+        f"{' in their first turns' * has_returns(report)}."
     )
     yield Chart("The share that a hospital keeps in each round", fusion_curve(shares))
 
@@ -157,7 +159,8 @@ def _ranks(report: Report) -> Blocks:
     yield Heading("Where did each hospital change the network?")
     yield Lead(
         f"An adapter has room for {room} changes, called ranks, in each of the network's last "
-        "layers. Training may switch some of them off. These stayed on."
+        "layers. Training may switch some of them off. These stayed on"
+        f"{', in its latest turn' * has_returns(report)}."
     )
     chart = grid(squares, "Adapter of", f"Layer, of {depth}", "Ranks", "d", span=(0, room))
     yield Chart("The ranks in use, by hospital and layer", chart)

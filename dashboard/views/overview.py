@@ -3,18 +3,23 @@
 from dataclasses import replace
 
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
-from dashboard.charts.curves import curve_panels, curves_together
+from dashboard.charts.curves import curve_panels, curves_together, new_diagnoses
 from dashboard.reading import (
     PALETTE,
     cases_tested,
+    has_returns,
     hospitals,
     is_alone,
     is_joint,
+    is_retested,
     joined,
+    on_calendar,
+    own_turn,
     score,
     shown,
     swinging,
     task_of,
+    timeline,
     unplottable,
 )
 from dashboard.views import findings
@@ -46,6 +51,7 @@ def summary(report: Report) -> Blocks:
             *findings.where_worst(report),
             *findings.blind_spots(report),
             *findings.who_got_worse(report),
+            *findings.below_best(report),
         ]
     )
     if (pooled := report["stages"][-1]["pooled"])["estimated"] and not pooled["n"]:
@@ -53,14 +59,17 @@ def summary(report: Report) -> Blocks:
     elif not pooled["n"]:
         yield Notice("info", "The latest model has not been tested at every hospital.")
     turns = "As each hospital trained alone" if is_alone(report) else "As hospitals joined"
+    turns += " and came back" * has_returns(report)
+    turns = "Along the calendar" if on_calendar(report) else turns
     yield Heading("After training together" if is_joint(report) else turns)
 
 
 def curves(report: Report, metric: str) -> Blocks:
-    stages = report["stages"]
+    stages = [moment.stages(report)[-1] for moment in timeline(report) if moment.numbers]
     unsure = unplottable(report, metric)
     names = [name for name in report["order"] if name not in unsure]
-    title = f"{TITLES[metric]} after each hospital's turn"
+    over = "along the calendar" if on_calendar(report) else "after each hospital's turn"
+    title = f"{TITLES[metric]} {over}"
     together = len(names) <= len(PALETTE) or is_joint(report)
     parts = (part for s in stages for part in (s["pooled"], *(s["sites"][n] for n in names)))
     if not any(score(part, metric).interval for part in parts):
@@ -74,15 +83,30 @@ def curves(report: Report, metric: str) -> Blocks:
         yield Chart(f"{title}, a panel for each hospital", curve_panels(report, metric, names))
     spans = "Vertical lines" if together else "Vertical lines and shading"
     thing = task_of(report).words.thing
-    new = f" A triangle above the chart marks a hospital that brought a new {thing}."
-    new = new if any(stage["new_classes"] for stage in stages[1:]) else ""
-    dashes = "" if is_joint(report) else " A line is dashed until its hospital's turn."
+    new = f" A triangle above the chart marks where a new {thing} came in."
+    new = new if new_diagnoses(report) else ""
+    dashes = f" A line is dashed until its hospital's {own_turn(report)}." * (not is_joint(report))
+    dashes += on_returns(report)
     yield Note(
         f"{_procedure(report)} Test cases are kept out of training.{dashes} {spans} are 95% "
         f"confidence intervals.{new} {MEANINGS[metric]}"
     )
     if unsure:
         yield Notice("info", not_plotted(unsure))
+
+
+def on_returns(report: Report) -> str:
+    """Sentences for under a curve, each with a space before it."""
+    came, sentences = any(stage["returning"] for stage in report["stages"]), []
+    if came and not is_joint(report):
+        sentences.append("A ring marks where a hospital came back with new or corrected cases.")
+    if on_calendar(report):
+        sentences.append("Each point is its period's latest model, taught with no later image.")
+    if not is_retested(report):
+        sentences.append("A test with noise is never repeated, so each is on the cases of its day.")
+    elif came or on_calendar(report):
+        sentences.append("All points are on today's test cases, whatever their dates.")
+    return "".join(f" {sentence}" for sentence in sentences)
 
 
 def by_hospital(report: Report) -> Blocks:
@@ -129,7 +153,7 @@ def by_hospital(report: Report) -> Blocks:
 def _procedure(report: Report) -> str:
     if is_alone(report):
         return (
-            "Each hospital trains a model of its own. Until its turn it is scored with the mean "
+            "Each hospital trains a model of its own. Until it has one it is scored with the mean "
             "answer of the earlier hospitals' models."
         )
     if report["method"] in POOLING:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
-from dashboard.reading import hospitals, task_of
+from dashboard.reading import has_returns, hospitals, on_calendar, task_of
 from dashboard.wording import MIDDLE_YEAR, in_cases, listed, unused, when
 from fedsim.methods.registry import METHODS, POOLING
 from server.reporting.reports import Report
@@ -29,6 +29,7 @@ _MESSAGES = {
     "train.round": "What a round of training taught the model",
     "evaluate.calibrate": "Sums over cases held back from training, to choose the model's settings",
     "evaluate.test": "How many test answers were right and wrong, from which these pages are made",
+    "evaluate.review": "Its score on cases held back from training, before and after an update",
     "query.unmask": "A random number that lets the server read a total over several hospitals",
     "failure": "A code that says why it refused or could not answer",
 }
@@ -46,6 +47,7 @@ def account(report: Report) -> Blocks:
     yield from _bytes(report)
     yield from _uncounted(report)
     yield from _text(report)
+    yield from _on_returning(report)
     yield Heading("Withheld")
     if lines := [line for name in report["order"] for line in _withheld(report, name)]:
         yield Sentences(lines)
@@ -166,7 +168,7 @@ def _uncounted(report: Report) -> Blocks:
     sites = {*report["sites"], *ledgers}
     gone = [gap["site"] for gap in report["gaps"]]
     if change := report["change"]:
-        gone += [change["site"], *change["traces"]]
+        gone += filter(None, [change["site"], *change["traces"]])
     earlier = "all that was sent in" if ledgers else "the tests and validation of"
     uncounted = [f"{earlier} run {report['parent']}"] if change else []
     if gone := [name for name in dict.fromkeys(gone) if name not in sites]:
@@ -213,6 +215,18 @@ def _text(report: Report) -> Blocks:
         "default one, and its rule for choosing a series if it has one (for a number, the "
         "description of the series that it picked)."
     )
+
+
+def _on_returning(report: Report) -> Blocks:
+    changes = [each["change"] for each in report["lineage"] if each["change"]]
+    if has_returns(report) or on_calendar(report) or any(c["action"] == "update" for c in changes):
+        news = " At an update, it tells how many cases are new, changed or gone."
+        yield Note(
+            "A hospital also counts each of its batches by diagnosis, and in a run by the calendar "
+            f"names its period.{news * (not is_guarded(report))}"
+        )
+    if any(change.get("erased") for change in changes):
+        yield Note("Of an erased patient, it tells only the first batch that they bore on.")
 
 
 def _subgroups(report: Report, name: str) -> Report:

@@ -1,8 +1,10 @@
 """Which run this is, and how far it has come."""
 
+from collections.abc import Sequence
+
 from dashboard.blocks import Blocks, Byline, Command, Note, Notice
-from dashboard.reading import is_joint, joined, turn_names
-from dashboard.wording import BY_IMAGE, method_title
+from dashboard.reading import has_returns, is_joint, joined, turn_names
+from dashboard.wording import BY_IMAGE, WORSE, listed, method_title
 from fedsim.privacy.guarantee import in_short
 from server.errors import can_resume
 from server.planning.lineage import origin
@@ -41,7 +43,9 @@ def byline(report: Report) -> Byline:
     if report["settings"]:
         facts += [f"method {method_title(report['method'])}", f"seed {report['seed']}"]
     facts.append(fold_name(report))
-    return Byline([*filter(None, facts)], report["synthetic"], report["split_by_image"])
+    return Byline(
+        [*filter(None, facts)], report["synthetic"], report["split_by_image"], report["worse"]
+    )
 
 
 def provenance(report: Report, hospital: str | None = None) -> dict[str, str]:
@@ -50,7 +54,8 @@ def provenance(report: Report, hospital: str | None = None) -> dict[str, str]:
     split = BY_IMAGE if scores["split_by_image"] else "split by patient"
     estimates = ", estimated scores" * is_estimated(report)
     privacy = {"Privacy": in_short(report["privacy"]) + estimates} if is_guarded(report) else {}
-    return {"Run": report["run"], "Split": split} | privacy
+    warning = {"Warning": WORSE} if report["worse"] else {}
+    return {"Run": report["run"], "Split": split} | privacy | warning
 
 
 def identity(report: Report) -> Blocks:
@@ -58,7 +63,17 @@ def identity(report: Report) -> Blocks:
     if statement := report["privacy"]["statement"]:
         yield Note(statement)
     if history := origin(report):
-        yield Notice("info", " ".join(history))
+        yield Notice("warning" if report["worse"] else "info", " ".join(history))
+
+
+def passed_over(runs: Sequence[str]) -> Blocks:
+    """Those that were made from the run on the screen, and are worse than it."""
+    if runs:
+        yield Notice(
+            "info",
+            f"A later update made the model worse at some hospital, in run {listed(runs)}. That "
+            "one is never shown by default. You can choose it under 'Run'.",
+        )
 
 
 def caveats(report: Report) -> Blocks:
@@ -105,4 +120,6 @@ def unfinished(report: Report) -> Blocks:
 def _so_far(report: Report) -> str:
     if not report["stages"]:
         return "There are no results yet."
+    if has_returns(report):
+        return f"It has done {len(report['stages'])} of {report['stages_planned']} turns."
     return f"The results are those after {len(joined(report))} of {len(report['order'])} hospitals."

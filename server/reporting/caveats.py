@@ -89,8 +89,8 @@ def on_small(sites: _Report, task: Task, unit: str) -> Iterator[str]:
 def on_returns(report: _Report) -> Iterator[str]:
     if again := [name for name in report["order"] if report.get("turns", []).count(name) > 1]:
         yield (
-            f"More than one turn: {first_few(again)}. The model holds what each taught in its "
-            "latest turn. Changes since a site's own turn are counted from its first."
+            f"More than one turn: {first_few(again)}. Changes since a site's own turn are counted "
+            "from its first."
         )
 
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.dashboard.scenes import simulate, write_awkward_federation
+from tests.dashboard.scenes import a_models_life, simulate, write_awkward_federation
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +15,9 @@ def awkward(tmp_path_factory, tiny):
     return SimpleNamespace(
         folder=folder, workspace=folder / "workspace", data=data, settings=settings, report=report
     )
+
+
+@pytest.fixture(scope="session")
+def life(tmp_path_factory, tiny):
+    """Its workspace is only to be read."""
+    return a_models_life(tmp_path_factory.mktemp("life"), tiny)

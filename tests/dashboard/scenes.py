@@ -1,18 +1,24 @@
 """Workspaces with something to show: a model that errs, awkward names, and runs that end badly."""
 
+import signal
+import sys
 import threading
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import fedsim
+from fedsim import cli
 from fedsim.errors import RunError
 from server.planning.options import Options
 from server.progress import Listener
+from server.reporting.reports import build_report
 from server.runs import launch
 from server.store.workspace import Workspace
-from tests.helpers import write_masked_site, write_site, write_table
+from tests.helpers import set_flags, write_masked_site, write_site, write_table
+from tests.server.runs.clinic import add, cases_of, edit
 
 MARKED_UP = "<b>St *Mary's* $1$ :red[x] & co"
 FORMULA = "=1+1"
@@ -50,6 +56,58 @@ def simulate(folder, data, settings, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("FEDSIM_DATABASE_URL", raising=False)
         return fedsim.simulate(data, settings=settings, device="cpu", **folders, **options)
+
+
+def run_command(folder, *words):
+    """For a fixture that outlives a test. Returns the latest run's report."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("FEDSIM_DATABASE_URL", raising=False)
+        patch.setattr(signal, "signal", lambda *_: None)
+        words += ("--workspace", folder / "workspace")
+        patch.setattr(sys, "argv", ["fedsim", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+    assert not stop.value.code
+    return build_report(Workspace(folder / "workspace"))
+
+
+def a_models_life(folder, tiny):
+    """It is validated, watched, updated, and then updated with wrong labels.
+
+    In the first update, the second hospital has a new scanner and a new diagnosis.
+    """
+    data, settings = folder / "pair", tiny | {"split.validation": 0.2, "split.test": 0.3}
+    north, south = data / "north", data / MARKED_UP
+    add(north, {"red": 40, "ash": 30, "grey": 30}, "2015")
+    add(south, {"red": 40, "ash": 30}, "2019", border=128)
+    flags = ["--data", data, "--cache", folder / "cache", "--seeds", "1", *set_flags(settings)]
+    run_command(folder, "validate", "--devices", "cpu", *flags)
+    first = simulate(folder, data, settings)
+    add(north, {"red": 15, "ash": 15}, "2021")
+    add(south, {"red": 15, "blue": 25}, "2022", border=255)
+    updated = run_command(folder, "update", "--device", "cpu", "--margin", "50")
+    new = folder / "new" / "north"
+    add(new, {"red": 12, "ash": 9, "grey": 9}, "2024-01")
+    add(new, {"green": 20}, "2024-02", border=200, label="red")
+    add(new, {"red": 12, "ash": 9, "grey": 9}, "2024-03")
+    run_command(folder, "export", first["run"], "--to", folder / "model")
+    run_command(folder, "monitor", folder / "model", new, "--cache", folder / "cache")
+    cases, wrong = cases_of(folder / "cache", updated["run"], "north"), {"red": "ash"}
+    bad = {c.file: wrong.get(c.label, "red") for c in cases if c.split == "train"}
+    edit(north, lambda row: row | {"label": bad.get(row["file"], row["label"])})
+    harmed = run_command(folder, "update", "--device", "cpu")
+    workspace = Workspace(folder / "workspace")
+    return SimpleNamespace(workspace=workspace, first=first, updated=updated, harmed=harmed)
+
+
+def by_the_calendar(folder, tiny, **settings):
+    """By quarter. Nothing is dated in the last of 2020, and both teach in the second of 2021."""
+    dates = {"north": ("2020-05", "2020-08", "2021-04"), "south": ("2021-02", "2021-05")}
+    for border, (name, months) in enumerate(dates.items()):
+        for month in months:
+            counts = {"ash": 25, "grey": 25} | ({"blue": 20} if month == "2021-04" else {})
+            add(folder / "pair" / name, counts, month, border=128 * border)
+    return simulate(folder, folder / "pair", tiny | {"schedule.period": "quarter"} | settings)
 
 
 class Gate(Listener):

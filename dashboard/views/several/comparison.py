@@ -8,7 +8,7 @@ from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, 
 from dashboard.charts.dots import spread_chart
 from dashboard.reading import before_and_after, change_table, hospitals, task_of
 from dashboard.runs import settings_of
-from dashboard.wording import CHANCE, EVERYONE, TITLES, in_sentence, labelled, method_title
+from dashboard.wording import CHANCE, EVERYONE, TITLES, WORSE, in_sentence, labelled, method_title
 from fedsim.metrics.comparison import spread
 from fedsim.privacy.guarantee import in_short
 from server.reporting.hospitals import FORGETTING
@@ -103,9 +103,11 @@ def _groups(runs: Sequence[Report], own_run: str) -> dict[str, list[Report]]:
         peers = [other for other in traits if method_title(other["method"]) == method]
         peers = [peer for peer in peers if peer["privacy"] == own["privacy"]]
         keys = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
+        keys = [key for key in keys if key != "worse"]
         if "data" not in keys and any(_other_data(own, other) for other in traits):
             keys.append("data")
         facts = [f"{key} {own[key]}" for key in keys if (key, own[key]) != ("from", None)]
+        facts += [WORSE.lower()] * own["worse"]
         titles.append(labelled(", ".join([method, *own["privacy"], *facts]), group[0]))
     return dict(zip(titles, groups, strict=True))
 
@@ -117,7 +119,12 @@ def _traits(run: Report) -> Report:
     privacy = ["estimated"] * is_estimated(run)
     if (epsilon := run["privacy"]["epsilon"]) is not None:
         privacy.insert(0, f"epsilon {epsilon:g}")
-    return settings | {"data": data, "from": run["parent"], "privacy": privacy}
+    return settings | {
+        "data": data,
+        "from": run["parent"],
+        "privacy": privacy,
+        "worse": run["worse"],
+    }
 
 
 def _other_data(one: Report, other: Report) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dashboard.blocks import Blocks, Box, Cell, Count, Flow, Heading, Note, Notice, Table
-from dashboard.reading import hospitals, joined, task_of
+from dashboard.reading import has_returns, hospitals, joined, task_of
 from dashboard.wording import counted, in_units, listed, unused
 from server.reporting.reports import Report
 from server.reporting.wording import has_noise, is_guarded
@@ -30,7 +30,10 @@ def flow(report: Report) -> Blocks:
     def part(split: str) -> Box:
         lines = [_USES[split]]
         if split == "train" and (unlearnt := sum(map(_unlearnt, sites))):
-            lines.append(f"{unlearnt:,} not used: too few patients there have their diagnosis")
+            gone = ", or they have been taken out" * has_returns(report)
+            lines.append(
+                f"{unlearnt:,} not used: too few patients there have their diagnosis{gone}"
+            )
         if split == "test" and not rough:
             lines += _test_patients(report)
         return Box(f"{_SPLITS[split]}: {size(sum(s['splits'][split] for s in sites))}", lines)

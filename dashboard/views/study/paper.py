@@ -58,7 +58,8 @@ def _left_to_write(report: Report) -> Blocks:
         "Patients and fairness": "Age, sex and other traits in each part of the data, and which "
         f"groups may be served worse. {known}",
         "External validation": "How the model does at a hospital that never taught it. Held-back "
-        "patients of its own hospitals are an internal test.",
+        "patients of its own hospitals are an internal test. 'fedsim validate' leaves out each "
+        "hospital in turn.",
     }
     yield Heading("What the authors must write")
     yield Table("authors", ["Topic", "What the run cannot know"], list(unknown.items()))

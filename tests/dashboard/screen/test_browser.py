@@ -14,11 +14,19 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from server.compare.validation.record import latest_validation
 from server.reporting.reports import build_report, compare_runs
 from server.store.workspace import Workspace
 from tests.dashboard.browser import chromium, dashboard, settle
 from tests.dashboard.invented import answering, record
-from tests.dashboard.scenes import FORMULA, MARKED_UP, held_run, simulate, write_synthetic_masks
+from tests.dashboard.scenes import (
+    FORMULA,
+    MARKED_UP,
+    by_the_calendar,
+    held_run,
+    simulate,
+    write_synthetic_masks,
+)
 from tests.server.runs.test_segmentation import MASKS
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
@@ -27,6 +35,9 @@ TITLES = {
     "": "Overview",
     "hospital": "My hospital",
     "forgetting": "Did it get worse?",
+    "drift": "Does it still fit?",
+    "external": "At a new hospital",
+    "history": "Where it comes from",
     "compare": "Compare runs",
     "study": "For a paper",
     "inside": "Inside the model",
@@ -401,6 +412,54 @@ def test_a_segmentation_shows_dice_and_is_marked_synthetic(page, visit, finished
     visit("hospital", report, hospital="*")
     red = scores["structures"]["red"]
     assert table(page, "structures")["red"]["Dice"] == with_interval(red, "dice")
+
+
+def test_a_models_life_is_shown_and_a_worse_one_is_not_opened_by_default(page, life):
+    def go(path, report):
+        page.goto(f"{address}/{path}?run={report['run']}")
+        settle(page, TITLES[path])
+
+    with dashboard(life.workspace.folder) as address:
+        page.goto(address)
+        settle(page, "Overview")
+        expect(page.locator(".fs-byline")).to_contain_text(life.updated["run"])
+        expect(
+            page.get_by_text(f"worse at some hospital, in run {life.harmed['run']}")
+        ).to_be_visible()
+        expect(page.get_by_test_id("stVegaLiteChart")).to_contain_text("Update 1")
+        assert marks(page, "symbol").count("It came back") == 2
+
+        go("", life.harmed)
+        for _ in tour(page):
+            expect(page.locator(".fs-byline")).to_contain_text("Made worse by an update.")
+        go("history", life.harmed)
+        runs = [life.first["run"], life.updated["run"], f"{life.harmed['run']} (this run)"]
+        assert list(table(page, "lineage")) == runs
+        assert table(page, "review")["north"]["Verdict"] == "worse"
+
+        go("drift", life.first)
+        looks = {period: row["How they look"] for period, row in table(page, "drift-1").items()}
+        assert [period for period in looks if looks[period] == "changed"] == ["2024-02"]
+        for chart in (0, 1):
+            alarms = [mark for mark in marks(page, "symbol", chart) if "Alarm: yes" in mark]
+            assert ["2024-02" in mark for mark in alarms] == [True]
+
+        go("external", life.first)
+        found = latest_validation(life.workspace)["sites"][MARKED_UP]["external"]
+        shown = table(page, "external")[MARKED_UP]["The others' model"]
+        assert shown == with_interval(found, "site_mean_balanced")
+        assert len(marks(page, "symbol")) == 9
+
+
+def test_curves_run_along_the_calendar(page, tiny, tmp_path):
+    by_the_calendar(tmp_path, tiny)
+    with dashboard(tmp_path / "workspace") as address:
+        page.goto(address)
+        settle(page, "Overview")
+        chart = page.get_by_test_id("stVegaLiteChart")
+        expect(chart).to_contain_text("2020 Q22020 Q32020 Q42021 Q12021 Q2")
+        assert marks(page, "symbol").count("It came back") == 3
+        assert len(list(tour(page))) == len(TITLES)
 
 
 def test_a_workspace_is_followed_from_empty_through_running_to_failed(

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from dashboard.blocks import Chart, Notice, Score, Table
+from dashboard.blocks import Chart, Note, Notice, Score, Table
 from dashboard.reading import hospitals
 from dashboard.render.formats import table_csv
 from dashboard.views import diagnoses, findings, hospital, inside, overview, sent, state
@@ -166,8 +166,12 @@ def test_what_left_names_all_that_a_hospital_tells_of_itself(report):
         "choosing a series": ["series"],
     }
     sent_as_text = {k for k, v in Description.model_fields.items() if v.annotation is not int}
-    assert sent_as_text == {field for fields in words.values() for field in fields}
+    later = {"batches": "each of its batches", "news": "new, changed or gone", "erased": "erased"}
+    assert sent_as_text == {*later, *(field for fields in words.values() for field in fields)}
+    report["lineage"].append({"change": {"action": "update", "erased": ["north"]}})
     blocks = list(sent.account(report))
+    notes = " ".join(block.text for block in blocks if isinstance(block, Note))
+    assert [word for word in later.values() if word not in notes] == []
     table, note = next(
         pair for pair in pairwise(blocks) if isinstance(pair[0], Table) and pair[0].name == "text"
     )

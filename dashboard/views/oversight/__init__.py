@@ -1,0 +1,1 @@
+"""A model beyond its own tests: where it comes from, new images, and new hospitals."""
