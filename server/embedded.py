@@ -3,6 +3,7 @@
 It is the one part of the server that may import `sites`. The two still meet only in messages.
 """
 
+import math
 import shutil
 import threading
 import traceback
@@ -443,12 +444,18 @@ def check_public_lists(settings: Settings) -> None:
         )
 
 
-def has_erased(run_id: str, told: Mapping[str, int], cache: Path | None) -> bool:
-    """Whether any of these sites has erased more patients from a run than it has `told`."""
+def has_erased(run_id: str, told: Mapping[str, int], caches: Sequence[Path | None]) -> bool:
+    """Whether any of these sites has erased more patients from a run than it has `told`.
+
+    If none of the caches has its list of the run's cases, it may have.
+    """
     from sites.cases.state import RunState
 
-    lists = ((RunState(cache_path(cache), run_id, site).manifest(), n) for site, n in told.items())
-    return any(each is None or len(each.history.erased) > count for each, count in lists)
+    def erased(site: str) -> float:
+        lists = filter(None, (RunState(cache_path(c), run_id, site).manifest() for c in caches))
+        return max((len(each.history.erased) for each in lists), default=math.inf)
+
+    return any(erased(site) > count for site, count in told.items())
 
 
 def forget_run(run_id: str, cache: Path | None) -> None:

@@ -119,11 +119,11 @@ class _Coordinator:
         if (new or revised) and settings.privacy.epsilon is None:
             given = () if run.sites or offers else Options.model_validate(run.options).given
             ordered = roster.ordered or bool(run.sites)
-            members = plan.sites.keys() - {n for n in revised if n in request.renew}
+            members = plan.sites.keys() - {n for n in revised if rescored or n in request.renew}
             check_federation(everyone, settings, ordered=ordered, given=given, members=members)
         _check_software(sites)
         _check_unchanged(plan.sites, sites)
-        if revised:
+        if plan.sites:
             self._revise(run, plan, revised)
         if new:
             run = self.journal.load()
@@ -168,7 +168,8 @@ class _Coordinator:
                 )
         method = build_method(self.settings, next(iter(plan.sites.values())).software.shape)
         finished = _finished(self.journal, self.settings)
-        Revision(self.journal, self.settings, method, sites, finished).carry_out()
+        if (revision := Revision(self.journal, self.settings, method, sites, finished)).is_due:
+            revision.carry_out()
 
     def _leave_out(self, error: AbsentError) -> None:
         """Record that sites are asked nothing more, or raise if the run may not go on without them.

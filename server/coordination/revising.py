@@ -52,6 +52,10 @@ class Revision:
     finished: Collection[tuple[str, int]]
     """The site and the stage of each turn that has had all its rounds."""
 
+    @property
+    def is_due(self) -> bool:
+        return bool(self.sites or self._touched)
+
     def carry_out(self) -> None:
         run, plan, turns = self._run, self._plan, self._turns
         rows: list[tables.OfRun] = [
@@ -94,7 +98,7 @@ class Revision:
         for stage, site in plan.every_turn:
             taught = plan.batch(stage, site)
             erased = any(0 < number <= taught.number for number in self._erased.get(site, []))
-            unfinished = site in self.sites and (site, stage) not in self.finished
+            unfinished = site not in plan.absent and (site, stage) not in self.finished
             if erased or (unfinished and self._described(site, taught) != taught):
                 touched.append(stage)
         return touched
@@ -103,13 +107,32 @@ class Revision:
     def _redone(self) -> list[int]:
         """With those that inherit from them, or that move up and so get other random numbers."""
         plan, touched = self._plan, self._touched
-        if not touched:
-            return []
         lost = (s for s, site in plan.every_turn if not self._described(site, plan.batch(s, site)))
-        first = touched[0]
-        if self.method.inherits == "nothing":
-            first = min((stage for stage in lost if stage in touched), default=len(plan.turns) + 1)
-        return sorted({*touched, *plan.stages[first - 1 :]})
+        moves = self._gained or not {*lost}.isdisjoint(touched)
+        if touched and (moves or self.method.inherits != "nothing"):
+            return [*plan.stages[touched[0] - 1 :]]
+        return sorted({*touched})
+
+    @cached_property
+    def _missing(self) -> list[tuple[str, Batch]]:
+        """The batches that have no turn yet, by the calendar."""
+        plan = self._plan
+        known = {(site, plan.batch(stage, site).number) for stage, site in plan.every_turn}
+        lessons = (
+            (n, batch) for n in plan.sites if n in self.sites for batch in self.sites[n].lessons
+        )
+        missing = [(site, batch) for site, batch in lessons if (site, batch.number) not in known]
+        return sorted(missing, key=lambda turn: turn[1].period or date.max)
+
+    @cached_property
+    def _gained(self) -> list[tuple[str, Batch]]:
+        """Those that no update brings. An erasure left cases waiting, which now fill them."""
+        last = self._plan.latest_batches(len(self._plan.turns))
+        return [
+            (site, batch)
+            for site, batch in self._missing
+            if site in self._erased and (batch.number < last[site] or not self.sites[site].news)
+        ]
 
     def _described(self, site: str, batch: Batch) -> Batch | None:
         """That batch as the site has it today."""
@@ -123,17 +146,28 @@ class Revision:
             taught = plan.batch(stage, site)
             if batch := self._described(site, taught) if stage in self._redone else taught:
                 kept.append(_Turn(stage, site, batch, plan.updates.get(stage)))
+        for site, batch in self._gained:
+            kept.insert(self._place_of(site, batch, kept), _Turn(-len(kept), site, batch, None))
         stages = enumerate(groupby(kept, lambda turn: turn.stage), start=1)
         turns = [turn._replace(stage=stage) for stage, (_, own) in stages for turn in own]
+        last = plan.latest_batches(len(plan.turns))
         new = [
-            (site, batch)
-            for site in plan.sites
-            for batch in (self.sites[site].lessons if site in self.sites else [])
-            if all(turn.batch.number < batch.number for turn in turns if turn.site == site)
+            (s, b) for s, b in self._missing if b.number > last[s] and (s, b) not in self._gained
         ]
-        new.sort(key=lambda turn: turn[1].period or date.max)
         first = 1 + max((turn.stage for turn in turns), default=0)
         return turns + [_Turn(n, *turn, self._run.id) for n, turn in enumerate(new, start=first)]
+
+    def _place_of(self, site: str, batch: Batch, turns: list[_Turn]) -> int:
+        """Among the turns that are done again: by the calendar, and before the site's next."""
+        order = list(self._plan.sites)
+
+        def comes_later(turn: _Turn) -> bool:
+            if turn.site == site or not (batch.period and turn.batch.period):
+                return turn.site == site and turn.batch.number > batch.number
+            return (turn.batch.period, order.index(turn.site)) > (batch.period, order.index(site))
+
+        start = self._redone[0] - 1 if self._redone else len(turns)
+        return next((n for n in range(start, len(turns)) if comes_later(turns[n])), len(turns))
 
     def _first_to_calibrate(self) -> int:
         """If turns have gone, the one before them may now be the last, or end its period."""

@@ -24,7 +24,7 @@ from server.embedded import (
 from server.planning.change import Change, change_of
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
-from server.runs.launch import Launcher
+from server.runs.launch import Launcher, chosen_runtime
 from server.runs.membership import child_of, newcomers_classes, with_changes
 from server.store import MODEL, Journal, tables
 
@@ -48,6 +48,12 @@ def update(
     if site is not None and site not in plan.sites:
         advice = f"{suggest(site, plan.sites)} A new one is added with 'fedsim join'."
         raise InputError(f"Run {parent.id} has no site '{site}'. {advice}")
+    if strangers := [
+        name for name in chosen_runtime(options).roster.sites if name not in plan.sites
+    ]:
+        launcher.listener.note(
+            f"Not in this run: {first_few(strangers)}. 'fedsim join' adds a site."
+        )
     values = newcomers_classes(parent, options, [site] if site else [*plan.sites]) | places.values
     settings = with_changes(parent, values, "An update")
     change = Change(action="update", site=site or "", margin=margin)
@@ -107,6 +113,9 @@ def score(run_id: str | None, places: Options, launcher: Launcher) -> str:
             settings, Embedded.open(options).only([*plan.sites]).public_lists(settings)
         )
     check_public_lists(settings)
+    listed = settings.privacy.classes
+    for name in sorted({*settings.positive, *settings.negative} - {*listed}) if listed else ():
+        raise InputError(f"Run {parent.id} has no class '{name}'. {suggest(name, listed)}")
     record = settings.model_dump(mode="json")
     return _copy(launcher, parent, options, Change(action="score"), record, _unscored(settings)).id
 
@@ -115,8 +124,6 @@ def _parent(
     run_id: str | None, places: Options, launcher: Launcher
 ) -> tuple[tables.Run, Plan, Options]:
     run = launcher.workspace.load_finished(run_id)
-    if run_id is None and (latest := launcher.workspace.find(None)) != run.id:
-        launcher.listener.note(f"Going on from run {run.id}, as the update {latest} was worse.")
     return run, Plan.of(run), Options.model_validate(run.options).moved(places)
 
 

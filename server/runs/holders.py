@@ -1,5 +1,6 @@
-"""Which runs and exports still hold the patients whom a later run has erased."""
+"""Which runs and exports still hold patients whom sites have erased."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from server.embedded import has_erased
@@ -11,30 +12,35 @@ from server.store.exports import exports_of
 from server.store.tables import Run
 
 
-def holders_of(workspace: Workspace, run: Run, cache: Path | None) -> tuple[list[str], list[Path]]:
-    """A simulation asks the sites' cache. A deployed server knows no more than which runs have
-    such a site, and so names all of those that have not carried out as many erasures.
+def caches_of(workspace: Workspace, site: str) -> list[Path]:
+    """Those that the workspace's simulations with a site of this name were given, and still are."""
+    runs = (run for run in map(workspace.load, workspace.run_ids()) if site in Plan.of(run).sites)
+    given = {Options.model_validate(run.options).cache for run in runs}
+    return sorted(cache for cache in given if cache and cache.is_dir())
+
+
+def holders_of(
+    workspace: Workspace, clean: Run, sites: Collection[str], cache: Path | None
+) -> tuple[list[str], list[Path]]:
+    """Of the patients who were erased at these sites, as `clean` has carried out.
+
+    A simulation asks the sites' cache. A deployed server cannot, so it names every run with such
+    a site that has not carried out the same erasures. An export whose run is deleted is named too.
     """
-    sites = {name: Plan.of(run).sites[name] for name in change_of(run).erased}
-    own = Options.model_validate(run.options)
-    runs, clean = [], {run.id}
-    for other in map(workspace.load, workspace.run_ids()):
-        told, traces = Plan.of(other).sites, change_of(other).traces if other.change else {}
-        counts = {name: len(told[name].erased) for name in sites.keys() & told.keys()}
-        if own.superlink:
-            done = other.origin == run.origin and all(
-                n >= len(sites[s].erased) for s, n in counts.items()
-            )
-            holds = bool(counts) and not done
+    done, runs = Plan.of(clean).sites, []
+    for run in map(workspace.load, known := workspace.run_ids()):
+        told, options = Plan.of(run).sites, Options.model_validate(run.options)
+        counts = {name: len(told[name].erased) for name in sites if name in told}
+        if options.superlink:
+            kin = run.origin == clean.origin
+            holds = any(not (kin and n >= len(done[s].erased)) for s, n in counts.items())
         else:
-            holds = has_erased(other.id, counts, cache or own.cache)
-        if other.id != run.id and (holds or sites.keys() & traces.keys() - told.keys()):
-            runs.append(other.id)
-        else:
-            clean.add(other.id)
+            holds = has_erased(run.id, counts, [cache, options.cache])
+        inherited = change_of(run).traces.keys() if run.change else set()
+        runs += [run.id] * (holds or not inherited.isdisjoint(sites))
     exports = [
         each.folder
         for each in exports_of(workspace)
-        if each.run not in clean and (each.run in runs or sites.keys() & {*each.sites})
+        if each.run in runs or (each.run not in known and {*sites} & {*each.sites})
     ]
     return runs, exports

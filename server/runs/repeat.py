@@ -63,7 +63,7 @@ def read_record(workspace: Workspace, source: str | None, now: Options) -> tuple
         raise InputError(f"Run {record.run} stopped before it saw any data. Resume it.")
     if record.parent or record.gaps:
         raise InputError(
-            f"Sites joined, withdrew or stayed away in run {record.run}, so its settings alone do "
+            f"Run {record.run} comes from another, or sites stayed away, so its settings alone do "
             "not make it. Repeat the run that it comes from, or start a new one."
         )
     if flatten(record.settings).get("privacy.epsilon"):

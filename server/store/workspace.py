@@ -1,5 +1,6 @@
 """A folder of runs: find them, start them, and make sure that one process at a time drives each."""
 
+import logging
 import os
 import secrets
 import shutil
@@ -134,6 +135,11 @@ class Workspace:
     def load_finished(self, run_id: str | None) -> Run:
         """As `load`, by default the `offered` run. One that has no final model is refused."""
         run = self.load(self.offered() if run_id is None else self.find(run_id))
+        if run_id is None and (latest := self.find(None)) != run.id:
+            logging.getLogger(__name__).warning(
+                "Taking run %s, as the update made the latest one worse. To take that, name it: %s",
+                *(run.id, latest),
+            )
         if (status := self.status(run)) != "finished":
             fix = "Wait for it" if status == "running" else f"Give 'fedsim run' --resume {run.id}"
             raise InputError(

@@ -182,10 +182,11 @@ class GuardedSite(Site):
         """With noise, of the mean over patients. Only the difference decides, so it costs most."""
         if not self._noisy:
             return super().review(request, tensors)
+        until = min(request.batches_before.get(self._spec.name, 1), self._everyone[1])
         scorers = [self._checked_scorer(model, 1) for model in self._both(request, tensors)]
 
         def compare(curator: Curator) -> Said:
-            old, new = (scorer.by_patient(self._reviewed(request)) for scorer in scorers)
+            old, new = (scorer.by_patient(self._reviewed(request, until)) for scorer in scorers)
             pairs = [
                 (a, b) for a, b in zip(old, new, strict=True) if a is not None and b is not None
             ]
@@ -207,7 +208,6 @@ class GuardedSite(Site):
                 {},
             )
 
-        until = min(request.batches_before.get(self._spec.name, 1), self._everyone[1])
         step = self._scoring_step(request, tensors, until)
         said, receipt = self._release(step, "validation", _FOR_A_REVIEW, compare, (1, until))
         return releases.Review().of(

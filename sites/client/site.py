@@ -1,6 +1,7 @@
 """A site's answer to each request. Built anew for every message, from the request and the disk."""
 
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -222,8 +223,10 @@ class Site:
 
     @torch.no_grad()
     def review(self, request: protocol.Review, tensors: Tensors) -> Reply:
-        cases = self._reviewed(request)
+        cases = self._reviewed(request, request.batches_before.get(self._spec.name, 1))
         floor = max(self._holdings.min_class_size, FEWEST_OF_A_CLASS)
+        if len({case.patient for case in cases}) < floor:  # The old images may be gone.
+            cases = self._reviewed(request, sys.maxsize)
         metric, before, after = TASKS[self._settings.task].main, None, None
         if len({case.patient for case in cases}) >= floor:
             scorers = map(self._scorer, self._both(request, tensors))
@@ -234,11 +237,10 @@ class Site:
         scopes = {"before": request.before, "after": request.scope}
         return [Model(scope, section(name, tensors)) for name, scope in scopes.items()]
 
-    def _reviewed(self, request: protocol.Review) -> list[Case]:
+    def _reviewed(self, request: protocol.Review, until: int) -> list[Case]:
         """The cases from before the update, of classes that both models have. Otherwise a new
         class, or a batch whose labels are all wrong in one way, could hide the harm."""
         shared = {*request.before.classes} & {*request.scope.classes}
-        until = request.batches_before.get(self._spec.name, 1)
         return self._manifest.validation(until, [n for n in self._taught if n in shared])
 
     def _save_case_scores(self, request: protocol.Evaluate, text: Callable[[], str]) -> None:

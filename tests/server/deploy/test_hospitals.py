@@ -29,6 +29,7 @@ from server.store.workspace import Workspace
 from tests.helpers import ROOT, alike, for_method, outcome, set_flags
 from tests.server.deploy.cluster import MARKER, SITES, Cluster
 from tests.server.deploy.programs import PATIENCE, wait_for
+from tests.server.runs.clinic import add, model_of
 
 pytestmark = [
     pytest.mark.processes,
@@ -156,6 +157,32 @@ def test_a_site_joins_a_finished_run(cluster, command, workspace):
     kinds = {site: {entry.kind for entry in cluster.sent(site, run)} for site in SITES}
     assert [site for site in SITES if "train.round" in kinds[site]] == ["east"]
     assert not kinds["central"]
+
+
+def test_a_killed_update_resumes_to_the_embedded_result(cluster, command, workspace):
+    settings, cache = for_method(cluster.settings, "simplecil"), workspace.with_name("simulated")
+    north, places = cluster.data / "north", ("--superlink", cluster.deployment)
+    table, apart = (north / "labels.csv").read_bytes(), workspace.with_name("apart")
+    fedsim.simulate(cluster.data, settings=settings, method="simplecil", device="cpu", cache=cache)
+    parent = Workspace(workspace).find(None)
+    shutil.copytree(workspace, apart)
+    # The nodes get their lists of cases from a run that teaches nothing new.
+    cluster.fedsim("score", "--set", "positive=red", *places, "--workspace", apart).wait()
+    new = add(north, {"red": 10, "green": 10}, patient=MARKER + "{label}{index}")
+    try:
+        embedded = json.loads(command("update", parent, "--set", "positive=red", "--json").out)
+        killed = cluster.fedsim("update", "--workspace", apart)
+        killed.wait_to_say("20 new")
+        killed.kill_all()
+        deployed = json.loads(cluster.run(apart, "--resume").wait().out)
+    finally:
+        (north / "labels.csv").write_bytes(table)
+        for row in new:
+            (north / row["file"]).unlink()
+    assert deployed["change"] == embedded["change"]
+    assert deployed["details"] == embedded["details"]
+    assert model_of(apart, deployed) == model_of(workspace, embedded)
+    assert MARKER.encode() not in b"".join(cluster.tap.streams)
 
 
 def test_an_error_about_a_file_names_it_only_at_the_site(cluster, workspace):

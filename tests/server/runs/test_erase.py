@@ -10,6 +10,7 @@ from server.transport.messenger import Messenger
 from sites.client.site import Site
 from tests.helpers import write_federation, write_masked_federation
 from tests.server.runs.clinic import add, cases_of, edit, model_of, reported, sides_of
+from tests.server.runs.test_resume import stop_at_commit
 
 QUICK = {"train.epochs": 2}
 
@@ -191,3 +192,37 @@ def test_a_patients_masks_go_too(simulate, tmp_path, workspace, cache, erase):
     assert model_of(workspace, child) == model_of(
         workspace, simulate(data, {"train.epochs": 1}, task="segmentation")
     )
+
+
+@pytest.mark.slow
+def test_cases_that_an_erasure_leaves_waiting_get_the_turn_that_they_would_have_had(
+    simulate, tmp_path, workspace, erase
+):
+    data, yearly = tmp_path / "years", QUICK | {"schedule.period": "year"}
+    for name, years in ("north", ("2019", "2023")), ("east", ("2020", "2021", "2022")):
+        for year in years:
+            add(data / name, {"red": 8, "green": 8}, year, 128 * (name == "east"))
+    for year, count in ("2020", 3), ("2021", 1):
+        add(data / "north", {"blue": count}, year, split="train")
+    parent = simulate(data, yearly)
+    child = reported(erase("north", "blue2020n0"))
+    never = simulate(data, yearly)
+    turns = [[(s["site"], s["period"]) for s in run["stages"]] for run in (parent, child, never)]
+    assert (("north", "2020") in turns[0], ("north", "2021") in turns[1]) == (True, True)
+    assert turns[1] == turns[2]
+    assert model_of(workspace, child) == model_of(workspace, never)
+
+
+def test_an_unfinished_run_redoes_the_patients_part_when_it_is_resumed(
+    simulate, federation, workspace, cache, erase, command
+):
+    with pytest.MonkeyPatch.context() as patch:
+        stop_at_commit(patch, 7, after=True)
+        with pytest.raises(KeyboardInterrupt):
+            simulate(federation, QUICK)
+    stopped = {"run": Workspace(workspace).find(None)}
+    assert (
+        "is unfinished" in erase("north", one_of(cache, stopped, "north", "train").patient_id).err
+    )
+    resumed = reported(command("run", "--resume", "--json"))
+    assert model_of(workspace, resumed) == model_of(workspace, simulate(federation, QUICK))

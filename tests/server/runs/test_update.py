@@ -260,3 +260,14 @@ def test_a_joint_run_has_no_turn_to_add(simulate, federation, command):
     simulate(federation, {"train.epochs": 1}, method="fedavg")
     result = command("update")
     assert (result.code, "Start a new run" in result.err) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_withdrawal_redoes_turns_with_the_labels_as_they_are_corrected(
+    simulate, federation, cache, update, command
+):
+    parent, east = simulate(federation, {"train.epochs": 1}), federation / "east"
+    wrong = next(c for c in cases_of(cache, parent["run"], "east") if c.split == "train")
+    edit(east, lambda row: row | {"label": "blue"} if row["file"] == wrong.file else row)
+    update("--margin", "100")
+    assert reported(command("withdraw", "north", "--json"))["turns"] == ["east", "central", "east"]

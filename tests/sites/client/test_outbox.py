@@ -110,7 +110,7 @@ def test_a_reply_that_its_release_does_not_declare_is_held_back(kit, train, monk
 
 
 def test_a_reply_that_is_too_large_is_held_back(kit, tiny, monkeypatch, caplog):
-    monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", len(describe(tiny)))
+    monkeypatch.setattr(protocol.base, "MAX_MESSAGE_BYTES", len(describe(tiny)))
     assert said(ask(kit, describe(tiny)))["code"] == "held_back"
     assert re.search(r"held back: it has \d+ bytes, over", caplog.text)
 

@@ -44,7 +44,8 @@ def erase(
     as_json: JsonOption = False,
 ) -> None:
     """Remove a patient from a site's cache and, as a new run, from all that was learnt."""
-    from server.planning.options import Options
+    from server.reporting.reports import build_report
+    from server.reporting.wording import command_line
     from server.runs import descent
     from server.store import Workspace
     from sites.client.kit import FILE_NAME
@@ -52,22 +53,26 @@ def erase(
     if data and (data / FILE_NAME).is_file():
         return _at_a_hospital(data, cache, site, patient, as_json)
     store, places = Workspace(workspace), gather(data=data, cache=cache, superlink=superlink)
-    parent = store.load_finished(run_id)
-    if patient is not None:
-        _in_a_simulation(
-            parent, Options.model_validate(parent.options).moved(places), site, patient
-        )
-    if parent.settings.get("privacy", {}).get("epsilon") is not None:
+    run = store.load(store.find(run_id) if run_id else store.offered())
+    sites = [] if patient is None else _in_a_simulation(store, run, places, site, patient)
+    if store.status(run) != "finished":
+        resume = command_line(store, "run", "--resume", run.id)
+        note(f"Run {run.id} is unfinished. Resuming it redoes what the patient bore on: {resume}")
+    elif run.settings.get("privacy", {}).get("epsilon") is not None:
         note(
-            f"No run is made. Run {parent.id} has noise, so its guarantee bounds what its model "
+            f"No run is made. Run {run.id} has noise, so its guarantee bounds what its model "
             "holds of any one patient, and the others have no budget left to teach it again. To "
             "remove even that, withdraw the site."
         )
-        return print_json({"run": parent.id}) if as_json else None
-    report = launch(partial(descent.erase, parent.id, site, places), workspace, device, as_json)
-    if report["run"] == parent.id:
-        return note(f"\nRun {parent.id} holds no patient whom a site has erased, so it stands.")
-    return _name_holders(store, store.load(report["run"]), places)
+    else:
+        report = launch(partial(descent.erase, run.id, site, places), workspace, device, as_json)
+        if report["run"] == run.id:
+            note(f"\nRun {run.id} holds no patient whom a site has erased, so it stands.")
+        run, as_json = store.load(report["run"]), False
+    if as_json:
+        print_json(build_report(store, run.id))
+    erased = [row.name for row in run.sites if row.description.get("erased")]
+    return _name_holders(store, run, sites or erased, places)
 
 
 def _at_a_hospital(
@@ -79,7 +84,7 @@ def _at_a_hospital(
     kit = Kit.open({"kit": folder, "cache": cache and cache.expanduser().resolve()})
     if patient is None or site not in (None, kit.site.name):
         raise InputError(f"This is the kit of {kit.site.name}. Give --patient, and no other site.")
-    runs = _erase_at([kit.site], patient, cache_folder(kit.cache), None)
+    runs = _erase_at([kit.site], patient, [cache_folder(kit.cache)], None)[kit.site.name]
     if runs:
         note(
             f"What the server stored of these runs still holds the patient: {', '.join(runs)}. "
@@ -90,9 +95,15 @@ def _at_a_hospital(
         print_json({"site": kit.site.name, "runs": runs})
 
 
-def _in_a_simulation(run: "Run", options: "Options", site: str | None, patient: str) -> None:
+def _in_a_simulation(
+    store: "Workspace", run: "Run", places: "Options", site: str | None, patient: str
+) -> list[str]:
+    """In every cache that the workspace's runs have used. Returns the patient's sites."""
     from server.embedded import Embedded
+    from server.planning.options import Options
+    from server.runs.holders import caches_of
 
+    options = Options.model_validate(run.options).moved(places)
     if options.superlink:
         raise InputError(
             f"Run {run.id} is deployed, and a patient's id must not reach its server. At the "
@@ -108,39 +119,44 @@ def _in_a_simulation(run: "Run", options: "Options", site: str | None, patient: 
     # The sites of one hospital share their patients.
     hospital = specs[site].hospital
     others = [s for s in specs.values() if hospital and s.hospital == hospital and s.name != site]
-    _erase_at([specs[site], *others], patient, federation.cache, run.id)
+    caches = list(dict.fromkeys([federation.cache, *caches_of(store, site)]))
+    return [*_erase_at([specs[site], *others], patient, caches, run.id)]
 
 
-def _erase_at(specs: "list[SiteSpec]", patient: str, cache: Path, run: str | None) -> list[str]:
-    """Returns the runs whose lists of cases held the patient."""
+def _erase_at(
+    specs: "list[SiteSpec]", patient: str, caches: list[Path], run: str | None
+) -> dict[str, list[str]]:
+    """Returns, for each site that knew the patient, the runs whose lists of cases held them."""
     from sites.erasure.patients import erase_patient
 
-    each = ((spec, erase_patient(spec, patient, cache, run)) for spec in specs if patient.strip())
-    if not (found := [(spec, erased) for spec, erased in each if erased]):
+    runs = {}
+    for spec in specs if patient.strip() else ():
+        each = (erase_patient(spec, patient, cache, run) for cache in caches)
+        if not (found := [*filter(None, each)]):
+            continue
+        runs[spec.name] = sorted({name for erased in found for name in erased.runs})
+        images = max(erased.images for erased in found)
+        note(f"{spec.name}: the cache now holds none of the patient's images ({images} erased).")
+        if files := found[0].files:
+            note(
+                f"{spec.path} still lists {first_few(files, 20)}. fedsim leaves them out from now "
+                "on, but never writes there: delete the files and their rows."
+            )
+    if not runs:
         raise InputError(
-            f"Neither the folder of {specs[0].name} nor the cache {cache} knows a patient "
+            f"Neither the folder of {specs[0].name} nor the cache {caches[0]} knows a patient "
             f"'{patient}', so nothing was erased. Check the id, and --cache."
         )
-    for spec, erased in found:
-        if erased.images:
-            note(f"{spec.name}: erased the patient's {erased.images} images from the cache.")
-        else:
-            note(f"{spec.name}: the cache holds nothing of the patient.")
-        if erased.files:
-            note(
-                f"{spec.path} still lists {first_few(erased.files, 20)}. fedsim leaves them out "
-                "from now on, but never writes there: delete the files and their rows."
-            )
-    return sorted({name for _, erased in found for name in erased.runs})
+    return runs
 
 
-def _name_holders(store: "Workspace", run: "Run", places: "Options") -> None:
+def _name_holders(store: "Workspace", run: "Run", sites: list[str], places: "Options") -> None:
     from server.reporting.wording import command_line
     from server.runs.holders import holders_of
 
-    runs, exports = holders_of(store, run, places.cache)
+    runs, exports = holders_of(store, run, sites, places.cache)
     if runs:
-        note("\nThese older runs still hold the patient. To remove them:")
+        note("\nThese runs still hold the patient, as far as can be told. To remove them:")
     for holder in runs:
         note(f"  {command_line(store, 'runs', 'delete', holder)}")
     if exports:
