@@ -101,10 +101,14 @@ def shift(old: Contribution, new: Contribution, everyone: Sequence[Contribution]
 
 
 def owners_of(contributions: Sequence[Contribution]) -> Tensors:
-    """For a model in which a site has several adapters: the place of each adapter's site."""
+    """For a model in which a site has several adapters: the place of each adapter's site, and
+    the share of that site's cases that it has learnt from."""
     sites = list(dict.fromkeys(part.site for part in contributions))
+    if len(sites) == len(contributions):
+        return {}
     owners = torch.tensor([sites.index(part.site) for part in contributions])
-    return {"owners": owners} if len(owners) > len(sites) else {}
+    cases = torch.tensor([float(part.cases) for part in contributions])
+    return {"owners": owners, "owned": cases / owners.bincount(cases)[owners].float()}
 
 
 def by_site(weights: Tensor, model: Tensors, sites: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The model that a finished run ended with."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,13 @@ from server.planning.plan import Plan
 from server.reporting.model_card import model_card
 from server.reporting.reports import build_report
 from server.store import Journal, Workspace
+from server.store.exports import Exported, note_export
 
 _PREPROCESSING = ("image", "volume")
 
 
 def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
-    """Of the run, by default the latest. It holds no site's scatter matrix."""
+    """Of the run, by default the one that is offered. It holds no site's scatter matrix."""
     run = workspace.load_finished(run_id)
     plan, settings = Plan.of(run), run.settings
     if method_type(settings["method"], settings["task"]).told_site:
@@ -73,7 +75,15 @@ def write_export(workspace: Workspace, run_id: str | None, folder: Path) -> str:
     """Write the model with its card, and return the run's id."""
     export = export_of(workspace, run_id)
     export.write(folder, model_card(export, build_report(workspace, export.manifest.run)))
-    return export.manifest.run
+    own = export.manifest
+    try:
+        note_export(workspace, Exported(folder=folder.resolve(), run=own.run, sites=own.sites))
+    except OSError as error:
+        logging.getLogger(__name__).warning(
+            "Cannot write to %s (%s), so an erasure will not name this export.",
+            *(workspace.folder, error.strerror),
+        )
+    return own.run
 
 
 def _site_results(report: dict[str, Any], site: Description) -> dict[str, Any]:

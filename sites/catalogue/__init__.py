@@ -1,3 +1,13 @@
 """Which cases a site lists in its tables, folders and DICOM tags. No pixel is decoded here."""
 
-__all__ = ["aliases", "case", "federation", "files", "pacs", "survey", "tables", "values"]
+__all__ = [
+    "aliases",
+    "case",
+    "federation",
+    "files",
+    "pacs",
+    "patients",
+    "survey",
+    "tables",
+    "values",
+]

@@ -18,6 +18,7 @@ TRAIN = "fedsim run --data hospitals --set positive=malignant"
 BEFOREHAND = {
     "docs/read-results.md": [f"{TRAIN} --set split.test=0.45"],  # Enough patients to judge.
     USING_A_MODEL: [TRAIN],
+    "docs/keep-current.md": [TRAIN],
     "docs/reference/splits.md": [TRAIN],
     "docs/reference/models.md": [
         "fedsim run --data hospitals --set zero_shot.model={clip}",

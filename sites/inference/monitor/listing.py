@@ -11,7 +11,8 @@ from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import TABLE_NAMES, is_clutter, is_outside
 from sites.catalogue.pacs import Export, tagged
-from sites.catalogue.survey import find_patients, survey  # type: ignore[attr-defined]
+from sites.catalogue.patients import find_patients
+from sites.catalogue.survey import survey
 from sites.catalogue.tables.columns import Table, read_table
 from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row, read_rows

@@ -199,17 +199,21 @@ def _period(model: TrainedModel, span: Span | None, images: list[_Image], floor:
     }
 
 
-def _taught(model: TrainedModel) -> dict[str, float]:
-    """The patients behind each site's mean. Empty unless the model has one for each of its sites.
+def _taught(model: TrainedModel) -> list[tuple[str, float]]:
+    """The site of each mean style, and the patients behind it. A site has one for each adapter.
 
     Of an export that does not say, the test cases stand in. They are fewer, so it errs on the side
     of silence.
     """
     own = model.manifest
     sites = [own.finished_at] if own.finished_at else own.sites
-    if not model.knows_styles or len(model.familiar["means"]) != len(sites):
-        return {}
-    return {name: own.taught_patients.get(name, own.results["n"] / len(sites)) for name in sites}
+    tensors = {} if own.finished_at else model.model.tensors
+    owners = tensors["owners"].tolist() if "owners" in tensors else range(len(sites))
+    shares = tensors["owned"].tolist() if "owners" in tensors else [1.0] * len(sites)
+    if not model.knows_styles or len(model.familiar["means"]) != len(owners):
+        return []
+    patients = [own.taught_patients.get(name, own.results["n"] / len(sites)) for name in sites]
+    return [(sites[at], share * patients[at]) for at, share in zip(owners, shares, strict=True)]
 
 
 def _looks(model: TrainedModel, images: list[_Image], floor: int) -> Scores:
@@ -223,11 +227,16 @@ def _looks(model: TrainedModel, images: list[_Image], floor: int) -> Scores:
             np.array([getattr(e, key) for e in images]) for key in ("style", "patient")
         )
         named = all(each.is_named for each in images)
-        shift = drift.measure_shift(model.familiar, [*taught.values()], styles, owners, named=named)
+        shift = drift.measure_shift(
+            model.familiar, [n for _, n in taught], styles, owners, named=named
+        )
         found |= {"verdict": shift.verdict, "shift": shift.value, "interval": shift.interval}
         found["limit"] = shift.limit
-        if shift.verdict == "familiar" and max(shift.sites) >= _MOSTLY:
-            found["like"] = [*taught][int(np.argmax(shift.sites))]
+        weights = dict.fromkeys((site for site, _ in taught), 0.0)
+        for (site, _), weight in zip(taught, shift.sites, strict=True):
+            weights[site] += weight
+        if shift.verdict == "familiar" and max(weights.values()) >= _MOSTLY:
+            found["like"] = max(weights, key=weights.__getitem__)
     if bounds and bounds[0] > drift.MOST_UNFAMILIAR:
         found |= {"verdict": "changed", "like": None}
     return found

@@ -141,7 +141,7 @@ def test_a_changed_scanner_gets_an_adapter_of_its_own_and_the_same_one_does_not(
 ):
     simulate(federation)
     add(federation / "north", {"red": 12, "green": 10})
-    add(federation / "east", {"green": 12, "blue": 10}, border=255)
+    add(federation / "east", {"green": 12, "blue": 10}, border=200)
     child = update("--margin", "100")
     assert child["stages"][-1]["training"]["adapters"] == {"north": 1, "east": 2, "central": 1}
     assert [stage["scored"] for stage in child["stages"]] == [True, True, True, False, True]
@@ -151,6 +151,9 @@ def test_a_changed_scanner_gets_an_adapter_of_its_own_and_the_same_one_does_not(
     (row,) = fedsim.load_model("model", device="cpu").predict(federation / "east/images/000.png")
     assert row["label"] == "green"
     assert command("audit", "--data", federation).code == 0
+    add(later := federation.with_name("later"), {"green": 15, "blue": 15}, "2024-02-03", border=200)
+    (month,) = reported(command("monitor", "model", later, "--json"))["periods"]
+    assert (month["looks"]["verdict"], month["looks"]["like"]) == ("familiar", "east")
 
 
 def test_only_the_named_site_is_updated(simulate, federation, update, command):
