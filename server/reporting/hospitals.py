@@ -120,7 +120,7 @@ class Standing:
         rows, scorer = self._task.rows, self.sites[site]
         return {
             name: _flat({key: estimate_in(own, key) for key in rows.scores})
-            for name, own in (scorer.details().get(rows.key) or scorer.overall()[rows.key]).items()
+            for name, own in (scorer.overall() | scorer.details())[rows.key].items()
             if own[rows.columns[0].key]
         }
 

@@ -390,7 +390,7 @@ def _notes(comparison: Report) -> list[str]:
         )
     if any(row.get("at_sites") for row in comparison["rows"]):
         notes.append(
-            "A difference at a site is tested over its patients, and there Holm's p is corrected "
+            "A difference at a site is tested out of fold, and there Holm's p is corrected "
             "for the number of sites. One that is not paired has too wide an interval, if anything."
         )
     return [*notes, *comparison["notes"]]

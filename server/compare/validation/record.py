@@ -94,11 +94,11 @@ def derive(workspace: Workspace, runs: Runs) -> Report:
             own = results_of(workspace, run_id)
             waiting = min(own.plan.first_turn[site] for site in hospital.sites) - 1
             moments = (own, waiting), (alone, alone.done), (own, own.done)
-            for site in hospital.sites:
+            for name in hospital.sites:
                 for model, (results, stage) in zip(MODELS, moments, strict=True):
-                    tests[repeat.seed][model][site].append(results.test(stage, [site]))
-                taught[site].update(own.plan.scope(waiting).classes)
-                others[site], names[site] = own.plan.joined(waiting), hospital.name
+                    tests[repeat.seed][model][name].append(results.test(stage, [name]))
+                taught[name].update(own.plan.scope(waiting).classes)
+                others[name], names[name] = own.plan.joined(waiting), hospital.name
     task, first = alone.task, build_report(workspace, runs.ids[0])
     seeds = [{m: Standing(task, own) for m, own in each.items()} for each in tests.values()]
     parts = {model: mean_scores([seed[model].scores() for seed in seeds]) for model in MODELS}

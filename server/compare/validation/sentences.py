@@ -50,9 +50,10 @@ def of_site(validation: Report, name: str) -> list[str]:
         sentences = [
             f"At {name}, the model taught by {teachers} has a {_title(task)} of "
             f"{_score(site['external'], task.headline)}{floor}.",
-            _against_alone(site["against_alone"]),
-            _on_joining(site["on_joining"]),
         ]
+        # Under noise, one model's counts can be too few where another's are enough.
+        for key, words in (("against_alone", _against_alone), ("on_joining", _on_joining)):
+            sentences += [] if site[key]["difference"] is None else [words(site[key])]
     return [*sentences, *_on_unmet(validation, site, task), *_on_screening(validation, site)]
 
 
@@ -61,6 +62,8 @@ def _title(task: Task) -> str:
 
 
 def _score(scores: Report, key: str) -> str:
+    if scores[key] is None:
+        return "no score"
     interval = scores["intervals"][key]
     bounds = f" ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})" if interval else ""
     return f"{percent(scores[key])}%{bounds}"
@@ -103,9 +106,10 @@ def _on_unmet(validation: Report, site: Report, task: Task) -> Iterator[str]:
     things = task.words.things.lower()
     if not site["shared"]:
         yield "Those cases are too few to count in the scores."
-    elif (change := site["shared"]["against_alone"])["difference"] is None:
+    elif any(each["difference"] is None for each in site["shared"].values()):
         yield f"That counts against it, and too few shared {things} are left to judge it without."
     else:
+        change = site["shared"]["against_alone"]
         yield (
             f"That counts against it. On the shared {things} it scores "
             f"{percent(change['after'])}%, against {percent(change['before'])}% for the site's own "
@@ -167,12 +171,16 @@ def notes(validation: Report, run: Report, *, without_threshold: bool) -> list[s
 
 def _on_design(validation: Report, unit: str) -> Iterator[str]:
     if is_estimated(validation):
-        yield f"In brackets, 95% intervals over {unit}. Estimated counts cannot be paired."
+        yield (
+            f"In brackets, 95% intervals over {unit}. Estimated counts cannot be paired, and a "
+            "difference covers only the sites and classes that count for both models."
+        )
     else:
         yield (
             f"A site's three models are tested on the same {unit}. In brackets, 95% intervals "
             "over them, which are paired for a difference."
         )
+    yield "After joining, a hospital is the last to have joined. A later one can move its scores."
     if folds := validation["folds"]:
         yield f"The test cases of a {folds}-fold cross-validation are scored together."
     else:

@@ -72,8 +72,8 @@ def _as_csv(validation: Report) -> str:
             for name, own in [(None, site[model]), *site[model].get("classes", {}).items()]:
                 for key, interval in own["intervals"].items():
                     yield [model, key, name, own[key], *(interval or (None, None)), None]
-        for prefix, changes in (("", site), ("shared_", site.get("shared"))):
-            for key, change in ((key, changes[key]) for key in (CHANGES if changes else ())):
+        for prefix, changes in (("", site), ("shared_", site.get("shared") or {})):
+            for key, change in ((key, changes[key]) for key in CHANGES if changes):
                 ends = change["difference"], *(change["interval"] or (None, None)), change["p"]
                 yield [prefix + key, validation["score"], None, *ends]
 
