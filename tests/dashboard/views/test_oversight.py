@@ -1,6 +1,7 @@
 """Returns, descent, drift and external validation, in real runs whose course the test has set."""
 
 import re
+import shlex
 import shutil
 from copy import deepcopy
 
@@ -18,8 +19,8 @@ from server.reporting.reports import build_report
 from server.store import Workspace, tables
 from tests.dashboard.scenes import MARKED_UP, by_the_calendar, run_command, simulate
 from tests.dashboard.views.test_sentences import words
-from tests.helpers import for_method, write_masked_federation, write_masked_site
-from tests.server.runs.clinic import add
+from tests.helpers import for_method, set_flags, write_masked_federation, write_masked_site
+from tests.server.runs.clinic import add, cases_of
 
 pytestmark = pytest.mark.slow
 
@@ -218,3 +219,26 @@ def test_masks_that_come_back_have_every_page(tiny, tmp_path):
         False,
         False,
     )
+
+
+def test_erasing_and_scoring_again_are_told_as_such(tiny, federation, tmp_path):
+    first = simulate(tmp_path, federation, for_method(tiny, "simplecil"), method="simplecil")
+    tested = next(
+        c for c in cases_of(tmp_path / "cache", first["run"], "east") if c.split == "test"
+    )
+    run_command(tmp_path, "erase", "--site", "east", "--patient", tested.patient_id)
+    report = run_command(tmp_path, "score", "--set", "positive=red")
+    assert [row[2] for row in rows(descent.history(report), "lineage")][1:] == [
+        "Patient data was erased at east. No hospital trained.",
+        "Scored again. No hospital trained.",
+    ]
+    assert "Of an erased patient" in all_text(Workspace(tmp_path / "workspace"), report)
+
+
+def test_the_offered_command_gives_the_external_validation(tiny, federation, tmp_path, command):
+    settings, store = for_method(tiny, "simplecil"), Workspace(tmp_path / "workspace")
+    report = simulate(tmp_path, federation, settings, method="simplecil")
+    *_, offered = external.how_to_validate(Runs(store), report)
+    done = command(*shlex.split(offered.line)[1:], *set_flags(settings), "--seeds", "1")
+    assert done.code == 0, done.err
+    assert Runs(store).validation(report["run"])["sites"].keys() == {*report["order"]}

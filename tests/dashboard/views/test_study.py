@@ -3,6 +3,7 @@
 import csv
 import re
 import shutil
+from collections import defaultdict
 from copy import deepcopy
 
 import numpy as np
@@ -15,7 +16,8 @@ from server.store import Workspace
 from tests.dashboard.invented import answering, record
 from tests.dashboard.scenes import simulate, write_noisy_site
 from tests.dashboard.views.test_sentences import CANCER, words
-from tests.helpers import ROOT, write_table
+from tests.helpers import ROOT, write_masked_site, write_table
+from tests.server.runs.clinic import rows_of
 
 
 def tables(blocks):
@@ -142,3 +144,26 @@ def test_a_stored_run_says_what_it_did_not_count(workspace, release):
     blocks = list(paper.study(report))
     assert "This cannot be told" in words(blocks)
     assert {"flow", "cases", "authors"} == tables(blocks).keys()
+
+
+@pytest.mark.slow
+def test_dice_by_patient_is_the_mean_of_each_patients_mean(tiny, tmp_path):
+    site = tmp_path / "masks" / "north"
+    write_masked_site(site, {"red": 1}, cases=70)
+    write_table(
+        site / "labels.csv",
+        [row | {"patient_id": f"p{int(n**0.75)}"} for n, row in enumerate(rows_of(site))],
+    )
+    settings = tiny | {"task": "segmentation", "split.test": 0.5, "save_case_scores": True}
+    report = simulate(tmp_path, site.parent, settings | {"min_class_size": 1})
+    (file,) = (tmp_path / "cache" / "scores").rglob("*.csv")
+    own = defaultdict(list)
+    for case in csv.DictReader(file.read_text("utf-8").splitlines()):
+        own[case["patient_id"]] += [float(case["dice"])] if case["dice"] else []
+    means = [np.mean(each) for each in own.values() if each]
+    blocks = list(paper.study(report))
+    ((_, by_image, by_patient, *_),) = tables(blocks)["patients"].rows
+    assert by_patient.value == pytest.approx(np.mean(means), abs=1e-4)
+    assert by_image.value == pytest.approx(np.concatenate([*own.values()]).mean(), abs=1e-4)
+    assert by_patient.note == f"among {len(means)}" != by_image.note
+    assert "risks" not in words(blocks)

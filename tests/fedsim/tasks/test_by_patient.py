@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from fedsim.protocol import Scope
+from fedsim.tasks import TASKS
 from fedsim.tasks.classification import counting
 from fedsim.tasks.classification.scores import ClassScores
 from fedsim.tasks.segmentation import overlaps
@@ -63,3 +65,13 @@ def test_in_dice_by_patient_many_images_weigh_no_more_than_one():
     low, high = row["intervals"]["dice"]
     assert 1 < (high - low) / (2 * 1.96 * each.std() / 13**0.5) < 1.5
     assert overlaps.by_patient(*cases, 4) == {}
+
+
+@pytest.mark.parametrize("change", [{"cleared": 2}, {"found": 3, "cleared": 0}])
+def test_the_server_refuses_patients_that_the_other_counts_rule_out(change):
+    counts, scope = classified(1), Scope(sites=[], groups=[], classes=["a", "b"])
+    check = TASKS["classification"]._check_counts
+    check(counts, scope)
+    wrong = {"a": counts.by_patient["a"].model_copy(update=change)}
+    with pytest.raises(ValueError, match="results by patient"):
+        check(counts.model_copy(update={"by_patient": wrong}), scope)
