@@ -102,11 +102,11 @@ def derive(workspace: Workspace, runs: Runs) -> Report:
     task, first = alone.task, build_report(workspace, runs.ids[0])
     seeds = [{m: Standing(task, own) for m, own in each.items()} for each in tests.values()]
     parts = {model: mean_scores([seed[model].scores() for seed in seeds]) for model in MODELS}
-    parts |= _changes(seeds, {})
+    parts |= _changes(seeds, [{} for _ in seeds])
     count = len(runs.repeats)
     sites = {name: _at(parts, name) for name in parts["external"]["sites"]}
     known = {name: {c for c, n in taught[name].items() if n == count} for name in sites}
-    shared = _changes(seeds, _enough(task, seeds, known))
+    shared = _changes(seeds, [_enough(task, seed["external"], known) for seed in seeds])
     for name, site in sites.items():
         scorers = [seed["external"].sites[name] for seed in seeds]
         unmet = sorted(site["external"]["classes"].keys() - known[name])
@@ -144,23 +144,20 @@ def derive(workspace: Workspace, runs: Runs) -> Report:
 
 
 def _changes(
-    seeds: Sequence[Mapping[str, Standing]], among: Mapping[str, set[str]]
+    seeds: Sequence[Mapping[str, Standing]], among: Sequence[Mapping[str, set[str]]]
 ) -> dict[str, Report]:
+    both = list(zip(seeds, among, strict=True))
     return {
-        key: mean_gain([seed[after].gain(seed[before], among) for seed in seeds])
+        key: mean_gain([seed[after].gain(seed[before], classes) for seed, classes in both])
         for key, (before, after) in CHANGES.items()
     }
 
 
-def _enough(
-    task: Task, seeds: Sequence[Mapping[str, Standing]], known: Mapping[str, set[str]]
-) -> dict[str, set[str]]:
-    """The `known` classes that count in every seed. One diagnosis alone cannot be judged."""
-    enough = {}
-    for name, classes in known.items():
-        own = classes.intersection(*(s["external"].sites[name].counted().names for s in seeds))
-        enough[name] = own if len(own) > bool(task.site_means) else set()
-    return enough
+def _enough(task: Task, seed: Standing, known: Mapping[str, set[str]]) -> dict[str, set[str]]:
+    """The `known` classes that count at each site. One diagnosis alone cannot be judged."""
+    counted = {name: own & {*seed.sites[name].counted().names} for name, own in known.items()}
+    fewest = 2 if task.site_means else 1
+    return {name: own if len(own) >= fewest else set() for name, own in counted.items()}
 
 
 def _at(parts: Mapping[str, Report], site: str) -> Report:

@@ -5,14 +5,16 @@ run gives both the others' model there, and the model after it has joined.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, RunError
 from fedsim.fingerprints import fingerprint
 from fedsim.methods.registry import method_name, method_type
+from fedsim.protocol import Description
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
 from server.compare.comparison import devices_in, finish_jobs
@@ -53,6 +55,8 @@ class Validation:
         ]
         rows.append(alone._replace(label="each site alone", last=()))
         self.devices = devices_in(devices)
+        (sites,) = federation.describe([(joined.runs[0], ())], self.devices[0])
+        _refuse_unshared(self.hospitals, sites)
         self.jobs = plan_jobs(rows, options, federation, workspace, self.devices[0])
         self.folder = to and ValidationFolder(to, [job.subject for job in self.jobs], "test")
 
@@ -96,6 +100,15 @@ def _hospitals(federation: Embedded) -> list[Hospital]:
         Hospital(name=name if own[1:] and names.count(name) == 1 else " + ".join(own), sites=own)
         for name, own in zip(names, sites.values(), strict=True)
     ]
+
+
+def _refuse_unshared(hospitals: Sequence[Hospital], sites: Mapping[str, Description]) -> None:
+    held = [{name for site in each.sites for name in sites[site].classes} for each in hospitals]
+    if not any(one & other for one, other in combinations(held, 2)):
+        raise InputError(
+            "No two hospitals share a class, so the others' model could give no right answer. "
+            "If they only name their classes differently, match the names in federation.toml."
+        )
 
 
 def _rows(

@@ -19,24 +19,30 @@ _VERDICTS = {
 
 def summary(validation: Report) -> list[str]:
     task, mean, sites = TASKS[validation["task"]], validation["mean"], validation["sites"]
-    if (change := mean["on_joining"])["difference"] is None:
-        return ["No site has enough test patients to judge the other hospitals' model there."]
     judged = [name for name, site in sites.items() if site["external"][task.headline] is not None]
+    if not judged:
+        return ["No site has enough test patients to judge the other hospitals' model there."]
     where = f"At {judged[0]}" if len(judged) == 1 else f"On average over {len(judged)} sites"
-    sentences = [
-        f"{where}, a model that has never seen the hospital has a {_title(task)} of "
-        f"{_score(mean['external'], task.headline)}, against "
-        f"{_score(mean['alone'], task.headline)} for the site's own model and "
-        f"{_score(mean['joined'], task.headline)} after joining.",
-        _on_joining(change),
-    ]
+    first = f"{where}, a model that has never seen the hospital has a {_title(task)} of "
+    first += _score(mean["external"], task.headline)
+    changes = _comparable(mean, task)
+    if "against_alone" in changes:
+        first += f", against {_score(mean['alone'], task.headline)} for the site's own model"
+    sentences = [f"{first}."]
+    sentences += [_on_joining(changes["on_joining"])] if "on_joining" in changes else []
     verdicts = {name: site["against_alone"]["verdict"] for name, site in sites.items()}
     told = [
         text.format(first_few(names, 30))
         for verdict, text in _VERDICTS.items()
         if (names := [name for name, own in verdicts.items() if own == verdict])
     ]
-    return sentences + [f"The others' model is {'; and '.join(told)}."] * bool(told)
+    sentences += [f"The others' model is {'; and '.join(told)}."] * bool(told)
+    if lacking := [name for name, site in sites.items() if site["shared"]]:
+        sentences.append(
+            f"At {first_few(lacking, 30)}, {task.words.things.lower()} that the others did not "
+            "teach count against their model."
+        )
+    return sentences
 
 
 def of_site(validation: Report, name: str) -> list[str]:
@@ -51,10 +57,24 @@ def of_site(validation: Report, name: str) -> list[str]:
             f"At {name}, the model taught by {teachers} has a {_title(task)} of "
             f"{_score(site['external'], task.headline)}{floor}.",
         ]
-        # Under noise, one model's counts can be too few where another's are enough.
-        for key, words in (("against_alone", _against_alone), ("on_joining", _on_joining)):
-            sentences += [] if site[key]["difference"] is None else [words(site[key])]
+        words = {"against_alone": _against_alone, "on_joining": _on_joining}
+        sentences += [words[key](change) for key, change in _comparable(site, task).items()]
     return [*sentences, *_on_unmet(validation, site, task), *_on_screening(validation, site)]
+
+
+def _comparable(site: Report, task: Task) -> Report:
+    """The changes between the scores as they are shown.
+
+    Estimated counts can leave each model with other classes or sites that are enough to count.
+    """
+    ends = {"against_alone": ("alone", "external"), "on_joining": ("external", "joined")}
+    return {
+        key: site[key]
+        for key, models in ends.items()
+        if site[key]["difference"] is not None
+        and [percent(site[key][end]) for end in ("before", "after")]
+        == [percent(site[model][task.headline]) for model in models]
+    }
 
 
 def _title(task: Task) -> str:
@@ -62,8 +82,6 @@ def _title(task: Task) -> str:
 
 
 def _score(scores: Report, key: str) -> str:
-    if scores[key] is None:
-        return "no score"
     interval = scores["intervals"][key]
     bounds = f" ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})" if interval else ""
     return f"{percent(scores[key])}%{bounds}"
@@ -157,7 +175,8 @@ def notes(validation: Report, run: Report, *, without_threshold: bool) -> list[s
     if without_threshold:
         said.append(
             f"A model with under {FEWEST_POSITIVES} positive validation {unit}, or too rough a "
-            "count of them, has no threshold, and is left out of sensitivity and specificity."
+            "count of them, has no threshold, and is left out of sensitivity and specificity. "
+            "Those may then rest on other patients for each of the three models."
         )
     said += filter(None, (validation["privacy"]["statement"], validation["privacy"]["counts"]))
     if has_noise(validation):

@@ -83,6 +83,7 @@ def test_each_site_is_scored_by_the_others_alone_and_joined(validate, tmp_path, 
             assert "The others did not teach blue," in said
             assert f"On the shared diagnoses it scores {100 * shared:.1f}%" in said
 
+    assert found["summary"][-1].startswith("At west, diagnoses that the others did not teach")
     lines = csv.DictReader((tmp_path / "out/validation.csv").read_text().splitlines())
     table = {(line["site"], line["figure"]): line for line in lines}
     assert (
@@ -184,6 +185,9 @@ def test_a_private_model_is_validated_with_its_caveats(validate, exact):
     asked = ("--set", "privacy.epsilon=8", "--set", f"privacy.exact_counts={exact}")
     found = validate(*asked, "--folds", "2", "--json")
     notes = " ".join(found["notes"])
+    for site in found["sites"].values():
+        for said in (text for text in site["sentences"] if text.startswith("Joining")):
+            assert f" {100 * site['joined']['site_mean_balanced']:.1f}%" in said
     assert "differential privacy at epsilon 8" in notes
     assert ("cannot be paired" in notes) != exact == found["sites"]["north"]["gain"]["paired"]
 
@@ -207,6 +211,12 @@ def test_one_hospital_is_refused(validate, trio):
     entries = "".join(f'[sites.{name}]\nhospital = "city"\n' for name in ORDER)
     (trio / "federation.toml").write_text(entries)
     assert "needs two hospitals or more, and 'trio' has only city" in validate(code=2).err
+
+
+def test_hospitals_without_a_shared_class_are_refused(validate, tmp_path):
+    write_site(tmp_path / "apart/north", {"red": 8, "green": 8}, "2015")
+    write_site(tmp_path / "apart/south", {"blue": 8, "grey": 8}, "2018")
+    assert "No two hospitals share a class" in validate(data=tmp_path / "apart", code=2).err
 
 
 def test_reading_a_result_needs_no_workspace_and_no_torch(workspace):
