@@ -9,10 +9,10 @@ DIR is a federation whose sites each have a labels.csv. It is only read.
 import argparse
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -53,10 +53,10 @@ def rewrite(data: Path, to: Path, edit: Callable[[Row], Row | None]) -> None:
 
 
 def fedsim(*words: object) -> tuple[dict[str, Any], float]:
-    """A command's report, and its seconds from start to exit."""
-    started, command = time.monotonic(), [sys.executable, "-m", "fedsim", *map(str, words)]
+    """A command's report, and the seconds of processor time that it took from start to exit."""
+    started, command = sum(os.times()[2:4]), [sys.executable, "-m", "fedsim", *map(str, words)]
     done = subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout), time.monotonic() - started
+    return json.loads(done.stdout), sum(os.times()[2:4]) - started
 
 
 def accuracy(data: Path, scratch: Path, cache: Path, seeds: list[int], validation: bool) -> None:
