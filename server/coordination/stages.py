@@ -26,12 +26,12 @@ from server.coordination.contributions import (
     turns_of,
 )
 from server.coordination.facts import stage_facts
+from server.coordination.review import review, stage_before_update
 from server.coordination.scoring import Scoring
 from server.coordination.tallying.scoring import TalliedScoring
 from server.coordination.tallying.sums import SecureSums
 from server.coordination.workload import Step, workload
-from server.errors import StateLostError, refusal, refusing
-from server.planning.change import Review, change_of
+from server.errors import StateLostError, refusing
 from server.planning.plan import Plan
 from server.progress import Listener
 from server.reporting.scores import split_by_image
@@ -87,7 +87,7 @@ class Stages:
         done |= {(stage, "evaluate") for stage in plan.stages if not due[stage]}
         behind = sum(work[step] for step in work if step in done)
         self._listener.planned(list(plan.sites.values()), behind, sum(work.values()))
-        before, base = None, self._before_the_update()
+        before, base = None, stage_before_update(record, plan)
         for stage in plan.stages:
             self._train(stage, sum(own == stage for own, _ in rounds))
             self._gathered.take_in(stage)
@@ -98,31 +98,11 @@ class Stages:
             if stage == base:
                 before = self._model(stage)
         if before:
-            self._review(base, before)
-
-    def _before_the_update(self) -> int:
-        """The stage whose model this run's new turns are to be held against; 0 if there is none."""
-        if not self._record.change or change_of(self._record).review:
-            return 0
-        own = (stage for stage, run in self._plan.updates.items() if run == self._record.id)
-        return min(own, default=1) - 1 if change_of(self._record).action == "update" else 0
-
-    def _review(self, base: int, before: Tensors) -> None:
-        plan, change, last = self._plan, change_of(self._record), len(self._plan.stages)
-        self._listener.working("Comparing with the model before the update")
-        request = protocol.Review(
-            **self._context(last), before=plan.scope(base), batches_before=plan.latest_batches(base)
-        )
-        models = prefixed("before", before) | prefixed("after", self._model(last))
-        replies = self._messenger.ask(
-            plan.present([*plan.sites]), request, models, protocol.Reviewed, {}
-        )
-        said = {name: replies[name].header for name in plan.sites if name in replies}
-        for name in (name for name, each in said.items() if each.metric not in self._task.judged):
-            raise refusal(name, "it names a score that the task does not have")
-        review = Review.of(said, change.margin or 0.0)
-        change = change.model_copy(update={"review": review})
-        self._journal.workspace.update(self._record.id, change=change.model_dump())
+            self._listener.working("Comparing with the model before the update")
+            last = len(plan.stages)
+            review(
+                self._journal, self._messenger, self._context(last), base, before, self._model(last)
+            )
 
     def _train(self, stage: int, finished: int) -> None:
         rounds = range(1, self._method.rounds + 1)

@@ -13,15 +13,9 @@ from fedsim.methods.resolving import changed, read_settings
 from fedsim.settings.sections import Settings
 from server.coordination.contributions import artefacts_of, stages_among
 from server.coordination.revising import differs, first_outdated
-from server.embedded import (
-    Embedded,
-    check_public_lists,
-    find_journal,
-    forget_run,
-    training_again,
-    vault,
-)
+from server.embedded import Embedded, find_journal, forget_run, training_again, vault
 from server.planning.change import Change, change_of
+from server.planning.deployable import check_public_lists
 from server.planning.options import Options
 from server.planning.plan import Plan, rows_of
 from server.runs.launch import Launcher, chosen_runtime

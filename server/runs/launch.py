@@ -13,15 +13,9 @@ from fedsim.errors import FedsimError, InputError
 from fedsim.methods import resolving
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
-from server.embedded import (
-    Embedded,
-    check_deployable,
-    check_public_lists,
-    find_journal,
-    forget_run,
-    vault,
-)
+from server.embedded import Embedded, find_journal, forget_run, vault
 from server.errors import DivergedError, can_resume
+from server.planning.deployable import check_deployable, check_public_lists
 from server.planning.options import Options
 from server.progress import Listener
 from server.store import Journal, Workspace, new_run_id

@@ -33,7 +33,7 @@ from sites.client import memo, releases
 from sites.client.kit import Host
 from sites.client.releases import Reply
 from sites.client.scoring import Scorer
-from sites.errors import DataChangedError, DataError
+from sites.errors import DataChangedError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.features.head_start import HeadStart
@@ -42,11 +42,8 @@ from sites.gate import (
     Cohorts,
     Kept,
     admit_site,
-    kept_by,
-    regrouped,
     renewed,
-    revised,
-    too_many_subgroups,
+    take_up,
 )
 
 
@@ -136,36 +133,22 @@ class Site:
 
         In a simulation, new cases are also held against those of the `others`.
         """
-        spec, settings = self._spec, self._settings
-        own = kept_by(request.run, spec, self._cache)
-        # Listing the parent's cases anew would read the training images, which may be gone by now.
-        kept = own or kept_by(request.parent, spec, self._cache)
-        if not kept and spec.name in request.renew:
-            raise DataError(
-                f"{self._cache} has no list of the cases that {spec.name} had in run "
-                f"{request.parent}, so what is new cannot be told. Give --cache the run's own."
-            )
-        if not (kept and spec.name in request.data):
-            return
-        self._check_unchanged(kept.manifest)
-        if spec.name in request.renew and not own:
+
+        def brought_up_to_date(kept: Kept) -> Kept:
             shards = self._features.store(is_volume=kept.manifest.is_volume).shards
             shards.look_again()
-            kept = renewed(kept, settings, self._cache, shards.__contains__, others, self._cohorts)
-        else:
-            # An erasure must not wait for corrections, and an update may be for other sites.
-            strict = request.action not in ("update", "erase")
-            trained = request.trained.get(spec.name, 0)
-            manifest = revised(kept, settings, trained=trained, may_trim=not own, strict=strict)
-            if not own:
-                manifest = manifest.with_history(manifest.history, news=None)
-            kept = kept._replace(manifest=manifest)
-            if request.action == "score" and not own:
-                kept = kept._replace(manifest=regrouped(kept, settings))
-        if problems := too_many_subgroups(spec.name, kept.manifest):
-            raise DataError([problem.text for problem in problems])
-        if not own or kept.manifest != own.manifest:
-            self._state.save_manifest(kept.manifest, kept.pictures)
+            return renewed(
+                kept, self._settings, self._cache, shards.__contains__, others, self._cohorts
+            )
+
+        take_up(
+            request,
+            self._spec,
+            self._settings,
+            self._cache,
+            self._check_unchanged,
+            brought_up_to_date,
+        )
 
     @property
     def _cohorts(self) -> Cohorts | None:

@@ -1,17 +1,17 @@
 """The one way in for data: for `check`, `run`, `join`, `evaluate` and the dry runs alike."""
 
-from sites.gate.admission import Admission, admit, admit_for_testing, admit_site, too_many_subgroups
+from sites.gate.admission import Admission, admit, admit_for_testing, admit_site
 from sites.gate.examination import SKIP_ADVICE, Examination, Problem, examine
 from sites.gate.keeping import (
     Kept,
     kept_by,
-    regrouped,
     revised,
     seen_among,
     with_classes,
     with_pictures,
 )
 from sites.gate.looks import LookCache, forget_looks
+from sites.gate.opening import take_up
 from sites.gate.renewing import Cohorts, renewed
 
 __all__ = [
@@ -28,11 +28,10 @@ __all__ = [
     "examine",
     "forget_looks",
     "kept_by",
-    "regrouped",
     "renewed",
     "revised",
     "seen_among",
-    "too_many_subgroups",
+    "take_up",
     "with_classes",
     "with_pictures",
 ]

@@ -14,7 +14,8 @@ from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Name
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
-from server.embedded import Embedded, check_deployable
+from server.embedded import Embedded
+from server.planning.deployable import check_deployable
 from server.planning.options import Options
 from server.planning.schedules import Roster
 

@@ -8,6 +8,7 @@ import torch
 import fedsim
 from server.store import Workspace
 from sites.client.site import Site
+from tests.docs.pages import blocks
 from tests.helpers import artefact, outcome, write_masked_federation, write_masked_site
 from tests.server.runs.clinic import add, cases_of, edit, model_of, reported, rows_of, sides_of
 from tests.server.runs.test_resume import stop_at_commit
@@ -274,3 +275,23 @@ def test_a_withdrawal_redoes_turns_with_the_labels_as_they_are_corrected(
     edit(east, lambda row: row | {"label": "blue"} if row["file"] == wrong.file else row)
     update("--margin", "100")
     assert reported(command("withdraw", "north", "--json"))["turns"] == ["east", "central", "east"]
+
+
+def test_a_method_whose_batches_do_not_add_up_teaches_all_that_is_left_in_their_place(
+    federation, workspace, cache, update, tmp_path, taught, tiny
+):
+    (tmp_path / "ridge.py").write_text(blocks("docs/own-method.md")[0].text)
+    settings = {key: value for key, value in tiny.items() if key != "train.epochs"}
+
+    def run():
+        return fedsim.simulate(federation, method="ridge.py:Ridge", settings=settings, device="cpu")
+
+    run()
+    add(federation / "north", {"red": 10, "blue": 10})
+    child = update()
+    north = {case.file for case in cases_of(cache, child["run"], "north") if case.split == "train"}
+    assert taught[4] == ("north", north)
+    once = run()
+    ours, theirs = (artefact(workspace, each["run"])["weights"] for each in (child, once))
+    order = [once["classes"].index(name) for name in child["classes"]]
+    torch.testing.assert_close(ours, theirs[:, order], rtol=1e-2, atol=1e-3)

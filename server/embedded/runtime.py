@@ -1,15 +1,9 @@
-"""The embedded runtime: this process plays the server and every site.
+"""A federation whose sites all live in this process."""
 
-It is the one part of the server that may import `sites`. The two still meet only in messages.
-"""
-
-import math
-import shutil
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -21,6 +15,7 @@ from fedsim.methods.registry import build_method, method_type
 from fedsim.metrics.subgroups import FEWEST_IN_GROUP
 from fedsim.protocol import Describe, Description, Failure, Holdings
 from fedsim.settings.sections import Settings
+from server.embedded.keeping import training_again, vault
 from server.errors import OLDER_READING, failure_error
 from server.planning.options import Options
 from server.planning.plan import Plan
@@ -28,7 +23,7 @@ from server.planning.schedules import Roster, order_sites
 from server.progress import Listener
 from server.store import Journal, Workspace
 from server.store.tables import Run
-from sites.cache.folder import cache_folder, cache_path, in_use
+from sites.cache.folder import cache_folder, in_use
 from sites.catalogue.federation import SiteSpec, read_federation
 from sites.demos.catalogue import demo_folder
 
@@ -366,100 +361,3 @@ def _chronology(roster: Roster, sites: Mapping[str, Holdings], settings: Setting
     joined = {name: site.joined for name, site in sites.items()}
     by_date = settings.schedule in ("chronological", "reverse") and all(joined.values())
     return order_sites("chronological", roster, joined, settings.seed) if by_date else []
-
-
-def vault(run_id: str, settings: Settings, cache: Path | None) -> Path | None:
-    """Where a simulation keeps what its sites sent; None for the workspace.
-
-    Exact statistics are patient data, so they lie with the rest of it. Those with noise are not,
-    and could not be made again.
-    """
-    if settings.privacy.epsilon is not None:
-        return None
-    return _statistics_in(cache_folder(cache), run_id)
-
-
-def find_journal(workspace: Workspace, run_id: str, cache: Path | None = None) -> Journal:
-    """For reading any run's statistics: in the workspace, `cache`, its own or the default one."""
-    own = Options.model_validate(workspace.load(run_id).options).cache
-    caches = map(cache_path, (cache or own, own, None))
-    journals = (Journal(workspace, run_id, _statistics_in(each, run_id)) for each in caches)
-    return min(journals, key=lambda journal: len(journal.missing()))
-
-
-def read_statistics(
-    workspace: Workspace, run_id: str, cache: Path | None = None
-) -> dict[str, bytes]:
-    """Every artefact but the model, by name, as the content of a safetensors file."""
-    journal = find_journal(workspace, run_id, cache)
-    if journal.missing():
-        raise InputError(
-            f"The statistics of run {run_id} are neither in the workspace nor in the cache. "
-            "Give --cache the folder that the run used."
-        )
-    return {name: journal.read(name) for name in sorted(journal.statistics())}
-
-
-@contextmanager
-def training_again(run_id: str, sites: Sequence[str], listener: Listener) -> Iterator[None]:
-    """Say that these sites' statistics are gone, and what helps if they cannot be made again."""
-    gone = f"The statistics that {first_few([*dict.fromkeys(sites)])} sent in run {run_id} are gone"
-    if sites:
-        listener.note(f"{gone} from the cache, so those stages train again from the images.")
-    try:
-        yield
-    except InputError as error:
-        if sites:
-            error.add_note(
-                f"{gone}, and making them again takes all the images as they were. If those are "
-                "gone too, give --cache the folder that the run used."
-            )
-        raise
-
-
-def _statistics_in(cache: Path, run_id: str) -> Path:
-    return cache / "runs" / run_id / "statistics"
-
-
-def check_deployable(settings: Settings) -> None:
-    if method_type(settings.method, settings.task).pools:
-        raise InputError(
-            f"The method '{settings.method}' brings all images together, which only a simulation "
-            "may do. Use 'fedsim run' without --superlink, or choose another method."
-        )
-
-
-def check_public_lists(settings: Settings) -> None:
-    privacy, why = settings.privacy, "since the hospitals' own could give away a patient"
-    if privacy.guarded and not privacy.classes:
-        raise InputError(
-            f"The federation must list its classes, {why}. Give them as in "
-            """--set 'privacy.classes=["benign", "malignant"]'. A mask with one structure has """
-            """the class "foreground"."""
-        )
-    if settings.subgroups and not (privacy.exact_counts or privacy.subgroup_values):
-        raise InputError(
-            f"The federation must list the values of its subgroups, {why}. Give them as in "
-            """--set 'privacy.subgroup_values=["female", "male"]'."""
-        )
-
-
-def has_erased(run_id: str, told: Mapping[str, int], caches: Sequence[Path | None]) -> bool:
-    """Whether any of these sites has erased more patients from a run than it has `told`.
-
-    If none of the caches has its list of the run's cases, it may have.
-    """
-    from sites.cases.state import RunState
-
-    def erased(site: str) -> float:
-        lists = filter(None, (RunState(cache_path(c), run_id, site).manifest() for c in caches))
-        return max((len(each.history.erased) for each in lists), default=math.inf)
-
-    return any(erased(site) > count for site, count in told.items())
-
-
-def forget_run(run_id: str, cache: Path | None) -> None:
-    """Remove what the sites kept for a run that will never go on, its statistics and scores too."""
-    with suppress(InputError):
-        for kind in ("runs", "scores"):
-            shutil.rmtree(cache_folder(cache) / kind / run_id, ignore_errors=True)
