@@ -160,7 +160,7 @@ def _ranks(report: Report) -> Blocks:
     yield Lead(
         f"An adapter has room for {room} changes, called ranks, in each of the network's last "
         "layers. Training may switch some of them off. These stayed on"
-        f"{', in its latest turn' * has_returns(report)}."
+        f"{', as each hospital last left them' * has_returns(report)}."
     )
     chart = grid(squares, "Adapter of", f"Layer, of {depth}", "Ranks", "d", span=(0, room))
     yield Chart("The ranks in use, by hospital and layer", chart)

@@ -124,4 +124,6 @@ def _how_split(report: Report) -> str:
     sentences = [where if by_image else "All images under one patient id are in the same part."]
     if given := [name for name in report["order"] if "test" in sites[name]["given_splits"]]:
         sentences.append(f"The test cases were chosen by the hospital at {listed(given, most=30)}.")
+    if any(stage["added_by"] for stage in report["stages"]):
+        sentences.append("Training cases that an update found deleted still count.")
     return " ".join(sentences)
