@@ -1,6 +1,8 @@
 """What the setting `subgroups` asks for, and which groups are large enough to leave a site."""
 
+import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -54,6 +56,16 @@ def grouping(entry: str) -> Grouping:
         f"In subgroups, '{entry}' needs rising numbers after the colon, each of which begins a "
         f"band. Write them as in '{column}:40,60' or '{column}:18.5,25'."
     )
+
+
+def in_order(groups: Iterable[str]) -> list[str]:
+    """Bands and numbers from the lowest up, and then the others by name."""
+
+    def place(name: str) -> tuple[float, str]:
+        start = re.match(r"(under )?(-?\d+(?:\.\d+)?)", name)
+        return (math.inf if not start else -math.inf if start[1] else float(start[2])), name
+
+    return sorted(groups, key=place)
 
 
 def large_groups(

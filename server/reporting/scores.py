@@ -9,6 +9,7 @@ from typing import Any
 from fedsim.metrics.changes import unpaired
 from fedsim.metrics.intervals import Scores, estimate_in, unit_of
 from fedsim.metrics.screening import Threshold
+from fedsim.metrics.subgroups import in_order
 from fedsim.protocol import Description
 from fedsim.settings.sections import PrivacySettings
 from fedsim.tasks import Task
@@ -159,7 +160,7 @@ class Test:
                 missing["partly" if own else reason].append(site.site)
                 missing["withheld"] += rest
         groups = {}
-        for value in sorted(given):
+        for value in in_order(given):
             sites, parts = zip(*given[value], strict=True)
             group = self._scorer(sites, parts)
             groups[value] = self._worded(

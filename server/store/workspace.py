@@ -98,7 +98,14 @@ class Workspace:
         if run_id is not None and run_id not in known:
             hint = suggest(run_id, known[-10:])
             raise InputError(f"There is no run '{run_id}' in {self.folder}. {hint}")
-        return run_id or known[-1]
+        return run_id or [*known, *self._asked_for()][-1]
+
+    def _asked_for(self) -> list[str]:
+        """Oldest first, without the runs that an external validation made for itself."""
+        with self.reading() as session:
+            query = select(Run.id, Run.parent, Run.federation).order_by(Run.created, Run.id)
+            rows = session.execute(query)
+            return [row.id for row in rows if row.parent or not row.federation.get("validation")]
 
     def load(self, run_id: str) -> Run:
         """The run with its sites, turns, rounds, stages, metrics, gaps and ledgers."""

@@ -150,6 +150,13 @@ def test_it_reuses_runs_resumes_and_leaves_out_what_failed(validate, monkeypatch
 
 
 @pytest.mark.slow
+def test_its_runs_do_not_become_the_latest(validate, trio, simulate, workspace):
+    own = simulate(trio, method="simplecil", seed=5)["run"]
+    validate(*QUICK, "--seeds", "1")
+    assert Workspace(workspace).load_finished(None).id == own
+
+
+@pytest.mark.slow
 def test_the_sites_of_one_hospital_are_left_out_together(validate, trio):
     entries = "".join(f'[sites.{name}]\nhospital = "city"\n' for name in ("north", "west"))
     (trio / "federation.toml").write_text(entries)

@@ -158,6 +158,7 @@ def test_a_run_scores_each_band(tmp_path, simulate, exact):
     settings = {"subgroups": "age:40,60", "privacy.exact_counts": exact}
     report = simulate(aged(tmp_path / "data"), settings)
     found = report["details"]["pooled"]["subgroups"]["age:40,60"]["groups"]
+    assert list(found) == ["under 40", "40-59"]
     assert {name: group["n"] for name, group in found.items()} == {"under 40": 60, "40-59": 60}
 
 
