@@ -46,6 +46,12 @@ class BlockDelta(NamedTuple):
     """[n], the factor on all that the block adds to its input: drop path."""
     weights: Mapping[str, Tensor] | None = None
     """What to add to the block's own parameters, by their names. See `reweighted`."""
+    mlp: Change | None = None
+    """What to add beside the MLP, given the tokens after the attention's residual."""
+    prefix: Tensor | None = None
+    """[n, 2, p, d]: further keys and values for the attention to read."""
+    prompts: Tensor | None = None
+    """[n, p, d]: tokens that join each sequence before this block, and stay in it."""
 
 
 def reweighted(block: nn.Module, delta: BlockDelta) -> nn.Module:
@@ -69,7 +75,7 @@ def run_block(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
     if _norms_first(block):
         return _completed(block, x, _attend(block.attn, block.norm1(x), delta), delta)
     attended = x + block.norm1(_attend(block.attn, x, delta))
-    return _kept(x, attended + block.norm2(block.mlp(attended)), delta)
+    return _kept(x, _beside(attended, attended + block.norm2(block.mlp(attended)), delta), delta)
 
 
 def attention_weights(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
@@ -78,8 +84,15 @@ def attention_weights(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         logits: Tensor = block.attn.scale * queries.float() @ keys.float().mT
     if delta.bias is not None:
-        logits = logits + _by_sequence(delta.bias, x)[:, None]
-    return logits.softmax(-1)
+        logits = logits + _widened(delta.bias, keys)
+    return logits.softmax(-1)[..., : x.shape[1]]
+
+
+def prompted(x: Tensor, delta: BlockDelta) -> Tensor:
+    """What the block reads: x, followed by any prompts."""
+    if delta.prompts is None:
+        return x
+    return torch.cat([x, _by_sequence(delta.prompts, x).to(x.dtype)], dim=1)
 
 
 def has_shortcut(block: Any) -> bool:
@@ -94,7 +107,8 @@ def class_token(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
     It takes the way with less arithmetic where that sets the pace, or else that with fewer calls.
     """
     layer, normed = block.attn, block.norm1(x)
-    read = _read_without_keys if x.is_cpu and x.shape[2] >= _NARROW else _read_with_keys
+    saves = x.is_cpu and x.shape[2] >= _NARROW and delta.prefix is None
+    read = _read_without_keys if saves else _read_with_keys
     attention = _projected(layer.proj, layer.norm(read(layer, normed, delta)), delta.proj)
     return _completed(block, x[:, :1], attention, delta)
 
@@ -161,7 +175,7 @@ def _attend(layer: Any, x: Tensor, delta: BlockDelta) -> Tensor:
 
 def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
     """[m, queries, d]."""
-    bias = None if bias is None else _by_sequence(bias, keys)[:, None]
+    bias = None if bias is None else _widened(bias, keys)
     if bias is not None and bias.requires_grad and not queries.requires_grad:
         # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
         queries = queries + bias[..., :0].sum()
@@ -174,7 +188,20 @@ def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Te
     fused = _projected(layer.qkv, x, delta.qkv).unflatten(2, (3, layer.num_heads, layer.head_dim))
     # Taken apart before the axes turn, their gradients are stacked in the projection's own order.
     queries, keys, values = (each.transpose(1, 2) for each in fused.unbind(2))
-    return layer.q_norm(queries), layer.k_norm(keys), values
+    queries, keys = layer.q_norm(queries), layer.k_norm(keys)
+    if delta.prefix is not None:
+        rows = _by_sequence(delta.prefix, x).unflatten(3, fused.shape[3:]).transpose(2, 3)
+        keys, values = (
+            torch.cat([own, more.to(own.dtype)], dim=2)
+            for own, more in zip((keys, values), rows.unbind(1), strict=True)
+        )
+    return queries, keys, values
+
+
+def _widened(bias: Tensor, keys: Tensor) -> Tensor:
+    """[m, 1, queries, keys], with 0 for a prefix."""
+    bias, more = _by_sequence(bias, keys)[:, None], keys.shape[2] - bias.shape[2]
+    return functional.pad(bias, (0, more)) if more else bias
 
 
 def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
@@ -193,7 +220,12 @@ def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
 
 def _completed(block: Any, x: Tensor, attention: Tensor, delta: BlockDelta) -> Tensor:
     attended = _added(x, block.ls1, attention)
-    return _kept(x, _added(attended, block.ls2, _mlp(block.mlp, block.norm2(attended))), delta)
+    after = _added(attended, block.ls2, _mlp(block.mlp, block.norm2(attended)))
+    return _kept(x, _beside(attended, after, delta), delta)
+
+
+def _beside(attended: Tensor, after: Tensor, delta: BlockDelta) -> Tensor:
+    return after if delta.mlp is None else after + delta.mlp(attended)
 
 
 def _added(x: Tensor, scale: Any, branch: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from fedsim.backbone.blocks import (
     attention_weights,
     class_token,
     has_shortcut,
+    prompted,
     reweighted,
     run_block,
 )
@@ -153,14 +154,22 @@ class Backbone(nn.Module):
     def top(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """Features [n, d] from the trunk's tokens, with one delta for each block of the top.
 
-        Patches may be missing, and other tokens, such as prompts, may follow them.
+        Patches may be missing, and other tokens may follow them. Given fewer deltas, it stops
+        after so many blocks, and pools what they leave.
         """
         last = self._last(deltas)
         run = class_token if self._pools_first_token and has_shortcut(last) else run_block
         with self._autocast():
             x = run(last, self._up_to_last(tokens, deltas), deltas[-1])
-            features = self._pool(self.vit.norm(x))
+            features = self._pool(self.vit.norm(x[:, : tokens.shape[2]]))
         return features.view(*tokens.shape[:2], -1).mean(1)
+
+    def top_prompts(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
+        """As `top`, but the mean of what becomes of the deltas' prompts."""
+        with self._autocast():
+            x = run_block(self._last(deltas), self._up_to_last(tokens, deltas), deltas[-1])
+            prompts: Tensor = self.vit.norm(x[:, tokens.shape[2] :])
+        return prompts.unflatten(0, tokens.shape[:2]).mean((1, 2))
 
     def thinned(self, frozen: Frozen, share: float, generator: torch.Generator) -> Frozen:
         """With only a `share` of each sequence's patches, drawn at random: patch dropout."""
@@ -177,7 +186,7 @@ class Backbone(nn.Module):
         """As `top`, but every patch's token: [n, patches, d]."""
         with self._autocast():
             x = run_block(self._last(deltas), self._up_to_last(tokens, deltas), deltas[-1])
-            return self.patches(self.vit.norm(x).view_as(tokens))
+            return self.patches(self.vit.norm(x[:, : tokens.shape[2]]).view_as(tokens))
 
     def patches(self, tokens: Tensor) -> Tensor:
         """[n, patches, d] out of [n, s, t, d], in the order of the grid."""
@@ -192,6 +201,7 @@ class Backbone(nn.Module):
         with self._autocast():
             x = self._up_to_last(tokens, deltas)
             weights = attention_weights(self._last(deltas), x, deltas[-1]).mean(1)
+        weights = weights[:, : tokens.shape[2], : tokens.shape[2]]
         pooled = self.vit.global_pool == "token"
         rows = weights[:, :1] if pooled else weights[:, self.vit.num_prefix_tokens :]
         looks = self.patches(rows.mean(1).view(*tokens.shape[:3], 1))[..., 0]
@@ -203,14 +213,14 @@ class Backbone(nn.Module):
         return self.vit.global_pool == "token" and not distilled
 
     def _last(self, deltas: Sequence[BlockDelta]) -> nn.Module:
-        return reweighted(self.vit.blocks[-1], deltas[-1])
+        return reweighted(self.vit.blocks[len(deltas) - 1 - self.shape.top_blocks], deltas[-1])
 
     def _up_to_last(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """What the last block reads: [n * s, t, d]."""
         x, blocks = tokens.flatten(0, 1), list(self.vit.blocks)[-self.shape.top_blocks :]
-        for block, delta in zip(blocks[:-1], deltas[:-1], strict=True):
-            x = run_block(reweighted(block, delta), x, delta)
-        return x
+        for block, delta in zip(blocks[:-1][: len(deltas) - 1], deltas[:-1], strict=True):
+            x = run_block(reweighted(block, delta), prompted(x, delta), delta)
+        return prompted(x, deltas[-1])
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return (
