@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dashboard.blocks import Blocks, Cell, Heading, Lead, Note, Notice, Sentences, Size, Table
 from dashboard.reading import has_returns, hospitals, on_calendar, task_of
 from dashboard.wording import MIDDLE_YEAR, in_cases, listed, unused, when
-from fedsim.methods.registry import METHODS, POOLING
+from fedsim.methods.registry import KEEPING, METHODS, POOLING
 from server.reporting.reports import Report
 from server.reporting.wording import has_fingerprints, has_noise, is_estimated, is_guarded
 
@@ -74,6 +74,8 @@ def account(report: Report) -> Blocks:
 def _in_short(report: Report) -> Iterator[str]:
     if report["method"] in POOLING:
         yield "As a yardstick, this method pools all hospitals' images. The table leaves them out."
+    elif report["method"] in KEEPING:
+        yield "This method sends the features of single images, each with its diagnosis."
     elif report["method"] in METHODS:
         yield "No image, file name, patient id or list of cases left any hospital."
     else:

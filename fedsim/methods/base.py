@@ -217,6 +217,8 @@ class Method(ABC, Generic[SettingsT]):
     tuned_settings: ClassVar[dict[str, Any]] = {}
     """Its own defaults for classifying, by dotted name; the paper preset has none. A method may
     be given `train.patch_share` below 1 only if this names it. `fit` then thins each batch."""
+    recipe: ClassVar[dict[str, Any]] = {}
+    """Defaults from its own paper, which no preset overrules."""
 
     def __init__(self, settings: SettingsT, shape: BackboneShape) -> None:
         self.settings, self.shape = settings, shape

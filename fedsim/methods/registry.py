@@ -27,6 +27,20 @@ METHODS = {
     "finetune": dict.fromkeys(TASKS, "baselines.lora:Finetune"),
     "fedavg": dict.fromkeys(TASKS, "baselines.lora:FedAvg"),
     "fedprox": dict.fromkeys(TASKS, "baselines.lora:FedProx"),
+    "l2p": {"classification": "baselines.prompts.l2p:L2p"},
+    "dualprompt": {"classification": "baselines.prompts.dualprompt:DualPrompt"},
+    "coda-prompt": {"classification": "baselines.prompts.coda:CodaPrompt"},
+    "domain-tokens": {"classification": "baselines.prompts.domain_tokens:DomainTokens"},
+    "adaptformer": {"classification": "baselines.experts.adaptformer:AdaptFormer"},
+    "aper": {"classification": "baselines.experts.aper:Aper"},
+    "ease": {"classification": "baselines.experts.ease:Ease"},
+    "mos": {"classification": "baselines.experts.mos:Mos"},
+    "cl-lora": {"classification": "baselines.experts.cl_lora:ClLora"},
+    "lwf": {"classification": "baselines.retraining.lwf:Lwf"},
+    "ewc": {"classification": "baselines.retraining.ewc:Ewc"},
+    "duct": {"classification": "baselines.retraining.duct:Duct"},
+    "dgr": {"classification": "baselines.retraining.dgr:Dgr"},
+    "tip-adapter": {"classification": "baselines.tip_adapter:TipAdapter"},
     "local": {
         "classification": "baselines.bounds:Local",
         "segmentation": "baselines.bounds:LocalMasks",
@@ -51,8 +65,15 @@ PRIVATE = {
 POOLING = ("pooled", "pooled-full")
 """The methods that bring the sites' images together."""
 
+KEEPING = ("dgr", "tip-adapter")
+"""The methods that send single cases, as images or features. Only a simulation runs them."""
+
 CAVEATS = {
     "local": "The method 'local' is told which site each image comes from. No other method is.",
+    "dgr": "The method 'dgr' breaks the rules: it passes training images on from site to site, as "
+    "the backbone's tokens.",
+    "tip-adapter": "The method 'tip-adapter' breaks the rules: its model holds the features and "
+    "labels of single training images.",
 } | {
     name: f"The method '{name}' breaks the rules: it brings all sites' training images "
     "together, to show the ceiling."
@@ -90,6 +111,12 @@ def private_type(name: str, task: str) -> "type[Method[Any]]":
             "deployed hospital must allow in its site.toml."
         )
     return _built_in(PRIVATE[name][task], task)
+
+
+def refuse_keeping(name: str) -> None:
+    """Wherever something would leave the simulation."""
+    if name in KEEPING:
+        raise InputError(f"{CAVEATS[name]} Only a simulation may use it. Choose another method.")
 
 
 def running_type(settings: "Settings") -> "type[Method[Any]]":

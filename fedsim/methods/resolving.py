@@ -105,7 +105,8 @@ class _Form:
         asked = {key: self.values[key] for key in self.values.keys() & {"privacy.epsilon"}}
         if self.filled(asked).privacy.epsilon is not None:
             tuned |= WITH_NOISE
-        return tuned | dict(self._task.defaults) | preset_values(preset) | self.only_schedule
+        shared = dict(self._task.defaults) | preset_values(preset)
+        return tuned | shared | self.method.recipe | self.only_schedule
 
     def filled(self, values: Mapping[str, Any]) -> Settings:
         """Keys that the method lacks are passed over."""

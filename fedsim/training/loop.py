@@ -5,7 +5,7 @@ validate, which checkpoint to keep, and the state from which the next round goes
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,7 +52,14 @@ class Objective:
     unsent: tuple[str, ...] = ()
     """Parameters that only serve the training, and are no part of a checkpoint."""
     after_pass: Callable[[], None] = lambda: None
+    after_step: Callable[[], None] = lambda: None
     rate_factor: float = 1.0
+    rate_factors: Mapping[str, float] | None = None
+    """Further ones, by the first part of a parameter's name."""
+    decay: Callable[[float], float] = cosine_decay
+    """From the stage's progress to the share of the rate that holds then."""
+    momentum: float | None = None
+    """That of SGD, for a method whose paper uses it. Otherwise it is AdamW."""
 
 
 class RoundResult(NamedTuple):
@@ -71,7 +78,12 @@ def fit(objective: Objective, lesson: Lesson) -> RoundResult:
     settings, generator, state = lesson.settings, lesson.generator, lesson.state
     cases, validation = lesson.cases, lesson.validation
     optimiser = Optimiser(
-        objective.parameters, section("optimiser", state), settings.weight_decay, settings.clip_norm
+        objective.parameters,
+        section("optimiser", state),
+        settings.weight_decay,
+        settings.clip_norm,
+        momentum=objective.momentum,
+        rate_factors=objective.rate_factors,
     )
     checkpoint = {k: v for k, v in objective.parameters.items() if k not in objective.unsent}
     # A stored run may bring a best checkpoint that this objective could never replace.
@@ -85,11 +97,13 @@ def fit(objective: Objective, lesson: Lesson) -> RoundResult:
             yield Batch(thinned, targets, start + (end - start) * step / steps)
 
     def rate(progress: float) -> float:
-        return objective.rate_factor * settings.learning_rate * cosine_decay(progress)
+        return objective.rate_factor * settings.learning_rate * objective.decay(progress)
 
     figures: dict[str, float] = {}
     for span in lesson.passes:
-        figures = optimiser.descend(objective.losses, batches(*span), rate, Frozen.select)
+        figures = optimiser.descend(
+            objective.losses, batches(*span), rate, Frozen.select, objective.after_step
+        )
         objective.after_pass()
         if objective.validation_loss:
             loss = math.inf

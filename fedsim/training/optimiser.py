@@ -1,14 +1,15 @@
-"""AdamW over named tensors, with a state that outlasts the process. Every descent is made here."""
+"""AdamW or SGD over named tensors, with a state that outlasts the process. All descent is here."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from fedsim.backbone import memory_errors
 from fedsim.tensors import Tensors, moved, prefixed, section, snapshot
@@ -37,13 +38,20 @@ class Optimiser:
         state: Tensors,
         weight_decay: float = 0.0,
         clip_norm: float | None = None,
+        *,
+        momentum: float | None = None,
+        rate_factors: Mapping[str, float] | None = None,
     ) -> None:
-        """Trains `parameters` in place. `state` is empty, or what `state()` gave."""
-        self._parameters, self._clip_norm = parameters, clip_norm
-        self._groups: dict[float, list[str]] = defaultdict(list)
+        """Trains `parameters` in place. `state` is empty, or what `state()` gave.
+
+        Given a `momentum` it is SGD. `rate_factors` go by the first part of a parameter's name.
+        """
+        self._parameters, self._clip_norm, self._momentum = parameters, clip_norm, momentum
+        self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         self._moments: dict[str, Tensors] = {}
         for name, parameter in parameters.items():
-            self._groups[0.0 if name.endswith(_UNDECAYED) else weight_decay].append(name)
+            decay = 0.0 if name.endswith(_UNDECAYED) else weight_decay
+            self._groups[decay, (rate_factors or {}).get(name.partition(".")[0], 1.0)].append(name)
             if own := section(name, state):
                 self._moments[name] = moved(snapshot(own), parameter.device)
             parameter.data = parameter.data.contiguous()  # The fused step goes by the memory.
@@ -58,6 +66,7 @@ class Optimiser:
         batches: Iterable[Batch[InputsT]],
         rate: Callable[[float], float],
         select: Callable[[InputsT, slice], InputsT] | None = None,
+        after_step: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         """A step on each batch, at the `rate` for its progress. Returns the mean of each term.
 
@@ -72,6 +81,8 @@ class Optimiser:
             if self._clip_norm is not None:
                 torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
             self.step(rate(batch.progress))
+            with torch.no_grad():
+                after_step()
         return dict(zip(names, (total / cases).tolist(), strict=True)) if cases else {}
 
     def _differentiate(
@@ -113,15 +124,31 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Along the gradients that the parameters hold, in one fused call for each decay."""
-        for decay, names in self._groups.items():
+        """Along the gradients that the parameters hold, in one call for each decay and rate."""
+        for (decay, factor), names in self._groups.items():
             held = {n: grad for n in names if (grad := self._parameters[n].grad) is not None}
             if not held:
                 continue
             moments = [self._moments_of(name) for name in held]
+            parameters = [self._parameters[name] for name in held]
+            slopes = [grad.contiguous() for grad in held.values()]
+            if self._momentum is not None:
+                sgd(
+                    parameters,
+                    slopes,
+                    [own["velocity"] for own in moments],
+                    fused=True,
+                    weight_decay=decay,
+                    momentum=self._momentum,
+                    lr=factor * rate,
+                    dampening=0.0,
+                    nesterov=False,
+                    maximize=False,
+                )
+                continue
             adamw(
-                [self._parameters[name] for name in held],
-                [grad.contiguous() for grad in held.values()],
+                parameters,
+                slopes,
                 [own["exp_avg"] for own in moments],
                 [own["exp_avg_sq"] for own in moments],
                 [],
@@ -130,7 +157,7 @@ class Optimiser:
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,
-                lr=rate,
+                lr=factor * rate,
                 weight_decay=decay,
                 eps=1e-8,
                 maximize=False,
@@ -145,7 +172,8 @@ class Optimiser:
     def _moments_of(self, name: str) -> Tensors:
         if name not in self._moments:
             like = self._parameters[name]
-            means = {key: like.new_zeros(like.shape) for key in ("exp_avg", "exp_avg_sq")}
+            keys = ("exp_avg", "exp_avg_sq") if self._momentum is None else ("velocity",)
+            means = {key: like.new_zeros(like.shape) for key in keys}
             self._moments[name] = means | {"step": like.new_zeros((), dtype=torch.float32)}
         return self._moments[name]
 
@@ -157,6 +185,10 @@ def gradients(loss: Callable[[], Tensor], parameters: Tensors) -> list[Tensor]:
         parameter.grad = torch.zeros_like(parameter)
     loss().backward()
     return [torch.as_tensor(parameter.grad) for parameter in parameters.values()]
+
+
+def constant(_progress: float) -> float:
+    return 1.0
 
 
 def cosine_decay(progress: float) -> float:

@@ -1,15 +1,15 @@
 """The steps of a stage: train in rounds, calibrate, evaluate. Each is committed when it is done."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 
 from fedsim import protocol
-from fedsim.methods.base import Contribution, Returns, Turn
+from fedsim.methods.base import Candidate, Contribution, Returns, Turn
 from fedsim.methods.registry import build_method
 from fedsim.settings.sections import Settings
 from fedsim.statistics.alignment import solve_alignment
@@ -200,7 +200,11 @@ class Stages:
             )
             return
         self._announce(stage, "calibrating")
-        assemble = partial(method.assemble, self._contributions)
+        alignment = self._alignment(stage)
+
+        def assemble(candidates: Sequence[Candidate]) -> Tensors:
+            return method.assemble(self._contributions, candidates) | alignment
+
         validation, threshold, record, sizes = self._scoring.calibrate(
             self._context(stage), assemble, grid
         )

@@ -1,11 +1,12 @@
 """What a run's settings must have before real hospitals can take part."""
 
 from fedsim.errors import InputError
-from fedsim.methods.registry import method_type
+from fedsim.methods.registry import method_type, refuse_keeping
 from fedsim.settings.sections import Settings
 
 
 def check_deployable(settings: Settings) -> None:
+    refuse_keeping(settings.method)
     if method_type(settings.method, settings.task).pools:
         raise InputError(
             f"The method '{settings.method}' brings all images together, which only a simulation "

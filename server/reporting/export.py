@@ -15,7 +15,7 @@ from fedsim.io.export import (
     prevalence_at,
     taught_patients,
 )
-from fedsim.methods.registry import method_name, method_type
+from fedsim.methods.registry import method_name, method_type, refuse_keeping
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.protocol import Description
 from fedsim.tasks import TASKS
@@ -33,6 +33,7 @@ def export_of(workspace: Workspace, run_id: str | None = None) -> Export:
     """Of the run, by default the one that is offered. It holds no site's scatter matrix."""
     run = workspace.load_finished(run_id)
     plan, settings = Plan.of(run), run.settings
+    refuse_keeping(settings["method"])
     if method_type(settings["method"], settings["task"]).told_site:
         raise InputError(
             f"The method '{method_name(settings['method'])}' is told which site each image comes "

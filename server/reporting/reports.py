@@ -34,6 +34,7 @@ _KINDS = {
     "decoder": "mask decoder weights",
     "gradient": "summed gradients",
     "prototypes": "class averages",
+    "cases": "features of single images",
     "router": "statistics for the router",
     "head": "statistics for the shared classifier",
     "adapted_head": "statistics for the shared classifier",

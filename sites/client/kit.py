@@ -12,6 +12,7 @@ from fedsim.fingerprints import fingerprint
 from fedsim.hosting.addresses import Address
 from fedsim.hosting.sources import deployed, model_path, named_models, planned
 from fedsim.methods.own import own_method
+from fedsim.methods.registry import CAVEATS, KEEPING
 from fedsim.methods.resolving import read_settings, resolve_settings
 from fedsim.settings.files import explain, flatten, read_toml
 from fedsim.settings.sections import Settings
@@ -144,6 +145,8 @@ class Kit(_SiteFile):
         return flat
 
     def _allowed(self, settings: Settings) -> Settings:
+        if settings.method in KEEPING:
+            raise NotAllowedError(f"{CAVEATS[settings.method]} No hospital's site runs it.")
         for column in settings.subgroups:
             if column not in self.subgroups:
                 raise NotAllowedError(

@@ -43,7 +43,8 @@ def everything(cases):
 
 def make_method(backbone, name="routed", **values):
     base = {"method": name, "train.epochs": 3, "train.batch_size": 4, "train.learning_rate": 0.02}
-    base = {key: value for key, value in base.items() if key in acting(base | values)}
+    accepted = acting(base | values)
+    base = {key: value for key, value in base.items() if key in accepted}
     return build_method(resolve_settings(base | values), backbone.shape)
 
 

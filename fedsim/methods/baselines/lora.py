@@ -54,12 +54,12 @@ class LoraMethod(SingleModel[LoraT]):
         return adapter_deltas(adapter | {"scores": all_on}, self._adapter)
 
 
-class Finetune(LoraMethod[LoraSettings]):
+class Finetune(LoraMethod[LoraT]):
     """The one model is carried from site to site. Nothing guards against forgetting."""
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         carried = newest(earlier).tensors if earlier else {}
-        return returned or grown(carried, self.untrained(turn.scope.classes))
+        return returned or grown(carried, self.untrained(turn.scope.classes), turn, earlier)
 
 
 class FedAvg(LoraMethod[LoraT]):

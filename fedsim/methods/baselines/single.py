@@ -35,7 +35,10 @@ from fedsim.training.optimiser import Batch, Losses
 
 
 class SingleModel(ReadoutMethod[SettingsT]):
-    """Its tensors are those of the `adapter` and those of the `readout`."""
+    """Its tensors are those of the `adapter` and those of the `readout`.
+
+    What a site is sent under `earlier` only serves its loss.
+    """
 
     frozen_blocks, adds_up = 1, True
     tuned_settings: ClassVar[dict[str, Any]] = {"train.patch_share": 0.25, "train.batch_size": 16}
@@ -61,7 +64,7 @@ class SingleModel(ReadoutMethod[SettingsT]):
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         """A site that trains by itself ends with its best checkpoint on validation data."""
-        backbone, trained = lesson.backbone, lesson.start()
+        backbone, trained = lesson.backbone, model_in(lesson.start())
         losses = self._losses(turn, backbone, lesson.start(), self._readout.loss(lesson.cases))
 
         def validation_loss(held: Cases) -> float:
@@ -99,7 +102,7 @@ class SingleModel(ReadoutMethod[SettingsT]):
         return parameter_counts(section("adapter", contribution.tensors))
 
     def assemble(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
-        return newest(contributions).tensors | grid_tensors(grid)
+        return model_in(newest(contributions).tensors) | grid_tensors(grid)
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
@@ -127,6 +130,10 @@ class SingleModel(ReadoutMethod[SettingsT]):
             return {"loss": sum(terms.values(), task), **terms}
 
         return losses
+
+
+def model_in(tensors: Tensors) -> Tensors:
+    return {k: v for k, v in tensors.items() if k.startswith(("adapter.", "readout."))}
 
 
 def _no_images(_indices: list[int]) -> Frozen:

@@ -45,6 +45,10 @@ OTHER = {
     "decoder.channels": 8,
     "decoder.cells": 4,
     "train.patch_share": 0.75,
+    "l2p.chosen": 3,
+    "dgr.stored": 2,
+    "tip.shots": 2,
+    "tip.prompt": "an image of {}",
 }
 RUNS = [{"method": method, "task": task} for method, tasks in METHODS.items() for task in tasks]
 SWITCHED = [
@@ -73,6 +77,8 @@ def another(key, value):
         return "discriminant" if value == "uniform" else "uniform"
     if key in OTHER:
         return OTHER[key]
+    if value is None:
+        return 3
     if isinstance(value, bool):
         return not value
     if isinstance(value, int):

@@ -1,0 +1,1 @@
+"""Baselines that train small adapters, most of them one for each stage."""

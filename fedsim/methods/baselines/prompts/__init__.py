@@ -1,0 +1,1 @@
+"""Baselines that steer the top with learned tokens."""

@@ -1,0 +1,1 @@
+"""Baselines that train one model again at each site, and guard what it knew."""
