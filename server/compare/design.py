@@ -18,7 +18,9 @@ from server.compare.studies import EPSILON, PAIRING, Study, Values, find_study
 from server.planning.options import Options
 from server.reporting.hospitals import ALONE
 
-_MOST_SEEDS = 1000
+RATE = "train.learning_rate"
+FACTORS = "0.3,1,3"
+_MOST_SEEDS, _MOST_FACTORS = 1000, 20
 _OWN_OPTIONS = {
     "method": "--methods",
     "seed": "--seeds",
@@ -42,13 +44,34 @@ class Request:
     folds: int | None
     score: str | None
     validation: bool
+    search: str | None = None
+    """The factors for each row's learning rate."""
 
     def __post_init__(self) -> None:
-        if not any((self.study, self.methods, self.orders, self.varied, self.seeds, self.folds)):
+        rows = self.study, self.methods, self.orders, self.varied
+        if not any((*rows, self.seeds, self.folds, self.search)):
             raise InputError(
                 "Say what to compare, as in --methods routed,local, --vary train.epochs=2,6 "
                 "or --study baselines."
             )
+        if self.factors and RATE in dict(map(_parse_varied, self.varied)):
+            raise InputError(f"--search chooses {RATE} itself. Leave that out of --vary.")
+
+    @property
+    def factors(self) -> list[float]:
+        """Rising. Empty without a search."""
+        if self.search is None:
+            return []
+        try:
+            factors = sorted({float(item) for item in _items(self.search)})
+        except ValueError:
+            factors = []
+        if not (1 < len(factors) <= _MOST_FACTORS and all(1e-6 <= f <= 1e6 for f in factors)):
+            raise InputError(
+                f"--search needs 2 to {_MOST_FACTORS} factors from 1e-6 to 1e6, as in --search "
+                f"{FACTORS}, but got '{self.search}'."
+            )
+        return factors
 
 
 class Row(NamedTuple):
@@ -62,6 +85,8 @@ class Row(NamedTuple):
     """Its label without its epsilon."""
     last: tuple[str, ...] | None = None
     """In an external validation: the sites that wait until all the others have had their turn."""
+    factor: float | None = None
+    """In a search: what its learning rate was multiplied by."""
 
 
 def design(request: Request, options: Options, given: Mapping[str, Any], sites: int) -> list[Row]:

@@ -21,10 +21,13 @@ from server.store import Workspace
 from server.store.tables import Run
 
 _AS_LISTED = {"schedule": "listed", "rotation": 0}
+_LOADING = {"backbone", "image", "volume"}
+_DIVERGENCE = ("values that are not finite", "has blown up")
+"""In a run's error: found by a site, or by the server in a reply."""
 
 
 class ValidationRoster(Roster):
-    """That of a run which an external validation made, and which nobody asked for as a model."""
+    """That of a run which a validation or a search made, and nobody asked for as a model."""
 
     validation: bool = True
 
@@ -42,16 +45,44 @@ class Job:
     split: str
     """One of its cases and their split, which a run whose counts have noise does not record."""
     roster: Roster
+    factor: float | None
+    validates: bool
+    """Whether any site has a validation case."""
+    diverged: bool
+    """Whether a run with these very settings, data and software did."""
+    may_lose: bool = False
+    """Whether it is one of several candidates."""
+    validation: dict[str, Any] | None = None
+    """Its scores after the last stage, once a search has read them."""
+
+    @property
+    def lost(self) -> bool:
+        """Such a job is not tried again."""
+        return self.may_lose and self.diverged and not self.finished
 
     @property
     def title(self) -> str:
+        rate = f", learning rate {self.settings.train.learning_rate:g}" if self.factor else ""
+        return self.repeat + rate
+
+    @property
+    def repeat(self) -> str:
         fold = f", fold {self.settings.split.fold}" if self.settings.split.folds else ""
         return f"{self.row}, seed {self.settings.seed}{fold}"
 
     def as_json(self) -> dict[str, Any]:
         state = "finished" if self.finished else "stopped" if self.run else "new"
-        settings = self.settings.model_dump(mode="json")
-        return {"row": self.row, "state": state, "run": self.run, "settings": settings}
+        return {
+            "row": self.row,
+            "state": "diverged" if self.lost else state,
+            "run": self.run,
+            "factor": self.factor,
+            "settings": self.settings.model_dump(mode="json"),
+        }
+
+
+def has_diverged(error: str | None) -> bool:
+    return any(words in (error or "") for words in _DIVERGENCE)
 
 
 def plan_jobs(
@@ -67,7 +98,7 @@ def plan_jobs(
     tested = TASKS[rows[0].runs[0].task].tested.model_fields.keys()
 
     def serves(run: Run, settings: Settings, sites: Mapping[str, Description]) -> bool:
-        if run.version != fedsim.__version__ or run.parent or run.gaps or not can_resume(run.error):
+        if run.version != fedsim.__version__ or run.parent or run.gaps:
             return False
         own = Options.model_validate(run.options)
         return (
@@ -82,7 +113,7 @@ def plan_jobs(
         for repeat in range(len(rows[0].runs))
         for row, own in zip(rows, lists, strict=True)
     ]
-    described = federation.describe([(settings, row.given) for row, settings in planned], device)
+    described = _described(planned, federation, device)
     jobs = []
     for (row, settings), sites in zip(planned, described, strict=True):
         roster, order = federation.roster, _order(row, settings, federation.roster, sites)
@@ -94,7 +125,8 @@ def plan_jobs(
         record = settings.model_dump(mode="json")
         runs = map(workspace.load, reversed(candidates.get(fingerprint(record | _AS_LISTED), [])))
         alike = (run for run in runs if _goes_alike(run, record, roster, by_turns=bool(order)))
-        usable = (run for run in alike if serves(run, settings, sites))
+        same = [run for run in alike if serves(run, settings, sites)]
+        usable = (run for run in same if can_resume(run.error))
         best = max(usable, key=lambda run: run.status == "finished", default=None)
         own = options.model_copy(update={"values": flatten(record), "preset": None})
         finished = best is not None and best.status == "finished"
@@ -104,9 +136,35 @@ def plan_jobs(
         }
         subject = fingerprint(record, data, *order)
         split = fingerprint({name: site.data for name, site in sites.items()})
-        reused = best.id if best else None
-        jobs.append(Job(row.label, settings, own, reused, finished, subject, split, roster))
+        job = Job(
+            *(
+                row.label,
+                settings,
+                own,
+                best.id if best else None,
+                finished,
+                subject,
+                split,
+                roster,
+            ),
+            factor=row.factor,
+            validates=any(site.splits["validation"] for site in sites.values()),
+            diverged=any(has_diverged(run.error) for run in same),
+        )
+        jobs.append(job)
     return jobs
+
+
+def _described(
+    planned: Sequence[tuple[Row, Settings]], federation: Embedded, device: str
+) -> list[dict[str, Description]]:
+    """Once for all learning rates, and in an order that loads each backbone once."""
+    keys = [each.model_dump_json(exclude={"train": {"learning_rate"}}) for _, each in planned]
+    runs = {key: (each, row.given) for key, (row, each) in zip(keys, planned, strict=True)}
+    loads = {key: each.model_dump_json(include=_LOADING) for key, (each, _) in runs.items()}
+    order = sorted(runs, key=loads.__getitem__)
+    said = dict(zip(order, federation.describe([runs[key] for key in order], device), strict=True))
+    return [said[key] for key in keys]
 
 
 def _order(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from fedsim.cli.options import (
     CacheOption,
@@ -18,7 +18,7 @@ from fedsim.cli.options import (
     gather,
 )
 from fedsim.cli.program import Commands
-from fedsim.errors import RunError
+from fedsim.errors import InputError, RunError
 from fedsim.hosting.console import note, show
 
 SeedsOption = Annotated[
@@ -34,6 +34,10 @@ PlanOption = Annotated[bool, Option("--dry-run", help="Show the plan, and run no
 
 
 def compare(
+    factors: Annotated[
+        str | None,
+        Argument(metavar="[FACTORS]", help="With --search: those to try. Default: 0.3,1,3."),
+    ] = None,
     data: DataOption = None,
     demo: DemoOption = None,
     study: Annotated[
@@ -63,6 +67,9 @@ def compare(
         str | None,
         Option(metavar="KEY", help="What to test. Default: balanced accuracy in a site, or Dice."),
     ] = None,
+    search: Annotated[
+        bool, Option("--search", help="Choose each row's learning rate on validation data.")
+    ] = False,
     validation: Annotated[
         bool, Option("--validation", help="For tuning: show no test score.")
     ] = False,
@@ -80,16 +87,24 @@ def compare(
     Give the same command again to go on where it stopped.
     """
     from server.compare.comparison import Comparison, print_plan
-    from server.compare.design import Request
+    from server.compare.design import FACTORS, Request
     from server.compare.results.tables import print_comparison
     from server.store import Workspace
 
-    request = Request(study, methods, orders, varied or [], seeds, folds, score, validation)
+    if factors is not None and not search:
+        raise InputError(
+            f"'{factors}' belongs to no option. Write lists without spaces, as in --methods "
+            "routed,local, and a learning rate's factors after --search."
+        )
+    factors = FACTORS if search and factors is None else factors
+    request = Request(
+        study, methods, orders, varied or [], seeds, folds, score, validation, factors
+    )
     places = {"data": data, "demo": demo or (None if data else "lesions"), "cache": cache}
     options = gather(assignments, flags={"task": task}, preset=preset, config=config, **places)
     comparison = Comparison(request, options, Workspace(workspace), devices, to)
     if dry_run:
-        show([job.as_json() for job in comparison.jobs], print_plan, as_json=as_json)
+        show(comparison.plan(), print_plan, as_json=as_json)
         return
     result = comparison.finish()
     show(result, print_comparison, as_json=as_json)

@@ -25,7 +25,8 @@ def score_names(rows: Sequence[Settings], validation: bool) -> list[str]:
     within = within_sites(task)[1:]
     chosen = [f"validation_{name}" for name in task.validation]
     screening = SCREENING if any(row.positive for row in rows) else ()
-    return chosen if validation else [*final, *_OF_EVERY_TASK, *chosen, *screening, *within]
+    tested = [*final, *_OF_EVERY_TASK, *chosen, *screening, *within, "stored_parameters"]
+    return chosen if validation else tested
 
 
 def within_sites(task: Task) -> list[str]:

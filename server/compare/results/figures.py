@@ -6,13 +6,13 @@ import altair as alt
 import vl_convert
 
 from fedsim.tasks import TASKS
+from server.compare.results.costs import explained
 from server.compare.results.tables import in_words, label_of, scale_of, title
 from server.reporting.reports import Report
 
-# Okabe and Ito's, which colour-blind readers can tell apart. Dashes tell further rows apart.
+# Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_DASHES = ([1, 0], [6, 3], [2, 2], [8, 2, 2, 2])
-_MOST_BANDS = 4
+_MOST_BANDS, _PANELS_ACROSS = 4, 5
 
 
 def figures(comparison: Report) -> dict[str, bytes]:
@@ -28,6 +28,9 @@ def figures(comparison: Report) -> dict[str, bytes]:
         charts["privacy"] = _privacy(comparison)
     files: dict[str, bytes] = {}
     for name, chart in charts.items():
+        if marks := explained(rows):
+            below = alt.Title(marks, orient="bottom", anchor="start", fontSize=10, fontWeight=400)
+            chart = alt.vconcat(chart).properties(title=below)
         styled = chart.configure_view(stroke=None).configure_axis(labelFontSize=11, labelLimit=0)
         svg = vl_convert.vegalite_to_svg(styled.to_dict(), allowed_base_urls=[])
         files |= {f"{name}.svg": svg.encode(), f"{name}.pdf": vl_convert.svg_to_pdf(svg)}
@@ -60,7 +63,7 @@ def _scores(comparison: Report) -> Any:
     ).properties(
         title=alt.Title(title(comparison), subtitle=subtitle),
         width=360,
-        height=alt.Step(26),
+        height=alt.Step(26 if len(rows) <= len(_COLOURS) else 19),
     )
 
 
@@ -74,36 +77,53 @@ def _stages(comparison: Report) -> Any:
         for stage, score in enumerate(row["curve"] * (last // len(row["curve"])), start=1)
         if score["mean"] is not None
     ]
-    places = range(len(labels))
-    colours = alt.Scale(domain=labels, range=[_COLOURS[i % len(_COLOURS)] for i in places])
-    dashes = [_DASHES[i // len(_COLOURS) % len(_DASHES)] for i in places]
-    legend = alt.Legend(title=None, labelLimit=0, symbolType="stroke", symbolSize=400)
+    few = len(rows) <= _MOST_BANDS
+    subtitle = ["Mean ± standard deviation" if few else "Mean over the runs"]
+    if any(len(row["curve"]) < last for row in rows):
+        subtitle.append("Methods that train all sites at once are level, at their final score")
+    if any(score["mean"] is None for row in rows for score in row["curve"]):
+        subtitle.append("Only the stages with a dot have a score")
     axis = _axis_title(f"{in_words(TASKS[comparison['task']].main)} at those sites", 100)
-    base = alt.Chart({"values": points}).encode(
-        x=alt.X("sites:O", title="Sites that have joined", axis=alt.Axis(labelAngle=0))
+    x = alt.X(
+        "sites:O",
+        title="Sites that have joined",
+        scale=alt.Scale(domain=[*range(1, last + 1)]),
+        axis=alt.Axis(labelAngle=0, labelOverlap=True),
     )
     y = alt.Y("value:Q", scale=alt.Scale(zero=False), title=axis)
-    lines = base.mark_line().encode(
-        y=y,
-        color=alt.Color("row:N", scale=colours, legend=legend),
-        strokeDash=alt.StrokeDash(
-            "row:N", scale=alt.Scale(domain=labels, range=dashes), legend=legend
-        ),
+    if len(rows) > len(_COLOURS):
+        heading = alt.Title(title(comparison), subtitle=[axis, *subtitle, f"Grey: {labels[0]}"])
+        return _panels(points, labels, x, y.title(None)).properties(title=heading)
+    colours = alt.Scale(domain=labels, range=_COLOURS[: len(labels)])
+    legend = alt.Legend(title=None, labelLimit=0)
+    base = alt.Chart({"values": points}).encode(x=x)
+    lines = base.mark_line(point=True).encode(
+        y=y, color=alt.Color("row:N", scale=colours, legend=legend)
     )
     bands = base.mark_area(opacity=0.1).encode(
         y=alt.Y("low:Q", title=axis),
         y2="high:Q",
         fill=alt.Fill("row:N", scale=colours, legend=None),
     )
-    few = len(rows) <= _MOST_BANDS
-    subtitle = ["Mean ± standard deviation" if few else "Mean over the runs"]
-    if any(len(row["curve"]) < last for row in rows):
-        subtitle.append("Methods that train all sites at once are level, at their final score")
     return (
         alt.layer(*([bands] if few else []), lines)
-        .resolve_legend(color="independent", fill="independent", strokeDash="independent")
+        .resolve_legend(color="independent", fill="independent")
         .properties(title=alt.Title(title(comparison), subtitle=subtitle), width=360, height=260)
     )
+
+
+def _panels(points: list[Report], labels: list[str], x: Any, y: Any) -> Any:
+    """One for each row, beside the first: no reader could tell so many lines apart."""
+    first = {point["sites"]: point["value"] for point in points if point["row"] == labels[0]}
+    values = [point | {"first": first.get(point["sites"])} for point in points]
+    base, header = alt.Chart().encode(x=x), alt.Header(labelFontSize=11, labelPadding=2)
+    layers = alt.layer(
+        base.mark_line(color="#bbb").encode(y=alt.Y("first:Q", title=None)),
+        base.mark_line(color=_COLOURS[0], point={"color": _COLOURS[0]}).encode(y=y),
+        data={"values": values},
+    ).properties(width=max(100, 6 * max(map(len, labels))), height=70)
+    panel = alt.Facet("row:N", sort=labels, title=None, header=header)
+    return layers.facet(panel, columns=_PANELS_ACROSS, spacing=10)
 
 
 def _privacy(comparison: Report) -> Any:
@@ -135,7 +155,7 @@ def _privacy(comparison: Report) -> Any:
     return alt.layer(
         noisy.mark_line(point=True).encode(y=y),
         noisy.mark_rule().encode(y=alt.Y("low:Q", title=axis), y2="high:Q"),
-        plain.mark_rule(strokeDash=_DASHES[1], size=2).encode(y=y),
+        plain.mark_rule(strokeDash=[6, 3], size=2).encode(y=y),
     ).properties(title=alt.Title(title(comparison), subtitle=subtitle), width=360, height=260)
 
 

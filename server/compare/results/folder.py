@@ -11,19 +11,19 @@ from pydantic import BaseModel, ValidationError
 from fedsim.errors import InputError, first_few
 from fedsim.fingerprints import file_fingerprint
 from fedsim.io.files import write_atomically
-from server.compare.results import tables
+from server.compare.results import spreadsheets, tables
 from server.reporting.reports import Report
 
 _TEXTS = {
     "comparison.json": lambda comparison: json.dumps(comparison, indent=2) + "\n",
     "comparison.txt": tables.as_text,
-    "comparison.csv": tables.as_csv,
+    "comparison.csv": spreadsheets.as_csv,
     "comparison.md": tables.as_markdown,
     "comparison.tex": tables.as_latex,
-    "comparison-runs.csv": tables.runs_csv,
-    "comparison-hospitals.csv": tables.hospitals_csv,
-    "comparison-classes.csv": tables.classes_csv,
-    "comparison-tests.csv": tables.tests_csv,
+    "comparison-runs.csv": spreadsheets.runs_csv,
+    "comparison-hospitals.csv": spreadsheets.hospitals_csv,
+    "comparison-classes.csv": spreadsheets.classes_csv,
+    "comparison-tests.csv": spreadsheets.tests_csv,
 }
 _FIGURES = [
     f"comparison-{name}.{kind}"

@@ -6,11 +6,11 @@ from fedsim.errors import first_few
 from fedsim.metrics.screening import FEWEST_POSITIVES
 from fedsim.privacy.guarantee import guarantee
 from server.compare.design import YARDSTICKS, Request, Row
-from server.compare.jobs import Job
-from server.compare.results import tables
+from server.compare.results import costs, tables
 from server.compare.results.analysis import correct, curve, score_names, side_by_side
 from server.compare.results.by_hospital import add_hospitals
 from server.compare.results.published import published
+from server.compare.search import Search, criterion, trains
 from server.planning.schedules import Roster
 from server.reporting import caveats
 from server.reporting.hospitals import ALONE
@@ -25,13 +25,15 @@ def gather(
     request: Request,
     roster: Roster,
     rows: Sequence[Row],
-    jobs: Sequence[Job],
+    search: Search,
     score: str,
 ) -> Report:
     study, validation = request.study, request.validation
     groups: dict[str, list[Report]] = {row.label: [] for row in rows}
-    for job in (job for job in jobs if job.finished):
+    trained, searches = {row.label: trains(row.runs[0]) for row in rows}, search.record()
+    for job in (job for job in search.standing() if job.finished):
         report = build_report(workspace, job.run)
+        costs.complete(report, workspace, trains=trained[job.row])
         report["fingerprints"]["split"] = job.split
         groups[job.row].append(report)
     task, (data_set, papers) = rows[0].runs[0].task, published(roster.name, study)
@@ -41,15 +43,23 @@ def gather(
         method = row.runs[0].method
         figures = {} if row.variant is None else papers.get((method, row.variant), {})
         entry |= {"method": method, "series": row.series}
+        entry |= {"mark": costs.mark_of(row.runs[0]), "costs": costs.costs_of(groups[row.label])}
+        entry["learning_rates"] = [
+            report["settings"]["train"]["learning_rate"] if trained[row.label] else None
+            for report in groups[row.label]
+        ]
+        entry["searches"] = searches.get(row.label, [])
         entry["privacy"] = guarantee(row.runs[0].model_dump())
         entry["split_by_image"] = any(report["split_by_image"] for report in groups[row.label])
         entry["published"] = {name: figures[name] for name in names if name in figures}
         entry["curve"] = [] if validation else curve(groups[row.label])
     reports = [report for group in groups.values() for report in group]
-    failed = [job.title for job in jobs if not job.finished]
+    failed = search.failed()
     on_sites = add_hospitals(workspace, table, groups, rows, None if validation else score)
     correct(table)
-    notes = _on_privacy(rows, table) + _on_runs(rows, table, failed, score) + on_sites
+    searched = {"factors": request.factors, "score": f"validation_{criterion(task)}"}
+    notes = _on_privacy(rows, table) + _on_runs(rows, table, failed, score)
+    notes += (_on_search(table, searched, validation) if request.factors else []) + on_sites
     notes += [] if validation else _on_test_scores(table, score, study) + _on_screening(reports)
     notes += _on_data(groups)
     if any(entry["published"] for entry in table):
@@ -66,6 +76,7 @@ def gather(
         "validation": validation,
         "score": score,
         "folds": rows[0].runs[0].split.folds,
+        "search": searched if request.factors else None,
         "rows": table,
         "failed": failed,
         "notes": notes,
@@ -125,11 +136,50 @@ def _on_runs(rows: Sequence[Row], table: list[Report], failed: list[str], score:
         notes.append(
             f"Runs of {labels} lack the {tables.in_words(score)}, and are not in its mean."
         )
+    if any(point["mean"] is None for row in table for point in row["curve"]):
+        notes.append("Averages over stages and forgetting rest only on the stages with a score.")
     if score == "seconds":
         notes.append(
             "A run that fills the feature cache counts that time too. To time methods, run again "
             "in a new --workspace."
         )
+    return notes
+
+
+def _on_search(table: list[Report], search: Report, validation: bool) -> list[str]:
+    *lower, highest = factors = search["factors"]
+    notes = [
+        f"Each row tried {', '.join(f'{factor:g}' for factor in lower)} and {highest:g} times its "
+        f"own learning rate. For each split, the rate with the best "
+        f"{tables.in_words(search['score'])} after the last stage stands in the table."
+        + " These scores made that choice, and so are a little too good."
+        * validation
+    ]
+    if any(0 < len(row["searches"]) < len(row["runs"]) for row in table):
+        notes[0] += " Seeds that share a split take the first one's choice."
+
+    def rows_where(counts: Mapping[str, int]) -> str:
+        return ", ".join(
+            f"'{row['label']}' ({counts[row['label']]} of {len(row['searches'])})"
+            for row in table
+            if counts[row["label"]]
+        )
+
+    for end, factor in (("lowest", factors[0]), ("highest", highest)):
+        chosen = {r["label"]: sum(s["factor"] == factor for s in r["searches"]) for r in table}
+        if labels := rows_where(chosen):
+            notes.append(
+                f"The {end} rate won in these rows' searches, so one beyond it may be better "
+                f"still: {labels}."
+            )
+    diverged = {
+        row["label"]: sum(any(c["diverged"] for c in s["candidates"]) for s in row["searches"])
+        for row in table
+    }
+    if labels := rows_where(diverged):
+        notes.append(f"A rate diverged in these rows' searches, and so lost: {labels}.")
+    if labels := ", ".join(f"'{row['label']}'" for row in table if not row["searches"]):
+        notes.append(f"Without a learning rate, there was nothing to search for {labels}.")
     return notes
 
 

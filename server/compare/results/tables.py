@@ -1,18 +1,19 @@
-"""A comparison as a table: for the terminal, and as text, CSV, Markdown and LaTeX."""
+"""A comparison as a table: for the terminal, and as text, Markdown and LaTeX."""
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 
 from rich.console import Console
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from fedsim.hosting.console import new_table, plain_console, print_whole
-from fedsim.io.spreadsheets import to_csv
 from fedsim.tasks import METRICS, TASKS, Task
+from server.compare.results.costs import MARKS, explained
 from server.reporting.hospitals import FORGETTING, SCREENING, WORST
 from server.reporting.reports import Report
-from server.reporting.wording import federation_title, known_scores, percent, with_interval
+from server.reporting.wording import federation_title, percent, with_interval
 
 _TITLES = {
     "site_mean_balanced": "Balanced",
@@ -46,14 +47,19 @@ _IN_WORDS = {
 _VERDICTS = {"better": "gains", "worse": "loses", "noise": "may be chance", None: "too few to tell"}
 MEAN = "Mean over sites"
 _YES_OR_NO = {True: "yes", False: "no"}
-_PRIVACY = ("epsilon", "delta", "estimated")
 _NO_SHARES = {
     "validation_log_loss": "{:.3f}",
     "seconds": "{:.0f}",
-    **dict.fromkeys(("trainable_parameters", "active_parameters", "bytes_sent"), "{:,.0f}"),
+    "bytes_sent": "{:,.0f}",
+    **{f"{kind}_parameters": "{:,.0f}" for kind in ("trainable", "active", "stored")},
 }
+_MOST_IN_FULL, _MOST_COLUMNS = 8, 4
+"""Of more rows than these, each gets one line for its sites: with a column each, if they fit."""
+_PAGE = 40
+"""Lines of a table in one LaTeX float."""
 # Beside tabulate's own rules. After the end of a row, a bracket would begin an argument.
 _LATEX = {"|": "$|$", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
+_LATEX |= {"†": r"$\dagger$", "‡": r"$\ddagger$", "§": r"\S{}"}
 
 _Table = list[list[str]]
 """The header, then the rows."""
@@ -93,121 +99,30 @@ def as_markdown(comparison: Report) -> str:
 
 
 def as_latex(comparison: Report) -> str:
-    caption = _one_line(" ".join([f"{title(comparison)}.", *_notes(comparison)]))
-    lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table*}", r"\centering"]
-    lines.append(rf"\caption{{{caption.translate(str.maketrans(LATEX_ESCAPE_RULES | _LATEX))}}}")
-    for table in _tables(comparison):
-        tabular = laid_out(table, "latex_booktabs", _one_line)
-        lines.append(tabular.translate(str.maketrans(_LATEX)) + r"\par\medskip")
-    return "\n".join([*lines, r"\end{table*}", ""])
+    """A float cannot break across pages, so long tables go on in further ones."""
+    first, *notes = _notes(comparison)
+    floats: list[list[_Table]] = [[]]
+    for header, *rows in _tables(comparison):
+        for start in range(0, len(rows), _PAGE):
+            part = [header, *rows[start : start + _PAGE]]
+            if floats[-1] and sum(len(table) + 2 for table in [*floats[-1], part]) > _PAGE:
+                floats.append([])
+            floats[-1].append(part)
+    lines, marks = [r"% Needs \usepackage{booktabs}."], explained(comparison["rows"])
+    for number, tables in enumerate(floats):
+        caption = f"{title(comparison)}, continued." if number else f"{title(comparison)}. {first}"
+        lines += [r"\begin{table*}", r"\centering\small", rf"\caption{{{_in_latex(caption)}}}"]
+        for table in tables:
+            tabular = laid_out(table, "latex_booktabs", _one_line)
+            lines.append(tabular.translate(str.maketrans(_LATEX)) + r"\par\medskip")
+        if below := " ".join(notes if number == len(floats) - 1 else marks):
+            lines.append(rf"\parbox{{\linewidth}}{{\footnotesize {_in_latex(below)}}}")
+        lines.append(r"\end{table*}")
+    return "\n".join([*lines, ""])
 
 
-def as_csv(comparison: Report) -> str:
-    """Every score, as fractions."""
-    rows, parts = comparison["rows"], ("mean", "deviation")
-    names = list(rows[0]["scores"])
-    header = ["row", "runs", *(f"{name}_{part}" for name in names for part in parts)]
-    header += ["tested", "pairs", "difference", "low", "high", "p", "corrected_p", "split_by_image"]
-    header += _PRIVACY
-
-    def cells(row: Report) -> list[str | float | None]:
-        test = row["against_first"] or {}
-        return [
-            *(row["label"], len(row["runs"])),
-            *(row["scores"][name][part] for name in names for part in parts),
-            *(comparison["score"], test.get("n"), test.get("difference")),
-            *(test.get("interval") or (None, None)),
-            *(test.get("p"), test.get("corrected_p"), int(row["split_by_image"])),
-            *_privacy(row),
-        ]
-
-    return to_csv(header, map(cells, rows))
-
-
-def runs_csv(comparison: Report) -> str:
-    names = list(comparison["rows"][0]["scores"])
-    lines = (
-        [
-            *(row["label"], run),
-            *(row["scores"][name]["values"][place] for name in names),
-            *(row["seeds"][place], row["folds"][place], int(row["split_by_image"])),
-            *_privacy(row),
-        ]
-        for row in comparison["rows"]
-        for place, run in enumerate(row["runs"])
-    )
-    return to_csv(["row", "run", *names, "seed", "fold", "split_by_image", *_PRIVACY], lines)
-
-
-def hospitals_csv(comparison: Report) -> str:
-    """A line for each row and site. The site is blank in the line for their mean."""
-    keys, ends = _site_columns(comparison), ("low", "high")
-    header = ["row", "site", *(name for k in keys for name in (k, *(f"{k}_{e}" for e in ends)))]
-    header += ["alone", "gain", *(f"gain_{end}" for end in ends), "split_by_image", *_PRIVACY]
-
-    def cells(row: Report, site: str | None) -> Iterator[str | float | None]:
-        scores, gain = _at(row["hospitals"], site), _at(row["gain"], site)
-        yield from (row["label"], site)
-        for key in keys:
-            yield from (scores.get(key), *(scores["intervals"].get(key) or (None, None)))
-        yield from (gain.get("before"), gain.get("difference"))
-        yield from gain.get("interval") or (None, None)
-        yield from (int(row["split_by_image"]), *_privacy(row))
-
-    rows = (row for row in comparison["rows"] if row["hospitals"])
-    return to_csv(header, ([*cells(r, s)] for r in rows for s in (*r["hospitals"]["sites"], None)))
-
-
-def classes_csv(comparison: Report) -> str:
-    """A line for each row, site and class."""
-    keys = TASKS[comparison["task"]].rows.scores
-    header = [name for key in keys for name in (key, f"{key}_low", f"{key}_high")]
-    lines = (
-        [row["label"], site, name]
-        + [cell for key in keys for cell in (own[key], *(own["intervals"][key] or (None, None)))]
-        + [int(row["split_by_image"]), *_privacy(row)]
-        for row in comparison["rows"]
-        for site, scores in (row["hospitals"]["sites"] if row["hospitals"] else {}).items()
-        for name, own in scores["classes"].items()
-    )
-    return to_csv(["row", "site", "class", *header, "split_by_image", *_PRIVACY], lines)
-
-
-def tests_csv(comparison: Report) -> str:
-    """With folds, a line for each difference from the first row at a site, or in their mean."""
-    of_a_class = TASKS[comparison["task"]].rows.scores[0]
-
-    def changes(found: Report) -> Iterator[tuple[str | None, str, str | None, Report]]:
-        for key, own in found["scores"].items():
-            for site, change in (*own["sites"].items(), (None, own["mean"])):
-                yield site, key, None, change
-        for site, own in found["classes"].items():
-            for name, change in own.items():
-                yield site, of_a_class, name, change
-
-    header = ["row", "site", "score", "class", "first", "own", "difference", "low", "high"]
-    lines = (
-        [
-            *(row["label"], site, key, name, *map(change.get, ("before", "after", "difference"))),
-            *(change["interval"] or (None, None)),
-            *(change["p"], change.get("corrected_p"), int(change["paired"])),
-            *(int(row["split_by_image"]), *_privacy(row)),
-        ]
-        for row in comparison["rows"]
-        if row["at_sites"]
-        for site, key, name, change in changes(row["at_sites"])
-    )
-    return to_csv([*header, "p", "corrected_p", "paired", "split_by_image", *_PRIVACY], lines)
-
-
-def _privacy(row: Report) -> list[float | None]:
-    stated = row["privacy"]
-    return [stated["epsilon"], stated["delta"], int(not stated["exact_counts"])]
-
-
-def _at(part: Report | None, site: str | None) -> Report:
-    found: Report = (part["sites"].get(site, {}) if site else part["mean"]) if part else {}
-    return found
+def _in_latex(text: str) -> str:
+    return _one_line(text).translate(str.maketrans(LATEX_ESCAPE_RULES | _LATEX))
 
 
 def title(comparison: Report) -> str:
@@ -226,7 +141,8 @@ def label_of(row: Report, comparison: Report) -> str:
     )
     unsaid = epsilon and len(epsilons) > 1 and row["label"] == row["series"]
     label = f"{row['label']}, epsilon {epsilon:g}" if unsaid else row["label"]
-    return f"{label}{' (split by image)' if marked else ''}"
+    label += " (split by image)" if marked else ""
+    return f"{label} {MARKS[row['mark']]}" if row["mark"] else label
 
 
 def _all_by_image(comparison: Report) -> bool:
@@ -249,10 +165,62 @@ def _one_line(text: str) -> str:
 
 def _tables(comparison: Report) -> list[_Table]:
     rows = comparison["rows"]
-    tables = [_scores(comparison), *([_tests(comparison)] if rows[1:] else [])]
+    tables = [_scores(comparison), *([_tests(comparison)] if rows[1:] else []), _costs(comparison)]
+    if len(rows) > _MOST_IN_FULL:
+        return tables + _in_brief(comparison)
     tables += [_hospitals(comparison)] if any(row.get("hospitals") for row in rows) else []
     tables += [_differences(row, comparison) for row in rows if row.get("at_sites")]
     return tables + [_gains(row, comparison) for row in rows if row.get("gain")]
+
+
+def _costs(comparison: Report) -> _Table:
+    searched = bool(comparison["search"])
+    lines = [
+        ["Costs", "Trainable", "Stored", "Sent (MB)", "Seconds", *["Learning rates"] * searched]
+    ]
+    for row in comparison["rows"]:
+        costs, rates = row["costs"], Counter(filter(None, row["learning_rates"]))
+        counts = (number_of(n, costs[n]) for n in ("trainable_parameters", "stored_parameters"))
+        lines.append([label_of(row, comparison), *counts])
+        lines[-1] += [_amount(costs["bytes_sent"], 1e6, 2), _amount(costs["seconds"], 1, 1)]
+        chosen = (f"{rate:g}" + f" ({n})" * (len(rates) > 1) for rate, n in sorted(rates.items()))
+        lines[-1] += [", ".join(chosen) or "-"] * searched
+    return lines
+
+
+def _amount(value: float | None, unit: float, decimals: int) -> str:
+    least = 10.0**-decimals
+    if value is None:
+        return "-"
+    return f"<{least:g}" if value / unit < least else f"{value / unit:,.{decimals}f}"
+
+
+def _in_brief(comparison: Report) -> list[_Table]:
+    """What the tables of sites say of the headline, with one line for each row."""
+    key, rows = TASKS[comparison["task"]].headline, comparison["rows"]
+    name, first = short_title(key), label_of(rows[0], comparison)
+    differences = [row["at_sites"] and row["at_sites"]["scores"].get(key) for row in rows]
+
+    def change(found: Report) -> str:
+        bounds = f" ({bounds_of('', found['interval'])})" if found["interval"] else ""
+        return number_of("", found["difference"], "+") + bounds
+
+    def table(heading: str, parts: list[Report | None], cell: Callable[[Report], str]) -> _Table:
+        given = [(row, part) for row, part in zip(rows, parts, strict=True) if part]
+        sites = [*dict.fromkeys(site for _, part in given for site in part["sites"])]
+        sites = sites if 1 < len(sites) <= _MOST_COLUMNS else []
+        return [[heading, *sites, MEAN]] + [
+            [label_of(row, comparison)]
+            + [cell(own) if own else "-" for own in (*map(part["sites"].get, sites), part["mean"])]
+            for row, part in given
+        ]
+
+    tables = [
+        table(name, [row["hospitals"] for row in rows], lambda own: with_interval(own, key)),
+        table(f"{name}, against {first}", differences, change),
+        table("Gain over training alone", [row["gain"] for row in rows], change),
+    ]
+    return [each for each in tables if each[1:]]
 
 
 def scores_at_sites(task: Task, *means: Report) -> list[str]:
@@ -265,21 +233,14 @@ def short_title(score: str) -> str:
     return METRICS[score.removeprefix("patient_")].short
 
 
-def _chief_scores(comparison: Report) -> list[str]:
+def chief_scores(comparison: Report) -> list[str]:
     means = (row["hospitals"]["mean"] for row in comparison["rows"] if row["hospitals"])
     return scores_at_sites(TASKS[comparison["task"]], *means)
 
 
-def _site_columns(comparison: Report) -> list[str]:
-    """In a file, a score that could be known has its column even where no site has it."""
-    keys = TASKS[comparison["task"]].within_sites[:2]
-    known = max((known_scores(row, keys) for row in comparison["rows"]), key=len)
-    return list(dict.fromkeys([*known, *_chief_scores(comparison)]))
-
-
 def _hospitals(comparison: Report) -> _Table:
     """A column for each row of the comparison would not fit a study, so each site has lines."""
-    keys = _chief_scores(comparison)
+    keys = chief_scores(comparison)
     rows = [row for row in comparison["rows"] if row["hospitals"]]
     sites = dict.fromkeys(name for row in rows for name in row["hospitals"]["sites"])
     groups = [(name, [row["hospitals"]["sites"].get(name) for row in rows]) for name in sites]
@@ -298,7 +259,7 @@ def _differences(row: Report, comparison: Report) -> _Table:
     scores, first = row["at_sites"]["scores"], label_of(comparison["rows"][0], comparison)
     header = [f"{label_of(row, comparison)}, against {first}", "Difference", "95% interval"]
     lines = [[*header, "p", "Holm's p", "Paired"]]
-    for key in (key for key in _chief_scores(comparison) if key in scores):
+    for key in (key for key in chief_scores(comparison) if key in scores):
         sites = scores[key]["sites"]
         for name, change in [*sites.items(), *[(MEAN, scores[key]["mean"])] * (len(sites) > 1)]:
             lines.append([f"{short_title(key)}: {name}", number_of("", change["difference"], "+")])
@@ -388,7 +349,19 @@ def _notes(comparison: Report) -> list[str]:
             " The tests are paired t-tests over runs with the same seed and split. All runs draw "
             "on the same cases, so a test says nothing of chance in which cases the sites have."
         )
-    if any(row.get("at_sites") for row in comparison["rows"]):
+    notes += explained(comparison["rows"])
+    notes.append(
+        "Costs are medians over a row's runs: the parameters that it trains in the network, the "
+        "numbers in its final model besides the frozen backbone, all that the sites sent, and the "
+        "time of the training rounds."
+        + " Runs that lost the search are not counted." * bool(comparison["search"])
+        + " A single run's time may include filling the feature cache."
+        * any(len(row["runs"]) == 1 for row in comparison["rows"])
+    )
+    if len(comparison["rows"]) > _MOST_IN_FULL:
+        if any(row["hospitals"] for row in comparison["rows"]):
+            notes.append("The CSV files have every score at every site.")
+    elif any(row.get("at_sites") for row in comparison["rows"]):
         notes.append(
             "A difference at a site is tested out of fold, and there Holm's p is corrected "
             "for the number of sites. One that is not paired has too wide an interval, if anything."

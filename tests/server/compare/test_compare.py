@@ -16,35 +16,14 @@ from sklearn.metrics import balanced_accuracy_score
 from fedsim.errors import RunError
 from fedsim.methods.registry import METHODS
 from fedsim.privacy.guarantee import guarantee
-from server.compare.results import tables
+from server.compare.results import spreadsheets, tables
+from server.compare.results.costs import COSTS
 from server.compare.studies import STUDIES
 from server.reporting.reports import build_report, list_runs
 from server.store.workspace import Workspace
 from sites.client.site import Site
-from tests.helpers import ROOT, for_method, set_flags, start_python, write_site
+from tests.helpers import ROOT, set_flags, start_python, write_site
 from tests.server.reporting.test_hospitals import forget_patients
-
-
-@pytest.fixture
-def pair(tmp_path):
-    """`pale` and `grey` look alike, so that scores differ from run to run."""
-    write_site(tmp_path / "pair" / "north", {"pale": 12, "grey": 12}, "2015")
-    write_site(tmp_path / "pair" / "south", {"pale": 8, "grey": 8, "red": 8}, "2020", border=200)
-    return tmp_path / "pair"
-
-
-@pytest.fixture
-def compare(command, pair, tiny):
-    def run(*arguments, code=0):
-        methods = [arguments[i + 1] for i, word in enumerate(arguments) if word == "--methods"]
-        trains = not methods or ({*METHODS} - {"simplecil"}) & {*methods[0].split(",")}
-        settings = tiny | {"train.epochs": 2} if trains else for_method(tiny, "simplecil")
-        flags = ["--data", pair, "--devices", "cpu", *set_flags(settings)]
-        result = command("compare", *flags, *arguments)
-        assert result.code == code, result.err
-        return json.loads(result.out) if "--json" in arguments else result
-
-    return run
 
 
 @pytest.fixture
@@ -381,11 +360,15 @@ def test_names_stay_text_in_every_format():
         "runs": ["r"],
         "scores": {"final_accuracy": score},
         "split_by_image": False,
+        "mark": None,
+        "costs": dict.fromkeys(COSTS),
+        "learning_rates": [None],
     }
     comparison = {
         "federation": "100%",
         "synthetic": False,
         "study": None,
+        "search": None,
         "validation": False,
         "score": "final_accuracy",
         "notes": [],
@@ -401,7 +384,7 @@ def test_names_stay_text_in_every_format():
     assert r"=a$|$\ensuremath{<}b\ensuremath{>}\_c \& \textbackslash{}input\{d\}" in latex
     assert r"\{d\} {[}1e3{]} & 1 & 50.0 \\" in latex
     assert r"\caption{100\%: test scores. Mean $\pm$ " in latex
-    assert f'"\'{label}"' in tables.as_csv(comparison)
+    assert f'"\'{label}"' in spreadsheets.as_csv(comparison)
 
 
 @pytest.mark.parametrize(
@@ -430,6 +413,14 @@ def test_names_stay_text_in_every_format():
         (["--seeds", "2", "--validation", "--score", "forgetting"], "no score here"),
         (["--seeds", "2", "--score", "patient_auroc"], "Name the malignant classes"),
         (["--seeds", "2", "--devices", "cpu,tpu"], "no device 'tpu'"),
+        (["--search", "1"], "2 to 20 factors"),
+        (["--search", "1,nan"], "2 to 20 factors"),
+        (["--search", "0,1"], "2 to 20 factors"),
+        (["--methods", "routed,", "local"], "'local' belongs to no option"),
+        (["--search", "--vary", "train.learning_rate=1,2"], "Leave that out of --vary"),
+        (["--search", "--methods", "simplecil"], "None of these methods has a train.learning_rate"),
+        (["--search", "--set", "privacy.epsilon=8"], "nothing to choose by"),
+        (["--search", "--set", "split.validation=0.0"], "needs validation cases"),
         (["--seeds", "2", "--to", "ridge.py/out"], "Cannot write to"),
     ],
 )
