@@ -22,7 +22,7 @@ from server.store.tables import Run
 
 _AS_LISTED = {"schedule": "listed", "rotation": 0}
 _LOADING = {"backbone", "image", "volume"}
-_DIVERGENCE = ("values that are not finite", "has blown up")
+_DIVERGENCE = ("values that are not finite", "has blown up", "absurdly large values")
 """In a run's error: found by a site, or by the server in a reply."""
 
 
@@ -58,7 +58,7 @@ class Job:
     @property
     def lost(self) -> bool:
         """Such a job is not tried again."""
-        return self.may_lose and self.diverged and not self.finished
+        return self.may_lose and self.diverged
 
     @property
     def title(self) -> str:
@@ -149,7 +149,7 @@ def plan_jobs(
             ),
             factor=row.factor,
             validates=any(site.splits["validation"] for site in sites.values()),
-            diverged=any(has_diverged(run.error) for run in same),
+            diverged=not finished and any(has_diverged(run.error) for run in same),
         )
         jobs.append(job)
     return jobs

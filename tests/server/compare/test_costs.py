@@ -3,6 +3,8 @@
 import csv
 import re
 
+import pytest
+
 from server.compare.results import costs, tables
 from server.compare.results.figures import figures
 from server.reporting.reports import build_report
@@ -10,6 +12,7 @@ from server.store.workspace import Workspace
 from tests.helpers import artefact, write_site
 
 
+@pytest.mark.slow
 def test_every_format_has_the_costs_and_the_marks(compare, pair, workspace, tmp_path, monkeypatch):
     write_site(pair / "west", {"pale": 8, "grey": 8}, "2022")
     monkeypatch.setattr(costs, "KEEPING", ("simplecil",))

@@ -11,7 +11,7 @@ from server.store.workspace import Workspace
 from sites.client.site import Site
 from tests.helpers import set_flags, write_masked_federation, write_table
 
-RATE = 4e-3
+RATE = 2e-3
 """That of `finetune`."""
 
 
@@ -32,6 +32,7 @@ def failing(monkeypatch, error, when):
     monkeypatch.setattr(Site, "train", train)
 
 
+@pytest.mark.slow
 def test_each_split_takes_its_best_rate_and_a_search_resumes(
     compare, workspace, monkeypatch, tmp_path
 ):
@@ -107,8 +108,8 @@ def test_a_candidate_that_fails_otherwise_is_named(compare, monkeypatch):
     with monkeypatch.context() as patch:
         failing(patch, RunError("spoilt"), lambda rate, _: rate == 2 * RATE)
         result = compare(*asked, code=1)
-    assert result["failed"] == ["finetune, seed 0, learning rate 0.008"]
-    assert result["rows"][0]["learning_rates"] == [0.012]
+    assert result["failed"] == ["finetune, seed 0, learning rate 0.004"]
+    assert result["rows"][0]["learning_rates"] == [0.006]
 
 
 def test_a_diverged_rate_is_not_tried_again_unless_all_diverged(compare, monkeypatch, workspace):
