@@ -93,7 +93,9 @@ def _stages(comparison: Report) -> Any:
     y = alt.Y("value:Q", scale=alt.Scale(zero=False), title=axis)
     if len(rows) > len(_COLOURS):
         heading = alt.Title(title(comparison), subtitle=[axis, *subtitle, f"Grey: {labels[0]}"])
-        return _panels(points, labels, x, y.title(None)).properties(title=heading)
+        return _panels(points, labels, x.title("Sites so far"), y.title(None)).properties(
+            title=heading
+        )
     colours = alt.Scale(domain=labels, range=_COLOURS[: len(labels)])
     legend = alt.Legend(title=None, labelLimit=0)
     base = alt.Chart({"values": points}).encode(x=x)
