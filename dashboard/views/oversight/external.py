@@ -56,8 +56,9 @@ def validated(validation: Report) -> Blocks:
     key, places = validation["score"], [*validation["sites"].items(), (_MEAN, validation["mean"])]
     runs = [run for each in validation["repeats"] for run in (*each["left_out"], each["alone"])]
     yield Lead(
-        f"{_LEAD} These figures come from {counted(len(runs), 'run')} of the same method, as of "
-        f"{validation['created'][:10]}. Their settings and data can differ from this run's."
+        f"{_LEAD} These figures come from {counted(len(runs), 'run')}, as of "
+        f"{validation['created'][:10]}. Those that teach one model together use this run's "
+        "method. Their settings and data can differ from this run's."
     )
     yield Sentences(validation["summary"])
     split = BY_IMAGE if validation["split_by_image"] else "split by patient"

@@ -436,6 +436,8 @@ def test_a_models_life_is_shown_and_a_worse_one_is_not_opened_by_default(page, l
         runs = [life.first["run"], life.updated["run"], f"{life.harmed['run']} (this run)"]
         assert list(table(page, "lineage")) == runs
         assert table(page, "review")["north"]["Verdict"] == "worse"
+        swatches = page.locator("[data-name=every-turn] .fs-swatch").all()
+        assert len({swatch.bounding_box()["y"] for swatch in swatches}) == len(swatches) > 1
 
         go("drift", life.first)
         looks = {period: row["How they look"] for period, row in table(page, "drift-1").items()}
