@@ -171,6 +171,11 @@ def _scoring(site: protocol.Description, method: Method[Any]) -> Iterator[str]:
         yield exact("validation", releases.ValidationSums(task).header_type)
         if settings.positive:
             yield exact("positive validation", releases.Positives.header_type)
+    noise = "" if privacy.epsilon is None else ", with noise"
+    yield (
+        f"After an update, the old and the new model's score on the validation cases{noise}: "
+        f"{', '.join(releases.Review.header_type.model_fields)}"
+    )
     if privacy.exact_counts:
         yield exact("test", releases.TestCounts(task).header_type)
         if site.subgroups:
