@@ -7,6 +7,7 @@ from fedsim.admission import check_federation
 from fedsim.errors import InputError, first_few
 from fedsim.protocol import UNLISTED, Description, Offer
 from fedsim.settings.sections import Settings
+from server.planning.change import change_of
 from server.planning.options import Options
 from server.planning.plan import Plan
 from server.planning.schedules import Roster, order_sites
@@ -16,6 +17,8 @@ from server.store.tables import Run
 def check_offers(run: Run, settings: Settings, roster: Roster, offers: Mapping[str, Offer]) -> None:
     """Raise all that the sites' descriptions would, which cost them a part of their budget."""
     members = Plan.of(run).sites
+    if run.change and change_of(run).action == "score" and settings.privacy.epsilon is not None:
+        check_federation(offers, settings, members=members)
     if offers.keys() <= members.keys():
         return
     # An offer names only the kinds of file that are common, and a setting may be for a rare one.

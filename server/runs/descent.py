@@ -4,6 +4,7 @@ The new run begins as a copy of its parent, and is resumed. The sites then descr
 and the coordinator forgets and adds what that calls for.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,8 @@ def update(
     run_id: str | None, site: str | None, margin: float, places: Options, launcher: Launcher
 ) -> str:
     """`site` alone looks for what is new, or else all do. If none finds any, returns the parent."""
+    if math.isnan(margin):
+        raise InputError("Give --margin a number of points, from 0 to 100.")
     parent, plan, options = _parent(run_id, places, launcher)
     if plan.joint:
         raise InputError(
@@ -63,6 +66,8 @@ def update(
     noisy = read_settings(settings).privacy.epsilon is not None
     found = "Too few new patients for a turn under noise" if noisy else "Nothing has changed"
     launcher.listener.note(f"{found}, so no run was made. Run {parent.id} stands.")
+    if {"positive", "negative"} & places.values.keys():
+        launcher.listener.note("So --set did nothing. 'fedsim score' takes positive and negative.")
     return parent.id
 
 
@@ -93,7 +98,9 @@ def score(run_id: str | None, places: Options, launcher: Launcher) -> str:
             f"{', '.join(SCORING)}."
         )
     settings = changed(old, places.values)
-    if settings == old:
+    # The tables may have other values by now. With noise, asking twice gives the same answer.
+    rereads = places.values.get("subgroups") and old.privacy.epsilon is None
+    if settings == old and not rereads:
         raise InputError(
             f"Run {parent.id} was scored with these settings already. Give --set a new value of "
             f"{first_few(SCORING, 10)}."

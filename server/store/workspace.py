@@ -147,6 +147,10 @@ class Workspace:
                 "Taking run %s, as the update made the latest one worse. To take that, name it: %s",
                 *(run.id, latest),
             )
+        if run_id is None and run.is_worse:
+            logging.getLogger(__name__).warning(
+                "An update made run %s worse. It is taken, as its parent was deleted.", run.id
+            )
         if (status := self.status(run)) != "finished":
             fix = "Wait for it" if status == "running" else f"Give 'fedsim run' --resume {run.id}"
             raise InputError(

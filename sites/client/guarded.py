@@ -375,7 +375,9 @@ class GuardedSite(Site):
             return said[0].fields
 
         later = {c.number: told(c.counted_in) for c in self._manifest.history.cuts if c.counted_in}
-        return cohorts.with_cohorts(protocol.Holdings.model_validate(told(None)), later)
+        # Scoring again may ask for other columns. The offer has named them, free of charge.
+        first = told(None) | {"subgroups": self._outline.subgroups}
+        return cohorts.with_cohorts(protocol.Holdings.model_validate(first), later)
 
 
 def site_of(host: Host, request: protocol.Request, settings: Settings) -> Site:

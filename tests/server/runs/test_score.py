@@ -59,3 +59,26 @@ def test_what_cannot_be_scored_is_refused_and_leaves_no_run(
     result = command("score", *words)
     assert (result.code, cause in result.err) == (2, True), result.err
     assert [run["run"] for run in reported(command("runs", "--json"))] == [parent["run"]]
+
+
+def test_corrected_subgroups_are_read_again(simulate, clinic, command):
+    simulate(clinic, {"subgroups": ["scanner"]}, method="simplecil")
+    edit(clinic / "east", lambda row: row | {"scanner": "C"})
+    child = reported(command("score", "--set", "subgroups=scanner", "--json"))
+    groups = child["details"]["sites"]["east"]["subgroups"]["scanner"]["groups"]
+    assert [name.upper() for name in groups] == ["C"]
+
+
+def test_with_noise_a_new_column_is_known_and_a_misspelt_one_costs_nothing(
+    simulate, clinic, command, tmp_path
+):
+    def accounts():
+        return {f: f.read_bytes() for f in (tmp_path / "cache/accounts").rglob("*") if f.is_file()}
+
+    simulate(clinic, {"privacy.epsilon": 8})
+    before = accounts()
+    values = ("--set", 'privacy.subgroup_values=["A", "B"]')
+    result = command("score", "--set", "subgroups=scaner", *values)
+    assert (result.code, "'scaner'" in result.err, accounts()) == (2, True, before)
+    child = reported(command("score", "--set", "subgroups=scanner", "--json"))
+    assert child["details"]["pooled"]["subgroups"]["scanner"]["not_recorded"] == []

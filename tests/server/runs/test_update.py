@@ -182,7 +182,7 @@ def test_a_new_class_must_be_declared_and_a_bad_file_stops_it(
 
 
 def test_an_update_that_does_harm_is_said_to_and_is_not_offered(
-    simulate, tmp_path, workspace, command, update
+    simulate, tmp_path, workspace, command, update, caplog
 ):
     site = tmp_path / "one" / "north"
     add(site, {"red": 30, "green": 30}, "2020")
@@ -205,6 +205,12 @@ def test_an_update_that_does_harm_is_said_to_and_is_not_offered(
     mended = update()
     assert (mended["parent"], mended["worse"]) == (parent["run"], False)
     assert Workspace(workspace).offered() == mended["run"]
+    assert "--margin" in command("update", "--margin", "nan").err
+    assert "did nothing" in command("update", "--set", "positive=red").err
+    for run in mended, parent:
+        Workspace(workspace).delete(run["run"])
+    assert child["run"] in command("export", "--to", "last").out
+    assert f"made run {child['run']} worse" in caplog.text
 
 
 @pytest.mark.slow
