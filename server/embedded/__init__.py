@@ -8,6 +8,7 @@ from server.embedded.keeping import (
     forget_run,
     has_erased,
     read_statistics,
+    taught_by_erased,
     training_again,
     vault,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "forget_run",
     "has_erased",
     "read_statistics",
+    "taught_by_erased",
     "training_again",
     "vault",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fedsim.errors import InputError, first_few
+from fedsim.errors import FedsimError, InputError, first_few
 from fedsim.settings.sections import Settings
 from server.planning.options import Options
 from server.progress import Listener
@@ -79,6 +79,16 @@ def has_erased(run_id: str, told: Mapping[str, int], caches: Sequence[Path | Non
         return max((len(each.history.erased) for each in lists), default=math.inf)
 
     return any(erased(site) > count for site, count in told.items())
+
+
+def taught_by_erased(run_id: str, site: str, told: int, cache: Path | None) -> bool:
+    """Whether the cache knows of a training or validation patient erased beyond those `told`."""
+    from sites.cases.state import RunState
+
+    with suppress(FedsimError, OSError):  # A model needs no cache, so a damaged one stops nothing.
+        listed = RunState(cache_path(cache), run_id, site).manifest()
+        return bool(listed and any(listed.history.erased[told:]))
+    return False
 
 
 def forget_run(run_id: str, cache: Path | None) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from server.embedded import has_erased
+from server.embedded import has_erased, taught_by_erased
 from server.planning.change import change_of
 from server.planning.options import Options
 from server.planning.plan import Plan
@@ -12,11 +12,20 @@ from server.store.exports import exports_of
 from server.store.tables import Run
 
 
-def caches_of(workspace: Workspace, site: str) -> list[Path]:
-    """Those that the workspace's simulations with a site of this name were given, and still are."""
+def caches_of(workspace: Workspace, site: str) -> set[Path | None]:
+    """Those of the workspace's simulations with a site of this name. None is the default one."""
     runs = (run for run in map(workspace.load, workspace.run_ids()) if site in Plan.of(run).sites)
-    given = {Options.model_validate(run.options).cache for run in runs}
-    return sorted(cache for cache in given if cache and cache.is_dir())
+    options = (Options.model_validate(run.options) for run in runs)
+    return {each.cache for each in options if not each.superlink}
+
+
+def erased_since(run: Run) -> list[str]:
+    """The sites of an exact simulation that have erased a patient whom its model still holds."""
+    options = Options.model_validate(run.options)
+    if options.superlink or run.settings.get("privacy", {}).get("epsilon") is not None:
+        return []
+    sites = Plan.of(run).sites
+    return [n for n in sites if taught_by_erased(run.id, n, len(sites[n].erased), options.cache)]
 
 
 def holders_of(

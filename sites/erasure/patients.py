@@ -36,6 +36,8 @@ class Erased:
     """Those whose lists of cases held the patient."""
     files: list[str]
     """What the site's folder still lists of the patient. fedsim never writes there."""
+    has_runs: bool
+    """Whether the cache knows any run of the site. If not, it may be the wrong one."""
 
 
 def erase_patient(spec: SiteSpec, patient_id: str, cache: Path, run: str | None) -> Erased | None:
@@ -73,6 +75,7 @@ def erase_patient(spec: SiteSpec, patient_id: str, cache: Path, run: str | None)
         len(digests) * bool(holding or patient not in known),
         sorted(holding),
         [case.file for case in own],
+        bool(lists),
     )
 
 

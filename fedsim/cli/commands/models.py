@@ -72,9 +72,16 @@ def export(
     """Write a run's model as a folder that can be handed on."""
     from fedsim.io.export import CARD
     from server.reporting.export import write_export
+    from server.reporting.wording import command_line
+    from server.runs.holders import erased_since
     from server.store import Workspace
 
-    run_id = write_export(Workspace(workspace), run_id, to)
+    run_id = write_export(store := Workspace(workspace), run_id, to)
+    if sites := erased_since(store.load(run_id)):
+        note(
+            f"Warning: this model still holds a patient who was erased at {', '.join(sites)}. "
+            f"For one that does not: {command_line(store, 'erase', run_id)}"
+        )
     size = sum(file.stat().st_size for file in to.iterdir())
     print(f"The model of run {run_id} is in {to} ({size / 1e6:.1f} MB).")
     print(f"Its results and limits are in {to / CARD}.")

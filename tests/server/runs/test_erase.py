@@ -226,3 +226,27 @@ def test_an_unfinished_run_redoes_the_patients_part_when_it_is_resumed(
     )
     resumed = reported(command("run", "--resume", "--json"))
     assert model_of(workspace, resumed) == model_of(workspace, simulate(federation, QUICK))
+
+
+def test_the_default_cache_is_erased_too_when_the_run_had_another(
+    simulate, federation, tmp_path, cache, erase
+):
+    usual = simulate(federation, method="simplecil")
+    simulate(federation, method="simplecil", cache=tmp_path / "other")
+    case = one_of(cache, usual, "east", "train")
+    digest = file_fingerprint(federation / "east" / case.file).encode()
+    assert holding(cache, digest)
+    result = erase("east", case.patient_id)
+    assert holding(cache, digest) == holding(tmp_path / "other", digest) == []
+    assert f"delete {usual['run']}" in result.err
+    assert "Warning" not in result.err
+
+
+def test_an_export_says_if_its_model_has_learnt_from_an_erased_patient(
+    simulate, federation, cache, erase, command
+):
+    parent = simulate(federation, method="simplecil")
+    reported(erase("north", one_of(cache, parent, "north", "test").patient_id))
+    reported(erase("east", one_of(cache, parent, "east", "train").patient_id))
+    assert "erased at east. " in command("export", parent["run"], "--to", "old").err
+    assert "erased" not in command("export", "--to", "new").err

@@ -145,7 +145,15 @@ def test_a_dry_run_without_a_server_names_the_address_and_still_shows_it(kit, co
     assert shown.code == 1
     assert "Cannot reach 127.0.0.1:" in shown.err
     assert "head.final.scatter [1176]" in shown.out
+    assert "new model's score on the validation cases: metric, before, after" in shown.out
     assert not list(ledger.read(kit))
+
+
+def test_erasing_in_a_cache_that_knows_no_run_is_warned_of(kit, tiny, command, tmp_path):
+    said(ask(kit, describe(tiny)))
+    erase = ("erase", "--data", kit, "--patient", "red3")
+    assert "knows no run of north" in command(*erase, "--cache", tmp_path / "wrong").err
+    assert "knows no run" not in command(*erase).err
 
 
 def test_serving_gives_up_on_a_closed_port(kit, command):

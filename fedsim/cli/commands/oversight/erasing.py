@@ -102,6 +102,7 @@ def _in_a_simulation(
     from server.embedded import Embedded
     from server.planning.options import Options
     from server.runs.holders import caches_of
+    from sites.cache.folder import cache_path
 
     options = Options.model_validate(run.options).moved(places)
     if options.superlink:
@@ -119,7 +120,12 @@ def _in_a_simulation(
     # The sites of one hospital share their patients.
     hospital = specs[site].hospital
     others = [s for s in specs.values() if hospital and s.hospital == hospital and s.name != site]
-    caches = list(dict.fromkeys([federation.cache, *caches_of(store, site)]))
+    used = {
+        cache_path(cache)
+        for spec in (specs[site], *others)
+        for cache in caches_of(store, spec.name)
+    }
+    caches = list(dict.fromkeys([federation.cache, *sorted(filter(Path.is_dir, used))]))
     return [*_erase_at([specs[site], *others], patient, caches, run.id)]
 
 
@@ -137,6 +143,11 @@ def _erase_at(
         runs[spec.name] = sorted({name for erased in found for name in erased.runs})
         images = max(erased.images for erased in found)
         note(f"{spec.name}: the cache now holds none of the patient's images ({images} erased).")
+        if not any(erased.has_runs for erased in found):
+            note(
+                f"Warning: {caches[0]} knows no run of {spec.name}. If its runs had another "
+                "cache, the patient is still in that. Erase them again, and name it with --cache."
+            )
         if files := found[0].files:
             note(
                 f"{spec.path} still lists {first_few(files, 20)}. fedsim leaves them out from now "
