@@ -339,9 +339,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "adapter.min_rank": 4,
         "adapter.max_rank": 128,
         "adapter.sparsity": 1.0,
-        # The paper's factor r_max / sum(m) reaches 32, too much for its learning rate. With this
-        # constant it peaks at 16 / r_max, the fixed scale of the authors' code.
-        "adapter.scale": 1 / 256,
+        # The paper's factor r_max / sum(m) reaches 32, and at its learning rate all features then
+        # collapse into one. The authors' code has 16 / r_max, on an input that it normalises across
+        # 197 tokens, which takes off another factor of about 16. Ours peaks at that.
+        "adapter.scale": 1 / 4096,
         "fusion.alpha_init": 0.1,
         "head.blocks": [],
         "head.adapted": False,

@@ -18,6 +18,9 @@ from fedsim.training.contrast import ContrastSettings, contrast_loss, contrast_t
 from fedsim.training.loop import Lesson, Objective
 from fedsim.training.optimiser import Batch
 
+TEMPERATURES = (1.0, 0.125, 0.25, 0.5, 2.0, 4.0, 1 / 16, 1 / 32, 1 / 64, 1 / 128)
+"""For the prototypes' cosines, which differ little once DCL has drawn all features together."""
+
 
 class AdaptedSettings(FusedSettings):
     contrast: ContrastSettings = ContrastSettings()
@@ -45,6 +48,7 @@ class AdapterLoss:
             self._prototypes = self.class_means(moments).to(device)
             self._classifier = normalize(self._prototypes, dim=1)
         self._meter = self._new_meter()
+        self._contrasts = any(weight for _, weight in settings.contrast)
 
     def objective(self) -> Objective:
         parameters = self._adapter | {"classifier": self._classifier}
@@ -94,10 +98,10 @@ class AdapterLoss:
         weights = self._weights[batch.targets]
         entropy = (cross_entropy(logits, labels, reduction="none") * weights).mean()
         sparsity = sparsity_loss(parameters["scores"], settings.adapter)
-        loss, contrasts = entropy + sparsity, any(weight for _, weight in settings.contrast)
-        with torch.set_grad_enabled(contrasts):  # Terms without weight are only reported.
+        loss = entropy + sparsity
+        with torch.set_grad_enabled(self._contrasts):  # Terms without weight are only reported.
             terms = contrast_terms(features, labels, self._prototypes, self._memory)
-        if contrasts:
+        if self._contrasts:
             loss = loss + contrast_loss(terms, batch.progress, settings.contrast)
         return {"loss": loss, "cross_entropy": entropy, "sparsity": sparsity, **terms}
 
@@ -110,16 +114,20 @@ class AdapterLoss:
         return PrototypeMeter(self._classes, self._backbone.shape.width, self._backbone.device)
 
     def _validation_loss(self, validation: Cases) -> float:
-        """Class-balanced. With one class it is always 0, and so the latest adapter is kept."""
-        train = self._settings.train
+        """Class-balanced. With one class it is always 0, and so the latest adapter is kept.
+
+        Under DCL it is that at the best temperature, or the least trained adapter would win.
+        """
+        scale, heats = self._settings.train.logit_scale, TEMPERATURES if self._contrasts else (1,)
         weights = class_weights(validation.labels, balance=True).to(self._backbone.device)
 
         def total(frozen: Frozen, labels: Tensor) -> Tensor:
             similarity = cosine(self._features(frozen, self._adapter), self._prototypes)
-            losses = cross_entropy(train.logit_scale * similarity, labels, reduction="none")
-            return (losses * weights[labels]).sum()
+            each = (cross_entropy(scale / t * similarity, labels, reduction="none") for t in heats)
+            return torch.stack([(losses * weights[labels]).sum() for losses in each])
 
-        return math.fsum(torch.stack([*validation.each(total)]).tolist()) / len(validation)
+        by_heat = torch.stack([*validation.each(total)], dim=1).tolist()
+        return min(map(math.fsum, by_heat)) / len(validation)
 
     def _features(self, frozen: Frozen, adapter: Tensors) -> Tensor:
         deltas = expert_deltas(adapter, self._settings.adapter, frozen)

@@ -21,7 +21,7 @@ from fedsim.methods.base import (
     places_of,
 )
 from fedsim.methods.dk_ddil.fused import FusedMethod
-from fedsim.methods.dk_ddil.loss import AdaptedSettings, AdapterLoss
+from fedsim.methods.dk_ddil.loss import TEMPERATURES, AdaptedSettings, AdapterLoss
 from fedsim.statistics.moments import Moments
 from fedsim.statistics.prototypes import check_prototypes, cosine
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, snapshot
@@ -110,7 +110,7 @@ class DkDdil(AdaptedMethod[AdaptedSettings]):
 
     def candidates(self) -> list[Candidate]:
         """The temperature turns cosines into probabilities, and changes no answer."""
-        return [{"temperature": value} for value in (1.0, 0.125, 0.25, 0.5, 2.0, 4.0)]
+        return [{"temperature": value} for value in TEMPERATURES]
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
