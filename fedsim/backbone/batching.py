@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-import torch
-
+from fedsim.backbone.base import Backbone
 from fedsim.backbone.device import free_memory, memory_errors
-from fedsim.backbone.vit import Backbone
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,8 +21,7 @@ def batch_size_for(backbone: Backbone, *, is_volume: bool = False) -> int:
 
     On the CPU it depends on the backbone alone, and with it the last bits of every result.
     """
-    shape = backbone.shape_for(is_volume=is_volume)
-    numbers = max(shape.tokens, torch.Size(shape.grid).numel()) * shape.width
+    numbers = backbone.bulk(is_volume=is_volume)
     fitting = min(_FILLS_A_CPU // numbers, _MOST_ON_THE_CPU)
     if (free := free_memory(backbone.device)) is not None:
         fitting = min(free // (_BYTES_FOR_EACH * numbers), _MOST_ON_A_GPU)

@@ -3,6 +3,11 @@
 Nothing here changes a module or outlasts a call, so a pass can be compiled, exported, mapped over
 cases, or run in several threads at once. A sequence may have any number of tokens.
 
+Where attention goes by the tokens' relative positions, `places` [m or 1, t or fewer] says where
+each lay in the whole sequence. The attention layer then holds a table with a row for each place,
+and a last one for tokens that have none: rotary `angles` [h or 1, places, 2e], or BEiT's `offsets`
+[h, places, places] to the logits.
+
 Shapes: n cases, m sequences, t tokens, d width, h heads, e a head's width.
 """
 
@@ -12,6 +17,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
+from timm.layers import Mlp, apply_rot_embed_cat
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -35,7 +41,11 @@ class Product(ABC):
 
 
 class BlockDelta(NamedTuple):
-    """How one block of the top is steered. What is None is left alone."""
+    """How one block of the top is steered. What is None is left alone.
+
+    A CNN has no attention. It refuses `bias`, `prefix` and `prompts`, and `cnn` says where it
+    puts the others.
+    """
 
     qkv: Change | None = None
     """What to add to this projection's output, given its input [n * sequences, t, d]."""
@@ -59,7 +69,14 @@ def reweighted(block: nn.Module, delta: BlockDelta) -> nn.Module:
     if not delta.weights:
         return block
     stand_ins: dict[int, Tensor] = {}
-    for name, own in block.named_parameters():
+    parameters = dict(block.named_parameters())
+    for name in delta.weights:
+        if name not in parameters and name.replace(".bias", ".weight") not in parameters:
+            raise InputError(
+                f"The method trains each block's {name}, which this backbone does not have. "
+                "Choose another backbone, or another method."
+            )
+    for name, own in parameters.items():
         change = delta.weights.get(name)
         if change is not None and change.shape != own.shape:
             raise InputError(
@@ -70,21 +87,24 @@ def reweighted(block: nn.Module, delta: BlockDelta) -> nn.Module:
     return deepcopy(block, stand_ins)
 
 
-def run_block(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+def run_block(block: Any, x: Tensor, delta: BlockDelta, places: Tensor | None = None) -> Tensor:
     """[m, t, d] from x [m, t, d]."""
     if _norms_first(block):
-        return _completed(block, x, _attend(block.attn, block.norm1(x), delta), delta)
-    attended = x + block.norm1(_attend(block.attn, x, delta))
+        return _completed(block, x, _attend(block.attn, block.norm1(x), delta, places), delta)
+    attended = x + block.norm1(_attend(block.attn, x, delta, places))
     return _kept(x, _beside(attended, attended + block.norm2(block.mlp(attended)), delta), delta)
 
 
-def attention_weights(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+def attention_weights(
+    block: Any, x: Tensor, delta: BlockDelta, places: Tensor | None = None
+) -> Tensor:
     """[m, h, t, t]: how much each token reads of each other one, in float32."""
-    queries, keys, _ = _heads(block.attn, block.norm1(x) if _norms_first(block) else x, delta)
+    normed = block.norm1(x) if _norms_first(block) else x
+    queries, keys, _ = _heads(block.attn, normed, delta, places)
     with torch.autocast(x.device.type, enabled=False):
         logits: Tensor = block.attn.scale * queries.float() @ keys.float().mT
-    if delta.bias is not None:
-        logits = logits + _widened(delta.bias, keys)
+    if (bias := _bias(block.attn, queries, keys, delta, places)) is not None:
+        logits = logits + bias
     return logits.softmax(-1)[..., : x.shape[1]]
 
 
@@ -101,22 +121,20 @@ def has_shortcut(block: Any) -> bool:
     return _norms_first(block) and plain_keys and getattr(block.attn, "gate", None) is None
 
 
-def class_token(block: Any, x: Tensor, delta: BlockDelta) -> Tensor:
+def class_token(block: Any, x: Tensor, delta: BlockDelta, places: Tensor | None = None) -> Tensor:
     """`run_block` for the first token alone, [m, 1, d].
 
     It takes the way with less arithmetic where that sets the pace, or else that with fewer calls.
     """
     layer, normed = block.attn, block.norm1(x)
-    saves = x.is_cpu and x.shape[2] >= _NARROW and delta.prefix is None
-    read = _read_without_keys if saves else _read_with_keys
-    attention = _projected(layer.proj, layer.norm(read(layer, normed, delta)), delta.proj)
+    if x.is_cpu and x.shape[2] >= _NARROW and delta.prefix is None and places is None:
+        read = _read_without_keys(layer, normed, delta)
+    else:
+        queries, keys, values = _heads(layer, normed, delta, places)
+        query = queries[:, :, :1]
+        read = _read(query, keys, values, _bias(layer, query, keys, delta, places))
+    attention = _projected(layer.proj, layer.norm(read), delta.proj)
     return _completed(block, x[:, :1], attention, delta)
-
-
-def _read_with_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
-    queries, keys, values = _heads(layer, normed, delta)
-    bias = None if delta.bias is None else delta.bias[:, :1]
-    return _read(queries[:, :, :1], keys, values, bias)
 
 
 def _read_without_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
@@ -152,7 +170,7 @@ def _read_without_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
     if added:
         logits = logits + (added[1] * query[:, None]).sum(3).mT
     if delta.bias is not None:
-        logits = logits + _by_sequence(delta.bias[:, 0], normed)[:, None]
+        logits = logits + _by_sequence(_widened(delta.bias[:, :1], 1, normed.shape[1]), normed)
     weights = logits.softmax(2)
 
     read: Any = sum(torch.einsum("mhr,mrhe->mhe", weights @ x, own) for x, _, _, own in terms)
@@ -162,12 +180,13 @@ def _read_without_keys(layer: Any, normed: Tensor, delta: BlockDelta) -> Tensor:
 
 
 def _norms_first(block: Any) -> bool:
-    """As timm's `Block` does. The only other kind that is loaded is its `ResPostBlock`."""
-    return hasattr(block, "ls1")
+    """As all but timm's `ResPostBlock` and `EvaBlockPostNorm` do."""
+    return hasattr(block, "ls1") or hasattr(block, "gamma_1")
 
 
-def _attend(layer: Any, x: Tensor, delta: BlockDelta) -> Tensor:
-    read = layer.norm(_read(*_heads(layer, x, delta), delta.bias))
+def _attend(layer: Any, x: Tensor, delta: BlockDelta, places: Tensor | None) -> Tensor:
+    queries, keys, values = _heads(layer, x, delta, places)
+    read = layer.norm(_read(queries, keys, values, _bias(layer, queries, keys, delta, places)))
     if getattr(layer, "gate", None) is not None:
         read = read * layer.gate(x).sigmoid()
     return _projected(layer.proj, read, delta.proj)
@@ -175,7 +194,6 @@ def _attend(layer: Any, x: Tensor, delta: BlockDelta) -> Tensor:
 
 def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
     """[m, queries, d]."""
-    bias = None if bias is None else _widened(bias, keys)
     if bias is not None and bias.requires_grad and not queries.requires_grad:
         # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
         queries = queries + bias[..., :0].sum()
@@ -183,12 +201,20 @@ def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) ->
     return read.transpose(1, 2).flatten(2)
 
 
-def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Tensor]:
+def _heads(
+    layer: Any, x: Tensor, delta: BlockDelta, places: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [m, h, t, e]."""
     fused = _projected(layer.qkv, x, delta.qkv).unflatten(2, (3, layer.num_heads, layer.head_dim))
     # Taken apart before the axes turn, their gradients are stacked in the projection's own order.
     queries, keys, values = (each.transpose(1, 2) for each in fused.unbind(2))
     queries, keys = layer.q_norm(queries), layer.k_norm(keys)
+    if places is not None and hasattr(layer, "angles"):
+        angles = layer.angles[:, _padded(places, x.shape[1])].transpose(0, 1)
+        queries, keys = (
+            apply_rot_embed_cat(each, angles, layer.rotate_half).to(values.dtype)
+            for each in (queries, keys)
+        )
     if delta.prefix is not None:
         rows = _by_sequence(delta.prefix, x).unflatten(3, fused.shape[3:]).transpose(2, 3)
         keys, values = (
@@ -198,10 +224,28 @@ def _heads(layer: Any, x: Tensor, delta: BlockDelta) -> tuple[Tensor, Tensor, Te
     return queries, keys, values
 
 
-def _widened(bias: Tensor, keys: Tensor) -> Tensor:
-    """[m, 1, queries, keys], with 0 for a prefix."""
-    bias, more = _by_sequence(bias, keys)[:, None], keys.shape[2] - bias.shape[2]
-    return functional.pad(bias, (0, more)) if more else bias
+def _bias(
+    layer: Any, queries: Tensor, keys: Tensor, delta: BlockDelta, places: Tensor | None
+) -> Tensor | None:
+    """[m or 1, h or 1, queries, keys]: what is added to the logits of the first tokens."""
+    rows, columns, bias = queries.shape[2], keys.shape[2], None
+    if delta.bias is not None:
+        bias = _by_sequence(_widened(delta.bias[:, :rows], rows, columns), keys)[:, None]
+    if places is None or not hasattr(layer, "offsets"):
+        return bias
+    places = _padded(places, columns)
+    offsets: Tensor = layer.offsets[:, places[:, :rows, None], places[:, None]].transpose(0, 1)
+    return offsets if bias is None else offsets + bias
+
+
+def _widened(bias: Tensor, rows: int, columns: int) -> Tensor:
+    """With 0 for prompts and a prefix."""
+    more = 0, max(0, columns - bias.shape[2]), 0, rows - bias.shape[1]
+    return functional.pad(bias, more) if any(more) else bias
+
+
+def _padded(places: Tensor, tokens: int) -> Tensor:
+    return functional.pad(places, (0, tokens - places.shape[1]), value=-1)
 
 
 def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
@@ -219,8 +263,9 @@ def _projected(layer: nn.Module, x: Tensor, change: Change | None) -> Tensor:
 
 
 def _completed(block: Any, x: Tensor, attention: Tensor, delta: BlockDelta) -> Tensor:
-    attended = _added(x, block.ls1, attention)
-    after = _added(attended, block.ls2, _mlp(block.mlp, block.norm2(attended)))
+    first, second = _scales(block)
+    attended = _added(x, first, attention)
+    after = _added(attended, second, _mlp(block.mlp, block.norm2(attended)))
     return _kept(x, _beside(attended, after, delta), delta)
 
 
@@ -228,18 +273,24 @@ def _beside(attended: Tensor, after: Tensor, delta: BlockDelta) -> Tensor:
     return after if delta.mlp is None else after + delta.mlp(attended)
 
 
-def _added(x: Tensor, scale: Any, branch: Tensor) -> Tensor:
+def _scales(block: Any) -> list[Tensor | None]:
+    """Of its two branches."""
+    if not hasattr(block, "ls1"):
+        return [block.gamma_1, block.gamma_2]
+    return [None if type(each) is nn.Identity else each.gamma for each in (block.ls1, block.ls2)]
+
+
+def _added(x: Tensor, scale: Tensor | None, branch: Tensor) -> Tensor:
     """`branch` is used up."""
     spare = None if torch.is_grad_enabled() or branch.dtype != x.dtype else branch
-    if isinstance(scale, nn.Identity):
+    if scale is None:
         return torch.add(x, branch, out=spare)
-    return torch.addcmul(x, branch, scale.gamma, out=spare)
+    return torch.addcmul(x, branch, scale, out=spare)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
     """Where no gradient needs it, the widest tensor of a block is not written a second time."""
-    # By name, as importing timm takes seconds.
-    if torch.is_grad_enabled() or type(mlp).__name__ != "Mlp" or type(mlp.act) is not nn.GELU:
+    if torch.is_grad_enabled() or type(mlp) is not Mlp or type(mlp.act) is not nn.GELU:
         output: Tensor = mlp(x)
     else:
         hidden = torch.ops.aten.gelu_(mlp.fc1(x), approximate=mlp.act.approximate)

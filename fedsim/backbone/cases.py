@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fedsim.backbone.base import Frozen
 from fedsim.backbone.batching import Result, halving
 from fedsim.backbone.device import upload
-from fedsim.backbone.vit import Frozen
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,10 @@ def drop_one_weight(folder):
         (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda f: (f / "config.json").write_text("{"), "not a JSON object"),
         (
-            lambda f: (f / "config.json").write_text('{"architecture": "resnet18"}'),
-            "not a plain ViT",
+            lambda f: (f / "config.json").write_text(
+                '{"architecture": "swin_tiny_patch4_window7_224"}'
+            ),
+            "cannot adapt.*timm's swin",
         ),
     ],
 )

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from timm.models import save_for_hf
 from torch.testing import assert_close
 
+from fedsim.backbone import find_checkpoint
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.loading import load_backbone
-from fedsim.backbone.weights import find_checkpoint
 from fedsim.errors import InputError
 from fedsim.settings.sections import BackboneSettings, VolumeSettings
 from tests.helpers import SIDE

@@ -94,7 +94,7 @@ def test_it_is_timms_own_top_with_the_deltas_merged_into_the_weights(
 
 def test_a_block_of_another_layout_is_refused(tmp_path):
     save_timm(tmp_path, "vit_small_patch16_18x2_224")
-    with pytest.raises(InputError, match="not a plain ViT"):
+    with pytest.raises(InputError, match="not one attention and one MLP"):
         load(tmp_path)
 
 

@@ -8,8 +8,8 @@ from torch.nn.functional import cosine_similarity, normalize
 from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterBank, adapter_deltas
+from fedsim.backbone import Frozen
 from fedsim.backbone.cases import Cases
-from fedsim.backbone.vit import Frozen
 from fedsim.errors import InputError
 from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.methods.registry import METHODS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.backbone.vit import Backbone
+from fedsim.backbone.vit import VitBackbone
 from tests.helpers import set_flags
 
 
@@ -22,7 +22,7 @@ def test_bfloat16_learns_what_float32_does(tiny, federation, unbroken):
 
 
 def test_running_out_of_memory_gets_a_hint(command, tiny, federation, monkeypatch):
-    monkeypatch.setattr(Backbone, "top", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(VitBackbone, "top", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     result = command("run", "--data", federation, "--device", "cpu", *set_flags(tiny))
     assert result.code == 1
     assert "ran out of memory" in " ".join(result.err.split())
