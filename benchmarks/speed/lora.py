@@ -12,7 +12,7 @@ from timm.layers import PatchDropout
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedsim.backbone.vit import Backbone
+from fedsim.backbone.vit import VitBackbone
 
 # The usual rates for LoRA on a ViT, and for a new linear layer.
 _RATES = (5e-4, 2e-3)
@@ -21,7 +21,7 @@ _RATES = (5e-4, 2e-3)
 class Lora(nn.Module):
     def __init__(
         self,
-        backbone: Backbone,
+        backbone: VitBackbone,
         blocks: Iterable[int],
         rank: int,
         classes: int,

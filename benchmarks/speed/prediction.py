@@ -12,8 +12,9 @@ from torch.nn.functional import interpolate
 
 import fedsim
 from fedsim.adapters.rank_masked import adapter_deltas, new_adapter
-from fedsim.backbone import Backbone, BlockDelta, Frozen, batch_size_for, load_backbone
+from fedsim.backbone import BlockDelta, Frozen, batch_size_for, load_backbone
 from fedsim.backbone.blocks import run_block
+from fedsim.backbone.vit import VitBackbone
 from fedsim.heads.router import Router
 from fedsim.heads.shared import Head
 from fedsim.io.export import Export
@@ -83,6 +84,7 @@ def _from_pixels(bench: Bench) -> Iterator[Row]:
     size = _SETTINGS.image.size if bench.device == "cpu" else 224
     chosen = _SETTINGS.backbone.model_copy(update={"name": bench.backbone})
     backbone = load_backbone(chosen, size, _SETTINGS.volume).to(bench.device)
+    assert isinstance(backbone, VitBackbone), "its rivals are plain ViTs"
     rng = np.random.default_rng(0)
     scanners = [any_scanner(rng) for _ in range(_MANY)]
     parts = [_hospital(backbone, stage, own, rng) for stage, own in enumerate(scanners, start=1)]
@@ -112,7 +114,7 @@ def _from_pixels(bench: Bench) -> Iterator[Row]:
     yield Row(name, speed, at_least=5)
 
 
-def _images(backbone: Backbone, scanners: list[Scanner], rng: np.random.Generator) -> Tensor:
+def _images(backbone: VitBackbone, scanners: list[Scanner], rng: np.random.Generator) -> Tensor:
     """A new synthetic image from each, as the backbone's input."""
     lesions = (patients_lesion(_CLASSES[i % len(_CLASSES)], rng) for i in range(len(scanners)))
     pictures = [draw(*pair, rng)[0] for pair in zip(lesions, scanners, strict=True)]
@@ -122,7 +124,7 @@ def _images(backbone: Backbone, scanners: list[Scanner], rng: np.random.Generato
 
 
 def _hospital(
-    backbone: Backbone, stage: int, scanner: Scanner, rng: np.random.Generator
+    backbone: VitBackbone, stage: int, scanner: Scanner, rng: np.random.Generator
 ) -> Contribution:
     """Untrained. Only the routing bears on the time, so only the router's statistics are real.
 
@@ -148,7 +150,7 @@ def _hospital(
 
 
 def _routed(
-    backbone: Backbone, parts: list[Contribution], *, head: bool = True
+    backbone: VitBackbone, parts: list[Contribution], *, head: bool = True
 ) -> Callable[[Tensor], object]:
     method = build_method(resolve_settings({"head.enabled": head}), backbone.shape)
     sites = [part.site for part in parts]
@@ -165,7 +167,9 @@ def _routed(
     return answer
 
 
-def _a_pass_for_each(backbone: Backbone, parts: list[Contribution]) -> Callable[[Tensor], object]:
+def _a_pass_for_each(
+    backbone: VitBackbone, parts: list[Contribution]
+) -> Callable[[Tensor], object]:
     """A whole forward pass for each adapter, as in DK-DDIL's release."""
     experts = [moved(part.tensors, backbone.device) for part in parts]
     deltas = [adapter_deltas(section("adapter", own), _SETTINGS.adapter) for own in experts]
@@ -185,5 +189,5 @@ def _a_pass_for_each(backbone: Backbone, parts: list[Contribution]) -> Callable[
     return predict
 
 
-def _precision(backbone: Backbone) -> torch.autocast:
+def _precision(backbone: VitBackbone) -> torch.autocast:
     return torch.autocast(backbone.device.type, torch.bfloat16, enabled=backbone.in_bfloat16)

@@ -12,7 +12,8 @@ from pairs import Bench, Row, interleaved, ratios
 from torch import Tensor
 
 from fedsim.adapters.expert import new_expert
-from fedsim.backbone import Backbone, Cases, batch_size_for, load_backbone
+from fedsim.backbone import Cases, batch_size_for, load_backbone
+from fedsim.backbone.vit import VitBackbone
 from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.methods.resolving import resolve_settings
 from fedsim.methods.routed.classes import RoutedSettings
@@ -33,6 +34,7 @@ def _rows(bench: Bench, title: str, values: dict[str, object], steps: int) -> It
     assert isinstance(settings, RoutedSettings)
     side, size = settings.image.size, settings.train.batch_size
     backbone = load_backbone(settings.backbone, side, settings.volume).to(bench.device)
+    assert isinstance(backbone, VitBackbone), "its rivals are plain ViTs"
     many = torch.rand(batch_size_for(backbone), 3, side, side, device=bench.device)
     images = torch.rand(steps * size, 3, side, side, device=bench.device)
     labels, shape = torch.arange(len(images)) % _CLASSES, backbone.shape
@@ -69,12 +71,12 @@ def _rows(bench: Bench, title: str, values: dict[str, object], steps: int) -> It
 
 
 @torch.no_grad()
-def _bare(backbone: Backbone, images: Tensor) -> object:
+def _bare(backbone: VitBackbone, images: Tensor) -> object:
     with torch.autocast(images.device.type, torch.bfloat16, enabled=backbone.in_bfloat16):
         return backbone.vit((images - backbone.mean) / backbone.std)
 
 
-def _round(settings: RoutedSettings, backbone: Backbone, cases: Cases) -> Callable[[], object]:
+def _round(settings: RoutedSettings, backbone: VitBackbone, cases: Cases) -> Callable[[], object]:
     """One pass over the cases, with all that a round does before and after it but validating."""
     shape, generator = backbone.shape, torch.Generator()
     memory = Memory(torch.randn(_CLASSES, shape.width), torch.arange(_CLASSES))

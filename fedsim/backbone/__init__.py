@@ -2,7 +2,7 @@
 
 from fedsim.backbone.base import Backbone, Frozen
 from fedsim.backbone.batching import batch_size_for, halving
-from fedsim.backbone.blocks import BlockDelta, Product
+from fedsim.backbone.blocks import BlockDelta, Product, UnfitError
 from fedsim.backbone.cases import Cases, joined
 from fedsim.backbone.clip import Clip, exact_name
 from fedsim.backbone.device import choose_device, choose_devices, free_memory, memory_errors, upload
@@ -16,6 +16,7 @@ __all__ = [
     "Clip",
     "Frozen",
     "Product",
+    "UnfitError",
     "batch_size_for",
     "choose_device",
     "choose_devices",

@@ -29,6 +29,10 @@ _NARROW = 128
 """Below this width a processor spends longer on the calls of a block than on its arithmetic."""
 
 
+class UnfitError(InputError):
+    """A method brings a delta that the backbone has no place for."""
+
+
 class Product(ABC):
     """A `Change` that ends in a matrix product, which can add itself to an output as it goes."""
 
@@ -72,14 +76,14 @@ def reweighted(block: nn.Module, delta: BlockDelta) -> nn.Module:
     parameters = dict(block.named_parameters())
     for name in delta.weights:
         if name not in parameters and name.replace(".bias", ".weight") not in parameters:
-            raise InputError(
+            raise UnfitError(
                 f"The method trains each block's {name}, which this backbone does not have. "
                 "Choose another backbone, or another method."
             )
     for name, own in parameters.items():
         change = delta.weights.get(name)
         if change is not None and change.shape != own.shape:
-            raise InputError(
+            raise UnfitError(
                 f"This backbone's {name} has the shape {list(own.shape)}, and the method trains "
                 f"one of {list(change.shape)}. Choose another backbone, or another method."
             )

@@ -20,9 +20,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad
 
 from fedsim.backbone.base import Backbone, Colours, Frozen
-from fedsim.backbone.blocks import BlockDelta, reweighted
+from fedsim.backbone.blocks import BlockDelta, UnfitError, reweighted
 from fedsim.backbone.device import upload
-from fedsim.errors import InputError
 from fedsim.protocol import BackboneShape
 from fedsim.settings.sections import Precision
 
@@ -113,7 +112,7 @@ class CnnBackbone(Backbone):
         return features
 
     def top_prompts(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
-        raise InputError(_NO_PROMPTS)
+        raise UnfitError(_NO_PROMPTS)
 
     def top_patches(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         return layer_norm(self._steered(tokens, deltas), [self.shape.width])
@@ -139,13 +138,13 @@ class CnnBackbone(Backbone):
     def _steered(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         """[n, patches, d]."""
         if tokens.shape[2] != self.shape.tokens:
-            raise InputError(_NO_PROMPTS)
+            raise UnfitError(_NO_PROMPTS)
         x, blocks = self.patches(tokens), list(self.blocks)[-self.shape.top_blocks :]
         for block, delta in zip(blocks[: len(deltas)], deltas, strict=True):
             if delta.prompts is not None or delta.prefix is not None:
-                raise InputError(_NO_PROMPTS)
+                raise UnfitError(_NO_PROMPTS)
             if delta.bias is not None:
-                raise InputError(_NO_BIAS)
+                raise UnfitError(_NO_BIAS)
             with self._autocast():
                 x = self._run(reweighted(block, delta), x, delta)
         return x

@@ -170,7 +170,7 @@ class Embedded:
     ) -> None:
         """The sites' own messages come as notes on the server's error: shown, but never stored."""
         listener.working("Loading the backbone")
-        from fedsim.backbone import choose_devices
+        from fedsim.backbone import UnfitError, choose_devices
         from server.coordination.coordinator import opening, server_app
         from server.coordination.stages import lost_stages
         from server.transport.local_grid import run_locally
@@ -214,6 +214,8 @@ class Embedded:
                 run_locally(server, create_app(errors.__setitem__), nodes)
         except FedsimError as error:
             for _, cause in sorted(errors.items()):
+                if isinstance(cause, UnfitError):  # At the first pass, and at every site alike.
+                    raise cause from None
                 if isinstance(cause, InputError | OutOfMemoryError):
                     error.add_note(str(cause))
                 elif not isinstance(cause, RunError | FloatingPointError | MemoryError):

@@ -3,11 +3,19 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from fedsim.cli.options import set_option, settings_in
+from fedsim.cli.options import (
+    FEDERATION,
+    CacheOption,
+    DeviceOption,
+    JsonOption,
+    PresetOption,
+    set_option,
+    settings_in,
+)
 from fedsim.cli.program import Commands
-from fedsim.hosting.console import print_csv, print_json, status_line
+from fedsim.hosting.console import print_csv, print_json, show, status_line
 
 _FederationOrKit = Annotated[
     Path, Argument(metavar="DIR", help="A federation, or the kit of a deployed site.")
@@ -67,6 +75,30 @@ def split(
         print_json([dict(zip(COLUMNS, row, strict=True)) for row in rows])
     else:
         print_csv(COLUMNS, rows)
+
+
+def backbones(
+    names: Annotated[
+        list[str], Argument(metavar="NAME...", help="Candidates for the setting backbone.name.")
+    ],
+    data: Annotated[Path, Option(metavar="DIR", help=FEDERATION)],
+    preset: PresetOption = None,
+    assignments: Annotated[
+        list[str] | None, set_option("A setting of the images or splits, such as image.size=224.")
+    ] = None,
+    device: DeviceOption = "auto",
+    cache: CacheOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Rank backbones on the validation cases, without training. Later runs reuse the features."""
+    from sites.check.backbones import print_ranking, rank_backbones
+
+    given, folder = settings_in(assignments), data.expanduser().resolve()
+    with status_line() as say:
+        result = rank_backbones(folder, names, given, preset or "default", cache, device, say)
+    show(result, print_ranking, as_json=as_json)
+    if result["failed"]:
+        raise Exit(1 if result["ranking"] else 2)
 
 
 def cache(
@@ -151,4 +183,10 @@ def import_dataset(
     print_summary(plan, write_federation(plan, dest), dest)
 
 
-COMMANDS: Commands = {"check": check, "split": split, "cache": cache, "import": import_dataset}
+COMMANDS: Commands = {
+    "check": check,
+    "split": split,
+    "backbones": backbones,
+    "cache": cache,
+    "import": import_dataset,
+}
