@@ -20,6 +20,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
 
 from fedsim.backbone import batch_size_for, load_backbone
+from fedsim.backbone.vit import VitBackbone
 from fedsim.cores import usable_cores
 from fedsim.methods.dk_ddil.loss import AdaptedSettings
 
@@ -67,6 +68,7 @@ def run(
     """Its final balanced accuracy within each site, averaged over the sites."""
     torch.manual_seed(settings.seed)
     backbone = load_backbone(settings.backbone, settings.image.size, settings.volume).to(device)
+    assert isinstance(backbone, VitBackbone), "its rivals are plain ViTs"
     classes, train = sorted({label for _, label, *_ in cases}), settings.train
     labels = torch.tensor([classes.index(label) for _, label, *_ in cases])
     images = _Images(cases, settings.image.size, backbone.device, held=held)

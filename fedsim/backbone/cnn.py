@@ -164,7 +164,7 @@ class CnnBackbone(Backbone):
         return y if delta.keep is None else x.lerp(y, delta.keep[:, None, None])
 
     def _as_map(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, self.shape.grid).permute(0, 3, 1, 2)
+        return torch.unflatten(x, 1, self.shape.grid).permute(0, 3, 1, 2)
 
 
 def _as_tokens(maps: Tensor) -> Tensor:

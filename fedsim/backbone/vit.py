@@ -110,8 +110,8 @@ class VitBackbone(Backbone):
     def top_prompts(self, tokens: Tensor, deltas: Sequence[BlockDelta]) -> Tensor:
         with self._autocast():
             x = run_block(self._last(deltas), *self._up_to_last(tokens, deltas))
-            prompts: Tensor = self.vit.fc_norm(self.vit.norm(x[:, tokens.shape[2] :]).mean(1))
-        return prompts.unflatten(0, tokens.shape[:2]).mean(1)
+            prompts = self.vit.fc_norm(self.vit.norm(x[:, tokens.shape[2] :]).mean(1))
+        return torch.unflatten(prompts, 0, tokens.shape[:2]).mean(1)
 
     def thinned(self, frozen: Frozen, share: float, generator: torch.Generator) -> Frozen:
         tokens, prefix = frozen.tokens, self.vit.num_prefix_tokens

@@ -82,7 +82,7 @@ def from_transformers(checkpoint: Checkpoint, image_size: int, _version: int) ->
     if config["hidden_act"] not in _ACTIVATIONS:
         raise unsupported(checkpoint.name, f"its activation is {config['hidden_act']}")
     has_registers = kind == "dinov2_with_registers"
-    arguments = _sizes(config, image_size) | {
+    arguments: dict[str, Any] = _sizes(config, image_size) | {
         "qkv_bias": config.get("qkv_bias", True),
         "act_layer": _ACTIVATIONS[config["hidden_act"]],
         "pre_norm": is_clip,
