@@ -1,3 +1,3 @@
-"""`fedsim compare` and `fedsim validate`: many runs, and what they say together."""
+"""`fedsim compare`, `reproduce` and `validate`: many runs, and what they say together."""
 
-__all__ = ["comparison", "design", "results", "validation"]
+__all__ = ["comparison", "design", "reproduction", "results", "validation"]

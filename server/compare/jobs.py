@@ -7,7 +7,7 @@ from typing import Any
 import fedsim
 from fedsim.fingerprints import fingerprint
 from fedsim.methods.resolving import changed
-from fedsim.protocol import Description
+from fedsim.protocol import Description, SplitName
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
 from fedsim.tasks import TASKS
@@ -46,8 +46,8 @@ class Job:
     """One of its cases and their split, which a run whose counts have noise does not record."""
     roster: Roster
     factor: float | None
-    validates: bool
-    """Whether any site has a validation case."""
+    cases: Mapping[str, Mapping[SplitName, int]]
+    """By site and split."""
     diverged: bool
     """Whether a run with these very settings, data and software did."""
     may_lose: bool = False
@@ -148,7 +148,7 @@ def plan_jobs(
                 roster,
             ),
             factor=row.factor,
-            validates=any(site.splits["validation"] for site in sites.values()),
+            cases={name: site.splits for name, site in sites.items()},
             diverged=not finished and any(has_diverged(run.error) for run in same),
         )
         jobs.append(job)

@@ -89,7 +89,7 @@ class Search:
             for own in groups.values()
         ]
         for place in (place for place in self._places if place.searches):
-            if not place.tried[0].validates:
+            if not any(site["validation"] for site in place.tried[0].cases.values()):
                 raise InputError(
                     f"--search needs validation cases, and seed {place.tried[0].settings.seed} "
                     "leaves none. Raise split.validation, or leave out --search."

@@ -19,7 +19,7 @@ from fedsim.cli.options import (
 )
 from fedsim.cli.program import Commands
 from fedsim.errors import InputError, RunError
-from fedsim.hosting.console import note, show
+from fedsim.hosting.console import fedsim_command, note, show
 
 SeedsOption = Annotated[
     str | None, Option(metavar="N", help="How many (default: 3), or which, as in 0,1,5-7.")
@@ -29,6 +29,9 @@ FoldsOption = Annotated[
 ]
 WorkersOption = Annotated[
     str, Option(metavar="A,B", help="One run at a time on each, as in cuda:0,cuda:1.")
+]
+TablesOption = Annotated[
+    Path | None, Option(metavar="DIR", help="Write CSV, Markdown, LaTeX and figures there.")
 ]
 PlanOption = Annotated[bool, Option("--dry-run", help="Show the plan, and run nothing.")]
 
@@ -75,9 +78,7 @@ def compare(
     ] = False,
     devices: WorkersOption = "auto",
     dry_run: PlanOption = False,
-    to: Annotated[
-        Path | None, Option(metavar="DIR", help="Write CSV, Markdown, LaTeX and figures there.")
-    ] = None,
+    to: TablesOption = None,
     workspace: WorkspaceOption = None,
     cache: CacheOption = None,
     as_json: JsonOption = False,
@@ -112,6 +113,77 @@ def compare(
         comparison.folder.write(result)
         note(f"Tables and figures are in {to}.")
     _fail_for(result["failed"])
+
+
+def reproduce(
+    paper: Annotated[str, Argument(metavar="PAPER", help="dk-ddil.")],
+    data: Annotated[
+        Path, Option(metavar="DIR", help="Office-Home, Skin or Cyst-X, from 'fedsim import'.")
+    ],
+    methods: Annotated[
+        str | None, Option(metavar="A,B", help="Baselines to add, or all with published figures.")
+    ] = None,
+    seeds: Annotated[
+        str | None, Option(metavar="N", help="How many (default: 5), or which, as in 0,1,5-7.")
+    ] = None,
+    assignments: SetOption = None,
+    config: ConfigOption = None,
+    devices: WorkersOption = "auto",
+    dry_run: PlanOption = False,
+    to: TablesOption = None,
+    workspace: WorkspaceOption = None,
+    cache: CacheOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a paper's recipe, and print its figures beside ours.
+
+    Give the same command again to go on where it stopped.
+    """
+    from server.compare.reproduction import Reproduction, check_paper, print_reproduction_plan
+    from server.compare.results.tables import print_comparison
+    from server.store import Workspace
+
+    check_paper(paper)
+    _refuse_download(data.expanduser().resolve())
+    options = gather(assignments, config=config, data=data, cache=cache)
+    store = Workspace(workspace)
+    reproduction = Reproduction(
+        options, store, methods=methods, seeds=seeds, devices=devices, to=to
+    )
+    if dry_run:
+        show(reproduction.plan(), print_reproduction_plan, as_json=as_json)
+        return
+    result = reproduction.finish()
+    show(result, print_comparison, as_json=as_json)
+    if reproduction.folder:
+        reproduction.folder.write(result)
+        note(f"Tables and figures are in {to}.")
+    _fail_for(result["failed"])
+
+
+def _refuse_download(folder: Path) -> None:
+    """With the command that imports it."""
+    from server.compare.reproduction import DATA_SETS
+    from sites.catalogue.federation import federation_file
+    from sites.importers.catalogue import Options, plan_import
+
+    if not folder.is_dir() or federation_file(folder):
+        return
+    importers = [each.importer for each in DATA_SETS.values()]
+    for name in importers:
+        try:
+            plan = plan_import(name, folder, Options(None, None, None, [], None))
+        except InputError:
+            continue
+        dest = f"{folder}-federation"
+        raise InputError(
+            f"{folder} is a download of {plan.name}. Import it, which copies no image, and give "
+            f"--data the new folder:\n{fedsim_command('import', name, str(folder), dest)}"
+        )
+    raise InputError(
+        f"{folder} has no federation.toml, and is no whole download of {', '.join(importers)}. "
+        "Give --data a folder that 'fedsim import' made of one of those."
+    )
 
 
 def validate(
@@ -171,4 +243,4 @@ def _fail_for(failed: list[str]) -> None:
         )
 
 
-COMMANDS: Commands = {"compare": compare, "validate": validate}
+COMMANDS: Commands = {"compare": compare, "reproduce": reproduce, "validate": validate}

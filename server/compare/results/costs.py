@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from statistics import median_low
 
-from fedsim.methods import registry
-from fedsim.methods.registry import method_type
+from fedsim.methods.registry import KEEPING, method_type
 from fedsim.settings.sections import Settings
 from fedsim.tensors import from_bytes
 from server.reporting.reports import Report
 from server.store import MODEL, Journal, Workspace
 
-KEEPING: Sequence[str] = getattr(registry, "KEEPING", ())
 COSTS = ("trainable_parameters", "stored_parameters", "bytes_sent", "seconds")
 _KEEPS, _POOLS, _TOLD = (
     "keeps images or their features",

@@ -37,6 +37,8 @@ _TITLES = {
 }
 _GIVING_WAY = {"worst_site": WORST, "forgetting": FORGETTING, "average_accuracy": WORST}
 """Scores in accuracy, which have a column only where the one within sites has none."""
+_OF_A_PAPER = ("site_mean_balanced", "average_accuracy", "final_accuracy")
+"""Its own two scores, and one that always answering the largest class cannot pass."""
 _IN_WORDS = {
     "site_mean_balanced": "balanced accuracy within sites",
     "site_mean_auroc": "AUROC within sites",
@@ -310,6 +312,8 @@ def _is_defined(name: str, comparison: Report) -> bool:
 
 
 def _is_usual(name: str, comparison: Report) -> bool:
+    if "paper" in comparison:
+        return name in _OF_A_PAPER
     gives_way = name in _GIVING_WAY and _is_defined(_GIVING_WAY[name], comparison)
     return name.startswith("validation_") == comparison["validation"] and not gives_way
 
