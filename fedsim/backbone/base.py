@@ -50,7 +50,7 @@ class Frozen(NamedTuple):
 class Backbone(nn.Module, ABC):
     """No pass changes it, so any number of them may share one backbone.
 
-    A delta that it has no place for raises InputError.
+    A delta that it has no place for raises `UnfitError`, an `InputError`.
     """
 
     mean: Tensor

@@ -48,12 +48,9 @@ def features(folder, size=SIZE):
 def test_timm_at_another_size_than_it_was_saved_for(tmp_path, family):
     save(tmp_path, family)
     size = {"img_size": 48} if family in VITS else {}
-    if family == "beit, shared offsets":  # timm cannot resize those.
-        size = {"img_size": SIZE}
     theirs = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, **size).eval()
-    side = size.get("img_size", 48)
-    tokens = theirs.forward_features(normalised(images(side), **theirs.pretrained_cfg))
-    assert_close(features(tmp_path, side), theirs.forward_head(tokens, pre_logits=True), **CLOSE)
+    tokens = theirs.forward_features(normalised(images(48), **theirs.pretrained_cfg))
+    assert_close(features(tmp_path, 48), theirs.forward_head(tokens, pre_logits=True), **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["vgg11", "vgg11_bn"])
