@@ -7,11 +7,13 @@ import torch
 
 from fedsim.backbone.cases import Cases, joined
 from fedsim.methods.base import Contribution, Model, Returns, Turn, pooled_turn
+from fedsim.methods.baselines.staged import Past
 from fedsim.methods.registry import build_method
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.protocol import Scope
-from fedsim.tensors import check_tensors, from_bytes, to_bytes
+from fedsim.tensors import check_tensors, from_bytes, section, to_bytes
 from fedsim.training.loop import Lesson
+from fedsim.training.optimiser import Batch
 from server.transport.averaging import average
 from tests.helpers import SIDE
 
@@ -97,6 +99,26 @@ def _teach_pooled(backbone, method, data, validation):
         method.check_reply(returned)
     part = Contribution(turn.site, turn.site, turn.classes, turn.counts, turn.cases, returned)
     return SimpleNamespace(parts=[part], data=data)
+
+
+def past_of(part):
+    """A `Staged` method's model after this contribution."""
+    return Past.of(section("model", part.tensors))
+
+
+def slopes_at(backbone, method, stage, cases=range(9), edit=lambda sent: None):
+    """A `Staged` method's gradients in the first step of a stage."""
+    taught, site = teach(backbone, method), list(SITES)[stage - 1]
+    sent, data = taught.sent[(stage - 1) * method.rounds], taught.data[stage - 1]
+    edit(sent)
+    turn = Turn(site, stage, 1, SITES[site], [6, 3], 9, scope_of(stage))
+    own = {name: t.requires_grad_() for name, t in sent.items() if not name.startswith("past.")}
+    past, lesson = Past.of(section("past", sent)), make_lesson(backbone, method, data)
+    batch = Batch(data.load([*cases]), data.labels[[*cases]], 0.0)
+    method.objective(turn, lesson, own, past).losses(own, batch)["loss"].backward()
+    slopes = {name: tensor.grad for name, tensor in own.items()}
+    found = {"frozen": batch.inputs, "labels": batch.targets, "slopes": slopes}
+    return SimpleNamespace(taught=taught, own=own, past=past, **found)
 
 
 def predict(backbone, method, parts, grid, frozen):

@@ -1,6 +1,7 @@
 """The contract that every method keeps, and each one's own way of predicting."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -53,6 +54,9 @@ def test_the_chosen_candidate_predicts_as_it_did_in_the_grid(backbone, name):
     for index in (0, len(grid) // 2, len(grid) - 1):
         alone = predict(backbone, method, taught.parts, [grid[index]], frozen)
         assert_close(alone.probabilities[0], probabilities[index])
+    # Nor does one patient's answer depend on the others in the batch.
+    single = predict(backbone, method, taught.parts, grid, frozen.select([8])).probabilities
+    assert_close(single, probabilities[:, 8:], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +188,22 @@ def test_rounds_lose_nothing_of_the_optimisers_state(backbone):
         assert_close(
             apart.parts[0].tensors[name], together.parts[0].tensors[name], atol=2e-4, rtol=0
         )
+
+
+def test_under_dcl_features_that_draw_together_do_not_raise_the_validation_loss(
+    backbone, monkeypatch
+):
+    method, cases = make_method(backbone, "dk-ddil"), make_cases(backbone, 0, [0, 1] * 3)
+    lesson = make_lesson(backbone, method, cases)
+
+    def loss_at(gap):
+        features = torch.eye(24)[0] + gap * torch.eye(24)[1 + cases.labels]
+        state = {"prototypes": normalize(features[:2]), "classifier": features[:2]}
+        monkeypatch.setattr(backbone, "top", lambda *_: features)
+        loss = AdapterLoss(method.settings, replace(lesson, state=state), (1, 2))
+        return loss.objective().validation_loss(cases)
+
+    assert max(loss_at(0.5), loss_at(0.05)) < 0.01
 
 
 def test_the_best_checkpoint_on_validation_cases_is_sent_with_its_prototypes(backbone):

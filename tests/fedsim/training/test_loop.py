@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from fedsim.methods.dk_ddil.loss import AdapterLoss
 from fedsim.settings.sections import TrainSettings
 from fedsim.training.loop import Lesson, Objective, fit
-from fedsim.training.optimiser import Optimiser
+from fedsim.training.optimiser import Batch, Optimiser
 from tests.fedsim.teaching import first_turn, make_cases, make_method, through_bytes
 
 SETTINGS = TrainSettings(batch_size=4, learning_rate=0.1, weight_decay=0.5, clip_norm=0.7)
@@ -133,3 +133,23 @@ def test_a_batch_that_does_not_fit_is_taken_in_parts_and_gives_the_same_step(run
     assert [record.args for record in caplog.records] == [(4, 2), (2, 1)]
     with pytest.raises(MemoryError):
         trained(0)
+
+
+def test_with_a_momentum_the_optimiser_is_torchs_sgd_across_rounds():
+    ours = {"adapter.w": torch.ones(3), "readout.w": torch.ones(3)}
+    theirs = [torch.ones(3, requires_grad=True) for _ in ours]
+    groups = [{"params": [w], "lr": rate} for w, rate in zip(theirs, (0.1, 0.01), strict=True)]
+    reference, state = torch.optim.SGD(groups, momentum=0.9, weight_decay=0.05), {}
+
+    def loss(first, second):
+        return (torch.arange(3) * first * second.square()).sum()
+
+    for _ in range(3):
+        optimiser = Optimiser(ours, state, 0.05, momentum=0.9, rate_factors={"readout": 0.1})
+        batches = [Batch(None, torch.zeros(1), 0.0)]
+        optimiser.descend(lambda own, _: {"loss": loss(*own.values())}, batches, lambda _: 0.1)
+        state = optimiser.state()
+        reference.zero_grad()
+        loss(*theirs).backward()
+        reference.step()
+    torch.testing.assert_close([*ours.values()], theirs)
