@@ -4,7 +4,7 @@ It sits where `routed`'s adapters do.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from pydantic import Field
@@ -37,7 +37,7 @@ LoraT = TypeVar("LoraT", bound=LoraSettings)
 
 
 class LoraMethod(SingleModel[LoraT]):
-    settings_type = LoraSettings
+    settings_type: ClassVar[type[Settings]] = LoraSettings
 
     def __init__(self, settings: LoraT, shape: BackboneShape) -> None:
         super().__init__(settings, shape)

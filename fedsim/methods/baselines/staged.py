@@ -182,7 +182,9 @@ class Staged(TrainedMethod[SettingsT]):
         return [part if part is last else replace(part, tensors={}) for part in contributions]
 
     def summarise(self, contribution: Contribution) -> dict[str, Any]:
-        return parameter_counts(section("adapter", contribution.tensors))
+        """Of all stages so far."""
+        model = section("model", contribution.tensors)
+        return parameter_counts({name: own for name, own in model.items() if "adapter." in name})
 
     def summed_features(
         self, backbone: Backbone, sent: Tensors, model: Tensors, frozen: Frozen

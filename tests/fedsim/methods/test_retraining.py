@@ -28,16 +28,21 @@ from tests.fedsim.teaching import (
     teach,
 )
 
+UNSURE = {"train.logit_scale": 2.0, "train.patch_share": 1.0, "train.epochs": 8}
+"""So that the second site has something left to learn."""
+
 
 def last_models(backbone, name, weight):
-    method = make_method(backbone, name, **{f"{name}.weight": weight})
+    method = make_method(backbone, name, **UNSURE, **{f"{name}.weight": weight})
     taught = teach(backbone, method, held_out=())
     return method, taught, [model_in(part.tensors) for part in taught.parts]
 
 
 @pytest.mark.parametrize("name", ["lwf", "ewc"])
 def test_without_its_penalty_it_is_finetune(backbone, name):
-    plain = teach(backbone, make_method(backbone, "finetune"), held_out=()).parts[1].tensors
+    plain = (
+        teach(backbone, make_method(backbone, "finetune", **UNSURE), held_out=()).parts[1].tensors
+    )
     assert_close(last_models(backbone, name, 0.0)[2][1], plain, atol=1e-4, rtol=0)
 
 
@@ -64,14 +69,13 @@ def test_ewc_holds_the_weights_that_mattered(backbone):
 
 def test_ewcs_fisher_information_is_the_expected_squared_gradient_and_adds_up(backbone):
     method, taught, (model, _) = last_models(backbone, "ewc", 1.0)
-    model["readout.rows"] = 0.02 * model["readout.rows"] + model["readout.rows"].mean(0)  # Unsure.
     one = taught.data[0].subset(torch.zeros(128, dtype=torch.long))
     found = method.fisher(first_turn(1), make_lesson(backbone, method, one), model)["readout.rows"]
     rows = model["readout.rows"].requires_grad_()
     logs = method._logits(backbone, model, one.load([0]), None).log_softmax(1)[0]
     each = (log.exp() * torch.autograd.grad(log, rows, retain_graph=True)[0] ** 2 for log in logs)
     assert_close(found, sum(each).detach(), rtol=0.15, atol=0)
-    sent = [reply["gradient.adapter.A"] for reply in taught.replies[2::3]]
+    sent = [reply["gradient.adapter.A"] for reply in taught.replies[7::8]]
     assert_close(taught.parts[1].tensors["gradient.adapter.A"], sum(sent))
     assert not section("gradient", method.assemble(taught.parts, method.candidates()))
 

@@ -143,7 +143,7 @@ def row_weights(sums: Tensor, old: int) -> Tensor:
     """From G, whose first rows are the `old` outputs'."""
     before, new = sums.clamp(min=1e-12).split([old, len(sums) - old])
     if not old:
-        return new.min() / new
+        return torch.div(new.min(), new)
     ratio = new.mean() / before.mean()
     damped = ratio * math.exp(-old / len(sums))
     return torch.cat(
