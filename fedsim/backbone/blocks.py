@@ -25,6 +25,9 @@ from fedsim.errors import InputError
 
 Change = Callable[[Tensor], Tensor]
 
+_SHORT = 256
+"""Up to so many tokens, a processor differentiates plain bfloat16 products faster than torch's
+fused attention."""
 _NARROW = 128
 """Below this width a processor spends longer on the calls of a block than on its arithmetic."""
 
@@ -201,7 +204,12 @@ def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) ->
     if bias is not None and bias.requires_grad and not queries.requires_grad:
         # Unless the queries need a gradient, MPS takes a kernel that has no derivative.
         queries = queries + bias[..., :0].sum()
-    read = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
+    is_slow = values.is_cpu and values.dtype == torch.bfloat16 and values.requires_grad
+    if is_slow and keys.shape[2] <= _SHORT:
+        logits = queries @ keys.mT * queries.shape[3] ** -0.5
+        read = (logits if bias is None else logits + bias).softmax(3) @ values
+    else:
+        read = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
     return read.transpose(1, 2).flatten(2)
 
 

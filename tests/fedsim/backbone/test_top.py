@@ -10,7 +10,7 @@ from timm.layers import Attention
 from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
-from fedsim.backbone import blocks
+from fedsim.backbone import blocks, load_backbone
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.loading import load_backbone
 from fedsim.errors import InputError
@@ -166,3 +166,16 @@ def test_two_threads_with_their_own_adapters_do_not_mix(backbone, tokens):
         together = list(threads.map(run, adapters))
     assert not torch.allclose(*together)
     assert_close(together, [steered(backbone, tokens, each) for each in adapters], atol=0, rtol=0)
+
+
+def test_training_in_bfloat16_follows_the_gradients_of_float32(tiny_weights):
+    def slopes(precision):
+        settings = BackboneSettings(name=str(tiny_weights), top_blocks=2, precision=precision)
+        backbone, draws = load_backbone(settings, SIDE, VolumeSettings()), torch.Generator()
+        tokens = torch.randn(4, 1, 17, 24, generator=draws.manual_seed(0)).requires_grad_()
+        bias = torch.randn(4, 17, 17, generator=draws).requires_grad_()
+        features = backbone.top(tokens, [BlockDelta(bias=bias)] * 2)
+        return torch.autograd.grad(features[:, 0].sum(), [tokens, bias])
+
+    for rough, exact in zip(slopes("bfloat16"), slopes("float32"), strict=True):
+        assert (rough - exact).norm() < 0.05 * exact.norm()
