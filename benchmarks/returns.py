@@ -3,7 +3,8 @@
 python benchmarks/returns.py accuracy DIR --scratch DIR [--seeds 0 1 2] [--validation]
 python benchmarks/returns.py cost DIR --scratch DIR
 
-DIR is a federation whose sites each have a labels.csv. It is only read.
+DIR is a federation whose sites each have a labels.csv. It is only read. Further options, such as
+--preset, go to each new run.
 """
 
 import argparse
@@ -59,7 +60,9 @@ def fedsim(*words: object) -> tuple[dict[str, Any], float]:
     return json.loads(done.stdout), sum(os.times()[2:4]) - started
 
 
-def accuracy(data: Path, scratch: Path, cache: Path, seeds: list[int], validation: bool) -> None:
+def accuracy(
+    data: Path, scratch: Path, cache: Path, seeds: list[int], validation: bool, options: list[str]
+) -> None:
     """Each site's patients are dealt into three years. A finished run is not repeated."""
     gaps = []
     for seed in seeds:
@@ -72,7 +75,7 @@ def accuracy(data: Path, scratch: Path, cache: Path, seeds: list[int], validatio
         for name, more in {"at once": [], "in batches": ["--set", "schedule.period=year"]}.items():
             if not (kept := scratch / f"{name}-{seed}.json").exists():
                 places = "--data", folder, "--workspace", scratch / "runs", "--cache", cache
-                report, _ = fedsim("run", *places, "--seed", seed, *more)
+                report, _ = fedsim("run", *places, "--seed", seed, *more, *options)
                 kept.write_text(json.dumps(report), encoding="utf-8")
             report = json.loads(kept.read_bytes())
             last = report["stages"][-1]
@@ -84,35 +87,34 @@ def accuracy(data: Path, scratch: Path, cache: Path, seeds: list[int], validatio
     print(f"In batches less at once, in points: {fmean(gaps):+.1f}")
 
 
-def cost(data: Path, scratch: Path) -> None:
+def cost(data: Path, scratch: Path, options: list[str]) -> None:
     """Every site gains a tenth of its patients. The fresh run begins with an empty cache."""
     shutil.rmtree(scratch := scratch / "cost", ignore_errors=True)
     folder, places = scratch / "data", ("--workspace", scratch / "runs")
     rewrite(data, folder, lambda row: row if draw(row, 0) >= _NEW_SHARE else None)
-    fedsim("run", "--data", folder, *places, "--cache", scratch / "cache")
+    fedsim("run", "--data", folder, *places, "--cache", scratch / "cache", *options)
     rewrite(data, folder, lambda row: row)
     report, update = fedsim("update", *places)
-    _, fresh = fedsim("run", "--data", folder, *places, "--cache", scratch / "empty")
-    _, warm = fedsim("run", "--data", folder, *places, "--cache", scratch / "empty")
+    _, fresh = fedsim("run", "--data", folder, *places, "--cache", scratch / "empty", *options)
     print(json.dumps(report["change"]))
     print(f"Update {update:.0f} s; fresh run {fresh:.0f} s ({update / fresh:.0%})")
-    print(f"A fresh run whose features are all cached: {warm:.0f} s ({update / warm:.0%})")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("what", choices=["accuracy", "cost"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--scratch", type=Path, required=True)
     parser.add_argument("--cache", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--validation", action="store_true", help="Show no test score.")
-    given = parser.parse_args()
+    given, options = parser.parse_known_args()
     data, scratch = given.data.resolve(), given.scratch.resolve()
     if given.what == "cost":
-        cost(data, scratch)
+        cost(data, scratch, options)
     else:
-        accuracy(data, scratch, given.cache or scratch / "cache", given.seeds, given.validation)
+        cache = given.cache or scratch / "cache"
+        accuracy(data, scratch, cache, given.seeds, given.validation, options)
 
 
 if __name__ == "__main__":

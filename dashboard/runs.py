@@ -35,6 +35,8 @@ class Entry:
     worse: bool
     steps: int = field(compare=False)
     """The descriptions, rounds and calibrations on record. They change no score."""
+    on_the_side: bool = field(compare=False)
+    """Whether a validation or a search made it, and nobody asked for its model."""
     parent: str | None = field(compare=False)
     change: dict[str, Any] | None = field(compare=False)
     options: dict[str, Any] = field(compare=False)
@@ -79,11 +81,12 @@ class Runs:
 
         In place of one that an update made worse, it is the nearest before it that none did.
         """
-        if not (latest := next(iter(self.entries.values()), None)):
+        entries = sorted(self.entries.values(), key=lambda entry: entry.on_the_side)
+        if not (latest := next(iter(entries), None)):
             return None
         models = (
             entry.run
-            for entry in self.entries.values()
+            for entry in entries
             if entry.method not in _YARDSTICKS and latest.federation in (entry.federation, None)
         )
         entry = self.entries[next(models, latest.run)]
@@ -189,6 +192,7 @@ def _entries(workspace: Workspace) -> list[Entry]:
             evaluations=evaluations,
             gaps=gaps,
             steps=rounds + sites + stages,
+            on_the_side=not run.parent and bool(run.federation.get("validation")),
             parent=run.parent,
             change=run.change,
             worse=run.is_worse,

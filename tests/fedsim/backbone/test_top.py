@@ -10,7 +10,7 @@ from timm.layers import Attention
 from torch.testing import assert_close
 
 from fedsim.adapters.rank_masked import AdapterSettings, adapter_deltas, new_adapter
-from fedsim.backbone import blocks, load_backbone
+from fedsim.backbone import blocks
 from fedsim.backbone.blocks import BlockDelta
 from fedsim.backbone.loading import load_backbone
 from fedsim.errors import InputError

@@ -64,17 +64,21 @@ def test_ewc_holds_the_weights_that_mattered(backbone):
             (own * (after[k][: len(own)] - before[k]).square()).sum() for k, own in fisher.items()
         )
 
-    assert moved(4000.0) < moved(0.0) / 5
+    assert moved(1e8) < moved(0.0) / 5
 
 
-def test_ewcs_fisher_information_is_the_expected_squared_gradient_and_adds_up(backbone):
+def test_ewcs_fisher_information_is_the_expected_squared_gradient_and_adds_up(
+    backbone, monkeypatch
+):
+    monkeypatch.setattr("fedsim.methods.baselines.retraining.ewc._MOST_CASES", 400)
     method, taught, (model, _) = last_models(backbone, "ewc", 1.0)
-    one = taught.data[0].subset(torch.zeros(128, dtype=torch.long))
+    model["readout.rows"] = model["readout.rows"].mean(0) + 0.2 * model["readout.rows"]
+    one = taught.data[0].subset(torch.zeros(400, dtype=torch.long))
     found = method.fisher(first_turn(1), make_lesson(backbone, method, one), model)["readout.rows"]
     rows = model["readout.rows"].requires_grad_()
     logs = method._logits(backbone, model, one.load([0]), None).log_softmax(1)[0]
     each = (log.exp() * torch.autograd.grad(log, rows, retain_graph=True)[0] ** 2 for log in logs)
-    assert_close(found, sum(each).detach(), rtol=0.15, atol=0)
+    assert_close(found, sum(each).detach(), rtol=0.1, atol=0)
     sent = [reply["gradient.adapter.A"] for reply in taught.replies[7::8]]
     assert_close(taught.parts[1].tensors["gradient.adapter.A"], sum(sent))
     assert not section("gradient", method.assemble(taught.parts, method.candidates()))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import fedsim
+from dashboard.runs import Runs
 from fedsim.errors import RunError
 from server.compare.validation.record import latest_validation
 from server.store import Workspace
@@ -154,6 +155,7 @@ def test_its_runs_do_not_become_the_latest(validate, trio, simulate, workspace):
     own = simulate(trio, method="simplecil", seed=5)["run"]
     validate(*QUICK, "--seeds", "1")
     assert Workspace(workspace).load_finished(None).id == own
+    assert Runs(Workspace(workspace)).default() == own
 
 
 @pytest.mark.slow

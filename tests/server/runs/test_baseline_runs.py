@@ -2,11 +2,12 @@
 
 import csv
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from fedsim.errors import InputError
-from fedsim.methods.registry import METHODS
+from fedsim.methods.registry import KEEPING, METHODS
 from fedsim.methods.resolving import resolve_settings
 from server.deploy.runtime import OnGrid
 from server.planning.options import Options
@@ -91,3 +92,20 @@ def test_a_presets_top_blocks_is_dropped_where_it_is_idle(simulate, command, fed
     assert report["settings"]["backbone"]["top_blocks"] is None
     flags = set_flags(for_method(tiny, "simplecil"))
     assert command("run", "--resume", "--preset", "paper", *flags).code == 0
+
+
+@pytest.mark.parametrize("method", KEEPING)
+def test_a_method_that_keeps_cases_says_so_and_stays_in_the_simulation(
+    simulate, command, federation, workspace, method
+):
+    report = simulate(federation, method=method)
+    assert "features of single images" in report["sites"]["north"]["sent"]
+    assert command("report", "--html", "report.html").code == 0
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert ("breaks the rules" in page, "left any hospital" in page) == (True, False)
+    refused = command("export", "--to", "model")
+    assert (refused.code, "Only a simulation" in refused.err) == (2, True)
+    elsewhere = partial(OnGrid.open, lambda *_: pytest.fail("the sites were asked"))
+    launcher = launch.Launcher(Workspace(workspace), "cpu", Listener(), elsewhere)
+    with pytest.raises(InputError, match="Only a simulation"):
+        launcher.start(Options(data=federation, values={"method": method}))

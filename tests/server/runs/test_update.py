@@ -266,6 +266,21 @@ def test_masks_come_back_too(simulate, tmp_path, update, method):
     assert child["change"]["review"]["sites"]["north"]["metric"] == "dice"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dcrm-vit", "lwf", "ewc", "aper", "ease", "mos", "adaptformer"])
+def test_a_model_that_is_handed_on_outlasts_a_class_that_was_only_misspelt(
+    simulate, federation, update, command, method
+):
+    north = federation / "north"
+    edit(north, lambda row: row | {"label": row["label"].replace("red", "crimson")})
+    parent = simulate(federation, {"train.learning_rate": 0.02}, method=method)
+    edit(north, lambda row: row | {"label": row["label"].replace("crimson", "red")})
+    child = update("--margin", "100")
+    assert (parent["classes"][0], child["classes"]) == ("crimson", ["green", "blue", "red"])
+    assert child["summary"]["final_balanced_accuracy"] > 0.6
+    assert command("audit", "--data", federation).code == 0
+
+
 def test_a_joint_run_has_no_turn_to_add(simulate, federation, command):
     simulate(federation, {"train.epochs": 1}, method="fedavg")
     result = command("update")

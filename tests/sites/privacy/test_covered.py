@@ -12,7 +12,7 @@ from flwr.app import Array
 import fedsim
 from fedsim import protocol
 from fedsim.errors import InputError
-from fedsim.methods.registry import METHODS, PRIVATE, build_method
+from fedsim.methods.registry import KEEPING, METHODS, PRIVATE, build_method
 from fedsim.methods.resolving import resolve_settings
 from fedsim.privacy import curator
 from fedsim.privacy.curator import Curator
@@ -87,7 +87,7 @@ def test_the_outbox_holds_back_every_methods_exact_replies(
     monkeypatch.setattr(Policy, "check", lambda *_: None)
     classes = ["green", "red"] if task == "classification" else ["foreground"]
     scope = protocol.Scope(sites=["north"], groups=["north"], classes=classes)
-    for method in (name for name, own in EVERY if own == task):
+    for method in (name for name, own in EVERY if own == task and name not in KEEPING):
         values = for_method(tiny | {"train.epochs": 1}, method, task)
         settings = resolve_settings(values | {"method": method, "task": task})
         fields = {

@@ -20,12 +20,14 @@ from fedsim.training.loop import Lesson, Objective
 from fedsim.training.optimiser import Batch, cosine_decay
 
 _WARM_UP = 0.2
+_RATED_BATCH = 256
+"""The learning rate is that for so many cases, and grows with the batch."""
 _NORM = "head.norm"
 
 
 class AdaptFormer(Bottlenecked[BottleneckSettings]):
     handed_on = ("adapter.", _NORM)
-    recipe = recipe(0.05, 128, 100, decay=0.0)
+    recipe = recipe(0.1, 128, 100, decay=0.0)
 
     @classmethod
     def idle_settings(cls, settings: BottleneckSettings) -> Idle:
@@ -51,7 +53,8 @@ class AdaptFormer(Bottlenecked[BottleneckSettings]):
             cooled = cosine_decay(max(0, progress - _WARM_UP) / (1 - _WARM_UP))
             return min((progress + 1 / steps) / _WARM_UP, cooled)
 
-        return Objective(own, losses, decay=warming, momentum=MOMENTUM)
+        factor = lesson.settings.batch_size / _RATED_BATCH
+        return Objective(own, losses, rate_factor=factor, decay=warming, momentum=MOMENTUM)
 
     def concluded(self, turn: Turn, lesson: Lesson, own: Tensors, past: Past) -> Tensors:
         features = features_of(lesson.cases, partial(self.adapted, lesson.backbone, own))
