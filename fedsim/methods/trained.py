@@ -10,7 +10,7 @@ from pydantic import create_model
 from torch import Tensor
 
 from fedsim.backbone import Backbone, Cases
-from fedsim.methods.base import Candidate, Contribution, Method, SettingsT, Turn, label_space
+from fedsim.methods.base import Candidate, Method, SettingsT, Turn
 from fedsim.protocol import BackboneShape
 from fedsim.tasks import TASKS
 from fedsim.tensors import Tensors
@@ -85,19 +85,9 @@ def parameter_counts(trained: Tensors) -> dict[str, Any]:
     return {"trainable_parameters": count, "active_parameters": count}
 
 
-def grown(old: Tensors, new: Tensors, turn: Turn, earlier: Sequence[Contribution]) -> Tensors:
-    """`new` overlaid with `old`, which the `earlier` stages left with fewer domains or classes.
-
-    Tensors called `rows` go by their classes' names, as a correction can take a class away.
-    """
-    before, now = label_space(earlier), turn.scope.classes
-
-    def overlaid(name: str, tensor: Tensor) -> Tensor:
-        if not name.endswith("rows"):
-            return torch.cat([old[name], tensor[len(old[name]) :]])
-        first = len(tensor) - len(now)  # Masks have a row for the background.
-        rows = dict(zip(now, tensor[first:], strict=True))
-        rows |= zip(before, old[name][first:], strict=True)
-        return torch.stack([*old[name][:first], *(rows[label] for label in now)])
-
-    return {name: overlaid(name, own) if name in old else own for name, own in new.items()}
+def grown(old: Tensors, new: Tensors) -> Tensors:
+    """`new` overlaid with `old`, whose tensors may have fewer rows: classes or domains."""
+    return {
+        name: torch.cat([old[name], tensor[len(old[name]) :]]) if name in old else tensor
+        for name, tensor in new.items()
+    }

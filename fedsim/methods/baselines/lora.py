@@ -59,7 +59,7 @@ class Finetune(LoraMethod[LoraT]):
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
         carried = newest(earlier).tensors if earlier else {}
-        return returned or grown(carried, self.untrained(turn.scope.classes), turn, earlier)
+        return returned or grown(carried, self.untrained(turn.scope.classes))
 
 
 class FedAvg(LoraMethod[LoraT]):

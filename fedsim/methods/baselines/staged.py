@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
-from fedsim.fingerprints import derive_seed
 from fedsim.methods.base import (
     Candidate,
     Contribution,
@@ -64,7 +63,10 @@ def recipe(rate: float, batch_size: int, epochs: int, decay: float = 5e-4) -> di
 
 
 class Past(NamedTuple):
-    """The model after some stages: what they hand on, and what each of them left."""
+    """The model after some stages: what they hand on, and what each of them left.
+
+    A stage's `classes` are the places of its outputs among the model's classes.
+    """
 
     shared: Tensors
     stages: list[Tensors]
@@ -166,7 +168,7 @@ class Staged(TrainedMethod[SettingsT]):
         turn, reply = returns.turns[0], returns.replies[0]
         if not self.is_last(turn):
             return reply
-        after = self.extended(_past_of(earlier), reply | {"classes": class_keys(turn.classes)})
+        after = self.extended(_past_of(earlier), reply | {"classes": turn.places})
         sent = {name: own for name, own in reply.items() if not name.startswith("cases.")}
         return sent | prefixed("model", after.flat())
 
@@ -206,8 +208,8 @@ class Staged(TrainedMethod[SettingsT]):
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
         past, heat = Past.of(tensors), tensors["grid.temperature"][:, None, None]
-        keys = class_keys(model.scope.classes).to(backbone.device)
-        stands_for = keys[:, None] == torch.cat(past.each("classes"))
+        classes = torch.arange(len(model.scope.classes), device=backbone.device)
+        stands_for = classes[:, None] == torch.cat(past.each("classes"))
         score = self.scorer(backbone, past)
 
         def predict(frozen: Frozen) -> Prediction:
@@ -249,11 +251,6 @@ class OneRound(Staged[SettingsT]):
 
     def epochs_of(self, turn: Turn) -> range:
         return range(self.settings.train.epochs)
-
-
-def class_keys(classes: Sequence[str]) -> Tensor:
-    """Outputs know their class by a hash of its name, as its place can change."""
-    return torch.tensor([derive_seed("class", name) for name in classes])
 
 
 def _past_of(contributions: Sequence[Contribution]) -> Past:

@@ -61,7 +61,7 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
         if returned:
             return section("model", returned)
         carried = section("model", newest(earlier).tensors) if earlier else {}
-        return grown(carried, self._new(turn.scope), turn, earlier)
+        return grown(carried, self._new(turn.scope))
 
     def teach(self, turn: Turn, lesson: Lesson) -> RoundResult:
         loss = SiteLoss(self.settings, self._router, self._readout, turn, lesson)

@@ -34,7 +34,7 @@ def test_untrained_adaptformer_is_the_frozen_backbone(backbone):
 
 
 def test_adaptformers_branch_stands_beside_the_mlp(backbone):
-    method = make_method(backbone, "adaptformer")
+    method = make_method(backbone, "adaptformer", **{"train.learning_rate": 1.0})
     taught = teach(backbone, method)
     own, frozen = past_of(taught.parts[1]).shared, everything(taught.data[0])
     x = frozen.tokens[:, 0]

@@ -13,7 +13,7 @@ from fedsim.methods.base import Model
 from fedsim.methods.baselines.retraining.dgr import herded, row_weights
 from fedsim.methods.baselines.retraining.duct import sinkhorn
 from fedsim.methods.baselines.single import model_in
-from fedsim.methods.baselines.staged import MEANS, Past, class_keys
+from fedsim.methods.baselines.staged import MEANS, Past
 from fedsim.tensors import section
 from tests.fedsim.teaching import (
     everything,
@@ -67,13 +67,10 @@ def test_ewc_holds_the_weights_that_mattered(backbone):
     assert moved(1e8) < moved(0.0) / 5
 
 
-def test_ewcs_fisher_information_is_the_expected_squared_gradient_and_adds_up(
-    backbone, monkeypatch
-):
-    monkeypatch.setattr("fedsim.methods.baselines.retraining.ewc._MOST_CASES", 400)
+def test_ewcs_fisher_information_is_the_expected_squared_gradient_and_adds_up(backbone):
     method, taught, (model, _) = last_models(backbone, "ewc", 1.0)
-    model["readout.rows"] = model["readout.rows"].mean(0) + 0.2 * model["readout.rows"]
-    one = taught.data[0].subset(torch.zeros(400, dtype=torch.long))
+    model["readout.rows"] = model["readout.rows"].mean(0) + 0.02 * model["readout.rows"]  # A toss.
+    one = taught.data[0].subset(torch.zeros(100, dtype=torch.long))
     found = method.fisher(first_turn(1), make_lesson(backbone, method, one), model)["readout.rows"]
     rows = model["readout.rows"].requires_grad_()
     logs = method._logits(backbone, model, one.load([0]), None).log_softmax(1)[0]
@@ -87,7 +84,7 @@ def test_ewcs_fisher_information_is_the_expected_squared_gradient_and_adds_up(
 def test_ducts_merged_weights_do_not_depend_on_the_order(backbone):
     method = make_method(backbone, "duct", **{"train.learning_rate": 1.0})
     taught = teach(backbone, method)
-    replies = [reply | {"classes": class_keys("ab")} for reply in taught.replies[2::3]]
+    replies = [reply | {"classes": torch.arange(2)} for reply in taught.replies[2::3]]
     name = "adapter.0.mlp.fc1.weight"
     assert not taught.sent[3][name].any()
     expected = 0.25 * sum(reply["prototypes.similarity"] * reply[name] for reply in replies)

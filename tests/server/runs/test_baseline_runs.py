@@ -35,7 +35,8 @@ BASELINES = [name for name in METHODS if name not in ("routed", "dk-ddil", "dcrm
 def test_it_learns_and_resumes_to_the_same_model(
     simulate, federation, workspace, monkeypatch, method
 ):
-    settings = for_method({"method": method, "train.learning_rate": 0.02}, method)
+    rate = 0.5 if method == "adaptformer" else 0.02  # Its rate is that for a batch of 256.
+    settings = for_method({"method": method, "train.learning_rate": rate}, method)
     report = simulate(federation, settings)
     assert report["summary"]["final_balanced_accuracy"] > 0.6
     stop_at_commit(monkeypatch, 3)
@@ -100,7 +101,7 @@ def test_a_method_that_keeps_cases_says_so_and_stays_in_the_simulation(
 ):
     report = simulate(federation, method=method)
     assert "features of single images" in report["sites"]["north"]["sent"]
-    assert command("report", "--html", "report.html").code == 0
+    assert command("report", "--html", "--to", "report.html").code == 0
     page = Path("report.html").read_text(encoding="utf-8")
     assert ("breaks the rules" in page, "left any hospital" in page) == (True, False)
     refused = command("export", "--to", "model")

@@ -267,17 +267,17 @@ def test_masks_come_back_too(simulate, tmp_path, update, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["dcrm-vit", "lwf", "ewc", "aper", "ease", "mos", "adaptformer"])
-def test_a_model_that_is_handed_on_outlasts_a_class_that_was_only_misspelt(
-    simulate, federation, update, command, method
+@pytest.mark.parametrize("method", ["ewc", "aper", "ease", "dgr", "tip-adapter"])
+def test_a_baseline_takes_a_correction_and_a_new_class_and_can_be_audited(
+    simulate, federation, cache, update, command, method
 ):
-    north = federation / "north"
-    edit(north, lambda row: row | {"label": row["label"].replace("red", "crimson")})
-    parent = simulate(federation, {"train.learning_rate": 0.02}, method=method)
-    edit(north, lambda row: row | {"label": row["label"].replace("crimson", "red")})
+    parent = simulate(federation, method=method)
+    wrong = next(c for c in cases_of(cache, parent["run"], "north") if c.split == "train")
+    edit(federation / "north", lambda r: r | {"label": "green"} if r["file"] == wrong.file else r)
+    add(federation / "east", {"blue": 15, "ash": 15}, border=128)
     child = update("--margin", "100")
-    assert (parent["classes"][0], child["classes"]) == ("crimson", ["green", "blue", "red"])
-    assert child["summary"]["final_balanced_accuracy"] > 0.6
+    assert child["turns"] == [*parent["order"], "north", "east"]
+    assert child["details"]["sites"]["east"]["confusion"]["ash"].get("ash")
     assert command("audit", "--data", federation).code == 0
 
 

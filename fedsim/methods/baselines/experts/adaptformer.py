@@ -13,7 +13,7 @@ from fedsim.backbone import Backbone, BlockDelta, Frozen
 from fedsim.methods.base import Turn
 from fedsim.methods.baselines.experts.bottleneck import Bottlenecked, BottleneckSettings
 from fedsim.methods.baselines.parts import features_of, linear_logits
-from fedsim.methods.baselines.staged import MOMENTUM, NO_SCALE, Past, Scorer, class_keys, recipe
+from fedsim.methods.baselines.staged import MOMENTUM, NO_SCALE, Past, Scorer, recipe
 from fedsim.settings.sections import Idle
 from fedsim.tensors import Shapes, Tensors
 from fedsim.training.loop import Lesson, Objective
@@ -36,7 +36,7 @@ class AdaptFormer(Bottlenecked[BottleneckSettings]):
     def begin(self, turn: Turn, past: Past) -> Tensors:
         own = self.new_adapter(turn) | self.linear_head(turn)
         for stage in past.stages:
-            ours, theirs = (class_keys(turn.classes)[:, None] == stage["classes"]).nonzero().T
+            ours, theirs = (turn.places[:, None] == stage["classes"]).nonzero().T
             own["readout.head"][ours] = stage["readout.head"][theirs]
         return own
 

@@ -68,8 +68,7 @@ class Dgr(OneRound[DgrSettings]):
     def begin(self, turn: Turn, past: Past) -> Tensors:
         """The head has all outputs so far, and then zeros up to the most that there could be."""
         head = torch.cat([*past.each("readout.head"), self.linear_head(turn)["readout.head"]])
-        if (spare := turn.stage * len(turn.scope.classes) - len(head)) < 0:
-            raise InputError("The method 'dgr' cannot lose a class. Start a new run on this data.")
+        spare = turn.stage * len(turn.scope.classes) - len(head)
         adapter = prefixed("adapter", no_changes(self.shape))
         return adapter | {"readout.head": pad(head, (0, 0, 0, spare))}
 

@@ -96,4 +96,4 @@ class Ewc(Finetune[EwcSettings]):
     def _so_far(self, turn: Turn, earlier: Sequence[Contribution]) -> Tensors:
         zeros = {k: torch.zeros_like(v) for k, v in self.untrained(turn.scope.classes).items()}
         fisher = section(_FISHER, newest(earlier).tensors) if earlier else {}
-        return grown(fisher, zeros, turn, earlier)
+        return grown(fisher, zeros)

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 
 from fedsim.backbone import Backbone, Frozen, upload
-from fedsim.methods.base import Contribution, Turn, label_space, places_of
+from fedsim.methods.base import Contribution, Turn, newest
 from fedsim.methods.baselines.lora import Finetune, LoraSettings
 from fedsim.methods.baselines.parts import distilled
 from fedsim.settings.sections import Section
@@ -30,22 +30,19 @@ class Lwf(Finetune[LwfSettings]):
     settings_type = LwfSettings
 
     def send(self, turn: Turn, earlier: Sequence[Contribution], returned: Tensors) -> Tensors:
-        own, classes = super().send(turn, earlier, returned), turn.scope.classes
-        if not (known := [name for name in label_space(earlier) if name in classes]):
-            return own
-        teacher = super().send(turn, earlier, {}) | {"places": places_of(known, classes)}
-        return own | prefixed("earlier", teacher)
+        teacher = newest(earlier).tensors if earlier else {}
+        return super().send(turn, earlier, returned) | prefixed("earlier", teacher)
 
     def _losses(self, turn: Turn, backbone: Backbone, start: Tensors, loss: Loss) -> Losses[Frozen]:
         if not (teacher := section("earlier", start)):
             return super()._losses(turn, backbone, start, loss)
-        places, known = upload(turn.places, backbone.device), teacher["places"]
+        places = upload(turn.places, backbone.device)
 
         def losses(parameters: Tensors, batch: Batch[Frozen]) -> Tensors:
             now = self._logits(backbone, parameters, batch.inputs, None)
             with torch.no_grad():
                 before = self._logits(backbone, teacher, batch.inputs, None)
-            drift = distilled(now.index_select(1, known), before.index_select(1, known))
+            drift = distilled(now[:, : before.shape[1]], before)
             task = loss(now.index_select(1, places), batch.targets)
             return {"loss": task + self.settings.lwf.weight * drift, "distillation": drift}
 
