@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
-from fedsim.methods.registry import POOLING
+from fedsim.methods.registry import KEEPING, POOLING
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import ADDED_SETTINGS
 from server.compare.validation.record import latest_validation
@@ -16,7 +16,7 @@ from server.reporting.reports import Report, build_report, compare_runs, list_ru
 from server.store import Workspace
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 
-_YARDSTICKS = (ALONE, *POOLING)
+_YARDSTICKS = (ALONE, *POOLING, *KEEPING)
 OF_THE_INPUT = ("backbone.name", "image.", "volume.")
 OF_TRAINING = ("backbone.", "train.", "adapter.", "head.", "decoder.")
 

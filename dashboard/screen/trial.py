@@ -14,6 +14,7 @@ from dashboard.runs import Runs
 from dashboard.screen.elements import draw
 from dashboard.wording import amount, diseases, listed
 from fedsim.errors import FedsimError, InputError
+from fedsim.methods.registry import CAVEATS, KEEPING
 from server.reporting.reports import Report
 from server.store import Workspace
 
@@ -37,6 +38,10 @@ _NO_MODEL = (
 def try_an_image(runs: Runs, report: Report) -> None:
     if is_alone(report):
         draw([Notice("info", _NO_MODEL)])
+        return
+    if report["method"] in KEEPING:
+        refusal = "So it has no model to try. Choose a run of another method."
+        draw([Notice("info", f"{CAVEATS[report['method']]} {refusal}")])
         return
     if report["status"] != "finished":
         draw([Notice("info", "An image can be tried once the run has finished.")])

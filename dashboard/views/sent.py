@@ -75,7 +75,10 @@ def _in_short(report: Report) -> Iterator[str]:
     if report["method"] in POOLING:
         yield "As a yardstick, this method pools all hospitals' images. The table leaves them out."
     elif report["method"] in KEEPING:
-        yield "This method sends the features of single images, each with its diagnosis."
+        yield (
+            "This method sends single images or their features, each with its diagnosis, and "
+            "other hospitals receive them."
+        )
     elif report["method"] in METHODS:
         yield "No image, file name, patient id or list of cases left any hospital."
     else:

@@ -20,6 +20,8 @@ from server.store import Workspace
 PAPER, _SEEDS = "dk-ddil", 5
 _WEIGHTS = "timm/vit_base_patch16_224.augreg_in21k"
 _RECIPE = {"schedule": "listed", "split.by": "image", "split.validation": 0.0, "min_class_size": 1}
+_DGR = {"dgr.stored": 500}
+"""Beside ViT-B's weights, a message has no room for the paper's 2,000 images."""
 
 
 class _DataSet(NamedTuple):
@@ -92,7 +94,9 @@ class Reproduction:
             methods = ",".join(name for name in METHODS if (name, "") in self._figures)
         named, seeds = f"{PAPER},{methods or ''}", seeds or str(_SEEDS)
         request = Request(None, named, None, (), seeds, None, "final_accuracy", validation=False)
-        own = options.model_copy(update={"values": _RECIPE | data_set.values, "preset": "paper"})
+        fitting = _DGR if "dgr" in map(str.strip, named.split(",")) else {}
+        values = _RECIPE | data_set.values | fitting
+        own = options.model_copy(update={"values": values, "preset": "paper"})
         asked = own.model_copy(update={"values": own.values | options.values})
         self._comparison = comparison = Comparison(request, asked, workspace, devices, to)
         self.folder, rows = comparison.folder, comparison.rows
@@ -187,6 +191,12 @@ def _on_recipe(data_set: _DataSet, rows: Sequence[Row]) -> Iterator[str]:
         "Adapter: the recipe follows the paper's equations, with a constant in the scale. The "
         "authors' code has a fixed scale, normalises the input, and fuses the other factor."
     )
+    for own in (row.runs[0].model_dump() for row in rows):
+        if own["method"] == "dgr" and (stored := own["dgr"]["stored"]) < 2_000:
+            yield (
+                f"Stored images: dgr keeps {stored:,}, and in its paper 2,000. Beside ViT-B's "
+                "weights, so many do not fit in a message."
+            )
     if rows[1:]:
         yield (
             "Baselines: the settings behind the paper's rows are unconfirmed, and these are "

@@ -18,6 +18,7 @@ from dashboard.blocks import (
 from dashboard.charts.oversight import against_a_line
 from dashboard.reading import change_cell
 from dashboard.wording import TITLES, in_sentence, listed
+from fedsim.methods.registry import KEEPING
 from server.reporting.reports import Report
 from server.reporting.wording import command_line, is_guarded
 from server.store import Workspace
@@ -39,7 +40,7 @@ _LEAD = (
 def how_to_watch(workspace: Workspace, report: Report) -> Blocks:
     yield Lead(_LEAD)
     yield Notice("info", "No check of new images is on record for this run's model.")
-    if report["status"] == "finished":
+    if report["status"] == "finished" and report["method"] not in KEEPING:  # Those have no export.
         yield Note("To check a hospital's new images, with or without labels, run in a terminal:")
         yield Command(command_line(workspace, "export", report["run"], "--to", "MODEL"))
         named = ["--workspace", str(workspace.folder)]

@@ -12,8 +12,14 @@ from PIL import Image
 from playwright.sync_api import expect
 from streamlit.testing.v1 import AppTest
 
+from dashboard.blocks import Command
+from dashboard.runs import Runs
+from dashboard.views.oversight.drift import how_to_watch
+from server.reporting.reports import build_report
+from server.store.workspace import Workspace
 from tests.dashboard.browser import chromium, dashboard, settle
 from tests.dashboard.scenes import simulate
+from tests.helpers import for_method
 from tests.sites.imaging import builders
 from tests.sites.inference.test_loops import write_loop
 
@@ -81,6 +87,16 @@ def test_hospitals_alone_have_no_model_to_try(awkward, tmp_path):
     text = text_of(tmp_path / "workspace")
     assert "no one model to try" in text
     assert "Choose a 2D" not in text
+
+
+def test_a_model_that_keeps_cases_is_not_offered(awkward, tmp_path):
+    for method in ("simplecil", "tip-adapter"):
+        simulate(tmp_path, awkward.data, for_method(awkward.settings, method), method=method)
+    text, workspace = text_of(tmp_path / "workspace"), Workspace(tmp_path / "workspace")
+    assert ("no model to try" in text, "Choose a 2D" in text) == (True, False)
+    runs = Runs(workspace)
+    assert runs.entries[runs.default()].method == "simplecil"
+    assert Command not in map(type, how_to_watch(workspace, build_report(workspace)))
 
 
 @pytest.mark.browser

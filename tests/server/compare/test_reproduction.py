@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedsim.methods.registry import build_method
+from fedsim.methods.resolving import changed, read_settings
+from fedsim.protocol import BackboneShape
 from server.compare.reproduction import DATA_SETS
 from server.reporting.reports import build_report
 from server.store.workspace import Workspace
@@ -114,6 +117,15 @@ def test_the_plan_has_the_papers_recipe_and_names_what_was_changed(
     for words in ("adapter.max_rank=64", "Seeds: 1,", "has Clipart, Art,", "Art 12 (2,427)"):
         assert words in text
     assert not workspace.exists()
+
+
+def test_dgrs_store_fits_beside_the_papers_backbone(imported, reproduce):
+    asked = ("--data", imported(write_office_home), "--methods", "dgr", "--seeds", "1")
+    plan = reproduce(*asked, "--dry-run", "--json")
+    settings = changed(read_settings(plan["runs"][1]["settings"]), {"backbone.top_blocks": 12})
+    vit_b = BackboneShape(width=768, depth=12, top_blocks=12, grid=(14, 14), tokens=197)
+    assert build_method(settings, vit_b).settings.dgr.stored == 500
+    assert any("dgr keeps 500" in text for text in plan["paper"]["differences"])
 
 
 @pytest.mark.slow

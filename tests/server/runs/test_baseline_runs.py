@@ -110,3 +110,5 @@ def test_a_method_that_keeps_cases_says_so_and_stays_in_the_simulation(
     launcher = launch.Launcher(Workspace(workspace), "cpu", Listener(), elsewhere)
     with pytest.raises(InputError, match="Only a simulation"):
         launcher.start(Options(data=federation, values={"method": method}))
+    erased = command("erase", "--site", "north", "--patient", "red3")
+    assert f"images or features: {report['run']}." in " ".join(erased.err.split())

@@ -162,6 +162,7 @@ def _erase_at(
 
 
 def _name_holders(store: "Workspace", run: "Run", sites: list[str], places: "Options") -> None:
+    from fedsim.methods.registry import KEEPING
     from server.reporting.wording import command_line
     from server.runs.holders import holders_of
 
@@ -170,6 +171,11 @@ def _name_holders(store: "Workspace", run: "Run", sites: list[str], places: "Opt
         note("\nThese runs still hold the patient, as far as can be told. To remove them:")
     for holder in runs:
         note(f"  {command_line(store, 'runs', 'delete', holder)}")
+    if keeping := [name for name in runs if store.load(name).settings["method"] in KEEPING]:
+        note(
+            "Warning: these runs' method keeps single cases. Until they are deleted, the cache may "
+            f"still hold their copy of the patient's images or features: {', '.join(keeping)}."
+        )
     if exports:
         note("These exports may hold the patient, and so may any copy of them. Replace them:")
     for folder in exports:
