@@ -207,7 +207,7 @@ def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) ->
     is_slow = values.is_cpu and values.dtype == torch.bfloat16 and values.requires_grad
     if is_slow and keys.shape[2] <= _SHORT:
         logits = queries @ keys.mT * queries.shape[3] ** -0.5
-        read = (logits if bias is None else logits + bias).softmax(3) @ values
+        read: Tensor = (logits if bias is None else logits + bias).softmax(3) @ values
     else:
         read = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
     return read.transpose(1, 2).flatten(2)

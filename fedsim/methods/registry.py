@@ -103,6 +103,11 @@ def private_type(name: str, task: str) -> "type[Method[Any]]":
             f"The method '{name}' has no private form: it brings all images together, which only a "
             f"simulation without privacy.epsilon may do. Choose from: {', '.join(PRIVATE)}."
         )
+    if name in KEEPING:
+        raise InputError(
+            f"The method '{name}' has no private form: it sends single cases. Only a simulation "
+            f"without privacy.epsilon may use it. Choose from: {', '.join(PRIVATE)}."
+        )
     if task not in PRIVATE.get(name, {}):
         able = ", ".join(other for other, tasks in PRIVATE.items() if task in tasks)
         raise InputError(

@@ -108,7 +108,8 @@ def test_a_method_that_keeps_cases_says_so_and_stays_in_the_simulation(
     assert (refused.code, "Only a simulation" in refused.err) == (2, True)
     elsewhere = partial(OnGrid.open, lambda *_: pytest.fail("the sites were asked"))
     launcher = launch.Launcher(Workspace(workspace), "cpu", Listener(), elsewhere)
-    with pytest.raises(InputError, match="Only a simulation"):
-        launcher.start(Options(data=federation, values={"method": method}))
+    for privacy in ({}, {"privacy.epsilon": "none"}):
+        with pytest.raises(InputError, match="Only a simulation"):
+            launcher.start(Options(data=federation, values={"method": method} | privacy))
     erased = command("erase", "--site", "north", "--patient", "red3")
     assert f"images or features: {report['run']}." in " ".join(erased.err.split())
