@@ -22,9 +22,11 @@ def check_federation(
     ordered: bool = True,
     given: Collection[str] = (),
     members: Collection[str] = (),
+    begun: bool = False,
 ) -> None:
     """Raise for the first of the `refusals`."""
-    for refusal in refusals(sites, settings, ordered=ordered, given=given, members=members):
+    found = refusals(sites, settings, ordered=ordered, given=given, members=members, begun=begun)
+    for refusal in found:
         raise InputError(refusal.text)
 
 
@@ -35,10 +37,11 @@ def refusals(
     ordered: bool = True,
     given: Collection[str] = (),
     members: Collection[str] = (),
+    begun: bool = False,
     complete: bool = True,
 ) -> Iterator[Refusal]:
     """`ordered` if no date decides the order. `given` are the settings that the user named, and
-    `members` the sites that were let in before.
+    `members` the sites that were let in before. A run that has `begun` keeps its window.
 
     Unless the sites are `complete`, only what no further site could put right is refused.
     """
@@ -46,7 +49,7 @@ def refusals(
     yield from _dimensions(sites, settings)
     yield from _sizes(sites, settings)
     yield from _intensities(sites) if newcomers else ()
-    yield from () if members else _windows(sites)
+    yield from () if members or begun else _windows(sites)
     if not ordered and settings.schedule in ("chronological", "reverse"):
         yield from _ambiguous_order(sites)
     yield from list_refusals(sites, settings) if newcomers else ()

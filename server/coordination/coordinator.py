@@ -120,7 +120,14 @@ class _Coordinator:
             given = () if run.sites or offers else Options.model_validate(run.options).given
             ordered = roster.ordered or bool(run.sites)
             members = plan.sites.keys() - {n for n in revised if rescored or n in request.renew}
-            check_federation(everyone, settings, ordered=ordered, given=given, members=members)
+            check_federation(
+                everyone,
+                settings,
+                ordered=ordered,
+                given=given,
+                members=members,
+                begun=bool(run.sites),
+            )
         _check_software(sites)
         _check_unchanged(plan.sites, sites)
         if plan.sites:

@@ -138,5 +138,6 @@ def _check_counts(manifest: Manifest, spec: SiteSpec, stored: Stored) -> None:
 def _other_data(spec: SiteSpec, stored: Stored, cause: str) -> InputError:
     return InputError(
         f"{spec.path} is not the data that {spec.name} had in run {stored.run}. {cause}\n"
-        "Give --data the folder as it was then, and --cache the cache that the run used."
+        "Give --data the folder as it was then, and --cache the cache that the run used. A run "
+        "whose images have been deleted, or whose patient was erased, can no longer be audited."
     )

@@ -135,6 +135,22 @@ def test_lung_ct_is_not_blacked_out_by_the_default_window(doors, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_site_that_joined_with_another_window_can_be_scored_again(simulate, command, tmp_path):
+    def scans(site, first, centre):
+        tags = {"WindowCenter": centre, "WindowWidth": 400, "RescaleIntercept": -200}
+        for study in range(first, first + 10):
+            folder = tmp_path / "data" / site / ("benign", "malignant")[study % 2] / str(study)
+            write_series(folder, study, slices=1, RescaleSlope=1, **tags)
+
+    scans("north", 1, 40)
+    simulate(tmp_path / "data", method="simplecil", schedule="listed")
+    scans("west", 11, -600)
+    for words in (["join", "west"], ["score", "--set", "positive=malignant"]):
+        result = command(*words)
+        assert result.code == 0, result.err
+
+
+@pytest.mark.slow
 def test_ct_in_two_formats_is_refused_until_it_is_named(doors, command, quick, tmp_path, workspace):
     for study in range(1, 10):
         label = ("benign", "malignant")[study > 5]
