@@ -30,7 +30,7 @@ Top = Callable[[Tensor], Steered]
 Answering = Callable[[Frozen, Tensor, Top], Steered]
 """From images and the router's weights to probabilities [candidates, n, classes], and deltas."""
 
-_LEAN = 8.0  # In log odds, for each turn that a site is later.
+_LEAN = 8.0  # In log odds, for each place that a site joined later.
 
 
 def combinations(grid: dict[str, tuple[float, ...]]) -> list[Candidate]:

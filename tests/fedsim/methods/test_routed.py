@@ -64,11 +64,12 @@ def test_no_lean_hands_an_image_to_a_site_that_the_router_rules_out(backbone):
     assert_close(own, leant, atol=1e-4, rtol=0)
 
 
-def test_the_lean_is_towards_the_site_that_taught_last_and_needs_a_warm_start(backbone):
+def test_the_lean_is_towards_the_site_that_joined_last_and_needs_a_warm_start(backbone):
     method = make_method(backbone)
     first, second = teach(backbone, method).parts
+    # The first site's return continues its own adapter, which has not learnt from the second's.
     returned = [replace(first, stage=3), replace(second, stage=2)]
-    assert method.assemble(returned, [ROW])["lateness"].tolist() == [1, 0]
+    assert method.assemble(returned, [ROW])["lateness"].tolist() == [0, 1]
     cold = make_method(backbone, **{"fusion.warm_start": False})
     assert [{row["lean"] for row in m.candidates()} for m in (method, cold)] == [{0, 8}, {0}]
 

@@ -51,7 +51,7 @@ def test_bad_settings_are_named(values, message):
 
 def test_the_manual_lists_exactly_the_settings_there_are():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-    listed = set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE))
+    listed = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", page, re.MULTILINE))
     schemas = [method_type(m, task).settings_type for m, tasks in METHODS.items() for task in tasks]
     real = {key for schema in schemas for key in flatten(schema().model_dump())}
     assert listed == real

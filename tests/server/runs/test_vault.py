@@ -8,7 +8,6 @@ import pytest
 import fedsim
 from fedsim.errors import InputError
 from fedsim.tensors import from_bytes
-from server import embedded
 from server.embedded import Embedded, read_statistics
 from server.planning.change import Change, renewing
 from server.planning.options import Options
@@ -94,7 +93,7 @@ def test_a_resume_without_them_loses_nothing_that_the_right_cache_can_save(
 
 def test_a_run_with_them_in_its_workspace_has_children_without(simulate, command, workspace):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(embedded, "vault", lambda *_: None)
+        patch.setattr("server.embedded.runtime.vault", lambda *_: None)
         old = simulate(write(workspace.parent / "data", "ab"), QUICK, schedule="listed")["run"]
     child = json.loads(command("withdraw", "b", "--json").out)
     assert child["change"]["trained"] == []
