@@ -12,6 +12,7 @@ from PIL import Image
 import fedsim
 from fedsim.heads import decoder
 from fedsim.methods.baselines import single
+from fedsim.methods.registry import KEEPING
 from fedsim.methods.resolving import acting
 from fedsim.privacy import curator
 from server.reporting.export import write_export
@@ -93,7 +94,7 @@ def journey(federations, tiny, tmp_path, request):
                 fedsim.simulate(data, settings=settings, **options)
             report = fedsim.simulate(resume=True, **options)
         made = {"report": report, "data": data, "model": folder / "model", **options}
-        if form["method"] == "local":  # It has no one model to export.
+        if form["method"] in ("local", *KEEPING):  # They have no export.
             return SimpleNamespace(predict=lambda _: scores(report), **made)
         write_export(Workspace(options["workspace"]), None, folder / "model")
         files = sorted(data.glob("east/**/*[123].*"))[:3]

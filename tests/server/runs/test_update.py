@@ -9,7 +9,7 @@ import fedsim
 from server.store import Workspace
 from sites.client.site import Site
 from tests.docs.pages import blocks
-from tests.helpers import artefact, outcome, write_masked_federation, write_masked_site
+from tests.helpers import artefact, for_method, outcome, write_masked_federation, write_masked_site
 from tests.server.runs.clinic import add, cases_of, edit, model_of, reported, rows_of, sides_of
 from tests.server.runs.test_resume import stop_at_commit
 
@@ -271,10 +271,10 @@ def test_masks_come_back_too(simulate, tmp_path, update, method):
 def test_a_baseline_takes_a_correction_and_a_new_class_and_can_be_audited(
     simulate, federation, cache, update, command, method
 ):
-    parent = simulate(federation, method=method)
+    parent = simulate(federation, for_method({"train.learning_rate": 0.02}, method), method=method)
     wrong = next(c for c in cases_of(cache, parent["run"], "north") if c.split == "train")
     edit(federation / "north", lambda r: r | {"label": "green"} if r["file"] == wrong.file else r)
-    add(federation / "east", {"blue": 15, "ash": 15}, border=128)
+    add(federation / "east", dict.fromkeys(["red", "green", "blue", "ash"], 15), border=128)
     child = update("--margin", "100")
     assert child["turns"] == [*parent["order"], "north", "east"]
     assert child["details"]["sites"]["east"]["confusion"]["ash"].get("ash")
