@@ -68,6 +68,15 @@ def test_domain_tokens_are_as_many_numbers_as_dcrm_vit(width, top, side):
     assert counts[0] == pytest.approx(counts[1], rel=0.02)
 
 
+def test_a_wider_lora_of_domain_tokens_has_a_smaller_scale(backbone):
+    def gain(rank):
+        method = make_method(backbone, "domain-tokens", **{"lora.rank": rank})
+        ones = {name: torch.ones_like(own) for name, own in method.untrained("ab").items()}
+        return float(method.deltas(ones)[0].proj(torch.ones(1, 1, 24)).mean())
+
+    assert gain(64) == pytest.approx(gain(8))
+
+
 @pytest.mark.parametrize("schedule", ["listed", "joint"])
 def test_domain_tokens_are_learnt_and_reach_every_image(backbone, schedule):
     method = make_method(backbone, "domain-tokens", schedule=schedule)

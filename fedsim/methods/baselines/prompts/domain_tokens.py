@@ -38,7 +38,9 @@ class DomainTokens(Finetune[DomainTokenSettings]):
 
     def __init__(self, settings: DomainTokenSettings, shape: BackboneShape) -> None:
         rank = settings.lora.rank or _matching_rank(shape, settings.tokens.count)
-        lora = settings.lora.model_copy(update={"rank": rank})
+        # As is usual, the scale falls with the rank. Otherwise so wide a LoRA does not learn.
+        scale = settings.lora.scale * LoraSection().rank / rank
+        lora = settings.lora.model_copy(update={"rank": rank, "scale": scale})
         super().__init__(settings.model_copy(update={"lora": lora}), shape)
 
     def new_adapter(self) -> Tensors:
