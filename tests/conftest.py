@@ -18,6 +18,7 @@ from tests.helpers import (
     SIDE,
     for_method,
     outcome,
+    repeat_the_noise,
     write_federation,
     write_masked_federation,
     write_site,
@@ -73,6 +74,14 @@ def segmenter(export_run):
 # The tiny ViT gains nothing from threads, and child processes must match this one bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Else each bound on a noisy figure would fail now and then. Shared fixtures get it too."""
+    with pytest.MonkeyPatch.context() as patch:
+        repeat_the_noise(patch)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,10 +3,12 @@
 import csv
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +17,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from fedsim.methods.baselines import single
 from fedsim.methods.resolving import acting
+from fedsim.privacy import curator
 from fedsim.tensors import from_bytes
 from server.embedded import find_journal
 from server.store.journal import Journal
@@ -35,6 +39,12 @@ def shared(relative):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"the reference data {relative} is not beside the checkout")
     return path
+
+
+def repeat_the_noise(patch):
+    """From here on, a seeded stream stands in for the operating system's."""
+    patch.setattr(curator, "os", SimpleNamespace(urandom=np.random.default_rng(0).bytes))
+    patch.setattr(single, "randbits", random.Random(0).getrandbits)
 
 
 def write_tiny_weights(folder):

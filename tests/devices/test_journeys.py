@@ -11,16 +11,14 @@ from PIL import Image
 
 import fedsim
 from fedsim.heads import decoder
-from fedsim.methods.baselines import single
 from fedsim.methods.registry import KEEPING
 from fedsim.methods.resolving import acting
-from fedsim.privacy import curator
 from server.reporting.export import write_export
 from server.store.journal import Journal
 from server.store.workspace import Workspace
 from tests.devices.forms import NOISY, PLAIN
 from tests.devices.pretend import DeviceError, pretend
-from tests.helpers import write_masked_site, write_site
+from tests.helpers import repeat_the_noise, write_masked_site, write_site
 from tests.server.runs.test_volumes import VOLUME, write_volumes
 
 pytestmark = pytest.mark.slow
@@ -105,12 +103,6 @@ def journey(federations, tiny, tmp_path, request):
         return SimpleNamespace(predict=predict, **made)
 
     return travel
-
-
-def repeat_the_noise(patch):
-    source = SimpleNamespace(urandom=np.random.default_rng(0).bytes)
-    patch.setattr(curator, "os", source)
-    patch.setattr(single, "randbits", lambda _: 0)
 
 
 def stop_after_the_first_round(patch):

@@ -37,7 +37,9 @@ def test_the_noise_is_gaussian_and_as_large_as_its_cost_says():
     assert curator.spent == 1.0
 
 
-def test_no_seed_repeats_the_noise():
+def test_no_seed_repeats_the_noise(monkeypatch):
+    monkeypatch.setattr(mechanism, "os", os)  # In place of the tests' seeded stream.
+
     def draw():
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
