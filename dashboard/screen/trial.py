@@ -75,7 +75,9 @@ def _hospital(report: Report) -> str | None:
 
 def _wanted(report: Report) -> str:
     if len(report["software"]["shape"]["grid"]) == 3:
-        return "a whole volume in one file: NIfTI (.nii or .nii.gz) or multi-frame DICOM"
+        return (
+            "a whole volume in one file: NIfTI (.nii or .nii.gz), .nrrd, .mha or multi-frame DICOM"
+        )
     return "a 2D image or a cine loop: PNG, JPEG, TIFF, BMP or DICOM"
 
 

@@ -36,12 +36,13 @@ FILE_NAME = "federation.toml"
 _NEARLY = re.compile(r"(.+?)\.to?ml(?:\.(?:toml|txt|rtf|docx?))?|(federation)\.(?:txt|ya?ml)")
 
 _Value = (
-    Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
+    Annotated[int, Field(ge=0, strict=True)]
+    | Annotated[str, Field(pattern=r"^(#[0-9a-fA-F]{6}|\s*[^#\s].*)$")]
 )
 Structures = dict[
     Name, Annotated[list[_Value], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 ]
-"""For each structure, the grey values or the colours that stand for it in masks."""
+"""For each structure, the grey values, colours or segments' names that stand for it in masks."""
 
 
 def _tidy_aliases(aliases: Mapping[str, str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from sites.catalogue.files import (
 from sites.catalogue.pacs import find_series, pick_series, tagged
 from sites.errors import DataError
 from sites.imaging.dicom.headers import matches_series
-from sites.imaging.formats import detect_format
+from sites.imaging.formats import VOXEL_SUFFIXES, detect_format
 
 _NO_CLASS = {"images", "image", "imgs", "img", "imagestr", "imagests", "dicom", "data", "scans"}
 _PATIENT = re.compile(r"(?:patient|pat|subject|sub|case)[ _-]?\d+")
@@ -102,7 +102,7 @@ def _images(spec: SiteSpec, listing: Listing) -> list[str]:
         is_half = file.lower().endswith((".img", ".img.gz"))
         if without_suffix(file) != file or (not is_half and detect_format(spec.path / file)):
             files.append(file)
-        elif "/" in file and not file.lower().endswith(_SIDECARS):
+        elif "/" in file and not file.lower().endswith(_SIDECARS + VOXEL_SUFFIXES):
             others.append(file)
     _doubt_others(spec, others, listing)
     if masks := masks_among(files):

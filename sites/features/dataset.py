@@ -95,8 +95,8 @@ class Dataset:
         def prepare(case: Case) -> Tensors:
             scan = self.features.scan(self._source(case))
             geometry = Geometry.of(scan, self.settings)
-            # A NIfTI header cannot leave it out, so a mere picture saved as one says 1.
-            spacing = None if scan.format == "NIfTI" and scan.spacing == (1, 1) else scan.spacing
+            # A volume's header cannot leave it out, so a mere picture saved as one says 1.
+            spacing = None if scan.affine is not None and scan.spacing == (1, 1) else scan.spacing
             return {
                 "pixels": preprocess(scan, self.settings).half(),
                 "mask": geometry.fit_mask(self._mask(case, classes)),

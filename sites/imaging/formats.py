@@ -1,16 +1,20 @@
 """Tell a file's format from its first bytes, and list the files that make up a scan."""
 
 import gzip
+import re
 import struct
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 IMAGE_SUFFIXES = frozenset(
     {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", *DICOM_SUFFIXES}
-    | {".hdr", ".hdr.gz", ".nii", ".nii.gz"}
+    | {".hdr", ".hdr.gz", ".nii", ".nii.gz", ".mha", ".mhd", ".nhdr", ".nrrd"}
 )
 """Names that promise an image. A .hdr stands for its pair, so .img is not among them."""
+VOXEL_SUFFIXES = (".raw", ".raw.gz", ".zraw")
+"""What lies beside a .mhd or .nhdr."""
 
 GZIP = b"\x1f\x8b\x08"
 _HEAD_BYTES = 540
@@ -18,13 +22,45 @@ _SIGNATURES = {
     "PNG": (b"\x89PNG\r\n\x1a\n",),
     "JPEG": (b"\xff\xd8\xff",),
     "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "NRRD": (b"NRRD000",),
 }
+_METAIMAGE = re.compile(rb"\A\w+ *=.*^NDims *= *\d|\ANDims *= *\d", re.DOTALL | re.MULTILINE)
+_DATA_FILE = re.compile(r"(?:data ?file:(?!=)|ElementDataFile *=)(.*)")
+_MOST_TEXT_BYTES = 2**22
 _BMP_HEADER_SIZES = {12, 40, 52, 56, 64, 108, 124}
 _CLUTTER = {"__macosx", "desktop.ini", "thumbs.db"}
 
 
+class TextHeader(NamedTuple):
+    """Of NRRD or MetaImage."""
+
+    lines: list[str]
+    size: int
+    """In bytes."""
+    data_file: str | None
+    """As the header names it. None if the voxels follow the header."""
+
+    def beside(self, path: Path) -> Path | None:
+        """The data file. A header must not lead to files elsewhere on the machine."""
+        name = (self.data_file or "").removeprefix("./")
+        plain = name and not re.search(r"[/\\:\0]", name)
+        return file if plain and (file := path.parent / name).is_file() else None
+
+
+def text_header(path: Path) -> TextHeader:
+    lines, data_file = list[str](), None
+    with path.open("rb") as file:
+        while line := file.readline(_MOST_TEXT_BYTES - file.tell()):
+            lines.append(text := line.decode(errors="replace").strip())
+            if named := _DATA_FILE.match(text):
+                data_file = None if named[1].strip().upper() == "LOCAL" else named[1].strip()
+            if text.startswith("ElementDataFile") or (not text and lines[0].startswith("NRRD")):
+                break
+        return TextHeader(lines, file.tell(), data_file)
+
+
 def detect_format(path: Path) -> str | None:
-    """PNG, JPEG, TIFF, BMP, DICOM or NIfTI; None for a folder or any other or unreadable file.
+    """PNG, JPEG, TIFF, BMP, DICOM, NIfTI, NRRD or MetaImage; None for any other or unreadable path.
 
     Both halves of a .hdr/.img pair are NIfTI. DICOM includes objects that hold no image.
     """
@@ -35,6 +71,10 @@ def detect_format(path: Path) -> str | None:
     # Bare voxels can look like any signature, so the header beside them decides.
     if len(pair := _pair(path)) == 2 and _is_nifti(_head(pair[0])):
         return "NIfTI"
+    if path.suffix.lower() in VOXEL_SUFFIXES and _has_text_header(path):
+        return None
+    if _METAIMAGE.search(head):
+        return "MetaImage"
     for name, signatures in _SIGNATURES.items():
         if head.startswith(signatures):
             return name
@@ -46,11 +86,15 @@ def detect_format(path: Path) -> str | None:
 
 
 def scan_files(path: Path) -> list[Path]:
-    """The sorted files that make up a scan: the file, a .hdr with its .img, or a folder's DICOM."""
+    """The sorted files of a scan: the file, a header with its voxels, or a folder's DICOM."""
     if path.is_dir():
         return [file for file in folder_files(path) if detect_format(file) == "DICOM"]
-    pair = _pair(path)
-    return pair if len(pair) == 2 and detect_format(path) == "NIfTI" else [path]
+    match detect_format(path):
+        case "NIfTI" if len(pair := _pair(path)) == 2:
+            return pair
+        case "NRRD" | "MetaImage" if voxels := text_header(path).beside(path):
+            return sorted([path, voxels])
+    return [path]
 
 
 def folder_files(folder: Path) -> list[Path]:
@@ -96,6 +140,10 @@ def _pair(path: Path) -> list[Path]:
         names = [path] if half == suffix else [path.with_name(stem + end) for end in endings]
         halves += [file for file in names if file.is_file()][:1]
     return halves
+
+
+def _has_text_header(path: Path) -> bool:
+    return any(path.with_suffix(suffix).is_file() for suffix in (".mhd", ".nhdr", ".MHD", ".NHDR"))
 
 
 def _is_nifti(head: bytes) -> bool:

@@ -18,8 +18,10 @@ from sites.imaging.dicom.headers import (
     summarise,
 )
 from sites.imaging.dicom.scans import read_dicom
-from sites.imaging.formats import DICOM_SUFFIXES, GZIP, detect_format, folder_files
+from sites.imaging.formats import DICOM_SUFFIXES, GZIP, VOXEL_SUFFIXES, detect_format, folder_files
 from sites.imaging.guard import reading
+from sites.imaging.itk.metaimage import read_metaimage
+from sites.imaging.itk.nrrd import read_nrrd
 from sites.imaging.nifti import read_nifti
 from sites.imaging.pictures import read_picture
 from sites.imaging.scan import Scan
@@ -45,7 +47,7 @@ def read_scan(
     volume: int | None = None,
     use_window: bool = True,
 ) -> Scan:
-    """Read a PNG, JPEG, TIFF, BMP, DICOM or NIfTI file, or the folder of a DICOM series.
+    """Read a PNG, JPEG, TIFF, BMP, DICOM, NIfTI, NRRD or MetaImage file, or a series' folder.
 
     `series` picks one series in a folder by its UID, its number or part of its description.
     `volume` picks one volume of 4D data, from 0; data with only one ignores it.
@@ -64,6 +66,10 @@ def read_scan(
                 raise _unknown(path)
             case "NIfTI":
                 return read_nifti(path, volume)
+            case "NRRD":
+                return read_nrrd(path).scan(volume)
+            case "MetaImage":
+                return read_metaimage(path).scan(volume)
             case "DICOM":
                 header = open_header(path)
                 if not is_image(header):
@@ -93,9 +99,13 @@ def _unknown(path: Path) -> InputError:
         return InputError(
             f"{path} is half of a .hdr/.img pair. Put the .hdr file of the same name beside it."
         )
+    if path.name.lower().endswith(VOXEL_SUFFIXES):
+        return InputError(
+            f"{path} holds bare voxels. Name the .mhd or .nhdr file that describes it."
+        )
     return InputError(
-        f"{path} is damaged, or is not a PNG, JPEG, TIFF, BMP, DICOM or NIfTI image. "
-        "Replace it, or leave it out."
+        f"{path} is damaged, or is not a PNG, JPEG, TIFF, BMP, DICOM, NIfTI, NRRD or MetaImage "
+        "image. Replace it, or leave it out."
     )
 
 

@@ -1,6 +1,7 @@
 """What every reader returns."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +18,13 @@ class Scan:
     spacing: tuple[float, ...] | None = None
     """Millimetres between rows and between columns, or along x, y and z, where the file says."""
     affine: NDArray[np.float64] | None = None
-    """For NIfTI and DICOM volumes: from indices in the file's own order to RAS millimetres."""
+    """For volumes, also flat ones: from indices in the file's own order to RAS millimetres."""
     plane: NDArray[np.float64] | None = None
     """For a DICOM picture with a place: from column, row and millimetres off it to RAS."""
+    frame_of_reference: str = ""
+    """DICOM's UID for the coordinates of `affine` and `plane`."""
+    sources: tuple[tuple[Path, int], ...] = ()
+    """For DICOM: each frame's or slice's file and its place there, in `affine`'s order."""
     volumes: int = 1
     """How many the file or series holds, of which this is one."""
     display_range: tuple[float, float] | None = None
@@ -33,9 +38,9 @@ class Scan:
     step: float = 1.0
     """What one unit of a NIfTI's stored integers is worth."""
     is_8_bit: bool = False
-    """Whether DICOM or NIfTI stores plain bytes, which are no Hounsfield units."""
+    """Whether DICOM or a volume's file stores plain bytes, which are no Hounsfield units."""
     format: str = ""
-    """PNG, JPEG, TIFF, BMP, DICOM or NIfTI."""
+    """PNG, JPEG, TIFF, BMP, DICOM, NIfTI, NRRD or MetaImage."""
     modality: str = ""
     """DICOM's code, such as CT, MR or US. Other formats have none."""
     scanner: str = ""

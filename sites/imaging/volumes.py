@@ -1,4 +1,4 @@
-"""What DICOM and NIfTI share: the choice among volumes, the turn to RAS, and undefined values."""
+"""What the volumes' readers share: the choice among volumes, the turn to RAS, undefined values."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -66,7 +66,7 @@ def in_file_order(scan: Scan, voxels: NDArray[Any] | None = None) -> NDArray[Any
 
 
 def is_flat(scan: Scan) -> bool:
-    """Whether it is a picture in a NIfTI file."""
+    """Whether it is a picture in a format for volumes."""
     return scan.is_volume and 1 in scan.pixels.shape
 
 

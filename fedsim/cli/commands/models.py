@@ -157,6 +157,8 @@ def predict(
     for kind, written in (("Masks", masks), ("Attention maps", attention)):
         if written and not all(row["error"] for row in rows):
             note(f"{kind} are in {written}.")
+    if any("seg" in row for row in rows):
+        note("The DICOM SEG files hold each patient's name and id, as the images do.")
     _finish(rows, printer)
 
 

@@ -1,7 +1,7 @@
 """Read what was drawn in a mask's file, which is not always what a viewer shows of it."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,26 +40,33 @@ def read_drawing(root: Path, case: Case, settings: ImageSettings, image: Scan | 
     """Without `image`, it is taken as it lies."""
     path = root / case.mask
     file = _read(path, 0)
-    try:
+    with fitting(root, case):
         if file.volumes > 1:
             mask, first = _of_volumes(path, file, settings, image.volumes if image else 1)
         else:
             mask, first = _with_transparency(path, file)
-        pixels = mask.pixels if image is None else _placed(mask, root / case.file, image, settings)
+        pixels = mask.pixels if image is None else placed(mask, root / case.file, image, settings)
         if image and not image.is_volume and len(pixels) not in (1, image.frames):
             pixels, first = _of_frames(pixels, image.frames), 0
-    except MisfitError as error:
-        raise InputError(
-            f"The mask {path} does not fit {root / case.file}: {error}. "
-            "Export it on the image's grid, with the image's header."
-        ) from None
     return Drawing(
-        pixels[..., None] if pixels.ndim == 3 else _standing(path, pixels, settings),
+        pixels[..., None] if pixels.ndim == 3 else standing(path, pixels, settings),
         file.format,
         file.display_range == (0, 255),
         first,
         needs_image=file.volumes > 1 or pixels is not mask.pixels,
     )
+
+
+@contextmanager
+def fitting(root: Path, case: Case) -> Iterator[None]:
+    """Inside, a misfit is an `InputError` that names both files."""
+    try:
+        yield
+    except MisfitError as error:
+        raise InputError(
+            f"The mask {root / case.mask} does not fit {root / case.file}: {error}. "
+            "Export it on the image's grid, with the image's header."
+        ) from None
 
 
 def _read(path: Path, volume: int | None) -> Scan:
@@ -76,7 +83,7 @@ def _read(path: Path, volume: int | None) -> Scan:
     return replace(scan, pixels=whole, mirror=None)
 
 
-def _standing(
+def standing(
     path: Path, frames: NDArray[np.float32], settings: ImageSettings
 ) -> NDArray[np.float32]:
     """In a loop with only its key frames outlined, a blank frame is not a healthy one."""
@@ -91,10 +98,11 @@ def _standing(
     return frame
 
 
-def _placed(mask: Scan, path: Path, image: Scan, settings: ImageSettings) -> NDArray[np.float32]:
+def placed(mask: Scan, path: Path, image: Scan, settings: ImageSettings) -> NDArray[np.float32]:
+    """On the grid of `image`, whose file is `path`."""
     if image.is_volume:
         return on_volume(mask, image)
-    if mask.is_volume and image.format == "NIfTI":  # It must be turned as its flat image was.
+    if mask.is_volume and image.affine is not None:  # It must be turned as its flat image was.
         flat = read_scan(path, volume=settings.volume)
         return as_picture(replace(flat, pixels=on_volume(mask, flat))).pixels
     return on_picture(mask, image)

@@ -1,7 +1,7 @@
 """Work out which structure each value of a site's masks stands for, and read masks by that."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +14,9 @@ from fedsim.protocol import SOLE_STRUCTURE
 from fedsim.settings.sections import ImageSettings
 from sites.cases.intensities import frame_index
 from sites.cases.masks.files import read_drawing
+from sites.cases.masks.segments import name_in, read_segments, segments_file, value_for
 from sites.cases.masks.values import (
+    BLACK,
     MOST_STRUCTURES,
     WHITES,
     Layout,
@@ -29,7 +31,7 @@ from sites.catalogue.case import Case
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.values.labels import class_name
 
-_BACKGROUND, _BLACK = "background", "0"
+_BACKGROUND = "background"
 
 _ON = frozenset(["1", *map(str, WHITES)])
 """What programs write for a mask's one structure."""
@@ -57,9 +59,15 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
     soft, names = any(mask.soft for mask in masks), _given_names(spec)
     _check_alike(spec, masks, soft=soft)
     layouts = [mask.read_as(soft=soft) for mask in masks]
-    blank = _backgrounds(spec, layouts, names)
-    found = {value for layout in layouts for value in layout.values} - blank
+    held = {value for layout in layouts for value in layout.values}
+    called = {v: names.get(v, class_name(n, spec.aliases)) for v in held if (n := name_in(v))}
+    blank = _backgrounds(spec, layouts, {v: n for v, n in names.items() if name_in(v) is None})
+    found = held - blank - {value for value, name in called.items() if name == _BACKGROUND}
+    called = {value: called[value] for value in sorted(found & called.keys())}
     names = {value: name for value, name in names.items() if name != _BACKGROUND}
+    # A segment that is called as its structure is need not be listed.
+    listed = {class_name(name, spec.aliases) for name in spec.structures}
+    names |= {value: name for value, name in called.items() if name in listed}
     if not found:
         raise InputError(
             f"Every mask at {spec.path} is empty: it holds nothing but the background, "
@@ -78,9 +86,17 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
             f"{MOST_STRUCTURES} structures are learnt. Group them under [structures] in "
             "federation.toml."
         )
+    if not names and called and (bare := sorted(found - called.keys())):
+        raise InputError(
+            f"The masks at {spec.path} hold named segments, {first_few(called)}, and also values "
+            f"without a name: {first_few(bare)}. Say what each is under [structures] in "
+            "federation.toml."
+        )
     sole = len(found) == 1 or (found <= _ON and all(len(m.values & _ON) < 2 for m in layouts))
     return Legend(
-        names=names or {value: SOLE_STRUCTURE if sole else value for value in sorted(found)},
+        names=names
+        or called
+        or {value: SOLE_STRUCTURE if sole else value for value in sorted(found)},
         soft=soft,
         needs_image=any(mask.needs_image for mask in masks),
         version=2,
@@ -99,17 +115,38 @@ def read_mask(
         codes = 255 * (pixels.max(-1) >= 128) if legend.soft else codes_of(np.rint(pixels))
     else:
         image = reread_case(root, case, settings) if legend.needs_image else None
+        if image and (file := segments_file(root / case.mask)):
+            shape = image.pixels.shape if image.is_volume else image.pixels.shape[1:3]
+            segments = read_segments(file, root, case, settings, image)
+            return _layered(segments, shape, legend, classes)
         pixels = read_drawing(root, case, settings, image).pixels
         codes = cut_at_half(pixels.max(-1)) if legend.soft else codes_of(pixels)
     labels = np.zeros(codes.shape, np.uint8)
     for value, name in legend.names.items():
-        if name in classes:
+        if name in classes and name_in(value) is None:
             labels[codes == code_of(value)] = 1 + classes.index(name)
     return labels
 
 
+def _layered(
+    segments: Iterable[tuple[str, NDArray[np.bool_]]],
+    shape: tuple[int, ...],
+    legend: Legend,
+    classes: list[str],
+) -> NDArray[np.uint8]:
+    """Where structures overlap the smaller one shows, as a tumour does in its organ."""
+    merged: dict[str, NDArray[np.bool_]] = {}
+    for value, inside in segments:
+        if name := legend.names.get(value):
+            merged[name] = inside | merged.get(name, False)
+    labels = np.zeros(shape, np.uint8)
+    for name in sorted(merged, key=lambda name: (-np.count_nonzero(merged[name]), name)):
+        labels[merged[name]] = 1 + classes.index(name) if name in classes else 0
+    return labels
+
+
 def _check_alike(spec: SiteSpec, masks: Collection[MaskValues], *, soft: bool) -> None:
-    if soft and any(mask.cut.values == {_BLACK} != mask.layout.values for mask in masks):
+    if soft and any(mask.cut.values == {BLACK} != mask.layout.values for mask in masks):
         raise InputError(
             f"{spec.path} mixes masks with blurred edges and masks with small values, such as 1. "
             "Save them all as PNG, with one value for each structure."
@@ -133,7 +170,7 @@ def _given_names(spec: SiteSpec) -> dict[str, str]:
     names: dict[str, str] = {}
     for given, values in spec.structures.items():
         name = class_name(given, spec.aliases)
-        for value in (value_of(code_of(str(value))) for value in values):
+        for value in map(_spelt, values):
             if names.setdefault(value, name) != name:
                 raise InputError(
                     f"federation.toml gives the mask value {value} to both '{names[value]}' and "
@@ -142,40 +179,46 @@ def _given_names(spec: SiteSpec) -> dict[str, str]:
     return names
 
 
+def _spelt(given: int | str) -> str:
+    if isinstance(given, int) or given.startswith("#"):
+        return value_of(code_of(str(given)))
+    return BLACK if given == BLACK else value_for(given)
+
+
 def _backgrounds(spec: SiteSpec, masks: Collection[Layout], names: Mapping[str, str]) -> set[str]:
     """The values that the site `names` so, black, or what surrounds. Raises where in doubt."""
     found = {value for value, name in names.items() if name == _BACKGROUND}
-    if _BLACK in found:
+    if BLACK in found:
         return found
     held = Counter(value for mask in masks for value in mask.values)
     around = Counter(mask.outer for mask in masks)
-    surrounding = {value for value in held if value != _BLACK and 2 * around[value] > held[value]}
+    surrounding = {value for value in held if value != BLACK and 2 * around[value] > held[value]}
     if names.keys() - found:  # A stray value is then refused as standing for no structure.
         surrounding = {v for v in surrounding if v in names or 2 * around[v] > len(masks)}
-    black_inside = any(_BLACK in mask.values for mask in masks if mask.outer in surrounding)
+    black_inside = any(BLACK in mask.values for mask in masks if mask.outer in surrounding)
     for value in sorted(surrounding - found):
         # Black on white may be a lesion, or a hole in a structure that fills the image.
         if (
             value in names
             or 2 * around[value] <= len(masks)
-            or (black_inside and _BLACK not in names)
+            or (black_inside and BLACK not in names)
         ):
             raise InputError(
                 f"The background of the masks at {spec.path} is in doubt: {value} fills the edge "
                 f"of {first_few((mask.file for mask in masks if mask.outer == value), 3)}. "
                 f"{_how_to_name(spec, value)}, or {_BACKGROUND} = 0 if {value} is a structure."
             )
-    if not (_BLACK in names or black_inside or (found and held.keys() - found == {_BLACK})):
-        found.add(_BLACK)
+    if not (BLACK in names or black_inside or (found and held.keys() - found == {BLACK})):
+        found.add(BLACK)
     found |= surrounding
-    if not found & held.keys() and (_BLACK in names or not names):
+    if not found & held.keys() and (BLACK in names or not names):
         commonest = Counter(v for mask in masks for v in sorted(mask.corners)).most_common(1)[0][0]
         raise InputError(
             f"The masks at {spec.path} hold {first_few(sorted(held))}, and none of these is "
             f"clearly the background. {_how_to_name(spec, commonest)}."
         )
     if inverted := [mask.file for mask in masks if _is_inverted(mask, found)]:
-        advice = f" If they are right: {_how_to_name(spec, _BLACK)}." if _BLACK in found else ""
+        advice = f" If they are right: {_how_to_name(spec, BLACK)}." if BLACK in found else ""
         raise InputError(
             f"Masks at {spec.path} look inverted, with a structure where the background should "
             f"be: {first_few(inverted)}. Save all with the same background.{advice}"
@@ -186,7 +229,7 @@ def _backgrounds(spec: SiteSpec, masks: Collection[Layout], names: Mapping[str, 
 def _is_inverted(mask: Layout, background: set[str]) -> bool:
     if mask.outer is None or mask.corners & background:
         return False
-    return bool(mask.values & background) or mask.values == {_BLACK}
+    return bool(mask.values & background) or mask.values == {BLACK}
 
 
 def _how_to_name(spec: SiteSpec, value: str) -> str:

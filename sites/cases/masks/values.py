@@ -1,6 +1,7 @@
 """Which values one mask holds, where they lie, and whether JPEG or resizing has blurred them.
 
 A value is a grey level such as "2", or a colour such as "#ff0000". A code is that as a number.
+A value may also be a segment's name in quotes, which has no code.
 """
 
 from pathlib import Path
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError
 from fedsim.settings.sections import ImageSettings
 from sites.cases.masks.files import COLOURED, Drawing, read_drawing, rim
+from sites.cases.masks.segments import read_segments, segments_file
 from sites.catalogue.case import Case
 from sites.imaging import Scan
 
@@ -23,6 +25,7 @@ _LEAST_AREA = 9
 _BRIGHT = 64
 """A mask that stays below this holds numbers, not shades."""
 
+BLACK = "0"
 MOST_STRUCTURES = 250
 WHITES = (255, 65535)
 
@@ -55,6 +58,10 @@ class MaskValues(NamedTuple):
 
 def inspect_mask(root: Path, case: Case, image: Scan, settings: ImageSettings) -> MaskValues:
     """Raises InputError unless the case's mask is one, and fits `image`."""
+    if file := segments_file(root / case.mask):
+        drawn = (value for value, _ in read_segments(file, root, case, settings, image))
+        layout = Layout(case.mask, frozenset({BLACK, *drawn}), frozenset({BLACK}), BLACK)
+        return MaskValues(layout, layout, needs_image=True)
     mask = read_drawing(root, case, settings, image)
     codes, brightness = codes_of(mask.pixels), mask.pixels.max(-1)
     found, top = np.unique(codes), float(brightness.max())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError, first_few
 from sites.imaging.dicom import values as display
 from sites.imaging.dicom.decoding import decode
-from sites.imaging.dicom.files import open_whole
+from sites.imaging.dicom.files import open_whole, text
 from sites.imaging.dicom.geometry import Plane, Stack, is_one_place, place_of, read_planes, stack
 from sites.imaging.dicom.headers import summarise
 from sites.imaging.guard import reading
@@ -46,9 +46,10 @@ def read_dicom(
             "Convert it to NIfTI, with dcm2niix for example."
         )
     if all(plane.is_placed for plane in planes) and not is_one_place(planes):
-        scan = _volume(path, stack(path, planes, volume), header)
+        slices = stack(path, planes, volume)
+        scan, used = _volume(path, slices, header), slices.planes
     else:
-        scan = _frames(path, _in_time_order(path, planes), header, use_window)
+        scan = _frames(path, used := _in_time_order(path, planes), header, use_window)
         scan = replace(scan, plane=place_of(planes[0]))
         if not (_is_timed(planes) or any(map(header.get, _CINE_KEYWORDS))):
             notes.append("Its frames have no positions or times, and were read as a cine loop.")
@@ -56,6 +57,8 @@ def read_dicom(
     return replace(
         scan,
         format="DICOM",
+        frame_of_reference=text(header, "FrameOfReferenceUID"),
+        sources=tuple((plane.file, plane.index) for plane in used),
         modality=summary.modality,
         scanner=summary.scanner,
         own_window=display.own_window(header, planes[0].index),

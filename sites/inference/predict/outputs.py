@@ -2,7 +2,7 @@
 
 import gzip
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import BytesIO
 from itertools import takewhile
 from pathlib import Path
@@ -15,10 +15,12 @@ from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
 from sites.catalogue.case import Case
 from sites.imaging import Scan
-from sites.imaging.guard import load
+from sites.imaging.dicom.files import open_header, text
+from sites.imaging.guard import load, reading
 from sites.imaging.volumes import in_file_order
 from sites.inference.inputs import ATTENTION_SUFFIX
 from sites.inference.predict.pictures import png, structure_colour
+from sites.inference.predict.seg import seg_of
 
 
 class OutputFolder:
@@ -47,16 +49,31 @@ class OutputFolder:
         first.save(file, "TIFF", save_all=True, append_images=rest, compression="packbits")
         return self._write(case, ".mask.tif", file.getvalue())
 
-    def _write(self, case: Case, suffix: str, content: bytes) -> Path:
+    def write_seg(
+        self, case: Case, scan: Scan, mask: NDArray[np.uint8], structures: Sequence[str]
+    ) -> Path:
+        """Raises `NoSegError`. A SEG says when it was made, so an equal one is known by its UID."""
+        uid, content = seg_of(scan, mask, structures)
+
+        def is_same(path: Path) -> bool:
+            with reading(path):
+                return text(open_header(path), "SOPInstanceUID") == uid
+
+        return self._write(case, ".seg.dcm", content, is_same)
+
+    def _write(
+        self, case: Case, suffix: str, content: bytes, is_same: Callable[[Path], bool] | None = None
+    ) -> Path:
         *folders, name = _parts(case)[self._shared :]
         path = self._folder.joinpath(*folders, name + suffix)
         try:
             # It may have been corrected by hand, or belong to another patient's image of this name.
-            if os.path.lexists(path) and path.read_bytes() != content:
+            if not os.path.lexists(path):
+                write_atomically(path, content, durable=False)
+            elif not (is_same(path) if is_same else path.read_bytes() == content):
                 raise InputError(
                     f"{path} exists already, with other content. Remove it, or name another folder."
                 )
-            write_atomically(path, content, durable=False)
         except OSError as error:
             raise InputError(
                 f"Cannot write {path}: {error.strerror}. Name another folder, or rename the image."

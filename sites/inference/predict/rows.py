@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedsim.backbone import Clip
@@ -18,11 +19,13 @@ from fedsim.tasks import task_for
 from fedsim.tensors import section
 from sites.catalogue.case import Case
 from sites.imaging import Scan
+from sites.imaging.volumes import affine_of
 from sites.inference.answer import Answer, Floats
 from sites.inference.batches import FAULTS, answer_each
 from sites.inference.inputs import Input
 from sites.inference.predict.outputs import OutputFolder
 from sites.inference.predict.pictures import attention_picture
+from sites.inference.predict.seg import NoSegError
 from sites.inference.trained import TrainedModel, problem_with
 
 Row = dict[str, Any]
@@ -48,8 +51,17 @@ def predicted_rows(
         answer = answer.weighted(model.prevalence)
         row = _answered(model, scan, answer)
         row |= {key: value for key in _OPTIONAL if (value := getattr(answer, key)) is not None}
+        if answer.structures is not None and scan.is_volume:
+            voxel = abs(float(np.linalg.det(affine_of(scan)))) / 1000
+            row["millilitres"] = {name: size * voxel for name, size in answer.structures.items()}
         if mask_folder and answer.mask is not None:
             row["mask"] = str(mask_folder.write_mask(case, scan, answer.mask))
+        if mask_folder and answer.mask is not None and scan.sources:
+            try:
+                structures = model.manifest.classes
+                row["seg"] = str(mask_folder.write_seg(case, scan, answer.mask, structures))
+            except NoSegError as error:
+                row["notes"].append(f"It got no DICOM SEG, as {error}.")
         if attention_folder and answer.attention is not None:
             picture = attention_picture(answer.shown, model.settings, answer.attention)
             row["attention"] = str(attention_folder.write_attention(case, picture))

@@ -16,6 +16,7 @@ _COLUMN_PREFIXES = {
     "site_weights": "weight_",
     "frame_labels": "frames_",
     "structures": "pixels_",
+    "millilitres": "ml_",
 }
 
 
@@ -66,6 +67,8 @@ def _cells(row: Row) -> Iterator[str]:
     if row["probabilities"]:
         yield row["label"]
         yield from (f"{100 * value:.1f}" for value in row["probabilities"].values())
+    elif volumes := row.get("millilitres"):
+        yield from (f"{size} ({volumes[name]:.2f} ml)" for name, size in row["structures"].items())
     else:
         yield from map(str, row["structures"].values())
     if weights := row["site_weights"]:
