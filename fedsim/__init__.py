@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedsim import errors, extend
     from fedsim.api import load_model, simulate
 
 __version__ = "0.3.0"
-__all__ = ["__version__", "load_model", "simulate"]
+__all__ = ["__version__", "errors", "extend", "load_model", "simulate"]
 
 # These libraries read their switches once, at import, and every package here imports this first.
 os.environ.update(
@@ -34,7 +35,14 @@ def __getattr__(name: str) -> Any:
     if name in ("load_model", "simulate"):
         _refuse_shadows()
         return getattr(importlib.import_module("fedsim.api"), name)
+    if name in ("errors", "extend"):
+        return importlib.import_module(f"fedsim.{name}")
     raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Completion shows the public names, also before they are loaded."""
+    return [*{name for name in globals() if name.startswith("__")}.union(__all__)]
 
 
 def _refuse_shadows() -> None:

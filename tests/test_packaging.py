@@ -50,6 +50,11 @@ def test_it_installs_from_a_git_url(tmp_path):
     assert list(tmp_path.glob("site/*/fedsim*"))
 
 
+def test_completion_finds_the_public_names_before_any_is_loaded():
+    code = "import fedsim; print(*(n for n in dir(fedsim) if n[0] != '_' and getattr(fedsim, n)))"
+    assert succeed("-c", code).split() == ["errors", "extend", "load_model", "simulate"]
+
+
 def test_a_users_own_server_module_is_named(tmp_path):
     (tmp_path / "server.py").touch()
     _, err = start_python("-c", "from fedsim import simulate").communicate()

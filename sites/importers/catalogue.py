@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fedsim.errors import InputError, first_few, suggest
@@ -9,7 +10,7 @@ from fedsim.text import known_encoding
 from sites.importers import cutting
 from sites.importers.download import Download
 from sites.importers.plan import Plan
-from sites.importers.public import breast, cardiac, cyst_x, fetal, office_home, skin
+from sites.importers.public import breast, cardiac, cyst_x, fetal, nnunet, office_home, skin
 
 Importer = Callable[[Download], Plan]
 
@@ -24,7 +25,10 @@ _IMPORTERS: dict[str, Importer] = {
     "acdc": cardiac.acdc,
     "mm-whs": cardiac.mm_whs,
     "office-home": office_home.read,
+    "nnunet": nnunet.read,
+    "decathlon": nnunet.read,
 }
+_WITH_CHANNELS = ("nnunet", "decathlon")
 _VARIANTS: dict[str, Mapping[str, Importer]] = {
     "cyst-x": cyst_x.VARIANTS,
     "fpus23": fetal.FPUS23_VARIANTS,
@@ -44,11 +48,11 @@ class Options:
 
 
 def plan_import(dataset: str, source: Path, options: Options) -> Plan:
-    name = dataset.lower().replace("_", "-")
+    name = dataset.lower().replace("_", "-").replace("nnu-net", "nnunet")
     if name not in DATASETS:
         raise InputError(f"Unknown data set '{dataset}'. {suggest(name, DATASETS)}")
-    if options.variant is not None and name not in _VARIANTS:
-        raise InputError(f"--variant is for {' and '.join(_VARIANTS)}, not {name}. Leave it out.")
+    if options.variant is not None and name not in (varied := (*_VARIANTS, *_WITH_CHANNELS)):
+        raise InputError(f"--variant is for {', '.join(varied)}, not {name}. Leave it out.")
     if not source.is_dir():
         raise InputError(f"{source} is not a folder. Unpack the download and give its folder.")
     try:
@@ -64,7 +68,9 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
             "them, then split one of its sites with: fedsim import site"
         )
     read, variants = _IMPORTERS[name], _VARIANTS.get(name, {})
-    if (variant := options.variant) is not None:
+    if name in _WITH_CHANNELS:
+        read = partial(nnunet.read, channel=options.variant)
+    elif (variant := options.variant) is not None:
         if variant.lower() not in variants:
             raise InputError(f"{name} has no variant '{variant}'. {suggest(variant, variants)}")
         read = variants[variant.lower()]

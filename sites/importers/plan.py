@@ -46,6 +46,8 @@ class Plan:
     settings: dict[str, Any] = field(default_factory=dict)
     site_keys: dict[str, object] = field(default_factory=dict)
     """Further keys that every site gets in federation.toml."""
+    own_keys: dict[str, dict[str, object]] = field(default_factory=dict)
+    """Those that one site gets."""
     groups: str = "patients"
     """What `patient_id` counts."""
     paper: str = ""

@@ -61,7 +61,7 @@ def write_federation(plan: Plan, dest: Path) -> dict[str, str]:
             _write_table(
                 partial / folder / "labels.csv", plan.sites[site], plan.export or dest / folder
             )
-        description = _description(plan, list(folders.values()), dest)
+        description = _description(plan, folders, dest)
         (partial / FILE_NAME).write_text(description, encoding="utf-8")
         if existed:
             _move_all([FILE_NAME, *folders.values()], partial, dest)
@@ -89,7 +89,7 @@ def _move_all(names: list[str], partial: Path, dest: Path) -> None:
         raise
 
 
-def _description(plan: Plan, order: list[str], dest: Path) -> str:
+def _description(plan: Plan, folders: dict[str, str], dest: Path) -> str:
     comment = [
         "Written by `fedsim import`. The paths lead from here to the original images: move both "
         "together, or import again.",
@@ -99,12 +99,16 @@ def _description(plan: Plan, order: list[str], dest: Path) -> str:
     labels = sorted({entry.label for entry in plan.entries} - {""})
     content = {
         "name": _printable(plan.name)[:200],
-        "order": order,
+        "order": [*folders.values()],
         "synthetic": plan.synthetic,
         "aliases": {label: label for label in labels if names_no_class(label)},
         "structures": plan.structures,
         "settings": plan.settings,
-        "sites": {site: keys for site in order if (keys := _site_keys(plan, site, dest))},
+        "sites": {
+            folder: keys
+            for site, folder in folders.items()
+            if (keys := _site_keys(plan, folder, dest) | plan.own_keys.get(site, {}))
+        },
     }
     return "".join(lines) + tomli_w.dumps({key: value for key, value in content.items() if value})
 

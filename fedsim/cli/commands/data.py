@@ -140,7 +140,7 @@ def import_dataset(
         Argument(
             metavar="DATASET",
             help="cyst-x, skin, fetal-planes, fpus23, busi, bus-bra, bus-uclm, acdc, mm-whs, "
-            "office-home, or site to split one site of your own.",
+            "office-home, nnunet, decathlon, or site to split one site of your own.",
         ),
     ],
     source: Annotated[
@@ -149,7 +149,10 @@ def import_dataset(
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
     variant: Annotated[
         str | None,
-        Option(metavar="NAME", help="cyst-x: t1 or t2. fpus23: anatomy, pose or plane."),
+        Option(
+            metavar="NAME",
+            help="cyst-x: t1 or t2. fpus23: anatomy, pose or plane. nnunet, decathlon: a channel.",
+        ),
     ] = None,
     by_column: Annotated[
         str | None, Option(metavar="NAME", help="site: one site for each value in this column.")
