@@ -92,6 +92,12 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
             f"without a name: {first_few(bare)}. Say what each is under [structures] in "
             "federation.toml."
         )
+    if gaps := sorted(f"{v} in {m.layout.file}" for m in masks for v in m.striped & found):
+        raise InputError(
+            f"Segments at {spec.path} are drawn on every few slices only: {first_few(gaps)}. Fill "
+            f"the slices between, or add them to {_BACKGROUND} under [structures] in "
+            "federation.toml."
+        )
     sole = len(found) == 1 or (found <= _ON and all(len(m.values & _ON) < 2 for m in layouts))
     return Legend(
         names=names

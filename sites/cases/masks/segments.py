@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,17 @@ def read_segments(
             return
         if inside.any():
             yield value_for(name), inside
+
+
+def is_striped(inside: NDArray[np.bool_]) -> bool:
+    """Whether it was drawn on every few slices only. Small lesions do not lie over each other."""
+    for across in range(3 if inside.ndim == 3 else 0):
+        slices = np.moveaxis(inside, across, 0)
+        drawn = np.flatnonzero(slices.any((1, 2)))
+        is_sparse = len(drawn) > 2 and np.diff(drawn).min() > 1
+        if is_sparse and all((slices[a] & slices[b]).any() for a, b in pairwise(drawn)):
+            return True
+    return False
 
 
 def _of_slicer(file: Path, source: Path, image: Scan, settings: ImageSettings) -> _Segments:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError
 from fedsim.settings.sections import ImageSettings
 from sites.cases.masks.files import COLOURED, Drawing, read_drawing, rim
-from sites.cases.masks.segments import read_segments, segments_file
+from sites.cases.masks.segments import is_striped, read_segments, segments_file
 from sites.catalogue.case import Case
 from sites.imaging import Scan
 
@@ -51,6 +51,8 @@ class MaskValues(NamedTuple):
     """What fills its areas, but black: one number for all values or colours that look alike."""
     first_channel: int | None = None
     needs_image: bool = False
+    striped: frozenset[str] = frozenset()
+    """The segments that leave out the slices between their outlines."""
 
     def read_as(self, *, soft: bool) -> Layout:
         return self.cut if soft else self.layout
@@ -59,9 +61,11 @@ class MaskValues(NamedTuple):
 def inspect_mask(root: Path, case: Case, image: Scan, settings: ImageSettings) -> MaskValues:
     """Raises InputError unless the case's mask is one, and fits `image`."""
     if file := segments_file(root / case.mask):
-        drawn = (value for value, _ in read_segments(file, root, case, settings, image))
-        layout = Layout(case.mask, frozenset({BLACK, *drawn}), frozenset({BLACK}), BLACK)
-        return MaskValues(layout, layout, needs_image=True)
+        segments = read_segments(file, root, case, settings, image)
+        drawn = [(value, is_striped(inside)) for value, inside in segments]
+        layout = Layout(case.mask, frozenset({BLACK, *dict(drawn)}), frozenset({BLACK}), BLACK)
+        striped = frozenset(value for value, has_gaps in drawn if has_gaps)
+        return MaskValues(layout, layout, needs_image=True, striped=striped)
     mask = read_drawing(root, case, settings, image)
     codes, brightness = codes_of(mask.pixels), mask.pixels.max(-1)
     found, top = np.unique(codes), float(brightness.max())

@@ -24,7 +24,8 @@ from sites.imaging.limits import make_room
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
+_NO_AREA = ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
+"""Any other is closed, also INTERPOLATED_PLANAR, which is not in the standard."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +87,12 @@ def _contours(path: Path, header: "Dataset") -> Iterator[Outline]:
     regions = {number(each, "ROINumber"): each for each in header.StructureSetROISequence}
     for item in header.get("ROIContourSequence") or []:
         region = regions[own := number(item, "ReferencedROINumber")]
-        contours = [
-            np.reshape(numbers(each, "ContourData"), (-1, 3)) @ LPS_TO_RAS
+        distinct = dict.fromkeys(  # A contour's copy would be a hole as large as itself.
+            numbers(each, "ContourData")
             for each in item.get("ContourSequence") or []
-            if text(each, "ContourGeometricType") in _CLOSED
-        ]
+            if text(each, "ContourGeometricType") not in _NO_AREA
+        )
+        contours = [np.reshape(corners, (-1, 3)) @ LPS_TO_RAS for corners in distinct]
         if not all(map(len, contours)):
             raise InputError(f"{path} has a contour without coordinates. Export it again.")
         reference = text(region, "ReferencedFrameOfReferenceUID")

@@ -218,6 +218,24 @@ def test_a_contour_holds_the_voxels_whose_centres_it_encloses(sources, read):
     assert labels.sum() == cut(labels)[2].sum()
 
 
+@pytest.mark.filterwarnings("ignore:The value length")
+def test_a_contour_counts_also_if_it_was_interpolated_or_is_there_twice(sources, read):
+    mask = rtstruct({"Tumour": 2 * boxes(sources, TUMOUR), "Liver": boxes(sources, LIVER)})
+    for contour in mask.ROIContourSequence[0].ContourSequence[1:-1]:
+        contour.ContourGeometricType = "INTERPOLATED_PLANAR"
+    assert_both(read(mask))
+
+
+def test_a_segment_on_every_other_slice_is_refused_unless_it_is_background(sources, read):
+    mask = rtstruct({"Body": boxes(sources, LIVER | True), "Liver": boxes(sources, LIVER)[::2]})
+    with pytest.raises(InputError, match=r"every few slices only: 'liver' in mask\.dcm"):
+        read(mask)
+    assert read(mask, {"background": "liver"})[0] == ["body"]
+    specks = np.zeros_like(LIVER)
+    specks[[2, 4, 6], [3, 5, 7], [1, 3, 5]] = True
+    assert read(seg_of(sources, {"Liver": LIVER, "Bleeds": specks}))[0] == ["bleeds", "liver"]
+
+
 def test_what_was_drawn_on_another_scan_is_refused(tmp_path, sources, read):
     liver = np.array(boxes(sources, LIVER))
     finer = builders.slices(ANATOMY, **STUDY)
