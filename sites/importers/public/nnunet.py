@@ -15,7 +15,9 @@ from sites.importers.plan import ONE_SITE, Entry, Plan, convention
 
 _NUMBERED = re.compile(r"\A(Dataset|Task)\d+_(?=.)")
 _CHANNEL = re.compile(r"_00\d\d\Z")
-_PARTS = {"Tr": "train", "Ts": "test"}
+_PARTS = {"Tr": "train", "Va": "validation", "Ts": "test"}
+_OF_COPIES = "dataset_fingerprint.json"
+"""nnU-Net keeps it, and a copy of dataset.json, beside its preprocessed data and its results."""
 
 
 class _Files(BaseModel):
@@ -37,9 +39,13 @@ def read(download: Download, channel: str | None = None) -> Plan:
     """`channel` is a name or a number from dataset.json."""
     files = [file for file in download.files if file.name.lower() == "dataset.json"]
     images = {file.parent for file in download.files}
+    copies = {file.parent for file in download.files if file.name == _OF_COPIES}
     described = {file.parent: _describe(file, download.encoding) for file in files}
-    # nnU-Net copies dataset.json beside its preprocessed data and its results.
-    described = {k: v for k, v in described.items() if v.dataset or k / "imagesTr" in images}
+    described = {
+        folder: description
+        for folder, description in described.items()
+        if folder / "imagesTr" in images or (description.dataset and folder not in copies)
+    }
     if not described:
         raise download.lacks("a dataset.json beside a folder imagesTr")
     names = {folder: _NUMBERED.sub("", folder.name) for folder in described}
@@ -129,7 +135,9 @@ def _cases(
         images, masks = (
             _stems(download, folder / f"{kind}{part}") for kind in ("images", "labels")
         )
-        unmasked = {_CHANNEL.sub("", stem) for stem in images.keys() - masks}
+        # AMOS numbers its cases as nnU-Net numbers channels, but has no amos_0000.
+        cut = {stem: _CHANNEL.sub("", stem) for stem in images.keys() - masks}
+        unmasked = {name if f"{name}_0000" in images else stem for stem, name in cut.items()}
         for name in sorted(unmasked.union(masks)):
             image = images.get(name) or images.get(f"{name}_{channel:04d}")
             extras = {"published_split": split}

@@ -40,6 +40,30 @@ def test_each_data_set_is_a_site_with_its_own_values(source, imported):
     assert "Images not found: 1 (lost)" in result.out
 
 
+def test_nnunets_own_copies_of_a_list_of_files_are_no_sites(source, imported):
+    touch(source, ["scans/1.nii", "scans/2.nii"])
+    listed = {"a": {"images": [str(source / "scans/1.nii")], "label": str(source / "scans/2.nii")}}
+    for folder in ("preprocessed/Dataset001_North", "results/Dataset001_North/trainer"):
+        dataset(source / folder, V2 | {"dataset": listed}, ["dataset_fingerprint.json"])
+    dataset(source / "raw/Dataset001_North", V2 | {"dataset": listed}, ["notes.txt"])
+    result = imported("nnunet")
+    assert result.sizes == [("North", 1)]
+    assert "listed already" not in result.out
+
+
+def test_validation_cases_count_and_a_cases_number_is_no_channel(source, imported):
+    masked = [
+        f"{kind}{part}/amos_000{number}.nii.gz"
+        for kind in ("images", "labels")
+        for part, number in (("Tr", 1), ("Va", 8))
+    ]
+    dataset(source, V2, [*masked, "imagesTs/amos_0002.nii.gz", "imagesTs/amos_0003.nii.gz"])
+    result = imported("nnunet")
+    assert [row["published_split"] for row in result.everything] == ["train", "validation"]
+    assert "Left out 2 rows without a mask" in result.out
+    assert "Images not found: 0" in result.out
+
+
 def test_one_of_several_channels_must_be_chosen(source, imported):
     files = ["imagesTr/a_0000.nii.gz", "imagesTr/a_0001.nii.gz", "labelsTr/a.nii.gz"]
     dataset(source, V2 | {"channel_names": {"0": "PET", "1": "CT"}}, files)
