@@ -18,23 +18,23 @@ _OUTSIDE = "its header puts what it outlines outside the image"
 def on_grid(outlines: Iterable[Outline], grid: Scan) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """Each one's name and its voxels, in the order of `grid.pixels`, which is a volume."""
     into, shape = np.linalg.inv(turned_affine(grid)).astype(np.float64), grid.pixels.shape
-    slices, drawn = set[int](), False
+    outlined = drawn = False
     for outline in outlines:
         voxels = np.zeros(shape, bool)
-        slices |= {_lay(frame, into, voxels) for frame in outline.frames}
+        for frame in outline.frames:
+            _lay(frame, into, voxels)
         for corners in (each @ into[:3, :3].T + into[:3, 3] for each in outline.contours):
             if np.median(np.ptp(corners, axis=0)) > _HAIR:  # A line lies in several planes.
-                slices.add(_fill(corners, voxels))
+                _fill(corners, voxels)
+                outlined = True
         drawn |= bool(voxels.any())
         yield outline.name, voxels
-    if slices and not drawn:
+    if outlined and not drawn:
         raise MisfitError(_OUTSIDE)
-    if len(slices) > 2 and np.diff(sorted(slices)).min() > 1:
-        raise MisfitError("it was drawn on thicker slices, or leaves out those in between")
 
 
-def _lay(frame: Frame, into: NDArray[np.float64], voxels: NDArray[np.bool_]) -> int:
-    """Returns the slice. The frame may be cropped, turned or mirrored, but not resampled."""
+def _lay(frame: Frame, into: NDArray[np.float64], voxels: NDArray[np.bool_]) -> None:
+    """The frame may be cropped, turned or mirrored, but not resampled."""
     if frame.plane is None:
         raise MisfitError("its frames have no place in the patient")
     steps, start = (into @ frame.plane)[:3, :2], (into @ frame.plane)[:3, 3]
@@ -42,19 +42,18 @@ def _lay(frame: Frame, into: NDArray[np.float64], voxels: NDArray[np.bool_]) -> 
     drift = np.abs(steps - whole) @ (np.array(frame.inside.shape[::-1]) - 1)
     if (np.abs(whole).sum(0) != 1).any() or drift.max() > HALF_A_VOXEL:
         raise MisfitError("its pixels have another size or orientation than the image's")
-    place = _slice_at(start[None, int(np.abs(whole).sum(1).argmin())])
+    _slice_at(start[None, int(np.abs(whole).sum(1).argmin())])
     rows, columns = np.nonzero(frame.inside)
     places = whole @ [columns, rows] + np.rint(start).astype(int)[:, None]
     if places.min() < 0 or (places.max(1) >= voxels.shape).any():
         raise MisfitError(_OUTSIDE)
     voxels[tuple(places)] = True
-    return place
 
 
-def _fill(corners: NDArray[np.float64], voxels: NDArray[np.bool_]) -> int:
+def _fill(corners: NDArray[np.float64], voxels: NDArray[np.bool_]) -> None:
     """Flips the voxels whose centres lie inside, so a contour within another is a hole.
 
-    Returns the slice. A couch or a bolus may reach past its edge.
+    A couch or a bolus may reach past its edge.
     """
     across = int(np.ptp(corners, axis=0).argmin())
     place = _slice_at(corners[:, across])
@@ -68,7 +67,6 @@ def _fill(corners: NDArray[np.float64], voxels: NDArray[np.bool_]) -> int:
     crossings = np.zeros((len(plane), plane.shape[1] + 1), bool)
     np.logical_xor.at(crossings, (line, np.ceil(at).clip(0, plane.shape[1]).astype(int)), True)
     plane ^= np.logical_xor.accumulate(crossings, axis=1)[:, :-1]
-    return place
 
 
 def _slice_at(depths: NDArray[np.float64]) -> int:

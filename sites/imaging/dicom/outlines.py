@@ -64,6 +64,11 @@ def _segments(path: Path, header: "Dataset") -> Iterator[Outline]:
     stored = decode(path, open_whole(path))[..., 0]
     kind, reference = text(header, "SegmentationType"), text(header, "FrameOfReferenceUID")
     half = number(header, "MaximumFractionalValue", 255) / 2 if kind == "FRACTIONAL" else 0
+    if 1 == stored.max() <= half:
+        raise InputError(
+            f"{path} holds only 0 and 1, but counts its fractions up to {2 * half:g}. "
+            "Export it as a binary SEG."
+        )
     groups = (frame_attributes(header, p.index, "SegmentIdentificationSequence") for p in planes)
     owners = [number(group, "ReferencedSegmentNumber") for group in groups]
     named = {number(each, "SegmentNumber"): each for each in header.SegmentSequence}
@@ -81,11 +86,11 @@ def _segments(path: Path, header: "Dataset") -> Iterator[Outline]:
 
 
 def _contours(path: Path, header: "Dataset") -> Iterator[Outline]:
-    # The standard requires this last part, and pydicom reads a cut file as far as it goes.
-    if "RTROIObservationsSequence" not in header:
+    # The standard requires these last parts, and pydicom reads a cut file as far as it goes.
+    if "ROIContourSequence" not in header or "RTROIObservationsSequence" not in header:
         raise InputError(f"{path} is cut short, or is no whole structure set. Export it again.")
     regions = {number(each, "ROINumber"): each for each in header.StructureSetROISequence}
-    for item in header.get("ROIContourSequence") or []:
+    for item in header.ROIContourSequence:
         region = regions[own := number(item, "ReferencedROINumber")]
         distinct = dict.fromkeys(  # A contour's copy would be a hole as large as itself.
             numbers(each, "ContourData")

@@ -33,6 +33,7 @@ class Stored:
     affine: NDArray[np.float64]
     """From those indices to RAS millimetres."""
     is_oriented: bool
+    """A picture need not be: its first index is always the column."""
 
     def scan(self, volume: int | None) -> Scan:
         return self.scan_of(self.voxels[..., choose_volume(self.path, self.volumes, volume)])
@@ -48,7 +49,7 @@ class Stored:
             padding=padding,
             is_8_bit=voxels.dtype == np.uint8,
             format=self.format,
-            notes=(*[_NO_ORIENTATION] * (not self.is_oriented), *undefined),
+            notes=(*[_NO_ORIENTATION] * (not self.is_oriented and pixels.shape[2] > 1), *undefined),
         )
         return to_ras(scan, self.affine[:3, :3])
 

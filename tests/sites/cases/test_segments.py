@@ -5,6 +5,7 @@ import nibabel
 import nrrd
 import numpy as np
 import pytest
+import SimpleITK
 from PIL import Image
 from pydicom import FileMetaDataset, uid
 from pydicom.sr.codedict import codes
@@ -246,13 +247,41 @@ def test_what_was_drawn_on_another_scan_is_refused(tmp_path, sources, read):
         ("between the image's slices", rtstruct({"Liver": liver + np.array([0, 0, 1.4])})),
         ("outside the image", rtstruct({"Liver": liver + np.array([0, 0, 30])})),
         ("outside the image", rtstruct({"Liver": liver + np.array([90, 0, 0])})),
-        ("thicker slices", rtstruct({"Liver": liver[::2]})),
-        ("thicker slices", seg_of(sources, {"Liver": LIVER * (np.arange(8) % 2)})),
         ("another size or orientation", seg_of(finer)),
     ]
     for message, mask in wrong:
         with pytest.raises(InputError, match=f"mask.dcm does not fit .*scan: .*{message}"):
             read(mask)
+
+
+def test_stripes_are_refused_but_small_lesions_on_distant_slices_are_not(sources, read):
+    striped = LIVER * (np.arange(8) % 2)
+    for mask in (seg_of(sources, {"Liver": striped}), rtstruct({"Liver": boxes(sources, striped)})):
+        with pytest.raises(InputError, match="every few slices only"):
+            read(mask)
+    spots = np.zeros(LIVER.shape, bool)
+    spots[[2, 5, 8], 6, [1, 3, 5]] = True
+    assert np.array_equal(read(seg_of(sources, {"Spots": spots}))[1], spots)
+
+
+def test_a_faulty_export_does_not_pass_for_a_healthy_case(sources, read):
+    unscaled = seg_of(sources, kind="FRACTIONAL", max_fractional_value=1)
+    assert_both(read(unscaled))
+    unscaled.MaximumFractionalValue = 255
+    with pytest.raises(InputError, match="holds only 0 and 1"):
+        read(unscaled)
+    bare = rtstruct({"Liver": boxes(sources, LIVER)})
+    del bare.ROIContourSequence
+    with pytest.raises(InputError, match="no whole structure set"):
+        read(bare)
+
+
+@pytest.mark.parametrize("suffix", [".nrrd", ".mha"])
+def test_a_square_pictures_mask_from_itk_keeps_its_rows(tmp_path, read, suffix):
+    drawn = np.uint8(LABELS[:, :12, 2])
+    Image.fromarray(99 * drawn).save(tmp_path / "square.png")
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(drawn), tmp_path / f"mask{suffix}")
+    assert np.array_equal(read(f"mask{suffix}", image="square.png")[1], drawn)
 
 
 def test_a_file_that_is_cut_short_is_refused(tmp_path, sources, read):
