@@ -79,7 +79,11 @@ class Reader:
                 assert importlib.util.find_spec(module), module
                 assert not _flags(arguments)
             case ["python", script, *arguments]:
-                assert _flags(arguments) <= set(re.findall(r'"(--[\w-]+)"', read(script)))
+                further = _flags(arguments) - set(re.findall(r'"(--[\w-]+)"', read(script)))
+                if further and "parse_known_args" in read(script):  # They go to each run.
+                    self.parse(["run", *arguments[min(map(arguments.index, further)) :]])
+                else:
+                    assert not further
             case [program, *arguments] if program in OTHER_PROGRAMS:
                 # Each refuses an unknown option before it acts on --help.
                 asked = [sys.executable, *OTHER_PROGRAMS[program], *arguments, "--help"]

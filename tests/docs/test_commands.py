@@ -123,6 +123,7 @@ def test_the_manual_lists_every_command(reader):
         ("sh", "make tests"),
         ("sh", "pip install --no-such-option ."),
         ("sh", "python benchmarks/accuracy.py 1 --size 2"),
+        ("sh", "python benchmarks/returns.py cost DIR --scratch DIR --presets quick"),
         ("sh", "unknown-program"),
         ("console", "Never printed"),
         ("text", "fedsim run"),
