@@ -67,13 +67,23 @@ def absent(path: Path | str) -> str:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Inside, no warning is shown and every fault of the file is an `InputError` naming it."""
+def quiet() -> Iterator[None]:
+    """Inside, this thread shows no warning."""
     if not warnings.filters or warnings.filters[0][2] is not _AnyWarningWhileReading:
         warnings.simplefilter("ignore", _AnyWarningWhileReading)
     token = _reading.set(True)
     try:
         yield
+    finally:
+        _reading.reset(token)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Inside, no warning is shown and every fault of the file is an `InputError` naming it."""
+    try:
+        with quiet():
+            yield
     except (InputError, OutOfMemoryError):
         raise
     except FileNotFoundError as error:
@@ -88,5 +98,3 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} is damaged or incomplete ({cause}). Replace it, or leave it out."
         ) from error
-    finally:
-        _reading.reset(token)

@@ -11,6 +11,9 @@ from fedsim.errors import InputError
 from sites.imaging.guard import load
 from sites.imaging.scan import Scan, Unfit
 
+LPS = (-1.0, -1.0, 1.0)
+"""The signs that turn the coordinates of DICOM and ITK into RAS."""
+
 
 def choose_volume(path: Path, count: int, volume: int | None) -> int:
     if count == 1:

@@ -13,7 +13,7 @@ from sites.imaging.dicom.decoding import frame_shape
 from sites.imaging.dicom.files import frame_attributes, frame_count, numbers, text
 from sites.imaging.guard import load
 from sites.imaging.scan import Unfit
-from sites.imaging.volumes import choose_volume
+from sites.imaging.volumes import LPS, choose_volume
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -39,7 +39,6 @@ Numbers = tuple[float, ...]
 _SAME_PLACE_MM = 0.002
 _ROUNDING_MM = 0.11
 """How far a slice can seem out of place when positions are written with one decimal."""
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +143,7 @@ def place_of(plane: Plane) -> NDArray[np.float64] | None:
 
 def _affine(*columns: ArrayLike) -> NDArray[np.float64]:
     """To RAS, from three axes and an origin in LPS."""
-    return np.vstack([LPS_TO_RAS @ np.column_stack(columns), [0, 0, 0, 1]])
+    return np.vstack([np.diag(LPS) @ np.column_stack(columns), [0, 0, 0, 1]])
 
 
 def stack(path: Path, planes: Sequence[Plane], volume: int | None) -> Stack:

@@ -18,8 +18,9 @@ from sites.imaging.dicom.files import (
     open_whole,
     text,
 )
-from sites.imaging.dicom.geometry import LPS_TO_RAS, place_of, read_planes
+from sites.imaging.dicom.geometry import place_of, read_planes
 from sites.imaging.limits import make_room
+from sites.imaging.volumes import LPS
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -97,7 +98,7 @@ def _contours(path: Path, header: "Dataset") -> Iterator[Outline]:
             for each in item.get("ContourSequence") or []
             if text(each, "ContourGeometricType") not in _NO_AREA
         )
-        contours = [np.reshape(corners, (-1, 3)) @ LPS_TO_RAS for corners in distinct]
+        contours = [np.reshape(corners, (-1, 3)) * LPS for corners in distinct]
         if not all(map(len, contours)):
             raise InputError(f"{path} has a contour without coordinates. Export it again.")
         reference = text(region, "ReferencedFrameOfReferenceUID")

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from fedsim.errors import InputError
 from sites.imaging.formats import text_header
-from sites.imaging.itk.stored import LPS, Stored, admitted_shape, to_affine, voxel_file
+from sites.imaging.itk.stored import Stored, admitted_shape, to_affine, voxel_file
+from sites.imaging.volumes import LPS
 
 _WHOLE = {"CHAR": 1, "SHORT": 2, "INT": 4, "LONG": 4, "LONG_LONG": 8}
 _TYPES = {

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import nrrd
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.errors import InputError
-from sites.imaging.formats import text_header
-from sites.imaging.itk.stored import LPS, Stored, admitted_shape, to_affine, voxel_file
+from sites.imaging.formats import TextHeader, text_header
+from sites.imaging.itk.stored import Stored, admitted_shape, to_affine, voxel_file
+from sites.imaging.volumes import LPS
 
 _Header = Mapping[str, Any]
 
@@ -22,10 +22,12 @@ _SEGMENT = re.compile(r"Segment(\d+)_ID")
 
 
 def read_nrrd(path: Path) -> Stored:
+    import nrrd
+
     text = text_header(path)
     # pynrrd would open whatever file the header names, so that is done here.
     source, start = voxel_file(path, text)
-    header = {k: v for k, v in _header(path).items() if k not in ("data file", "datafile")}
+    header = {k: v for k, v in _header(text).items() if k not in ("data file", "datafile")}
     if any(re.search("color|complex", kind, re.I) for kind in header.get("kinds", ())):
         raise InputError(
             f"{path} holds colour or complex voxels. Save it with one real value a voxel."
@@ -42,7 +44,7 @@ def read_nrrd(path: Path) -> Stored:
 
 
 def has_segments(path: Path) -> bool:
-    return any(map(_SEGMENT.fullmatch, _header(path)))
+    return any(map(_SEGMENT.fullmatch, _header(text_header(path))))
 
 
 def segments(stored: Stored) -> Iterator[tuple[str, NDArray[np.bool_]]]:
@@ -50,7 +52,7 @@ def segments(stored: Stored) -> Iterator[tuple[str, NDArray[np.bool_]]]:
 
     Segments share a layer unless they overlap. Before Slicer 4.11, each had its own.
     """
-    header, drawn = _header(stored.path), np.zeros(stored.voxels.shape, bool)
+    header, drawn = _header(text_header(stored.path)), np.zeros(stored.voxels.shape, bool)
     for number in (int(match[1]) for match in map(_SEGMENT.fullmatch, header) if match):
         layer = int(header.get(f"Segment{number}_Layer", number))
         values, own = stored.voxels[..., layer], header.get(f"Segment{number}_LabelValue")
@@ -64,9 +66,11 @@ def segments(stored: Stored) -> Iterator[tuple[str, NDArray[np.bool_]]]:
         )
 
 
-def _header(path: Path) -> _Header:
+def _header(text: TextHeader) -> _Header:
     """From text, as pynrrd drops the letters outside ASCII where it decodes them itself."""
-    return dict(nrrd.read_header(text_header(path).lines))
+    import nrrd
+
+    return dict(nrrd.read_header(text.lines))
 
 
 def _axes_in_space(header: _Header) -> list[int]:

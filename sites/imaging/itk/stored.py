@@ -15,9 +15,6 @@ from sites.imaging.limits import check_size, make_room
 from sites.imaging.scan import Scan, Unfit
 from sites.imaging.volumes import choose_volume, to_ras, zero_undefined
 
-LPS = (-1.0, -1.0, 1.0)
-"""The signs that turn ITK's coordinates into RAS."""
-
 _NO_ORIENTATION = Unfit(
     "The file states no orientation, so left and right may be swapped. "
     "Convert it from the original again, with its directions in the patient."

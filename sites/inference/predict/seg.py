@@ -1,6 +1,5 @@
 """A mask as a DICOM SEG, which a PACS shows over the images that it refers to."""
 
-import warnings
 from collections.abc import Sequence
 from hashlib import sha256
 from io import BytesIO
@@ -13,7 +12,7 @@ import fedsim
 from fedsim.fingerprints import fingerprint
 from sites.imaging import Scan
 from sites.imaging.dicom.files import frame_count, open_header, text
-from sites.imaging.guard import load
+from sites.imaging.guard import load, quiet
 from sites.imaging.volumes import in_file_order
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def seg_of(scan: Scan, mask: NDArray[np.uint8], structures: Sequence[str]) -> tu
     if len(sources) == 1:
         frames = frames[np.argsort([index for _, index in scan.sources])]
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of the sources' own faults.
+        with quiet():  # Of the sources' own faults.
             seg = _segmentation([*sources.values()], np.ascontiguousarray(frames), structures)
             seg.save_as(file := BytesIO())
     except (AttributeError, KeyError, TypeError, ValueError) as error:
