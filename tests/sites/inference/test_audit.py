@@ -6,13 +6,11 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import fedsim
-from fedsim.privacy import curator
 from server.store import Workspace
-from tests.helpers import ROOT, for_method, write_masked_federation, write_site
+from tests.helpers import ROOT, for_method, repeat_the_noise, write_masked_federation, write_site
 
 NOISY = {"privacy.epsilon": 8}
 
@@ -24,10 +22,6 @@ def write_pair(folder, cases=20):
     return folder
 
 
-def fix_the_noise(patch):
-    patch.setattr(curator, "gaussian", np.random.default_rng(0).standard_normal)
-
-
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, tiny):
     def make(settings, cases):
@@ -36,7 +30,7 @@ def made(tmp_path_factory, tiny):
         places = {name: folder / name for name in places}
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("FEDSIM_DATABASE_URL", raising=False)
-            fix_the_noise(patch)
+            repeat_the_noise(patch)
             run = fedsim.simulate(data, settings=tiny | settings, device="cpu", **places)["run"]
         return SimpleNamespace(
             data=data, run=run, flags=("--workspace", places["workspace"]), **places
@@ -88,7 +82,7 @@ def test_the_leak_of_a_run_without_noise_is_found_in_every_scatter_matrix(audit,
 
 
 def test_a_run_with_heavy_noise_is_not_flagged(audit, simulate, tmp_path, monkeypatch):
-    fix_the_noise(monkeypatch)
+    repeat_the_noise(monkeypatch)
     simulate(data := write_pair(tmp_path / "pair", 60), {"privacy.epsilon": 0.5})
     result = audit(data)
     for site in result["sites"].values():
@@ -144,7 +138,7 @@ def test_a_joint_router_is_tested_by_its_means(audit, simulate, tmp_path):
 
 
 def test_private_masks_are_tested(audit, simulate, tmp_path, monkeypatch):
-    fix_the_noise(monkeypatch)
+    repeat_the_noise(monkeypatch)
     simulate(data := write_masked_federation(tmp_path / "masks"), NOISY, task="segmentation")
     for site in audit(data, "--cache", tmp_path / "new")["sites"].values():
         assert list(site["tests"]) == ["mean:router.centre", "loss", "loss:own"]
