@@ -6,6 +6,7 @@ The server holds every run against them before any training, and `fedsim check` 
 from fedsim.admission.federation import check_federation, idle_absence, refusals
 from fedsim.admission.labels import (
     MOST_CLASSES,
+    grade_refusals,
     list_refusals,
     too_many_classes,
     undeclared,
@@ -20,6 +21,7 @@ __all__ = [
     "abbreviates",
     "check_federation",
     "codes_among_names",
+    "grade_refusals",
     "idle_absence",
     "list_refusals",
     "nearly_identical",

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import combinations
 
-from fedsim.admission.labels import label_refusals, list_refusals
+from fedsim.admission.labels import grade_refusals, label_refusals, list_refusals
 from fedsim.admission.refusal import Refusal, Sites
 from fedsim.errors import InputError, first_few
 from fedsim.metrics.subgroups import grouping
 from fedsim.protocol import SplitName
 from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
+from fedsim.tasks import TASKS
 
 
 def check_federation(
@@ -53,6 +54,7 @@ def refusals(
     if not ordered and settings.schedule in ("chronological", "reverse"):
         yield from _ambiguous_order(sites)
     yield from list_refusals(sites, settings) if newcomers else ()
+    yield from grade_refusals([name for own in sites.values() for name in own.classes], settings)
     if not complete:
         return
     yield from label_refusals(sites, newcomers, settings)
@@ -108,6 +110,8 @@ def _dimensions(sites: Sites, settings: Settings) -> Iterator[Refusal]:
 
 
 def _sizes(sites: Sites, settings: Settings) -> Iterator[Refusal]:
+    findings = TASKS[settings.task].has_findings
+    what = "with one finding and as many without it" if findings else "in one class"
     for name, site in sites.items():
         if site.taught:
             continue
@@ -117,7 +121,7 @@ def _sizes(sites: Sites, settings: Settings) -> Iterator[Refusal]:
         yield Refusal(
             "size",
             f"Too few training patients at '{name}': a site needs at least {site.min_class_size} "
-            "in one class, or what it sends would describe single patients. "
+            f"{what}, or what it sends would describe single patients. "
             f"Add patients, leave the site out, or {advice}.",
             (name,),
         )

@@ -27,9 +27,34 @@ def label_refusals(sites: Sites, newcomers: Sites, settings: Settings) -> Iterat
     if TASKS[settings.task].has_masks:
         yield from [*_structures(sites, labels)] or _mask_values(sites, newcomers)
         return
+    if TASKS[settings.task].has_findings:
+        yield from _findings(labels)
+        yield from _codes(sites, newcomers)
+        return
     yield from _classes(labels)
     named = [*_codes(sites, newcomers)] or [*_named_classes(settings, labels)]
     yield from named or _unknown_classes(sites, newcomers, settings)
+
+
+def grade_refusals(labels: Collection[str], settings: Settings) -> Iterator[Refusal]:
+    """Every class needs its place in the order, be it one that only the public list has."""
+    if not TASKS[settings.task].has_grades:
+        return
+    unplaced = sorted({*labels, *settings.privacy.classes} - {*settings.grades})
+    example = shlex.quote(f"grades={json.dumps([*settings.grades, *unplaced], ensure_ascii=False)}")
+    if unplaced and not settings.grades:
+        yield Refusal(
+            "settings",
+            f"The task {settings.task} needs the order of the grades. Put them from the lowest to "
+            f"the highest, which fedsim cannot tell, in --set {example}.",
+        )
+    elif unplaced:
+        yield Refusal(
+            "classes",
+            f"grades does not name {first_few(map(repr, unplaced), 12)}. Put each in its place "
+            f"among {first_few(settings.grades, 12)}; or, if it is another name for one of them, "
+            "say so under [aliases] in federation.toml.",
+        )
 
 
 def list_refusals(sites: Sites, settings: Settings) -> Iterator[Refusal]:
@@ -118,6 +143,11 @@ def _classes(labels: set[str]) -> Iterator[Refusal]:
             f"Every case has the label '{min(labels)}', so there is nothing to tell apart. "
             "Check the label column, or the class folders.",
         )
+    if len(labels) > MOST_CLASSES:
+        yield Refusal("classes", too_many_classes("The federation", labels))
+
+
+def _findings(labels: set[str]) -> Iterator[Refusal]:
     if len(labels) > MOST_CLASSES:
         yield Refusal("classes", too_many_classes("The federation", labels))
 

@@ -14,7 +14,10 @@ from fedsim.backbone.device import upload
 @dataclass(frozen=True)
 class Cases:
     labels: Tensor
-    """[n] class indices, on the CPU. In segmentation they are all 0."""
+    """[n] class indices, on the CPU. In segmentation they are all 0.
+
+    With several findings it is [n, findings]: 1 for present, 0 for absent, and -1 for unknown.
+    """
     load: Callable[[list[int]], Frozen]
     masks: Callable[[list[int]], Tensor] | None = None
     """In segmentation: at each pixel of the input 0, or 1 + the index of its structure.
@@ -35,7 +38,7 @@ class Cases:
         return len(self.labels)
 
     def origins(self) -> Tensor:
-        return torch.zeros_like(self.labels) if self.sites is None else self.sites
+        return self.labels.new_zeros(len(self)) if self.sites is None else self.sites
 
     def batches(
         self, size: int, shuffle: torch.Generator | None = None

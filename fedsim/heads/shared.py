@@ -31,9 +31,18 @@ def _block_numbers(value: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(blocks))
 
 
+_Blocks = Annotated[tuple[int, ...], BeforeValidator(_block_numbers)] | None
+
+
+class BlockSettings(Section):
+    """For a head that has no other form."""
+
+    blocks: _Blocks = None
+
+
 class HeadSettings(Section):
     enabled: bool = True
-    blocks: Annotated[tuple[int, ...], BeforeValidator(_block_numbers)] | None = None
+    blocks: _Blocks = None
     adapted: bool = True
     version: Literal[1, 2] = 2
     """A model keeps the one that it learnt under."""

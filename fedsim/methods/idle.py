@@ -32,7 +32,7 @@ def idle_settings(method: "type[Method[Any]]", settings: Settings, known: Iterab
     idle = _unnamed(method, own[0]) if own else dict(task.idle_in_loss)
     if cause := needs_all_patches(method, settings):
         idle[PATCH_SHARE] = f"{cause} needs all patches"
-    idle |= settings.idle_keys() | task.idle | method.idle_settings(settings)
+    idle |= settings.idle_keys() | task.idle_settings | method.idle_settings(settings)
     return {key: why for key in known for name, why in idle.items() if fnmatchcase(key, name)}
 
 

@@ -15,18 +15,20 @@ if TYPE_CHECKING:
     from fedsim.protocol import BackboneShape
     from fedsim.settings.sections import Settings
 
+_READ_OUT = ("classification", "segmentation", "multilabel")
 METHODS = {
     "routed": {
         "classification": "routed.classes:Routed",
         "segmentation": "routed.masks:RoutedMasks",
+        "multilabel": "routed.findings:RoutedFindings",
     },
     "dk-ddil": {"classification": "dk_ddil.method:DkDdil"},
-    "dcrm-vit": dict.fromkeys(TASKS, "dcrm_vit.method:DcrmVit"),
+    "dcrm-vit": dict.fromkeys(("classification", "segmentation"), "dcrm_vit.method:DcrmVit"),
     "simplecil": {"classification": "baselines.simplecil:SimpleCil"},
     "ranpac": {"classification": "baselines.ranpac:RanPac"},
-    "finetune": dict.fromkeys(TASKS, "baselines.lora:Finetune"),
-    "fedavg": dict.fromkeys(TASKS, "baselines.lora:FedAvg"),
-    "fedprox": dict.fromkeys(TASKS, "baselines.lora:FedProx"),
+    "finetune": dict.fromkeys(_READ_OUT, "baselines.lora:Finetune"),
+    "fedavg": dict.fromkeys(_READ_OUT, "baselines.lora:FedAvg"),
+    "fedprox": dict.fromkeys(_READ_OUT, "baselines.lora:FedProx"),
     "l2p": {"classification": "baselines.prompts.l2p:L2p"},
     "dualprompt": {"classification": "baselines.prompts.dualprompt:DualPrompt"},
     "coda-prompt": {"classification": "baselines.prompts.coda:CodaPrompt"},
@@ -44,19 +46,22 @@ METHODS = {
     "local": {
         "classification": "baselines.bounds:Local",
         "segmentation": "baselines.bounds:LocalMasks",
+        "multilabel": "baselines.bounds:LocalFindings",
     },
     "pooled": {
         "classification": "baselines.bounds:Pooled",
         "segmentation": "baselines.bounds:PooledMasks",
+        "multilabel": "baselines.bounds:PooledFindings",
     },
     "pooled-full": {"classification": "baselines.full:PooledFull"},
 }
-"""For each task that a method can do, its class."""
+"""For each task that a method can do, its class. See also `Task.learnt_as`."""
 
 PRIVATE = {
     "routed": {
         "classification": "routed.private:PrivateClasses",
         "segmentation": "routed.private:PrivateMasks",
+        "multilabel": "routed.private_findings:PrivateFindings",
     },
     **{name: METHODS[name] for name in ("simplecil", "finetune", "fedavg", "fedprox")},
 }
@@ -82,19 +87,26 @@ CAVEATS = {
 """To be shown wherever the method's scores are."""
 
 
+def learnt_as(task: str) -> str:
+    if task not in TASKS:
+        raise InputError(f"Unknown task '{task}'. {suggest(task, TASKS)}")
+    return TASKS[task].learnt_as
+
+
 def method_type(name: str, task: str = DEFAULT_TASK.name) -> "type[Method[Any]]":
+    kind = learnt_as(task)
     if own := own_method(name):
         found = load_method(*own)
-        if task != found.task:
+        if found.task not in (task, kind):
             raise InputError(f"The method '{own[1]}' does no {task}. Give --task {found.task}.")
         return found
     if name not in METHODS:
         advice = f"Name its class too: {name}:MyMethod." if name.endswith(".py") else ""
         raise InputError(f"Unknown method '{name}'. {advice or suggest(name, METHODS)}")
-    if task not in METHODS[name]:
-        able = ", ".join(other for other, tasks in METHODS.items() if task in tasks)
+    if kind not in METHODS[name]:
+        able = ", ".join(other for other, tasks in METHODS.items() if kind in tasks)
         raise InputError(f"The method '{name}' does no {task}. Choose from: {able}.")
-    return _built_in(METHODS[name][task], task)
+    return _built_in(METHODS[name][kind], kind)
 
 
 def private_type(name: str, task: str) -> "type[Method[Any]]":
@@ -108,14 +120,14 @@ def private_type(name: str, task: str) -> "type[Method[Any]]":
             f"The method '{name}' has no private form: it sends single cases. Only a simulation "
             f"without privacy.epsilon may use it. Choose from: {', '.join(PRIVATE)}."
         )
-    if task not in PRIVATE.get(name, {}):
-        able = ", ".join(other for other, tasks in PRIVATE.items() if task in tasks)
+    if (kind := learnt_as(task)) not in PRIVATE.get(name, {}):
+        able = ", ".join(other for other, tasks in PRIVATE.items() if kind in tasks)
         raise InputError(
             f"The method '{method_name(name)}' has no private form, so it cannot run with "
             f"privacy.epsilon. Choose from: {able}. Or give --set privacy.epsilon=none, which a "
             "deployed hospital must allow in its site.toml."
         )
-    return _built_in(PRIVATE[name][task], task)
+    return _built_in(PRIVATE[name][kind], kind)
 
 
 def refuse_keeping(name: str) -> None:

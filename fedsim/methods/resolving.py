@@ -14,7 +14,7 @@ from fedsim.methods.idle import PATCH_SHARE, idle_settings, needs_all_patches, r
 from fedsim.methods.registry import method_type, private_type
 from fedsim.settings.files import explain, flatten
 from fedsim.settings.sections import ADDED_SETTINGS, PERIOD, PRESETS, WITH_NOISE, Settings
-from fedsim.tasks import DEFAULT_TASK, TASKS
+from fedsim.tasks import TASKS
 
 _TOP_BLOCKS = "backbone.top_blocks"
 
@@ -88,9 +88,7 @@ class _Form:
         if not isinstance(name, str):
             raise InputError(f"Bad setting: method is {name!r}, but it should be one name.")
         task = str(self.values.get("task", plain.task))
-        if task not in TASKS:
-            raise InputError(f"Unknown task '{task}'. {suggest(task, TASKS)}")
-        self._task, self.method = TASKS[task], method_type(name, task)
+        self.method, self._task = method_type(name, task), TASKS[task]
         self.keys = set(flatten(self.method.settings_type().model_dump()))
         self.only_schedule = {} if self.method.sequential else {"schedule": "joint"}
         self.is_complete = self.keys - self.values.keys() <= ADDED_SETTINGS.keys()
@@ -98,7 +96,7 @@ class _Form:
 
     def defaults(self, preset: str) -> dict[str, Any]:
         """Every layer, each over those before it. Under them all lie the fields' own defaults."""
-        is_tuned = self._task is DEFAULT_TASK and preset != "paper"
+        is_tuned = not self._task.has_masks and preset != "paper"
         tuned = dict(self.method.tuned_settings) if is_tuned else {}
         if self.values.get("attention_bias.enabled"):
             tuned.pop(PATCH_SHARE, None)

@@ -73,10 +73,10 @@ class ReadoutMethod(TrainedMethod[SettingsT]):
     def candidates(self) -> list[Candidate]:
         return [{"temperature": value} for value in self._readout.temperatures]
 
-
-def tempered(logits: Tensor, model: Tensors) -> Tensor:
-    """Probabilities for each of the model's candidates."""
-    return torch.stack([(logits / heat).softmax(1) for heat in model["grid.temperature"]])
+    def tempered(self, logits: Tensor, model: Tensors) -> Tensor:
+        """Probabilities for each of the model's candidates."""
+        heats = model["grid.temperature"]
+        return torch.stack([self._readout.probabilities(logits / heat) for heat in heats])
 
 
 def parameter_counts(trained: Tensors) -> dict[str, Any]:

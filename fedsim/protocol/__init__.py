@@ -31,6 +31,14 @@ from fedsim.protocol.descriptions import (
     Software,
     taught,
 )
+from fedsim.protocol.findings import (
+    Finding,
+    FindingCounts,
+    FindingDraws,
+    FindingEvaluation,
+    GradeCounts,
+    GradeEvaluation,
+)
 from fedsim.protocol.replies import Failure, OverBudget, Reviewed, Seed, Statement, Tally, Trained
 from fedsim.protocol.requests import (
     REQUESTS,
@@ -104,7 +112,13 @@ __all__ = [
     "Evaluate",
     "Evaluation",
     "Failure",
+    "Finding",
+    "FindingCounts",
+    "FindingDraws",
+    "FindingEvaluation",
     "Flagged",
+    "GradeCounts",
+    "GradeEvaluation",
     "Header",
     "Healthy",
     "Histogram",

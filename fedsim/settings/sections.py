@@ -7,12 +7,20 @@ effect beside the others.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
 Period = Literal["year", "quarter", "month"]
 PERIOD = "schedule.period"
-TaskName = Literal["classification", "segmentation"]
+TaskName = Literal["classification", "segmentation", "multilabel", "ordinal"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, le=1e5)]
@@ -247,6 +255,14 @@ class PrivacySettings(Section):
         )
 
 
+def _grades(given: tuple[str, ...]) -> tuple[str, ...]:
+    """In small letters, as the sites spell their classes."""
+    grades = tuple(" ".join(name.lower().split()) for name in given)
+    if len({*grades}) < len(grades):
+        raise ValueError("grades names something twice")
+    return grades
+
+
 class Settings(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -261,6 +277,7 @@ class Settings(Section):
     skip_bad_files: bool = False
     positive: Names = ()
     negative: Names = ()
+    grades: Annotated[Names, AfterValidator(_grades)] = ()
     target_sensitivity: float = Field(0.9, gt=0, le=1)
     subgroups: Names = ()
     save_case_scores: bool = False
@@ -303,6 +320,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "decoder.unet": False,
     "decoder.cells": 8,
     "negative": [],
+    "grades": [],
     PERIOD: None,
     "image.modality": None,
     "image.version": 1,

@@ -9,4 +9,5 @@ __all__ = [
     "familiarity",
     "moments",
     "prototypes",
+    "sides",
 ]

@@ -5,6 +5,8 @@ Nothing outside this package knows a task by its name. Importing it loads no tor
 
 from fedsim.tasks.base import Outlined, Rows, Task, Validation
 from fedsim.tasks.classification.task import Classification
+from fedsim.tasks.findings.task import Findings
+from fedsim.tasks.grades.task import Grades
 from fedsim.tasks.segmentation.task import Segmentation
 
 __all__ = [
@@ -16,6 +18,7 @@ __all__ = [
     "Task",
     "Validation",
     "classification",
+    "findings",
     "readout",
     "scores",
     "segmentation",
@@ -23,7 +26,9 @@ __all__ = [
     "task_for",
 ]
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Segmentation())}
+TASKS: dict[str, Task] = {
+    task.name: task for task in (Classification(), Segmentation(), Findings(), Grades())
+}
 DEFAULT_TASK = TASKS[Classification.name]
 METRICS = {key: metric for task in TASKS.values() for key, metric in task.metrics.items()}
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedsim import protocol
 from fedsim.protocol import Description, Scope
-from fedsim.settings.sections import Idle, Settings, TaskName
+from fedsim.settings.sections import Idle, Settings, TaskName, idle_if
 from fedsim.tasks.scores import TaskScores
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Answers(Protocol):
         """[n, the model's classes], from its one candidate."""
 
     def batches(self, classes: list[str]) -> Iterator[tuple["Tensor", "Tensor"]]:
-        """Probabilities [candidates, n, ...], and targets as places among `classes`."""
+        """Probabilities [candidates, n, ...], and targets as `Cases` has them for `classes`."""
 
     def masks(self, structures: list[str]) -> Iterator[Outlined]:
         """Each case, as far as `structures` go."""
@@ -134,12 +134,14 @@ class Task(ABC):
     """Each check raises ValueError with the reason. Scores go by their keys in a report."""
 
     name: ClassVar[TaskName]
-    target: ClassVar[Literal["label", "mask"]]
-    """What a site reads for each case, from the column of this name."""
+    target: ClassVar[Literal["label", "findings", "mask"]]
+    """What a site reads for each case."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Its own, by dotted name."""
     idle: ClassVar[Idle] = {}
+    has_grades: ClassVar[bool] = False
+    """Whether its classes have an order, which the setting `grades` gives."""
     idle_in_loss: ClassVar[Idle] = {}
     """Those that its readout does not read. A user's own method may."""
 
@@ -156,6 +158,8 @@ class Task(ABC):
     """Those whose changes are tested against chance."""
     ranked_by: ClassVar[str]
     """The one that sums up cases which are taken together, whatever their sites."""
+    of_a_patient: ClassVar[str] = ""
+    """The one that a single patient's cases have, if that is not the main one."""
     final: ClassVar[tuple[str, ...]]
     """Those that a run's summary takes from the last stage, as `final_*`; the main one first."""
     repeated: ClassVar[tuple[str, ...]]
@@ -172,6 +176,10 @@ class Task(ABC):
     """Whether its probabilities can be weighted by how common each class is."""
     rows: ClassVar[Rows]
     words: ClassVar[Words]
+
+    @property
+    def idle_settings(self) -> Idle:
+        return self.idle | idle_if(not self.has_grades, "only the task ordinal has them", "grades")
 
     @property
     def main(self) -> str:
@@ -203,6 +211,25 @@ class Task(ABC):
     @property
     def has_masks(self) -> bool:
         return self.target == "mask"
+
+    @property
+    def has_findings(self) -> bool:
+        return self.target == "findings"
+
+    @property
+    def has_one_class(self) -> bool:
+        """Otherwise a case has any number of the model's classes."""
+        return self.target == "label"
+
+    @property
+    def column(self) -> str:
+        """That of a site's table which holds its targets."""
+        return "mask" if self.has_masks else "label"
+
+    @property
+    def learnt_as(self) -> str:
+        """The task whose methods serve this one."""
+        return self.name
 
     @abstractmethod
     def readout(self) -> "type[Readout]":
@@ -256,6 +283,18 @@ class Task(ABC):
             check_known(routed, known)
         if (reply.unfamiliar or 0) > cases or abs(reply.clip_cosine or 0) > 1.001 * cases:
             raise ValueError("its sums are larger than its test cases can give")
+
+    def counted(
+        self,
+        counts: protocol.ClassCounts,
+        labels: NDArray[np.str_],
+        given: NDArray[np.str_],
+        patients: NDArray[Any],
+        seed: int,
+        settings: Settings,
+    ) -> protocol.ClassCounts:
+        """Site: the `counts` of cases with one class each, with what the task adds to them."""
+        return counts
 
     def remarks(self, scores: Mapping[str, Any]) -> list[str]:
         """Sentences on a set of scores, for what its `rows` do not show."""

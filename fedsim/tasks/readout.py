@@ -50,6 +50,13 @@ class Readout(ABC):
     def loss(self, cases: Cases) -> Loss:
         """The mean loss of a batch out of `cases`, from its logits and its labels or masks."""
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def labels_like(self, counts: Sequence[int], cases: int) -> Tensor:
+        """Labels that stand for what a site has told: so many of its `cases` with each class."""
+        return torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+
     def site_loss(
         self, loss: Loss, trained: Logits, received: Logits, targets: Tensor, places: Tensor
     ) -> Tensor:

@@ -104,6 +104,10 @@ class TaskScores(ABC):
         """Of `by_class`, on the same test cases."""
         return between(before.by_class(), self.by_class(), paired=paired)[0]
 
+    def of_a_patient(self) -> float | None:
+        """The task's score of that name, or its main one, however few the cases."""
+        return next(iter(self.means().values())).value()
+
     def values(self) -> dict[str, float | None]:
         return {name: shares.value() for name, shares in self.means().items()}
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 from fedsim.admission import idle_absence
 from fedsim.errors import InputError, suggest
 from fedsim.methods.own import anchor_method
-from fedsim.methods.registry import METHODS, POOLING, PRIVATE, method_name, method_type
+from fedsim.methods.registry import METHODS, POOLING, PRIVATE, learnt_as, method_name, method_type
 from fedsim.methods.resolving import acting, resolve_settings
 from fedsim.settings.files import flatten, parse_assignment
 from fedsim.settings.sections import Schedule, Settings
@@ -102,7 +102,7 @@ def design(request: Request, options: Options, given: Mapping[str, Any], sites: 
     task = str(base.get("task", Settings().task))
     methods = [anchor_method(name) for name in _items(request.methods or "")]
     able = (m for m in study.methods if not noisy or m in (*PRIVATE, *YARDSTICKS))
-    methods = methods or [m for m in able if task in METHODS.get(m, ())]
+    methods = methods or [m for m in able if learnt_as(task) in METHODS.get(m, ())]
     orders: list[Values] = [{"schedule": order} for order in _orders(request.orders)] or [{}]
     extras = [dict(zip(varied, each, strict=True)) for each in product(*varied.values())]
     asked = [*base.items(), *((key, value) for key in varied for value in varied[key])]

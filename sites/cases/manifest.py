@@ -15,6 +15,7 @@ from sites.cases.history import Cut, Former, History, Lesson, hashed, lessons, s
 from sites.cases.masks.legend import Legend
 from sites.catalogue.case import SPLITS, Case, Split
 from sites.catalogue.federation import SiteSpec
+from sites.catalogue.values.findings import states_in
 from sites.catalogue.values.labels import tidy_label
 
 
@@ -32,6 +33,8 @@ class Manifest(BaseModel):
     """The fingerprint of each file's content."""
     masks: Masks | None = None
     """In segmentation."""
+    has_findings: bool = False
+    """Whether each label holds several."""
     is_volume: bool = False
     left_out: dict[str, int] = {}
     """How many were "unlabelled", "unmatched", "unreadable", "copies" or "removed", if any."""
@@ -71,7 +74,14 @@ class Manifest(BaseModel):
         return fingerprint(cases if self.version == 1 else sorted(cases))
 
     def classes_of(self, case: Case) -> list[str]:
-        return self.masks.structures[case.file] if self.masks else [case.label]
+        if self.masks:
+            return self.masks.structures[case.file]
+        return case.classes(findings=self.has_findings)
+
+    @property
+    def has_one_class(self) -> bool:
+        """For each case. Otherwise a case also tells of the classes that it lacks."""
+        return not (self.masks or self.has_findings)
 
     def seed_of_draws(self, cases: list[Case]) -> int:
         """Alike in every stage and run on these images, and unknown to whoever lacks them."""
@@ -85,15 +95,19 @@ class Manifest(BaseModel):
         if self.floor_counts == "cases":
             return protocol.taught(self.counts("train"), floor)
         held = {(name, c.patient) for c in self.select("train") for name in self.classes_of(c)}
-        return protocol.taught(Counter(name for name, _ in held), floor)
+        patients = Counter(name for name, _ in held)
+        if self.has_findings:  # Those who lack a finding are summed too, and so need the floor.
+            known = ((states_in(c.label).items(), c.patient) for c in self.select("train"))
+            spared = {(name, who) for own, who in known for name, is_there in own if not is_there}
+            patients &= Counter(name for name, _ in spared)
+        return protocol.taught(patients, floor)
 
     def select(self, split: Split, among: list[str] | None = None) -> list[Case]:
         """A split's cases; in classification, if `among` is given, only those of these classes."""
-        return [
-            case
-            for case in self.cases
-            if case.split == split and (self.masks or among is None or case.label in among)
-        ]
+        cases = [case for case in self.cases if case.split == split]
+        if among is None or not self.has_one_class:
+            return cases
+        return [case for case in cases if case.label in among]
 
     def lessons(self, floor: int) -> list[Lesson]:
         """What each of the site's turns teaches. No class of under `floor` patients is in one."""
@@ -104,7 +118,8 @@ class Manifest(BaseModel):
         def choose(offered: list[Case], done: Sequence[Lesson]) -> tuple[list[Case], list[str]]:
             own = self.model_copy(update={"cases": offered})
             if not self.masks:
-                return own.select("train", classes := own.taught(floor)), classes
+                classes = own.taught(floor)
+                return own.select("train", classes) if classes else [], classes
             # A mask also says which of the site's structures a case lacks.
             classes = sorted({*own.taught(floor), *(done[-1].classes if done else ())})
             enough = classes and len({case.patient for case in offered}) >= floor

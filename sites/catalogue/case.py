@@ -6,6 +6,7 @@ from datetime import date
 from typing import Literal
 
 from fedsim.tasks import DEFAULT_TASK, Task
+from sites.catalogue.values.findings import present_in
 from sites.catalogue.values.patient_ids import patient_key
 
 Split = Literal["train", "validation", "test"]
@@ -39,6 +40,10 @@ class Case:
     together: str = ""
     """What keeps cases on one side without saying whose they are, such as their study."""
 
+    def classes(self, *, findings: bool) -> list[str]:
+        """Those that its label gives it."""
+        return present_in(self.label) if findings else [self.label]
+
     @property
     def patient(self) -> str:
         """Who must stay within one split. A case without an id is its own patient."""
@@ -60,6 +65,8 @@ class Listing:
     """The `file` of each case that is listed, and is not there."""
     labels: set[str] = field(default_factory=set)
     """Every label that the site typed: tidy, and before any alias."""
+    guessed_findings: list[str] = field(default_factory=list)
+    """Those that a site is taken to record, only because some row lists them."""
     problems: list[str] = field(default_factory=list)
     """These stop a run."""
     unreadable: list[str] = field(default_factory=list)
@@ -72,3 +79,6 @@ class Listing:
     """Of the DICOM series that were picked as volumes."""
     earliest_at_most: date | None = None
     """Where day and month cannot be told apart: the latest that the first date can be."""
+
+    def classes(self) -> set[str]:
+        return {n for case in self.cases for n in case.classes(findings=self.task.has_findings)}

@@ -21,10 +21,10 @@ def survey(
     listing = Listing(TASKS[task], subgroups)
     try:
         table, _ = list_table(spec, listing)
-        if not table and listing.task.has_masks:
+        if not (table or listing.task.has_one_class):
             raise DataError(
                 f"{spec.path} has no table, and {task} needs one. Add a labels.csv with the "
-                "columns file and mask."
+                f"columns file and {listing.task.column}."
             )
         if not table:
             list_folders(spec, listing)
@@ -43,7 +43,7 @@ def survey(
     listing.problems += [
         f"{spec.path}: the label {label[:40]!r} is too long or holds control characters. "
         "Rename the class."
-        for label in sorted({case.label for case in listing.cases})
+        for label in sorted(listing.classes())
         if len(label) > _LONGEST_LABEL or not label.isprintable()
     ]
     if not (listing.cases or listing.problems):

@@ -210,10 +210,9 @@ class GuardedSite(Site):
 
         step = self._scoring_step(request, tensors, until)
         said, receipt = self._release(step, "validation", _FOR_A_REVIEW, compare, (1, until))
-        return releases.Review().of(
-            protocol.Reviewed(metric=TASKS[self._settings.task].main, **said.fields),
-            receipt=receipt,
-        )
+        task = TASKS[self._settings.task]
+        header = protocol.Reviewed(metric=task.of_a_patient or task.main, **said.fields)
+        return releases.Review().of(header, receipt=receipt)
 
     def unmask(self, request: protocol.Unmask, _tensors: Tensors) -> Reply:
         return releases.Seed().of(protocol.Seed(seed=self._summer.seed(request.summing)))

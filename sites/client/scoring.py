@@ -92,12 +92,9 @@ class Scorer:
         return metric, values[metric]
 
     def by_patient(self, cases: list[Case]) -> list[float | None]:
-        """The task's main score on each patient's own cases, in the order of their first."""
-        scores, main = (
-            self._scores(answers := _Answers(self, cases)),
-            TASKS[self.settings.task].main,
-        )
-        return [scores(answers.patients == n).values()[main] for n in np.unique(answers.patients)]
+        """The score of each patient's own cases, in the order of their first."""
+        scores = self._scores(answers := _Answers(self, cases))
+        return [scores(answers.patients == n).of_a_patient() for n in np.unique(answers.patients)]
 
     def _scores(self, answers: "_Answers") -> Callable[[NDArray[np.bool_]], TaskScores]:
         task = TASKS[self.settings.task]

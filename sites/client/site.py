@@ -330,4 +330,8 @@ class Site:
             return self._manifest.select("train", self._teaches)
         lessons = self._manifest.lessons(self._holdings.min_class_size)
         cases = next(each.cases for each in lessons if each.cut.number == self._batch.number)
-        return [case for case in cases if self._manifest.masks or case.label in self._teaches]
+        return [
+            case
+            for case in cases
+            if not self._manifest.has_one_class or case.label in self._teaches
+        ]

@@ -18,6 +18,7 @@ from sites.cases.manifest import Manifest
 from sites.cases.masks.legend import read_mask
 from sites.cases.reading import mask_fingerprint
 from sites.catalogue.case import Case
+from sites.catalogue.values.findings import states_in
 from sites.errors import DataChangedError
 from sites.features.frozen import FeatureCache, Source
 from sites.features.preprocessing import Geometry, preprocess, preprocessing_fingerprint
@@ -46,9 +47,8 @@ class Dataset:
 
         features = self.features.loader([*map(self._source, chosen)], everyone)
         if self.manifest.masks is None:
-            labels = [classes.index(case.label) for case in chosen]
             at_once = self.features.store(is_volume=self.manifest.is_volume).recipe.batch_size
-            return Cases(torch.tensor(labels, dtype=torch.long), features, at_once=at_once)
+            return Cases(self._labels(chosen, classes), features, at_once=at_once)
         dense = self._dense(classes)
         pixels = dense.loader(chosen, ["pixels"], self.features.backbone.device)
         masks = dense.loader(chosen, ["mask"], _CPU)
@@ -85,6 +85,13 @@ class Dataset:
         )
         load = self._store(recipe).loader(chosen, ["embedding"], _CPU)
         return load(range(len(chosen)))["embedding"]
+
+    def _labels(self, chosen: Sequence[Case], classes: list[str]) -> Tensor:
+        if not self.manifest.has_findings:
+            return torch.tensor([classes.index(case.label) for case in chosen], dtype=torch.long)
+        known = (states_in(case.label) for case in chosen)
+        rows = [[int(own.get(name, -1)) for name in classes] for own in known]
+        return torch.tensor(rows, dtype=torch.long).view(len(chosen), len(classes))
 
     def _dense(self, classes: list[str]) -> Store[Case]:
         """What a decoder needs besides the features."""

@@ -55,8 +55,19 @@ class Examination:
     def pictures(self) -> dict[str, Picture]:
         return {look.digest: look.picture for look in self.looks.values()}
 
+    def classes_of(self, case: Case) -> list[str]:
+        if self.masks:
+            return self.masks.structures.get(case.file, [])
+        return case.classes(findings=self.listing.task.has_findings)
+
     def strata(self) -> list[Case]:
         """Labels stratify where there are any, so that both tasks have the same split."""
+        if self.listing.task.has_findings:  # By each case's rarest, as most mixes of them are rare.
+            sizes = Counter(name for case in self.cases for name in self.classes_of(case))
+            rarest = (
+                min(self.classes_of(c), key=sizes.__getitem__, default="") for c in self.cases
+            )
+            return [replace(c, label=name) for c, name in zip(self.cases, rarest, strict=True)]
         if not (masks := self.masks):
             return self.cases
         return [replace(c, label=c.label or "+".join(masks.structures[c.file])) for c in self.cases]
@@ -80,6 +91,7 @@ class Examination:
             cases=cases,
             digests={case.file: look.digest for case, look in zip(cases, looks, strict=True)},
             masks=self.masks,
+            has_findings=self.listing.task.has_findings,
             is_volume=any(look.is_volume for look in looks),
             left_out=dict(self.listing.left_out + lost),
             earliest_at_most=self.listing.earliest_at_most,
@@ -117,11 +129,13 @@ def examine(
     problems += _leave_out_erased(
         spec, listing, {*barred, *(known.barred(spec.path) if known else ())}
     )
-    has_masks, labels = listing.task.has_masks, {case.label for case in listing.cases}
+    has_masks, labels = listing.task.has_masks, listing.classes()
     if len(labels) > MOST_CLASSES and not has_masks:
         limit = Problem("classes", too_many_classes(spec.name, labels), stops=True)
         return Examination(spec, listing, problems=[*problems, limit])
-    if labels == {""} and not has_masks:
+    if listing.guessed_findings and settings.privacy.epsilon is not None:
+        problems.append(Problem("task", _undeclared(spec, listing.guessed_findings), stops=True))
+    if {case.label for case in listing.cases} == {""} and not has_masks:
         text = (
             f"{spec.path} has masks but no labels, and {settings.task} needs them. "
             f"Give --task {task_for('mask').name}, or fill in a label column."
@@ -159,6 +173,13 @@ def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
     would_help = site.looks and any(problem.kind == "unreadable" for problem in stops)
     advice = SKIP_ADVICE if would_help else ""
     return DataError([problem.text for problem in stops], advice) if stops else None
+
+
+def _undeclared(spec: SiteSpec, findings: list[str]) -> str:
+    return (
+        f"With privacy.epsilon, no patient may decide which findings {spec.name} records. Give "
+        f"each a column of 0 and 1: {first_few(findings, 12)}."
+    )
 
 
 def _leave_out_erased(spec: SiteSpec, listing: Listing, barred: Collection[str]) -> list[Problem]:

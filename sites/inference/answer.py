@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.tasks.findings.counting import REPORTED_FROM
 from sites.imaging import Scan
 from sites.inference.prevalence import Prevalence, in_words
 
@@ -31,11 +32,13 @@ class Answer:
     frame: int | None = None
     """Which that is, from 0."""
     label: str | None = None
+    findings: list[str] | None = None
+    """In place of a label: those that the model reports."""
     probabilities: dict[str, float] | None = None
     prevalence: Prevalence | None = None
     """By which they are weighted."""
     frame_labels: dict[str, int] | None = None
-    """In how many frames each class is the likeliest."""
+    """In how many frames each class is the likeliest, or each finding is reported."""
     worst: dict[str, float] | None = None
     """The probabilities of the frame in which the run's `positive` classes have most."""
     positive: bool | None = None
@@ -63,6 +66,16 @@ class Answer:
             label=names[int(mean.argmax())],
             probabilities=named(names, mean),
             frame_labels={name: votes[i] for i, name in enumerate(names)} if loop else None,
+        )
+
+    def reporting(self, names: Sequence[str], each: Floats, *, loop: bool) -> Self:
+        """With the findings that the probabilities [frames, names] give on average."""
+        mean, frames = named(names, each.mean(0)), (each >= REPORTED_FROM).sum(0).tolist()
+        return replace(
+            self,
+            findings=[name for name in names if mean[name] >= REPORTED_FROM],
+            probabilities=mean,
+            frame_labels=dict(zip(names, frames, strict=True)) if loop else None,
         )
 
 
@@ -93,4 +106,6 @@ def loop_note(scan: Scan, answer: Answer, taught_frame: str) -> list[str]:
         return [f"{which} were outlined, and the sizes are sums over them."]
     counts = ", ".join(f"{n} {name}" for name, n in Counter(answer.frame_labels).most_common() if n)
     flag = "" if answer.positive is None else ", and screening goes by the most suspicious frame"
-    return [f"{which} were judged: {counts}. The probabilities are their mean{flag}."]
+    return [
+        f"{which} were judged: {counts or 'no finding'}. The probabilities are their mean{flag}."
+    ]

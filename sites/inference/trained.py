@@ -85,7 +85,7 @@ class TrainedModel:
         self.task, image = TASKS[self.settings.task], self.settings.image
         self.every_frame = image.frame == "middle"
         """The default frame stands for any. Another was chosen for what it shows."""
-        self.scores_every_frame = self.every_frame and not self.task.has_masks
+        self.scores_every_frame = self.every_frame and self.task.has_one_class
         self._unsure = _lacks_scaling(export)
         if ct_window is not None:
             if not self._unsure:
@@ -236,6 +236,9 @@ class TrainedModel:
             mask[numbers] = each
             answer = replace(answer, mask=mask if loop else mask[0], structures=structures)
             telling = int(sizes.sum(1).argmax())
+        elif self.task.has_findings:
+            answer = answer.reporting(self.manifest.classes, each, loop=loop)
+            telling = int(each.max(1).argmax())
         else:
             answer, telling = self._classified(answer, each, loop=loop)
         number = numbers[telling]

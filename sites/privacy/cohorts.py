@@ -67,10 +67,10 @@ def count(
     cases = [case for case in manifest.cases if manifest.history.batch_of(case) == number]
     cases = [case for case in cases if case.file not in manifest.history.gone]
     table, deviation = patient_table(manifest, cases, listed, curator, 1.0)
-    floor, masks = told.min_class_size, manifest.masks is not None
+    floor, several = told.min_class_size, not manifest.has_one_class
     taught = np.isin(listed, told.taught) | (table[0, :-1] >= max(_SURELY * deviation, floor))
-    sizes = table[:, -1] if masks else table[:, :-1] @ taught
-    if sizes[0] < max(_SURELY * deviation * (1 if masks else math.sqrt(taught.sum())), floor):
+    sizes = table[:, -1] if several else table[:, :-1] @ taught
+    if sizes[0] < max(_SURELY * deviation * (1 if several else math.sqrt(taught.sum())), floor):
         return {}
     counts = rounded(table.clip(min=0), floor)
     counts[0, :-1] = counts[0, :-1].clip(min=1)

@@ -92,16 +92,16 @@ def patient_table(
 ) -> tuple[Floats, float]:
     """The patients of `cases` with noise, [splits, listed + 1], and that noise's deviation.
 
-    The last column is every patient's with masks, and else an unlisted class's.
+    The last column is an unlisted class's, or every patient's where a case has several classes.
     """
-    masks = manifest.masks is not None
-    bound = math.sqrt(1 + len(listed)) if masks else 1.0
+    several = not manifest.has_one_class
+    bound = math.sqrt(1 + len(listed)) if several else 1.0
 
     def row(own_cases: list[Case]) -> Floats:
         own = np.zeros((len(SPLITS), len(listed) + 1))
         for case in own_cases:
             held = np.isin(listed, manifest.classes_of(case))
-            own[SPLITS.index(case.split or "train")] += [*held, masks or not held.any()]
+            own[SPLITS.index(case.split or "train")] += [*held, several or not held.any()]
         return own / len(own_cases)
 
     table = curator.total(map(row, _patients(cases)), (len(SPLITS), len(listed) + 1), bound, share)
@@ -115,7 +115,7 @@ def noisy_counts(manifest: Manifest, plain: Holdings, curator: Curator) -> dict[
     table, deviation = patient_table(manifest, manifest.cases, listed, curator, share)
     least = max(_SURELY * deviation, floor)
     taught = table[0, :-1] >= least
-    if taught.sum() < (1 if manifest.masks else 2):  # Noise hides which classes a small site has.
+    if taught.sum() < 1 + manifest.has_one_class:  # Noise hides which classes a small site has.
         taught[:] = True
     counts = rounded(table.clip(min=0), floor)
     counts[0, :-1] = counts[0, :-1].clip(min=floor)
@@ -123,9 +123,9 @@ def noisy_counts(manifest: Manifest, plain: Holdings, curator: Curator) -> dict[
         split: {name: n for name, n, kept in zip(listed, own, taught, strict=False) if kept and n}
         for split, own in zip(SPLITS, counts.tolist(), strict=True)
     }
-    sizes = counts[:, -1] if manifest.masks else counts[:, :-1] @ taught
+    sizes = counts[:, :-1] @ taught if manifest.has_one_class else counts[:, -1]
     splits = dict(zip(SPLITS, sizes.clip(min=floor).tolist(), strict=True))
-    unlisted = not manifest.masks and table[:, -1].sum() >= 2 * math.sqrt(len(SPLITS)) * least
+    unlisted = manifest.has_one_class and table[:, -1].sum() >= 2 * math.sqrt(len(SPLITS)) * least
     return _with_kinds(plain, sum(splits.values())) | {
         **{str(split): own for split, own in by_split.items()},
         "splits": splits,
@@ -151,12 +151,12 @@ def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[s
     by_split = {split: counted(manifest.select(split), listed_of) for split in SPLITS}
     splits = {split: sum(counts.values()) for split, counts in by_split.items()}
     unlisted = counted(manifest.cases, lambda case: [UNLISTED] * (case.label not in listed))
-    if manifest.masks:
+    if not manifest.has_one_class:
         whole = counted(manifest.cases, lambda case: [str(case.split)])
         splits, unlisted = {split: whole.get(split, 0) for split in SPLITS}, {}
     dated = _needs_date(manifest, plain)
     batches = exact.batches and [*_large_batches(manifest, exact, listed)]
-    taught = {name for batch in (batches or [])[-1:] for name in batch.known}
+    taught = exact.taught if batches is None else [n for last in batches[-1:] for n in last.known]
     return _with_kinds(plain, sum(splits.values())) | {
         "batches": batches,
         "erased": exact.erased,
@@ -165,7 +165,7 @@ def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[s
         "without_patient_id": plain.without_patient_id * exact.without_patient_id // floor * floor,
         "splits": splits,
         "training_cases": splits["train"],
-        "teaches": [name for name in by_split["train"] if batches is None or name in taught],
+        "teaches": [name for name in by_split["train"] if name in taught],
         "left_out": unlisted,
         "joined": _middle_year(manifest, Curator(None)) if dated else plain.joined,
     }
@@ -181,7 +181,7 @@ def _large_batches(manifest: Manifest, exact: Holdings, listed: list[str]) -> It
             yield Batch(
                 **batch.model_dump(include={"number", "period", "replaces"}),
                 train=train,
-                cases=batch.cases if manifest.masks else sum(train.values()),
+                cases=sum(train.values()) if manifest.has_one_class else batch.cases,
                 known=[name for name in batch.known if name in listed],
             )
 

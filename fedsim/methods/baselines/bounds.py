@@ -26,6 +26,7 @@ from fedsim.methods.base import (
 from fedsim.methods.dk_ddil.fused import FusedMethod, FusedT
 from fedsim.methods.returning import into_own
 from fedsim.methods.routed.classes import Routed, RoutedSettings
+from fedsim.methods.routed.findings import RoutedFindings, RoutedFindingSettings
 from fedsim.methods.routed.masks import RoutedMasks, RoutedMaskSettings
 from fedsim.protocol import Scope
 from fedsim.settings.sections import Idle
@@ -34,6 +35,8 @@ from fedsim.tensors import Shapes, Tensors, numbered, prefixed
 from fedsim.training.loop import Lesson, RoundResult
 
 _COUNTS = "head.counts"
+_ROUTING = ("router.kind", "router.shrinkage")
+"""They act wherever the head knows the sites."""
 
 
 class _Alone(FusedMethod[FusedT]):
@@ -85,16 +88,31 @@ class Local(_Alone[RoutedSettings], Routed):
     adapters_grow = False
 
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        members = self._members(backbone, model)
+        return _shared_out(members, len(model.scope.classes), len(members))
+
+
+class LocalFindings(_Alone[RoutedFindingSettings], RoutedFindings):
+    def predictor(self, backbone: Backbone, model: Model) -> Predictor:
+        """A site has no say on a finding that it does not teach."""
         members, classes = self._members(backbone, model), len(model.scope.classes)
+        says = torch.cat([places for _, places in members]).cpu().bincount(minlength=classes)
+        return _shared_out(members, classes, says.clamp(min=1).to(backbone.device))
 
-        def widened(answer: Tensor, places: Tensor) -> Tensor:
-            return answer.new_zeros(*answer.shape[:2], classes).index_copy(2, places, answer)
 
-        def predict(frozen: Frozen) -> Prediction:
-            first, *rest = (widened(own(frozen).probabilities, places) for own, places in members)
-            return Prediction(sum(rest, first) / len(members))
+def _shared_out(
+    members: list[tuple[Predictor, Tensor]], classes: int, by: Tensor | int
+) -> Predictor:
+    """The sum of the members' answers, divided `by` how many have a say."""
 
-        return predict
+    def widened(answer: Tensor, places: Tensor) -> Tensor:
+        return answer.new_zeros(*answer.shape[:2], classes).index_copy(2, places, answer)
+
+    def predict(frozen: Frozen) -> Prediction:
+        first, *rest = (widened(own(frozen).probabilities, places) for own, places in members)
+        return Prediction(sum(rest, first) / by)
+
+    return predict
 
 
 class LocalMasks(_Alone[RoutedMaskSettings], RoutedMasks):
@@ -141,7 +159,7 @@ class Pooled(_Together[RoutedSettings], Routed):
 
     @classmethod
     def idle_settings(cls, settings: RoutedSettings) -> Idle:
-        routing = ("router.kind", "router.shrinkage") if settings.head.knows_sites else ()
+        routing = _ROUTING if settings.head.knows_sites else ()
         return {k: why for k, why in super().idle_settings(settings).items() if k not in routing}
 
     def sites_in(self, turn: Turn) -> int:
@@ -181,6 +199,12 @@ def _by_site(pooled: Contribution) -> list[Contribution]:
                 tensors[name] = tensor.new_zeros(())
         parts.append(replace(pooled, group=str(site), counts=own, cases=sum(own), tensors=tensors))
     return parts
+
+
+class PooledFindings(_Together[RoutedFindingSettings], RoutedFindings):
+    @classmethod
+    def idle_settings(cls, settings: RoutedFindingSettings) -> Idle:
+        return {k: why for k, why in super().idle_settings(settings).items() if k not in _ROUTING}
 
 
 class PooledMasks(_Together[RoutedMaskSettings], RoutedMasks):

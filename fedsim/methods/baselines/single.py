@@ -25,7 +25,7 @@ from fedsim.methods.base import (
     newest,
 )
 from fedsim.methods.returning import into_own
-from fedsim.methods.trained import ReadoutMethod, parameter_counts, tempered
+from fedsim.methods.trained import ReadoutMethod, parameter_counts
 from fedsim.privacy.patients import Labelled, Patients
 from fedsim.tasks.readout import Loss
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of, snapshot
@@ -80,7 +80,7 @@ class SingleModel(ReadoutMethod[SettingsT]):
     ) -> Tensors:
         settings, start = self.settings.train, moved(received, backbone.device)
         trained = moved(snapshot(received), backbone.device)
-        told = torch.arange(len(turn.counts)).repeat_interleave(torch.tensor(turn.counts))
+        told = self._readout.labels_like(turn.counts, turn.cases)
         losses = self._losses(turn, backbone, start, self._readout.loss(Cases(told, _no_images)))
         # From the run's seed, the patches that one patient loses would depend on those before.
         generator = torch.Generator().manual_seed(randbits(63))
@@ -110,7 +110,7 @@ class SingleModel(ReadoutMethod[SettingsT]):
 
         def predict(frozen: Frozen) -> Prediction:
             logits = self._readout.logits(readout, backbone, frozen, deltas)
-            return Prediction(tempered(logits, tensors), deltas=deltas)
+            return Prediction(self.tempered(logits, tensors), deltas=deltas)
 
         return predict
 

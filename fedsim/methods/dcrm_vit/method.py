@@ -31,7 +31,7 @@ from fedsim.methods.base import (
 from fedsim.methods.dcrm_vit.loss import SiteLoss
 from fedsim.methods.dcrm_vit.meta import LOG_RATE, DcrmSettings, inner_part, outer_part, outer_step
 from fedsim.methods.returning import into_own
-from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts, tempered
+from fedsim.methods.trained import ReadoutMethod, grown, parameter_counts
 from fedsim.protocol import BackboneShape, Scope
 from fedsim.statistics.moments import check_moments, from_reply, pool
 from fedsim.tensors import Shapes, Tensors, moved, prefixed, section, shapes_of
@@ -135,7 +135,9 @@ class DcrmVit(ReadoutMethod[DcrmSettings]):
             route = self._router.route(router, backbone, frozen)
             deltas = modulate(tensors, frozen, route.domains, self.shape.top_blocks).deltas
             logits = self._readout.logits(readout, backbone, frozen, deltas)
-            return Prediction(tempered(logits, tensors), route.sites, route.strangeness, deltas)
+            return Prediction(
+                self.tempered(logits, tensors), route.sites, route.strangeness, deltas
+            )
 
         return predict
 

@@ -18,9 +18,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedsim.backbone import BlockDelta, Frozen
+from fedsim.backbone import Backbone, BlockDelta, Frozen
+from fedsim.heads.router import Router
 from fedsim.heads.shared import ADAPTED, Head
-from fedsim.methods.base import Candidate, Contribution, moments_by_cell
+from fedsim.methods.base import Candidate, Contribution, Prediction, Predictor, moments_by_cell
+from fedsim.methods.returning import by_site
+from fedsim.protocol import Scope
 from fedsim.statistics.effects import effect_logits, log_priors, solve_effects
 from fedsim.tensors import Tensors, numbered, prefixed, section
 
@@ -68,15 +71,28 @@ class BySite(Answer):
     def solve(self, contributions: Sequence[Contribution], grid: Sequence[Candidate]) -> Tensors:
         trusts, sites = sorted({row["trust"] for row in grid}), len(contributions)
         tensors = {"grid.head": torch.tensor([trusts.index(row["trust"]) for row in grid])}
-        for name in self._head.parts:
-            cells = moments_by_cell(contributions, name)
-            for index, solution in enumerate(solve_effects(cells, sites, trusts)):
+        solutions, priors = self.solved(contributions, trusts)
+        for name, each in solutions.items():
+            for index, solution in enumerate(each):
                 tensors |= prefixed(f"{name}.{index}", solution)
         # A site that comes back continues its own adapter, which so stays where it was in line.
         joined = list(dict.fromkeys(part.site for part in contributions))
         places = [joined.index(part.site) for part in contributions]
         lateness = torch.tensor(places if joined[1:] else range(sites)).float()
-        return tensors | {"priors": log_priors(cells.counts.view(sites, -1)), "lateness": lateness}
+        return tensors | {"priors": priors, "lateness": lateness}
+
+    def solved(
+        self, contributions: Sequence[Contribution], trusts: Sequence[float]
+    ) -> tuple[dict[str, list[Tensors]], Tensor]:
+        """Each part's discriminants, and the log priors [sites, classes]."""
+        sites, solutions = len(contributions), {}
+        for name in self._head.parts:
+            cells = moments_by_cell(contributions, name)
+            solutions[name] = solve_effects(cells, sites, trusts)
+        return solutions, log_priors(cells.counts.view(sites, -1))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
 
     def answering(self, tensors: Tensors, classes: int) -> Answering:
         grid, lateness = section("grid", tensors), tensors["lateness"]
@@ -97,6 +113,30 @@ class BySite(Answer):
                 [logits(ADAPTED, normalize(f), q) for f, q in zip(features, mixes, strict=True)]
             )
             total = total + grid["adapted_weight"][:, None, None] * adapted[lean_of, grid["head"]]
-            return total.softmax(-1), deltas[0]
+            return self.probabilities(total), deltas[0]
 
         return answer
+
+
+def routed_predictor(
+    backbone: Backbone,
+    scope: Scope,
+    tensors: Tensors,
+    router: Router,
+    mix: Callable[[Frozen, Tensor], Sequence[BlockDelta]],
+    answer: Answer,
+) -> Predictor:
+    """`tensors` are on the backbone's device, and `mix` steers the top by weights over adapters."""
+    routing, answering = section("router", tensors), answer.answering(tensors, len(scope.classes))
+
+    def predict(frozen: Frozen) -> Prediction:
+        def top(weights: Tensor) -> Steered:
+            deltas = mix(frozen, weights)
+            return backbone.top(frozen.tokens, deltas), deltas
+
+        route = router.route(routing, backbone, frozen)
+        probabilities, deltas = answering(frozen, route.sites, top)
+        sites = by_site(route.sites, tensors, len(scope.sites))
+        return Prediction(probabilities, sites, route.strangeness, deltas)
+
+    return predict

@@ -13,19 +13,18 @@ from fedsim.methods.base import (
     Candidate,
     Contribution,
     Model,
-    Prediction,
     Predictor,
     Turn,
     moments_by_site,
 )
 from fedsim.methods.dk_ddil.loss import AdaptedSettings
 from fedsim.methods.dk_ddil.method import AdaptedMethod, experts_of
-from fedsim.methods.returning import by_site, into_alike, owners_of
-from fedsim.methods.routed.answer import Answer, BySite, Steered
+from fedsim.methods.returning import into_alike, owners_of
+from fedsim.methods.routed.answer import Answer, BySite, routed_predictor
 from fedsim.methods.routed.blend import Blend
 from fedsim.protocol import BackboneShape
 from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered, measure, pool
-from fedsim.tensors import Shapes, Tensors, moved, prefixed, section
+from fedsim.tensors import Shapes, Tensors, moved, prefixed
 from fedsim.training.contrast import ContrastSettings
 from fedsim.training.loop import Lesson, RoundResult
 from fedsim.training.routing import solve_router
@@ -142,17 +141,4 @@ class Routed(AdaptedMethod[RoutedSettings]):
     def predictor(self, backbone: Backbone, model: Model) -> Predictor:
         tensors = moved(model.tensors, backbone.device)
         mix = mixer([expert.adapter for expert in experts_of(tensors)], self.settings.adapter)
-        router = section("router", tensors)
-        answer = self._answer.answering(tensors, len(model.scope.classes))
-
-        def predict(frozen: Frozen) -> Prediction:
-            def top(weights: Tensor) -> Steered:
-                deltas = mix(frozen, weights)
-                return backbone.top(frozen.tokens, deltas), deltas
-
-            route = self._router.route(router, backbone, frozen)
-            probabilities, deltas = answer(frozen, route.sites, top)
-            sites = by_site(route.sites, tensors, len(model.scope.sites))
-            return Prediction(probabilities, sites, route.strangeness, deltas)
-
-        return predict
+        return routed_predictor(backbone, model.scope, tensors, self._router, mix, self._answer)

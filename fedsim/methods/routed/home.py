@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedsim.backbone import Backbone, Frozen
 from fedsim.methods.base import Method, Model, Prediction, Predictor, places_of
@@ -26,7 +27,7 @@ classifier is the one that it would have alone."""
 
 _UNMET_ODDS = 0.1
 """Of a class that the hospital has too few of, or a structure that it does not outline."""
-_TINY = 1e-12
+_TINY, _NEARLY_SURE = 1e-12, 1e-7
 
 
 def home_tensors(own: Model, classes: Sequence[str], weights: Sequence[float]) -> Tensors:
@@ -49,6 +50,8 @@ def finished_predictor(
     classes = [scope.classes[place] for place in places.tolist()]
     alone = Scope(sites=scope.sites[:1], groups=scope.groups[:1], classes=classes)
     predict_own = method.predictor(backbone, Model(alone, section("own", home)))
+    if TASKS[method.settings.task].has_findings:
+        return _by_finding(predict_own, evidence, home, known, len(scope.classes))
     channels = torch.cat([places.new_zeros(first), places + first])
     odds = known.new_zeros(first + len(scope.classes))
     odds[first : first + len(known)] = _UNMET_ODDS * known
@@ -67,6 +70,26 @@ def finished_predictor(
             return (rest + room.log()[..., None]).index_copy(-1, channels, blend)
 
         probabilities = torch.stack([*map(blended, home["weights"])]).softmax(-1).movedim(-1, 2)
+        return Prediction(probabilities, None, own.strangeness, own.deltas)
+
+    return predict
+
+
+def _by_finding(
+    predict_own: Predictor,
+    evidence: Callable[[Frozen], Tensor],
+    home: Tensors,
+    known: Tensor,
+    findings: int,
+) -> Predictor:
+    """In log odds. The others alone speak for a finding that the hospital does not teach."""
+    places, taught = home["places"], pad(known, (0, findings - len(known)))
+
+    def predict(frozen: Frozen) -> Prediction:
+        own, shared = predict_own(frozen), pad(evidence(frozen), (0, findings - len(known)))
+        odds, rest = own.probabilities[0].logit(_NEARLY_SURE), shared.sigmoid() * taught
+        blends = ((odds + weight * shared[:, places]).sigmoid() for weight in home["weights"])
+        probabilities = torch.stack([rest.index_copy(1, places, blend) for blend in blends])
         return Prediction(probabilities, None, own.strangeness, own.deltas)
 
     return predict

@@ -102,9 +102,10 @@ class PrivateRouted(Method[SettingsT]):
     def _answers(self, logits: Tensor, frozen: Frozen) -> Tensor:
         """From logits [n, rows, classes, cells] to those of the task: [n, channels, ...]."""
 
-    @abstractmethod
     def _mixed(self, tensors: Tensors, weights: Tensor) -> Tensor:
-        """One head for each row of `weights` [k, sites]."""
+        """One head for each row of `weights` [k, sites]. A site has a say on what it teaches."""
+        says = normalize(weights[:, :, None] * (tensors["counts"] > 0), p=1, dim=1)
+        return torch.einsum("ksc,sc...->kc...", says, tensors["heads"])
 
     def train(self, *_: object, **__: object) -> RoundResult:
         raise NotImplementedError("it learns only with noise")
@@ -196,7 +197,7 @@ class PrivateRouted(Method[SettingsT]):
             sites = (_SHARPNESS * (tensors["doubts"] - squares) / tensors["spread"]).softmax(1)
             each = [self._logits(vectors, *own) for own in zip(centres, heads, strict=True)]
             logits = self._answers(torch.einsum("ns,sn...->n...", sites, torch.stack(each)), frozen)
-            probabilities = self._with_priors(logits, sites, tensors).softmax(2)
+            probabilities = self._probabilities(logits, sites, tensors)
             return Prediction(probabilities, sites, squares.amin(1) / tensors["spread"])
 
         return predict
@@ -214,7 +215,7 @@ class PrivateRouted(Method[SettingsT]):
         }
 
     @abstractmethod
-    def _with_priors(self, logits: Tensor, sites: Tensor, tensors: Tensors) -> Tensor:
+    def _probabilities(self, logits: Tensor, sites: Tensor, tensors: Tensors) -> Tensor:
         """[candidates, n, channels, ...]."""
 
     def _finished(
@@ -234,11 +235,10 @@ class PrivateRouted(Method[SettingsT]):
         return torch.einsum("nrf,kcf->nrkc", self._inputs(vectors, centre), head)
 
 
-class PrivateClasses(PrivateRouted[RoutedSettings]):
+class OneRow(PrivateRouted[SettingsT]):
     """A case is one row: the class tokens of the middle, the third quarter and the end."""
 
-    settings_type, at_home = RoutedSettings, Routed
-    _in_memory, _most_steps, _constant = True, 200, 0.0
+    _in_memory, _most_steps = True, 200
 
     @property
     def _row(self) -> tuple[int, int]:
@@ -252,6 +252,14 @@ class PrivateClasses(PrivateRouted[RoutedSettings]):
 
     def candidates(self) -> list[Candidate]:
         return [{"temperature": 1.0}]
+
+    def _answers(self, logits: Tensor, frozen: Frozen) -> Tensor:
+        return logits[:, 0, :, 0]
+
+
+class PrivateClasses(OneRow[RoutedSettings]):
+    settings_type, at_home = RoutedSettings, Routed
+    _constant = 0.0
 
     def _targets(self, targets: Tensor, classes: int) -> Tensor:
         return one_hot(targets, classes).float()[:, None, :, None]
@@ -267,19 +275,16 @@ class PrivateClasses(PrivateRouted[RoutedSettings]):
             ((logits + priors).softmax(2) - truth) * (truth * weights).sum(2, keepdim=True)
         )
 
-    def _answers(self, logits: Tensor, frozen: Frozen) -> Tensor:
-        return logits[:, 0, :, 0]
-
     def _mixed(self, tensors: Tensors, weights: Tensor) -> Tensor:
         # What all of a site's classes have in common is noise, and would tell against the rest.
         heads, taught = tensors["heads"], (tensors["counts"] > 0).float()[:, :, None, None]
         heads = (heads - heads.sum(1, keepdim=True) / taught.sum(1, keepdim=True)) * taught
         return torch.einsum("ks,s...->k...", normalize(weights, p=1), heads)
 
-    def _with_priors(self, logits: Tensor, sites: Tensor, tensors: Tensors) -> Tensor:
+    def _probabilities(self, logits: Tensor, sites: Tensor, tensors: Tensors) -> Tensor:
         counts = tensors["counts"]
         priors = log_priors(counts) if self.settings.train.balance_classes else counts.log1p()
-        return (logits + sites @ priors) / tensors["grid.temperature"][:, None, None]
+        return ((logits + sites @ priors) / tensors["grid.temperature"][:, None, None]).softmax(2)
 
 
 class PrivateMasks(PrivateRouted[RoutedMaskSettings]):
@@ -329,15 +334,10 @@ class PrivateMasks(PrivateRouted[RoutedMaskSettings]):
         planes = interpolate(cells, frozen.pixels.shape[2:], mode=mode)
         return torch.cat([torch.zeros_like(planes[:, :1]), planes], dim=1)
 
-    def _mixed(self, tensors: Tensors, weights: Tensor) -> Tensor:
-        """A site has no say on a structure that it does not teach."""
-        says = normalize(weights[:, :, None] * (tensors["counts"] > 0), p=1, dim=1)
-        return torch.einsum("ksc,sc...->kc...", says, tensors["heads"])
-
-    def _with_priors(self, logits: Tensor, sites: Tensor, tensors: Tensors) -> Tensor:
+    def _probabilities(self, logits: Tensor, sites: Tensor, tensors: Tensors) -> Tensor:
         each = logits.expand(len(tensors["grid.offset"]), *logits.shape).clone()
         each[:, :, 0] = tensors["grid.offset"].view(-1, *[1] * (logits.ndim - 1))
-        return each
+        return each.softmax(2)
 
     @property
     def _order(self) -> list[int]:

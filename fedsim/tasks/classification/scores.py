@@ -232,22 +232,7 @@ class ClassScores(TaskScores):
         return {*part.rankings, *part.confusion}
 
     def _of_patients(self, told: Sequence[Flagged]) -> Scores:
-        found, missed, alarms, cleared = (
-            sum(getattr(each, key) for each in told) for key in Flagged.model_fields
-        )
-        estimates = {
-            "sensitivity": exact(found, found + missed),
-            "specificity": exact(cleared, cleared + alarms),
-            "ppv": exact(found, found + alarms),
-            "npv": exact(cleared, cleared + missed),
-        }
-        return {
-            "n": found + missed,
-            "true_positives": found,
-            "false_negatives": missed,
-            "false_positives": alarms,
-            "true_negatives": cleared,
-        } | reported(estimates, _OF_PATIENTS, found + missed + alarms + cleared, self.unit)
+        return rates_of_patients(told, self.unit)
 
     @staticmethod
     def _judged(sites: Sequence[Mapping[str, Estimate]]) -> list[bool]:
@@ -326,6 +311,25 @@ class ClassScores(TaskScores):
             for prefix, table in answers.items()
             for score in (accuracy, balanced_accuracy)
         }
+
+
+def rates_of_patients(told: Sequence[Flagged], unit: str) -> Scores:
+    found, missed, alarms, cleared = (
+        sum(getattr(each, key) for each in told) for key in Flagged.model_fields
+    )
+    estimates = {
+        "sensitivity": exact(found, found + missed),
+        "specificity": exact(cleared, cleared + alarms),
+        "ppv": exact(found, found + alarms),
+        "npv": exact(cleared, cleared + missed),
+    }
+    return {
+        "n": found + missed,
+        "true_positives": found,
+        "false_negatives": missed,
+        "false_positives": alarms,
+        "true_negatives": cleared,
+    } | reported(estimates, _OF_PATIENTS, found + missed + alarms + cleared, unit)
 
 
 def pooled(tables: Iterable[Confusion]) -> Confusion:

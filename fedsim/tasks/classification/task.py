@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.protocol import CalibrationSums, ClassCounts, Description, Evaluation, Scope
-from fedsim.settings.sections import Settings
+from fedsim.settings.sections import Settings, TaskName
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
 from fedsim.tasks.classification.counting import by_patient, class_counts, flagged, suspects
@@ -26,9 +26,10 @@ if TYPE_CHECKING:
 
 
 class Classification(base.Task):
-    name = "classification"
+    name: ClassVar[TaskName] = "classification"
     target = "label"
-    validated, tested, scorer = CalibrationSums, Evaluation, ClassScores
+    validated, scorer = CalibrationSums, ClassScores
+    tested: ClassVar[type[Evaluation]] = Evaluation
     tallies = ClassTallies
 
     metrics: ClassVar[Mapping[str, Metric]] = {
@@ -70,18 +71,18 @@ class Classification(base.Task):
         "sensitivity": Metric("Sensitivity", "Sensitivity"),
         "specificity": Metric("Specificity", "Specificity"),
     }
-    shown = (BALANCED, AUROC, "accuracy")
+    shown: ClassVar[tuple[str, ...]] = (BALANCED, AUROC, "accuracy")
     judged = (BALANCED, "accuracy")
     pooled = ("accuracy", "balanced_accuracy")
     # Plain accuracy would flatter a hospital whose cases nearly all have one diagnosis.
     ranked_by = "balanced_accuracy"
     final = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error")
-    repeated = (
+    repeated: ClassVar[tuple[str, ...]] = (
         *("majority_accuracy", "majority_balanced_accuracy"),
         *("site_majority_accuracy", "site_majority_balanced_accuracy"),
     )
     site_means = SITE_MEANS
-    compared = ("majority_accuracy",)
+    compared: ClassVar[tuple[str, ...]] = ("majority_accuracy",)
     validation = (BALANCED, "balanced_accuracy", "log_loss")
     baselines: ClassVar[Mapping[str, str]] = {
         "majority_": "Always the largest class",
@@ -138,11 +139,13 @@ class Classification(base.Task):
 
     def judge(self, answers: Answers, settings: Settings, seed: int) -> Judgement:
         labels, classes, probabilities = answers.labels, answers.classes, answers.probabilities()
+        given = np.array(classes)[probabilities.argmax(1)]
 
         def count(among: NDArray[np.bool_]) -> ClassCounts:
             cases = labels[among], probabilities[among], classes, answers.patients[among]
             named = settings.positive, settings.negative
             counts = class_counts(*cases, seed, *named, answers.floor)
+            counts = self.counted(counts, cases[0], given[among], cases[3], seed, settings)
             if among.all():
                 counts = counts.model_copy(update={"by_patient": by_patient(*cases, answers.floor)})
             if answers.flagged_from is None:

@@ -1,22 +1,20 @@
 """Tables with one column for each class."""
 
 from fedsim.errors import first_few
+from fedsim.tasks import task_for
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.tables.columns import Table, no_column, places_of
 from sites.catalogue.tables.sheets import Line
 from sites.catalogue.values.labels import is_blank, plain_number
 
-_ON = {"1", "x", "true", "yes", "y"}
-_OFF = {"0", "false", "no", "n"}
+ON = {"1", "x", "true", "yes", "y"}
+OFF = {"0", "false", "no", "n"}
 
 
 def class_columns(table: Table, spec: SiteSpec) -> list[int]:
     """The columns that federation.toml lists; or, without a label column, those of 0 and 1."""
     if isinstance(spec.columns.label, list):
-        for name in spec.columns.label:
-            if not places_of(name, table.header):
-                raise no_column(table.path, name, table.header, spec.name)
-        return [places_of(name, table.header)[0] for name in spec.columns.label]
+        return named_columns(table, spec.columns.label, spec)
     if "label" in table.columns or spec.columns.label == "":
         return []
     places = [
@@ -26,23 +24,31 @@ def class_columns(table: Table, spec: SiteSpec) -> list[int]:
     ]
     # Beside masks no label is needed, and flags that do not pick one class are something else.
     if "mask" in table.columns and any(
-        sum(_flag(line, index) in _ON for index in places) != 1 for line in table.lines
+        sum(_flag(line, index) in ON for index in places) != 1 for line in table.lines
     ):
         return []
     return places if len(places) > 1 else []
+
+
+def named_columns(table: Table, names: list[str], spec: SiteSpec) -> list[int]:
+    for name in names:
+        if not places_of(name, table.header):
+            raise no_column(table.path, name, table.header, spec.name)
+    return [places_of(name, table.header)[0] for name in names]
 
 
 def marked_class(table: Table, line: Line, places: list[int]) -> str:
     """The name of the one marked column, or nothing. Raises ValueError."""
     flags = {index: flag for index in places if (flag := _flag(line, index))}
     for index, flag in flags.items():
-        if flag not in _ON | _OFF:
+        if flag not in ON | OFF:
             raise ValueError(f"'{flag}' under {table.header[index]} is no mark. Write 1 or 0.")
-    marked = [table.header[index] for index, flag in flags.items() if flag in _ON]
+    marked = [table.header[index] for index, flag in flags.items() if flag in ON]
     if len(marked) > 1:
         raise ValueError(
             f"{' and '.join(marked)} are marked together, but a case has one class. Keep one "
-            "mark, or list the class columns as columns.label = [...] in federation.toml."
+            "mark, or list the class columns as columns.label = [...] in federation.toml. If they "
+            f"are findings that can occur together, give --task {task_for('findings').name}."
         )
     return marked[0] if marked else ""
 
@@ -55,7 +61,7 @@ def _flag(line: Line, index: int) -> str:
 def _holds_flags(table: Table, index: int) -> bool:
     """Mostly, so that a slip in a class's column is reported and does not hide the class."""
     flags = [flag for line in table.lines if (flag := _flag(line, index))]
-    return bool(flags) and sum(flag in _ON or flag in _OFF for flag in flags) >= 0.75 * len(flags)
+    return bool(flags) and sum(flag in ON or flag in OFF for flag in flags) >= 0.75 * len(flags)
 
 
 def doubt_marks(table: Table, places: list[int], spec: SiteSpec) -> list[str]:

@@ -12,6 +12,7 @@ from sites.catalogue.case import SPLIT_NAMES, Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.tables.cells import readable_lines
 from sites.catalogue.tables.columns import PACS_KEYS, Table, no_column, places_of
+from sites.catalogue.tables.findings import finding_columns, finding_labels
 from sites.catalogue.tables.one_hot import class_columns, doubt_marks, marked_class
 from sites.catalogue.tables.sheets import Line
 from sites.catalogue.values.bands import group_names
@@ -41,19 +42,21 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
     asked = {entry: _grouping(entry, table) for entry in listing.subgroups}
     columns = [each.column for each in asked.values()]
     table = replace(table, lines=readable_lines(table, columns, spec))
-    classes = class_columns(table, spec)
+    several = listing.task.has_findings
+    classes = finding_columns(table, spec, columns) if several else class_columns(table, spec)
     if not (classes or {"label", "mask"} & table.columns.keys()):
         raise no_column(table.path, "label", table.header, spec.name)
     if not table.lines:
         raise DataError(f"{table.path} lists no image. Add one row for each.")
     _note_columns(table, classes, listing)
-    listing.problems += doubt_marks(table, classes, spec)
+    listing.problems += [] if several else doubt_marks(table, classes, spec)
+    findings = finding_labels(table, classes, spec, listing) if several else {}
     places = {n: at[0] for n, each in asked.items() if (at := places_of(each.column, table.header))}
     listing.columns = set(places)
     rows = []
     for line in table.lines:
         try:
-            rows.append(_row(table, line, classes, places))
+            rows.append(_row(table, line, classes, places, findings.get(line.number)))
         except ValueError as error:
             listing.problems.append(f"{table.path}, line {line.number}: {error}")
     typed = {row.line: row.case.label for row in rows}
@@ -97,15 +100,21 @@ def _note_columns(table: Table, classes: list[int], listing: Listing) -> None:
         listing.notes.append(f"{table.path.name} gives {'; '.join(taken)}.")
 
 
-def _row(table: Table, line: Line, classes: list[int], subgroups: dict[str, int]) -> Row:
-    """With its label, patient and subgroups as typed: what they mean depends on their columns."""
+def _row(
+    table: Table, line: Line, classes: list[int], subgroups: dict[str, int], label: str | None
+) -> Row:
+    """With its label, patient and subgroups as typed: what they mean depends on their columns.
+
+    A `label` is given where the row's findings have been read already.
+    """
     if any(line.cells[len(table.header) :]):
         raise ValueError(
             "it has more cells than the header. Put quotation marks around a value that holds "
             "the delimiter, or give each column a name."
         )
     typed = {role: line.cells[i] for role, i in table.columns.items() if i < len(line.cells)}
-    label = marked_class(table, line, classes) if classes else typed.get("label", "")
+    if label is None:
+        label = marked_class(table, line, classes) if classes else typed.get("label", "")
     cells = {role: plain_number(cell) for role, cell in typed.items() if not is_blank(cell)}
     keys = {role: cells[role] for role in PACS_KEYS if role in cells and "file" not in cells}
     for cell in (cells.get("patient_id", ""), *keys.values()):
@@ -134,7 +143,9 @@ def _study(cells: dict[str, str]) -> str:
 
 
 def _tidied(table: Table, rows: list[Row], spec: SiteSpec, listing: Listing) -> list[Row]:
-    labels = site_classes((row.case.label for row in rows), spec, listing)
+    labels = {row.case.label: row.case.label for row in rows}
+    if not listing.task.has_findings:
+        labels = site_classes(labels, spec, listing)
     ids = patient_ids(row.case.patient_id for row in rows)
     tidied = []
     for row in rows:
@@ -160,7 +171,7 @@ def _without_unlabelled(
     """A table with masks and no label at all is for segmentation, and keeps its rows."""
     masked = [row for row in rows if row.case.mask and (row.case.file or row.keys)]
     labelled = [] if listing.task.has_masks else [row for row in rows if row.case.label]
-    kept, needed = labelled or masked, listing.task.target
+    kept, needed = labelled or masked, listing.task.column
     dropped = sorted({row.line for row in rows} - {row.line for row in kept})
     words = sorted({f"'{typed[line]}'" for line in dropped if typed[line] and needed == "label"})
     advice = f"{first_few(words)} names no class, unless an alias makes it one. " if words else ""

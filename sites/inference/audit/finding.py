@@ -122,7 +122,7 @@ def _check_counts(manifest: Manifest, spec: SiteSpec, stored: Stored) -> None:
     for case in manifest.select("train"):
         for name in own.keys() & manifest.classes_of(case):
             own[name] += 1 / cases[case.patient]
-    bound = math.sqrt(1 + len(privacy.classes)) if manifest.masks else 1.0
+    bound = 1.0 if manifest.has_one_class else math.sqrt(1 + len(privacy.classes))
     curator = Curator(privacy.epsilon and cost_of(privacy.epsilon, privacy.delta))
     slack = _DEVIATIONS * curator.deviation(bound, describing.SHARE / 2) + told.min_class_size
     if manifest.is_volume != told.is_volume or not any(own.values()):

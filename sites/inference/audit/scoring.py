@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy
 
 from fedsim.backbone import Backbone, Clip, Frozen
 from fedsim.methods.base import Contribution, Method, Model, label_space, places_of
@@ -55,8 +56,9 @@ def audit_site(
     described = {name: torch.cat(batches) for name, batches in behind.items()}
     if clip and chosen:
         described[_CLIP] = torch.cat([described[_CLIP], data.clip_embeddings(chosen, clip)], dim=1)
+    groups = cases.labels if cases.labels.ndim == 1 else cases.origins()
     statistics = part.tensors | prefixed(_CLIP, stored.alignments.get(site, {}))
-    scores = dict(_statistics_tests(described, statistics, chosen, cases.labels, stored))
+    scores = dict(_statistics_tests(described, statistics, chosen, groups, stored))
     scores |= {name: np.concatenate(batches) for name, batches in scored.items()}
     classes = [frozenset(data.manifest.classes_of(case)) & {*part.classes} for case in chosen]
     patients = np.array([case.patient for case in chosen], str)
@@ -124,6 +126,11 @@ def _loss_test(
         answers, targets = predict(frozen).probabilities[0].float().cpu(), targets.cpu()
         if targets.ndim == 1:
             return label_scores(answers, places[targets])
+        if targets.ndim == 2:
+            errors = binary_cross_entropy(
+                answers[:, places], (targets == 1).float(), reduction="none"
+            )
+            return -(errors * (targets >= 0)).sum(1).double().numpy()
         # To this site, another's structure is background.
         own = answers[:, 1 + places]
         logs = torch.cat([1 - own.sum(1, keepdim=True), own], dim=1).clamp(min=_TINY).log()

@@ -69,7 +69,7 @@ def prevalence_for(model: TrainedModel, site: OwnSite) -> Prevalence | None:
 
 
 def answer(model: TrainedModel, settings: Settings, site: OwnSite, track: Track) -> list[Answered]:
-    """The cases that get an answer. Masks are drawn later on: here their cases are only let in."""
+    """The cases that get an answer. With masks or findings they are only let in, for now."""
     prevalence, answered, problems = prevalence_for(model, site), [], []
     cases, series = site.manifest.cases, dict[str, str | None]()
 
@@ -83,8 +83,8 @@ def answer(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
         except (InputError, FloatingPointError) as error:
             return bare(error)
 
-    has_masks = model.task.has_masks
-    outcomes = decode_each(cases, only_read) if has_masks else answer_each(model, cases, read)
+    at_once = model.task.has_one_class
+    outcomes = answer_each(model, cases, read) if at_once else decode_each(cases, only_read)
     for case, outcome in zip(track(cases), outcomes, strict=True):
         if isinstance(outcome, MemoryError):  # No fault of the file, so it is never skipped.
             raise outcome
@@ -105,7 +105,7 @@ def judge(
     model: TrainedModel, settings: Settings, site: OwnSite, answered: list[Answered]
 ) -> Judged:
     """Two models that have answered the same cases meet the same draws of patients."""
-    return (_judge_masks if model.task.has_masks else _judge_classes)(
+    return (_judge_classes if model.task.has_one_class else _judge_as_a_run)(
         model, settings, site, answered
     )
 
@@ -125,11 +125,12 @@ def _judge_classes(
     labels = np.array([case.label for case in cases], dtype=str)
     patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
     mean, worst, weighted = np.array([each.probabilities for each in answered]).swapaxes(0, 1)
-    seed = site.manifest.seed_of_draws(cases)
+    seed, given = site.manifest.seed_of_draws(cases), np.array(classes)[mean.argmax(1)]
 
     def count(among: NDArray[np.bool_]) -> ClassCounts:
         true, whose = labels[among], patients[among]
         counts = counting.class_counts(true, mean[among], classes, whose, seed)
+        counts = model.task.counted(counts, true, given[among], whose, seed, settings)
         if not settings.positive:
             return counts
         sides = settings.positive, settings.negative
@@ -137,7 +138,7 @@ def _judge_classes(
         return counts.model_copy(update={"screening": ranking})
 
     header = ["label", "answer", *(f"p({name})" for name in classes)]
-    columns = [labels, np.array(classes)[mean.argmax(1)], *weighted.T]
+    columns = [labels, given, *weighted.T]
     if settings.positive:
         header.append("suspicion")
         columns.append(worst[:, np.isin(classes, settings.positive)].sum(1))
@@ -146,7 +147,7 @@ def _judge_classes(
 
 
 @torch.no_grad()
-def _judge_masks(
+def _judge_as_a_run(
     model: TrainedModel, settings: Settings, site: OwnSite, answered: list[Answered]
 ) -> Judged:
     """Features are patient data, so they last no longer than they are needed."""

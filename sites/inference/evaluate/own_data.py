@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsim.admission import codes_among_names, undeclared
+from fedsim.admission import codes_among_names, grade_refusals, undeclared
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.io.export import ModelManifest
 from fedsim.settings.files import read_toml
@@ -117,7 +117,7 @@ def own_data(
             sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
     if not sites:
         raise AllSeenError(own.run, folder, OwnData(settings, [], left_out, [], assumed))
-    if not model.task.has_masks:
+    if model.task.has_one_class:
         _check_classes(own.classes, settings, sites, [*choices.positive, *choices.negative])
     recorded = {name for s in found for case in s.manifest.cases for name, _ in case.subgroups}
     for name in (name for name in settings.subgroups if name not in recorded):
@@ -281,6 +281,8 @@ def _check_classes(
     for name in declared:
         if tidy_label(name) not in present:
             raise InputError(f"No case has the class '{name}'. {suggest(name, present)}")
+    for refusal in grade_refusals(present, settings):
+        raise InputError(refusal.text)
     known = {*classes, *settings.positive, *settings.negative}
     mapping = (
         f"If they are other names for {first_few(classes, 12)}, give them as aliases in a "

@@ -251,6 +251,8 @@ def _unshared(result: Scores) -> Iterator[str]:
     rest = [name for name in classes if name not in result["pooled"][task.rows.key]]
     if task.has_masks and rest:
         yield f"The model also outlines {first_few(rest, 12)}. No mask here has that to score."
+    elif task.has_findings and rest:
+        yield f"The model also looks for {first_few(rest, 12)}. No row here says who has that."
 
 
 def _frames(frame: str) -> str:

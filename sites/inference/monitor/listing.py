@@ -68,7 +68,7 @@ def _listed(model: TrainedModel, spec: SiteSpec, series: str | None) -> Folder:
     given = [] if series is None else [series]
     rule = SeriesRule.of(model.manifest, given)
     surveyed = survey(under_rule(spec, rule, model.settings), task.name)
-    labelled = [case for case in surveyed.cases if getattr(case, task.target)]
+    labelled = [case for case in surveyed.cases if getattr(case, task.column)]
     has_labels = bool(labelled)
     if not table:  # Its folders may be named for patients or months.
         has_labels = not {case.label for case in labelled}.isdisjoint(model.manifest.classes)

@@ -31,7 +31,7 @@ from sites.inference.trained import TrainedModel, problem_with
 Row = dict[str, Any]
 
 _ANSWERED = ("label", "probabilities", "site_weights", "unfamiliar", "frames", "frame_labels")
-_OPTIONAL = ("positive", "structures")
+_OPTIONAL = ("findings", "positive", "structures")
 
 
 def predicted_rows(
@@ -124,7 +124,7 @@ def zero_shot_rows(
     prompts = Prompts(model, texts, clip)
 
     def classify(_case: Case, scan: Scan, answer: Answer) -> Row:
-        answer = replace(answer, positive=None)
+        answer = replace(answer, positive=None, findings=None)
         each, loop = prompts.probabilities(answer.features), answer.frame is not None
         return _answered(model, scan, answer.among(prompts.texts, each, loop=loop))
 

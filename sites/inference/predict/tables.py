@@ -8,9 +8,11 @@ from rich.text import Text
 
 from fedsim.errors import first_few
 from fedsim.hosting.console import new_table, plain_console, print_whole
+from fedsim.tasks.findings.counting import REPORTED_FROM
 from sites.inference.predict.rows import Row
 
 _FLAGS = ("positive", "unfamiliar")
+_JOINED_BY = {"notes": " ", "findings": "|"}
 _COLUMN_PREFIXES = {
     "probabilities": "probability_",
     "site_weights": "weight_",
@@ -28,6 +30,7 @@ def print_rows(rows: Sequence[Row]) -> None:
     scored = "probabilities" if first["probabilities"] else "structures"
     series = any(row["series"] for row in rows)
     words = ["File", *["Series"] * series, *["Label"] * bool(first["label"])]
+    words += ["Findings"] * ("findings" in first)
     numbers = [*first[scored], *["Most like"] * bool(first["site_weights"])]
     flags = [flag.capitalize() for flag in _FLAGS if first.get(flag) is not None]
     table = new_table(words, numbers + flags)
@@ -36,9 +39,16 @@ def print_rows(rows: Sequence[Row]) -> None:
         table.add_row(*map(Text, cells), style="yellow" if row["unfamiliar"] else None)
     print_whole(console, table)
     console.print(
-        "Probabilities in %." if first["label"] else "The pixels or voxels of each structure.",
+        "Probabilities in %."
+        if first["probabilities"]
+        else "The pixels or voxels of each structure.",
         "For research, not for diagnosis.",
     )
+    if "findings" in first:
+        console.print(
+            f"A finding is reported from {REPORTED_FROM:.0%}. Its probability is that among cases "
+            "of which half have it, so the true risk of a rare one is lower."
+        )
     noted = defaultdict(list)
     for row in rows:
         for note in row["notes"]:
@@ -65,7 +75,7 @@ def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
 
 def _cells(row: Row) -> Iterator[str]:
     if row["probabilities"]:
-        yield row["label"]
+        yield row["label"] or ", ".join(row["findings"]) or "none"
         yield from (f"{100 * value:.1f}" for value in row["probabilities"].values())
     elif volumes := row.get("millilitres"):
         yield from (f"{size} ({volumes[name]:.2f} ml)" for name, size in row["structures"].items())
@@ -81,7 +91,7 @@ def _flat(row: Row) -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
         if key in _COLUMN_PREFIXES:
             yield from ((_COLUMN_PREFIXES[key] + name, v) for name, v in (value or {}).items())
-        elif key == "notes":
-            yield key, " ".join(value)
+        elif key in _JOINED_BY:
+            yield key, _JOINED_BY[key].join(value)
         else:
             yield key, int(value) if isinstance(value, bool) else value

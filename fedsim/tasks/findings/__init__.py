@@ -1,0 +1,1 @@
+"""Several findings for an image, each of them present, absent or unknown."""

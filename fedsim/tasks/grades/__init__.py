@@ -1,0 +1,1 @@
+"""Classes in a declared order, where a near miss is better than a far one."""

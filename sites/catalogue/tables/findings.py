@@ -1,0 +1,123 @@
+"""Tables with several findings for an image: a column for each, or one column that lists them."""
+
+import re
+from collections import Counter
+
+from fedsim.errors import first_few
+from sites.catalogue.case import Listing
+from sites.catalogue.federation import SiteSpec
+from sites.catalogue.tables.columns import Table, no_column, places_of
+from sites.catalogue.tables.one_hot import OFF, ON, named_columns
+from sites.catalogue.values.findings import SEPARATOR, as_label
+from sites.catalogue.values.labels import class_name, is_blank, names_no_class, tidy_label
+from sites.errors import DataError
+
+_STATES: dict[str, bool | None] = {
+    **dict.fromkeys((*ON, "present", "positive", "pos", "+"), True),
+    **dict.fromkeys((*OFF, "absent", "negative", "neg"), False),
+    **dict.fromkeys(("-1", "u", "uncertain", "unknown", "unsure", "equivocal"), None),
+}
+_NOTHING = re.compile(r"no[ _]?(?:findings?|abnormalit(?:y|ies))|none|nothing|nil|normal|healthy")
+_DOUBTED = re.compile(r"\?+ ?(.+)|(.+?) ?(?:\?+|\(\?\)|\(uncertain\))")
+
+States = dict[str, bool]
+
+
+def finding_columns(table: Table, spec: SiteSpec, subgroups: list[str]) -> list[int]:
+    """The columns that federation.toml lists; or, without a label column, those of 0 and 1."""
+    if isinstance(spec.columns.label, list):
+        return named_columns(table, spec.columns.label, spec)
+    if "label" in table.columns:
+        return []
+    taken = {*table.columns.values(), *(at for s in subgroups for at in places_of(s, table.header))}
+    places = [
+        index
+        for index, name in enumerate(table.header)
+        if name and index not in taken and not _NOTHING.fullmatch(tidy_label(name))
+        if _holds_states(table, index)
+    ]
+    if not places:
+        raise no_column(table.path, "label", table.header, spec.name)
+    return places
+
+
+def finding_labels(
+    table: Table, places: list[int], spec: SiteSpec, listing: Listing
+) -> dict[int, str]:
+    """By line number. A line that says nothing of any finding has a blank."""
+    states = _marked(table, places, spec, listing) if places else _listed(table, spec, listing)
+    return {line.number: as_label(own) for line, own in zip(table.lines, states, strict=True)}
+
+
+def _marked(table: Table, places: list[int], spec: SiteSpec, listing: Listing) -> list[States]:
+    names = {index: class_name(table.header[index], spec.aliases) for index in places}
+    listing.labels |= {tidy_label(table.header[index]) for index in places}
+    for name, columns in Counter(names.values()).items():
+        if columns > 1 or SEPARATOR in name:
+            why = f"is the name of {columns} columns" if columns > 1 else f"has a '{SEPARATOR}'"
+            raise DataError(
+                f"{table.path}: the finding '{name}' {why}. Give each a name of its own."
+            )
+    rows = []
+    for line in table.lines:
+        marks = {index: mark for index in places if (mark := _mark(line.cells[index]))}
+        listing.problems += [
+            f"{table.path}, line {line.number}: '{mark}' under {table.header[index]} is no mark. "
+            "Write 1 for present, 0 for absent, and -1 or nothing for unknown."
+            for index, mark in marks.items()
+            if mark not in _STATES
+        ]
+        rows.append(
+            {names[i]: s for i, mark in marks.items() if (s := _STATES.get(mark)) is not None}
+        )
+    lacked = {name for row in rows for name, is_there in row.items() if not is_there}
+    blanks = [
+        table.header[index]
+        for index, name in names.items()
+        if name not in lacked and any(name in row for row in rows)
+        if not all(_mark(line.cells[index]) for line in table.lines)
+    ]
+    if blanks:
+        listing.problems.append(
+            f"{table.path}: no row has a 0 under {first_few(blanks)}, so a blank there may mean "
+            "absent or unknown. Write 0 where the finding is absent, and -1 where it is unknown."
+        )
+    return rows
+
+
+def _listed(table: Table, spec: SiteSpec, listing: Listing) -> list[States]:
+    """A finding that a cell leaves out is absent, if the site records it at all."""
+    cells = [line.cells[table.columns["label"]] for line in table.lines]
+    separator = r"[|;\n]" if any(re.search(r"[|;\n]", cell) for cell in cells) else ","
+    said = [_named(re.split(separator, cell), spec, listing) for cell in cells]
+    met = {name for own in said if own for name, is_sure in own.items() if is_sure}
+    listing.guessed_findings = sorted(met)
+    return [
+        {} if own is None else {name: name in own for name in met if own.get(name, True)}
+        for own in said
+    ]
+
+
+def _named(parts: list[str], spec: SiteSpec, listing: Listing) -> States | None:
+    """Whether each finding in a cell is certain. None if the image has not been read."""
+    named, is_read = {}, False
+    for text in (tidy_label(part.strip(" []'\"")) for part in parts):
+        doubted = _DOUBTED.fullmatch(text) if not is_blank(text) else None
+        listing.labels.add(typed := doubted[1] or doubted[2] if doubted else text)
+        if names_no_class(name := class_name(typed, spec.aliases)):
+            continue
+        is_read = is_read or not (doubted and _NOTHING.fullmatch(name))
+        if not _NOTHING.fullmatch(name):
+            named[name] = not doubted
+    return named if is_read else None
+
+
+def _mark(cell: str) -> str:
+    return "" if is_blank(mark := tidy_label(cell)) else mark
+
+
+def _holds_states(table: Table, index: int) -> bool:
+    """Mostly, so that a slip in a finding's column is reported and does not hide the finding."""
+    marks = [mark for line in table.lines if (mark := _mark(line.cells[index]))]
+    known = sum(mark in _STATES for mark in marks)
+    return any(_STATES.get(mark) is not None for mark in marks) and known >= 0.75 * len(marks)
