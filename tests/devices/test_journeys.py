@@ -13,11 +13,13 @@ import fedsim
 from fedsim.heads import decoder
 from fedsim.methods.registry import KEEPING
 from fedsim.methods.resolving import acting
+from fedsim.tasks import TASKS
 from server.reporting.export import write_export
 from server.store.journal import Journal
 from server.store.workspace import Workspace
 from tests.devices.forms import NOISY, PLAIN
 from tests.devices.pretend import DeviceError, pretend
+from tests.findings import write_finding_federation
 from tests.helpers import repeat_the_noise, write_masked_site, write_site
 from tests.server.runs.test_volumes import VOLUME, write_volumes
 
@@ -64,6 +66,7 @@ def federations(tmp_path_factory):
         write_masked_site(masks / "north", {"red": 1}, "2015", cases=n)
         write_masked_site(masks / "east", {"red": 1, "green": 2}, "2019", border=90, cases=n)
         (masks / "federation.toml").write_text("[structures]\nred = 1\ngreen = 2\n")
+        write_finding_federation(folder / f"{name}-multilabel", cases=2 * n)
     write_volumes(folder / "volumes" / "north", 2015)
     write_volumes(folder / "volumes" / "east", 2019)
     return folder
@@ -130,8 +133,7 @@ def answers(model, files, form, folder):
 
 
 def scores(report):
-    summary = report["summary"]
-    return summary["final_dice" if "final_dice" in summary else "final_accuracy"]
+    return report["summary"][f"final_{TASKS[report['task']].main}"]
 
 
 def losses(report):

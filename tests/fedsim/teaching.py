@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
+from torch.nn.functional import pad
 
 from fedsim.backbone.cases import Cases, joined
 from fedsim.methods.base import Contribution, Model, Returns, Turn, pooled_turn
@@ -36,6 +37,8 @@ def make_cases(backbone, seed, labels, task="classification"):
     if task == "segmentation":
         masks = (3 * images[:, 0]).long()
         return Cases(torch.zeros_like(labels), frozen.select, masks.__getitem__)
+    if task == "multilabel":
+        return Cases(torch.stack([1 - labels, labels], dim=1), frozen.select)
     return Cases(labels, frozen.select)
 
 
@@ -89,7 +92,14 @@ def teach(backbone, method, held_out=(0, 1)):
 
 
 def _teach_pooled(backbone, method, data, validation):
-    cases = joined([data[0], replace(data[1], labels=data[1].labels + 1)])
+    labels = [data[0].labels, data[1].labels + 1]
+    if method.settings.task == "multilabel":  # Each site leaves the other's own finding unknown.
+        labels = [
+            pad(own.labels, ends, value=-1)
+            for own, ends in zip(data, [(0, 1), (1, 0)], strict=True)
+        ]
+        validation = replace(validation, labels=pad(validation.labels, (0, 1), value=-1))
+    cases = joined([replace(own, labels=each) for own, each in zip(data, labels, strict=True)])
     returned, state = {}, {}
     for number in range(1, method.rounds + 1):
         turn = pooled_turn([Turn(s, 1, number, SITES[s], [6, 3], 9, scope_of(2)) for s in SITES])

@@ -89,6 +89,7 @@ def _listed(table: Table, spec: SiteSpec, listing: Listing) -> list[States]:
     """A finding that a cell leaves out is absent, if the site records it at all."""
     cells = [line.cells[table.columns["label"]] for line in table.lines]
     separator = r"[|;\n]" if any(re.search(r"[|;\n]", cell) for cell in cells) else ","
+    cells = ["none" if cell == "[]" else cell for cell in cells]
     said = [_named(re.split(separator, cell), spec, listing) for cell in cells]
     met = {name for own in said if own for name, is_sure in own.items() if is_sure}
     listing.guessed_findings = sorted(met)

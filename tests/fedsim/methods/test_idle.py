@@ -19,7 +19,7 @@ from tests.helpers import ROOT, SIDE
 # The server and the sites act on these, whatever the method. All others are tried below.
 OUTSIDE_METHODS = (
     *("method", "task", "schedule", "rotation", "seed", "min_class_size", "skip_bad_files"),
-    *("positive", "negative", "target_sensitivity", "subgroups", "save_case_scores"),
+    *("positive", "negative", "target_sensitivity", "subgroups", "save_case_scores", "grades"),
     *("backbone.name", "backbone.precision", "backbone.version", "router.by"),
     "schedule.period",
     *("image.*", "volume.*", "split.*", "evaluation.*", "absence.*", "zero_shot.*", "privacy.*"),

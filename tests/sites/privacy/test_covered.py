@@ -24,6 +24,7 @@ from sites.client.kit import Kit
 from sites.client.site import Site, shared_backbone
 from sites.privacy import describing, tallying
 from sites.privacy.policy import Policy
+from tests.findings import write_finding_site
 from tests.helpers import artefact, for_method, write_masked_site, write_site
 from tests.sites.client.asking import ask, said
 
@@ -34,6 +35,8 @@ NOISY = [(method, task) for method, tasks in PRIVATE.items() for task in tasks]
 def write(folder, task, size, border):
     if task == "classification":
         write_site(folder / "north", {"red": size, "green": 3 * size}, "2015", border, sex="F")
+    elif task == "multilabel":
+        write_finding_site(folder / "north", ("red", "green"), "2015", border, cases=4 * size)
     else:
         write_masked_site(folder / "north", {"red": 255}, "2015", border, cases=2 * size)
     return folder
@@ -77,7 +80,7 @@ def test_the_server_learns_of_the_data_only_through_the_noisy_sums(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["classification", "segmentation"])
+@pytest.mark.parametrize("task", ["classification", "segmentation", "multilabel"])
 def test_the_outbox_holds_back_every_methods_exact_replies(
     task, deploy, tiny, tmp_path, monkeypatch
 ):
@@ -85,7 +88,7 @@ def test_the_outbox_holds_back_every_methods_exact_replies(
     data = write(tmp_path / "data", task, 5, 0)
     kit = deploy({"task": task}, data).kits["north"]
     monkeypatch.setattr(Policy, "check", lambda *_: None)
-    classes = ["green", "red"] if task == "classification" else ["foreground"]
+    classes = ["foreground"] if task == "segmentation" else ["green", "red"]
     scope = protocol.Scope(sites=["north"], groups=["north"], classes=classes)
     for method in (name for name, own in EVERY if own == task and name not in KEEPING):
         values = for_method(tiny | {"train.epochs": 1}, method, task)
