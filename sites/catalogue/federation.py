@@ -1,7 +1,8 @@
-"""A federation: a folder with one sub-folder a site, and perhaps a federation.toml."""
+"""A federation: a folder with one sub-folder a site or one table for all, and a federation.toml."""
 
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -105,6 +106,30 @@ class _SiteEntry(_Table):
             raise ValueError(f"joined = {error}. {DATE_ADVICE[:-1]}") from None
 
 
+class SharedTable(_Table):
+    """The [table] of a federation that has one table for all its sites."""
+
+    file: _Path | None = None
+    site: str | None = None
+    """The column that names each row's site. "" if the table is not the federation's."""
+    aliases: dict[str, Name] = {}
+    """Other names for a site."""
+    same_patients: bool | None = None
+    """Whether an id is one person at every site."""
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
+    date_order: DateOrder | None = None
+    columns: Columns = Columns()
+
+
+class Share(_Table):
+    """A site's rows in a table for all: those with one of the `values` in the `column`."""
+
+    column: str
+    values: list[str]
+    key: str
+    """The site's name, however it is spelt."""
+
+
 class _FederationFile(_Table):
     name: Name | None = None
     order: list[Name] | None = None
@@ -112,6 +137,7 @@ class _FederationFile(_Table):
     aliases: _Aliases = {}
     structures: Structures = {}
     settings: dict[str, Any] = {}
+    table: SharedTable = SharedTable()
     sites: dict[Name, _SiteEntry] = {}
 
 
@@ -124,6 +150,23 @@ class SiteSpec(_SiteEntry):
     synthetic: bool = False
     peers: list["SiteSpec"] = []
     """The other sites, for a simulation of pooling their data."""
+    share: Share | None = None
+    """If its folder and its table also hold other sites' cases."""
+
+    @property
+    def home(self) -> Path:
+        """What the cache remembers its patients under. Sites in one folder have one each."""
+        return self.path / f"#{self.share.key}" if self.share else self.path
+
+    def check_own_folder(self) -> None:
+        """For what is given a whole folder, such as a deployed site."""
+        if self.share:
+            raise InputError(
+                f"{self.path} has one table for all sites, and here each needs a folder of its "
+                "own. Make them with: "
+                + shlex.join(["fedsim", "import", "site", str(self.path), "DEST", "--by-column"])
+                + f" {shlex.quote(self.share.column)}"
+            )
 
 
 @dataclass(frozen=True)
@@ -170,8 +213,9 @@ def read_federation(
     path = federation_file(folder) or folder / FILE_NAME
     try:
         file = _FederationFile.model_validate(read_toml(path) if path.exists() else {})
-        file = file if whole else _present(folder, file)
-        sites = _in_order(_find_sites(folder, file), file.order, path)
+        if not (sites := _sites_of_one_table(folder, file, whole=whole)):
+            sites = _find_sites(folder, file if whole else _present(folder, file))
+        sites = _in_order(sites, file.order if whole else None, path)
         sites += _guests(guests or {}, sites, file)
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}.") from error
@@ -183,7 +227,7 @@ def read_federation(
     return Federation(
         name=file.name or folder.name,
         sites=sites,
-        ordered=file.order is not None,
+        ordered=whole and file.order is not None,
         synthetic=file.synthetic,
         settings=anchor_backbone(file.settings, folder),
     )
@@ -199,17 +243,100 @@ def site_in(folder: Path) -> list[SiteSpec]:
 def _present(folder: Path, file: _FederationFile) -> _FederationFile:
     paths = {name: entry.path or Path(name) for name, entry in file.sites.items()}
     sites = {n: file.sites[n] for n, path in paths.items() if (folder / path.expanduser()).is_dir()}
-    return (
-        file.model_copy(update={"sites": sites, "order": None}) if file.model_fields_set else file
+    return file.model_copy(update={"sites": sites}) if file.model_fields_set else file
+
+
+def has_one_table(folder: Path, column: str | None = None) -> bool:
+    """Whether a table at the top of a folder without a federation.toml names several sites.
+
+    With a `column`, they must be named in that.
+    """
+    from sites.catalogue.tables.columns import places_of
+    from sites.catalogue.tables.shared.sites import find_table, names_several
+
+    try:
+        found = find_table(folder, SharedTable())
+    except InputError:  # As the table of one site it is either read, or refused with the cause.
+        return False
+    return bool(
+        found and names_several(found) and places_of(column or found.column, [found.column])
     )
 
 
-def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
-    tables = [name for name in TABLE_NAMES if (folder / name).exists()]
-    if tables and not file.sites:
+def _sites_of_one_table(folder: Path, file: _FederationFile, *, whole: bool) -> list[SiteSpec]:
+    """With those that have a table of their own beside it. Empty if there is no such table."""
+    # The readers of tables need the classes above.
+    from sites.catalogue.tables.shared import sites as shared
+    from sites.catalogue.tables.shared.names import site_key
+
+    stated, is_stated = file.table, bool(file.table.model_fields_set)
+    folders = [
+        child for child in sorted(folder.iterdir()) if child.is_dir() and not is_clutter(child)
+    ]
+    apart = {child.name: _SiteEntry() for child in folders if _table_in(child)}
+    apart |= {n: e for n, e in file.sites.items() if e.path or e.table or n in apart}
+    # Without the table at the top, would this be a federation of folders?
+    do_without = not is_stated and (
+        _present(folder, file).sites == file.sites if file.sites else not _table_in(folder)
+    )
+    if do_without and apart and {child.name for child in folders} <= apart.keys():
+        return []
+    try:
+        found = shared.find_table(folder, stated)
+    except InputError:
+        if do_without and (file.sites or folders[1:] or apart):
+            return []
+        raise
+    if not (
+        found and (is_stated or shared.names_several(found) or (not do_without and file.sites))
+    ):
+        return []
+    if twice := [name for name in apart if site_key(name) in {*map(site_key, found.cells)}]:
+        if do_without:
+            return []
         raise InputError(
-            f"{folder} holds a {tables[0]}, so it is one site. Give the folder above it, "
-            "which holds one sub-folder for each site."
+            f"{first_few(twice)} has rows in {found.table.path}, and also a table or a path of its "
+            "own. Keep one of the two."
+        )
+    values = shared.sites_of(found, stated, [*(file.order or ()), *file.sites])
+    for name in (name for name in file.sites if whole and name not in {*values, *apart}):
+        raise InputError(
+            f"{folder / FILE_NAME} names the site '{name}', but no row of {found.table.path.name} "
+            f"has it under '{found.column}'. {suggest(name, values)}"
+        )
+    if stated.same_patients is None:
+        shared.refuse_shared_ids(found, values, [n for n, e in file.sites.items() if e.hospital])
+    specs = {}
+    for name, cells in values.items():
+        entry = file.sites.get(name, _SiteEntry())
+        hospital = {True: "all sites", False: name, None: None}[stated.same_patients]
+        own = {
+            "table": found.table.path,
+            "hospital": entry.hospital or hospital,
+            "encoding": stated.encoding,
+            "date_order": entry.date_order or stated.date_order,
+            "columns": stated.columns.model_copy(
+                update=entry.columns.model_dump(exclude_none=True)
+            ),
+            "share": Share(column=found.column, values=cells, key=site_key(name)),
+        }
+        specs[name] = _spec(name, folder, entry, file).model_copy(update=own)
+    for name, entry in apart.items():
+        if (path := (folder / (entry.path or Path(name)).expanduser()).resolve()).is_dir() or whole:
+            specs[name] = _spec(name, path, entry, file)
+    return [specs[name] for name in dict.fromkeys([*file.sites, *sorted(specs)]) if name in specs]
+
+
+def _table_in(folder: Path) -> str | None:
+    return next((name for name in TABLE_NAMES if os.path.lexists(folder / name)), None)
+
+
+def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
+    if (top := _table_in(folder)) and not file.sites and file.table.site != "":
+        raise InputError(
+            f"{folder} holds a {top}, so it is one site. Give the folder above it, which holds "
+            "one sub-folder for each site. If the table is for several hospitals, give it a "
+            "column 'site' that names them."
         )
     entries = dict(file.sites)
     paths = {

@@ -12,8 +12,10 @@ from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import (
     FILE_NAME,
     Columns,
+    Federation,
     SiteSpec,
     federation_file,
+    has_one_table,
     read_federation,
 )
 from sites.catalogue.files import TABLE_NAMES, is_clutter
@@ -48,6 +50,8 @@ def read(
             "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD, "
             "--cut-date DATE and --deal N."
         )
+    if column and (whole := _with_one_table(source, column, encoding)):
+        return _by_site(whole)
     spec, settings = _spec(source)
     spec = spec.model_copy(update={"encoding": encoding or spec.encoding})
     plan = Plan(
@@ -91,6 +95,40 @@ def read(
     return plan
 
 
+def _with_one_table(source: Path, column: str, encoding: str | None) -> Federation | None:
+    """The federation in `source`, if that column of its one table names its sites."""
+    folder = _site_folder(source)
+    if not federation_file(folder) and (
+        encoding or federation_file(folder.parent) or not has_one_table(folder, column)
+    ):
+        return None
+    federation = read_federation(folder)
+    shares = (spec.share for spec in federation.sites)
+    return federation if any(s and places_of(column, [s.column]) for s in shares) else None
+
+
+def _by_site(federation: Federation) -> Plan:
+    """The same federation, with a folder and a table for each site."""
+    order = "The order is that of the source's federation.toml."
+    plan = Plan(
+        federation.name, order, synthetic=federation.synthetic, settings=federation.settings
+    )
+    if not federation.ordered:
+        plan.order_note, plan.ordered = "No order is given, so it follows the sites' dates.", False
+    kept = {"joined", "hospital", "group", "min_class_size", "ids_in_names", "structures"}
+    for spec in federation.sites:
+        cases, (table, rows) = _present_cases(spec, plan), list_table(spec, Listing())
+        further = _further_columns(table)
+        for case in cases:
+            plan.add(spec.name, _entry(case, spec, rows.get(case.file), further))
+        plan.own_keys[spec.name] = spec.model_dump(include=kept, exclude_defaults=True)
+        plan.no_columns += [role for role, name in spec.columns if name == ""]
+        if any(entry.series_uid for entry in plan.sites.get(spec.name, ())):
+            plan.export = spec.path
+    plan.notes = [*dict.fromkeys(plan.notes)]
+    return plan
+
+
 def _spec(source: Path) -> tuple[SiteSpec, dict[str, Any]]:
     """As its federation describes it, if it is in one; and that federation's settings."""
     folder = _site_folder(source)
@@ -100,9 +138,11 @@ def _spec(source: Path) -> tuple[SiteSpec, dict[str, Any]]:
             sites = federation.sites
             is_sole = holder == folder and not sites[1:]
             for spec in sites:
-                if is_sole or folder in (spec.path, holder / spec.name):
+                if is_sole or (not spec.share and folder in (spec.path, holder / spec.name)):
                     return spec, federation.settings
             if holder == folder:
+                for spec in sites:
+                    spec.check_own_folder()
                 names = first_few(spec.name for spec in sites)
                 raise InputError(f"{folder} is a federation. Give the folder of one site: {names}.")
     return SiteSpec(name=folder.name or "site", path=folder), {}

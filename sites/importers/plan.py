@@ -22,6 +22,8 @@ class Entry:
     series_uid: str = ""
     """Stands in for `file` where a DICOM series may share its folder with others."""
     together: str = ""
+    findings: dict[str, str] = field(default_factory=dict)
+    """In place of a label: for each, 1 if present, 0 if absent, -1 if uncertain, or blank."""
     extras: dict[str, str] = field(default_factory=dict)
     name: str = ""
     """What the publisher calls the image."""
@@ -34,6 +36,8 @@ class Plan:
     """Where the order of `sites` comes from, and whether it is a chronology."""
     sites: dict[str, list[Entry]] = field(default_factory=dict)
     """In order. Those that stay empty are not written."""
+    ordered: bool = True
+    """Whether that order is written down."""
     hospital: str | None = None
     """Set where the sites draw on one list of patients."""
     export: Path | None = None

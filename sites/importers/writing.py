@@ -99,7 +99,7 @@ def _description(plan: Plan, folders: dict[str, str], dest: Path) -> str:
     labels = sorted({entry.label for entry in plan.entries} - {""})
     content = {
         "name": _printable(plan.name)[:200],
-        "order": [*folders.values()],
+        "order": plan.ordered and [*folders.values()],
         "synthetic": plan.synthetic,
         "aliases": {label: label for label in labels if names_no_class(label)},
         "structures": plan.structures,
@@ -159,6 +159,7 @@ def _cells(entry: Entry, site: Path) -> dict[str, str]:
         "split": entry.split,
         "series_uid": entry.series_uid,
     }
+    cells |= {_as_text(name, " "): mark for name, mark in entry.findings.items()}
     return cells | {_as_text(name, "'"): _as_text(cell, "'") for name, cell in entry.extras.items()}
 
 

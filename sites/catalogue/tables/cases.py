@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.federation import Share, SiteSpec
 from sites.catalogue.files import (
     TABLE_NAMES,
     is_clutter,
@@ -20,6 +20,7 @@ from sites.catalogue.pacs import Export, find_series, pick_series, tagged
 from sites.catalogue.tables.columns import Table, names_cases, read_table, sheets_of
 from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row, read_rows
+from sites.catalogue.tables.shared.rows import own_rows
 from sites.errors import DataError
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx")
@@ -79,7 +80,9 @@ def _choose(spec: SiteSpec, finder: FileFinder, listing: Listing) -> Table | Non
     if spec.table:
         if not (path := spec.path / spec.table).is_file():
             raise DataError(f"The table {path} does not exist. Name the right one {advice}.")
-        return read_table(path, spec)
+        if spec.share:
+            listing.notes.append(_whose(path, spec.share))
+        return own_rows(read_table(path, spec), spec)
     files = [p for p in sorted(spec.path.iterdir()) if not is_clutter(p) and p.is_file()]
     if usual := [path for name in TABLE_NAMES for path in files if path.name.lower() == name]:
         if usual[1:] and any(_says(path, spec) != _says(usual[0], spec) for path in usual[1:]):
@@ -102,6 +105,11 @@ def _choose(spec: SiteSpec, finder: FileFinder, listing: Listing) -> Table | Non
             f"column of files. If it holds the labels, name it {advice}."
         )
     return None
+
+
+def _whose(path: Path, share: Share) -> str:
+    values = " or ".join(f"'{value}'" for value in share.values)
+    return f"Its rows of {path.name} are those with {values} under '{share.column}'."
 
 
 def _lists_images(path: Path, spec: SiteSpec, finder: FileFinder) -> bool:

@@ -1,0 +1,1 @@
+"""One table for all hospitals, with a column that says whose each row is."""
