@@ -22,8 +22,9 @@ def check_sites(admission: Admission, settings: Settings) -> list[SiteFindings]:
     sites = [SiteFindings(admission, name) for name in admission.sites]
     for site in sites:
         _check_cases(site, settings)
-        if not site.listing.problems:
-            _note_unused(site)
+        sharers = [each for each in sites if each.spec.path == site.spec.path and each.spec.share]
+        if site is (together := sharers if site.spec.share else [site])[0]:
+            _note_unused(together, sites)
         if (holdings := admission.holdings.get(site.spec.name)) and holdings.taught:
             _check_sizes(site, holdings, settings)
     _check_copies(sites, admission.copies)
@@ -61,9 +62,16 @@ def _check_cases(site: SiteFindings, settings: Settings) -> None:
         )
 
 
-def _note_unused(site: SiteFindings) -> None:
-    """A table that was cut short, or saved while filtered, shows in nothing else."""
-    used = {name for case in site.cases for name in (case.file, case.mask, *case.parts)}
+def _note_unused(together: list[SiteFindings], sites: list[SiteFindings]) -> None:
+    """A table that was cut short, or saved while filtered, shows in nothing else.
+
+    The sites that are `together` have one folder and one table.
+    """
+    if any(each.listing.problems for each in together):
+        return
+    site, cases = together[0], (case for each in together for case in each.cases)
+    used = {name for case in cases for name in (case.file, case.mask, *case.parts)}
+    used |= {each.spec.path.name for each in sites if each.spec.path.parent == site.spec.path}
     with suppress(OSError):  # A folder that no case needs may be closed.
         files = [file for file in site_files(site.spec.path) if without_suffix(file) != file]
         masks = masks_among(files)
@@ -106,7 +114,7 @@ def _check_copies(sites: list[SiteFindings], copies: Sequence[list[Place]]) -> N
 def _check_patients(sites: list[SiteFindings]) -> None:
     for one, other in combinations(sites, 2):
         shared = sorted(one.patients[key] for key in one.patients.keys() & other.patients.keys())
-        if shared and not (one.spec.hospital and one.spec.hospital == other.spec.hospital):
+        if shared and not (one.spec.hospital and other.spec.hospital):
             text = (
                 f"The same patient ids occur at two sites, {one.spec.name} and {other.spec.name}: "
                 f"{first_few(shared)}. If they are the same people, give both sites one hospital "

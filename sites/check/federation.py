@@ -13,11 +13,13 @@ from fedsim.settings.files import flatten
 from fedsim.settings.sections import Settings
 from fedsim.tasks import task_for
 from sites.cache.folder import cache_folder
+from sites.cases.splits.memory import Barred
 from sites.catalogue.federation import FILE_NAME, Federation, read_federation
 from sites.check.cautions import check_sites
 from sites.check.findings import Findings
 from sites.check.kits import kit_in
 from sites.check.privacy import check_privacy
+from sites.check.shortcut import shortcuts, warning
 from sites.client.kit import Kit
 from sites.gate import Problem, admit, examine
 
@@ -44,11 +46,13 @@ def check_federation(
     given: dict[str, Any] | None = None,
     cache: Path | None = None,
     data: Path | None = None,
+    *,
+    measure: bool = False,
 ) -> Findings:
     """Nothing in the data makes this raise. `progress` gets each site's name in turn.
 
     `given` are settings that overrule the federation's own. `folder` may be a kit, whose images
-    are in `data` if not where it says.
+    are in `data` if not where it says. To `measure` the images is for the page.
     """
     try:
         kit = kit_in(folder, data, cache)
@@ -56,16 +60,17 @@ def check_federation(
     except InputError as error:
         return Findings(problems=[Problem("federation", str(error), stops=True)])
     if kit:
-        return _check(federation, federation.settings, progress, cache_folder(kit.cache), kit)
+        own = cache_folder(kit.cache)
+        return _check(federation, federation.settings, progress, own, kit, measure=measure)
     values = federation.settings | (given or {})
     with suppress(InputError):  # Resolving them says so again, among the other findings.
         values = overruled(federation.settings, given) if given else values
     cache = cache_folder(cache)
-    findings = _check(federation, values, progress, cache)
+    findings = _check(federation, values, progress, cache, measure=measure)
     only_masks = all(any(p.kind == "task" for p in site.problems) for site in findings.sites)
     if only_masks and "task" not in values:
         task = task_for("mask").name
-        findings = _check(federation, values | {"task": task}, progress, cache)
+        findings = _check(federation, values | {"task": task}, progress, cache, measure=measure)
         findings.needs.append(f"--task {task}")
     for key in (key for key in given or () if key.startswith("absence.")):
         findings.problems.append(Problem("settings", idle_absence(key), stops=True))
@@ -87,9 +92,11 @@ def _check(
     progress: Callable[[str], object],
     cache: Path,
     kit: Kit | None = None,
+    *,
+    measure: bool,
 ) -> Findings:
     """A `kit` is one site among others that cannot be seen."""
-    findings, settings, keys = Findings(), Settings(), set()
+    findings, settings, keys = Findings(name=federation.name), Settings(), set()
     try:
         if values:  # Resolving them loads the method, and torch with it.
             settings, keys = resolve_settings(values), given_keys(values)
@@ -97,11 +104,19 @@ def _check(
         where = f"{FILE_NAME}: " if values == federation.settings and not kit else ""
         findings.problems.append(Problem("settings", f"{where}{error}", stops=True))
     resolved, examined = not findings.problems, []
+    if measure:
+        from sites.check.page.measuring import Measuring
+
+        findings.measured = Measuring(settings)
     for spec in federation.sites:
         progress(spec.name)
-        examined.append(examine(spec, settings))
+        erased = Barred(cache, spec.home).read()
+        examined.append(examine(spec, settings, onlooker=findings.measured, barred=erased))
     admission = admit(examined, settings, cache, whole=not kit)
     findings.sites = check_sites(admission, settings)
+    findings.shortcuts = shortcuts(admission.manifests)
+    if text := warning(findings.shortcuts):
+        findings.problems.append(Problem("shortcut", text))
     if settings.schedule == "chronological" and not federation.ordered and federation.sites[1:]:
         _check_dates(findings)
 

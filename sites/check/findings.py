@@ -2,17 +2,21 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import InputError, first_few
+from sites.check.shortcut import Shortcut
 from sites.gate import Admission, Problem
+
+if TYPE_CHECKING:
+    from sites.check.page.measuring import Measuring
 
 
 class SiteFindings:
     def __init__(self, admission: Admission, name: str) -> None:
         examined, holdings = admission.sites[name], admission.holdings.get(name)
         self.spec, self.listing, self.looks = examined.spec, examined.listing, examined.looks
-        self.problems = admission.problems[name]
+        self.problems, self.manifest = admission.problems[name], admission.manifests.get(name)
         self.left_out = holdings.left_out if holdings else dict(+self.listing.left_out)
         noted = (f"{first_few(files, 2)}: {note}" for note, files in examined.noted.items())
         self.notes = [*self.listing.notes, *noted]
@@ -63,6 +67,10 @@ class Findings:
     """Flags without which a run would be refused."""
     privacy: dict[str, Any] | None = None
     """What a run would spend, with `cautions` on noise. None if the settings are wrong."""
+    name: str = ""
+    shortcuts: list[Shortcut] = field(default_factory=list)
+    measured: "Measuring | None" = None
+    """What the page shows of the images, if it was asked for."""
 
     @property
     def all_problems(self) -> list[Problem]:
@@ -82,6 +90,7 @@ class Findings:
             "can_run": not self.errors,
             "needs": self.needs,
             "privacy": self.privacy,
+            "site_auroc": {each.label: each.auroc for each in self.shortcuts},
             "sites": {site.spec.name: site.as_json() for site in self.sites},
             **_problems_as_json(self.problems),
         }

@@ -28,15 +28,19 @@ def print_findings(findings: Findings) -> None:
         for line in _site_lines(site):
             console.print(f"  {line}")
     console.print()
-    for line in (*_privacy_lines(findings), *_problem_lines(findings.problems), _verdict(findings)):
+    for line in (*_privacy_lines(findings), *problem_lines(findings.problems), verdict(findings)):
         console.print(line)
 
 
 def _site_lines(site: SiteFindings) -> Iterator[str]:
     if classes := [f"{label} {count}" for label, count in site.classes.items()]:
         yield f"Classes: {first_few(classes, _CLASSES_SHOWN)}"
+    yield from remarks(site)
+
+
+def remarks(site: SiteFindings) -> Iterator[str]:
     yield from _cut("Note", site.notes)
-    yield from _problem_lines(site.problems)
+    yield from problem_lines(site.problems)
 
 
 def _privacy_lines(findings: Findings) -> Iterator[str]:
@@ -47,7 +51,7 @@ def _privacy_lines(findings: Findings) -> Iterator[str]:
         yield from _cut("Privacy", [text for text in texts if text not in said])
 
 
-def _problem_lines(problems: list[Problem]) -> Iterator[str]:
+def problem_lines(problems: list[Problem]) -> Iterator[str]:
     kinds = defaultdict(list)
     for problem in sorted(problems, key=lambda problem: not problem.stops):
         kinds["Error" if problem.stops else "Warning", problem.kind].append(problem.text)
@@ -61,7 +65,7 @@ def _cut(word: str, texts: list[str]) -> Iterator[str]:
         yield f"... and {len(texts) - _SHOWN} more of this kind. --json lists them all."
 
 
-def _verdict(findings: Findings) -> str:
+def verdict(findings: Findings) -> str:
     errors = set(findings.errors)
     counts = f"Errors: {len(errors)}. Warnings: {len(set(findings.all_problems) - errors)}."
     if not errors:

@@ -15,7 +15,7 @@ from fedsim.cli.options import (
     settings_in,
 )
 from fedsim.cli.program import Commands
-from fedsim.hosting.console import print_csv, print_json, show, status_line
+from fedsim.hosting.console import note, print_csv, print_json, show, status_line
 
 _FederationOrKit = Annotated[
     Path, Argument(metavar="DIR", help="A federation, or the kit of a deployed site.")
@@ -37,6 +37,10 @@ def check(
         Path | None, Option(metavar="DIR", help="The run's cache, which remembers earlier splits.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Also write a page with sample images. It is patient data."),
+    ] = None,
 ) -> None:
     """Show what each site holds, every problem, and what a run would spend."""
     from fedsim.settings.files import anchor_backbone
@@ -44,12 +48,21 @@ def check(
     from sites.check.printing import print_findings
 
     given = anchor_backbone(settings_in(assignments), Path()) | ({"task": task} if task else {})
+    if html:
+        from sites.check.page.writing import check_place, write_page
+
+        check_place(html := html.expanduser())
     with status_line() as say:
-        findings = check_federation(folder, lambda site: say(f"Reading {site}"), given, cache, data)
+        findings = check_federation(
+            folder, lambda site: say(f"Reading {site}"), given, cache, data, measure=bool(html)
+        )
     if as_json:
         print_json(findings.as_json())
     elif findings.sites:
         print_findings(findings)
+    if html and findings.sites:
+        write_page(html, findings)
+        note(f"Wrote {html}. It holds patients' images: keep it where they are kept.")
     findings.raise_errors()
 
 
@@ -140,7 +153,7 @@ def import_dataset(
         Argument(
             metavar="DATASET",
             help="cyst-x, skin, fetal-planes, fpus23, busi, bus-bra, bus-uclm, acdc, mm-whs, "
-            "office-home, nnunet, decathlon, or site to split one site of your own.",
+            "office-home, chexpert, nih, nnunet, decathlon, or site to split data of your own.",
         ),
     ],
     source: Annotated[
