@@ -10,7 +10,7 @@ from fedsim.text import known_encoding
 from sites.importers import cutting
 from sites.importers.download import Download
 from sites.importers.plan import Plan
-from sites.importers.public import breast, cardiac, cyst_x, fetal, nnunet, office_home, skin
+from sites.importers.public import breast, cardiac, chest, cyst_x, fetal, nnunet, office_home, skin
 
 Importer = Callable[[Download], Plan]
 
@@ -25,6 +25,8 @@ _IMPORTERS: dict[str, Importer] = {
     "acdc": cardiac.acdc,
     "mm-whs": cardiac.mm_whs,
     "office-home": office_home.read,
+    "chexpert": chest.chexpert,
+    "nih": chest.nih,
     "nnunet": nnunet.read,
     "decathlon": nnunet.read,
 }

@@ -30,7 +30,8 @@ def _patients(entries: Sequence[Entry]) -> int:
 
 
 def _counts(entries: Sequence[Entry], patients: int, paper: int | None) -> list[str]:
-    classes = len({entry.label for entry in entries if entry.label})
+    present = {name for entry in entries for name, mark in entry.findings.items() if mark == "1"}
+    classes = len(present or {entry.label for entry in entries if entry.label})
     return [
         f"{patients:,}" if patients else "-",
         str(classes),
