@@ -246,97 +246,26 @@ def _present(folder: Path, file: _FederationFile) -> _FederationFile:
     return file.model_copy(update={"sites": sites}) if file.model_fields_set else file
 
 
-def has_one_table(folder: Path, column: str | None = None) -> bool:
-    """Whether a table at the top of a folder without a federation.toml names several sites.
-
-    With a `column`, they must be named in that.
-    """
-    from sites.catalogue.tables.columns import places_of
-    from sites.catalogue.tables.shared.sites import find_table, names_several
-
-    try:
-        found = find_table(folder, SharedTable())
-    except InputError:  # As the table of one site it is either read, or refused with the cause.
-        return False
-    return bool(
-        found and names_several(found) and places_of(column or found.column, [found.column])
-    )
-
-
 def _sites_of_one_table(folder: Path, file: _FederationFile, *, whole: bool) -> list[SiteSpec]:
-    """With those that have a table of their own beside it. Empty if there is no such table."""
     # The readers of tables need the classes above.
-    from sites.catalogue.tables.shared import sites as shared
-    from sites.catalogue.tables.shared.names import site_key
+    from sites.catalogue.tables.shared.specs import sites_of_one_table
 
-    stated, is_stated = file.table, bool(file.table.model_fields_set)
-    folders = [
-        child for child in sorted(folder.iterdir()) if child.is_dir() and not is_clutter(child)
-    ]
-    apart = {child.name: _SiteEntry() for child in folders if _table_in(child)}
-    apart |= {n: e for n, e in file.sites.items() if e.path or e.table or n in apart}
-    # Without the table at the top, would this be a federation of folders?
-    do_without = not is_stated and (
-        _present(folder, file).sites == file.sites if file.sites else not _table_in(folder)
-    )
-    if do_without and apart and {child.name for child in folders} <= apart.keys():
-        return []
-    try:
-        found = shared.find_table(folder, stated)
-    except InputError:
-        if do_without and (file.sites or folders[1:] or apart):
-            return []
-        raise
-    if not (
-        found and (is_stated or shared.names_several(found) or (not do_without and file.sites))
-    ):
-        return []
-    if twice := [name for name in apart if site_key(name) in {*map(site_key, found.cells)}]:
-        if do_without:
-            return []
-        raise InputError(
-            f"{first_few(twice)} has rows in {found.table.path}, and also a table or a path of its "
-            "own. Keep one of the two."
-        )
-    values = shared.sites_of(found, stated, [*(file.order or ()), *file.sites])
-    for name in (name for name in file.sites if whole and name not in {*values, *apart}):
-        raise InputError(
-            f"{folder / FILE_NAME} names the site '{name}', but no row of {found.table.path.name} "
-            f"has it under '{found.column}'. {suggest(name, values)}"
-        )
-    if stated.same_patients is None:
-        shared.refuse_shared_ids(found, values, [n for n, e in file.sites.items() if e.hospital])
-    specs = {}
-    for name, cells in values.items():
+    def spec_of(name: str) -> SiteSpec:
         entry = file.sites.get(name, _SiteEntry())
-        hospital = {True: "all sites", False: name, None: None}[stated.same_patients]
-        own = {
-            "table": found.table.path,
-            "hospital": entry.hospital or hospital,
-            "encoding": stated.encoding,
-            "date_order": entry.date_order or stated.date_order,
-            "columns": stated.columns.model_copy(
-                update=entry.columns.model_dump(exclude_none=True)
-            ),
-            "share": Share(column=found.column, values=cells, key=site_key(name)),
-        }
-        specs[name] = _spec(name, folder, entry, file).model_copy(update=own)
-    for name, entry in apart.items():
-        if (path := (folder / (entry.path or Path(name)).expanduser()).resolve()).is_dir() or whole:
-            specs[name] = _spec(name, path, entry, file)
-    return [specs[name] for name in dict.fromkeys([*file.sites, *sorted(specs)]) if name in specs]
+        path = folder / (entry.path.expanduser() if entry.path else name)
+        return _spec(name, path.resolve(), entry, file)
 
-
-def _table_in(folder: Path) -> str | None:
-    return next((name for name in TABLE_NAMES if os.path.lexists(folder / name)), None)
+    order = file.order or ()
+    return sites_of_one_table(folder, file.table, [*file.sites], order, spec_of, whole=whole)
 
 
 def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
-    if (top := _table_in(folder)) and not file.sites and file.table.site != "":
+    tables = [name for name in TABLE_NAMES if (folder / name).exists()]
+    if tables and not file.sites and file.table.site != "":
         raise InputError(
-            f"{folder} holds a {top}, so it is one site. Give the folder above it, which holds "
-            "one sub-folder for each site. If the table is for several hospitals, give it a "
-            "column 'site' that names them."
+            f"{folder} holds a {tables[0]}, so it is one site. Give the folder above it, which "
+            "holds one sub-folder for each site. If the table is for several hospitals, give it "
+            "a column 'site' that names them."
         )
     entries = dict(file.sites)
     paths = {

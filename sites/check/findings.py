@@ -23,7 +23,8 @@ class SiteFindings:
 
         self.cases = cases = self.listing.cases
         """All that are listed, readable or not."""
-        names = [case.label for case in cases if case.label]
+        several = self.listing.task.has_findings
+        names = [name for case in cases for name in case.classes(findings=several) if name]
         if masks := examined.masks:
             names = [name for structures in masks.structures.values() for name in structures]
         self.classes = dict(sorted(Counter(names).items()))

@@ -1,6 +1,6 @@
 """Whether the site alone predicts the label, which a model would learn in place of the disease."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from fedsim.admission import MOST_CLASSES
 from fedsim.errors import first_few
 from sites.cases.manifest import Manifest
+from sites.catalogue.case import Case
+from sites.catalogue.values.findings import states_in
 
 THRESHOLD = 0.75
 """The AUROC from which it is a warning: halfway from chance to certainty."""
@@ -25,21 +27,25 @@ class Shortcut(NamedTuple):
     is_strong: bool
     """Whether it reaches the threshold, and under 1% of shuffles of the patients do as well."""
     shares: dict[str, float]
+    """By site, where it is known of anyone."""
 
 
 def shortcuts(manifests: Mapping[str, Manifest]) -> list[Shortcut]:
     """The highest first. A mask's structures are no labels, and a lone site gives nothing away."""
-    patients, having = Counter[str](), Counter[tuple[str, str]]()
-    for site, own in manifests.items():
-        cases = [] if own.masks else own.select("train")
-        patients[site] = len({case.patient for case in cases})
-        pairs = {(case.patient, label) for case in cases for label in own.classes_of(case)}
+    known, having = defaultdict[str, Counter[str]](Counter), Counter[tuple[str, str]]()
+    trained = {site: own.select("train") for site, own in manifests.items() if not own.masks}
+    for site, cases in trained.items():
+        pairs = {(c.patient, label) for c in cases for label in manifests[site].classes_of(c)}
         having.update((site, label) for _, label in pairs)
-    sites, found = [*+patients], []
-    sizes = np.array([patients[site] for site in sites])
-    for label in sorted({label for _, label in having})[:MOST_CLASSES] if sites[1:] else ():
+    labels, found = sorted({label for _, label in having})[:MOST_CLASSES], []
+    for site, cases in trained.items():
+        for label, patients in _known(cases, labels, findings=manifests[site].has_findings).items():
+            known[label][site] = patients
+    for label in labels:
+        sites = [*+known[label]]
+        sizes = np.array([known[label][site] for site in sites])
         counts = np.array([having[site, label] for site in sites])
-        if counts.sum() == sizes.sum():
+        if not sites[1:] or counts.sum() == sizes.sum():
             continue
         auroc = float(_auroc(counts, sizes))
         shares = dict(zip(sites, (counts / sizes).tolist(), strict=True))
@@ -60,6 +66,13 @@ def warning(found: list[Shortcut]) -> str | None:
         f"{shares[least]:.0%} at {least}. A model can then score well by recognising the scanner. "
         "Judge it by each site's own scores, and add the missing classes where you can."
     )
+
+
+def _known(cases: list[Case], labels: list[str], *, findings: bool) -> Mapping[str, int]:
+    """Of how many patients each is known. A finding that is not recorded is not absent."""
+    if not findings:
+        return dict.fromkeys(labels, len({case.patient for case in cases}))
+    return Counter(name for _, name in {(c.patient, n) for c in cases for n in states_in(c.label)})
 
 
 def _auroc(counts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -47,6 +47,7 @@ class Options:
     cut_dates: list[str]
     deal: int | None
     encoding: str | None = None
+    task: str | None = None
 
 
 def plan_import(dataset: str, source: Path, options: Options) -> Plan:
@@ -63,7 +64,9 @@ def plan_import(dataset: str, source: Path, options: Options) -> Plan:
         raise InputError(f"--encoding: {error}.") from None
     cut = options.by_column, options.by_tag, options.cut_dates, options.deal
     if name == "site":
-        return cutting.read(source, *cut, options.encoding)
+        return cutting.read(source, *cut, options.encoding, options.task)
+    if options.task:
+        raise InputError(f"--task is for site, not {name}. Leave it out.")
     if cut != (None, None, [], None):
         raise InputError(
             f"--by-column, --by-tag, --cut-date and --deal are not for {name}. Import it without "

@@ -2,36 +2,35 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, first_few, suggest
 from fedsim.fingerprints import derive_seed
+from fedsim.tasks import TASKS
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import (
     FILE_NAME,
-    Columns,
     Federation,
     SiteSpec,
     federation_file,
-    has_one_table,
     read_federation,
 )
 from sites.catalogue.files import TABLE_NAMES, is_clutter
-from sites.catalogue.survey import survey
 from sites.catalogue.tables.cases import list_table
 from sites.catalogue.tables.columns import Table, places_of
 from sites.catalogue.tables.rows import Row
+from sites.catalogue.tables.shared.names import is_site_column, site_key
 from sites.catalogue.values.dates import DATE_ADVICE, parse_date
 from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
-from sites.errors import DataError
 from sites.imaging.dicom.headers import read_header, read_tag
 from sites.imaging.formats import scan_files
-from sites.importers.plan import Entry, Plan, convention
+from sites.importers.own_cases import entries_of, present_cases, reading
+from sites.importers.plan import Plan, convention
 
 _MOST_SITES = 200
-_LEFT_OUT = {"unlabelled": "without a label", "unmatched": "matching no DICOM image"}
 
 Cut = Callable[[Case], str]
 """Gives the name of a case's new site, or '' for none."""
@@ -44,14 +43,18 @@ def read(
     cut_dates: list[str],
     deal: int | None,
     encoding: str | None,
+    task: str | None,
 ) -> Plan:
     if sum(map(bool, (column, tag, cut_dates, deal))) != 1:
         raise InputError(
             "Say how to cut the site, with one of --by-column NAME, --by-tag KEYWORD, "
             "--cut-date DATE and --deal N."
         )
+    if task is not None and task not in TASKS:
+        raise InputError(f"Unknown task '{task}'. {suggest(task, TASKS)}")
+    given = {"task": task} if task else {}
     if column and (whole := _with_one_table(source, column, encoding)):
-        return _by_site(whole)
+        return _by_site(replace(whole, settings=whole.settings | given))
     spec, settings = _spec(source)
     spec = spec.model_copy(update={"encoding": encoding or spec.encoding})
     plan = Plan(
@@ -60,14 +63,14 @@ def read(
         hospital=spec.hospital or spec.name,
         synthetic=spec.synthetic,
         structures=spec.structures,
-        settings=settings,
+        settings=settings | given,
         site_keys=spec.model_dump(
             include={"group", "min_class_size", "ids_in_names"}, exclude_defaults=True
         ),
         no_columns=[role for role, name in spec.columns if name == ""],
     )
-    cases = _present_cases(spec, plan)
-    table, rows = list_table(spec, Listing())
+    cases = present_cases(spec, plan)
+    table, rows = list_table(spec, Listing(reading(plan)))
     rows = {case.file: rows[case.file] for case in cases} if table else {}
     if column:
         value, cut = f"a value in the column {column}", _by_column(column, spec, table, rows)
@@ -78,19 +81,20 @@ def read(
     else:
         value, cut = "a date", _by_date(cut_dates, spec, rows, plan)
     spellings: dict[str, str] = {}
-    further = _further_columns(table)
+    key = site_key if is_site_column(column or "") else tidy_label
+    entry = entries_of(spec, cases, table, rows, reading(plan))
     for case in cases:
         if name := cut(case):
-            site = spellings.setdefault(tidy_label(name), name)
-            plan.add(site, _entry(case, spec, rows.get(case.file), further))
+            site = spellings.setdefault(key(name), name)
+            plan.add(site, entry(case))
         else:
             plan.left_out[f"without {value}"] += 1
     _check_count(list(spellings.values()), spec, value)
     if column or tag:
         _order(plan, certain=all(len(row.days) < 2 for row in rows.values()))
-    if any(entry.series_uid for entry in plan.entries):
+    if any(each.series_uid for each in plan.entries):
         plan.export = spec.path
-    if loose := sum(not entry.patient_id for entry in plan.entries):
+    if loose := sum(not each.patient_id for each in plan.entries):
         plan.notes.append(f"Cases without a patient id: {loose:,}. They are split by image.")
     return plan
 
@@ -98,11 +102,15 @@ def read(
 def _with_one_table(source: Path, column: str, encoding: str | None) -> Federation | None:
     """The federation in `source`, if that column of its one table names its sites."""
     folder = _site_folder(source)
-    if not federation_file(folder) and (
-        encoding or federation_file(folder.parent) or not has_one_table(folder, column)
-    ):
+    is_described = federation_file(folder)
+    if not is_described and (encoding or federation_file(folder.parent)):
         return None
-    federation = read_federation(folder)
+    try:
+        federation = read_federation(folder)
+    except InputError:  # Then it is one site, which any column can cut.
+        if is_described:
+            raise
+        return None
     shares = (spec.share for spec in federation.sites)
     return federation if any(s and places_of(column, [s.column]) for s in shares) else None
 
@@ -113,19 +121,25 @@ def _by_site(federation: Federation) -> Plan:
     plan = Plan(
         federation.name, order, synthetic=federation.synthetic, settings=federation.settings
     )
-    if not federation.ordered:
+    if not federation.ordered and any(spec.joined for spec in federation.sites):
         plan.order_note, plan.ordered = "No order is given, so it follows the sites' dates.", False
+    is_certain = True
     kept = {"joined", "hospital", "group", "min_class_size", "ids_in_names", "structures"}
     for spec in federation.sites:
-        cases, (table, rows) = _present_cases(spec, plan), list_table(spec, Listing())
-        further = _further_columns(table)
+        cases, (table, rows) = present_cases(spec, plan), list_table(spec, Listing(reading(plan)))
+        entry = entries_of(spec, cases, table, rows, reading(plan))
         for case in cases:
-            plan.add(spec.name, _entry(case, spec, rows.get(case.file), further))
+            plan.add(spec.name, entry(case))
         plan.own_keys[spec.name] = spec.model_dump(include=kept, exclude_defaults=True)
+        is_certain &= all(len(row.days) < 2 for row in rows.values())
         plan.no_columns += [role for role, name in spec.columns if name == ""]
-        if any(entry.series_uid for entry in plan.sites.get(spec.name, ())):
+        if any(each.series_uid for each in plan.sites.get(spec.name, ())):
             plan.export = spec.path
     plan.notes = [*dict.fromkeys(plan.notes)]
+    if not any(spec.hospital for spec in federation.sites):
+        plan.hospital = federation.name  # As after any cut: DICOM tags may name one patient twice.
+    if not (federation.ordered or any(spec.joined for spec in federation.sites)):
+        _order(plan, certain=is_certain)
     return plan
 
 
@@ -159,58 +173,6 @@ def _site_folder(source: Path) -> Path:
         if federation_file(folder) or any((folder / name).is_file() for name in TABLE_NAMES):
             return folder
     return source
-
-
-def _present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
-    listing = survey(spec)
-    if listing.problems:
-        advice = "Here, --encoding NAME states it too."
-        raise DataError(listing.problems, advice * any("encoding =" in p for p in listing.problems))
-    for reason, count in listing.left_out.items():
-        plan.left_out[_LEFT_OUT.get(reason, reason)] += count
-    plan.notes += listing.notes
-    if listing.unreadable:
-        plan.notes.append(f"Damaged files: {len(listing.unreadable):,}. {listing.unreadable[0]}")
-    plan.not_found += sorted(listing.missing)
-    cases = [case for case in listing.cases if case.file not in listing.missing]
-    if not cases:
-        raise InputError(
-            f"Looked in {spec.path} for its images ({first_few(plan.not_found, 3)}), and found "
-            "none. Give the folder that holds both the table and the images."
-        )
-    return cases
-
-
-def _further_columns(table: Table | None) -> dict[str, int]:
-    """Those that fedsim does not read, unless they are named like one that it writes."""
-    if not table:
-        return {}
-    taken = {place for role in Columns.model_fields for place in places_of(role, table.header)}
-    taken |= set(table.columns.values())
-    return {name: place for place, name in enumerate(table.header) if name and place not in taken}
-
-
-def _entry(case: Case, spec: SiteSpec, row: Row | None, further: dict[str, int]) -> Entry:
-    file, series_uid = spec.path / case.file, ""
-    if case.parts:
-        first, last = spec.path / case.parts[0], spec.path / case.parts[-1]
-        uids = {header.series_uid for header in map(read_header, (first, last)) if header}
-        series_uid = uids.pop() if len(uids) == 1 else ""
-        # Slices without a common UID were grouped by their folder.
-        file = file if series_uid else first.parent
-    day = case.acquired.isoformat() if case.acquired else ""
-    return Entry(
-        file,
-        case.label,
-        case.patient_id,
-        mask=spec.path / case.mask if case.mask else None,
-        # An ambiguous date stays as it was typed, so that no guess passes for a fact.
-        acquired=row.typed_date if row and len(row.days) > 1 else day,
-        split=case.split or "",
-        series_uid=series_uid,
-        together=case.together,
-        extras={name: row.cells[place] for name, place in further.items()} if row else {},
-    )
 
 
 def _check_count(sites: list[str], spec: SiteSpec, value: str) -> None:

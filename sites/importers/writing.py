@@ -107,21 +107,26 @@ def _description(plan: Plan, folders: dict[str, str], dest: Path) -> str:
         "sites": {
             folder: keys
             for site, folder in folders.items()
-            if (keys := _site_keys(plan, folder, dest) | plan.own_keys.get(site, {}))
+            if (
+                keys := _site_keys(plan, plan.sites[site], folder, dest)
+                | plan.own_keys.get(site, {})
+            )
         },
     }
     return "".join(lines) + tomli_w.dumps({key: value for key, value in content.items() if value})
 
 
-def _site_keys(plan: Plan, site: str, dest: Path) -> dict[str, object]:
+def _site_keys(plan: Plan, entries: list[Entry], site: str, dest: Path) -> dict[str, object]:
     keys = dict(plan.site_keys)
     if plan.hospital:
         keys["hospital"] = _printable(plan.hospital)[:200]
     if plan.export:
         keys |= {"path": _relative(plan.export, dest), "table": f"{site}/labels.csv"}
-    if off := {"label", "mask", "acquired", "split"}.intersection(plan.no_columns):
-        keys["columns"] = dict.fromkeys(sorted(off), "")
-    return keys
+    off = {"label", "mask", "acquired", "split"}.intersection(plan.no_columns)
+    columns: dict[str, object] = dict.fromkeys(sorted(off), "")
+    if findings := [*entries[0].findings]:  # So that no further column of 0 and 1 passes for one.
+        columns["label"] = findings
+    return keys | ({"columns": columns} if columns else {})
 
 
 def _printable(text: str) -> str:

@@ -29,7 +29,7 @@ def check(
     folder: _FederationOrKit,
     task: Annotated[
         str | None,
-        Option(metavar="NAME", help="classification, or segmentation to read the masks."),
+        Option(metavar="NAME", help="classification, multilabel, ordinal or segmentation."),
     ] = None,
     assignments: Annotated[list[str] | None, set_option("A setting, as for fedsim run.")] = None,
     data: _KitData = None,
@@ -186,6 +186,12 @@ def import_dataset(
         str | None,
         Option(metavar="NAME", help="Of tables that are not in UTF-8, as windows-1251 or gbk."),
     ] = None,
+    task: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="site: multilabel, if its table has a column for each finding."
+        ),
+    ] = None,
 ) -> None:
     """Turn a download into a federation, without copying its images."""
     from sites.importers.catalogue import Options, plan_import
@@ -194,7 +200,7 @@ def import_dataset(
 
     source, dest = source.expanduser().resolve(), dest.expanduser().resolve()
     check_destination(dest, source)
-    options = Options(variant, by_column, by_tag, cut_dates or [], deal, encoding)
+    options = Options(variant, by_column, by_tag, cut_dates or [], deal, encoding, task)
     plan = plan_import(dataset, source, options)
     print_summary(plan, write_federation(plan, dest), dest)
 

@@ -181,7 +181,9 @@ def test_an_id_at_two_sites_is_one_person_or_two_as_stated(tmp_path, command):
 
 def test_a_deployment_needs_folders_which_the_import_makes(tmp_path, command):
     study(data := tmp_path / "data", "table.same_patients = false\nsites.west.joined = 2001")
-    refusal = command("deploy", "init", tmp_path / "kits", "--data", data)
+    refusal = command(
+        "deploy", "init", tmp_path / "kits", "--data", data, "--address", "localhost:9092"
+    )
     assert "DEST --by-column hospital" in " ".join(refusal.err.split())
     assert not (tmp_path / "kits").exists()
     assert command("import", "site", data, tmp_path / "apart", "--by-column", "hospital").code == 0
@@ -210,9 +212,18 @@ def test_a_run_is_joined_updated_and_erased_from(tmp_path, simulate, command):
     write_table(data / "labels.csv", rows)
     updated = report("update")
     assert report("run", "--resume", updated["run"])["run"] == updated["run"]
-    assert [*report("evaluate", updated["run"], "--data", data)["sites"]]
+    assert command("export", updated["run"], "--to", tmp_path / "model").code == 0
+    assert [*report("evaluate", tmp_path / "model", data)["sites"]] == ["north", "south", "west"]
+    assert "--by-column" in command("monitor", tmp_path / "model", data).err
     report("erase", "--site", "north", "--patient", "red3")
     left = sides(command, data)
     assert len(left) == 71
     assert ("north", "red3") not in left
     assert [len(site.cases) for site in check_federation(data).sites] == [23, 24, 24]
+
+
+def test_an_import_still_cuts_what_a_run_would_ask_about(tmp_path, command):
+    make(data := tmp_path / "data", "St. Mary's", "st marys", "", "south")
+    result = command("import", "site", data, tmp_path / "cut", "--by-column", "site")
+    assert "Left out 1 row" in result.out
+    assert numbers(tmp_path / "cut") == {"St.-Mary-s": [1, 2], "south": [4]}

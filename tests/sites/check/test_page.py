@@ -33,13 +33,24 @@ def pictures(text, kind="input"):
     ]
 
 
-def test_it_shows_training_cases_of_every_class_as_the_model_gets_them(tmp_path, page, command):
+def test_it_shows_training_cases_of_every_class_as_the_model_gets_them(
+    tmp_path, page, command, tiny_weights
+):
     write(site := tmp_path / "data" / "north", {"red": 40, "green": 10})
     for file in (site / "images").iterdir():
         wide = Image.new("RGB", (96, 32), "white")
         wide.paste(Image.open(file).resize((32, 32)), (32, 0))
         wide.save(file)
-    text = page("--set", "image.size=32", "--set", "image.fit=crop", "--set", "backbone.name=none")
+    text = page(
+        "--set",
+        "image.size=32",
+        "--set",
+        "image.fit=crop",
+        "--set",
+        f"backbone.name={tiny_weights}",
+        "--set",
+        "backbone.top_blocks=2",
+    )
     rows = {
         row["file"]: row for row in csv.DictReader(io.StringIO(command("split", site.parent).out))
     }
@@ -110,8 +121,23 @@ def test_a_volume_is_cut_through_its_mask(tmp_path, page):
     )
     text = page()
     assert "<td>16 \u00d7 16 \u00d7 8</td>\n<td>0.5 \u00d7 0.5 \u00d7 3</td>" in text
-    assert len(shown := pictures(text)) > 3
+    shown = pictures(text)
+    assert len(shown) > 3
     for (_, image), (_, outline) in zip(shown, pictures(text, "outline"), strict=True):
         bright = np.argwhere(image > image.max() / 2).mean(0) / image.shape
         drawn = np.argwhere(outline[..., 3]).mean(0) / outline.shape[:2]
         assert drawn == pytest.approx(bright, abs=0.03)
+
+
+def test_findings_show_by_their_names(tmp_path, page):
+    for name, column in (("north", "oedema"), ("south", "nodule")):
+        rows = write(site := tmp_path / "data" / name, {"red": 30})
+        marks = [{"mass": n % 2, column: n // 2 % 2} for n in range(30)]
+        write_table(
+            site / "labels.csv", [{"file": r["file"]} | m for r, m in zip(rows, marks, strict=True)]
+        )
+    text = page("--task", "multilabel", "--set", "schedule=listed")
+    assert {"none", "mass", "mass, oedema", "nodule"} <= {
+        *re.findall("<figcaption><b>(.*?)<", text)
+    }
+    assert "mass=" not in text

@@ -56,3 +56,16 @@ def test_check_warns_and_a_run_can_still_start(tmp_path):
     assert report["can_run"]
     assert report["site_auroc"] == {"green": 1, "red": 1}
     assert "100% have 'green' at south, and 0% at north" in report["problems"][0]
+
+
+def test_a_finding_that_a_site_does_not_record_is_not_absent_there():
+    def findings(*labels):
+        cases = [Case(str(n), label, split="train") for n, label in enumerate(labels * 20)]
+        return Manifest(cases=cases, digests={}, has_findings=True)
+
+    both = findings("mass=1|oedema=1", "mass=0|oedema=1", "mass=1|oedema=1", "mass=0|oedema=0")
+    found = shortcuts({"a": both, "b": findings("mass=1", "mass=0"), "c": both})
+    assert [(each.label, each.auroc, [*each.shares]) for each in found] == [
+        ("mass", 0.5, ["a", "b", "c"]),
+        ("oedema", 0.5, ["a", "c"]),
+    ]

@@ -2,6 +2,8 @@ import pytest
 
 from fedsim.errors import InputError
 from sites.catalogue.federation import read_federation
+from sites.catalogue.survey import survey
+from sites.catalogue.values.findings import states_in
 from tests.sites.importers.layouts import touch, write
 
 CHEXPERT = (
@@ -19,6 +21,11 @@ def chexpert(folder, table, *rows):
     """The images lie where a re-packed copy has them, without the top folder."""
     write(folder / f"{table}.csv", CHEXPERT, *(f"CheXpert-v1.0-small/{table}/{r}" for r in rows))
     touch(folder / table, [row.partition(",")[0] for row in rows])
+
+
+def read_back(result):
+    cases = (case for spec in result.specs.values() for case in survey(spec, "multilabel").cases)
+    return {case.patient_id: states_in(case.label) for case in cases}
 
 
 def test_chexpert(source, imported):
@@ -40,6 +47,8 @@ def test_chexpert(source, imported):
     assert row.keys().isdisjoint({"label", "no finding"})
     assert {spec.hospital for spec in result.specs.values()} == {"CheXpert"}
     assert read_federation(result.dest).settings == {"task": "multilabel"}
+    states = read_back(result)["patient00007"]
+    assert (len(states), states["cardiomegaly"], "edema" in states) == (12, True, False)
     assert "projections, not hospitals" in result.out
     assert "Left out 1 row without a known projection" in result.out
 
@@ -69,3 +78,25 @@ def test_a_table_that_was_edited_is_refused(source, imported):
     write(source / "Data_Entry_2017.csv", NIH, "1.png,Mass;Edema,0,9,58,M,PA")
     with pytest.raises(InputError, match="the finding 'mass;edema'"):
         imported("nih")
+
+
+@pytest.mark.parametrize("cut", [{"deal": 2}, {"by_column": "hospital"}])
+def test_findings_survive_a_cut(source, imported, cut):
+    rows = [
+        "1.png,P1,a,1,-1",
+        "2.png,P2,a,0,0",
+        "3.png,P3,b,1,1",
+        "4.png,P4,b,0,0",
+        "5.png,P5,b,,1",
+    ]
+    write(source / "labels.csv", "file,patient_id,hospital,Mass,Oedema", *rows)
+    touch(source, [row[:5] for row in rows])
+    result = imported("site", task="multilabel", **cut)
+    neither = {"mass": False, "oedema": False}
+    assert read_back(result) == {
+        "P1": {"mass": True},
+        "P2": neither,
+        "P3": {"mass": True, "oedema": True},
+        "P4": neither,
+        "P5": {"oedema": True},
+    }
