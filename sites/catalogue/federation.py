@@ -252,8 +252,8 @@ def _sites_of_one_table(folder: Path, file: _FederationFile, *, whole: bool) -> 
 
     def spec_of(name: str) -> SiteSpec:
         entry = file.sites.get(name, _SiteEntry())
-        path = folder / (entry.path.expanduser() if entry.path else name)
-        return _spec(name, path.resolve(), entry, file)
+        path = (folder / entry.path.expanduser()).resolve() if entry.path else folder / name
+        return _spec(name, path, entry, file)
 
     order = file.order or ()
     return sites_of_one_table(folder, file.table, [*file.sites], order, spec_of, whole=whole)

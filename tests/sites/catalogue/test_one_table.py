@@ -227,3 +227,10 @@ def test_an_import_still_cuts_what_a_run_would_ask_about(tmp_path, command):
     result = command("import", "site", data, tmp_path / "cut", "--by-column", "site")
     assert "Left out 1 row" in result.out
     assert numbers(tmp_path / "cut") == {"St.-Mary-s": [1, 2], "south": [4]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"method": "pooled"}, {"privacy.epsilon": 8}])
+def test_pooling_and_noise_take_it_too(tmp_path, simulate, settings):
+    study(data := tmp_path / "data")
+    assert simulate(data, settings)["order"] == ["north", "south", "west"]

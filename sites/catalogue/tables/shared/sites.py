@@ -164,6 +164,8 @@ def _read(path: Path, stated: SharedTable, spec: SiteSpec) -> Found | None:
     table = replace(
         table, lines=readable_lines(table, [table.header[at] for at in places(table.header)], spec)
     )
+    if not table.lines:
+        raise DataError(f"{path} lists no image. Add one row for each.")
     offered = [Found(table, at) for at in places(table.header) if at not in table.columns.values()]
     real = [f for f in offered if stated.site or not names.holds_body_sites(f.column, f.cells)]
     if offered and not real:

@@ -44,7 +44,7 @@ def sites_of_one_table(
     listed = {name: spec_of(name) for name in entries}
     folders = [each for each in sorted(folder.iterdir()) if each.is_dir() and not is_clutter(each)]
     apart = {each.name: spec_of(each.name) for each in folders if _has_table(each)}
-    apart |= {n: s for n, s in listed.items() if s.table or s.path != (folder / n).resolve()}
+    apart |= {n: s for n, s in listed.items() if s.table or s.path != folder / n}
     if not (found := _table(folder, stated, listed, apart, folders)):
         return []
     values = sites_of(found, stated, [*order, *entries])
