@@ -31,6 +31,7 @@ _SCORES = (
     *("dice", "false_alarm_rate", "unfamiliar", "split_by_image"),
     *(key for task in TASKS.values() for key in task.site_means),
     *("healthy_with_mask", "hd95_mm"),
+    *("finding_auroc", "finding_balanced", "average_precision", "kappa"),
 )
 
 
@@ -192,7 +193,7 @@ def main_scores(scores: dict[str, Any]) -> dict[str, Any]:
     """A manifest's `results`: of a part of a report, and of each class or structure in it."""
     kept = {key: scores[key] for key in _SCORES if key in scores}
     kept["intervals"] = {key: each for key, each in scores["intervals"].items() if key in kept}
-    for kind in {"classes", "structures"} & scores.keys():
+    for kind in {task.rows.key for task in TASKS.values()} & scores.keys():
         kept[kind] = {name: main_scores(each) for name, each in scores[kind].items()}
     return kept
 

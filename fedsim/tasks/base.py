@@ -224,7 +224,7 @@ class Task(ABC):
     @property
     def column(self) -> str:
         """That of a site's table which holds its targets."""
-        return "mask" if self.has_masks else "label"
+        return "mask" if self.target == "mask" else "label"
 
     @property
     def learnt_as(self) -> str:

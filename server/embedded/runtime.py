@@ -128,6 +128,8 @@ class Embedded:
         """
         from sites.gate import admit
 
+        for spec in self.sites:
+            spec.check_own_folder()
         together = self._admit(self._examine(self.sites, settings, Listener()), settings)
         together.log_warnings()
         holdings: dict[str, Holdings] = {}

@@ -99,7 +99,7 @@ class GuardedSite(Site):
         def learn(curator: Curator) -> Said:
             # Or it would fail only if it met a patient.
             check_tensors(tensors, shapes_of(self._method.send(turn, [], {})))
-            SplitMemory(self._cache, self._spec.path, self._settings).add(self._manifest)
+            SplitMemory(self._cache, self._spec.home, self._settings).add(self._manifest)
             owners = np.array([case.patient for case in self._training], str)
             patients = patients_of(self._cases("train", turn.classes), owners, curator)
             reply = self._method.train_privately(turn, self._backbone, patients, tensors)

@@ -172,7 +172,7 @@ class Site:
         state = self._state.before_round(request.stage, request.round)
         sites, turn = self._teachers(request)
         for site in sites if request.round == 1 else ():
-            SplitMemory(self._cache, site._spec.path, self._settings).add(site._manifest)
+            SplitMemory(self._cache, site._spec.home, self._settings).add(site._manifest)
         cases, validation = (
             joined([site._cases(split, turn.classes) for site in sites]) for split in SPLITS[:2]
         )

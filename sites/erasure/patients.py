@@ -45,7 +45,7 @@ def erase_patient(spec: SiteSpec, patient_id: str, cache: Path, run: str | None)
 
     The lists of cases go last, so an erasure that was cut short is finished by repeating it.
     """
-    patient, barred = hashed(Case("", "", patient_id.strip())), Barred(cache, spec.path)
+    patient, barred = hashed(Case("", "", patient_id.strip())), Barred(cache, spec.home)
     readings = {task.target: task.name for task in TASKS.values()}.values()
     listed = {case.file: case for task in readings for case in survey(spec, task).cases}
     own = [case for case in listed.values() if case.patient_id and hashed(case) == patient]

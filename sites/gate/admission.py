@@ -92,7 +92,7 @@ def admit(
     for site in sites:
         spec, remembered = site.spec, {}
         try:
-            remembered = SplitMemory(cache, spec.path, settings).read() if cache else {}
+            remembered = SplitMemory(cache, spec.home, settings).read() if cache else {}
         except DataError as error:
             problems[spec.name].append(Problem("splits", str(error), stops=True))
         remembered |= pinned

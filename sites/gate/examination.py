@@ -127,7 +127,7 @@ def examine(
     problems = [Problem("listing", text, stops=True) for text in listing.problems]
     problems += [Problem("left out", text) for text in listing.warnings]
     problems += _leave_out_erased(
-        spec, listing, {*barred, *(known.barred(spec.path) if known else ())}
+        spec, listing, {*barred, *(known.barred(spec.home) if known else ())}
     )
     has_masks, labels = listing.task.has_masks, listing.classes()
     if len(labels) > MOST_CLASSES and not has_masks:

@@ -14,9 +14,15 @@ from sites import gate
 from sites.cache.folder import cache_path
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import SPLIT_NAMES, Case
-from sites.catalogue.federation import FILE_NAME, SiteSpec, federation_file, read_federation
+from sites.catalogue.federation import (
+    FILE_NAME,
+    SiteSpec,
+    federation_file,
+    read_federation,
+)
 from sites.catalogue.files import TABLE_NAMES
 from sites.catalogue.survey import survey
+from sites.catalogue.tables.shared.specs import has_one_table
 from sites.catalogue.values.labels import tidy_label
 from sites.errors import DataError
 from sites.gate import Kept, admit, admit_for_testing, examine, kept_by, seen_among
@@ -163,6 +169,8 @@ def sites_in(folder: Path, classes: list[str]) -> list[SiteSpec]:
     # The federation around a site may say what its columns, labels and mask values mean.
     around = read_federation(folder.parent).sites if federation_file(folder.parent) else []
     listed = [spec for spec in around if spec.path == folder]
+    if not listed and has_one_table(folder):
+        return read_federation(folder).sites
     return listed or [SiteSpec(name=folder.name, path=folder)]
 
 
@@ -171,7 +179,8 @@ def _refuse_a_site(path: Path, classes: list[str]) -> None:
     file, folder = read_toml(path), path.parent
     aliases = file["aliases"] if isinstance(file.get("aliases"), dict) else {}
     named = [*classes, *map(tidy_label, aliases)]
-    if not file.keys() & {"sites", "order"} and _is_site(folder, named, splits=()):
+    is_federation = file.keys() & {"sites", "order", "table"} or has_one_table(folder)
+    if not is_federation and _is_site(folder, named, splits=()):
         raise InputError(
             f"{folder} is one site, and a {FILE_NAME} belongs beside a site, not in it. "
             f"Move that file to {folder.parent}."

@@ -10,6 +10,7 @@ from fedsim.io.export import ModelManifest
 from fedsim.io.paths import last_names
 from fedsim.settings.sections import Settings
 from sites.cache.folder import cache_folder
+from sites.cases.history import History
 from sites.catalogue.federation import SiteSpec
 from sites.client.kit import FILE_NAME, Host, Kit
 from sites.gate import Kept, admit_site, kept_by, revised
@@ -82,7 +83,11 @@ def own_cases(model: ModelManifest, settings: Settings, host: Host) -> Kept:
         )
         cases = [c for c in manifest.cases if c.split == "test" or c.label not in unknown]
         manifest = manifest.model_copy(update={"cases": cases})
-    return kept._replace(manifest=manifest)
+    # At home there is one turn, whatever batches the cases came in.
+    cases = [case for case in manifest.cases if case.file not in manifest.history.gone]
+    return kept._replace(
+        manifest=manifest.model_copy(update={"cases": cases, "history": History()})
+    )
 
 
 def _kit(folder: Path, place: Place) -> Kit:

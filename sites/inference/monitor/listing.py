@@ -54,6 +54,8 @@ class Folder:
 def list_folders(model: TrainedModel, folder: Path, series: str | None) -> list[Folder]:
     """The one hospital in `folder`. Each of its months may be laid out as a site."""
     specs = sites_in(folder, model.manifest.classes)
+    for spec in specs:  # Images without a row are watched too, and could be any site's.
+        spec.check_own_folder()
     if specs[1:] and not all(_DATED_NAME.fullmatch(spec.path.name) for spec in specs):
         raise InputError(
             f"{folder} holds several sites: {first_few(spec.name for spec in specs)}. Give the "

@@ -101,7 +101,7 @@ def trial(tiny_weights, monkeypatch):
             own = resolve_settings(record | {key: another(key, record[key]) for key in changed})
             backbone = load(own.backbone, SIDE, own.volume)
             method = build_method(own, backbone.shape)
-            frozen = everything(make_cases(backbone, 5, [0, 1]))
+            frozen = everything(make_cases(backbone, 5, [0, 1, -3]))  # The last is like both sites.
             parts = teach(backbone, method, held_out=()).parts  # So the last epoch is kept.
             unsure = {"head_temperature": 1e3, "frozen_weight": 1e-3, "adapted_weight": 1e-3}
             grid = [method.candidates()[0] | unsure]  # Or it would saturate.

@@ -84,7 +84,7 @@ def test_the_life_of_a_model(simulate, tmp_path, command, privacy):
     assert reported(command("join", "south", "--json"))["order"][-1] == "south"
     lines = [
         ["report", "--html", "--to", "report.html"],
-        ["audit"],
+        ["audit", "--data", data],
         ["export", "--to", "model"],
         ["monitor", "model", north],
         *[["finish", "model", "--data", north, "--to", "own"], ["predict", "own", north]]
@@ -93,6 +93,11 @@ def test_the_life_of_a_model(simulate, tmp_path, command, privacy):
     for words in lines:
         result = command(*words)
         assert result.code == 0, result.err
+    if "privacy.epsilon" in privacy:  # At home it learns from both batches.
+        assert fedsim.load_model("own").predict(north / "2024-005.png")[0]["findings"] == [
+            "red",
+            "blue",
+        ]
 
 
 def test_a_finding_that_few_patients_lack_is_not_sent(simulate, data):
