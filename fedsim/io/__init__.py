@@ -1,3 +1,3 @@
 """What fedsim writes to disk: model folders, spreadsheets, and whole files."""
 
-__all__ = ["export", "files", "paths", "spreadsheets"]
+__all__ = ["export", "files", "names", "paths", "spreadsheets"]

@@ -12,13 +12,16 @@ from server.embedded.keeping import (
     training_again,
     vault,
 )
+from server.embedded.reach import Reach, reach_of
 from server.embedded.runtime import Embedded
 
 __all__ = [
     "Embedded",
+    "Reach",
     "find_journal",
     "forget_run",
     "has_erased",
+    "reach_of",
     "read_statistics",
     "taught_by_erased",
     "training_again",

@@ -152,21 +152,6 @@ class Embedded:
             return self.roster.model_copy(update={"sites": order, "ordered": True})
         return self.roster
 
-    def check_contained(self, settings: Settings) -> None:
-        """Refuse a site with a file that does not lie in its own folder."""
-        from sites.catalogue.survey import survey
-
-        for site in self.sites:
-            cases = survey(site, settings.task).cases
-            names = (name for c in cases for name in (*(c.parts or [c.file]), c.mask) if name)
-            paths = ((site.path / name).resolve() for name in names)
-            if outside := [path for path in paths if not path.is_relative_to(site.path)]:
-                raise InputError(
-                    f"Site '{site.name}' has files outside its folder, such as {outside[-1]}, and "
-                    "its container would see only that folder. Copy them into it, and name the "
-                    "copies in its table."
-                )
-
     def run(
         self, workspace: Workspace, run_id: str, settings: Settings, device: str, listener: Listener
     ) -> None:

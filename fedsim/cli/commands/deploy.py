@@ -10,11 +10,13 @@ from fedsim.errors import InputError
 from fedsim.hosting.console import (
     fedsim_command,
     new_table,
+    note,
     plain_console,
     print_json,
     print_whole,
     quote,
 )
+from fedsim.io.names import lies_in
 
 _Folder = Annotated[Path, Argument(metavar="DIR", help="The deployment's folder.")]
 _Site = Annotated[str, Argument(metavar="SITE", help="The site's name.")]
@@ -32,12 +34,23 @@ def compose(
     data: FederationArgument,
     to: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("fedsim-compose"),
     assignments: _Set = None,
+    whole_folders: Annotated[
+        bool,
+        Option(
+            "--whole-folders",
+            help="If a site's files are too many to mount singly, let it see those beside them.",
+        ),
+    ] = False,
 ) -> None:
     """Write a Docker Compose project, with one container for each site."""
     from server.deploy.setup.compose import write_project
 
-    plan = write_project(gather(assignments, data=_outside(data, to)), to)
-    print(f"Wrote {to} for {len(plan.specs)} sites. Start it with:")
+    options = gather(assignments, data=_outside(data, to))
+    views = write_project(options, to, whole_folders=whole_folders)
+    for site, view in views.items():
+        if view.foreign:
+            note(f"Site '{site}' can also read files that are not its own: {view.foreign:,}.")
+    print(f"Wrote {to} for {len(views)} sites, and copied no image. Start it with:")
     print(f"  {quote('docker', 'compose', '-f', str(to / 'compose.yaml'), 'up', '--build')}")
 
 
@@ -160,6 +173,6 @@ def _how_to_enrol(folder: Path, site: str) -> str:
 def _outside(data: Path, output: Path) -> Path:
     """The federation's absolute path, unless the output would land in it."""
     data = data.expanduser().resolve()
-    if output.expanduser().resolve().is_relative_to(data):
+    if lies_in(output.expanduser().resolve(), data):
         raise InputError(f"{output} lies in {data}, where it would count as a site. Name another.")
     return data

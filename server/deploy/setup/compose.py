@@ -2,15 +2,19 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import fedsim
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
-from fedsim.hosting.sources import model_path, named_models
+from fedsim.hosting.sources import deployed, model_path, named_models
+from fedsim.methods.resolving import resolve_settings
 from server.deploy.setup.compose_files import SIGNATURE, Mounts, Project
+from server.deploy.setup.mounts import View, view_of
 from server.deploy.setup.plan import Plan, slug
+from server.embedded import Embedded, reach_of
 from server.planning.options import Options
 
 PLAN = "plan.json"
@@ -19,15 +23,21 @@ _PACKAGES = ("dashboard", "fedsim", "server", "sites")
 _BUILD_FILES = ("Dockerfile", "README.md", "constraints.txt", "pyproject.toml")
 
 
-def write_project(options: Options, folder: Path) -> Plan:
-    """The compose files, the plan, and the code to build the image from."""
+def write_project(
+    options: Options, folder: Path, *, whole_folders: bool = False
+) -> dict[str, View]:
+    """The compose files, the plan, and the code to build the image from. Returns what sites see."""
     folder = folder.expanduser().resolve()
     if folder.is_file() or (any(folder.glob("*")) and not _is_project(folder)):
         raise InputError(f"{folder} is a file, or holds other files. Name a new folder with --to.")
-    plan = Plan.of_federation(options, contained=True)
-    specs, hospitals = {}, {}
-    for site, name in plan.slugs().items():
-        specs[site], hospitals[f"hospital-{name}"] = _contained_site(plan, site)
+    plan = Plan.of_federation(options)
+    reach = reach_of(Embedded.open(options).sites, resolve_settings(deployed(plan.settings)).task)
+    views = {
+        site: view_of(plan.specs[site], reach[site], whole_folders=whole_folders)
+        for site in plan.roster.sites
+    }
+    specs = {site: view.spec for site, view in views.items()}
+    hospitals = {f"hospital-{name}": views[site].mounts for site, name in plan.slugs().items()}
     settings, models, model_mounts = _contained_models(plan)
     inputs = _stamp([model_mounts, *hospitals.values()])
     contained = {"specs": specs, "settings": settings, "models": models, "inputs": inputs}
@@ -41,13 +51,20 @@ def write_project(options: Options, folder: Path) -> Plan:
         prepared={f"/{PLAN}": folder / PLAN},
         hospitals=hospitals,
         models=model_mounts,
-        user={"UID": os.getuid(), "GID": os.getgid()} if os.name != "nt" and os.getuid() else {},
+        user=_user(),
     )
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in {PLAN: written, **project.files()}.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
     _copy_code(folder / "image")
-    return plan
+    return views
+
+
+def _user() -> dict[str, int]:
+    """Windows has no such numbers, and no container runs as root."""
+    if sys.platform != "win32" and os.getuid():
+        return {"UID": os.getuid(), "GID": os.getgid()}
+    return {}
 
 
 def _is_project(folder: Path) -> bool:
@@ -63,21 +80,6 @@ def _stamp(mounted: list[Mounts]) -> str:
     states = {file: file.stat() for file in files if file.is_file()}
     stamps = (f"{file!r} {state.st_size} {state.st_mtime_ns}" for file, state in states.items())
     return fingerprint(fedsim.__version__, *stamps)
-
-
-def _contained_site(plan: Plan, site: str) -> tuple[dict[str, Any], dict[str, Path]]:
-    """Its spec as its container sees it, and what must be mounted for that."""
-    data = Path(plan.specs[site]["path"])
-    target = f"/data/{data.name}"  # A table may name files by a path through that folder.
-    spec, mounts = plan.specs[site] | {"path": target}, {target: data}
-    if "table" in spec:
-        table = (data / spec["table"]).resolve()
-        if table.is_relative_to(data):
-            spec["table"] = table.relative_to(data).as_posix()
-        else:
-            spec["table"] = f"/table/{table.name}"
-            mounts[spec["table"]] = table
-    return spec, mounts
 
 
 def _contained_models(plan: Plan) -> tuple[dict[str, Any], dict[str, str], dict[str, Path]]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from fedsim.admission import list_refusals
 from fedsim.errors import InputError
 from fedsim.hosting.sources import deployed, named_models
+from fedsim.io.names import is_device
 from fedsim.methods.resolving import given_keys, overruled, resolve_settings
 from fedsim.protocol import Name
 from fedsim.settings.files import flatten
@@ -31,16 +32,14 @@ class Plan(BaseModel, frozen=True):
     """For a Compose project, a stamp of its files and its version. With another, it runs anew."""
 
     @classmethod
-    def of_federation(cls, options: Options, *, contained: bool = False) -> Self:
+    def of_federation(cls, options: Options) -> Self:
         """From a demo, or from a data folder, whose images are checked while all are at hand.
 
-        No backbone is needed. Sites that will be `contained` see only their own folders.
+        No backbone is needed.
         """
         found = Embedded.open(options)
         given = overruled(found.settings, options.values)
         check_deployable(settings := resolve_settings(deployed(given)))
-        if contained:
-            found.check_contained(settings)
         try:
             roster = (
                 found.check_apart(settings, given_keys(given)) if options.data else found.roster
@@ -74,9 +73,10 @@ class Plan(BaseModel, frozen=True):
 
 
 def slug(name: str, taken: Container[str] = ()) -> str:
-    """Lower-case ASCII letters, digits and hyphens, and not among `taken`."""
+    """Lower-case ASCII letters, digits and hyphens, not among `taken`, and fit for Windows."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     stem = "-".join(re.findall(r"[a-z0-9]+", plain))[:40].rstrip("-") or "site"
+    stem = f"site-{stem}" if is_device(stem) else stem
     candidate, number = stem, 1
     while candidate in taken:
         number += 1

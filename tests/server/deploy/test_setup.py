@@ -42,7 +42,7 @@ from sites.client.site import release_backbone
 from sites.demos.hospitals import HOSPITALS
 from tests.helpers import EXACT, ROOT, free_port, set_flags, start_python, write_site, write_table
 
-ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink"]
+ODD_NAMES = ["St. Mary's: ${HOME} #2", "st mary s home 2", "東京 [red]", "superlink", "Aux"]
 
 
 @pytest.fixture
@@ -60,6 +60,7 @@ def test_each_site_gets_a_kit_with_its_own_registered_key(deployment, tmp_path):
     for kit in kits:
         public = keys.read_private_key(kit.key).public_key()
         assert registered[keys.public_pem(public)] == kit.site.name
+        assert kit.folder.name != "aux"  # It could not be unpacked on Windows.
         assert {path.name for path in kit.folder.iterdir()} == {"site.toml", "site.key", "ca.crt"}
     for secret in deployment.folder.rglob("*.key"):
         assert os.name == "nt" or secret.stat().st_mode & 0o077 == 0
@@ -287,15 +288,6 @@ def test_a_compose_project_starts_anew_only_once_its_data_has_changed(command, f
     assert written() == first
     table.write_text(table.read_text().replace(",red,", ",green,", 1))
     assert not set(written()) & set(first)
-
-
-def test_files_that_a_container_would_not_see_are_refused(command, federation, tmp_path):
-    rows = write_site(tmp_path / "download", {"red": 2})
-    elsewhere = [row | {"file": tmp_path / "download" / row["file"]} for row in rows]
-    write_table(federation / "west" / "labels.csv", elsewhere)
-    refused = command("deploy", "compose", federation)
-    assert (refused.code, "Site 'west' has files outside" in refused.err) == (2, True)
-    assert not Path("fedsim-compose").exists()
 
 
 @pytest.fixture(params=[["compose", "--to", "out"], ["init", "out", "--address", "a:1", "--data"]])
