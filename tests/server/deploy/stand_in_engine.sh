@@ -1,19 +1,19 @@
 #!/usr/bin/env bash
 # Run a command against a Docker engine of its own, on a machine that can pull no image:
 #
-#     sudo tests/deploy/stand_in_engine.sh FOLDER make test-compose
+#     sudo tests/server/deploy/stand_in_engine.sh FOLDER make test-compose
 #
 # The engine lives in a network namespace with no way out. Debian's Python and PostgreSQL stand in
 # for the official images, under their names, and packages come from a folder of wheels. FOLDER
 # (about 20 GB) keeps all that for the next call. It needs Debian 12 with docker.io, iptables,
-# iproute2 and debootstrap, and Docker Compose.
+# iproute2 and debootstrap, and Docker Compose. PYTHON may name the Python 3.11 that fetches them.
 set -euo pipefail
 folder=$(realpath "$1")
 shift
-root=$(realpath "$(dirname "$0")/../..")
+root=$(realpath "$(dirname "$0")/../../..")
 
 if [[ -z ${IN_NAMESPACE:-} ]]; then
-    "$root/.venv/bin/python" -m pip download --quiet --dest "$folder/wheels" \
+    "${PYTHON:-$root/.venv/bin/python}" -m pip download --quiet --dest "$folder/wheels" \
         --constraint "$root/constraints.txt" "$root[postgres]" hatchling uv
     for system in python3-venv postgresql; do
         [[ -d $folder/$system ]] && continue
