@@ -51,8 +51,12 @@ def run_to_exit(app: Callable[[], object]) -> NoReturn:
     typer.core.HAS_RICH = False
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
+    if sys.platform == "win32":  # All that one process can send another there, short of a kill.
+        signal.signal(signal.SIGBREAK, stop)
+    # Into a file or a pipe, Windows would write in a code page that lacks most letters.
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors, line_buffering=True)
     try:
         app()
     except BaseException as error:

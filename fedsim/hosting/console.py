@@ -1,10 +1,9 @@
 """Results go to stdout, and all else to stderr. Users' text stays text, and tables stay whole."""
 
 import json
-import os
+import re
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -91,7 +90,15 @@ def fedsim_command(*words: str) -> str:
 
 def quote(*arguments: str) -> str:
     """A command, for this system's shell."""
-    return subprocess.list2cmdline(arguments) if os.name == "nt" else shlex.join(arguments)
+    return " ".join(map(_for_windows if sys.platform == "win32" else shlex.quote, arguments))
+
+
+def _for_windows(word: str) -> str:
+    """`subprocess.list2cmdline` is not for a shell, and would leave the & of A&E to act."""
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    # Backslashes are doubled before a quotation mark. An inner mark is too, so that cmd sees pairs.
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
 
 
 def _program() -> str:

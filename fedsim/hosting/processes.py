@@ -44,6 +44,7 @@ def tethered(
             "FLWR_LOG_LEVEL": "WARNING",
             **os.environ,
             "FLWR_HOME": str(home),
+            "PYTHONIOENCODING": "utf-8",  # As our own output, which it shares.
             **(environment or {}),
         },
     )

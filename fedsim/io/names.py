@@ -27,7 +27,7 @@ def folder_name(text: str) -> str:
 
 
 def lies_in(path: Path, folder: Path) -> bool:
-    """Or is it. Both are resolved, but macOS leaves letter case and accents as they were typed."""
+    """Or is it. `path` is resolved, which on macOS leaves letter case and accents as typed."""
     for place in (path, *path.parents):
         with suppress(OSError):
             # Some network drives number no file, and would have all be the same.

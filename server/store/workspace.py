@@ -19,6 +19,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 
 import fedsim
 from fedsim.errors import InputError, suggest
+from fedsim.io.files import remove
 from server.store.database import check_pages, damaged, for_writing, open_database
 from server.store.tables import Artefact, Run, Status, Turn
 
@@ -53,7 +54,7 @@ def sweep(folder: Path, kept: Collection[str]) -> None:
     """Remove a folder's other files of tensors, whole or half written."""
     for file in (*folder.glob("*.safetensors"), *folder.glob(".*.partial")):
         if file.name not in kept:
-            file.unlink(missing_ok=True)
+            remove(file)
 
 
 class Workspace:

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedsim.backbone import memory_errors
-from fedsim.io.files import write_atomically
+from fedsim.io.files import remove, write_atomically
 from fedsim.tensors import Tensors, to_bytes
 
 _SHARD_BYTES = 2**25
@@ -133,7 +133,7 @@ def forget_rows(folder: Path, keys: Collection[str]) -> None:
         if len(tensors.get("keys", ())):
             write_atomically(path, to_bytes(tensors))
         else:
-            path.unlink()
+            remove(path)
 
 
 def _layout(batch: Tensors) -> dict[str, object]:

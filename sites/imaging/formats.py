@@ -109,7 +109,7 @@ def folder_files(folder: Path) -> list[Path]:
                 files.append(entry)
             elif entry.is_dir() and not entry.is_symlink():
                 folders.append(entry)
-    return sorted(files)
+    return sorted(files, key=lambda file: file.parts)  # Windows would ignore letter case.
 
 
 def _head(path: Path) -> bytes:

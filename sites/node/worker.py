@@ -24,6 +24,7 @@ class Workers:
     def __init__(self) -> None:
         # Else they would import from the current folder first, which may be a kit or the data.
         os.environ["PYTHONSAFEPATH"] = "1"
+        os.environ["PYTHONIOENCODING"] = "utf-8"  # As our own log, which they share.
         self._processes = multiprocessing.get_context("spawn")
         if sys.platform == "linux":
             from multiprocessing import forkserver

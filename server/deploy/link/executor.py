@@ -16,7 +16,7 @@ from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from fedsim.hosting.processes import tethered
-from fedsim.io.files import write_atomically
+from fedsim.io.files import remove, write_atomically
 from server.deploy.setup.deployment import Deployment
 
 _SERVERAPP = "flwr.superlink.cli:flwr_serverapp"
@@ -36,7 +36,7 @@ class Executor:
         )
         self._running: dict[Popen[bytes], ExitStack] = {}
         for stale in deployment.state.glob("task-*"):
-            stale.unlink()
+            remove(stale)
 
     def close(self) -> None:
         """End the ServerApps too."""
@@ -56,7 +56,7 @@ class Executor:
         deployment, held = self._deployment, ExitStack()
         file = deployment.state / f"task-{secrets.token_hex(4)}"
         write_atomically(file, token.encode(), secret=True)
-        held.callback(file.unlink, missing_ok=True)
+        held.callback(remove, file)
         arguments = [
             *("--runtime-api-address", self._address, "--token-file", file),
             *("--root-certificates", deployment.authority),

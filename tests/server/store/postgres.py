@@ -15,6 +15,8 @@ import pytest
 @contextmanager
 def running_postgres():
     """Yields the folder of its socket."""
+    if os.name == "nt":
+        pytest.skip("It is started on a Unix socket, as a POSIX user.")
     found = shutil.which("initdb") or max(
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=""
     )
