@@ -11,8 +11,8 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from fedsim.errors import InputError, RunError
 from server.compare.jobs import Job
@@ -88,7 +88,7 @@ def _federation(job: Job, options: Options) -> Embedded:
     return replace(Embedded.open(options), settings={}, roster=job.roster)
 
 
-def _tether(parent: Connection) -> None:
+def _tether(parent: Any) -> None:  # A pipe's end has another type on Windows.
     """End when the parent closes its end or dies. A run can be resumed from any moment."""
 
     def watch() -> None:

@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from fedsim.errors import InputError, first_few, suggest
+from fedsim.io.names import lies_in
 from fedsim.methods.own import own_method
 from fedsim.protocol import Name
 from fedsim.settings.files import anchor_backbone, explain, read_toml
@@ -272,9 +273,10 @@ def _find_sites(folder: Path, file: _FederationFile) -> list[SiteSpec]:
         name: (folder / (entry.path or Path(name)).expanduser()).resolve()
         for name, entry in entries.items()
     }
-    for child in sorted(folder.iterdir()):
-        taken = any(path.is_relative_to(child.resolve()) for path in paths.values())
-        if child.is_dir() and not (is_clutter(child) or taken or child.name in paths):
+    for child in sorted(folder.iterdir(), key=lambda child: child.name):
+        taken = child.name in paths or any(lies_in(paths[name], child) for name in file.sites)
+        taken = taken or any(path.is_relative_to(child.resolve()) for path in paths.values())
+        if child.is_dir() and not (is_clutter(child) or taken):
             entries[child.name], paths[child.name] = _SiteEntry(), child
     if not paths:
         raise InputError(f"{folder} has no sub-folder. Put each site's data in one of its own.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import timm
@@ -17,6 +16,7 @@ from fedsim import protocol
 from fedsim.backbone import Backbone, Cases, Clip, choose_device, joined, load_backbone
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
+from fedsim.io.names import folder_name
 from fedsim.methods.base import Method, Model, Turn, pooled_turn
 from fedsim.methods.registry import build_method, method_fingerprint
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
@@ -227,7 +227,7 @@ class Site:
         return self._manifest.validation(until, [n for n in self._taught if n in shared])
 
     def _save_case_scores(self, request: protocol.Evaluate, text: Callable[[], str]) -> None:
-        folder = self._cache / "scores" / request.run / quote(self._spec.name, safe=" ")
+        folder = self._cache / "scores" / request.run / folder_name(self._spec.name)
         write_atomically(folder / f"stage-{request.stage}.csv", text().encode())
 
     def _check_unchanged(self, manifest: Manifest) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.io.files import write_atomically
+from fedsim.io.names import folder_name
 from fedsim.io.spreadsheets import to_csv
 from fedsim.tasks import TASKS
 from sites.cache.folder import unused
@@ -62,7 +62,7 @@ def erase_patient(spec: SiteSpec, patient_id: str, cache: Path, run: str | None)
         forget_looks(cache, digests)
         forget_splits(cache, patient, digests)
         for name, manifest in holding.items():
-            _forget_scores(cache / "scores" / name / quote(spec.name, safe=" "), manifest, patient)
+            _forget_scores(cache / "scores" / name / folder_name(spec.name), manifest, patient)
             state = RunState(cache, name, spec.name)
             state.forget_rounds()
             state.save_manifest(_without(manifest, patient), state.pictures())

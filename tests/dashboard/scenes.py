@@ -21,6 +21,8 @@ from tests.helpers import set_flags, write_masked_site, write_site, write_table
 from tests.server.runs.clinic import add, cases_of, edit
 
 MARKED_UP = "<b>St *Mary's* $1$ :red[x] & co"
+if sys.platform == "win32":  # It also names a folder.
+    MARKED_UP = "St _Mary's_ $1$ [x] &amp; co"
 FORMULA = "=1+1"
 
 

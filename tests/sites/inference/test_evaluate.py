@@ -25,6 +25,7 @@ def evaluate(command):
     return run
 
 
+@pytest.mark.skipif("os.name == 'nt'", reason="no folder can be named <i>west there")
 def test_a_newcomers_scores_are_those_of_its_predictions(
     evaluate, classifier, tmp_path, monkeypatch
 ):
