@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import cycle
 from typing import NamedTuple
 
 import pandas as pd
 
 from dashboard.blocks import Cell, Count, Score, Swatch, Table, Unit
+from dashboard.marks import Mark, deal
 from dashboard.wording import (
     BY_IMAGE,
     CHANCE,
@@ -27,19 +27,20 @@ from server.reporting.wording import has_noise, headline_of, is_estimated, known
 
 FEWEST_CASES = 5
 """Of a diagnosis, for a share of them to be worth judging."""
-PALETTE = ["#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#EE7733"]
-"""From Paul Tol's schemes for colour-blind readers; all show on white and on near-black."""
 
 _WITHIN = {key for task in TASKS.values() for key in task.site_means}
 _VERDICTS = {"better": "better", "worse": "worse", "noise": "could be chance"}
 
 
+def marks(report: Report) -> dict[str, Mark]:
+    """`Runs.report` adds the hospitals of the runs before, which keep the marks that they had."""
+    return deal([*report.get("hospitals_before", ()), report["order"]])
+
+
 def hospitals(report: Report) -> dict[str, Swatch]:
-    """In the run's order. Colours go by date and name, so no schedule or seed changes them."""
-    sites = report["sites"]
-    by_date = sorted(sites, key=lambda name: (sites[name]["joined"] or "", name))
-    colours = dict(zip(by_date, cycle(PALETTE), strict=False))
-    return {name: Swatch(name, colours[name]) for name in report["order"]}
+    """In the run's order."""
+    known = marks(report)
+    return {name: Swatch(name, known[name].colour) for name in report["order"]}
 
 
 def score(scores: Report, key: str) -> Score:

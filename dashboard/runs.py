@@ -1,7 +1,9 @@
 """The runs in a workspace, read cheaply enough to ask every few seconds, and which one is shown."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,7 +119,17 @@ class Runs:
         """As of the latest evaluation; with `every_round`, what was sent since counts too."""
         entry = self.entries[run_id]
         steps = entry.steps if every_round or entry.status != "running" else None
-        return _report(self.workspace.folder, entry, steps)
+        report = _report(self.workspace.folder, entry, steps)
+        return report | {"hospitals_before": self._hospitals_before(entry)}
+
+    def _hospitals_before(self, entry: Entry) -> list[list[str]]:
+        """Those of each older run of its federation, oldest first."""
+        names = defaultdict(list)
+        with self.workspace.reading() as session:
+            for run, name in session.execute(select(Site.run_id, Site.name)):
+                names[run].append(name)
+        older = takewhile(lambda each: each.run != entry.run, reversed(self.entries.values()))
+        return [names[each.run] for each in older if each.federation == entry.federation]
 
     def finished(self) -> list[Report]:
         """As `list_runs` gives them, each with its `settings` and `parent`."""

@@ -1,7 +1,6 @@
 """Scores as hospitals join and come back."""
 
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Mapping, Sequence
 from math import ceil, floor
 
 import altair as alt
@@ -19,12 +18,11 @@ from dashboard.charts.common import (
     name_axis,
     panels,
 )
-from dashboard.reading import Moment, hospitals, on_calendar, score, time_title, timeline
+from dashboard.reading import Moment, hospitals, marks, on_calendar, score, time_title, timeline
 from dashboard.wording import BASELINE, EVERYONE, TITLES, labelled, listed, spoken
 from fedsim.tasks import METRICS
 from server.reporting.reports import Report, first_turn
 
-_SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
 _DASH = "M-1.2,-0.25H1.2V0.25H-1.2Z"
 _PLOT = NARROWEST - 70
 _BEFORE, _AFTER = "datum.since <= 0", "datum.since >= 0"
@@ -46,8 +44,8 @@ def curves_together(
             rows += _point(turn, EVERYONE, score(scores, metric))
         floors += _point(turn, BASELINE, Score(scores.get(METRICS[metric].baseline)))
 
-    colours = {name: hospitals(report)[name].colour for name in names}
-    shapes = dict(zip(report["order"], cycle(_SHAPES), strict=False))
+    known = marks(report)
+    colours, shapes = {n: known[n].colour for n in names}, {n: known[n].shape for n in names}
     colours |= ({EVERYONE: INK} if pooled else {}) | ({BASELINE: GREY} if floors else {})
     room = 40 if new_diagnoses(report) else 12
     widest, *others = sorted((breadth([name]) + 20 for name in colours), reverse=True)
@@ -119,6 +117,32 @@ def curve_panels(report: Report, metric: str, names: Sequence[str]) -> alt.Facet
     return panels(layers, rows)
 
 
+def missed_curve(report: Report, name: str, title: str, points: Mapping[int, Row]) -> Drawing:
+    """By place on the timeline: how many were `missed`, from `low` to `high`, and their `text`."""
+    (moments, axis), (colour, shape) = _turns(report), marks(report)[name]
+    joined = sum(moments[at].numbers[-1] < first_turn(report, name) for at in points)
+    rows = [
+        {**point, "turn": moments[at].label, "since": place - joined}
+        for place, (at, point) in enumerate(points.items())
+    ]
+    x = alt.X("turn:O", title=_time(report), axis=axis).scale(domain=[m.label for m in moments])
+    y = alt.Y("missed:Q", title=title).scale(domain=[0, ceil(max(row["high"] for row in rows))])
+    base = chart_of(rows).encode(x, y.axis(tickMinStep=1, tickCount=4, format="d"))
+    dots = base.encode(
+        tooltip=[alt.Tooltip("turn:N", title=_time(report)), alt.Tooltip("text:N", title="Missed")]
+    )
+    style: Row = {"color": colour, "shape": shape, "opacity": 1}
+    layers = (
+        base.mark_rule(color=colour, strokeWidth=1.5, opacity=0.4).encode(y="low:Q", y2="high:Q"),
+        base.transform_filter(_BEFORE).mark_line(color=colour, strokeDash=[5, 4], strokeWidth=1.5),
+        base.transform_filter(_AFTER).mark_line(color=colour, strokeWidth=2.5),
+        dots.transform_filter("datum.since < 0").mark_point(size=50, filled=False, **style),
+        dots.transform_filter(_AFTER).mark_point(size=90, filled=True, **style),
+    )
+    fit = alt.AutoSizeParams(type="fit-x", contains="padding")
+    return alt.layer(*layers, height=200, autosize=fit)
+
+
 def _turns(report: Report) -> tuple[list[Moment], alt.Axis]:
     """The timeline with its labels as they are drawn, and its axis."""
     moments = timeline(report)
@@ -184,9 +208,9 @@ def _new_diagnoses(report: Report, x: alt.X) -> list[alt.Chart]:
     if not rows:
         return []
     tooltip = alt.Tooltip("text:N", title="Taught first here")
-    marks = chart_of(rows).encode(x, y=alt.value(-12), tooltip=tooltip)
+    signs = chart_of(rows).encode(x, y=alt.value(-12), tooltip=tooltip)
     room = max(50, _PLOT // len(turns)) if len(rows) > 1 else 260
     return [
-        marks.mark_point(shape="triangle-down", color=INK, filled=True, size=50, opacity=0.7),
-        marks.mark_text(dy=-13, fontSize=12, color=INK, limit=room).encode(text="text:N"),
+        signs.mark_point(shape="triangle-down", color=INK, filled=True, size=50, opacity=0.7),
+        signs.mark_text(dy=-13, fontSize=12, color=INK, limit=room).encode(text="text:N"),
     ]

@@ -65,10 +65,27 @@ def how_well(report: Report, scores: Report) -> Iterator[str]:
     if scores.get("false_alarm_rate"):
         alarms = spoken(score(scores, "false_alarm_rate"))
         yield f"Where a structure is absent, {who} still draws it in {alarms} of cases."
+    yield from _lesions(scores, who)
     if scores.get("accuracy") is not None:
         yield from _within_hospitals(report, scores)
         yield f"{who.capitalize()} is right in {spoken(score(scores, 'accuracy'))} of {cases}."
         yield _against_baseline(scores, who)
+
+
+def _lesions(scores: Report, who: str) -> Iterator[str]:
+    """Estimates are of patients, who cannot be added up over structures. The table has those."""
+    rows = scores.get("structures", {}).values()
+    if not rows or any(row["false_lesions"] is None for row in rows):
+        return
+    found, missed, false = (
+        sum(row[key] for row in rows)
+        for key in ("lesions_found", "lesions_missed", "false_lesions")
+    )
+    if found + missed:
+        yield (
+            f"{who.capitalize()} misses {missed:,} of {counted(found + missed, 'lesion')}, and "
+            f"draws {counted(false, 'false one')}."
+        )
 
 
 def misses(report: Report, details: Report) -> Iterator[str]:

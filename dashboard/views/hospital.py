@@ -1,5 +1,6 @@
 """One hospital's results, or those of all together."""
 
+import re
 from collections.abc import Sequence
 
 from dashboard.blocks import (
@@ -34,6 +35,7 @@ from dashboard.reading import (
 )
 from dashboard.runs import Gain
 from dashboard.views import diagnoses, findings, overview
+from dashboard.views.oversight import misses
 from dashboard.views.several import gains
 from dashboard.views.study import paper
 from dashboard.wording import (
@@ -49,6 +51,7 @@ from dashboard.wording import (
     left_out,
     listed,
 )
+from fedsim.tasks import Rows
 from server.reporting.reports import Report
 from server.reporting.wording import has_noise, headline_of, is_guarded, missing_from, remarks
 
@@ -62,11 +65,14 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
         yield Notice(
             "info", f"{name} has not had its turn: the model scored here learnt nothing from it."
         )
-    if scores and scores["estimated"] and not scores["n"]:
-        yield Notice("info", "There are too few test patients here for an estimate.")
-        return
     if not scores or not details or not scores["n"]:
-        yield Notice("info", "The latest model has not been tested here.")
+        if scores and scores["estimated"]:
+            yield Notice("info", "There are too few test patients here for an estimate.")
+        else:
+            yield Notice("info", "The latest model has not been tested here.")
+        tested = name and any(stage["sites"][name]["n"] for stage in report["stages"])
+        if name and tested and report["settings"]["positive"]:
+            yield from misses.over_time(report, name)
         return
     gained = gains.sentence(report, name, gain) if gain else ()
     yield Sentences(
@@ -85,8 +91,12 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     if "structures" in scores:
         yield from _structures(scores)
     yield from map(Note, remarks(report, scores))
+    for rows in task_of(report).further(scores):
+        yield from _further(rows, scores)
     if "screening" in details:
         yield from diagnoses.screening(report, details["screening"])
+    if "screening" in scores and name is not None:
+        yield from misses.over_time(report, name)
     if "classes" in details:
         yield from diagnoses.each_diagnosis(details["classes"], scores, _learnt(report, name))
     if "confusion" in details:
@@ -151,6 +161,24 @@ def _structures(scores: Report) -> Blocks:
         ],
     )
     yield Note(f"{MEANINGS['dice']} {MEANINGS['false_alarm_rate']}")
+
+
+def _further(rows: Rows, scores: Report) -> Blocks:
+    def cell(row: Report, key: str, form: str) -> Cell:
+        if form in ("score", "interval"):
+            return score(row, key)
+        return count(row[key], scores) if form == "count" else row[key]
+
+    yield Heading(rows.heading)
+    yield Table(
+        re.split(r"\W", rows.heading.lower())[0],
+        [rows.noun, *(column.title for column in rows.columns)],
+        [
+            [name, *(cell(row, key, form) for _, key, form in rows.columns)]
+            for name, row in scores[rows.key].items()
+        ],
+    )
+    yield Note(rows.note)
 
 
 def _subgroups(report: Report, scores: Report, subgroups: Report) -> Blocks:

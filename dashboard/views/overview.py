@@ -5,7 +5,6 @@ from dataclasses import replace
 from dashboard.blocks import Blocks, Cell, Chart, Heading, Note, Notice, Score, Sentences, Table
 from dashboard.charts.curves import curve_panels, curves_together, new_diagnoses
 from dashboard.reading import (
-    PALETTE,
     cases_tested,
     has_returns,
     hospitals,
@@ -70,7 +69,8 @@ def curves(report: Report, metric: str) -> Blocks:
     names = [name for name in report["order"] if name not in unsure]
     over = "along the calendar" if on_calendar(report) else "after each hospital's turn"
     title = f"{TITLES[metric]} {over}"
-    together = len(names) <= len(PALETTE) or is_joint(report)
+    colours = {each.colour for name, each in hospitals(report).items() if name in names}
+    together = len(colours) == len(names) or is_joint(report)
     parts = (part for s in stages for part in (s["pooled"], *(s["sites"][n] for n in names)))
     if not any(score(part, metric).interval for part in parts):
         reason = stages[0]["pooled"]["undefined"].get(metric, "The test sets are too small.")

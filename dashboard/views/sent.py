@@ -21,6 +21,10 @@ _MEANINGS = {
     "from which these pages are made",
 }
 _ESTIMATED = {"Test counts": "about how many patients got a right and a wrong answer"}
+_OF_STRUCTURES = (
+    "For each structure, test counts hold the summed Dice, the false outlines, and the lesions "
+    "found, missed and falsely drawn."
+)
 # By the kinds of a ledger.
 _MESSAGES = {
     "query.consent": "Its consent to the run: its name, software, kinds of files and budget left",
@@ -45,6 +49,7 @@ def account(report: Report) -> Blocks:
     yield Sentences(list(_in_short(report)))
     yield from _ledgers(report)
     yield from _bytes(report)
+    yield from _on_structures(report)
     yield from _uncounted(report)
     yield from _text(report)
     yield from _on_returning(report)
@@ -166,6 +171,25 @@ def _bytes(report: Report) -> Blocks:
         f"sends more{', such as its consent' * is_guarded(report)}: its own ledger ('fedsim site "
         "ledger') also has what was lost, refused or sent again."
     )
+
+
+def _on_structures(report: Report) -> Blocks:
+    scores = (own for stage in report["stages"] for own in stage["sites"].values() if own["n"])
+    rows = [row for own in scores for row in own.get("structures", {}).values()]
+    if not any(row["lesions_found"] is not None for row in rows):
+        return
+    if is_estimated(report):
+        more = (
+            "A patient adds at most 1 to each, however many lesions they have. No volume is sent."
+        )
+    else:
+        more = (
+            "They also hold how unevenly the lesions are spread over patients and, where the "
+            "images' spacing is known, the summed boundary distance. For 3D images they hold the "
+            "sums of the true and the drawn millilitres and of their differences, but never for a "
+            "subgroup, or for fewer patients than the hospital's min_class_size."
+        )
+    yield Note(f"{_OF_STRUCTURES} {more}")
 
 
 def _uncounted(report: Report) -> Blocks:

@@ -55,6 +55,30 @@ class Boundary(Header):
     millimetres: float = Field(ge=0)
 
 
+class Lesions(Header):
+    """The connected pieces of one structure. Estimated from a tally, these count patients."""
+
+    found: Count
+    missed: Count
+    with_false: Count
+    """The cases with a drawn piece that matches no lesion."""
+    false: Count | None = None
+    """Those pieces. A tally lacks this and the next, since one patient could add any number."""
+    squares: int | None = Field(None, ge=0, lt=2**63)
+    """The sum of the squares of each patient's number of lesions, for the interval."""
+
+
+class Volumes(Header):
+    """One structure's millilitres, summed over the 3D cases that have it and a known spacing."""
+
+    cases: Count
+    patients: Count
+    true: float = Field(gt=0, lt=1e15)
+    drawn: float = Field(ge=0, lt=1e15)
+    error: float = Field(ge=0)
+    """Of the absolute differences."""
+
+
 class Healthy(Header):
     """The cases without any structure, and those of them in which something was drawn."""
 
@@ -162,6 +186,11 @@ class MaskCounts(Counts):
     healthy: Healthy | None = None
     by_patient: dict[Name, PatientOverlap] | None = None
     """For each structure, under the same rules as that of `ClassCounts`."""
+    lesions: dict[Name, Lesions] | None = None
+    """None in a record from before they were counted."""
+    volumes: dict[Name, Volumes] | None = None
+    """A structure is left out if it was measured in fewer patients than the floor. None for
+    subgroups, whose sums could be subtracted, for tallies, and in a record from before."""
 
 
 class Tested(Header):

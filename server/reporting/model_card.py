@@ -15,6 +15,7 @@ from server.reporting.hospitals import WORST
 from server.reporting.reports import Report
 from server.reporting.wording import (
     about,
+    cells_of,
     count_text,
     counted_title,
     fold_name,
@@ -24,6 +25,7 @@ from server.reporting.wording import (
     percent,
     remarks,
     rows_of,
+    titles_of,
     with_interval,
 )
 
@@ -94,6 +96,9 @@ def _results(report: Report) -> list[str]:
     each = {_text(name): row | {"n": row[cases.key]} for name, row in pooled[task.rows.key].items()}
     blocks.append(_scores(report, task.rows.noun, each, {METRICS[key].title: key for key in keys}))
     blocks += map(_text, remarks(report, pooled))
+    for rows in task.further(pooled):
+        lines = ([_text(name), *cells] for name, *cells in cells_of(report, rows, pooled))
+        blocks += [f"**{rows.heading}.** {rows.note}", _table([rows.noun, *titles_of(rows)], lines)]
     if (screening := pooled.get("screening")) and screening["threshold"] is not None:
         positive = " or ".join(map(_text, report["settings"]["positive"]))
         count = about if is_estimated(report) else str

@@ -38,6 +38,12 @@ def _soften(scores: Scores) -> None:
             _soften(inner)
 
 
+def _missed_interval(screening: Scores) -> list[float] | None:
+    """The sensitivity's, as the misses to expect among as many positive patients."""
+    bounds = screening["intervals"]["sensitivity"]
+    return bounds and [screening["positive"] * (1 - bound) for bound in reversed(bounds)]
+
+
 @dataclass(frozen=True)
 class Test:
     """One stage's model at some sites."""
@@ -61,7 +67,10 @@ class Test:
 
     def scores(self) -> Scores:
         scores = self._overall(self.sites, self.scorer) | self._of_the_model()
-        return self._worded(scores | self.scorer.at_a_stage(self.threshold))
+        scores |= self.scorer.at_a_stage(self.threshold)
+        if found := scores.get("screening"):
+            found["missed_interval"] = _missed_interval(found)
+        return self._worded(scores)
 
     def screening(self) -> Scores | None:
         return self.threshold and self.scorer.screening(self.threshold)

@@ -1,6 +1,6 @@
 """Wording that the commands and the dashboard share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fedsim.errors import first_few
@@ -78,6 +78,25 @@ def with_interval(scores: Mapping[str, Any], key: str) -> str:
     interval = scores["intervals"].get(key)
     bounds = f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else ""
     return percent(scores[key]) + bounds
+
+
+def cells_of(report: Mapping[str, Any], rows: Rows, scores: Mapping[str, Any]) -> list[list[str]]:
+    """A line for each of the `rows`, with its name first. Shares are in per cent."""
+    forms: dict[str, Callable[[Mapping[str, Any], str], str]] = {
+        "count": lambda row, key: count_text(report, row[key]),
+        "score": lambda row, key: percent(row[key]),
+        "interval": with_interval,
+        "amount": lambda row, key: "-" if row[key] is None else f"{row[key]:.3f}",
+    }
+    return [
+        [name, *(forms[form](row, key) for _, key, form in rows.columns)]
+        for name, row in scores[rows.key].items()
+    ]
+
+
+def titles_of(rows: Rows) -> list[str]:
+    """For `cells_of`, where the heading does not say that shares are in per cent."""
+    return [title + ", %" * (form in ("score", "interval")) for title, _, form in rows.columns]
 
 
 def headline_of(report: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """The tables under a report's summary: each class, subgroups, missed cancers, and changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -13,6 +13,7 @@ from server.reporting.reports import Report
 from server.reporting.scores import SCREENED
 from server.reporting.wording import (
     by_image,
+    cells_of,
     count_text,
     counted_title,
     is_estimated,
@@ -20,13 +21,10 @@ from server.reporting.wording import (
     percent,
     remarks,
     rows_of,
+    titles_of,
     with_interval,
 )
 
-_CELLS: dict[str, Callable[[Report, str], str]] = {
-    "score": lambda row, key: percent(row[key]),
-    "interval": with_interval,
-}
 _SCREENING = {
     "sensitivity": "Screening: missed",
     "specificity": "Screening: false alarms",
@@ -42,11 +40,17 @@ _VERDICTS = {
 def print_details(console: Console, report: Report) -> None:
     task, pooled = TASKS[report["task"]], report["details"]["pooled"]
     console.print(f"\n{task.rows.heading}, in %{by_image(report)}")
-    print_whole(console, _row_table(report, report["stages"][-1]["pooled"] | pooled))
+    last, rows = report["stages"][-1]["pooled"] | pooled, rows_of(report)
+    titles = [column.title for column in rows.columns]
+    print_whole(console, new_table([rows.noun], titles, cells_of(report, rows, last)))
     if task.rows.note:
         console.print(task.rows.note)
     for sentence in remarks(report, report["stages"][-1]["pooled"]):
         console.print(sentence)
+    for rows in task.further(last):
+        console.print(f"\n{rows.heading}{by_image(report)}")
+        print_whole(console, new_table([rows.noun], titles_of(rows), cells_of(report, rows, last)))
+        console.print(rows.note, soft_wrap=False)
     for column, each in pooled["subgroups"].items():
         if each["groups"]:
             console.print(f"\nBy {column}, in %{by_image(report)}")
@@ -58,14 +62,6 @@ def print_details(console: Console, report: Report) -> None:
     if pooled.get("screening"):
         console.print()
         _print_screening(console, report)
-
-
-def _row_table(report: Report, scores: Report) -> Table:
-    rows, cells = rows_of(report), _CELLS | {"count": lambda r, key: count_text(report, r[key])}
-    table = new_table([rows.noun], [column.title for column in rows.columns])
-    for name, row in scores[rows.key].items():
-        table.add_row(name, *(cells[form](row, key) for _, key, form in rows.columns))
-    return table
 
 
 def _subgroup_table(report: Report, subgroups: Report, keys: tuple[str, ...]) -> Table:

@@ -19,6 +19,7 @@ from fedsim.metrics.shares import Shares
 from fedsim.protocol import RESAMPLES, Healthy, MaskCounts, PatientOverlap
 from fedsim.tasks.scores import TaskScores
 from fedsim.tasks.segmentation import boundaries, overlaps
+from fedsim.tasks.segmentation.lesions.scores import of_structure
 
 _REASONS = {
     "dice": "No test case has a structure to find.",
@@ -58,7 +59,7 @@ class MaskScores(TaskScores):
     def overall(self) -> Scores:
         each = self._dice.each()
         structures = {
-            name: self._scores(each[name], {name: overlap})
+            name: self._with_lesions(name, self._scores(each[name], {name: overlap}))
             | {"present": overlap.present, "absent": overlap.absent}
             | {"hd95_cases": sum(part.cases for part in self._boundaries[name])}
             for name, overlap in self._table.items()
@@ -82,6 +83,11 @@ class MaskScores(TaskScores):
         estimates = {"dice": dice, "false_alarm_rate": exact(alarms, absent)}
         sizes = {"present": present, "absent": absent}
         return sizes | reported(estimates, _OF_PATIENTS, present + absent, self.unit)
+
+    def _with_lesions(self, name: str, row: Scores) -> Scores:
+        parts = [part for part in self._parts if part.cases and name in part.structures]
+        more = of_structure(name, parts, self.patients, self.unit)
+        return row | more | {key: row[key] | more[key] for key in ("intervals", "undefined")}
 
     def _of_the_healthy(self) -> Scores:
         if len(known := [each for each in self._healthy if each]) < len(self._healthy):

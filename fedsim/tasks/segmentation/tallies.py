@@ -1,4 +1,7 @@
-"""The tallies of segmentation: Dice where a structure is, and false outlines where it is not."""
+"""The tallies of segmentation: Dice, false outlines, and lesions found and missed.
+
+Volumes have no tally, as no public fact bounds what one patient would add to their sum.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +10,10 @@ from itertools import product
 import numpy as np
 
 from fedsim.privacy.curator import Floats
-from fedsim.protocol import Holdings, MaskCounts, Overlap
+from fedsim.protocol import Holdings, Lesions, MaskCounts, Overlap
 from fedsim.tasks.base import Answers, Validation
 from fedsim.tasks.segmentation import gate, overlaps
+from fedsim.tasks.segmentation.lesions.matching import matched
 from fedsim.tasks.tallies import Form, Forms, Tables, Tallied, Tallies
 
 _GATES = (0.0, 0.7, 0.9, 0.98, 0.998)
@@ -40,16 +44,29 @@ class MaskTallies(Tallies):
         return {}
 
     def for_sites(self) -> Forms:
-        return {"outcomes": Form((len(self.listed), 4), math.sqrt(len(self.listed)))}
+        listed = len(self.listed)
+        return {
+            "outcomes": Form((listed, 4), math.sqrt(listed), weight=2),
+            "lesions": Form((listed, 3), math.sqrt(2 * listed)),
+        }
 
     def test_tables(self, answers: Answers) -> Tables:
-        """For each structure: Dice and its lack if it is there, else an alarm or none."""
+        """For each structure: Dice and its lack if it is there, else an alarm or none.
+
+        And the shares of its lesions found and missed, and whether any is false. So no number is
+        over 1, however many lesions a case has.
+        """
         pairs = ((c.truth, c.drawn(c.probabilities[0])) for c in answers.masks(self.listed))
         found = np.zeros((len(answers.patients), len(self.listed), 4))
-        for own, pair in zip(found, pairs, strict=True):
+        lesions = np.zeros((*found.shape[:2], 3))
+        for own, pieces, pair in zip(found, lesions, pairs, strict=True):
             own[:] = overlaps.of_each([pair], len(self.listed))[0]
+            for value, row in enumerate(pieces, start=1):
+                hit, missed, false = matched(*((mask == value).numpy() for mask in pair))
+                row[:] = *np.divide([hit, missed], max(hit + missed, 1)), false > 0
         present, dice, absent, alarm = np.moveaxis(found, 2, 0)
-        return {"outcomes": np.stack([dice, present - dice, alarm, absent - alarm], axis=2)}
+        outcomes = np.stack([dice, present - dice, alarm, absent - alarm], axis=2)
+        return {"outcomes": outcomes, "lesions": lesions}
 
     def counts(self, tables: Mapping[str, Tallied], site: Holdings) -> MaskCounts:
         table = tables["outcomes"]
@@ -69,7 +86,22 @@ class MaskTallies(Tallies):
         return MaskCounts(
             cases=patients,
             patients=patients,
-            noise={"outcomes": table.variance},
+            noise={name: each.variance for name, each in tables.items()},
             structures=structures,
             draws={},
+            lesions=self._lesions(tables["lesions"], structures, patients),
         )
+
+    def _lesions(
+        self, table: Tallied, structures: overlaps.Overlaps, patients: int
+    ) -> dict[str, Lesions] | None:
+        """None if the site repeated an answer from before this table, which it then left empty."""
+        if not table.variance:
+            return None
+        rows, lesions = table.kept(self.listed, [*structures]), {}
+        for name, overlap in structures.items():
+            found, missed, false = map(int, rows.get(name, (0, 0, 0)))
+            if not overlap.present:
+                found = missed = 0
+            lesions[name] = Lesions(found=found, missed=missed, with_false=min(false, patients))
+        return lesions

@@ -23,6 +23,8 @@ from fedsim.settings.sections import Idle, Settings
 from fedsim.tasks import base
 from fedsim.tasks.base import Answers, Column, Judgement, Metric, Validation
 from fedsim.tasks.segmentation import boundaries, gate, overlaps
+from fedsim.tasks.segmentation.lesions import matching, volumes
+from fedsim.tasks.segmentation.lesions.scores import tables
 from fedsim.tasks.segmentation.scores import MaskScores
 from fedsim.tasks.segmentation.tallies import MaskTallies
 
@@ -31,6 +33,11 @@ if TYPE_CHECKING:
 
     from fedsim.tasks.readout import Readout
     from fedsim.tensors import Tensors
+
+_OF_A_CASE = (
+    *("structure", "dice", "false_alarm", "hd95_mm"),
+    *("lesions_found", "lesions_missed", "false_lesions", "true_ml", "drawn_ml"),
+)
 
 
 class Segmentation(base.Task):
@@ -128,33 +135,48 @@ class Segmentation(base.Task):
         scored = sorted(tested | outlined.intersection(answers.classes))
         found = np.zeros((len(answers.patients), len(scored), 4))
         distances = np.full(found.shape[:2], np.nan)
+        lesions, sizes = np.zeros((*distances.shape, 3), np.int64), np.zeros((*distances.shape, 2))
         for index, case in enumerate(answers.masks(scored)):
             pair = case.truth, case.drawn(case.probabilities[0])
             found[index] = overlaps.of_each([pair], len(scored))[0]
-            if spacing := case.spacing:
-                for at in range(len(scored)):
-                    truth, answer = ((mask == 1 + at).numpy() for mask in pair)
-                    distances[index, at] = boundaries.hd95(truth, answer, spacing)
+            for at in range(len(scored)):
+                truth, answer = both = [(mask == 1 + at).numpy() for mask in pair]
+                lesions[index, at] = matching.matched(truth, answer)
+                sizes[index, at] = [volumes.millilitres(mask, case.spacing) for mask in both]
+                if case.spacing:
+                    distances[index, at] = boundaries.hd95(truth, answer, case.spacing)
 
         def count(among: NDArray[np.bool_]) -> MaskCounts:
-            counts = overlaps.mask_counts(found[among], scored, answers.patients[among], seed)
+            patients, floor = answers.patients[among], answers.floor
+            counts = overlaps.mask_counts(found[among], scored, patients, seed)
             sums = dict(zip(scored, map(boundaries.summed, distances[among].T), strict=True))
-            whole = among.all()
-            own = (
-                overlaps.by_patient(found, scored, answers.patients, answers.floor)
-                if whole
-                else None
-            )
-            return counts.model_copy(update={"boundaries": sums, "by_patient": own})
+            pieces = (matching.summed(own, patients) for own in lesions[among].swapaxes(0, 1))
+            more: dict[str, Any] = {
+                "boundaries": sums,
+                "lesions": dict(zip(scored, pieces, strict=True)),
+            }
+            if among.all():
+                each = (volumes.summed(own, patients, floor) for own in sizes.swapaxes(0, 1))
+                more["volumes"] = {name: own for name, own in zip(scored, each, strict=True) if own}
+                more["by_patient"] = overlaps.by_patient(found, scored, patients, floor)
+            return counts.model_copy(update=more)
 
         rows = [
             [
-                [name, dice, None, length] if present else [name, None, int(alarm), None]
-                for name, (present, dice, _, alarm), length in zip(scored, *case, strict=True)
+                [name, *([dice, None, length] if has else [None, int(alarm), None]), *pieces, *ml]
+                for name, (has, dice, _, alarm), length, pieces, ml in zip(
+                    scored, *case, strict=True
+                )
             ]
-            for case in zip(found.tolist(), _or_none(distances), strict=True)
+            for case in zip(
+                found.tolist(),
+                _or_none(distances),
+                lesions.tolist(),
+                map(_or_none, sizes),
+                strict=True,
+            )
         ]
-        return Judgement(count, ["structure", "dice", "false_alarm", "hd95_mm"], rows)
+        return Judgement(count, [*_OF_A_CASE], rows)
 
     def check_validated(
         self, reply: MaskValidation, site: Description, scope: Scope, candidates: int
@@ -217,9 +239,18 @@ class Segmentation(base.Task):
             )
         return found
 
+    def further(self, scores: Mapping[str, Any]) -> list[base.Rows]:
+        return [*tables(scores)]
+
     def _check_totals(self, reply: MaskEvaluation, site: Description, scope: Scope) -> None:
         expected = dict.fromkeys(site.classes.keys() & scope.classes, 0) | site.test
         _check_structures(reply.structures, expected, site, "test")
+        if any(own.patients < site.min_class_size for own in (reply.volumes or {}).values()) or any(
+            group.volumes and group.cases < reply.cases
+            for groups in reply.subgroups.values()
+            for group in groups.values()
+        ):
+            raise ValueError("it tells the volumes of a subgroup, or of too few patients")
 
     def _check_counts(self, counts: MaskCounts, scope: Scope) -> None:
         if counts.draws.keys() != counts.structures.keys() or any(
@@ -239,6 +270,16 @@ class Segmentation(base.Task):
             for name, each in (counts.by_patient or {}).items()
         ):
             raise ValueError(base.IMPOSSIBLE_PATIENTS)
+        if counts.lesions is not None and (
+            counts.lesions.keys() != table.keys()
+            or not all(matching.is_possible(counts.lesions[name], table[name]) for name in table)
+        ):
+            raise ValueError("its lesions cannot have come from its cases")
+        if not all(
+            name in table and volumes.is_possible(own, table[name])
+            for name, own in (counts.volumes or {}).items()
+        ):
+            raise ValueError("its volumes cannot have come from its cases")
         lacking = min((overlap.absent for overlap in table.values()), default=0)
         if not healthy.with_mask <= healthy.cases <= lacking:
             raise ValueError("it counts more healthy cases than it can have")

@@ -27,6 +27,7 @@ from tests.dashboard.scenes import (
     simulate,
     write_synthetic_masks,
 )
+from tests.dashboard.test_marks import RIVALS
 from tests.server.runs.test_segmentation import MASKS
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
@@ -198,6 +199,42 @@ def test_a_hospitals_page_shows_the_reports_numbers(page, visit, finished):
     assert (row["Before"], row["After"]) == (f"{joining['before']:.1%}", f"{joining['after']:.1%}")
     alone = finished.alone["stages"][-1]["sites"][MARKED_UP]["accuracy"]
     assert table(page, "alone")["Accuracy"]["Alone"] == f"{alone:.1%}"
+
+
+def test_a_hospital_sees_its_missed_cancers_turn_by_turn(page, visit):
+    report = visit("hospital", hospital=MARKED_UP)
+    found = [stage["sites"][MARKED_UP]["screening"] for stage in report["stages"]]
+    expected = [f"{each['missed']} of {each['positive']} patients" for each in found]
+    assert [row["Missed"] for row in table(page, "missed").values()] == expected
+    assert [mark.split("Missed: ")[1] for mark in marks(page, "symbol")] == expected
+    expect(page.get_by_text(f"screening missed {expected[-1]} with red here")).to_be_visible()
+
+
+def test_a_hospital_keeps_its_colour_across_runs_and_pages(page, workspace):
+    def drawn(path, run, **choices):
+        page.goto(f"{address}/{path}?{urlencode({'run': run} | choices)}")
+        settle(page, TITLES[path])
+        dots = page.locator(".mark-symbol.role-mark > *").evaluate_all(
+            "all => all.map(dot => [dot.ariaLabel, getComputedStyle(dot).fill])"
+        )
+        swatches = page.locator(".fs-swatch").evaluate_all(
+            "all => all.map(i => [i.parentNode.textContent, getComputedStyle(i).backgroundColor])"
+        )
+        named = ((re.search(r"Tested at: (\w)\b", label or ""), fill) for label, fill in dots)
+        return {
+            *map(tuple, swatches),
+            *((at[1], fill) for at, fill in named if at and fill != "none"),
+        }
+
+    first, second, third, *_ = RIVALS
+    for run, names in {"r1": [third, second], "r2": [first, third]}.items():
+        sites = [answering(name, [20, 20, 20], [2, 5, 5], [3, 5, 5]) for name in names]
+        record(Workspace(workspace), sites, run_id=run)
+    with dashboard(workspace) as address:
+        pages = drawn("", "r1"), drawn("", "r2"), drawn("hospital", "r2", hospital=third)
+    assert [len(each) for each in pages] == [2, 2, 1]
+    seen = set().union(*pages)
+    assert len(seen) == len({colour for _, colour in seen}) == 3
 
 
 def test_a_tiny_hospital_is_told_so_and_gets_no_curve(page, visit):
@@ -412,6 +449,12 @@ def test_a_segmentation_shows_dice_and_is_marked_synthetic(page, visit, finished
     visit("hospital", report, hospital="*")
     red = scores["structures"]["red"]
     assert table(page, "structures")["red"]["Dice"] == with_interval(red, "dice")
+    lesions = table(page, "lesions")["red"]
+    assert lesions["Share found"] == with_interval(red, "lesion_sensitivity")
+    assert [int(lesions[title]) for title in ("Found", "Missed", "False")] == [
+        red[key] for key in ("lesions_found", "lesions_missed", "false_lesions")
+    ]
+    expect(page.locator("table[data-name=volume]")).to_have_count(0)
 
 
 def test_a_models_life_is_shown_and_a_worse_one_is_not_opened_by_default(page, life):

@@ -15,6 +15,7 @@ from dashboard.render.document import parts
 from dashboard.render.formats import markup
 from dashboard.runs import Runs
 from dashboard.views import findings, sent, state
+from dashboard.views.oversight.misses import over_time
 from dashboard.views.several import comparison, gains
 from dashboard.views.study import paper
 from fedsim import protocol
@@ -114,6 +115,18 @@ def test_the_page_for_a_paper_shows_only_what_the_tallies_allow(made, mode):
 def test_a_run_without_settings_states_nothing():
     assert guarantee({})["statement"] is None
     assert guarantee({"method": "routed"})["statement"].startswith(NONE)
+
+
+def test_estimated_misses_over_time_are_told_as_rough(made):
+    report = deepcopy(made.reports["noisy"])
+    report["stages"][-1]["sites"]["north"]["screening"]["missed"] = 0
+    text = text_of(over_time(report, "north"))
+    assert re.search(r"screening missed few or none of about \d+ patients with red", text)
+    assert "can move while the model does not" in text
+    assert not re.search(r"missed \d", text)
+    for stage in report["stages"]:
+        stage["sites"]["north"]["screening"]["missed"] = None
+    assert "has had a threshold" in text_of(over_time(report, "north"))
 
 
 def test_a_rounded_zero_is_not_told_as_no_missed_cancer(made):

@@ -1,0 +1,1 @@
+"""Lesions found and missed, and volumes: what a site measures, and how it is reported."""
