@@ -43,8 +43,8 @@ def over_time(report: Report, name: str) -> Blocks:
         yield Heading("Missed cancers over time")
         yield Notice(
             "info",
-            "This run does not say which diagnoses must not be missed. To count them without "
-            f"training again, run 'fedsim score {report['run']} --set positive=DIAGNOSIS'.",
+            "This run does not say which diagnoses must not be missed. On a finished run, "
+            "'fedsim score RUN --set positive=DIAGNOSIS' counts them without training again.",
         )
         return
     yield Heading(f"Missed over time: {diseases(report)}")
@@ -75,7 +75,7 @@ def over_time(report: Report, name: str) -> Blocks:
         yield Note(
             "Lower is better. Vertical lines are 95% confidence intervals: how many misses to "
             "expect among as many others."
-            + f" The line is dashed until its {own_turn(report)}."
+            + f" The curve is dashed until its own {own_turn(report)}."
             * dashed
         )
     when = time_title(report, calendar=on_calendar(report))
@@ -121,7 +121,7 @@ def _in_short(report: Report, name: str, tests: list[_Test]) -> Iterator[str]:
             and change["verdict"]
             and last.stage == len(report["stages"])
         ):
-            yield f"The change since then {_VERDICTS[change['verdict']]}."
+            yield f"The change from then to now {_VERDICTS[change['verdict']]}."
     if not _is_plotted(last.found):
         yield "Those are too few to judge by."
 

@@ -193,7 +193,7 @@ def test_a_hospitals_page_shows_the_reports_numbers(page, visit, finished):
     for truth, answers in details["confusion"].items():
         for answer, count in answers.items():
             parts = (f"True diagnosis: {truth};", f"answer: {answer};", f"Cases: {count};")
-            assert any(all(p in f"{mark};" for p in parts) for mark in marks(page, "rect"))
+            assert any(all(p in f"{mark};" for p in parts) for mark in marks(page, "rect", 1))
     joining = details["changes"]["on_joining"]["accuracy"]
     row = table(page, "joining")["Accuracy, over its own turn"]
     assert (row["Before"], row["After"]) == (f"{joining['before']:.1%}", f"{joining['after']:.1%}")
@@ -223,7 +223,7 @@ def test_a_hospital_keeps_its_colour_across_runs_and_pages(page, workspace):
         named = ((re.search(r"Tested at: (\w)\b", label or ""), fill) for label, fill in dots)
         return {
             *map(tuple, swatches),
-            *((at[1], fill) for at, fill in named if at and fill != "none"),
+            *((at[1], fill) for at, fill in named if at and fill[:4] == "rgb("),
         }
 
     first, second, third, *_ = RIVALS

@@ -39,7 +39,7 @@ def test_each_turns_misses_are_told_drawn_and_listed(run):
     assert (
         "With the latest model, screening missed 21 of 40 patients with cancer here. Before this "
         "hospital's turn, it missed 12 of 40 patients. Just after this hospital's turn, it missed "
-        "3 of 40 patients. The change since then is a worsening by more than chance."
+        "3 of 40 patients. The change from then to now is a worsening by more than chance."
     ) in text
     ((table,), (chart,)) = of_kind(Table, report), of_kind(Chart, report)
     assert [(row[1].number, row[3].number) for row in table.rows] == [(12, 1), (3, 1), (21, 1)]
@@ -60,7 +60,13 @@ def test_each_turns_misses_are_told_drawn_and_listed(run):
         ([30, 40, 30], {"done": 2}, "Before this hospital's turn", "Just after", 1),
         ([30, 40, 30], {"settings": {}}, "--set positive=", "screening missed", 0),
         ([30, 40, 30], {"settings": CANCER | {"evaluation.every": 3}}, "no count for", "Just", 1),
-        ([30, 40, 30], {"settings": CANCER | {"method": "local"}}, "hospitals' models", "since", 1),
+        (
+            [30, 40, 30],
+            {"settings": CANCER | {"method": "local"}},
+            "hospitals' models",
+            "from then",
+            1,
+        ),
     ],
 )
 def test_it_says_no_more_than_the_run_knows(run, cases, more, said, unsaid, charts):

@@ -31,8 +31,8 @@ _RULE = (
     "lesion. Every other drawn piece is a false lesion."
 )
 _BY_PATIENT = (
-    "Each patient counts once, split between found and missed as their lesions are. These counts "
-    "are estimated apart from those for Dice, so the totals may differ. No volume is sent: "
+    "A patient counts at most once, split between found and missed as their lesions are. These "
+    "are estimated apart from the counts for Dice, so the totals may differ. No volume is sent: "
     "'fedsim evaluate' measures that at the hospital, for 3D images."
 )
 _VOLUMES = Rows(
@@ -47,7 +47,7 @@ _VOLUMES = Rows(
         Column("Drawn", "drawn_ml", "amount"),
         Column("Mean absolute error", "volume_error_ml", "amount"),
     ),
-    note="Each is a mean over the measured cases. Where nothing was drawn, that counts as 0 ml.",
+    note="Volumes are means over the measured cases. A structure that was not drawn has 0 ml.",
 )
 
 
