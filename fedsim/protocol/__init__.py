@@ -70,6 +70,7 @@ from fedsim.protocol.scores import (
     Flagged,
     Healthy,
     Histogram,
+    Lesions,
     MaskCounts,
     MaskDraws,
     MaskEvaluation,
@@ -80,6 +81,7 @@ from fedsim.protocol.scores import (
     Ranking,
     Tested,
     Validated,
+    Volumes,
 )
 
 __all__ = [
@@ -123,6 +125,7 @@ __all__ = [
     "Healthy",
     "Histogram",
     "Holdings",
+    "Lesions",
     "MaskCounts",
     "MaskDraws",
     "MaskEvaluation",
@@ -154,6 +157,7 @@ __all__ = [
     "Trained",
     "Unmask",
     "Validated",
+    "Volumes",
     "checked_size",
     "moment_shapes",
     "taught",

@@ -93,7 +93,7 @@ class Metric(NamedTuple):
 class Column(NamedTuple):
     title: str
     key: str
-    form: Literal["count", "score", "interval"]
+    form: Literal["count", "score", "interval", "amount"]
 
 
 class Rows(NamedTuple):
@@ -298,6 +298,10 @@ class Task(ABC):
 
     def remarks(self, scores: Mapping[str, Any]) -> list[str]:
         """Sentences on a set of scores, for what its `rows` do not show."""
+        return []
+
+    def further(self, scores: Mapping[str, Any]) -> list[Rows]:
+        """Tables that follow its `rows`, as far as a set of scores can fill them."""
         return []
 
     def chance(self, site: Description, known: Sequence[str]) -> float:

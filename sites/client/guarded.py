@@ -254,6 +254,9 @@ class GuardedSite(Site):
     ) -> Reply:
         """The tables that are the site's `own` go as they are, and the `totals` under masks."""
         (variances, tables), receipt = released
+        # An answer that was paid for before a table existed is repeated with that table empty.
+        tables = {name: torch.zeros(form.shape) for name, form in own.items()} | tables
+        variances = dict.fromkeys(own, 0.0) | variances
         header = protocol.Tally(
             tables={name: tables[name].flatten().long().tolist() for name in own},
             variances={name: variances[name] for name in own | totals},

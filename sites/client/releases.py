@@ -85,6 +85,9 @@ class Positives(Release):
 
 
 class TestCounts(Release):
+    """Right and wrong answers. For masks, sums of Dice, boundary distances and lesions; and of
+    millilitres, if they are of at least the floor in patients."""
+
     answers, is_exact = protocol.Evaluate, True
 
     def __init__(self, task: "Task") -> None:

@@ -1,5 +1,6 @@
 """A site's cases as tensors: what the manifest lists, read through the caches on its disk."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -104,6 +105,11 @@ class Dataset:
             geometry = Geometry.of(scan, self.settings)
             # A volume's header cannot leave it out, so a mere picture saved as one says 1.
             spacing = None if scan.affine is not None and scan.spacing == (1, 1) else scan.spacing
+            if spacing and scan.is_volume and scan.affine is not None:
+                # A tilted gantry's slices lie closer together than the step from one to the next.
+                straight = abs(torch.tensor(scan.affine[:3, :3]).det().item()) / math.prod(spacing)
+                at = spacing.index(max(spacing))
+                spacing = (*spacing[:at], spacing[at] * straight, *spacing[at + 1 :])
             return {
                 "pixels": preprocess(scan, self.settings).half(),
                 "mask": geometry.fit_mask(self._mask(case, classes)),

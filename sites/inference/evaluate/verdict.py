@@ -38,6 +38,8 @@ def print_evaluation(result: Scores) -> None:
     for title, header, rows in tables(result):
         console.print(f"\n{title}", style="bold")
         print_whole(console, new_table(header[:1], header[1:], rows))
+    for further in TASKS[result["task"]].further(result["pooled"]):
+        console.print(f"\n{further.note}", soft_wrap=False)
     brackets = "In brackets: 95% intervals. " * has_intervals(result)
     console.print(f"\n{brackets}For research, not for diagnosis.")
 
@@ -146,6 +148,7 @@ def has_intervals(result: Scores) -> bool:
 def tables(result: Scores) -> Iterator[Table]:
     here, there = result["pooled"], result["model"]["results"]
     yield _rows(TASKS[result["task"]].rows, here, there)
+    yield from (_further(rows, here) for rows in TASKS[result["task"]].further(here))
     if here.get("screening"):
         yield _screening(here["screening"], result["positive"])
     if (local := result["local_threshold"]) and local["threshold"] is not None:
@@ -170,7 +173,8 @@ def tables(result: Scores) -> Iterator[Table]:
 
 
 def legend(result: Scores) -> str:
-    return TASKS[result["task"]].words.legend
+    task = TASKS[result["task"]]
+    return " ".join([task.words.legend, *(rows.note for rows in task.further(result["pooled"]))])
 
 
 def _ranking(result: Scores) -> tuple[str, str]:
@@ -273,6 +277,16 @@ def _rows(rows: Rows, here: Scores, there: Scores) -> Table:
     ]
     header = [rows.noun, "Cases", *titles, "At its own sites"]
     return Table(f"Each {rows.noun.lower()}, in %", header, cells)
+
+
+def _further(rows: Rows, here: Scores) -> Table:
+    def cell(row: Scores, key: str, form: str) -> str:
+        if row[key] is None or form in ("score", "interval"):
+            return "-" if row[key] is None else with_bounds(row, key, "%")
+        return f"{row[key]:.3f}" if form == "amount" else str(row[key])
+
+    cells = [[n, *(cell(row, *c[1:]) for c in rows.columns)] for n, row in here[rows.key].items()]
+    return Table(rows.heading, [rows.noun, *(column.title for column in rows.columns)], cells)
 
 
 def _screening(scores: Scores, positive: list[str], *, local: bool = False) -> Table:
