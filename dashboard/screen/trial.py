@@ -136,6 +136,12 @@ def _verdict(report: Report, answer: "Answer", notes: list[str]) -> Blocks:
     if answer.label is not None and answer.probabilities:
         chance = amount(Score(answer.probabilities[answer.label]))
         lines.append(f"The model's answer is {answer.label}, with a probability of {chance}.")
+    if answer.findings is not None:
+        lines.append(
+            f"The model reports {listed(answer.findings) or 'none of its findings'}. Each "
+            "probability is that among cases of which half have the finding, so the true risk of a "
+            "rare one is lower."
+        )
     if answer.positive is not None:
         flag = "flag" if answer.positive else "not flag"
         lines.append(

@@ -22,6 +22,7 @@ from dashboard.reading import (
     swinging,
     task_of,
 )
+from dashboard.views import answers
 from dashboard.wording import (
     BY_IMAGE,
     TITLES,
@@ -70,6 +71,10 @@ def how_well(report: Report, scores: Report) -> Iterator[str]:
         yield from _within_hospitals(report, scores)
         yield f"{who.capitalize()} is right in {spoken(score(scores, 'accuracy'))} of {cases}."
         yield _against_baseline(scores, who)
+    if "findings" in scores:
+        yield from answers.on_findings(scores, who, cases)
+    if "by_distance" in scores:
+        yield from answers.on_grades(scores)
 
 
 def _lesions(scores: Report, who: str) -> Iterator[str]:

@@ -34,7 +34,7 @@ from dashboard.reading import (
     task_of,
 )
 from dashboard.runs import Gain
-from dashboard.views import diagnoses, findings, overview
+from dashboard.views import answers, diagnoses, findings, overview
 from dashboard.views.oversight import misses
 from dashboard.views.several import gains
 from dashboard.views.study import paper
@@ -90,7 +90,12 @@ def results(report: Report, name: str | None, gain: Gain | None) -> Blocks:
     yield _figures(report, name, scores)
     if "structures" in scores:
         yield from _structures(scores)
-    yield from map(Note, remarks(report, scores))
+    if "findings" in scores:
+        yield from answers.each_finding(scores, _learnt(report, name), report["classes"])
+    if "by_distance" in scores:  # Its remarks say the same.
+        yield from answers.by_distance(scores)
+    else:
+        yield from map(Note, remarks(report, scores))
     for rows in task_of(report).further(scores):
         yield from _further(rows, scores)
     if "screening" in details:

@@ -38,6 +38,7 @@ _KINDS = {
     "router": "statistics for the router",
     "head": "statistics for the shared classifier",
     "adapted_head": "statistics for the shared classifier",
+    "sides": "statistics of the cases with and without each finding",
 }
 _NOISY_KINDS = _KINDS | {"head": "output layer weights"}
 

@@ -53,6 +53,13 @@ def write_synthetic_masks(folder):
     return folder
 
 
+def write_graded_site(folder):
+    write_noisy_site(folder / "north", {"red": 60, "green": 60, "blue": 60}, "2015", 0, wrong=0.4)
+    grades = "[settings]\ntask = 'ordinal'\ngrades = ['red', 'green', 'blue']\n"
+    (folder / "federation.toml").write_text(grades)
+    return folder
+
+
 def simulate(folder, data, settings, **options):
     folders = {"workspace": folder / "workspace", "cache": folder / "cache"}
     with pytest.MonkeyPatch.context() as patch:

@@ -82,7 +82,7 @@ def each_hospital(report: Report) -> Blocks:
     ]
     yield Heading(f"{size} by {words.thing}")
     yield Table("cases", ["Hospital", "Part", *classes], by_class)
-    several = "structures" in report["stages"][-1]["pooled"]
+    several = not task_of(report).has_one_class
     notes = {
         f"One may count under several {words.things.lower()}, or none.": several,
         "The hospitals added noise to these counts.": has_noise(report),

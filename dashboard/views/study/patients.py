@@ -14,6 +14,11 @@ _OF_STRUCTURES = (
     "A patient's Dice is the mean over their images with the structure, and all patients weigh the "
     "same. A patient without it in any image has a false outline if any of them has one."
 )
+_OF_FINDINGS = (
+    "A patient has a finding if any of their images has it, and is flagged if the model reports it "
+    "in any in which it is known."
+)
+_MEANINGS = {"classes": _OF_DIAGNOSES, "structures": _OF_STRUCTURES, "findings": _OF_FINDINGS}
 _RATES = {
     "sensitivity": ("true_positives", "false_negatives"),
     "specificity": ("true_negatives", "false_positives"),
@@ -42,7 +47,7 @@ def beside_images(report: Report, scores: Report, details: Report) -> Blocks:
     ]
     titles = [f"{TITLES[key]} by {unit}" for key in keys for unit in ("image", "patient")]
     yield Table("patients", [task.words.thing.capitalize(), *titles], rows)
-    notes = [_OF_STRUCTURES if outlines else _OF_DIAGNOSES]
+    notes = [_MEANINGS[task.rows.key]]
     if scores["unit"] != "patients":
         notes.append("Where there is no patient id, each study or image counts as a patient.")
     if any(own["withheld"] for own in found.values()):

@@ -34,7 +34,7 @@ from fedsim.methods.routed.answer import BySite, routed_predictor
 from fedsim.methods.routed.classes import Routed
 from fedsim.protocol import BackboneShape
 from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered, measure, pool
-from fedsim.statistics.sides import solve_sides
+from fedsim.statistics.sides import hidden_among, solve_sides
 from fedsim.tasks.findings.readout import FindingReadout, sides_of
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, snapshot
 from fedsim.training.loop import Lesson, Objective, RoundResult, fit
@@ -125,6 +125,7 @@ class RoutedFindings(FusedMethod[RoutedFindingSettings]):
             reply |= _sums(
                 lesson.cases,
                 self.sites_in(turn),
+                self.settings.min_class_size,
                 lambda frozen: self.summed_features(backbone, sent, {}, frozen),
             )
         return RoundResult(reply, figures, state | snapshot({"rows": parameters["rows"]}))
@@ -167,7 +168,7 @@ class RoutedFindings(FusedMethod[RoutedFindingSettings]):
         if _COUNTS in reply:
             counts = reply[_COUNTS]
             too_many = (counts.sum(2) > reply[_CASES][:, None]).any()
-            if too_many or (counts < 0).any() or (counts.sum(0) < 1).any():
+            if too_many or (counts < 0).any():
                 raise ValueError("its findings' counts cannot have come from its cases")
 
     def absorb(self, earlier: Sequence[Contribution], new: Contribution) -> list[Contribution]:
@@ -211,9 +212,14 @@ class RoutedFindings(FusedMethod[RoutedFindingSettings]):
 
 
 @torch.no_grad()
-def _sums(cases: Cases, sites: int, features: Callable[[Frozen], Tensors]) -> Tensors:
-    origins, done = cases.origins(), 0
-    members = one_hot(origins, sites)[:, :, None, None] * sides_of(cases.labels)[:, None]
+def _sums(cases: Cases, sites: int, fewest: int, features: Callable[[Frozen], Tensors]) -> Tensors:
+    at_site, done = one_hot(cases.origins(), sites), 0
+    members = at_site[:, :, None, None] * sides_of(cases.labels)[:, None]
+    kept = hidden_among(torch.cat([at_site, members.flatten(1)], dim=1), fewest)
+    if not kept.any():  # Then only their total may leave.
+        kept, members = ~kept, torch.zeros_like(members)
+    cases, members = cases.subset(kept.nonzero()[:, 0]), members[kept]
+    origins = cases.origins()
     counts, moments, sums = members.sum(0), dict[str, Moments](), dict[str, Tensor]()
     for batch in cases.each(lambda frozen, _: features(frozen)):
         rows = slice(done, done := done + len(batch[_ROUTER]))

@@ -5,11 +5,18 @@ findings a site often has.
 """
 
 from collections.abc import Collection, Sequence
-from statistics import fmean
 
 import numpy as np
 
-from fedsim.metrics.intervals import FEWEST_OF_A_CLASS, NOT_SENT, UNDEFINED, Estimate, Scores
+from fedsim.metrics.intervals import (
+    FEWEST_OF_A_CLASS,
+    NOT_SENT,
+    UNDEFINED,
+    Estimate,
+    Scores,
+    exact_interval,
+    mean_of,
+)
 from fedsim.metrics.shares import Floats, Shares
 from fedsim.protocol import RESAMPLES, Finding, FindingCounts, Flagged
 from fedsim.tasks.classification.scores import rates_of_patients
@@ -62,8 +69,7 @@ class FindingScores(TaskScores):
     def overall(self) -> Scores:
         rows = self._rows()
         estimates = {name: shares.mean() for name, shares in self.means().items()}
-        precisions = [own for name in self._judged if (own := rows[name][PRECISION]) is not None]
-        estimates[PRECISION] = Estimate(fmean(precisions) if precisions else None, None)
+        estimates[PRECISION] = mean_of([*map(self._precision, self._judged)], len(self._judged))
         reason = (
             f"Too small to judge: that takes a finding that {FEWEST_OF_A_CLASS} test {self.unit} "
             f"have, and {FEWEST_OF_A_CLASS} lack."
@@ -91,8 +97,10 @@ class FindingScores(TaskScores):
         cells = {
             "present": found + missed,
             "absent": alarms + cleared,
-            "missed": missed,
-            "false_alarms": alarms,
+            "true_positives": found,
+            "false_negatives": missed,
+            "false_positives": alarms,
+            "true_negatives": cleared,
         }
         reasons = _OF_A_FINDING | ({PRECISION: NOT_SENT} if self._noises else {})
         return {
@@ -102,10 +110,18 @@ class FindingScores(TaskScores):
         }
 
     def _precision(self, name: str) -> Estimate:
-        """Each site's, weighted by its cases with the finding."""
+        """Each site's, weighted by its cases with the finding.
+
+        The interval is that of a share of the patients with it (Boyd and others, 2013).
+        """
         own = (part.findings[name] for part in self._parts if name in part.findings)
-        given = [(p, f.found + f.missed) for f in own if (p := f.average_precision) is not None]
-        return Estimate(fmean(*zip(*given, strict=True)), None) if given else UNDEFINED
+        ranked = [each for each in own if each.average_precision is not None]
+        if not ranked:
+            return UNDEFINED
+        cases = np.array([each.found + each.missed for each in ranked])
+        value = float(np.average([each.average_precision or 0 for each in ranked], weights=cases))
+        patients = cases.sum() ** 2 / (cases**2 / [each.patients[1] for each in ranked]).sum()
+        return Estimate(value, exact_interval(value, patients))
 
     def _sides(self, names: Collection[str]) -> Shares:
         """The sensitivity and the specificity of each."""

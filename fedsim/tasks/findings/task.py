@@ -50,7 +50,7 @@ class Findings(base.Task):
         ),
         PRECISION: Metric(
             "Average precision",
-            "Precision",
+            "Av. precision",
             "Average precision is how many of the cases at the top of a hospital's list truly have "
             "the finding. Chance is the share of its cases that have it.",
         ),
@@ -69,7 +69,7 @@ class Findings(base.Task):
             Column("Cases with it", "present", "count"),
             Column("Cases without", "absent", "count"),
             Column("AUROC", AUROC, "interval"),
-            Column("Precision", PRECISION, "score"),
+            Column("Av. precision", PRECISION, "score"),
             Column("Sensitivity", "sensitivity", "score"),
             Column("Specificity", "specificity", "score"),
         ),

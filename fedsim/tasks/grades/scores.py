@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsim.metrics.intervals import UNDEFINED, Estimate, Scores, bounded_interval, mean_of
 from fedsim.metrics.screening import Threshold
+from fedsim.metrics.shares import Floats
 from fedsim.protocol import RESAMPLES, GradeCounts
 from fedsim.tasks.classification.scores import BALANCED, ClassScores
 
@@ -64,17 +65,27 @@ class GradeScores(ClassScores):
         if not self.counted().names:
             return UNDEFINED
         places = np.array([self._grades.index(name) for name in self._names])
-        true, given = self._true.sum(0), self._answered.sum(0)
-        expected = np.einsum("td,gd,tg->d", true, given, (places[:, None] - places) ** 2)
-        squares = np.zeros(1 + RESAMPLES)
-        squares[0] = sum(n * gap**2 for gap, n in self._gaps().items())
-        squares[1:] = np.sum([part.squares or [0] * RESAMPLES for part in self._parts], axis=0)
-        value, *draws = (1 - squares * true.sum(0) / expected.clip(min=1)).tolist()
-        if self._noises:
-            return Estimate(value, None)
+        weights = (places[:, None] - places) ** 2
+        true, given, squares = self._blurred(weights) if self._noises else self._drawn()
+        expected = np.einsum("td,gd,tg->d", true, given, weights)
+        kappas = 1 - squares * true.sum(0) / expected.clip(min=1)
         # Kappa runs from -1 to 1. It rests on the patients outside the largest grade.
         patients = sum(sorted(self.by_class().patients)[:-1])
-        middle, variance = (value + 1) / 2, float(np.var(np.array(draws)[expected[1:] > 0])) / 4
-        return Estimate(
-            value, [2 * end - 1 for end in bounded_interval(middle, variance, patients)]
-        )
+        value, variance = float(kappas[0]), float(kappas[1:][expected[1:] > 0].var())
+        bounds = bounded_interval((value + 1) / 2, variance / 4, patients)
+        return Estimate(value, [2 * bound - 1 for bound in bounds])
+
+    def _drawn(self) -> tuple[Floats, Floats, Floats]:
+        """As series: the cases of each grade, the answers of each, and the squared distances."""
+        found = sum(n * gap**2 for gap, n in self._gaps().items())
+        squares = np.sum([part.squares or [] for part in self._parts], axis=0)
+        return self._true.sum(0), self._answered.sum(0), np.r_[found, squares]
+
+    def _blurred(self, weights: Floats) -> tuple[Floats, Floats, Floats]:
+        """The same, for tallies, which have no draws. Each cell varies by chance and by noise."""
+        names = self._names
+        cells = np.array([[self._confusion.get(a, {}).get(b, 0) for b in names] for a in names])
+        spread = np.sqrt(cells + np.where(weights, self._noise("mistakes"), self._noise()))
+        drawn = np.random.default_rng(0).normal(cells, spread, (RESAMPLES, *cells.shape))
+        tables = np.concatenate([cells[None], drawn.clip(min=0)])
+        return tables.sum(2).T, tables.sum(1).T, (tables * weights).sum((1, 2))

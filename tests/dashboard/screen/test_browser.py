@@ -25,9 +25,11 @@ from tests.dashboard.scenes import (
     by_the_calendar,
     held_run,
     simulate,
+    write_graded_site,
     write_synthetic_masks,
 )
 from tests.dashboard.test_marks import RIVALS
+from tests.findings import write_finding_federation
 from tests.server.runs.test_segmentation import MASKS
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
@@ -75,6 +77,8 @@ def finished(awkward, tiny, tmp_path_factory):
         "alone": simulate(folder, awkward.data, awkward.settings, method="local"),
         "reseeded": simulate(folder, awkward.data, awkward.settings, seed=1),
         "masks": simulate(folder, masks, tiny | MASKS),
+        "findings": simulate(folder, write_finding_federation(folder / "findings", 160), tiny),
+        "grades": simulate(folder, write_graded_site(folder / "grades"), tiny),
     }
     with dashboard(workspace) as address:
         yield SimpleNamespace(
@@ -455,6 +459,34 @@ def test_a_segmentation_shows_dice_and_is_marked_synthetic(page, visit, finished
         red[key] for key in ("lesions_found", "lesions_missed", "false_lesions")
     ]
     expect(page.locator("table[data-name=volume]")).to_have_count(0)
+
+
+def test_several_findings_are_shown_one_by_one(page, visit, finished):
+    report = visit("hospital", finished.findings, hospital="north")
+    own = report["stages"][-1]["sites"]["north"]
+    shown = table(page, "findings")
+    assert {name: row["AUROC"] for name, row in shown.items()} == {
+        name: with_interval(row, "finding_auroc") for name, row in own["findings"].items()
+    }
+    expect(page.get_by_text("No test case here is known to have or to lack blue")).to_be_visible()
+    for _ in tour(page):
+        expect(page.locator(".fs-error")).to_have_count(0)
+    image = finished.folder / "findings" / "east" / "2019-005.png"
+    page.locator("input[type=file]").set_input_files(image)
+    expect(
+        page.get_by_text(re.compile("The model reports (red and blue|blue and red)"))
+    ).to_be_visible()
+
+
+def test_grades_are_shown_by_distance(page, visit, finished):
+    scores = visit("hospital", finished.grades, hospital="*")["stages"][-1]["pooled"]
+    right, one, two = scores["by_distance"]
+    shown = table(page, "distances")
+    assert [int(row["Test cases"]) for row in shown.values()] == [right["n"], one["n"], two["n"]]
+    assert int(shown["1 grade off"]["Too low"]) == one["too_low"] > 0
+    expect(page.get_by_text(f"as weighted kappa, is {scores['kappa']:.3f}")).to_be_visible()
+    expect(page.get_by_text(f"two or more grades off in {two['n']} of")).to_be_visible()
+    assert [*table(page, "diagnoses")] == ["red", "green", "blue"]
 
 
 def test_a_models_life_is_shown_and_a_worse_one_is_not_opened_by_default(page, life):

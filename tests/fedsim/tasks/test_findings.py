@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,9 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from fedsim.protocol import FindingCounts
 from fedsim.statistics.effects import effect_logits, solve_effects
 from fedsim.statistics.moments import measure
-from fedsim.statistics.sides import solve_sides
+from fedsim.statistics.sides import hidden_among, solve_sides
 from fedsim.tasks.findings.counting import by_patient, finding_counts
+from fedsim.tasks.findings.readout import sides_of
 from fedsim.tasks.findings.scores import STEPS, FindingScores
 from fedsim.tasks.findings.tallies import _estimated
 
@@ -61,6 +64,16 @@ def test_the_interval_holds_the_true_auroc(share, images):
     assert np.mean(widths) < 0.33
 
 
+@pytest.mark.parametrize("share", [0.1, 0.6])
+def test_the_interval_holds_the_true_average_precision(share):
+    rng = np.random.default_rng(0)
+    true = average_precision_score(*site(rng, 200_000, share))
+    ends = (
+        row(counts(*site(rng, 150, share)))["intervals"]["average_precision"] for _ in range(100)
+    )
+    assert sum(low < true < high for low, high in ends) >= 92
+
+
 def test_a_side_under_the_floor_is_not_ranked_or_counted_by_patient():
     truth, given, patients = np.array([1] * 4 + [0] * 8), np.linspace(0, 1, 12), np.arange(12) // 2
     few = finding_counts(truth, given, patients, 0, floor=3)
@@ -105,3 +118,29 @@ def test_a_findings_discriminant_is_that_of_two_classes():
     weights = torch.eye(2)[sites]
     odds = effect_logits(theirs, features, weights).diff(dim=1)
     torch.testing.assert_close(effect_logits(ours, features, weights), odds, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_difference_between_the_sums_that_leave_is_one_of_under_three_cases(seed):
+    truth = torch.rand(40, 4, generator=torch.Generator().manual_seed(seed)).lt(0.3).long()
+    truth[:, 1] = truth[:, 0]
+    truth[0, 1], truth[1:3, 2] = 1 - truth[0, 0], -1  # One case apart, and two unknown.
+    members = torch.cat([torch.ones(40, 1), sides_of(truth).flatten(1)], dim=1)
+
+    def gives_away(own):
+        rank = np.linalg.matrix_rank
+        return any(
+            rank(np.delete(own, pair, 0)) < rank(own) for pair in combinations(range(len(own)), 2)
+        )
+
+    kept = hidden_among(members, 3)
+    assert gives_away(members.numpy())
+    assert not gives_away(members[kept].numpy())
+    assert kept.sum() >= 37
+
+
+def test_a_finding_without_sums_is_never_reported():
+    features, none = torch.randn(9, 5), torch.zeros(1, 1, 2)
+    whole = measure(features, torch.zeros(9, dtype=torch.long), 1)
+    (solution,) = solve_sides(whole, none, torch.zeros(1, 1, 2, 5), [20])
+    assert (0.008 * effect_logits(solution, features, torch.ones(9, 1))).sigmoid().max() < 1e-6

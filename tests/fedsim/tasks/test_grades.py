@@ -59,6 +59,13 @@ def test_the_interval_holds_the_true_kappa():
     assert np.diff(ends).mean() < 0.35
 
 
+def test_noise_widens_the_interval():
+    exact = counts(*graded(np.random.default_rng(0), 200))
+    noisy = exact.model_copy(update={"noise": {"outcomes": 9, "mistakes": 36}, "squares": None})
+    narrow, wide = (TASK.scorer([each]).overall()["intervals"]["kappa"] for each in (exact, noisy))
+    assert wide[0] < narrow[0] - 0.05 < narrow[1] < wide[1]
+
+
 def test_one_grade_alone_has_no_kappa():
     scores = TASK.scorer([counts(np.zeros(30, int), np.zeros(30, int))]).overall()
     assert scores["kappa"] is None

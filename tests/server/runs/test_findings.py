@@ -44,7 +44,7 @@ def test_predict_and_evaluate_give_the_runs_own_scores(made, command):
     rows = [*csv.DictReader(io.StringIO(command("predict", made.model, *files, "--csv").out))]
     found = sum("red" in row["findings"].split("|") for row in rows)
     own = made.report["stages"][-1]["sites"]["east"]["findings"]
-    assert found == own["red"]["present"] - own["red"]["missed"] + own["red"]["false_alarms"]
+    assert found == own["red"]["true_positives"] + own["red"]["false_positives"]
     words = "evaluate", made.model, made.data / "east", "--cache", made.cache
     assert reported(command(*words, "--json"))["pooled"]["findings"] == own
     assert "Each finding" in command(*words).out
