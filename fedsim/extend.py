@@ -1,4 +1,4 @@
-"""What a method of your own builds on. docs/own-method.md shows one."""
+"""What a method or a backbone of your own builds on. docs/own-method.md shows one."""
 
 from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen
 from fedsim.methods.base import (
@@ -13,11 +13,14 @@ from fedsim.methods.base import (
     newest,
     places_of,
 )
-from fedsim.settings.sections import Section, Settings
+from fedsim.protocol import BackboneShape
+from fedsim.settings.sections import BackboneSettings, Section, Settings
 from fedsim.training.loop import RoundResult
 
 __all__ = [
     "Backbone",
+    "BackboneSettings",
+    "BackboneShape",
     "BlockDelta",
     "Cases",
     "Contribution",

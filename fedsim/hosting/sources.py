@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsim.methods.registry import METHODS
 from fedsim.methods.resolving import acting
+from fedsim.plugins import is_plugin
 from fedsim.settings.files import PATH_SETTINGS, flatten
 from fedsim.settings.sections import DEPLOYED, BackboneSettings
 
@@ -35,6 +36,8 @@ def planned(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def model_path(source: str, folder: Path) -> tuple[Path, str] | None:
     """The path that `source` names from `folder`, and what follows it, as in `file.py:Class`."""
+    if is_plugin(source):
+        return None
     for start in filter(None, (source, source.rpartition(":")[0])):
         if (path := folder / Path(start).expanduser()).exists():
             return path.resolve(), source.removeprefix(start)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.io.files import write_atomically
-from fedsim.io.paths import last_names, remember, remembered
+from fedsim.io.paths import last_names, methods_folder, remember, remembered
 from fedsim.methods.base import Model
 from fedsim.methods.own import anchor_method, own_method
 from fedsim.methods.registry import method_fingerprint, method_type
@@ -237,25 +237,43 @@ def _with_paths(manifest: ModelManifest) -> ModelManifest:
 
 
 def _with_trusted_method(record: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A model may come from anyone, so it never chooses which code is run."""
+    """A model may come from anyone, so it never brings code, nor points to any.
+
+    It gets what this machine's user has named, installed or defined, if that is what trained it.
+    """
     settings = record.get("settings")
     if not (isinstance(settings, dict) and (own := own_method(settings.get("method")))):
         return record
+    taught = record.get("method")
+    if own.file:
+        method = _trusted_file(own.file.name, own.name, taught, folder)
+    elif taught != method_fingerprint(method := own.name):
+        raise InputError(
+            f"The installed '{method}' is not the code that trained the model in {folder}. "
+            "Install its package as it was then."
+        )
+    method_type(method, str(settings.get("task")))
+    return record | {"settings": settings | {"method": method}}
+
+
+def _trusted_file(name: str, attribute: str, taught: str | None, folder: Path) -> str:
+    for saved in sorted(methods_folder().glob("*/*.py")):  # From the user's own notebooks.
+        method = f"{saved}:{attribute}"
+        if saved.stem == attribute and taught == method_fingerprint(method):
+            return method
     if not (file := os.environ.get("FEDSIM_METHOD_FILE")):
         raise InputError(
-            f"The model in {folder} needs the method '{own[1]}' from the file {own[0].name}. "
+            f"The model in {folder} needs the method '{attribute}' from the file {name}. "
             "If you have that file and trust its code, set FEDSIM_METHOD_FILE to its path."
         )
-    method = anchor_method(f"{file}:{own[1]}")
-    taught = record.get("method")
+    method = anchor_method(f"{file}:{attribute}")
     # A run of fedsim 0.2 took the fingerprint of the file alone.
     if taught and all(taught != method_fingerprint(method, imports=i) for i in (True, False)):
         raise InputError(
             f"{file}, or a file that it imports, is not the code that trained the model in "
-            f"{folder}. Set FEDSIM_METHOD_FILE to {own[0].name} as it was then."
+            f"{folder}. Set FEDSIM_METHOD_FILE to {name} as it was then."
         )
-    method_type(method, str(settings.get("task")))
-    return record | {"settings": settings | {"method": method}}
+    return method
 
 
 def _read(folder: Path, name: str) -> bytes:

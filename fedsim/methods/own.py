@@ -1,4 +1,4 @@
-"""A user's own method, named as FILE.py:CLASS. Loading it runs the file."""
+"""A user's own method, named as FILE.py:CLASS or plugin:NAME. Loading it runs its code."""
 
 import ast
 import inspect
@@ -7,8 +7,9 @@ import traceback
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fedsim import plugins
 from fedsim.errors import InputError, suggest
 from fedsim.fingerprints import fingerprint
 from fedsim.text import read_text
@@ -20,13 +21,46 @@ _LIBRARIES = {"numpy", "pydantic", "scipy", "sklearn", "timm", "torch", *sys.std
 _READ_ANY = {"model_dump", "model_dump_json", "getattr", "attrgetter", "vars", "__dict__"}
 
 
-def own_method(name: object) -> tuple[Path, str] | None:
-    """The file and the class, if `name` has that form."""
+class Own(NamedTuple):
+    file: Path | None
+    """None for a plug-in."""
+    name: str
+    """The class's, or the plug-in's with its prefix."""
+
+
+def own_method(name: object) -> Own | None:
+    """If `name` stands for code that is not fedsim's. Nothing is looked up."""
+    if plugins.is_plugin(name):
+        return Own(None, str(name))
     file, _, attribute = str(name).rpartition(":")
-    return (Path(file), attribute) if file.endswith(".py") else None
+    return Own(Path(file), attribute) if file.endswith(".py") else None
 
 
-def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
+def load_method(path: Path | None, attribute: str) -> "type[Method[Any]]":
+    from fedsim.methods.base import Method
+
+    found = _class_in(path, attribute) if path else plugins.load("method", attribute)
+    if not (isinstance(found, type) and issubclass(found, Method)):
+        raise InputError(
+            f"'{attribute}' is no method. Its entry point must name a subclass of "
+            "fedsim.extend.Method."
+        )
+    if inspect.isabstract(found):
+        missing, place = ", ".join(sorted(found.__abstractmethods__)), f" in {path}" * bool(path)
+        raise InputError(f"The method '{attribute}'{place} must also define: {missing}.")
+    return found
+
+
+def code_fingerprint(own: Own, *, imports: bool = True) -> str:
+    """Of a plug-in's package, or of a file and those that it `imports`. It runs none of them."""
+    if not own.file:
+        return plugins.code_fingerprint("method", own.name)
+    beside = companions(own.file) if imports else []
+    # As text, they have the same line ends on every system, and so the same fingerprint.
+    return fingerprint(read_text(own.file), own.name, *map(read_text, beside))
+
+
+def _class_in(path: Path, attribute: str) -> type:
     from fedsim.methods.base import Method
 
     module = _module(path)
@@ -39,10 +73,7 @@ def load_method(path: Path, attribute: str) -> "type[Method[Any]]":
     if attribute not in methods:
         advice = suggest(attribute, methods) if methods else "Subclass fedsim.extend.Method."
         raise InputError(f"{path} has no method '{attribute}'. {advice}")
-    if inspect.isabstract(method := methods[attribute]):
-        missing = ", ".join(sorted(method.__abstractmethods__))
-        raise InputError(f"The method '{attribute}' in {path} must also define: {missing}.")
-    return method
+    return methods[attribute]
 
 
 def names_in(path: Path) -> set[str] | None:
@@ -116,4 +147,4 @@ def _module(path: Path) -> ModuleType:
 def anchor_method(name: str, folder: Path = Path()) -> str:
     """With an absolute path, if it names a file."""
     own = own_method(name)
-    return f"{(folder / own[0].expanduser()).resolve()}:{own[1]}" if own else name
+    return f"{(folder / own.file.expanduser()).resolve()}:{own.name}" if own and own.file else name

@@ -191,7 +191,7 @@ def _read(kit: Path) -> _SiteFile:
 def _label(name: object) -> str:
     """A method's file goes by its name, wherever the server keeps it. Sites compare its content."""
     own = own_method(name)
-    return f"{PureWindowsPath(own[0]).name}:{own[1]}" if own else str(name)
+    return f"{PureWindowsPath(own.file).name}:{own.name}" if own and own.file else str(name)
 
 
 def _within(folder: Path, path: Path | str) -> Path:

@@ -14,6 +14,7 @@ import torch
 from huggingface_hub import errors as hub
 from safetensors.torch import load_file
 
+from fedsim import plugins
 from fedsim.errors import InputError
 from fedsim.fingerprints import file_fingerprint, fingerprint
 from fedsim.tensors import Tensors
@@ -68,7 +69,11 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str) -> Checkpoint:
-    """`name` is a folder, a timm model's name or a hub repository."""
+    """`name` is a folder, a timm model's name, a hub repository or a plug-in."""
+    if plugins.is_plugin(name):  # It has no files that fedsim reads, but must be installed.
+        return Checkpoint(
+            name, "timm", {"code": plugins.code_fingerprint("backbone", name)}, {}, []
+        )
     source = _Folder(Path(name)) if Path(name).is_dir() else _Hub(_repository(name))
     found = {_CONFIG: source.find(_CONFIG)}
     refusal = None
@@ -119,6 +124,8 @@ def _repository(name: str) -> str:
     if name.count("/") == 1 and name[0].isalnum():
         return name
     if not timm.is_model(name):
+        if (offered := plugins.PREFIX + name) in plugins.installed("backbone"):
+            raise InputError(f"There is no backbone '{name}'. Did you mean '{offered}'?")
         raise InputError(
             f"The backbone '{name}' is neither a folder nor a timm model. Set backbone.name to a "
             f"timm model, a hub name such as facebook/dinov2-small, or {_FOLDER_ADVICE}."
