@@ -1,7 +1,7 @@
 """Hospitals teach one imaging model in turn, without sharing or keeping images.
 
-The public Python interface is `fedsim.simulate`, `fedsim.load_model`, `fedsim.errors` and
-`fedsim.extend`. The rest is internal.
+Each command is a function here, such as `fedsim.simulate` for `fedsim run`. These, `fedsim.errors`
+and `fedsim.extend` are the public Python interface, and the rest is internal.
 """
 
 import importlib.util
@@ -11,10 +11,69 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsim import errors, extend
-    from fedsim.api import load_model, simulate
+    from fedsim.api import (
+        audit,
+        backbones,
+        cache,
+        check,
+        compare,
+        delete_run,
+        erase,
+        evaluate,
+        export,
+        federate,
+        finish,
+        import_dataset,
+        join,
+        load_model,
+        monitor,
+        predict,
+        repeat,
+        report,
+        reproduce,
+        runs,
+        score,
+        simulate,
+        split,
+        update,
+        validate,
+        withdraw,
+        zero_shot,
+    )
 
 __version__ = "0.3.0"
-__all__ = ["__version__", "errors", "extend", "load_model", "simulate"]
+__all__ = [
+    "__version__",
+    "audit",
+    "backbones",
+    "cache",
+    "check",
+    "compare",
+    "delete_run",
+    "erase",
+    "errors",
+    "evaluate",
+    "export",
+    "extend",
+    "federate",
+    "finish",
+    "import_dataset",
+    "join",
+    "load_model",
+    "monitor",
+    "predict",
+    "repeat",
+    "report",
+    "reproduce",
+    "runs",
+    "score",
+    "simulate",
+    "split",
+    "update",
+    "validate",
+    "withdraw",
+    "zero_shot",
+]
 
 # These libraries read their switches once, at import, and every package here imports this first.
 os.environ.update(
@@ -32,11 +91,11 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("load_model", "simulate"):
-        _refuse_shadows()
-        return getattr(importlib.import_module("fedsim.api"), name)
     if name in ("errors", "extend"):
         return importlib.import_module(f"fedsim.{name}")
+    if name in __all__:
+        _refuse_shadows()
+        return getattr(importlib.import_module("fedsim.api"), name)
     raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
 
 

@@ -2,7 +2,7 @@
 
 A command is a plain function, named in a table. Its parameters are its options, and its
 docstring is its help. It has a room of `server`, `sites` or `dashboard` do the work, and prints. It
-imports that room only when it is called.
+imports that room only when it is called. Its twin for Python is a function of `fedsim.api`.
 """
 
 import atexit

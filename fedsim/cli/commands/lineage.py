@@ -19,7 +19,6 @@ from fedsim.cli.options import (
     set_option,
 )
 from fedsim.cli.program import Commands
-from fedsim.hosting.console import note
 
 _Changeable = Annotated[
     list[str] | None,
@@ -103,20 +102,13 @@ def withdraw(
     as_json: JsonOption = False,
 ) -> None:
     """Take a site out of a finished run, as a new run."""
-    from server.reporting.wording import command_line
+    from fedsim.api.training import name_traces
     from server.runs import membership
     from server.store import Workspace
 
     store, places = Workspace(workspace), gather(data=data, cache=cache, superlink=superlink)
     leave = partial(membership.withdraw, run_id, site, places, retrain=retrain)
-    report = launch(leave, workspace, device, as_json)
-    if heirs := report["change"]["traces"].get(site):
-        again = command_line(store, "withdraw", site, report["run"])
-        note(f"\nTo train {', '.join(heirs)} again without what came from {site}: {again}")
-    if holders := membership.runs_holding(store, site, besides=report["run"]):
-        note(f"\nThese other runs still hold what {site} sent or taught. To remove them:")
-        for holder in holders:
-            note(f"  {command_line(store, 'runs', 'delete', holder)}")
+    name_traces(store, site, launch(leave, workspace, device, as_json))
 
 
 COMMANDS: Commands = {"update": update, "score": score, "join": join, "withdraw": withdraw}

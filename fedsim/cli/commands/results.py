@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from fedsim.cli.options import JsonOption, RunArgument, WorkspaceOption
-from fedsim.errors import InputError, first_few
+from fedsim.errors import InputError
 from fedsim.hosting.console import confirmed, show
 
 
@@ -74,16 +74,10 @@ def delete(
     workspace: WorkspaceOption = None,
 ) -> None:
     """Remove a run for good: its model, its scores and all that the sites sent."""
+    from fedsim.api.results import after_deleting
     from server.runs import launch
     from server.store import Workspace
 
     store = Workspace(workspace or context.obj)
     run = launch.delete(store, run_id, lambda question: yes or confirmed(question))
-    print(
-        f"Run {run.id} is deleted. Its exports are not. Nor are the features and splits in the "
-        "sites' caches, which 'fedsim cache --erase-patient-data' erases."
-    )
-    if run.options.get("superlink"):
-        print("It ran on a SuperLink, so each site may still have its list of cases and scores.")
-    if heirs := store.children(run.id):
-        print(f"Runs that were made from it keep their own copy: {first_few(heirs, 20)}.")
+    print(after_deleting(store, run.id, deployed=bool(run.options.get("superlink"))))

@@ -19,7 +19,7 @@ from fedsim.cli.options import (
 )
 from fedsim.cli.program import Commands
 from fedsim.errors import InputError, RunError
-from fedsim.hosting.console import fedsim_command, note, show
+from fedsim.hosting.console import note, show
 
 SeedsOption = Annotated[
     str | None, Option(metavar="N", help="How many (default: 3), or which, as in 0,1,5-7.")
@@ -139,12 +139,13 @@ def reproduce(
 
     Give the same command again to go on where it stopped.
     """
+    from fedsim.api.studies import refuse_download
     from server.compare.reproduction import Reproduction, check_paper, print_reproduction_plan
     from server.compare.results.tables import print_comparison
     from server.store import Workspace
 
     check_paper(paper)
-    _refuse_download(data.expanduser().resolve())
+    refuse_download(data.expanduser().resolve())
     options = gather(assignments, config=config, data=data, cache=cache)
     store = Workspace(workspace)
     reproduction = Reproduction(
@@ -159,31 +160,6 @@ def reproduce(
         reproduction.folder.write(result)
         note(f"Tables and figures are in {to}.")
     _fail_for(result["failed"])
-
-
-def _refuse_download(folder: Path) -> None:
-    """With the command that imports it."""
-    from server.compare.reproduction import DATA_SETS
-    from sites.catalogue.federation import federation_file
-    from sites.importers.catalogue import Options, plan_import
-
-    if not folder.is_dir() or federation_file(folder):
-        return
-    importers = [each.importer for each in DATA_SETS.values()]
-    for name in importers:
-        try:
-            plan = plan_import(name, folder, Options(None, None, None, [], None))
-        except InputError:
-            continue
-        dest = f"{folder}-federation"
-        raise InputError(
-            f"{folder} is a download of {plan.name}. Import it, which copies no image, and give "
-            f"--data the new folder:\n{fedsim_command('import', name, str(folder), dest)}"
-        )
-    raise InputError(
-        f"{folder} has no federation.toml, and is no whole download of {', '.join(importers)}. "
-        "Give --data a folder that 'fedsim import' made of one of those."
-    )
 
 
 def validate(

@@ -1,0 +1,216 @@
+"""Tables that a program holds in memory, laid out as a federation in the cache.
+
+They name patients, so they lie with the other patient data, and a run records only the folder.
+That is named for its content, so a run keeps its tables whatever the program does next.
+
+    tables/FEDERATION/federation.toml
+    tables/sites/SITE/TABLE.csv
+
+The cache remembers splits and erased patients by a site's folder. So a site keeps its folder for
+as long as a new table shares an image with an earlier one.
+"""
+
+import csv
+import io
+import logging
+import os
+from collections.abc import Collection, Mapping
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from fedsim.errors import InputError, first_few
+from fedsim.fingerprints import fingerprint
+from fedsim.io.files import write_atomically
+from fedsim.settings.files import explain
+from sites.cache.folder import cache_folder
+from sites.cases.history import hashed
+from sites.cases.splits.memory import Barred
+from sites.catalogue.case import Case
+from sites.catalogue.federation import FILE_NAME, SiteSpec
+from sites.catalogue.tables.columns import places_of, roles_in
+from sites.catalogue.values.labels import is_blank, plain_number
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_Rows = list[list[str]]
+"""The header first."""
+
+_PATHS = ("file", "mask")
+_SITES = Path("tables", "sites")
+
+
+def write_frames(
+    tables: "DataFrame | Mapping[Any, DataFrame]",
+    root: Path,
+    description: Mapping[str, Any],
+    cache: Path | None,
+) -> Path:
+    """Relative paths start at `root`. `description` has further keys for federation.toml."""
+    by_site = (
+        _given(tables) if isinstance(tables, Mapping) else _by_site(_rows(tables, "The table"))
+    )
+    own = dict(description.get("sites", {}))
+    for name in own.keys() - by_site.keys():
+        raise InputError(f"No table has the site '{name}', only: {first_few(by_site, 12)}.")
+    specs = {name: _spec(name, root, own.get(name, {})) for name in by_site}
+    placed = {name: _with_full_paths(rows, specs[name]) for name, rows in by_site.items()}
+    cache, sites = cache_folder(cache), {}
+    for name, rows in placed.items():
+        home = _home(cache, specs[name], rows)
+        table = home / f"{fingerprint(rows)[:16]}.csv"
+        kept = _without(rows, specs[name], Barred(cache, home).read())
+        if erased := len(rows) - len(kept):
+            logging.getLogger("sites").warning(
+                "%s: the rows of erased patients are left out, %d in all. Delete them.",
+                name,
+                erased,
+            )
+        if not table.exists():
+            _write(table, kept)
+        sites[name] = {**own.get(name, {}), "path": f"../sites/{home.name}", "table": table.name}
+    try:
+        text = tomli_w.dumps({"name": first_few(sites, 3)[:200], **description, "sites": sites})
+    except TypeError as error:
+        raise InputError(f"federation.toml could not hold that: {error}.") from error
+    folder = cache / _SITES.parent / fingerprint(text)[:16]
+    write_atomically(folder / FILE_NAME, text.encode(), secret=True)
+    return folder
+
+
+def forget_rows(spec: SiteSpec, files: Collection[str]) -> bool:
+    """Take erased patients, and these files, out of all tables that the cache has of the site.
+
+    False if its table is not one of those.
+    """
+    cache = spec.path.parents[2] if spec.path.parts[-3:-1] == _SITES.parts else None
+    if not (cache and (cache / "splits").is_dir()):
+        return False
+    for table in spec.path.glob("*.csv"):
+        _write(table, _without(_read(table), spec, Barred(cache, spec.path).read(), files))
+    return True
+
+
+def _given(tables: "Mapping[Any, DataFrame]") -> dict[str, _Rows]:
+    if not tables:
+        raise InputError("The dictionary holds no table. Give one for each site, by its name.")
+    return {str(name): _rows(table, f"The table of {name}") for name, table in tables.items()}
+
+
+def _rows(table: "DataFrame", whose: str) -> _Rows:
+    import pandas as pd
+
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(
+            f"{whose} is a {type(table).__name__}. Give a folder, a pandas DataFrame with a column "
+            "'site', or a dictionary of DataFrames by site."
+        )
+    if table.empty or table.columns.nlevels > 1:
+        raise InputError(f"{whose} needs one row of column names, and a row for each image.")
+    # The patient's id is often the index, and without it a patient could be in every split.
+    if named := [name for name in table.index.names if name and name not in table.columns]:
+        table = table.reset_index(named)
+    header, rows = [str(name).strip() for name in table.columns], []
+    for cells in table.itertuples(index=False, name=None):
+        for name, cell in zip(header, cells, strict=True):
+            if not (pd.api.types.is_scalar(cell) or isinstance(cell, os.PathLike)):
+                raise InputError(
+                    f"{whose} has a {type(cell).__name__} in the column '{name}'. Give each cell "
+                    "a text, a number, a date or the path of a file, or drop the column."
+                )
+        rows.append(["" if pd.isna(cell) else str(cell).strip() for cell in cells])
+    return [header, *rows]
+
+
+def _by_site(table: _Rows) -> dict[str, _Rows]:
+    header, *rows = table
+    if len(places := places_of("site", header)) != 1:
+        raise InputError(
+            f"The table needs one column 'site', and has: {first_few(header, 25)}. Rename the "
+            "hospital's column, or give a dictionary of tables by site."
+        )
+    names = [plain_number(row[places[0]]) for row in rows]
+    if blank := [str(place) for place, name in enumerate(names) if not name]:
+        raise InputError(
+            f"The site is blank in the rows at position {first_few(blank)}, counted from 0. "
+            "Fill it in, or drop those rows."
+        )
+    sites: dict[str, _Rows] = {}
+    for name, row in zip(names, rows, strict=True):
+        sites.setdefault(name, [header]).append(row)
+    spelt: dict[str, str] = {}
+    for name in sites:
+        if (other := spelt.setdefault(name.casefold(), name)) != name:
+            raise InputError(f"The table has the sites '{other}' and '{name}'. Spell them alike.")
+    return sites
+
+
+def _spec(name: str, root: Path, keys: Mapping[str, Any]) -> SiteSpec:
+    """As far as reading its columns goes. A site's own `path` is where its relative ones start."""
+    try:
+        spec = SiteSpec.model_validate({"name": name, "path": root, **keys})
+    except ValidationError as error:
+        raise InputError(f"The site {name[:40]!r}: {explain(error)}.") from error
+    return spec.model_copy(update={"path": root / spec.path.expanduser()})
+
+
+def _with_full_paths(table: _Rows, spec: SiteSpec) -> _Rows:
+    header, *rows = table
+    roles = roles_in(header, spec)
+    if "file" not in roles:
+        raise InputError(
+            f"The table of {spec.name} has no column 'file', only: {first_few(header, 25)}. "
+            "Give that name to the column with the images' paths."
+        )
+    for place in (place for role in _PATHS for place in roles.get(role, ())):
+        if place in roles.get("patient_id", ()):  # It names the patient too, and must stay so.
+            raise InputError(f"Give the table of {spec.name} a column 'patient_id' of its own.")
+        for row in (row for row in rows if not is_blank(row[place])):
+            full = spec.path / Path(row[place].replace("\\", "/")).expanduser()
+            row[place] = Path(os.path.normpath(full)).as_posix()
+    return table
+
+
+def _home(cache: Path, spec: SiteSpec, table: _Rows) -> Path:
+    name, files = fingerprint(spec.name)[:12], {*_column(table, spec, "file")} - {""}
+    for earlier in sorted((cache / _SITES).glob(f"{name}-*/*.csv")):
+        if any(not files.isdisjoint(row) for row in _read(earlier)):
+            return earlier.parent
+    homes = (cache / _SITES / f"{name}-{number}" for number in count(1))
+    return next(home for home in homes if not home.exists())
+
+
+def _without(
+    table: _Rows, spec: SiteSpec, patients: Collection[str], files: Collection[str] = ()
+) -> _Rows:
+    """`patients` are hashes of ids."""
+    rows = zip(table[1:], *(_column(table, spec, r) for r in ("file", "patient_id")), strict=True)
+    return [table[0]] + [
+        row
+        for row, file, patient in rows
+        if file not in files and not (patient and hashed(Case("", "", patient)) in patients)
+    ]
+
+
+def _column(table: _Rows, spec: SiteSpec, role: str) -> list[str]:
+    places = roles_in(table[0], spec).get(role)
+    return [row[places[0]] if places else "" for row in table[1:]]
+
+
+def _read(file: Path) -> _Rows:
+    with file.open(encoding="utf-8", newline="") as text:
+        return [[cell.strip() for cell in row] for row in csv.reader(text)]
+
+
+def _write(file: Path, table: _Rows) -> None:
+    # A space keeps a spreadsheet from running a cell as a formula, and fedsim strips it on reading.
+    guarded = ([" " * cell.startswith((*"=@+-",)) + cell for cell in row] for row in table)
+    csv.writer(text := io.StringIO()).writerows(guarded)
+    try:
+        write_atomically(file, text.getvalue().encode(), secret=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}. Name another cache.") from error

@@ -1,0 +1,13 @@
+import pandas as pd
+import pytest
+
+
+@pytest.fixture
+def table(federation):
+    """The federation's three tables as one, with paths from the working folder."""
+    parts = [
+        pd.read_csv(federation / site / "labels.csv", dtype=str).assign(site=site)
+        for site in ("north", "east", "central")
+    ]
+    table = pd.concat(parts, ignore_index=True)
+    return table.assign(file="trio/" + table["site"] + "/" + table["file"])
