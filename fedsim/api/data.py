@@ -18,6 +18,7 @@ from fedsim.api.arguments import (
     to_path,
 )
 from fedsim.errors import InputError
+from fedsim.hosting.console import note
 
 
 def federate(
@@ -43,16 +44,27 @@ def check(
     settings: Values | None = None,
     data: File | None = None,
     cache: File | None = None,
+    html: File | None = None,
 ) -> Json:
     """What each site holds, every problem, and what a run would spend.
 
     `folder` is a federation, tables, or a kit whose images are in `data`. A problem in the data
-    raises nothing: `can_run` is then False.
+    raises nothing: `can_run` is then False. `html` is a page to write, with sample images: that is
+    patient data.
     """
     from sites.check.federation import check_federation
 
     given, where = gather(settings, task=task).values, folder_of(folder, cache)
-    return check_federation(where, str, given, maybe_path(cache), maybe_path(data)).as_json()
+    if page := maybe_path(html):
+        from sites.check.page.writing import check_place, write_page
+
+        check_place(page)
+    places = maybe_path(cache), maybe_path(data)
+    findings = check_federation(where, str, given, *places, measure=bool(page))
+    if page and findings.sites:
+        write_page(page, findings)
+        note(f"Wrote {page}. It holds patients' images: keep it where they are kept.")
+    return findings.as_json()
 
 
 def split(
@@ -132,6 +144,7 @@ def import_dataset(
     cut_dates: str | date | Iterable[str | date] = (),
     deal: int | None = None,
     encoding: str | None = None,
+    task: str | None = None,
 ) -> Path:
     """Turn a download into a federation in the new folder `dest`, as `fedsim import` does.
 
@@ -146,6 +159,7 @@ def import_dataset(
     source, dest = to_path(source).resolve(), to_path(dest).resolve()
     check_destination(dest, source)
     days = [str(day) for day in listed(cut_dates)]
-    plan = plan_import(dataset, source, Options(variant, by_column, by_tag, days, deal, encoding))
+    options = Options(variant, by_column, by_tag, days, deal, encoding, task)
+    plan = plan_import(dataset, source, options)
     print_summary(plan, write_federation(plan, dest), dest)
     return dest

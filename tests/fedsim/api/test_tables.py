@@ -124,3 +124,24 @@ def test_masks_get_their_structures_from_federate(tmp_path):
     assert ours["sites"]["east"]["classes"] == theirs["sites"]["east"]["classes"] != {}
     with pytest.raises(InputError, match="structure is not a known key"):
         fedsim.federate(tables, structure={})
+
+
+def test_the_page_of_a_check_shows_a_tables_images(table):
+    fedsim.check(table, html="check.html")
+    assert "data:image/" in Path("check.html").read_text(encoding="utf-8")
+
+
+def test_findings_come_from_a_table_and_get_a_row_each(table, simulate):
+    marks = pd.get_dummies(table["label"], dtype=float)
+    data = table.drop(columns="label").join(marks)
+    report = simulate(data, {"train.epochs": 1}, task="multilabel")
+    assert sorted(report.by_class().index) == ["blue", "green", "red"]
+    assert list(report.by_site().index) == report["order"]
+    assert "blue" in report._repr_html_()
+
+
+def test_grades_come_from_a_table_and_get_a_row_each(table, simulate):
+    graded = table.assign(label=table["label"].map({"red": 1, "green": 2, "blue": 3}))
+    report = simulate(graded, {"train.epochs": 1, "grades": ["1", "2", "3"]}, task="ordinal")
+    assert list(report.by_class().index) == ["1", "2", "3"]
+    assert len(report.by_stage()) == 9
