@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+import fedsim
 from tests.helpers import ROOT, set_flags, start_python
 
 
@@ -52,7 +53,7 @@ def test_it_installs_from_a_git_url(tmp_path):
 
 def test_completion_finds_the_public_names_before_any_is_loaded():
     code = "import fedsim; print(*(n for n in dir(fedsim) if n[0] != '_' and getattr(fedsim, n)))"
-    assert succeed("-c", code).split() == ["errors", "extend", "load_model", "simulate"]
+    assert succeed("-c", code).split() == fedsim.__all__[1:]
 
 
 def test_a_users_own_server_module_is_named(tmp_path):

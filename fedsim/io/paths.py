@@ -47,6 +47,11 @@ def remembered(run: str) -> dict[str, Any]:
         return {}
 
 
+def methods_folder() -> Path:
+    """Where the methods that were defined in a notebook are saved as files."""
+    return _file("").parent.resolve() / "methods"
+
+
 def _file(run: str) -> Path:
     """Not in the cache, which may be erased while exports are in use."""
     folder = os.environ.get("FEDSIM_PATHS") or platformdirs.user_data_path("fedsim") / "paths"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from inspect import getfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ _NEUTRAL = {
 def idle_settings(method: "type[Method[Any]]", settings: Settings, known: Iterable[str]) -> Idle:
     """Those of the `known` dotted names that would change nothing, whatever the data."""
     task, own = TASKS[settings.task], own_method(settings.method)
-    idle = _unnamed(method, own[0]) if own else dict(task.idle_in_loss)
+    idle = _unnamed(method, own.file or Path(getfile(method))) if own else dict(task.idle_in_loss)
     if cause := needs_all_patches(method, settings):
         idle[PATCH_SHARE] = f"{cause} needs all patches"
     idle |= settings.idle_keys() | task.idle_settings | method.idle_settings(settings)

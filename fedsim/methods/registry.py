@@ -4,11 +4,10 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from fedsim import plugins
 from fedsim.errors import InputError, suggest
-from fedsim.fingerprints import fingerprint
-from fedsim.methods.own import companions, load_method, own_method
+from fedsim.methods.own import code_fingerprint, load_method, own_method
 from fedsim.tasks import DEFAULT_TASK, TASKS
-from fedsim.text import read_text
 
 if TYPE_CHECKING:
     from fedsim.methods.base import Method
@@ -102,6 +101,8 @@ def method_type(name: str, task: str = DEFAULT_TASK.name) -> "type[Method[Any]]"
         return found
     if name not in METHODS:
         advice = f"Name its class too: {name}:MyMethod." if name.endswith(".py") else ""
+        if (offered := plugins.PREFIX + name) in plugins.installed("method"):
+            advice = f"Did you mean '{offered}'?"
         raise InputError(f"Unknown method '{name}'. {advice or suggest(name, METHODS)}")
     if kind not in METHODS[name]:
         able = ", ".join(other for other, tasks in METHODS.items() if kind in tasks)
@@ -155,11 +156,7 @@ def method_name(name: str) -> str:
 
 def method_fingerprint(name: str, *, imports: bool = True) -> str | None:
     """Of a user's own method and the files that it `imports`. Others go by fedsim's version."""
-    if not (own := own_method(name)):
-        return None
-    beside = companions(own[0]) if imports else []
-    # As text, they have the same line ends on every system, and so the same fingerprint.
-    return fingerprint(read_text(own[0]), own[1], *map(read_text, beside))
+    return code_fingerprint(own, imports=imports) if (own := own_method(name)) else None
 
 
 def build_method(settings: "Settings", shape: "BackboneShape") -> "Method[Any]":

@@ -95,8 +95,8 @@ def _remarks(run: Report) -> str:
     return ", ".join(remarks + ["split by image"] * run["split_by_image"])
 
 
-def print_report(report: Report, workspace: Workspace) -> None:
-    console = plain_console()
+def print_report(report: Report, workspace: Workspace, console: Console | None = None) -> None:
+    console = console or plain_console()
     console.print(f"\n{federation_title(report)}", style="bold")
     fold = f", {fold_name(report)}" if report["fold"] else ""
     console.print(f"Run {report['run']}, {report['status']}{fold}")

@@ -21,6 +21,7 @@ PARTS = REPLACEABLE | {
     "splits": "Each patient's split",
     "accounts": "What simulated sites have spent",
     "scores": "Scores for each case",
+    "tables": "Tables that were given from Python",
 }
 """A cache's own sub-folders, and what each holds."""
 _VARIABLE, _DEFAULT_GB = "FEDSIM_CACHE_GB", 20

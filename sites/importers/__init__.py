@@ -1,3 +1,3 @@
 """`fedsim import`: a download in its native layout becomes a federation that points at it."""
 
-__all__ = ["catalogue", "summary", "writing"]
+__all__ = ["catalogue", "frames", "summary", "writing"]

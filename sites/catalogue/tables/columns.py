@@ -133,7 +133,7 @@ def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def _candidates(header: list[str], spec: SiteSpec) -> dict[str, list[int]]:
+def roles_in(header: list[str], spec: SiteSpec) -> dict[str, list[int]]:
     keys = [_key(cell) for cell in header]
     found = {}
     for role, given in spec.columns:
@@ -159,12 +159,12 @@ def _candidates(header: list[str], spec: SiteSpec) -> dict[str, list[int]]:
 
 
 def _score(line: Line, spec: SiteSpec) -> tuple[bool, int]:
-    found = _candidates(line.cells, spec)
+    found = roles_in(line.cells, spec)
     return any(role in found for role in ("file", *PACS_KEYS)), len(found)
 
 
 def _columns(path: Path, header: list[str], spec: SiteSpec) -> dict[str, int]:
-    found = _candidates(header, spec)
+    found = roles_in(header, spec)
     for role, given in spec.columns:
         if isinstance(given, str) and given and role not in found:
             raise no_column(path, given, header, spec.name)
