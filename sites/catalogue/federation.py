@@ -87,6 +87,8 @@ class _SiteEntry(_Table):
     min_class_size: int = Field(1, ge=1)
     """The site's own floor under the setting of that name."""
     structures: Structures = {}
+    findings: list[Name] = []
+    """Those that it records, where one column lists a case's findings."""
     aliases: _Aliases = {}
     """The site's own, which overrule the federation's."""
     table: _Path | None = None

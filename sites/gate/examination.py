@@ -1,5 +1,6 @@
 """List a site's cases and decode every image, so that none fails in mid-run."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -177,8 +178,9 @@ def refusal(site: Examination, problems: list[Problem]) -> DataError | None:
 
 def _undeclared(spec: SiteSpec, findings: list[str]) -> str:
     return (
-        f"With privacy.epsilon, no patient may decide which findings {spec.name} records. Give "
-        f"each a column of 0 and 1: {first_few(findings, 12)}."
+        f"With privacy.epsilon, no patient may decide which findings {spec.name} records. Put "
+        f"findings = {json.dumps(findings, ensure_ascii=False)}, with any others that its readers "
+        f"look for, under [sites.{spec.name}] in federation.toml, or under [site] in site.toml."
     )
 
 

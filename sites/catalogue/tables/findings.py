@@ -18,6 +18,7 @@ _STATES: dict[str, bool | None] = {
     **dict.fromkeys(("-1", "u", "uncertain", "unknown", "unsure", "equivocal"), None),
 }
 _NOTHING = re.compile(r"no[ _]?(?:findings?|abnormalit(?:y|ies))|none|nothing|nil|normal|healthy")
+_BARS = re.compile(r"[|;\n]")
 _DOUBTED = re.compile(r"\?+ ?(.+)|(.+?) ?(?:\?+|\(\?\)|\(uncertain\))")
 
 States = dict[str, bool]
@@ -88,13 +89,22 @@ def _marked(table: Table, places: list[int], spec: SiteSpec, listing: Listing) -
 def _listed(table: Table, spec: SiteSpec, listing: Listing) -> list[States]:
     """A finding that a cell leaves out is absent, if the site records it at all."""
     cells = [line.cells[table.columns["label"]] for line in table.lines]
-    separator = r"[|;\n]" if any(re.search(r"[|;\n]", cell) for cell in cells) else ","
+    # A comma parts findings too, unless it may be part of a name.
+    names = " ".join([*spec.findings, *spec.aliases])
+    has_commas = "," in names if spec.findings else any(map(_BARS.search, cells))
+    separator = _BARS.pattern if has_commas else f"{_BARS.pattern}|,"
     cells = ["none" if cell == "[]" else cell for cell in cells]
     said = [_named(re.split(separator, cell), spec, listing) for cell in cells]
     met = {name for own in said if own for name, is_sure in own.items() if is_sure}
-    listing.guessed_findings = sorted(met)
+    if not (recorded := {class_name(name, spec.aliases) for name in spec.findings}):
+        recorded, listing.guessed_findings = met, sorted(met)
+    if others := sorted(met - recorded):
+        listing.problems.append(
+            f"{table.path} lists {first_few(others, 12)}, which {spec.name} does not name among "
+            "its findings. Add that there, or give an alias."
+        )
     return [
-        {} if own is None else {name: name in own for name in met if own.get(name, True)}
+        {} if own is None else {name: name in own for name in recorded if own.get(name, True)}
         for own in said
     ]
 

@@ -106,6 +106,20 @@ def test_a_finding_that_few_patients_lack_is_not_sent(simulate, data):
     assert report["sites"]["north"]["withheld"] == ["red"]
 
 
+def test_under_noise_no_patient_decides_which_findings_are_recorded(simulate, data):
+    def as_a_list(row):
+        names = [name for name in ("red", "green") if row.pop(name) == "1"]
+        return row | {"label": "|".join(names) or "No Finding"}
+
+    edit(data / "north", as_a_list)
+    settings = {"privacy.epsilon": 8, "privacy.classes": ["red", "green", "blue"]}
+    with pytest.raises(InputError, match=r'findings = \["green", "red"\]'):
+        simulate(data, settings)
+    with (data / "federation.toml").open("a") as file:
+        file.write("[sites.north]\nfindings = ['red', 'green']\n")
+    assert [*simulate(data, settings)["sites"]["north"]["classes"]] == ["green", "red"]
+
+
 def test_grades_are_learnt_as_classes_and_scored_by_distance(simulate, tmp_path, command):
     data = tmp_path / "data"
     write_site(data / "north", {"red": 40, "green": 40, "blue": 40})

@@ -39,6 +39,15 @@ def test_every_spelling_gives_the_same_findings(listed, table):
     assert [case.label for case in listing.cases] == EXPECTED
 
 
+def test_a_site_may_say_which_findings_it_records(listed):
+    table = "label", '"mass,effusion"', "none"
+    labels = [case.label for case in listed(*table, findings=["Mass", "effusion", "hernia"]).cases]
+    assert labels == ["effusion=1|hernia=0|mass=1", "effusion=0|hernia=0|mass=0"]
+    assert (
+        "lists effusion, which north does not name" in listed(*table, findings=["mass"]).problems[0]
+    )
+
+
 def test_aliases_apply_to_each_finding(listed):
     aliases = {"fluid": "effusion"}
     for table in (("fluid,mass", "1,1", "0,0"), ("label", "fluid|mass", "none")):
