@@ -164,6 +164,8 @@ def _needed_ranks(needed: Tensor) -> Tensor:
 
     An image that needs fewer than another is padded with ranks whose gate is 0.
     """
+    if torch.compiler.is_exporting():  # A graph takes the same steps for every image.
+        return torch.arange(needed.shape[1])[None]
     shared, most = needed.any(0).nonzero().T, int(needed.sum(1).max())
     if shared.shape[1] <= 2 * most:
         return shared

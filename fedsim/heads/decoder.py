@@ -170,8 +170,10 @@ def mix_masks(
     consensus, blanks = torch.zeros_like(answer), []
     needed = (says.amax(2) > _LEAST_WEIGHT).cpu()  # The one wait for the device.
     for index, places in enumerate(channels):
-        if len(own := upload(needed[:, index].nonzero()[:, 0], weights.device)):
+        if len(own := upload(_cases_for(needed[:, index]), weights.device)):
             local = decoded(index, own)
+            if torch.compiler.is_exporting():
+                local = torch.einsum("n,n...->n...", needed[:, index].to(local), local)
             weighted = torch.einsum("n,n...->n...", weights[own, index], local)
             answer[own[:, None], places] += weighted
             if any(map(len, unknown)):
@@ -186,3 +188,8 @@ def mix_masks(
         answer[own[:, 0], 0] -= handed.sum(1)
     answer = answer.clamp(min=0)
     return answer / answer.sum(1, keepdim=True)
+
+
+def _cases_for(needed: Tensor) -> Tensor:
+    """A graph takes the same steps for every image, so there each decoder runs on all."""
+    return torch.arange(len(needed)) if torch.compiler.is_exporting() else needed.nonzero()[:, 0]

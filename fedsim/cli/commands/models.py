@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from fedsim.cli.options import DEVICE, DeviceOption, RunArgument, WorkspaceOption
 from fedsim.cli.program import Commands
-from fedsim.errors import InputError
+from fedsim.errors import InputError, suggest
 from fedsim.hosting.console import (
     fedsim_command,
     note,
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sites.inference.inputs import Input
     from sites.inference.trained import TrainedModel
 
+_FORMATS = ("fedsim", "onnx")
 _Item = TypeVar("_Item")
 _Rows = list[dict[str, Any]]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that 'fedsim export' wrote.")]
@@ -65,18 +66,56 @@ _Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
 
 
 def export(
-    to: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     run_id: RunArgument = None,
+    to: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder.")] = None,
+    form: Annotated[
+        str, Option("--format", metavar="NAME", help="fedsim, or onnx for a model.onnx as well.")
+    ] = "fedsim",
+    site: Annotated[
+        str | None, Option(metavar="NAME", help="For a run of 'local': whose model.")
+    ] = None,
+    model: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="ONNX: add the file to this model, in place of a run's."),
+    ] = None,
+    check_on: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="ONNX: also check the file on these images. Repeatable."),
+    ] = None,
+    backbone: _Backbone = None,
     workspace: WorkspaceOption = None,
 ) -> None:
     """Write a run's model as a folder that can be handed on."""
-    from fedsim.io.export import CARD
-    from server.reporting.export import write_export
+    from fedsim.io.export import CARD, check_place
+    from server.reporting.export import export_of, write_export
     from server.reporting.wording import command_line
     from server.runs.holders import erased_since
     from server.store import Workspace
+    from sites.inference.portable import converting
 
-    run_id = write_export(store := Workspace(workspace), run_id, to)
+    if form not in _FORMATS:
+        raise InputError(f"Unknown format '{form}'. {suggest(form, _FORMATS)}")
+    if form != "onnx" and (model or check_on or backbone):
+        raise InputError("--model, --check-on and --backbone are for ONNX. Add --format onnx.")
+    if model:
+        if to or run_id or site:
+            raise InputError("--model adds a file to its own folder. Leave out RUN, --to, --site.")
+        with status_line() as say:
+            graph = converting.add_to(model := model.expanduser(), backbone, check_on or (), say)
+        print(graph.summary(model))
+        return
+    if to is None:
+        raise InputError("Give --to a new or empty folder for the model.")
+    check_place(to := to.expanduser())
+    store, graphs = Workspace(workspace), []
+    if form == "onnx":  # First, so that a refusal leaves nothing behind.
+        own = export_of(store, run_id, site)
+        with status_line() as say:
+            graphs.append(converting.convert(own, backbone, check_on or (), say))
+        run_id = own.manifest.run
+    run_id = write_export(store, run_id, to, site)
+    for graph in graphs:
+        graph.write(to)
     if sites := erased_since(store.load(run_id)):
         note(
             f"Warning: this model still holds a patient who was erased at {', '.join(sites)}. "
@@ -86,6 +125,8 @@ def export(
     print(f"The model of run {run_id} is in {to} ({size / 1e6:.1f} MB).")
     print(f"Its results and limits are in {to / CARD}.")
     print(f"To use it: {fedsim_command('predict', str(to))} FILE...")
+    for graph in graphs:
+        print(graph.summary(to))
 
 
 def finish(

@@ -1,0 +1,1 @@
+"""A model as one ONNX graph, for programs that do not have fedsim."""
