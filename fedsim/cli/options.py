@@ -69,11 +69,17 @@ def gather(assignments: list[str] | None = None, **given: Any) -> "Options":
 
 
 def launch(
-    carry_out: Callable[["Launcher"], str], workspace: Path | None, device: str, as_json: bool
+    carry_out: Callable[["Launcher"], str],
+    workspace: Path | None,
+    device: str,
+    as_json: bool,
+    track: str | None = None,
 ) -> dict[str, Any]:
     from server.runs.launch import Launcher
     from server.store import Workspace
     from server.terminal.progress import show_run
 
     store = Workspace(workspace)
-    return show_run(store, lambda bar: carry_out(Launcher(store, device, bar)), as_json=as_json)
+    return show_run(
+        store, lambda bar: carry_out(Launcher(store, device, bar, track=track)), as_json=as_json
+    )

@@ -4,7 +4,7 @@ A run is on record before anything slow happens, so that it can be resumed howev
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -18,6 +18,7 @@ from server.errors import DivergedError, can_resume
 from server.planning.deployable import check_deployable, check_public_lists
 from server.planning.options import Options
 from server.progress import Listener
+from server.runs.tracking.following import check_tracker, following
 from server.store import Journal, Workspace, new_run_id
 from server.store.tables import Run
 
@@ -47,6 +48,12 @@ class Launcher:
     device: str
     listener: Listener
     open_runtime: Callable[[Options], Runtime] = chosen_runtime
+    track: str | None = None
+    """The name of a tracker. A resumed run keeps the one that it had."""
+
+    def __post_init__(self) -> None:
+        if self.track is not None:
+            check_tracker(self.track)
 
     def start(self, options: Options) -> str:
         workspace, run_id = self.workspace, new_run_id()
@@ -55,9 +62,9 @@ class Launcher:
         try:
             with workspace.claim(run_id):
                 workspace.create(run_id, options.record())
-                with self._recording(run_id):
+                with self._following(run_id) as listener, self._recording(run_id):
                     runtime, settings = self._prepare(run_id, options)
-                    runtime.run(workspace, run_id, settings, self.device, self.listener)
+                    runtime.run(workspace, run_id, settings, self.device, listener)
         except InputError:
             discard_untrained(workspace, run_id)
             raise
@@ -71,7 +78,8 @@ class Launcher:
             own = Options.model_validate(run.options)
             if run.status == "finished":
                 _as_resumed(run_id, resolving.read_settings(run.settings), own, options)
-                self.listener.note(f"Run {run_id} is finished already.")
+                with self._following(run_id) as listener:
+                    listener.note(f"Run {run_id} is finished already.")
                 return run_id
             if not can_resume(run.error):
                 raise DivergedError(f"Run {run_id} would fail again as it did. {run.error}")
@@ -81,9 +89,12 @@ class Launcher:
             self._bring_statistics(run_id, runtime, settings)
             asked = {"options": own.record(), "settings": settings.model_dump(mode="json")}
             workspace.update(run_id, status="running", error=None, **asked)
-            with self._recording(run_id):
-                runtime.run(workspace, run_id, settings, self.device, self.listener)
+            with self._following(run_id) as listener, self._recording(run_id):
+                runtime.run(workspace, run_id, settings, self.device, listener)
         return run_id
+
+    def _following(self, run_id: str) -> AbstractContextManager[Listener]:
+        return following(self.workspace, run_id, self.track, self.listener)
 
     def _bring_statistics(self, run_id: str, runtime: Runtime, settings: Settings) -> None:
         """A simulation may go on with another cache, or as a deployed run."""

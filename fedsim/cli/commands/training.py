@@ -54,6 +54,9 @@ def run(
         Option(metavar="ADDR", help="Run on a SuperLink: a deployment's folder, or HOST:PORT."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
+    track: Annotated[
+        str | None, Option(metavar="NAME", help="Also log the run to tensorboard or mlflow.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Let the sites teach one model in turn."""
@@ -65,9 +68,9 @@ def run(
     places = {"data": data, "demo": demo, "cache": cache, "superlink": superlink}
     options = gather(assignments, flags=flags, preset=preset, config=config, **places)
     if resume:
-        launch(lambda launcher: launcher.resume(run_id, options), workspace, device, as_json)
+        launch(lambda launcher: launcher.resume(run_id, options), workspace, device, as_json, track)
     else:
-        launch(lambda launcher: launcher.start(options), workspace, device, as_json)
+        launch(lambda launcher: launcher.start(options), workspace, device, as_json, track)
 
 
 def repeat(

@@ -1,0 +1,1 @@
+"""Copy a run's report to TensorBoard or MLflow, as the run goes."""
