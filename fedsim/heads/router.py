@@ -88,7 +88,9 @@ class Router:
             return router_logits(network, style, backbone.patches(frozen.tokens))
         if solution := section("domains", tensors):
             return discriminant_logits(solution, style)
-        return style.new_zeros(len(style), int(tensors["owners"].max()) + 1)
+        owners = tensors["owners"]  # A graph can be exported only without reading its values.
+        domains = len(owners) if self.settings.by == "site" else int(owners.max()) + 1
+        return style.new_zeros(len(style), domains)
 
     def route(self, tensors: Tensors, backbone: Backbone, frozen: Frozen) -> Route:
         style = self.style(frozen)

@@ -37,7 +37,7 @@ def points_of(report: Report) -> Iterator[Point]:
         yield from _numbers("train", step, figures)
     for step, stage in enumerate(stages, 1):
         yield from _numbers("validation", step, stage["validation"])
-        cells = {f"sites/{_plain(site)}": cell for site, cell in stage["sites"].items()}
+        cells = {f"site/{_plain(site)}": cell for site, cell in stage["sites"].items()}
         for prefix, cell in ({"test": stage["pooled"]} | cells).items():
             yield from _numbers(prefix, step, {key: (cell or {}).get(key) for key in task.metrics})
     if report["status"] != "finished":

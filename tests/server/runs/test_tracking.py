@@ -54,7 +54,7 @@ def check_curves(found, report):
     stages = report["stages"]
     assert found["train/loss"] == counted(r["loss"] for stage in stages for r in stage["rounds"])
     assert found["test/accuracy"] == counted(stage["pooled"]["accuracy"] for stage in stages)
-    assert found["sites/east/accuracy"] == counted(s["sites"]["east"]["accuracy"] for s in stages)
+    assert found["site/east/accuracy"] == counted(s["sites"]["east"]["accuracy"] for s in stages)
     assert found["results/bytes_sent"] == [(3, pytest.approx(report["summary"]["bytes_sent"]))]
     assert all(len(dict(curve)) == len(curve) for curve in found.values())
 
@@ -116,7 +116,7 @@ def test_mlflow_takes_its_own_variable_and_any_name(unbroken, workspace, tmp_pat
     text = json.dumps(unbroken.report).replace('"east"', '"Süd (1/2)"').replace('"red"', '".."')
     trackers.MLflow(Workspace(workspace), "run").log(json.loads(text))
     found = in_mlflow(tmp_path / "own.db")[1]
-    assert len(found["sites/Süd _28_1_2f_2_29_/accuracy"]) == 3
+    assert len(found["site/Süd _28_1_2f_2_29_/accuracy"]) == 3
     assert "classes/_2e_./sensitivity" in found
     assert not workspace.exists()
 
@@ -124,8 +124,20 @@ def test_mlflow_takes_its_own_variable_and_any_name(unbroken, workspace, tmp_pat
 def test_each_task_logs_its_own_scores(segmenter):
     report = segmenter.report
     found = {(name, step): value for name, step, value in points_of(report)}
-    assert found["sites/north/dice", 1] == report["stages"][0]["sites"]["north"]["dice"]
+    assert found["site/north/dice", 1] == report["stages"][0]["sites"]["north"]["dice"]
     assert (
-        found["structures/red/dice", 2] == report["stages"][1]["pooled"]["structures"]["red"]["dice"]
+        found["structures/red/dice", 2]
+        == report["stages"][1]["pooled"]["structures"]["red"]["dice"]
     )
     assert f"    {report['privacy']['statement']}" in remarks_of(report)
+
+
+def test_a_private_run_logs_its_noisy_scores_and_no_loss(simulate, federation, workspace, caplog):
+    private = {"privacy.epsilon": 100, "privacy.classes": ["blue", "green", "red"]}
+    report = simulate(federation, private, track="tensorboard")
+    found = curves("tensorboard", workspace)
+    assert found["results/final_accuracy"] == [
+        (3, pytest.approx(report["summary"]["final_accuracy"]))
+    ]
+    assert not [key for key in found if key.startswith("train/")]
+    assert "failed" not in caplog.text
