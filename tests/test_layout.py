@@ -93,7 +93,9 @@ def test_every_library_that_is_imported_is_declared():
         return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    declared, providers = set(map(plain, project["dependencies"])), packages_distributions()
+    extras = (names for extra, names in project["optional-dependencies"].items() if extra != "dev")
+    declared = {plain(name) for names in (project["dependencies"], *extras) for name in names}
+    providers = packages_distributions()
     used = {name[0] for _, name in imports()} - {*PACKAGES, *sys.stdlib_module_names}
     assert "torch" in used
     assert [name for name in used if declared.isdisjoint(map(plain, providers[name]))] == []

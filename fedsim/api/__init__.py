@@ -7,8 +7,9 @@ more than that is needed, the body is here and the command calls it.
 from fedsim.api.auditing import audit
 from fedsim.api.data import backbones, cache, check, federate, import_dataset, split
 from fedsim.api.erasing import erase
-from fedsim.api.models import Model, evaluate, finish, load_model, monitor, predict, zero_shot
-from fedsim.api.results import Report, delete_run, export, report, runs
+from fedsim.api.models.exporting import export
+from fedsim.api.models.using import Model, evaluate, finish, load_model, monitor, predict, zero_shot
+from fedsim.api.results import Report, delete_run, report, runs
 from fedsim.api.studies import compare, reproduce, validate
 from fedsim.api.training import join, repeat, score, simulate, update, withdraw
 
@@ -31,6 +32,7 @@ __all__ = [
     "import_dataset",
     "join",
     "load_model",
+    "models",
     "monitor",
     "predict",
     "repeat",

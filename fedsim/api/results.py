@@ -178,18 +178,3 @@ def after_deleting(store: "Workspace", run: str, *, deployed: bool) -> str:
     if heirs := store.children(run):
         lines += [f"Runs that were made from it keep their own copy: {first_few(heirs, 20)}."]
     return "\n".join(lines)
-
-
-def export(to: File, run: str | None = None, *, workspace: File | None = None) -> Path:
-    """Write a run's model into a new or empty folder that can be handed on, and return that."""
-    from server.reporting.export import write_export
-    from server.reporting.wording import command_line
-    from server.runs.holders import erased_since
-
-    run = write_export(store := open_workspace(workspace), run, folder := to_path(to))
-    if sites := erased_since(store.load(run)):
-        note(
-            f"Warning: this model still holds a patient who was erased at {', '.join(sites)}. "
-            f"For one that does not: {command_line(store, 'erase', run)}"
-        )
-    return folder

@@ -40,6 +40,7 @@ def simulate(
     cache: File | None = None,
     superlink: File | None = None,
     resume: bool | str = False,
+    track: str | None = None,
     progress: bool = False,
 ) -> Report:
     """Let the sites teach one model in turn, as `fedsim run` does, and return the report.
@@ -47,7 +48,7 @@ def simulate(
     `data` is a federation's folder, a pandas table with a column `site`, or a dictionary of tables
     by site. `method` is a name, or a subclass of `fedsim.extend.Method`. `settings` stands for
     `--set`, as in `{"train.epochs": 2}`. `resume` is True for the latest run, or a run's id.
-    `progress` shows the progress on stderr.
+    `track` is "tensorboard" or "mlflow". `progress` shows the progress on stderr.
 
     Raises `fedsim.errors.InputError` for bad input and `fedsim.errors.RunError` if the run fails.
     """
@@ -69,7 +70,7 @@ def simulate(
     def carry_out(launcher: "Launcher") -> str:
         return launcher.resume(stopped, options) if resume else launcher.start(options)
 
-    return launch(carry_out, store, device, progress, silent=True)
+    return launch(carry_out, store, device, progress, silent=True, track=track)
 
 
 def repeat(
@@ -219,6 +220,7 @@ def launch(
     progress: bool,
     *,
     silent: bool = False,
+    track: str | None = None,
 ) -> Report:
     """Unless it is `silent`, what the user should know goes to stderr even without `progress`."""
     from server.progress import Listener
@@ -231,5 +233,5 @@ def launch(
                 note(text)
 
     with ProgressDisplay(store) if progress else nullcontext(Notes()) as listener:
-        run = carry_out(Launcher(store, device, listener))
+        run = carry_out(Launcher(store, device, listener, track=track))
     return Report.of(store, run)

@@ -7,6 +7,7 @@ __all__ = [
     "finish",
     "inputs",
     "monitor",
+    "portable",
     "predict",
     "prevalence",
     "trained",

@@ -192,8 +192,7 @@ class TrainedModel:
         frozen = self.backbone.encode(pixels, self._blocks, self._styled)
         if not self.task.has_masks:
             frozen = frozen._replace(pixels=frozen.final[:, :0])
-        # As in a site's feature cache, from which the model learnt and was scored.
-        frozen = Frozen(*(field.half().float() for field in frozen))
+        # Not rounded as in a site's cache: that would magnify the last digits of each runtime.
         return frozen, self.predictor(frozen)
 
     def _pass(self, views: Sequence[Tensor]) -> tuple[Frozen, Prediction]:

@@ -20,6 +20,7 @@ BEFOREHAND = {
     USING_A_MODEL: [TRAIN],
     "docs/keep-current.md": [TRAIN],
     "docs/reference/splits.md": [TRAIN],
+    "docs/reference/onnx.md": [TRAIN],
     "docs/reference/models.md": [
         "fedsim run --data hospitals --set zero_shot.model={clip}",
         "fedsim export --to my-model",

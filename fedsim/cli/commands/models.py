@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from fedsim.cli.options import DEVICE, DeviceOption, RunArgument, WorkspaceOption
 from fedsim.cli.program import Commands
-from fedsim.errors import InputError, suggest
+from fedsim.errors import InputError
 from fedsim.hosting.console import (
     fedsim_command,
     note,
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from sites.inference.inputs import Input
     from sites.inference.trained import TrainedModel
 
-_FORMATS = ("fedsim", "onnx")
 _Item = TypeVar("_Item")
 _Rows = list[dict[str, Any]]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A folder that 'fedsim export' wrote.")]
@@ -86,47 +85,19 @@ def export(
     workspace: WorkspaceOption = None,
 ) -> None:
     """Write a run's model as a folder that can be handed on."""
-    from fedsim.io.export import CARD, check_place
-    from server.reporting.export import export_of, write_export
-    from server.reporting.wording import command_line
-    from server.runs.holders import erased_since
-    from server.store import Workspace
-    from sites.inference.portable import converting
+    from fedsim.api.models.exporting import write_model
+    from fedsim.io.export import CARD
 
-    if form not in _FORMATS:
-        raise InputError(f"Unknown format '{form}'. {suggest(form, _FORMATS)}")
-    if form != "onnx" and (model or check_on or backbone):
-        raise InputError("--model, --check-on and --backbone are for ONNX. Add --format onnx.")
-    if model:
-        if to or run_id or site:
-            raise InputError("--model adds a file to its own folder. Leave out RUN, --to, --site.")
-        with status_line() as say:
-            graph = converting.add_to(model := model.expanduser(), backbone, check_on or (), say)
-        print(graph.summary(model))
-        return
-    if to is None:
-        raise InputError("Give --to a new or empty folder for the model.")
-    check_place(to := to.expanduser())
-    store, graphs = Workspace(workspace), []
-    if form == "onnx":  # First, so that a refusal leaves nothing behind.
-        own = export_of(store, run_id, site)
-        with status_line() as say:
-            graphs.append(converting.convert(own, backbone, check_on or (), say))
-        run_id = own.manifest.run
-    run_id = write_export(store, run_id, to, site)
-    for graph in graphs:
-        graph.write(to)
-    if sites := erased_since(store.load(run_id)):
-        note(
-            f"Warning: this model still holds a patient who was erased at {', '.join(sites)}. "
-            f"For one that does not: {command_line(store, 'erase', run_id)}"
-        )
-    size = sum(file.stat().st_size for file in to.iterdir())
-    print(f"The model of run {run_id} is in {to} ({size / 1e6:.1f} MB).")
-    print(f"Its results and limits are in {to / CARD}.")
-    print(f"To use it: {fedsim_command('predict', str(to))} FILE...")
-    for graph in graphs:
-        print(graph.summary(to))
+    with status_line() as say:
+        given = to, model, form, site, check_on or (), backbone, workspace
+        folder, run_id, graph = write_model(run_id, *given, say)
+    if run_id:
+        size = sum(file.stat().st_size for file in folder.iterdir())
+        print(f"The model of run {run_id} is in {folder} ({size / 1e6:.1f} MB).")
+        print(f"Its results and limits are in {folder / CARD}.")
+        print(f"To use it: {fedsim_command('predict', str(folder))} FILE...")
+    if graph:
+        print(graph.summary(folder))
 
 
 def finish(

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedsim.io.export import Export
 from fedsim.settings.sections import ImageSettings, Settings, VolumeSettings
+from fedsim.tasks.findings.counting import REPORTED_FROM
 from sites.inference.trained import TrainedModel
 
 _CENTRED = (
@@ -50,6 +51,11 @@ def described(model: TrainedModel, outputs: Sequence[str]) -> dict[str, Any]:
 
 
 def _probabilities(model: TrainedModel) -> str:
+    if model.task.has_findings:
+        return (
+            "[batch, classes]: each of the 'classes' by itself, as among cases of which half have "
+            f"it. It is reported from {REPORTED_FROM}."
+        )
     if not model.task.has_masks:
         return "[batch, classes], in the order of 'classes', and not weighted by prevalence."
     return (

@@ -20,6 +20,7 @@ from tests.helpers import for_method, set_flags, start_python, write_site
 LEFT_TO_THE_SHELL = {"dashboard", "deploy", "site"}
 FUNCTIONS = {"run": "simulate", "import": "import_dataset", "runs delete": "delete_run"}
 ARGUMENTS = {
+    "form": "format",
     "assignments": "settings",
     "run_id": "run",
     "varied": "vary",

@@ -1,0 +1,1 @@
+"""The functions that hand a model on, and use it."""
