@@ -52,7 +52,7 @@ def write_model(
     check_on: Sequence[Path],
     backbone: Path | None,
     workspace: File | None,
-    say: Callable[[str], object],
+    say: Callable[[str], None],
 ) -> Written:
     from fedsim.io.export import check_place
     from server.reporting.export import export_of, write_export
