@@ -45,7 +45,7 @@ class Software(Header):
 
 
 class Batch(Header):
-    """The training cases that a site teaches in one turn."""
+    """The training cases that a site teaches in one turn. Each image of a case counts as one."""
 
     number: Ordinal
     """It rises from turn to turn, and may leave gaps."""
@@ -100,6 +100,10 @@ class Holdings(Header):
     """
     training_cases: Count
     """Those that it will learn from."""
+    train_images: dict[Name, Count] | None = None
+    """Where cases have several images: `train` in images, which is what a turn counts."""
+    training_images: Count | None = None
+    """Likewise for `training_cases`."""
     splits: dict[SplitName, Count] = Field(min_length=3)
     given_splits: list[SplitName] = Field([], max_length=3)
     """Those that the site gives itself, if it gives every case one."""
@@ -140,8 +144,8 @@ class Holdings(Header):
             return self.batches or []
         whole = Batch(
             number=1,
-            train={name: self.train[name] for name in self.taught},
-            cases=self.training_cases,
+            train={name: (self.train_images or self.train)[name] for name in self.taught},
+            cases=self.training_images or self.training_cases,
             known=self.taught,
             validation=self.validation,
             validation_cases=self.splits["validation"],
@@ -177,6 +181,12 @@ class Holdings(Header):
         named = self.teaches or []
         if len({*named}) < len(named) or not all(self.train.get(name) for name in named):
             raise ValueError("it would teach a class twice, or without a training case")
+        if (images := self.train_images) is not None and (
+            images.keys() != self.train.keys()
+            or any(images[name] < cases for name, cases in self.train.items())
+            or (self.training_images or 0) < self.training_cases
+        ):
+            raise ValueError("it has fewer training images than cases")
         numbers = [batch.number for batch in self.batches or []]
         if numbers != sorted({*numbers}):
             raise ValueError("its batches are not in order")

@@ -120,6 +120,18 @@ class VolumeSettings(Section):
         return self
 
 
+class RegionSettings(Section):
+    by: Annotated[
+        Literal["mask", "box"] | None, BeforeValidator(lambda v: None if v == "none" else v)
+    ] = None
+    """The column of each site's table to which an image is cropped."""
+    margin: float = Field(0.1, ge=0, le=10)
+    """Kept on every side, as a share of the region's longest side."""
+
+    def idle_keys(self) -> Idle:
+        return idle_if(not self.by, "region.by is not set", "margin")
+
+
 class SplitSettings(Section):
     seed: Seed | None = None
     validation: float = Field(0.1, ge=0, lt=1)
@@ -281,6 +293,9 @@ class Settings(Section):
     target_sensitivity: float = Field(0.9, gt=0, le=1)
     subgroups: Names = ()
     save_case_scores: bool = False
+    by_case: bool = False
+    """Whether the images that share a `case_id` get one answer."""
+    region: RegionSettings = RegionSettings()
     backbone: BackboneSettings = BackboneSettings()
     image: ImageSettings = ImageSettings()
     volume: VolumeSettings = VolumeSettings()
@@ -290,6 +305,12 @@ class Settings(Section):
     absence: AbsenceSettings = AbsenceSettings()
     zero_shot: ZeroShotSettings = ZeroShotSettings()
     privacy: PrivacySettings = PrivacySettings()
+
+    @model_validator(mode="after")
+    def _cases_stay_whole(self) -> Self:
+        if self.by_case and self.split.by == "image":
+            raise ValueError("by_case keeps a case's images in one split, so leave out split.by")
+        return self
 
     @property
     def split_seed(self) -> int:
@@ -321,6 +342,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "decoder.cells": 8,
     "negative": [],
     "grades": [],
+    "by_case": False,
+    "region.by": None,
+    "region.margin": 0.1,
     PERIOD: None,
     "image.modality": None,
     "image.version": 1,

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from fedsim.tasks.tallies import Tallies
     from fedsim.tensors import Tensors
 
+_OF_LABELS = ("region.*", "by_case")
+_SUREST = 1e-7
+"""So that no one image can rule a class in or out, whatever the others show."""
+
 
 class Outlined(NamedTuple):
     """A case with its answer. Masks have its own resolution, and number the chosen structures."""
@@ -179,7 +183,11 @@ class Task(ABC):
 
     @property
     def idle_settings(self) -> Idle:
-        return self.idle | idle_if(not self.has_grades, "only the task ordinal has them", "grades")
+        return (
+            self.idle
+            | idle_if(not self.has_grades, "only the task ordinal has them", "grades")
+            | idle_if(self.target == "mask", "each image is outlined whole and alone", *_OF_LABELS)
+        )
 
     @property
     def main(self) -> str:
@@ -258,6 +266,19 @@ class Task(ABC):
     def finished(self, probabilities: "Tensor", model: "Tensors") -> "Tensor":
         """A method's probabilities [candidates, n, ...] under the model's `chosen_tensors`."""
         return probabilities
+
+    def fused(self, probabilities: "Tensor") -> "Tensor":
+        """One case's [candidates, classes] from those of its images, [candidates, images, classes].
+
+        It is a mean of logarithms, so that an answer is no surer for having more images.
+        """
+        if probabilities.shape[1] == 1:
+            return probabilities[:, 0]
+        each = probabilities.double().clamp(_SUREST, 1 - _SUREST)
+        own = (
+            each.log().mean(1).softmax(1) if self.has_one_class else each.logit().mean(1).sigmoid()
+        )
+        return own.to(probabilities.dtype)
 
     def leanings(self, replies: Mapping[str, Any], chosen: int) -> dict[str, Any]:
         """Server: by site, the mix of classes that the chosen candidate takes for granted there."""

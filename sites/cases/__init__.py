@@ -1,3 +1,13 @@
 """A site's cases as they are decoded, fingerprinted and split."""
 
-__all__ = ["history", "intensities", "likeness", "manifest", "masks", "reading", "splits", "state"]
+__all__ = [
+    "history",
+    "intensities",
+    "likeness",
+    "manifest",
+    "masks",
+    "reading",
+    "regions",
+    "splits",
+    "state",
+]

@@ -15,6 +15,7 @@ from sites.cases.history import Cut, Former, History, Lesson, hashed, lessons, s
 from sites.cases.masks.legend import Legend
 from sites.catalogue.case import SPLITS, Case, Split
 from sites.catalogue.federation import SiteSpec
+from sites.catalogue.studies.joining import each_once, images_by_case
 from sites.catalogue.values.findings import states_in
 from sites.catalogue.values.labels import tidy_label
 
@@ -33,6 +34,8 @@ class Manifest(BaseModel):
     """The fingerprint of each file's content."""
     masks: Masks | None = None
     """In segmentation."""
+    regions: dict[str, str] = {}
+    """By file: the fingerprint of the mask or box to which it is cropped."""
     has_findings: bool = False
     """Whether each label holds several."""
     is_volume: bool = False
@@ -58,6 +61,12 @@ class Manifest(BaseModel):
         parts: list[object] = [cases]
         if self.masks:
             parts += [[self.masks.digests[c.file] for c in self.cases], self.masks.legend.names]
+        if self.regions:
+            parts.append([self.regions[c.file] for c in self.cases])
+        if any(case.case_id for case in self.cases):
+            parts.append(
+                [[self.digests[c.file] for c in own] for own in images_by_case(self.cases)]
+            )
         if (history := self.history).cuts:
             cuts = [(cut.number, cut.replaces) for cut in history.cuts]
             parts += [cuts, [(history.batch_of(c), history.gone.get(c.file)) for c in self.cases]]
@@ -88,8 +97,10 @@ class Manifest(BaseModel):
         return derive_seed(0, "draws", [self.digests[case.file] for case in cases])
 
     def counts(self, split: Split) -> dict[str, int]:
-        counts = Counter(name for case in self.select(split) for name in self.classes_of(case))
-        return dict(sorted(counts.items()))
+        return self._counted(each_once(self.select(split)))
+
+    def _counted(self, cases: Iterable[Case]) -> dict[str, int]:
+        return dict(sorted(Counter(n for case in cases for n in self.classes_of(case)).items()))
 
     def taught(self, floor: int) -> list[str]:
         if self.floor_counts == "cases":
@@ -156,7 +167,7 @@ class Manifest(BaseModel):
         )
         history = self.history.following({file: new.file for file, new in places.items()})
         own = {"cases": cases, "digests": moved(self.digests), "masks": masks, "history": history}
-        return self.model_copy(update=own)
+        return self.model_copy(update=own | {"regions": self.regions and moved(self.regions)})
 
     def as_former(self, cases: Iterable[Case]) -> list[Former]:
         return [
@@ -183,7 +194,9 @@ class Manifest(BaseModel):
         floor, train = max(settings.min_class_size, spec.min_class_size), self.counts("train")
         every = self.lessons(floor)
         taught = sorted({name for lesson in standing(every) for name in lesson.classes})
-        ids = [case.patient if case.patient_id else "" for case in self.cases]
+        cases, joined = each_once(self.cases), any(case.case_id for case in self.cases)
+        ids = [case.patient if case.patient_id else "" for case in cases]
+        images = [case for lesson in standing(every) for case in lesson.cases]
         numbers: dict[str, int] = {}
         grouping = [(numbers.setdefault(c.patient, len(numbers)), c.subgroups) for c in self.cases]
         return protocol.Holdings(
@@ -198,8 +211,10 @@ class Manifest(BaseModel):
             without_patient_id=ids.count(""),
             min_class_size=floor,
             teaches=taught if self.floor_counts == "patients" or self.history.cuts else None,
-            training_cases=sum(len(lesson.cases) for lesson in standing(every)),
-            splits={split: len(self.select(split)) for split in SPLITS},
+            training_cases=len(each_once(images)),
+            train_images=self._counted(self.select("train")) if joined else None,
+            training_images=len(images) if joined else None,
+            splits={split: sum(case.split == split for case in cases) for split in SPLITS},
             given_splits=self.given_splits,
             train=train,
             validation=self.counts("validation"),
@@ -221,17 +236,14 @@ class Manifest(BaseModel):
         )
 
     def _batches(self, every: Sequence[Lesson]) -> Iterator[protocol.Batch]:
-        def counted(cases: list[Case]) -> Counter[str]:
-            return Counter(name for case in cases for name in self.classes_of(case))
-
         for done, (cut, cases, classes) in enumerate(every, start=1):
-            counts, held = counted(cases), self.validation(cut.number)
+            counts, held = self._counted(cases), each_once(self.validation(cut.number))
             yield protocol.Batch(
                 **cut.model_dump(include={"number", "period", "replaces"}),
-                train={name: counts[name] for name in classes},
+                train={name: counts.get(name, 0) for name in classes},
                 cases=len(cases),
                 known=sorted({name for each in standing(every[:done]) for name in each.classes}),
-                validation=dict(sorted(counted(held).items())),
+                validation=self._counted(held),
                 validation_cases=len(held),
             )
 

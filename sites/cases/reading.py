@@ -7,14 +7,15 @@ from fedsim.errors import InputError
 from fedsim.fingerprints import file_fingerprint, fingerprint
 from fedsim.settings.sections import ImageSettings
 from sites.cases.intensities import each_frame, is_blank, lacks_hounsfield_units, scaling
+from sites.cases.opening import open_case
+from sites.cases.regions import marked
 from sites.catalogue.case import Case
-from sites.imaging import Scan, read_scan
-from sites.imaging.formats import detect_format, scan_files
-from sites.imaging.guard import absent, reading
-from sites.imaging.opening import read_series
-from sites.imaging.pictures import read_picture
+from sites.imaging import Scan
+from sites.imaging.formats import scan_files
+from sites.imaging.guard import absent
 from sites.imaging.scan import Unfit
-from sites.imaging.volumes import as_picture, is_flat
+
+KEY_PREFIX = 32
 
 
 def read_case(
@@ -55,16 +56,7 @@ def read_case(
 
 def reread_case(root: Path, case: Case, settings: ImageSettings) -> Scan:
     """A case that a run has accepted already."""
-    use_window = settings.use_file_window and settings.window is None
-    if case.parts:
-        files = [root / part for part in case.parts]
-        return read_series(files, volume=settings.volume, use_window=use_window)
-    path = root / case.file
-    if settings.version == 1 and (format := detect_format(path)) in ("PNG", "TIFF"):
-        with reading(path):
-            return read_picture(path, format, version=1)
-    scan = read_scan(path, volume=settings.volume, use_window=use_window)
-    return as_picture(scan) if settings.version > 1 and is_flat(scan) else scan
+    return marked(root, case, open_case(root, case, settings), settings)
 
 
 def case_fingerprint(root: Path, case: Case) -> str:
@@ -82,3 +74,16 @@ def case_fingerprint(root: Path, case: Case) -> str:
 
 def mask_fingerprint(root: Path, case: Case) -> str:
     return case_fingerprint(root, Case(case.mask, case.label))
+
+
+def region_fingerprint(root: Path, case: Case) -> str:
+    """Of all that decides where the case is cropped. Blank if it is not."""
+    if not (crop := case.crop):
+        return ""
+    mask = mask_fingerprint(root, case) if crop.box is None and case.mask else None
+    return fingerprint(crop.box, mask, crop.structures)
+
+
+def feature_key(digest: str, region: str) -> str:
+    """It begins as the image's fingerprint does, so an erasure finds the crop of every mask."""
+    return digest[:KEY_PREFIX] + fingerprint(digest, region)[KEY_PREFIX:] if region else digest

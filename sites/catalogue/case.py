@@ -22,9 +22,22 @@ SPLIT_NAMES: dict[str, Split] = {
     "testing": "test",
 }
 
+Bounds = tuple[tuple[int, int], ...]
+"""Along each axis: the first pixel that is inside, from 0, and the first beyond."""
+
+
+@dataclass(frozen=True)
+class Crop:
+    box: Bounds | None = None
+    """Along x, y and z as the table gives it, or empty if it gives none. None for the mask."""
+    structures: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
+    """The site's, which say what counts in a mask."""
+
 
 @dataclass(frozen=True)
 class Case:
+    """One image or volume. Under the setting `by_case`, several of these can make one case."""
+
     file: str
     """From the site's folder, with forward slashes."""
     label: str
@@ -39,6 +52,10 @@ class Case:
     """Each entry of the setting `subgroups` with the case's group, if it has one."""
     together: str = ""
     """What keeps cases on one side without saying whose they are, such as their study."""
+    case_id: str = ""
+    """Only under the setting `by_case`."""
+    crop: Crop | None = None
+    """Only under the setting `region.by`."""
 
     def classes(self, *, findings: bool) -> list[str]:
         """Those that its label gives it."""
@@ -58,6 +75,11 @@ class Listing:
     """Which rows are cases: those with a label, or those with a mask."""
     subgroups: tuple[str, ...] = ()
     """Further columns or DICOM tags to read, as the setting names them."""
+    region: str | None = None
+    """The setting `region.by`."""
+    by_case: bool = False
+    cases_are_patients: bool = False
+    """Whether `case_id` is taken for the patient, only because no other column names one."""
     columns: set[str] = field(default_factory=set)
     """Those of the `subgroups` that the table has."""
     cases: list[Case] = field(default_factory=list)

@@ -1,12 +1,14 @@
 """List a site's cases from its table or its class folders, with all that is wrong on the way."""
 
 from fedsim.errors import InputError
+from fedsim.settings.sections import Settings
 from fedsim.tasks import DEFAULT_TASK, TASKS
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.folders import list_folders
 from sites.catalogue.pacs import doubt_series
 from sites.catalogue.patients import find_patients
+from sites.catalogue.studies.joining import join_cases
 from sites.catalogue.subgroups import add_tags
 from sites.catalogue.tables.cases import list_table
 from sites.errors import DataError
@@ -15,16 +17,26 @@ _LONGEST_LABEL = 200
 
 
 def survey(
-    spec: SiteSpec, task: str = DEFAULT_TASK.name, subgroups: tuple[str, ...] = ()
+    spec: SiteSpec,
+    task: str = DEFAULT_TASK.name,
+    subgroups: tuple[str, ...] = (),
+    *,
+    region: str | None = None,
+    by_case: bool = False,
 ) -> Listing:
     """Cases are in order of file name, so that the order of a table's rows never matters."""
-    listing = Listing(TASKS[task], subgroups)
+    listing = Listing(TASKS[task], subgroups, region, by_case)
     try:
         table, _ = list_table(spec, listing)
         if not (table or listing.task.has_one_class):
             raise DataError(
                 f"{spec.path} has no table, and {task} needs one. Add a labels.csv with the "
                 f"columns file and {listing.task.column}."
+            )
+        if not table and region:
+            raise DataError(
+                f"{spec.path} has no table, and region.by needs one. Add a labels.csv with the "
+                f"columns file, label and {region}."
             )
         if not table:
             list_folders(spec, listing)
@@ -40,6 +52,8 @@ def survey(
     doubt_series(spec, listing)
     listing.cases.sort(key=lambda case: case.file)
     find_patients(spec, listing)
+    if by_case and listing.cases:
+        join_cases(spec, listing)
     listing.problems += [
         f"{spec.path}: the label {label[:40]!r} is too long or holds control characters. "
         "Rename the class."
@@ -50,6 +64,12 @@ def survey(
         series = f" of the series '{spec.series}'" if spec.series else ""
         listing.problems.append(f"{spec.path} has no labelled image{series}. Check its folders.")
     return listing
+
+
+def survey_for(spec: SiteSpec, settings: Settings, subgroups: tuple[str, ...] = ()) -> Listing:
+    """As a run with these settings lists them."""
+    region, by_case = settings.region.by, settings.by_case
+    return survey(spec, settings.task, subgroups, region=region, by_case=by_case)
 
 
 def list_cases(spec: SiteSpec) -> list[Case]:

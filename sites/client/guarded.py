@@ -162,8 +162,8 @@ class GuardedSite(Site):
 
         def tables() -> tuple[Tables, NDArray[Any]]:
             answers = scorer.answers(chosen)
-            listed = settings.privacy.subgroup_values
-            cells = {c: describing.listed_values(chosen, c, listed) for c in settings.subgroups}
+            own, listed = answers.cases, settings.privacy.subgroup_values
+            cells = {c: describing.listed_values(own, c, listed) for c in settings.subgroups}
             return tallies.with_subgroups(tallies.test_tables(answers), cells), answers.patients
 
         # After a site has joined, what was the last stage is asked for again as an earlier one.

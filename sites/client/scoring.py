@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,11 @@ from fedsim.tasks.classification.counting import positive_patients
 from fedsim.tasks.scores import TaskScores
 from fedsim.tensors import section
 from sites.catalogue.case import Case
+from sites.catalogue.studies.joining import images_by_case, standing_for
 from sites.features.dataset import Dataset, Truth
 
 _ROUNDING = 0.01  # What bfloat16 may be off by, near 1.
+_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,15 @@ class Scorer:
         count, header, rows = task.judge(answers, self.settings, seed)
         subgroups = {}
         for column in self.settings.subgroups:
-            values = np.array([dict(c.subgroups).get(column, "") for c in chosen], dtype=str)
+            values = np.array([dict(c.subgroups).get(column, "") for c in answers.cases], dtype=str)
             groups = large_groups(values, answers.patients, self.floor)
             subgroups[column] = {value: count(members) for value, members in groups.items()}
-        fields = dict(count(np.ones(len(chosen), dtype=bool))) | answers.sums(clip)
+        fields = dict(count(np.ones(len(answers.cases), dtype=bool))) | answers.sums(clip)
 
         def case_scores() -> str:
             named = (
-                [case.file, case.patient_id, *row]
-                for case, own in zip(chosen, rows, strict=True)
+                ["|".join(each.file for each in images), images[0].patient_id, *row]
+                for images, own in zip(answers.images, rows, strict=True)
                 for row in own
             )
             return to_csv(["file", "patient_id", *header], named)
@@ -86,8 +88,8 @@ class Scorer:
     def headline(self, cases: list[Case]) -> tuple[str, float | None]:
         """The score by which a site is judged, and its name. Where the classes have too few
         patients for that, it is the task's main score."""
-        task, scores = TASKS[self.settings.task], self._scores(_Answers(self, cases))
-        values = scores(np.ones(len(cases), bool)).values()
+        task, answers = TASKS[self.settings.task], _Answers(self, cases)
+        values = self._scores(answers)(np.ones(len(answers.cases), bool)).values()
         metric = task.main if values[task.judged[0]] is None else task.judged[0]
         return metric, values[metric]
 
@@ -125,20 +127,43 @@ class Scorer:
             raise ValueError(f"{whose} gave probabilities outside 0 to 1. Apply a softmax.")
 
 
+def _mean(rows: Tensor) -> Tensor:
+    return rows.mean(0)
+
+
 class _Answers:
-    """The task's `Answers`, for one pass. It gathers what every task reports of the model."""
+    """The task's `Answers`, for one pass. It gathers what every task reports of the model.
+
+    All of it has one row for each of its `cases`, however many `images` that has.
+    """
 
     def __init__(self, scorer: Scorer, chosen: list[Case]) -> None:
         self._data, self._model, self._settings = scorer.data, scorer.model, scorer.settings
         self._predict, self._check, self.floor = scorer.predict, scorer.check, scorer.floor
         self.flagged_from = scorer.flagged_from
-        self._chosen, self.classes, numbers = chosen, scorer.model.scope.classes, dict[str, int]()
-        self.labels = np.array([case.label for case in chosen], dtype=str)
-        owners = [numbers.setdefault(case.patient, len(numbers)) for case in chosen]
+        self.images = images_by_case(chosen)
+        self.cases = [*map(standing_for, self.images)]
+        self._chosen = [image for own in self.images for image in own]
+        self.classes, numbers = scorer.model.scope.classes, dict[str, int]()
+        self.labels = np.array([case.label for case in self.cases], dtype=str)
+        owners = [numbers.setdefault(case.patient, len(numbers)) for case in self.cases]
         self.patients = np.array(owners, np.int64)
-        self.strangeness: list[Tensor] = []
+        self._strangeness: list[Tensor] = []
         self._weights: list[Tensor] = []
         self._final: list[Tensor] = []
+
+    @property
+    def strangeness(self) -> list[Tensor]:
+        """In parts. A case is as strange as half of its images are."""
+        if not self._strangeness:
+            return []
+        return [self.by_case(torch.cat(self._strangeness), lambda own: -(-own).median())]
+
+    def by_case(self, rows: Tensor, join: Callable[[Tensor], Tensor] = _mean) -> Tensor:
+        """From a row for each of its images, case after case."""
+        if len(self.cases) == len(self._chosen):
+            return rows
+        return torch.stack([*map(join, rows.split([*map(len, self.images)]))])
 
     def held(self) -> tuple[set[str], set[str]]:
         manifest = self._data.manifest
@@ -154,13 +179,28 @@ class _Answers:
         return torch.cat([none, *(batch[0].cpu() for batch, _ in batches)]).double().numpy()
 
     def batches(self, classes: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
+        batches = self._of_images(classes)
+        if len(self.cases) == len(self._chosen):
+            yield from batches
+            return
+        rows = (row for p, t in batches for row in zip(p.cpu().unbind(1), t.cpu(), strict=True))
+
+        def fused(images: list[Case]) -> tuple[Tensor, Tensor]:
+            each, targets = zip(*islice(rows, len(images)), strict=True)
+            return TASKS[self._settings.task].fused(torch.stack(each, 1)), targets[0]
+
+        for start in range(0, len(self.images), _AT_ONCE):
+            answers, targets = zip(*map(fused, self.images[start : start + _AT_ONCE]), strict=True)
+            yield torch.stack(answers, 1), torch.stack(targets)
+
+    def _of_images(self, classes: list[str]) -> Iterator[tuple[Tensor, Tensor]]:
         cases = self._data.cases(self._chosen, classes)
         for final, prediction, targets in cases.each(lambda f, t: (f.final, self._predict(f), t)):
             self._check(prediction.probabilities, len(targets))
             if prediction.site_weights is not None:
                 self._weights.append(prediction.site_weights.cpu())
             if prediction.strangeness is not None:
-                self.strangeness.append(prediction.strangeness.cpu())
+                self._strangeness.append(prediction.strangeness.cpu())
             self._final.append(final.cpu())
             yield prediction.probabilities, targets
 
@@ -186,16 +226,17 @@ class _Answers:
         scope, tensors = self._model.scope, self._model.tensors
         sums: dict[str, Any] = {}
         if self._weights:
-            weights, groups = torch.cat(self._weights), list(dict.fromkeys(scope.groups))
+            weights = self.by_case(torch.cat(self._weights))
+            groups = list(dict.fromkeys(scope.groups))
             members = one_hot(torch.tensor([groups.index(group) for group in scope.groups])).float()
             sums["routed"] = _winners(weights, scope.sites)
             sums["routed_groups"] = _winners(weights @ members, groups)
-        if self.strangeness and THRESHOLD in tensors:
+        if self._strangeness and THRESHOLD in tensors:
             sums["unfamiliar"] = int((torch.cat(self.strangeness) > tensors[THRESHOLD]).sum())
         if clip and self._chosen:
             ours = align(section("zero_shot", tensors), torch.cat(self._final))
             theirs = self._data.clip_embeddings(self._chosen, clip)
-            sums["clip_cosine"] = float(cosine_similarity(ours, theirs).sum())
+            sums["clip_cosine"] = float(self.by_case(cosine_similarity(ours, theirs)).sum())
         return sums
 
 

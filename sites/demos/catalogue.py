@@ -13,6 +13,7 @@ from sites.imaging.guard import load
 _DEMOS = {
     "lesions": ("lesions-3", "sites.demos.hospitals:write_hospitals"),
     "lesion-masks": ("lesion-masks-1", "sites.demos.hospitals:write_masked_hospitals"),
+    "lesion-views": ("lesion-views-1", "sites.demos.views:write_views"),
     "cyst-3d": ("cyst-3d-1", "sites.demos.centres:write_centres"),
 }
 

@@ -17,7 +17,7 @@ from sites.cache.folder import unused
 from sites.cache.shards import forget_rows
 from sites.cases.history import hashed
 from sites.cases.manifest import Manifest
-from sites.cases.reading import case_fingerprint
+from sites.cases.reading import KEY_PREFIX, case_fingerprint
 from sites.cases.splits.memory import Barred, forget_splits
 from sites.cases.state import RunState
 from sites.catalogue.case import Case
@@ -132,6 +132,16 @@ def _without(manifest: Manifest, patient: str) -> Manifest:
     )
 
 
+class _WithCrops(set[str]):
+    """Also holds the `feature_key` of every crop of its images, to masks that are long gone too."""
+
+    def __init__(self, keys: set[str]) -> None:
+        super().__init__(key[:KEY_PREFIX] for key in keys)
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(str(key)[:KEY_PREFIX])
+
+
 def _forget_features(cache: Path, digests: set[str], lists: Collection[Manifest]) -> None:
     masks = {
         fingerprint(digest, each.masks.digests[file])
@@ -139,7 +149,7 @@ def _forget_features(cache: Path, digests: set[str], lists: Collection[Manifest]
         for file, digest in each.digests.items()
         if each.masks and digest in digests
     }
-    forget_rows(folder := cache / "features", digests | masks)
+    forget_rows(folder := cache / "features", _WithCrops(digests | masks))
     # fedsim 0.2 kept a file for each image, and named those for masks so that none can be found.
     for digest in digests:
         for file in folder.glob(f"*/{digest[:2]}/{digest}.*"):

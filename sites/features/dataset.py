@@ -76,7 +76,7 @@ class Dataset:
         settings, weights = self.settings.model_copy(update={"image": image}), clip.shape.weights
         recipe = Recipe[Case](
             name=self._name(weights),
-            key=lambda case: self.manifest.digests[case.file],
+            key=lambda case: self._source(case).key,
             prepare=lambda case: {
                 "rgb": preprocess(self.features.scan(self._source(case)), settings)
             },
@@ -163,4 +163,5 @@ class Dataset:
         return tensors
 
     def _source(self, case: Case) -> Source:
-        return Source(case, self.manifest.digests[case.file], self.manifest.is_volume)
+        own = self.manifest
+        return Source(case, own.digests[case.file], own.is_volume, own.regions.get(case.file, ""))

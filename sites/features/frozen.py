@@ -13,7 +13,7 @@ from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import Settings
 from fedsim.tensors import Tensors
 from sites.cache.entry import Entry
-from sites.cases.reading import case_fingerprint, reread_case
+from sites.cases.reading import case_fingerprint, feature_key, region_fingerprint, reread_case
 from sites.catalogue.case import Case
 from sites.errors import DataChangedError
 from sites.features.preprocessing import preprocess, preprocessing_fingerprint
@@ -29,6 +29,11 @@ class Source(NamedTuple):
     case: Case
     digest: str
     is_volume: bool
+    region: str = ""
+
+    @property
+    def key(self) -> str:
+        return feature_key(self.digest, self.region)
 
 
 class FeatureCache:
@@ -57,7 +62,7 @@ class FeatureCache:
         if is_volume not in self._stores:
             recipe = Recipe[Source](
                 name=f"{self._key}-{'3d' if is_volume else '2d'}",
-                key=lambda source: source.digest,
+                key=lambda source: source.key,
                 prepare=lambda source: self.input_of(self.scan(source)),
                 older=self._older,
                 rescue=self._rescue,
@@ -73,6 +78,11 @@ class FeatureCache:
             if case_fingerprint(self._root, source.case) != source.digest:
                 raise InputError(
                     f"{self._root / source.case.file} has changed since the run began."
+                )
+            if region_fingerprint(self._root, source.case) != source.region:
+                raise InputError(
+                    f"The region of {self._root / source.case.file} has changed since the run "
+                    "began."
                 )
             return reread_case(self._root, source.case, self._settings.image)
         except InputError as error:

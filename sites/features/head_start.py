@@ -3,6 +3,7 @@
 from time import monotonic
 
 from fedsim.tensors import Tensors
+from sites.cases.regions import Marked
 from sites.features.frozen import FeatureCache
 from sites.imaging import Scan
 
@@ -26,7 +27,8 @@ class HeadStart:
         self._active, self._busy, self._since = not self._store.is_crowded, 0.0, 0.0
 
     def glance(self, digest: str, scan: Scan) -> Tensors | None:
-        wanted = self._active and digest not in self._store.shards
+        # A crop's features go by its mask too, of which an onlooker is not told.
+        wanted = self._active and digest not in self._store.shards and not isinstance(scan, Marked)
         return self._features.input_of(scan) if wanted else None
 
     def take(self, digest: str, glanced: Tensors | None, *, is_volume: bool) -> None:

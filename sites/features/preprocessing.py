@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import interpolate, pad
 from fedsim.fingerprints import fingerprint
 from fedsim.settings.sections import ImageSettings, Settings
 from sites.cases.intensities import brightness
+from sites.cases.regions import Marked, grid, window
 from sites.imaging import Scan
 
 
@@ -24,22 +26,33 @@ class Geometry:
     shape: Sequence[int]
     box: Sequence[int]
     size: Sequence[int]
+    trimmed: Sequence[tuple[int, int]] = ()
+    """With a region: what is cut off before and after `shape` along each axis, first of all."""
 
     @classmethod
     def of(cls, scan: Scan, settings: Settings) -> Self:
         image, volume = settings.image, settings.volume
+        shape: Sequence[int] = grid(scan)
+        trimmed = []
+        if isinstance(scan, Marked):
+            kept = window(scan, settings.region.margin)
+            trimmed = [
+                (start, side - stop) for (start, stop), side in zip(kept, shape, strict=True)
+            ]
+            shape = [stop - start for start, stop in kept]
         if not scan.is_volume:
-            shape = scan.pixels.shape[1:3]
             box = {"stretch": shape, "crop": [min(shape)] * 2, "pad": [max(shape)] * 2}[image.fit]
-            return cls(shape, box, (image.size, image.size))
-        box = shape = scan.pixels.shape
+            return cls(shape, box, (image.size, image.size), trimmed)
+        box = shape
         if volume.field is not None:
             steps = zip(volume.field, scan.spacing or (1, 1, 1), strict=True)
             box = [max(1, round(millimetres / step)) for millimetres, step in steps]
-        return cls(shape, box, volume.size)
+        return cls(shape, box, volume.size, trimmed)
 
     def fit_pixels(self, pixels: Tensor) -> Tensor:
         """[channels, *shape] as RGB [3, rows, columns], or as [1, slices, rows, columns]."""
+        for axis, (before, _) in enumerate(self.trimmed):
+            pixels = pixels.narrow(1 + axis, before, self.shape[axis])
         boxed = _centred(pixels, self.box)[None]
         if len(self.size) == 2:
             image = interpolate(boxed, self.size, mode="bicubic", antialias=True)[0]
@@ -56,13 +69,14 @@ class Geometry:
         return (fitted if len(self.size) == 2 else _axial(fitted))[0]
 
     def restore(self, field: Tensor) -> Tensor:
-        """Values over the whole input, at any resolution, as [*shape]; 0 where it was cropped."""
+        """Values over the input, at any resolution, on the scan's grid; 0 where it was cropped."""
         if len(self.size) == 2:
             boxed = interpolate(field[None, None], self.box, mode="bilinear")
         else:
             ras = field.flip(1, 2).permute(2, 1, 0)
             boxed = interpolate(ras[None, None], self.box, mode="trilinear")
-        return _centred(boxed[0, 0], self.shape)
+        own, around = _centred(boxed[0, 0], self.shape), [*chain(*reversed(self.trimmed))]
+        return pad(own, around) if around else own
 
     def restore_mask(self, probabilities: Tensor) -> Tensor:
         """The likeliest channel at each of the scan's pixels, from [channels, *input].
@@ -100,7 +114,8 @@ def preprocessing_fingerprint(settings: Settings) -> str:
     image = settings.image.model_dump()
     if (image["version"], image["modality"]) == (1, None):  # As stored runs hold it.
         del image["version"], image["modality"]
-    return fingerprint(_VERSION, image, settings.volume.model_dump())
+    region = [settings.region.model_dump()] if settings.region.by else []
+    return fingerprint(_VERSION, image, settings.volume.model_dump(), *region)
 
 
 def preprocess(scan: Scan, settings: Settings) -> Tensor:

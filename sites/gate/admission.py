@@ -20,6 +20,7 @@ from sites.cases.state import RunState
 from sites.catalogue.aliases import idle_aliases
 from sites.catalogue.case import Split
 from sites.catalogue.federation import SiteSpec
+from sites.catalogue.studies.joining import each_once
 from sites.catalogue.values.patient_ids import is_counter
 from sites.errors import DataError
 from sites.gate.calendar import on_calendar, undated
@@ -214,7 +215,9 @@ def _copies_left_out(site: Examination, splits: Mapping[str, Split]) -> list[Pro
 
 def too_many_subgroups(name: str, manifest: Manifest) -> list[Problem]:
     """Each brings counts for every class, and a reply has only so much room."""
-    sizes = Counter(value for case in manifest.select("test") for value in case.subgroups)
+    sizes = Counter(
+        value for case in each_once(manifest.select("test")) for value in case.subgroups
+    )
     groups = sum(size >= FEWEST_IN_GROUP for size in sizes.values())
     classes = len({label for case in manifest.cases for label in manifest.classes_of(case)})
     text = (

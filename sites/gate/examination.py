@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from statistics import median
 from typing import NamedTuple
 
 from fedsim.admission import MOST_CLASSES, too_many_classes
@@ -16,7 +17,7 @@ from sites.cases.manifest import Manifest, Masks
 from sites.cases.masks.legend import make_legend
 from sites.catalogue.case import SPLITS, Case, Listing, Split
 from sites.catalogue.federation import SiteSpec
-from sites.catalogue.survey import survey
+from sites.catalogue.survey import survey_for
 from sites.errors import DataError
 from sites.gate.finding import Found, find_each
 from sites.gate.looks import Look, LookCache, Onlooker
@@ -46,6 +47,8 @@ class Examination:
     masks: Masks | None = None
     problems: list[Problem] = field(default_factory=list)
     skipped: int = 0
+    regions: dict[str, str] = field(default_factory=dict)
+    """As in `Manifest`."""
 
     @property
     def cases(self) -> list[Case]:
@@ -92,6 +95,7 @@ class Examination:
             cases=cases,
             digests={case.file: look.digest for case, look in zip(cases, looks, strict=True)},
             masks=self.masks,
+            regions={case.file: self.regions[case.file] for case in cases if case.crop},
             has_findings=self.listing.task.has_findings,
             is_volume=any(look.is_volume for look in looks),
             left_out=dict(self.listing.left_out + lost),
@@ -124,7 +128,7 @@ def examine(
     """
     if settings.split.version == 1:  # It knew no ids but those of tables and DICOM.
         spec = spec.model_copy(update={"ids_in_names": False})
-    listing = survey(spec, settings.task, settings.subgroups)
+    listing = survey_for(spec, settings, settings.subgroups)
     problems = [Problem("listing", text, stops=True) for text in listing.problems]
     problems += [Problem("left out", text) for text in listing.warnings]
     problems += _leave_out_erased(
@@ -166,7 +170,14 @@ def examine(
     except InputError as error:
         problems.append(Problem("masks", str(error), stops=True))
     skipped = skips * (len(unreadable) + len(missing))
-    return Examination(spec, listing, looks, noted, masks, problems, skipped)
+    regions = {file: each.region for file, each in found.items() if each.region}
+    if shares := sorted(share for _, share in regions.values()):
+        listing.notes.append(
+            f"Each image is cropped to its {listing.region} and a margin. That keeps from "
+            f"{shares[0]:.1%} to {shares[-1]:.1%} of it, and {median(shares):.1%} in the median."
+        )
+    digests = {file: digest for file, (digest, _) in regions.items()}
+    return Examination(spec, listing, looks, noted, masks, problems, skipped, digests)
 
 
 def refusal(site: Examination, problems: list[Problem]) -> DataError | None:

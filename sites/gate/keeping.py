@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +13,15 @@ from fedsim.errors import InputError, first_few
 from fedsim.settings.sections import Settings
 from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest
-from sites.cases.reading import case_fingerprint, mask_fingerprint
+from sites.cases.reading import case_fingerprint, mask_fingerprint, region_fingerprint
 from sites.cases.splits.sides import Cohort, Place, find_copies
 from sites.cases.state import RunState
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.pacs import STUDY_AS_PATIENT
-from sites.catalogue.survey import survey
+from sites.catalogue.survey import survey_for
 from sites.catalogue.values.labels import tidy_label
-from sites.catalogue.values.patient_ids import patient_id
+from sites.catalogue.values.patient_ids import patient_id, patient_key
 from sites.errors import DataChangedError, DataError
 from sites.gate.examination import examine
 from sites.gate.looks import LookCache
@@ -52,7 +53,7 @@ def revised(
     training cases of the batches up to `trained` may go, as the method promises.
     """
     spec, manifest, _ = kept
-    listing = survey(with_classes(spec, {case.label for case in manifest.cases}), settings.task)
+    listing = survey_for(with_classes(spec, {case.label for case in manifest.cases}), settings)
     history = manifest.history
     needed = [
         case
@@ -62,7 +63,8 @@ def revised(
     ]
     now = _counterparts(kept, listing, needed)
     changed = [c.file for c in manifest.cases if c.file in now and _differs(kept, c, now[c.file])]
-    what = f"{spec.path}: the label, mask or patient of {first_few(changed)} has changed."
+    kinds = f"label, {settings.region.by or 'mask'}{', case' * settings.by_case} or patient"
+    what = f"{spec.path}: the {kinds} of {first_few(changed)} has changed."
     if changed and strict:
         raise DataChangedError(f"{what} 'fedsim update' teaches a finished run the corrections.")
     if changed:
@@ -94,7 +96,7 @@ def regrouped(kept: Kept, settings: Settings) -> Manifest:
     """With the run's subgroups, as the site's table or files give them today."""
     spec, manifest, _ = kept
     spec = with_classes(spec, {case.label for case in manifest.cases})
-    listing = survey(spec, settings.task, settings.subgroups)
+    listing = survey_for(spec, settings, settings.subgroups)
     if listing.problems:
         raise DataError(listing.problems)
     groups = {case.file: case.subgroups for case in listing.cases}
@@ -152,6 +154,11 @@ def _differs(kept: Kept, old: Case, new: Case) -> bool:
     spec, manifest, _ = kept
     masks = manifest.masks if (spec.path / new.mask).exists() else None
     if masks and mask_fingerprint(spec.path, new) != masks.digests[old.file]:
+        return True
+    with suppress(InputError):  # A mask may have been deleted with its image.
+        if region_fingerprint(spec.path, new) != manifest.regions.get(old.file, ""):
+            return True
+    if patient_key(old.case_id) != patient_key(new.case_id):
         return True
     other = old.patient != new.patient and bool(old.patient_id or new.patient_id)
     if manifest.version == 1:  # Those runs took placeholders and studies for patients.

@@ -14,8 +14,11 @@ from fedsim.protocol import News
 from fedsim.settings.sections import Settings
 from sites.cases.history import Cut, History, next_cut, standing
 from sites.cases.manifest import Manifest, Masks
+from sites.cases.reading import feature_key
 from sites.cases.splits.memory import file_key, is_grouped, patient_key
 from sites.catalogue.case import SPLITS, Case, Split
+from sites.catalogue.studies.joining import each_once
+from sites.catalogue.values.patient_ids import patient_key as id_key
 from sites.errors import DataError
 from sites.gate.admission import admit
 from sites.gate.calendar import on_calendar
@@ -34,6 +37,7 @@ class _Entry(NamedTuple):
     digest: str
     mask: tuple[str, list[str]] | None
     """Its fingerprint, and the structures in it."""
+    region: str
     old: Case | None = None
     is_gone: bool = False
 
@@ -48,7 +52,7 @@ def renewed(
 ) -> Kept:
     """Raises `DataError` for all that would stop a new run, but for old images that are gone.
 
-    A held-out case whose row is still listed stays while the cache `has_features` of its digest.
+    A held-out case whose row is still listed stays while the cache `has_features` under its key.
     `others` are the run's other sites, in a simulation.
     """
     spec, old, _ = kept
@@ -75,7 +79,8 @@ def _by_split(case: Case) -> int:
 
 
 def _entry_of(manifest: Manifest, case: Case) -> _Entry:
-    return _Entry(case, manifest.digests[case.file], _mask_of(manifest.masks, case))
+    mask, region = _mask_of(manifest.masks, case), manifest.regions.get(case.file, "")
+    return _Entry(case, manifest.digests[case.file], mask, region)
 
 
 def _mask_of(masks: Masks | None, case: Case) -> tuple[str, list[str]] | None:
@@ -94,12 +99,15 @@ def _matched(old: Manifest, site: Examination, has_features: Callable[[str], boo
         was = _entry_of(old, case)._replace(old=case)
         stayed = case.file in today and site.looks[case.file].digest == was.digest
         if now := today[case.file] if stayed else strays[was.digest] and strays[was.digest].pop():
-            mask = _mask_of(site.masks, now)
-            entries.append(was._replace(case=replace(now, split=case.split), mask=mask))
+            was = was._replace(
+                mask=_mask_of(site.masks, now), region=site.regions.get(now.file, "")
+            )
+            entries.append(was._replace(case=replace(now, split=case.split)))
         elif case.split == "train":
             entries.append(was._replace(is_gone=True))
-        elif case.file in rows and not old.masks and has_features(was.digest):
-            entries.append(was._replace(case=replace(case, label=rows[case.file].label)))
+        elif (row := rows.get(case.file)) and not old.masks:
+            now = replace(case, label=row.label, case_id=row.case_id)
+            entries += [was._replace(case=now)] * has_features(feature_key(was.digest, was.region))
     return entries
 
 
@@ -204,6 +212,7 @@ class _Renewal:
                     digests={e.case.file: e.mask[0] for e in entries if e.mask},
                     structures={e.case.file: e.mask[1] for e in entries if e.mask},
                 ),
+                "regions": {e.case.file: e.region for e in entries if e.region},
                 "left_out": fresh.left_out,
                 "modalities": dict(Counter(old.modalities) + Counter(fresh.modalities)),
                 "scalings": dict(Counter(old.scalings) + Counter(fresh.scalings)),
@@ -218,11 +227,13 @@ class _Renewal:
         since = {file: history.gone.get(file, first) for file in gone}
         listed = listed.with_history(history, gone=since)
         stayed = {entry.old.file for entry in entries if entry.old}
+        left = [case for case in old.cases if case.file not in stayed]
+        left += [c for c in listed.cases if c.file in gone and c.file not in history.gone]
         news = News(
-            new=len(new),
-            changed=len(self._corrected()),
-            gone=len(gone - history.gone.keys()) + len(old.digests.keys() - stayed),
-            waiting=0 if cohorts else len(listed.waiting(self.floor)),
+            new=len(each_once(new)),
+            changed=len(each_once(entry.case for entry in self._corrected())),
+            gone=len(each_once(left)),
+            waiting=0 if cohorts else len(each_once(listed.waiting(self.floor))),
         )
         if cohorts and news.changed:
             _log.warning(
@@ -241,7 +252,8 @@ class _Renewal:
             other = old.patient != new.patient and bool(old.patient_id or new.patient_id)
             if self.old.masks:
                 return other or _mask_of(self.old.masks, old) != entry.mask
-            return other or old.label != new.label
+            was = old.label, id_key(old.case_id), self.old.regions.get(old.file, "")
+            return other or was != (new.label, id_key(new.case_id), entry.region)
 
         return [entry for entry in self.entries if entry.old and differs(entry.old, entry)]
 

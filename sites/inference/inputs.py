@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from sites.catalogue.pacs import Series, find_series
 from sites.imaging import Scan
 from sites.imaging.dicom.headers import read_header
 from sites.imaging.formats import detect_format
+from sites.inference.beside import Tables
 from sites.inference.intake import SeriesRule, series_name
 from sites.inference.trained import TrainedModel
 
@@ -28,6 +29,10 @@ class Input(NamedTuple):
     series: str | None = None
     problem: str | None = None
     """Why it gets no answer, where that is known before it is read."""
+    joins: tuple[str, ...] = ()
+    """What it has in common with the other images of its case, if a table gives it one."""
+    listed: int = 1
+    """How many images that table has for the case."""
 
 
 @dataclass
@@ -41,7 +46,8 @@ class Inputs:
 def find_inputs(paths: Iterable[Path], model: ModelManifest, series: Sequence[str] = ()) -> Inputs:
     """A file is always a case. In a folder, DICOM slices are stacked for a model of volumes.
 
-    `series` names those to read, in place of the model's own rule.
+    `series` names those to read, in place of the model's own rule. If the model needs regions or
+    joins cases, they come from a table beside the images.
     """
     inputs, rule = Inputs(), SeriesRule.of(model, series)
     for path in paths:
@@ -54,6 +60,9 @@ def find_inputs(paths: Iterable[Path], model: ModelManifest, series: Sequence[st
         found = found or [Input(Case(str(path), ""))]
         inputs.found += sorted(found, key=lambda each: each.case.file)
     inputs.found = list(dict.fromkeys(inputs.found))
+    if (region := model.settings.get("region", {}).get("by")) or model.settings.get("by_case"):
+        tables = Tables(region, by_case=bool(model.settings.get("by_case")))
+        inputs.found = _as_listed(inputs, tables, rule)
     if not inputs.found:
         raise InputError("Name at least one image file or folder.")
     return inputs
@@ -70,7 +79,7 @@ def read_upload(model: TrainedModel, name: str, content: bytes) -> tuple[Scan, s
         path.write_bytes(content)
         if not detect_format(path):
             raise InputError(f"{name} is damaged, or is not in a format that fedsim reads.")
-        ((case, series, problem),) = find_inputs([path], model.manifest).found
+        ((case, series, problem, *_),) = find_inputs([path], model.manifest).found
         try:
             if problem:
                 raise InputError(problem)
@@ -78,6 +87,26 @@ def read_upload(model: TrainedModel, name: str, content: bytes) -> tuple[Scan, s
         except InputError as error:
             cause = str(error).replace(str(path), "\0").partition(". ")[0].removesuffix(".")
             raise InputError(cause.replace("\0", name) + ".") from None
+
+
+def _as_listed(inputs: Inputs, tables: Tables, rule: SeriesRule) -> list[Input]:
+    """With the region and the case that a table beside each gives it, and without the masks."""
+    found, masks = [], []
+    rows = [tables.row_of(each.case) for each in inputs.found]
+    for each, row in zip(inputs.found, rows, strict=True):
+        if row:
+            own = row.case
+            case = replace(each.case, mask=own.mask, crop=own.crop, case_id=own.case_id)
+            # The table says which of a study's series are meant.
+            problem = None if tables.by_case and rule.or_only else each.problem
+            found.append(Input(case, each.series, problem, row.joins, row.listed))
+        elif tables.is_mask(each.case):
+            masks.append(each.case.file)
+        else:
+            found.append(each)
+    if masks:
+        inputs.notes.append(f"Passed over what a table names as masks: {first_few(masks, 3)}.")
+    return found
 
 
 def _files(folder: Path) -> tuple[list[str], list[Input]]:

@@ -146,6 +146,11 @@ class TrainedModel:
 
     def read(self, case: Case, root: Path = Path()) -> Scan:
         """As the sites read theirs. Raises InputError for one that is unfit or of another kind."""
+        if (kind := self.settings.region.by) and not case.crop:
+            raise InputError(
+                f"{root / case.file} comes without a {kind}, and this model reads only the region "
+                f"within one. List it in a labels.csv beside it, with the columns file and {kind}."
+            )
         scan = read_case(root, case, self.settings.image, every_frame=self.every_frame)
         admit(self.manifest, self.settings.image, str(root / case.file), scan)
         if self._unsure:
@@ -178,6 +183,33 @@ class TrainedModel:
             answer = self._answer(prepared, self._fetch(*passed))
         geometry = Geometry.of(prepared.scan, self.settings)
         return replace(answer, attention=self._attention(*passed, geometry))
+
+    def joined(self, answers: Sequence[Answer]) -> Answer:
+        """The one answer for a case, from those for its images, as the run's tests made it."""
+        if len(answers) == 1:
+            return answers[0]
+        classes, first = self.manifest.classes, answers[0]
+
+        def table(key: str) -> Floats:
+            return np.array([[*getattr(each, key).values()] for each in answers], np.float32)
+
+        def fused(key: str) -> Floats:
+            return self.task.fused(torch.from_numpy(table(key))[None]).numpy()
+
+        flags, styles = [each.unfamiliar for each in answers], [each.style for each in answers]
+        answer = Answer(
+            features=np.concatenate([each.features for each in answers]),
+            style=None if first.style is None else _stacked(styles).mean(0),
+            site_weights=first.site_weights
+            and named(self.manifest.sites, table("site_weights").mean(0)),
+            unfamiliar=None if None in flags else 2 * flags.count(True) >= len(flags),
+            frames=None,
+            shown=first.shown,
+        )
+        if self.task.has_findings:
+            return answer.reporting(classes, fused("probabilities"), loop=False)
+        screened, _ = self._classified(answer, fused("worst"), loop=False)
+        return screened.among(classes, fused("probabilities"), loop=False)
 
     def notes(self, scan: Scan, answer: Answer) -> list[str]:
         loop = loop_note(scan, answer, self.settings.image.frame)

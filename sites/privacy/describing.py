@@ -18,6 +18,7 @@ from fedsim.protocol import UNLISTED, Batch, Holdings
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import SPLITS, Case
 from sites.catalogue.federation import SiteSpec
+from sites.catalogue.studies.joining import each_once
 from sites.catalogue.values.labels import subgroup_names
 
 SHARE = 0.06
@@ -148,16 +149,23 @@ def large_counts(manifest: Manifest, plain: Holdings, exact: Holdings) -> dict[s
     def listed_of(case: Case) -> set[str]:
         return {*manifest.classes_of(case)} & {*listed}
 
-    by_split = {split: counted(manifest.select(split), listed_of) for split in SPLITS}
+    cases = each_once(manifest.cases)
+    by_split = {split: counted(each_once(manifest.select(split)), listed_of) for split in SPLITS}
     splits = {split: sum(counts.values()) for split, counts in by_split.items()}
-    unlisted = counted(manifest.cases, lambda case: [UNLISTED] * (case.label not in listed))
+    unlisted = counted(cases, lambda case: [UNLISTED] * (case.label not in listed))
     if not manifest.has_one_class:
-        whole = counted(manifest.cases, lambda case: [str(case.split)])
+        whole = counted(cases, lambda case: [str(case.split)])
         splits, unlisted = {split: whole.get(split, 0) for split in SPLITS}, {}
     dated = _needs_date(manifest, plain)
     batches = exact.batches and [*_large_batches(manifest, exact, listed)]
     taught = exact.taught if batches is None else [n for last in batches[-1:] for n in last.known]
+    images: dict[str, Any] = {}
+    if exact.train_images is not None:
+        own = counted(training := manifest.select("train"), listed_of)
+        whole_size = sum(own.values()) if manifest.has_one_class else len(training)
+        images = {"train_images": own, "training_images": whole_size * bool(splits["train"])}
     return _with_kinds(plain, sum(splits.values())) | {
+        **images,
         "batches": batches,
         "erased": exact.erased,
         **{str(split): own for split, own in by_split.items()},

@@ -14,8 +14,9 @@ from fedsim.protocol import SOLE_STRUCTURE
 from fedsim.settings.sections import ImageSettings
 from sites.cases.intensities import frame_index
 from sites.cases.masks.files import read_drawing
-from sites.cases.masks.segments import name_in, read_segments, segments_file, value_for
+from sites.cases.masks.segments import name_in, read_segments, segments_file
 from sites.cases.masks.values import (
+    BACKGROUND,
     BLACK,
     MOST_STRUCTURES,
     WHITES,
@@ -24,14 +25,12 @@ from sites.cases.masks.values import (
     code_of,
     codes_of,
     cut_at_half,
-    value_of,
+    spelt_value,
 )
-from sites.cases.reading import reread_case
+from sites.cases.opening import open_case
 from sites.catalogue.case import Case
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.values.labels import class_name
-
-_BACKGROUND = "background"
 
 _ON = frozenset(["1", *map(str, WHITES)])
 """What programs write for a mask's one structure."""
@@ -62,9 +61,9 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
     held = {value for layout in layouts for value in layout.values}
     called = {v: names.get(v, class_name(n, spec.aliases)) for v in held if (n := name_in(v))}
     blank = _backgrounds(spec, layouts, {v: n for v, n in names.items() if name_in(v) is None})
-    found = held - blank - {value for value, name in called.items() if name == _BACKGROUND}
+    found = held - blank - {value for value, name in called.items() if name == BACKGROUND}
     called = {value: called[value] for value in sorted(found & called.keys())}
-    names = {value: name for value, name in names.items() if name != _BACKGROUND}
+    names = {value: name for value, name in names.items() if name != BACKGROUND}
     # A segment that is called as its structure is need not be listed.
     listed = {class_name(name, spec.aliases) for name in spec.structures}
     names |= {value: name for value, name in called.items() if name in listed}
@@ -78,7 +77,7 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
         raise InputError(
             f"The masks at {spec.path} hold values that stand for no structure: "
             f"{first_few(unknown)}.{why} Add them under [structures] in federation.toml, to a "
-            f"structure or to {_BACKGROUND}."
+            f"structure or to {BACKGROUND}."
         )
     if not names and len(found) > MOST_STRUCTURES:
         raise InputError(
@@ -95,7 +94,7 @@ def make_legend(spec: SiteSpec, masks: Collection[MaskValues]) -> Legend:
     if gaps := sorted(f"{v} in {m.layout.file}" for m in masks for v in m.striped & found):
         raise InputError(
             f"Segments at {spec.path} are drawn on every few slices only: {first_few(gaps)}. Fill "
-            f"the slices between, or add them to {_BACKGROUND} under [structures] in "
+            f"the slices between, or add them to {BACKGROUND} under [structures] in "
             "federation.toml."
         )
     sole = len(found) == 1 or (found <= _ON and all(len(m.values & _ON) < 2 for m in layouts))
@@ -115,12 +114,12 @@ def read_mask(
     """At each pixel 1 + its structure's place in `classes`, or 0. The shape is the image's own."""
     if legend.version == 1:
         then = settings.model_copy(update={"version": 1, "use_file_window": False})
-        shown = reread_case(root, Case(case.mask, ""), then)
+        shown = open_case(root, Case(case.mask, ""), then)
         frame = frame_index(shown.frames, settings)
         pixels = shown.pixels[..., None] if shown.is_volume else shown.pixels[frame]
         codes = 255 * (pixels.max(-1) >= 128) if legend.soft else codes_of(np.rint(pixels))
     else:
-        image = reread_case(root, case, settings) if legend.needs_image else None
+        image = open_case(root, case, settings) if legend.needs_image else None
         if image and (file := segments_file(root / case.mask)):
             shape = image.pixels.shape if image.is_volume else image.pixels.shape[1:3]
             segments = read_segments(file, root, case, settings, image)
@@ -176,7 +175,7 @@ def _given_names(spec: SiteSpec) -> dict[str, str]:
     names: dict[str, str] = {}
     for given, values in spec.structures.items():
         name = class_name(given, spec.aliases)
-        for value in map(_spelt, values):
+        for value in map(spelt_value, values):
             if names.setdefault(value, name) != name:
                 raise InputError(
                     f"federation.toml gives the mask value {value} to both '{names[value]}' and "
@@ -185,15 +184,9 @@ def _given_names(spec: SiteSpec) -> dict[str, str]:
     return names
 
 
-def _spelt(given: int | str) -> str:
-    if isinstance(given, int) or given.startswith("#"):
-        return value_of(code_of(str(given)))
-    return BLACK if given == BLACK else value_for(given)
-
-
 def _backgrounds(spec: SiteSpec, masks: Collection[Layout], names: Mapping[str, str]) -> set[str]:
     """The values that the site `names` so, black, or what surrounds. Raises where in doubt."""
-    found = {value for value, name in names.items() if name == _BACKGROUND}
+    found = {value for value, name in names.items() if name == BACKGROUND}
     if BLACK in found:
         return found
     held = Counter(value for mask in masks for value in mask.values)
@@ -212,7 +205,7 @@ def _backgrounds(spec: SiteSpec, masks: Collection[Layout], names: Mapping[str, 
             raise InputError(
                 f"The background of the masks at {spec.path} is in doubt: {value} fills the edge "
                 f"of {first_few((mask.file for mask in masks if mask.outer == value), 3)}. "
-                f"{_how_to_name(spec, value)}, or {_BACKGROUND} = 0 if {value} is a structure."
+                f"{_how_to_name(spec, value)}, or {BACKGROUND} = 0 if {value} is a structure."
             )
     if not (BLACK in names or black_inside or (found and held.keys() - found == {BLACK})):
         found.add(BLACK)
@@ -242,5 +235,5 @@ def _how_to_name(spec: SiteSpec, value: str) -> str:
     written = f'"{value}"' if value.startswith("#") else value
     return (
         f'Name the background under [sites."{spec.name}".structures] in federation.toml, or '
-        f"[site.structures] in a node's site.toml, as in {_BACKGROUND} = {written}"
+        f"[site.structures] in a node's site.toml, as in {BACKGROUND} = {written}"
     )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedsim.errors import InputError
 from fedsim.settings.sections import ImageSettings
 from sites.cases.masks.files import COLOURED, Drawing, read_drawing, rim
-from sites.cases.masks.segments import is_striped, read_segments, segments_file
+from sites.cases.masks.segments import is_striped, read_segments, segments_file, value_for
 from sites.catalogue.case import Case
 from sites.imaging import Scan
 
@@ -25,7 +25,7 @@ _LEAST_AREA = 9
 _BRIGHT = 64
 """A mask that stays below this holds numbers, not shades."""
 
-BLACK = "0"
+BACKGROUND, BLACK = "background", "0"
 MOST_STRUCTURES = 250
 WHITES = (255, 65535)
 
@@ -66,7 +66,10 @@ def inspect_mask(root: Path, case: Case, image: Scan, settings: ImageSettings) -
         layout = Layout(case.mask, frozenset({BLACK, *dict(drawn)}), frozenset({BLACK}), BLACK)
         striped = frozenset(value for value, has_gaps in drawn if has_gaps)
         return MaskValues(layout, layout, needs_image=True, striped=striped)
-    mask = read_drawing(root, case, settings, image)
+    return values_of(root, case, read_drawing(root, case, settings, image))
+
+
+def values_of(root: Path, case: Case, mask: Drawing) -> MaskValues:
     codes, brightness = codes_of(mask.pixels), mask.pixels.max(-1)
     found, top = np.unique(codes), float(brightness.max())
     blurred, tones = _edges(mask, codes, top)
@@ -104,6 +107,13 @@ def code_of(value: str) -> int:
         return int(value)
     red, green, blue = bytes.fromhex(value[1:])
     return red if red == green == blue else COLOURED | int(value[1:], 16)
+
+
+def spelt_value(given: int | str) -> str:
+    """Of an entry under [structures]."""
+    if isinstance(given, int) or given.startswith("#"):
+        return value_of(code_of(str(given)))
+    return BLACK if given == BLACK else value_for(given)
 
 
 def cut_at_half(brightness: NDArray[np.float32]) -> NDArray[np.int32]:

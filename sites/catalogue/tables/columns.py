@@ -2,17 +2,20 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from fedsim.errors import first_few
+from sites.catalogue.case import Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.tables.sheets import Line, Sheet, read_sheets
+from sites.catalogue.values.boxes import BOX_FORM
 from sites.errors import DataError
 
 PACS_KEYS = ("series_uid", "study_uid", "accession")
 """The most exact first."""
+CASE_ID, BOX = "case_id", "box"
 
 # An earlier group wins. Two columns of one group are ambiguous.
 _SYNONYMS = {
@@ -97,6 +100,40 @@ def read_table(path: Path, spec: SiteSpec) -> Table:
             "Show them to use them, or delete them."
         )
     return Table(path, header.cells, _columns(path, header.cells, spec), lines)
+
+
+def with_asked_columns(table: Table, spec: SiteSpec, listing: Listing) -> Table:
+    """With `box` and `case_id`, which are read only where a setting asks for them."""
+    if listing.region == "mask" and "mask" not in table.columns:
+        raise no_column(table.path, "mask", table.header, spec.name)
+    found: dict[str, int] = {}
+    for name in [BOX] * (listing.region == BOX) + [CASE_ID] * listing.by_case:
+        if (places := places_of(name, table.header))[1:]:
+            raise DataError(f"{table.path} has several columns '{name}'. Keep one.")
+        found |= {name: places[0]} if places else {}
+    if listing.region == BOX and BOX not in found:
+        raise DataError(
+            f"{table.path} has no column '{BOX}', which region.by asks for. Add one, with cells "
+            f"such as {BOX_FORM}."
+        )
+    place = found.get(CASE_ID)
+    if place is not None and table.columns.get("patient_id") == place:
+        _doubt_patients(table, place, spec, listing)
+    return replace(table, columns=table.columns | found)
+
+
+def _doubt_patients(table: Table, place: int, spec: SiteSpec, listing: Listing) -> None:
+    """`case_id` stands for the patient, as it does without the setting."""
+    if spec.columns.patient_id:
+        return
+    without = [name * (index != place) for index, name in enumerate(table.header)]
+    for other in _candidates(without, spec).get("patient_id", ()):
+        raise DataError(
+            f"{table.path}: the patient could be '{table.header[place]}' or "
+            f"'{table.header[other]}'. Choose with patient_id = \"{table.header[other]}\" under "
+            f"[sites.{spec.name}.columns] in federation.toml."
+        )
+    listing.cases_are_patients = True
 
 
 def names_cases(line: Line, spec: SiteSpec) -> bool:

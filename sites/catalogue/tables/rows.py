@@ -1,21 +1,31 @@
 """What each row of a table says. No file that it names is looked at here."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 
 from fedsim.errors import first_few
 from fedsim.metrics.subgroups import Grouping, grouping
 from sites.catalogue.aliases import site_classes
-from sites.catalogue.case import SPLIT_NAMES, Case, Listing
+from sites.catalogue.case import SPLIT_NAMES, Case, Crop, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.tables.cells import readable_lines
-from sites.catalogue.tables.columns import PACS_KEYS, Table, no_column, places_of
+from sites.catalogue.tables.columns import (
+    BOX,
+    CASE_ID,
+    PACS_KEYS,
+    Table,
+    no_column,
+    places_of,
+    with_asked_columns,
+)
 from sites.catalogue.tables.findings import finding_columns, finding_labels
 from sites.catalogue.tables.one_hot import class_columns, doubt_marks, marked_class
 from sites.catalogue.tables.sheets import Line
 from sites.catalogue.values.bands import group_names
+from sites.catalogue.values.boxes import parse_box
 from sites.catalogue.values.dates import DATE_ADVICE, parse_dates, why_no_date
 from sites.catalogue.values.labels import is_blank, plain_number, tidy_label
 from sites.catalogue.values.patient_ids import patient_id, patient_ids, patient_key
@@ -39,6 +49,7 @@ class Row:
 
 def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
     """The rows that are cases. What is wrong with the others goes into `listing`."""
+    table = with_asked_columns(table, spec, listing)
     asked = {entry: _grouping(entry, table) for entry in listing.subgroups}
     columns = [each.column for each in asked.values()]
     table = replace(table, lines=readable_lines(table, columns, spec))
@@ -53,10 +64,11 @@ def read_rows(table: Table, spec: SiteSpec, listing: Listing) -> list[Row]:
     findings = finding_labels(table, classes, spec, listing) if several else {}
     places = {n: at[0] for n, each in asked.items() if (at := places_of(each.column, table.header))}
     listing.columns = set(places)
-    rows = []
+    rows, crop = [], partial(_crop, spec=spec, listing=listing)
     for line in table.lines:
         try:
-            rows.append(_row(table, line, classes, places, findings.get(line.number)))
+            label = findings.get(line.number)
+            rows.append(_row(table, line, classes, places, label, crop))
         except ValueError as error:
             listing.problems.append(f"{table.path}, line {line.number}: {error}")
     typed = {row.line: row.case.label for row in rows}
@@ -101,7 +113,12 @@ def _note_columns(table: Table, classes: list[int], listing: Listing) -> None:
 
 
 def _row(
-    table: Table, line: Line, classes: list[int], subgroups: dict[str, int], label: str | None
+    table: Table,
+    line: Line,
+    classes: list[int],
+    subgroups: dict[str, int],
+    label: str | None,
+    crop: Callable[[dict[str, str]], Crop | None],
 ) -> Row:
     """With its label, patient and subgroups as typed: what they mean depends on their columns.
 
@@ -117,7 +134,7 @@ def _row(
         label = marked_class(table, line, classes) if classes else typed.get("label", "")
     cells = {role: plain_number(cell) for role, cell in typed.items() if not is_blank(cell)}
     keys = {role: cells[role] for role in PACS_KEYS if role in cells and "file" not in cells}
-    for cell in (cells.get("patient_id", ""), *keys.values()):
+    for cell in (cells.get("patient_id", ""), cells.get(CASE_ID, ""), *keys.values()):
         if _ROUNDED.fullmatch(cell):
             raise ValueError(
                 f"a spreadsheet has rounded an id to {cell}. Export it again, with ids as text."
@@ -133,8 +150,18 @@ def _row(
         split=SPLIT_NAMES.get(split),
         mask=cells.get("mask", ""),
         subgroups=tuple((name, line.cells[index]) for name, index in subgroups.items()),
+        case_id=cells.get(CASE_ID, ""),
+        crop=crop(cells),
     )
     return Row(line.number, case, keys, line.cells, cells.get("acquired", ""))
+
+
+def _crop(cells: dict[str, str], spec: SiteSpec, listing: Listing) -> Crop | None:
+    """From a row's cells that are not blank. Raises ValueError."""
+    if listing.region == BOX:
+        return Crop(box=parse_box(cells[BOX]) if BOX in cells else ())
+    named = tuple((name, tuple(values)) for name, values in sorted(spec.structures.items()))
+    return Crop(structures=named) if listing.region else None
 
 
 def _study(cells: dict[str, str]) -> str:

@@ -25,7 +25,7 @@ def write_case_scores(file: Path, sites: Sequence[Judged], subgroups: Sequence[s
     header = ["site", "file", "patient_id", *sites[0].header, "unfamiliar", *subgroups]
     rows = [
         [
-            *(site.spec.name, each.case.file, each.case.patient_id, *row),
+            *(site.spec.name, "|".join(c.file for c in each.images), each.case.patient_id, *row),
             None if each.unfamiliar is None else int(each.unfamiliar),
             *map(dict(each.case.subgroups).get, subgroups),
         ]

@@ -67,6 +67,11 @@ def evaluate(
             f"One model is for {model.task.name} and the other for {against.task.name}. Give "
             "--against a model for the same task."
         )
+    if against and against.settings.by_case != model.settings.by_case:
+        raise InputError(
+            "One model answers for each case and the other for each image. Give --against a "
+            "model with the same setting by_case."
+        )
     data = own_data(model, folder, choices)
     theirs = against and own_data(against, folder, choices.for_another(), screening=False)
     answered, left_out = _answered(model, data, track)
@@ -149,7 +154,8 @@ def _answered(
 ) -> tuple[dict[str, list[Answered]], Counter[str]]:
     """By site; and why the other cases are left out."""
     found = {site.spec.name: answer(model, data.settings, site, track) for site in data.sites}
-    lost = sum(len(site.manifest.cases) - len(found[site.spec.name]) for site in data.sites)
+    read = sum(len(each.images) for own in found.values() for each in own)
+    lost = sum(len(site.manifest.cases) for site in data.sites) - read
     return found, data.left_out + Counter(unreadable=lost)
 
 

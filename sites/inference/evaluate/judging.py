@@ -17,13 +17,14 @@ from fedsim.protocol import ClassCounts
 from fedsim.settings.sections import Settings
 from fedsim.tasks.classification import counting
 from sites.catalogue.case import Case
+from sites.catalogue.studies.joining import images_by_case, standing_for
 from sites.client.scoring import Scorer
 from sites.errors import DataError
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.imaging import Scan
 from sites.imaging.limits import decode_each
-from sites.inference.answer import Floats
+from sites.inference.answer import Answer, Floats
 from sites.inference.batches import answer_each, bare
 from sites.inference.evaluate.own_data import SKIP_ADVICE, OwnSite
 from sites.inference.prevalence import Prevalence
@@ -35,6 +36,8 @@ Track = Callable[[Sequence[Case]], Iterable[Case]]
 
 class Answered(NamedTuple):
     case: Case
+    images: list[Case]
+    """All that `case` stands for."""
     series: str | None
     is_loop: bool
     probabilities: Sequence[Sequence[float]] = ()
@@ -70,7 +73,7 @@ def prevalence_for(model: TrainedModel, site: OwnSite) -> Prevalence | None:
 
 def answer(model: TrainedModel, settings: Settings, site: OwnSite, track: Track) -> list[Answered]:
     """The cases that get an answer. With masks or findings they are only let in, for now."""
-    prevalence, answered, problems = prevalence_for(model, site), [], []
+    prevalence, frames, problems = prevalence_for(model, site), {}, []
     cases, series = site.manifest.cases, dict[str, str | None]()
 
     def read(case: Case) -> Scan:
@@ -85,20 +88,30 @@ def answer(model: TrainedModel, settings: Settings, site: OwnSite, track: Track)
 
     at_once = model.task.has_one_class
     outcomes = answer_each(model, cases, read) if at_once else decode_each(cases, only_read)
+    said: dict[str, Answer] = {}
     for case, outcome in zip(track(cases), outcomes, strict=True):
         if isinstance(outcome, MemoryError):  # No fault of the file, so it is never skipped.
             raise outcome
         if isinstance(outcome, Exception):
             problems.append(problem_with(site.spec.path / case.file, outcome))
         elif isinstance(outcome, int):
-            answered.append(Answered(case, series[case.file], outcome > 1))
+            frames[case.file] = outcome
         else:
-            scan, own = outcome
-            rows = own.probabilities, own.worst, own.weighted(prevalence).probabilities
-            said = [list((row or {}).values()) for row in rows], own.unfamiliar, own.style
-            answered.append(Answered(case, series[case.file], scan.frames > 1, *said))
-    refuse_or_skip(problems, skip=settings.skip_bad_files, others=bool(answered))
-    return answered
+            frames[case.file], said[case.file] = outcome[0].frames, outcome[1]
+    refuse_or_skip(problems, skip=settings.skip_bad_files, others=bool(frames))
+
+    def answered(images: list[Case]) -> Answered:
+        names = ", ".join(sorted({name for c in images if (name := series[c.file])})) or None
+        is_loop = any(frames[c.file] > 1 for c in images)
+        let_in = Answered(standing_for(images), images, names, is_loop)
+        if not at_once:
+            return let_in
+        own = model.joined([said[c.file] for c in images])
+        rows = own.probabilities, own.worst, own.weighted(prevalence).probabilities
+        each = [list((row or {}).values()) for row in rows]
+        return let_in._replace(probabilities=each, unfamiliar=own.unfamiliar, style=own.style)
+
+    return [*map(answered, images_by_case(case for case in cases if case.file in frames))]
 
 
 def judge(
@@ -151,7 +164,7 @@ def _judge_as_a_run(
     model: TrainedModel, settings: Settings, site: OwnSite, answered: list[Answered]
 ) -> Judged:
     """Features are patient data, so they last no longer than they are needed."""
-    cases = [replace(each.case, split="test") for each in answered]
+    cases = [replace(image, split="test") for each in answered for image in each.images]
     manifest = site.manifest.model_copy(update={"cases": cases})
     with TemporaryDirectory() as scratch:
         features = FeatureCache(Path(scratch), site.spec.path, model.backbone, settings)
@@ -165,6 +178,7 @@ def _judge_as_a_run(
             batches = data.cases(cases, sorted(answers.held()[0])).each(
                 lambda f, _: model.styles(f)
             )
-            styles = torch.cat([each.cpu() for each in batches if each is not None]).numpy()
+            of_images = torch.cat([each.cpu() for each in batches if each is not None])
+            styles = answers.by_case(of_images).numpy()
             answered = [a._replace(style=s) for a, s in zip(answered, styles, strict=True)]
     return Judged(site, answered, judgement.counts, judgement.header, judgement.rows)

@@ -21,6 +21,7 @@ from sites.catalogue.federation import (
     read_federation,
 )
 from sites.catalogue.files import TABLE_NAMES
+from sites.catalogue.studies.joining import each_once
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.shared.specs import has_one_table
 from sites.catalogue.values.labels import tidy_label
@@ -118,7 +119,8 @@ def own_data(
     for site, rule in zip(found, rules, strict=True):
         seen = seen_among(taught, site)
         manifest = site.manifest.spelt_like((*settings.positive, *own.classes))
-        left_out += Counter(manifest.left_out) + Counter({SEEN: len(seen)})
+        known = each_once(case for case in manifest.cases if case.file in seen)
+        left_out += Counter(manifest.left_out) + Counter({SEEN: len(known)})
         if cases := [case for case in manifest.cases if case.file not in seen]:
             sites.append(OwnSite(site.spec, manifest.model_copy(update={"cases": cases}), rule))
     if not sites:

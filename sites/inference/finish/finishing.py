@@ -23,6 +23,7 @@ from fedsim.protocol import Description
 from fedsim.settings.sections import Settings
 from fedsim.tasks import TASKS
 from sites.cache.folder import cache_folder, in_use
+from sites.catalogue.studies.joining import each_once
 from sites.client.site import release_backbone, shared_backbone
 from sites.inference.evaluate.evaluation import stored_threshold
 from sites.inference.finish.home import Calibrated, Home
@@ -54,7 +55,8 @@ def finish(shared: Export, place: Place, say: Callable[[str], object] = str) -> 
             say(f"Checking the images of {host.site.name}")
             kept = own_cases(own, settings, host)
             with Home.opened(host, settings, kept) as home:
-                unnamed = sum(not case.patient_id for case in kept.manifest.select("test"))
+                tested = each_once(kept.manifest.select("test"))
+                unnamed = sum(not case.patient_id for case in tested)
                 return _finish(shared, settings, home, unnamed, say)
     except FloatingPointError as error:
         raise RunError(f"Training at {host.site.name} has diverged: {error}.") from error

@@ -10,12 +10,13 @@ from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
 from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import TABLE_NAMES, is_clutter, is_outside
-from sites.catalogue.pacs import Export, tagged
+from sites.catalogue.pacs import tagged
 from sites.catalogue.patients import find_patients
+from sites.catalogue.studies.unlabelled import every_row, named_files
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.columns import Table, read_table
 from sites.catalogue.tables.finder import FileFinder
-from sites.catalogue.tables.rows import Row, read_rows
+from sites.catalogue.tables.rows import Row
 from sites.catalogue.values.dates import is_plausible
 from sites.catalogue.values.labels import classes_of
 from sites.errors import DataError
@@ -77,7 +78,8 @@ def _listed(model: TrainedModel, spec: SiteSpec, series: str | None) -> Folder:
     elif not (labelled or task.has_masks):  # Labels that no case has got are a fault to report.
         has_labels = any(classes_of(surveyed.labels, spec.aliases).values())
     finder = FileFinder(spec.path)
-    by_file, taken = _named(table, rows, spec, finder) if table else ({}, set())
+    named = named_files(table, rows, spec, finder) if table else []
+    by_file, taken = dict(named), {case.mask for _, case in named if case.mask}
     taken |= {file for case in labelled if has_labels for file in (case.file, *case.parts)}
     elsewhere = [file for file in by_file if is_outside(file) or not finder.has(file)]
     paths = [spec.path, *(spec.path / file for file in elsewhere if file not in taken)]
@@ -88,32 +90,14 @@ def _listed(model: TrainedModel, spec: SiteSpec, series: str | None) -> Folder:
         names = [*case.parts[:1], *_with_folders(case.file)]
         if taken.isdisjoint(names) and not (case.file == "." and by_file and not case.parts):
             typed = next(filter(None, map(by_file.get, names)), Case("", ""))
-            case = replace(typed, file=case.file, parts=case.parts, label="", mask="", split=None)
+            case = replace(typed, file=case.file, parts=case.parts, label="", split=None)
+            case = replace(case, mask=each.case.mask, crop=each.case.crop)
             header = tagged(spec.path, replace(case, file=(case.parts or [case.file])[0]))
             inputs.append(each._replace(case=replace(header, file=case.file)))
     listing = Listing(cases=[each.case for each in inputs])
     find_patients(spec, listing)
     inputs = [each._replace(case=case) for each, case in zip(inputs, listing.cases, strict=True)]
     return Folder(spec, has_labels, inputs, dict(_years(rows)))
-
-
-def _named(
-    table: Table, rows: list[Row], spec: SiteSpec, finder: FileFinder
-) -> tuple[dict[str, Case], set[str]]:
-    """What the rows say of each file or folder; and the files that are masks."""
-    export = Export(spec.path, Listing()) if any(row.keys for row in rows) else None
-    by_file, masks = dict[str, Case](), set[str]()
-    for row in rows:
-        try:
-            files = [finder.find(row.case.file)] if row.case.file else []
-            if export and row.keys:
-                files = [file for series in export.series_of(row.keys) for file in series.files]
-            if row.case.mask:
-                masks.add(finder.find(row.case.mask, mask=True))
-        except ValueError as error:
-            raise DataError(f"{table.path}, line {row.line}: {error}") from None
-        by_file |= dict.fromkeys(files, row.case)
-    return by_file, masks
 
 
 def _table(spec: SiteSpec) -> Table | None:
@@ -138,19 +122,7 @@ def _table(spec: SiteSpec) -> Table | None:
 
 
 def _rows(table: Table, spec: SiteSpec) -> list[Row]:
-    """All of them. The catalogue passes over a row without a label, so each is lent one."""
-    width, listing = len(table.header), Listing()
-    naming = [at for role, at in table.columns.items() if role not in ("label", "mask")]
-    lines = [
-        line._replace(cells=[*(line.cells + [""] * width)[:width], "any", *line.cells[width:]])
-        for line in table.lines
-        if any(cell for at, cell in enumerate(line.cells) if at in naming)
-    ]
-    lent = Table(table.path, [*table.header, "label"], table.columns | {"label": width}, lines)
-    columns = spec.columns.model_copy(update={"label": None})
-    rows = read_rows(lent, spec.model_copy(update={"columns": columns, "aliases": {}}), listing)
-    if listing.problems:
-        raise DataError(listing.problems)
+    rows = every_row(table, spec, Listing())
     for row in (row for row in rows if len({day.replace(day=1) for day in row.days}) > 1):
         raise DataError(
             f"{table.path}, line {row.line}: the month of '{row.typed_date}' cannot be told from "

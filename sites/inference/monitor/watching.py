@@ -127,10 +127,12 @@ def _images(
         left_out += own.left_out
         for site in own.sites:
             found = judge(model, own.settings, site, answer(model, own.settings, site, track))
-            left_out["unreadable"] += len(site.manifest.cases) - len(found.answered)
+            answered = sum(len(each.images) for each in found.answered)
+            left_out["unreadable"] += len(site.manifest.cases) - answered
             images += [
                 _image(by_name[site.spec.name], a.case, a.style, a.unfamiliar, (len(judged), at))
                 for at, a in enumerate(found.answered)
+                for _ in a.images
             ]
             judged.append(found)
     inputs, problems = [(each, one) for each in folders for one in each.unlabelled], []

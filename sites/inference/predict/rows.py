@@ -1,10 +1,12 @@
-"""One row of JSON for each image, by the model's own classes or by text prompts.
+"""One row of JSON for each case, by the model's own classes or by text prompts.
 
 An image that cannot be read has an `error`, and the rest go on.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from sites.catalogue.case import Case
 from sites.imaging import Scan
 from sites.imaging.volumes import affine_of
 from sites.inference.answer import Answer, Floats
-from sites.inference.batches import FAULTS, answer_each
+from sites.inference.batches import FAULTS, Outcome, answer_each
 from sites.inference.inputs import Input
 from sites.inference.predict.outputs import OutputFolder
 from sites.inference.predict.pictures import attention_picture
@@ -148,12 +150,52 @@ def _rows(
             raise InputError(each.problem)
         return model.read(each.case)
 
-    outcomes = answer_each(model, inputs, read, attention=attention, alone=alone)
-    for (case, series, _), outcome in zip(inputs, outcomes, strict=True):
+    def row_of(each: Input, outcome: Outcome) -> Row:
         try:
             if isinstance(outcome, Exception):
                 raise outcome
-            row = describe(case, *outcome) | {"error": None}
+            row = describe(each.case, *outcome) | {"error": None}
         except FAULTS as error:
-            row = dict.fromkeys(_ANSWERED) | {"notes": [], "error": problem_with(case.file, error)}
-        yield {"file": case.file, "series": series} | row
+            problem = problem_with(each.case.file, error)
+            row = dict.fromkeys(_ANSWERED) | {"notes": [], "error": problem}
+        return {"file": each.case.file, "series": each.series} | row
+
+    cases = defaultdict(list)
+    for place, each in enumerate(inputs):
+        cases[each.joins or place].append(each)
+    ordered = [each for images in cases.values() for each in images]
+    outcomes = answer_each(model, ordered, read, attention=attention, alone=alone)
+    for images in cases.values():
+        own = [*islice(outcomes, len(images))]
+        rows = [*map(row_of, images, own)]
+        if not model.settings.by_case:
+            yield from rows
+            continue
+        row = next((row for row in rows if row["error"]), rows[0])
+        answered = [each for each in own if not isinstance(each, Exception)]
+        if images[1:] and not row["error"]:
+            plain = replace(answered[0][0], notes=())
+            row = row_of(images[0], (plain, model.joined([answer for _, answer in answered])))
+        yield _of_a_case(images, rows, row)
+
+
+def _of_a_case(images: Sequence[Input], rows: Sequence[Row], joined: Row) -> Row:
+    """From the `rows` of its images. One that gets no answer leaves the whole case without."""
+    first, notes = images[0], joined["notes"]
+    if images[1:] and not joined["error"]:
+        notes = notes + [
+            f"{Path(row['file']).name}: {note}"
+            for row in rows
+            for note in row["notes"]
+            if note not in notes
+        ]
+    if not first.joins:
+        notes = [*notes, "No table beside it gives it a case_id, so it is a case of its own."]
+    elif len(images) < first.listed:
+        notes = [*notes, f"Only {len(images)} of its case's {first.listed} images were given."]
+    files = [each.case.file for each in images]
+    drawn = [row["attention"] for row in rows if "attention" in row]
+    maps = {"attention": drawn} if drawn else {}
+    own = {"case_id": first.case.case_id or None, "file": files[0], "files": files}
+    series = ", ".join(dict.fromkeys(each.series for each in images if each.series)) or None
+    return own | joined | own | {"series": series, "notes": notes} | maps

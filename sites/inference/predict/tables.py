@@ -12,7 +12,7 @@ from fedsim.tasks.findings.counting import REPORTED_FROM
 from sites.inference.predict.rows import Row
 
 _FLAGS = ("positive", "unfamiliar")
-_JOINED_BY = {"notes": " ", "findings": "|"}
+_JOINED_BY = {"notes": " ", "findings": "|", "files": "|", "attention": "|"}
 _COLUMN_PREFIXES = {
     "probabilities": "probability_",
     "site_weights": "weight_",
@@ -29,13 +29,15 @@ def print_rows(rows: Sequence[Row]) -> None:
     first, console = rows[0], plain_console()
     scored = "probabilities" if first["probabilities"] else "structures"
     series = any(row["series"] for row in rows)
-    words = ["File", *["Series"] * series, *["Label"] * bool(first["label"])]
+    joined = "files" in first
+    words = ["Case" if joined else "File", *["Series"] * series, *["Label"] * bool(first["label"])]
     words += ["Findings"] * ("findings" in first)
     numbers = [*first[scored], *["Most like"] * bool(first["site_weights"])]
     flags = [flag.capitalize() for flag in _FLAGS if first.get(flag) is not None]
-    table = new_table(words, numbers + flags)
+    table = new_table(words, numbers + flags + ["Images"] * joined)
     for row in rows:
-        cells = [row["file"], *[row["series"] or "-"] * series, *_cells(row)]
+        cells = [_name(row), *[row["series"] or "-"] * series, *_cells(row)]
+        cells += [str(len(row["files"]))] if joined else []
         table.add_row(*map(Text, cells), style="yellow" if row["unfamiliar"] else None)
     print_whole(console, table)
     console.print(
@@ -52,7 +54,7 @@ def print_rows(rows: Sequence[Row]) -> None:
     noted = defaultdict(list)
     for row in rows:
         for note in row["notes"]:
-            noted[note].append(row["file"])
+            noted[note].append(_name(row))
     for note, files in noted.items():
         console.print(f"{first_few(files, 3)}: {note}")
     if "positive" in first:
@@ -60,8 +62,9 @@ def print_rows(rows: Sequence[Row]) -> None:
             "Positive: at or above the threshold that the model card gives, or --threshold."
         )
     if flagged := sum(bool(row["unfamiliar"]) for row in rows):
+        what = "a case" if joined else "an image"
         console.print(
-            f"Unfamiliar: {flagged} of {len(rows)}. Such an image resembles no site that taught "
+            f"Unfamiliar: {flagged} of {len(rows)}. Such {what} resembles no site that taught "
             "the model, so do not rely on its answer."
         )
 
@@ -71,6 +74,10 @@ def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
     flat = [dict(_flat(row)) for row in rows]
     header = list(dict.fromkeys(key for row in (max(flat, key=len), *flat) for key in row))
     return header, [[row.get(column) for column in header] for row in flat]
+
+
+def _name(row: Row) -> str:
+    return str(row.get("case_id") or row["file"])
 
 
 def _cells(row: Row) -> Iterator[str]:
@@ -91,7 +98,7 @@ def _flat(row: Row) -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
         if key in _COLUMN_PREFIXES:
             yield from ((_COLUMN_PREFIXES[key] + name, v) for name, v in (value or {}).items())
-        elif key in _JOINED_BY:
+        elif key in _JOINED_BY and isinstance(value, list):
             yield key, _JOINED_BY[key].join(value)
         else:
             yield key, int(value) if isinstance(value, bool) else value

@@ -142,7 +142,7 @@ def test_one_damaged_row_needs_no_image_but_its_own(cache, sources, tmp_path):
 def keep_as_older_releases_did(features, sources, *, checksum, without=()):
     frozen = loaded(features, sources)._asdict()
     shutil.rmtree(features.folder)
-    for place, (_, digest, _) in enumerate(sources):
+    for place, (_, digest, *_) in enumerate(sources):
         entry = Entry(features.folder, f"{features._key}/{digest[:2]}/{digest}.2d.safetensors")
         row = {k: v[place].half() for k, v in frozen.items() if k not in ("pixels", *without)}
         entry.save_tensors(row)

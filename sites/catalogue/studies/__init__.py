@@ -1,0 +1,1 @@
+"""Cases of several images, and tables that say which those are without giving labels."""
