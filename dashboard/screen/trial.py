@@ -43,6 +43,10 @@ def try_an_image(runs: Runs, report: Report) -> None:
         refusal = "So it has no model to try. Choose a run of another method."
         draw([Notice("info", f"{CAVEATS[report['method']]} {refusal}")])
         return
+    if kind := report["settings"].get("region", {}).get("by"):
+        refusal = f"This model needs a {kind} for each image. Export it, and use 'fedsim predict'."
+        draw([Notice("info", refusal)])
+        return
     if report["status"] != "finished":
         draw([Notice("info", "An image can be tried once the run has finished.")])
         return

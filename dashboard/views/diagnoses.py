@@ -20,6 +20,7 @@ from dashboard.charts.grids import count_grid
 from dashboard.reading import count, counts_what, score, share
 from dashboard.wording import NOT_TALLIED, diseases, in_units, listed, target
 from server.reporting.reports import Report
+from server.reporting.wording import answered
 
 # With fewer cases than these a curve is mostly luck.
 _FEWEST_FOR_ROC = 10
@@ -38,15 +39,17 @@ def screening(report: Report, found: Report | None) -> Blocks:
         return
     cells: dict[str, Cell] = {**screening_errors(found), **screening_rates(found)}
     yield Figures(cells)
+    one = answered(report)
     counting = (
-        "These count images, as no patient id is given"
+        f"These count {one}s, as no patient id is given"
         if found["unit"] == "images"
-        else f"These count {found['unit']}: one flagged image flags all that belong with it"
+        else f"These count {found['unit']}: one flagged {one} flags all that belong with it"
     )
     yield Note(
-        f"{counting}. An image is flagged from a threshold that was set on cases held back from "
+        f"{counting}. {'A case' if one == 'case' else 'An image'} is flagged "
+        "from a threshold that was set on cases held back from "
         f"training and testing, to aim at a sensitivity of {target(found)}. Accuracy and the table "
-        "of diagnoses take the model's likeliest answer for each image, so they can differ. PPV "
+        f"of diagnoses take the model's likeliest answer for each {one}, so they can differ. PPV "
         "and NPV are the positive and negative predictive values."
     )
     if found["left_out"]:

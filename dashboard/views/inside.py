@@ -8,7 +8,7 @@ from dashboard.charts.training import fusion_curve, loss_panels
 from dashboard.reading import has_returns, is_alone, joined, turn_names
 from dashboard.wording import counted
 from server.reporting.reports import Report
-from server.reporting.wording import has_noise, is_estimated
+from server.reporting.wording import answered, has_noise, is_estimated
 
 _PROJECTIONS = ("Query", "Key", "Value", "Output")
 _MOST_PROTOTYPES = 40
@@ -45,8 +45,8 @@ def _routing(report: Report) -> Blocks:
     targets = joined(report)
     rows = {name: [counts.get(target, 0) for target in targets] for name, counts in routed.items()}
     yield Heading("Which hospital does each image look like?")
-    yield Lead(" ".join(_routing_in_words(rows, targets)))
-    chart = count_grid(rows, targets, "Image from", "Taken for", "Images")
+    yield Lead(" ".join(_routing_in_words(rows, targets, answered(report))))
+    chart = count_grid(rows, targets, "Image from", "Taken for", f"{answered(report).title()}s")
     yield Chart("Which hospital each image is taken for", chart)
     yield Note(
         "Mixing up two hospitals is not an error in itself: their images may simply look alike."
@@ -56,7 +56,7 @@ def _routing(report: Report) -> Blocks:
     )
 
 
-def _routing_in_words(rows: dict[str, list[int]], targets: list[str]) -> Iterator[str]:
+def _routing_in_words(rows: dict[str, list[int]], targets: list[str], one: str) -> Iterator[str]:
     yield "Nobody tells the model where an image came from. It judges which hospital it resembles."
     if len(targets) == 1:
         yield f"Only {targets[0]} has had a turn, so every image is taken for one of theirs."
@@ -65,10 +65,10 @@ def _routing_in_words(rows: dict[str, list[int]], targets: list[str]) -> Iterato
     right = sum(row[targets.index(name)] for name, row in own.items())
     images, others = (sum(map(sum, part.values())) for part in (own, rows))
     if images:
-        yield f"It picks the true one for {right:,} of {counted(images, 'test image')}."
+        yield f"It picks the true one for {right:,} of {counted(images, f'test {one}')}."
     if others := others - images:
         yield (
-            f"That leaves out {counted(others, 'image')} from hospitals that have not had their "
+            f"That leaves out {counted(others, one)} from hospitals that have not had their "
             "turn, which can only be taken for another's."
         )
 

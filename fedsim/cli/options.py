@@ -32,7 +32,10 @@ DevicesOption = Annotated[
 ]
 DataOption = Annotated[Path | None, Option(metavar="DIR", help=FEDERATION)]
 DemoOption = Annotated[
-    str | None, Option(metavar="NAME", help="Synthetic: lesions (default), lesion-masks, cyst-3d.")
+    str | None,
+    Option(
+        metavar="NAME", help="Synthetic: lesions (default), lesion-masks, lesion-views, cyst-3d."
+    ),
 ]
 TaskOption = Annotated[
     str | None, Option(metavar="NAME", help="classification (default) or segmentation.")

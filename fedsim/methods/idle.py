@@ -21,6 +21,8 @@ PATCH_SHARE = "train.patch_share"
 _NEUTRAL = {
     PATCH_SHARE: 1,
     "rotation": 0,
+    "by_case": False,
+    "region.by": "none",
     "split.fold": 1,
     "evaluation.every": 1,
     "image.use_file_window": False,

@@ -14,7 +14,7 @@ _Report = Mapping[str, Any]
 
 def caveats(report: _Report) -> list[str]:
     kinds = (on_method, on_split, on_fold, on_few, on_returns, on_copies, on_loops, on_negatives)
-    return [sentence for kind in kinds for sentence in kind(report)]
+    return [sentence for kind in (*kinds, on_cases) for sentence in kind(report)]
 
 
 def on_method(report: _Report) -> Iterator[str]:
@@ -114,6 +114,13 @@ def on_loops(report: _Report) -> Iterator[str]:
         frame = report["settings"]["image"]["frame"]
         judged = "the mean of its frames" if frame == "mean" else f"its {frame} frame alone"
         yield f"A cine loop is judged by {judged}. Loops: {first_few(counts)}."
+
+
+def on_cases(report: _Report) -> Iterator[str]:
+    if kind := report["settings"].get("region", {}).get("by"):
+        yield f"Each image was cropped to its {kind}, so the scores hold only where one is given."
+    if report["settings"].get("by_case"):
+        yield "The images that share a case_id get one answer, and count as one case."
 
 
 def on_negatives(report: _Report) -> Iterator[str]:

@@ -15,6 +15,7 @@ from server.reporting.hospitals import WORST
 from server.reporting.reports import Report
 from server.reporting.wording import (
     about,
+    answered,
     cells_of,
     count_text,
     counted_title,
@@ -71,6 +72,10 @@ def _taught_input(export: Export) -> Iterator[list[str]]:
         f"{rule} at {site}" for site, rule in (files.series if files else {}).items() if rule
     ]:
         yield ["Series", _names(rules)]
+    if (region := export.settings.region).by:
+        yield ["Region", f"needs a {region.by} for each image; margin {region.margin:g}"]
+    if export.settings.by_case:
+        yield ["Cases", "one answer for the images that share a case_id"]
     yield ["Preprocessing", f"version {image.version}"]
 
 
@@ -110,8 +115,8 @@ def _results(report: Report) -> list[str]:
             errors = f"and flagged {alarms} of {well} negative"
         blocks.append(
             f"Flagging once the probability of {positive} reaches {screening['threshold']:.4g} in "
-            f"any image missed {missed} of {ill} positive {screening['unit']}, {errors}. That "
-            "threshold was chosen on validation cases."
+            f"any {answered(report)} missed {missed} of {ill} positive {screening['unit']}, "
+            f"{errors}. That threshold was chosen on validation cases."
         )
     return blocks
 

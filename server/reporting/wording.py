@@ -26,6 +26,11 @@ def is_estimated(report: Mapping[str, Any]) -> bool:
     return not report["privacy"]["exact_counts"]
 
 
+def answered(report: Mapping[str, Any]) -> str:
+    """What gets one answer."""
+    return "case" if report["settings"].get("by_case") else "image"
+
+
 def is_guarded(report: Mapping[str, Any]) -> bool:
     """Its sites then tell of no small group, nor how many of their cases are of a kind."""
     return has_noise(report) or is_estimated(report)

@@ -32,6 +32,8 @@ _OF_THE_DATA = (
     "positive",
     "negative",
     "subgroups",
+    "by_case",
+    "region.",
     "min_class_size",
     "skip_bad_files",
     "image.modality",

@@ -14,6 +14,8 @@ _DEMOS = {
     "lesions": ("lesions-3", "sites.demos.hospitals:write_hospitals"),
     "lesion-masks": ("lesion-masks-1", "sites.demos.hospitals:write_masked_hospitals"),
     "lesion-views": ("lesion-views-1", "sites.demos.views:write_views"),
+    "lesion-findings": ("lesion-findings-1", "sites.demos.relabelled:write_findings"),
+    "lesion-grades": ("lesion-grades-1", "sites.demos.relabelled:write_grades"),
     "cyst-3d": ("cyst-3d-1", "sites.demos.centres:write_centres"),
 }
 

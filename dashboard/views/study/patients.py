@@ -4,6 +4,7 @@ from dashboard.blocks import Blocks, Cell, Heading, Note, Notice, Score, Table
 from dashboard.reading import share, task_of
 from dashboard.wording import TITLES, counted
 from server.reporting.reports import Report
+from server.reporting.wording import answered
 
 _OF_DIAGNOSES = (
     "A patient has a diagnosis if any of their images has it, and gets that answer if it is the "
@@ -26,12 +27,13 @@ _RATES = {
 
 
 def beside_images(report: Report, scores: Report, details: Report) -> Blocks:
-    yield Heading("By patient and by image")
+    one = answered(report)
+    yield Heading(f"By patient and by {one}")
     if scores["unit"] == "images":
-        yield Notice("info", "No image here has a patient id, so results are only by image.")
+        yield Notice("info", f"No {one} here has a patient id, so results are only by {one}.")
         return
     if scores["n"] == scores["patients"] and not scores["estimated"]:
-        yield Notice("info", "Each test patient has one image, so the results are the same.")
+        yield Notice("info", f"Each test patient has one {one}, so the results are the same.")
         return
     if (found := details["by_patient"]["rows"]) is None:
         yield Notice("info", details["by_patient"]["undefined"]["rows"])
@@ -45,15 +47,15 @@ def beside_images(report: Report, scores: Report, details: Report) -> Blocks:
         for name, own in found.items()
         if name in images
     ]
-    titles = [f"{TITLES[key]} by {unit}" for key in keys for unit in ("image", "patient")]
+    titles = [f"{TITLES[key]} by {unit}" for key in keys for unit in (one, "patient")]
     yield Table("patients", [task.words.thing.capitalize(), *titles], rows)
-    notes = [_MEANINGS[task.rows.key]]
+    notes = [_MEANINGS[task.rows.key].replace("image", one)]
     if scores["unit"] != "patients":
-        notes.append("Where there is no patient id, each study or image counts as a patient.")
+        notes.append(f"Where there is no patient id, each study or {one} counts as a patient.")
     if any(own["withheld"] for own in found.values()):
         notes.append(
             f"A hospital withholds its counts by patient if very few have the {task.words.thing}, "
-            "or very few lack it. Its images still count."
+            f"or very few lack it. Its {one}s still count."
         )
     yield Note(" ".join(notes))
 

@@ -330,7 +330,8 @@ def _find(model: "TrainedModel", files: list[Path], series: list[str] | None) ->
 def _finish(rows: _Rows, printer: Callable[[_Rows], None]) -> None:
     printer(rows)
     if errors := [row["error"] for row in rows if row["error"]]:
-        count = [f"No answer for {len(errors)} of {len(rows)} images."] if rows[1:] else []
+        what = "cases" if "files" in rows[0] else "images"
+        count = [f"No answer for {len(errors)} of {len(rows)} {what}."] if rows[1:] else []
         raise InputError("\n".join([*count, *dict.fromkeys(errors)]))
 
 
