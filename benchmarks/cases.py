@@ -20,7 +20,8 @@ from PIL import Image
 
 from fedsim.fingerprints import derive_seed
 from sites.catalogue.case import Case
-from sites.catalogue.federation import Federation, SiteSpec, read_federation
+from sites.catalogue.federation import Federation, read_federation
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import list_cases
 
 Rows = Iterator[dict[str, object]]

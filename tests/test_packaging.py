@@ -6,6 +6,14 @@ import pytest
 import fedsim
 from tests.helpers import ROOT, set_flags, start_python
 
+EACH_TASK = """
+import json, sys, fedsim
+quick = json.loads(sys.argv[1]) | {"train.epochs": 1, "train.batch_size": 64, "evaluation.every": 9}
+views = {"by_case": True, "region.by": "mask"}
+for demo, own in {"findings": {}, "grades": {}, "views": views, "masks": {}}.items():
+    print(fedsim.simulate(demo=f"lesion-{demo}", settings=quick | own, device="cpu")["task"])
+"""
+
 
 def succeed(*arguments, **options):
     process = start_python(*arguments, **options)
@@ -41,6 +49,10 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, federation, tiny, unbroke
     assert report["stages"] == unbroken.report["stages"]
     assert succeed("-m", "fedsim", "report", "--html", env=environment).startswith("Wrote")
     assert (tmp_path / "site/sites/inference/evaluate/page.html").is_file()
+    assert (tmp_path / "site/sites/check/page/page.html").is_file()
+    assert succeed("-c", EACH_TASK, json.dumps(tiny), env=environment).split() == [
+        *("multilabel", "ordinal", "classification", "segmentation")
+    ]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from server.runs.launch import Launcher
     from server.store import Workspace
     from server.store.tables import Run
-    from sites.catalogue.federation import SiteSpec
+    from sites.catalogue.spec import SiteSpec
 
 
 def erase(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 
 
 class Reach(NamedTuple):

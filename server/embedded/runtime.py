@@ -24,7 +24,8 @@ from server.progress import Listener
 from server.store import Journal, Workspace
 from server.store.tables import Run
 from sites.cache.folder import cache_folder, in_use
-from sites.catalogue.federation import SiteSpec, read_federation
+from sites.catalogue.federation import read_federation
+from sites.catalogue.spec import SiteSpec
 from sites.demos.catalogue import demo_folder
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from fedsim.settings.sections import Settings
 from sites.cases.history import Cut, Former, History, Lesson, hashed, lessons, standing
 from sites.cases.masks.legend import Legend
 from sites.catalogue.case import SPLITS, Case, Split
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.joining import each_once, images_by_case
 from sites.catalogue.values.findings import states_in
 from sites.catalogue.values.labels import tidy_label

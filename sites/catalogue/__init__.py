@@ -7,6 +7,7 @@ __all__ = [
     "files",
     "pacs",
     "patients",
+    "spec",
     "studies",
     "survey",
     "tables",

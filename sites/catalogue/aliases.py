@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from fedsim.errors import first_few
 from sites.catalogue.case import Listing
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.values.labels import classes_of, tidy_label
 
 _TWO_SENSES = {"tbc": "tuberculosis", "missing": "a finding"}

@@ -7,7 +7,6 @@ from dataclasses import replace
 from fedsim.errors import first_few
 from sites.catalogue.aliases import site_classes
 from sites.catalogue.case import SPLIT_NAMES, Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import (
     TABLE_NAMES,
     folder_of,
@@ -17,6 +16,7 @@ from sites.catalogue.files import (
     without_suffix,
 )
 from sites.catalogue.pacs import find_series, pick_series, tagged
+from sites.catalogue.spec import SiteSpec
 from sites.errors import DataError
 from sites.imaging.dicom.headers import matches_series
 from sites.imaging.formats import VOXEL_SUFFIXES, detect_format

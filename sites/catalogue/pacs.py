@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import folder_of, may_be_dicom, site_files, without_suffix
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.values.dates import is_plausible
 from sites.catalogue.values.patient_ids import patient_id
 from sites.imaging.dicom.headers import DicomHeader, best_series, read_header, series_keys

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from fedsim.errors import first_few
 from sites.catalogue.case import SPLIT_NAMES, Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import folder_of, without_suffix
 from sites.catalogue.pacs import STUDY_AS_PATIENT
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.values.patient_ids import patient_key
 
 _NUMBER = r"[ _#-]?\d+(?!\d)"

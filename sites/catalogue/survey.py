@@ -4,12 +4,12 @@ from fedsim.errors import InputError
 from fedsim.settings.sections import Settings
 from fedsim.tasks import DEFAULT_TASK, TASKS
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.folders import list_folders
 from sites.catalogue.pacs import doubt_series
 from sites.catalogue.patients import find_patients
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.joining import join_cases
-from sites.catalogue.subgroups import add_tags
+from sites.catalogue.studies.subgroups import add_tags
 from sites.catalogue.tables.cases import list_table
 from sites.errors import DataError
 

@@ -14,7 +14,8 @@ from fedsim.settings.sections import Settings
 from fedsim.tasks import task_for
 from sites.cache.folder import cache_folder
 from sites.cases.splits.memory import Barred
-from sites.catalogue.federation import FILE_NAME, Federation, read_federation
+from sites.catalogue.federation import Federation, read_federation
+from sites.catalogue.spec import FILE_NAME
 from sites.check.cautions import check_sites
 from sites.check.findings import Findings
 from sites.check.kits import kit_in

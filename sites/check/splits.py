@@ -7,7 +7,8 @@ from fedsim.errors import InputError, first_few, suggest
 from fedsim.methods.resolving import overruled, resolve_settings
 from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
-from sites.catalogue.federation import SiteSpec, read_federation
+from sites.catalogue.federation import read_federation
+from sites.catalogue.spec import SiteSpec
 from sites.check.kits import kit_in
 from sites.gate import LookCache, admit, examine, kept_by
 

@@ -17,7 +17,7 @@ from fedsim.methods.resolving import read_settings, resolve_settings
 from fedsim.settings.files import explain, flatten, read_toml
 from fedsim.settings.sections import Settings
 from sites.cache.folder import cache_folder
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.client import ledger, memo
 from sites.privacy.account import Account, AccountError
 from sites.privacy.policy import OF_A_SIMULATION, Policy

@@ -21,7 +21,7 @@ from fedsim.methods.resolving import read_settings
 from fedsim.settings.sections import Settings
 from sites.cases.manifest import Manifest
 from sites.cases.state import RunState
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 
 if TYPE_CHECKING:  # They load torch, and a failure must leave without it.
     from fedsim.backbone import Backbone

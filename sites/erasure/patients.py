@@ -21,7 +21,7 @@ from sites.cases.reading import KEY_PREFIX, case_fingerprint
 from sites.cases.splits.memory import Barred, forget_splits
 from sites.cases.state import RunState
 from sites.catalogue.case import Case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey
 from sites.gate import forget_looks
 

@@ -19,7 +19,7 @@ from sites.cases.splits.sides import Cohort, Place, choose_sides, find_copies
 from sites.cases.state import RunState
 from sites.catalogue.aliases import idle_aliases
 from sites.catalogue.case import Split
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.joining import each_once
 from sites.catalogue.values.patient_ids import is_counter
 from sites.errors import DataError

@@ -16,7 +16,7 @@ from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest, Masks
 from sites.cases.masks.legend import make_legend
 from sites.catalogue.case import SPLITS, Case, Listing, Split
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey_for
 from sites.errors import DataError
 from sites.gate.finding import Found, find_each

@@ -17,8 +17,8 @@ from sites.cases.reading import case_fingerprint, mask_fingerprint, region_finge
 from sites.cases.splits.sides import Cohort, Place, find_copies
 from sites.cases.state import RunState
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.pacs import STUDY_AS_PATIENT
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey_for
 from sites.catalogue.values.labels import tidy_label
 from sites.catalogue.values.patient_ids import patient_id, patient_key

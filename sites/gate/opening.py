@@ -7,7 +7,7 @@ from fedsim.protocol import Opening
 from fedsim.settings.sections import Settings
 from sites.cases.manifest import Manifest
 from sites.cases.state import RunState
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.errors import DataError
 from sites.gate.admission import too_many_subgroups
 from sites.gate.keeping import Kept, kept_by, regrouped, revised

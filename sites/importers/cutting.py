@@ -11,14 +11,9 @@ from fedsim.errors import InputError, first_few, suggest
 from fedsim.fingerprints import derive_seed
 from fedsim.tasks import TASKS
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import (
-    FILE_NAME,
-    Federation,
-    SiteSpec,
-    federation_file,
-    read_federation,
-)
+from sites.catalogue.federation import Federation, federation_file, read_federation
 from sites.catalogue.files import TABLE_NAMES, is_clutter
+from sites.catalogue.spec import FILE_NAME, SiteSpec
 from sites.catalogue.tables.cases import list_table
 from sites.catalogue.tables.columns import Table, places_of
 from sites.catalogue.tables.rows import Row

@@ -30,7 +30,7 @@ from sites.cache.folder import cache_folder
 from sites.cases.history import hashed
 from sites.cases.splits.memory import Barred
 from sites.catalogue.case import Case
-from sites.catalogue.federation import FILE_NAME, SiteSpec
+from sites.catalogue.spec import FILE_NAME, SiteSpec
 from sites.catalogue.tables.columns import places_of, roles_in
 from sites.catalogue.values.labels import is_blank, plain_number
 

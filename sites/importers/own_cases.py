@@ -6,10 +6,7 @@ from dataclasses import replace
 from fedsim.errors import InputError, first_few
 from fedsim.tasks import DEFAULT_TASK, TASKS, Task
 from sites.catalogue.case import Case
-from sites.catalogue.federation import (
-    Columns,
-    SiteSpec,
-)
+from sites.catalogue.spec import Columns, SiteSpec
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.columns import Table, places_of
 from sites.catalogue.tables.findings import finding_columns

@@ -13,7 +13,7 @@ from pathlib import Path
 import tomli_w
 
 from fedsim.errors import InputError
-from sites.catalogue.federation import FILE_NAME
+from sites.catalogue.spec import FILE_NAME
 from sites.catalogue.values.labels import names_no_class
 from sites.importers.plan import Entry, Plan
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec, site_in
+from sites.catalogue.federation import site_in
 from sites.catalogue.files import TABLE_NAMES
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.unlabelled import every_row, named_files
 from sites.catalogue.tables.columns import read_table
 from sites.catalogue.tables.finder import FileFinder

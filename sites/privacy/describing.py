@@ -17,7 +17,7 @@ from fedsim.privacy.rounding import rounded
 from fedsim.protocol import UNLISTED, Batch, Holdings
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import SPLITS, Case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.joining import each_once
 from sites.catalogue.values.labels import subgroup_names
 

@@ -29,7 +29,7 @@ from sites.cases.masks.values import (
 )
 from sites.cases.opening import open_case
 from sites.catalogue.case import Case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.values.labels import class_name
 
 _ON = frozenset(["1", *map(str, WHITES)])

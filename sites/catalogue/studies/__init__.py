@@ -1,1 +1,1 @@
-"""Cases of several images, and tables that say which those are without giving labels."""
+"""What a study asks of a site beyond labels: which images are one case, and subgroups."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from fedsim.errors import first_few
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import may_be_dicom
 from sites.catalogue.pacs import tagged
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.values.patient_ids import patient_key
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.pacs import Export
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.columns import Table
 from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row, read_rows

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import Share, SiteSpec
 from sites.catalogue.files import (
     TABLE_NAMES,
     is_clutter,
@@ -17,6 +16,7 @@ from sites.catalogue.files import (
     site_files,
 )
 from sites.catalogue.pacs import Export, find_series, pick_series, tagged
+from sites.catalogue.spec import Share, SiteSpec
 from sites.catalogue.tables.columns import Table, names_cases, read_table, sheets_of
 from sites.catalogue.tables.finder import FileFinder
 from sites.catalogue.tables.rows import Row, read_rows

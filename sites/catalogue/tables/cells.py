@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.columns import Table, places_of
 from sites.catalogue.tables.sheets import DATE_CELL, HIDDEN_COLUMN, UNCALCULATED, Line
 from sites.errors import DataError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedsim.errors import first_few
 from sites.catalogue.case import Listing
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.sheets import Line, Sheet, read_sheets
 from sites.catalogue.values.boxes import BOX_FORM
 from sites.errors import DataError
@@ -127,7 +127,7 @@ def _doubt_patients(table: Table, place: int, spec: SiteSpec, listing: Listing) 
     if spec.columns.patient_id:
         return
     without = [name * (index != place) for index, name in enumerate(table.header)]
-    for other in _candidates(without, spec).get("patient_id", ()):
+    for other in roles_in(without, spec).get("patient_id", ()):
         raise DataError(
             f"{table.path}: the patient could be '{table.header[place]}' or "
             f"'{table.header[other]}'. Choose with patient_id = \"{table.header[other]}\" under "

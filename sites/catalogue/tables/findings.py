@@ -5,7 +5,7 @@ from collections import Counter
 
 from fedsim.errors import first_few
 from sites.catalogue.case import Listing
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.columns import Table, no_column, places_of
 from sites.catalogue.tables.one_hot import OFF, ON, named_columns
 from sites.catalogue.values.findings import SEPARATOR, as_label

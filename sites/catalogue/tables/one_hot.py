@@ -2,7 +2,7 @@
 
 from fedsim.errors import first_few
 from fedsim.tasks import task_for
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.columns import Table, no_column, places_of
 from sites.catalogue.tables.sheets import Line
 from sites.catalogue.values.labels import is_blank, plain_number

@@ -10,7 +10,7 @@ from fedsim.errors import first_few
 from fedsim.metrics.subgroups import Grouping, grouping
 from sites.catalogue.aliases import site_classes
 from sites.catalogue.case import SPLIT_NAMES, Case, Crop, Listing
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.cells import readable_lines
 from sites.catalogue.tables.columns import (
     BOX,

@@ -10,7 +10,8 @@ from fedsim.errors import InputError, first_few
 from fedsim.privacy.accountant import cost_of
 from fedsim.privacy.curator import Curator
 from sites.cases.manifest import Manifest
-from sites.catalogue.federation import SiteSpec, federation_file, read_federation, site_in
+from sites.catalogue.federation import federation_file, read_federation, site_in
+from sites.catalogue.spec import SiteSpec
 from sites.client.kit import FILE_NAME, Kit
 from sites.errors import DataChangedError, DataError
 from sites.gate import Examination, Kept, LookCache, admit, examine, kept_by, revised, with_classes

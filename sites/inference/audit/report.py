@@ -12,7 +12,7 @@ from fedsim.privacy.guarantee import budget_text, guarantee
 from fedsim.privacy.separation import ABOVE_CHANCE, FEWEST, LEAK, TOLERATED, TOO_FEW, ceiling
 from fedsim.protocol import Holdings
 from sites.cache.folder import in_use
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.client.site import described, release_backbone, shared_backbone, shared_clip
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache

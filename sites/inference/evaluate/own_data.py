@@ -14,13 +14,9 @@ from sites import gate
 from sites.cache.folder import cache_path
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import SPLIT_NAMES, Case
-from sites.catalogue.federation import (
-    FILE_NAME,
-    SiteSpec,
-    federation_file,
-    read_federation,
-)
+from sites.catalogue.federation import federation_file, read_federation
 from sites.catalogue.files import TABLE_NAMES
+from sites.catalogue.spec import FILE_NAME, SiteSpec
 from sites.catalogue.studies.joining import each_once
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.shared.specs import has_one_table

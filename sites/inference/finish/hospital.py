@@ -11,7 +11,7 @@ from fedsim.io.paths import last_names
 from fedsim.settings.sections import Settings
 from sites.cache.folder import cache_folder
 from sites.cases.history import History
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.client.kit import FILE_NAME, Host, Kit
 from sites.gate import Kept, admit_site, kept_by, revised
 from sites.inference.evaluate.own_data import sites_in

@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 
 from fedsim.errors import InputError, first_few
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import TABLE_NAMES, is_clutter, is_outside
 from sites.catalogue.pacs import tagged
 from sites.catalogue.patients import find_patients
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.unlabelled import every_row, named_files
 from sites.catalogue.survey import survey
 from sites.catalogue.tables.columns import Table, read_table

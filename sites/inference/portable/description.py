@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedsim.io.export import Export
-from fedsim.settings.sections import ImageSettings, Settings, VolumeSettings
+from fedsim.settings.sections import ImageSettings, RegionSettings, Settings, VolumeSettings
 from fedsim.tasks.findings.counting import REPORTED_FROM
 from sites.inference.trained import TrainedModel
 
@@ -30,7 +30,7 @@ def input_shape(export: Export) -> tuple[int, ...]:
 def described(model: TrainedModel, outputs: Sequence[str]) -> dict[str, Any]:
     """Each value is stored as JSON."""
     own, settings = model.manifest, model.settings
-    steps = _volume_steps(settings) if own.is_volume else _picture_steps(settings.image)
+    steps = _volume_steps(settings) if own.is_volume else _picture_steps(settings)
     meanings = {"probabilities": _probabilities(model)} | _OTHER_OUTPUTS
     screening = {"classes": list(settings.positive), "threshold": model.threshold}
     return {
@@ -42,6 +42,7 @@ def described(model: TrainedModel, outputs: Sequence[str]) -> dict[str, Any]:
         "modalities": own.files.modalities if own.files else [],
         "preprocessing": own.preprocessing,
         "steps": [*steps],
+        "by_case": _joining(model) if settings.by_case else None,
         "outputs": {name: meanings[name] for name in outputs},
         "screening": None if model.threshold is None else screening,
         "prevalence": own.prevalence,
@@ -66,7 +67,8 @@ def _probabilities(model: TrainedModel) -> str:
     )
 
 
-def _picture_steps(image: ImageSettings) -> Iterator[str]:
+def _picture_steps(settings: Settings) -> Iterator[str]:
+    image = settings.image
     yield (
         "Read the picture as it is displayed: apply EXIF rotation and any palette, and make what "
         "is transparent black. In DICOM apply the rescale slope and intercept, and invert "
@@ -84,6 +86,7 @@ def _picture_steps(image: ImageSettings) -> Iterator[str]:
         f"from 0 to 255. {_percentiles(image)}"
     )
     yield _SCALE
+    yield from _cropping(settings.region)
     if image.fit == "crop":
         yield f"Cut out the square of its shorter side. {_CENTRED}"
     if image.fit == "pad":
@@ -109,10 +112,29 @@ def _volume_steps(settings: Settings) -> Iterator[str]:
     only = "A volume that is stored in 8 bits never counts as CT. " * bool(window)
     yield f"Find black and white. {window}{only}{_percentiles(settings.image)}"
     yield _SCALE
+    yield from _cropping(settings.region)
     yield from _fitting(settings.volume)
     yield (
         "Turn it into axial slices, by voxels.transpose(2, 1, 0)[:, ::-1, ::-1], and give float32 "
         "[batch, 1, slices, rows, columns]. Do not normalise it: the graph does."
+    )
+
+
+def _cropping(region: RegionSettings) -> Iterator[str]:
+    if region.by:
+        yield (
+            f"Crop it to the smallest box around its {region.by}, widened on every side by "
+            f"round({region.margin:g} * its longest side / spacing) pixels, as far as the image "
+            "goes. Lengths are in millimetres, or in pixels where the file gives no spacing."
+        )
+
+
+def _joining(model: TrainedModel) -> str:
+    way = "log odds" if model.task.has_findings else "logarithms"
+    back = "the logistic function" if model.task.has_findings else "a softmax"
+    return (
+        "Give each of a case's images by itself. For the case's answer, hold their probabilities "
+        f"within 1e-7 of 0 and 1, take the mean of their {way}, and apply {back}."
     )
 
 

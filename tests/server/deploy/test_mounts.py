@@ -14,7 +14,8 @@ import yaml
 from server.deploy.setup import mounts
 from server.embedded import reach_of
 from sites.cases.reading import case_fingerprint
-from sites.catalogue.federation import SiteSpec, read_federation
+from sites.catalogue.federation import read_federation
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey
 from tests.helpers import write_masked_site, write_site, write_table
 from tests.sites.imaging.builders import image, save, save_all, slices

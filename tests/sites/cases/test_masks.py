@@ -15,7 +15,7 @@ from sites.cases.masks.legend import Legend, make_legend, read_mask
 from sites.cases.masks.values import inspect_mask
 from sites.cases.reading import reread_case
 from sites.catalogue.case import Case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.features.preprocessing import Geometry
 from sites.imaging import read_scan
 from tests.helpers import write_masked_federation

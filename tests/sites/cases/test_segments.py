@@ -15,7 +15,7 @@ from fedsim.errors import InputError
 from sites.cases.masks.legend import make_legend
 from sites.cases.masks.values import inspect_mask
 from sites.catalogue.case import Case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.imaging import read_scan
 from sites.imaging.volumes import in_file_order
 from tests.helpers import write_table

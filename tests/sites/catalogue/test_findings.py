@@ -2,7 +2,7 @@
 
 import pytest
 
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey
 
 EXPECTED = ["effusion=1|mass=1", "effusion=0|mass=0", "effusion=1", "effusion=0|mass=1"]

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey
 
 

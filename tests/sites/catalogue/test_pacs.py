@@ -8,7 +8,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 from fedsim.errors import InputError
 from fedsim.settings.sections import Settings
 from sites.cases.reading import read_case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import list_cases, survey
 from sites.gate import admit_site
 from tests.sites.imaging.builders import enhanced, save, slices

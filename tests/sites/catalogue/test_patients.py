@@ -7,7 +7,7 @@ from pydicom.uid import generate_uid
 
 from fedsim.settings.sections import Settings
 from sites.cases.reading import read_case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import list_cases, survey
 from tests.sites.catalogue.test_tables import site
 from tests.sites.imaging.builders import RAMP, image, save, slices

@@ -7,8 +7,8 @@ import pytest
 from pydicom.datadict import dictionary_VR
 
 from fedsim.errors import InputError
-from sites.catalogue.federation import SiteSpec
-from sites.catalogue.subgroups import TAGS
+from sites.catalogue.spec import SiteSpec
+from sites.catalogue.studies.subgroups import TAGS
 from sites.catalogue.survey import survey
 from tests.helpers import ROOT, write_site, write_table
 from tests.sites.catalogue.test_pacs import export, write_series

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fedsim.errors import InputError
 from sites.catalogue.case import Case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import list_cases, survey
 from sites.catalogue.tables.sheets import MAX_ROWS
 from sites.catalogue.values.dates import parse_date

@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedsim.errors import InputError
 from fedsim.settings.sections import Settings
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.check.federation import check_federation
 from sites.gate import admit_site
 from tests.helpers import start_python, write_masked_federation, write_site, write_table

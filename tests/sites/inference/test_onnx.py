@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import nibabel
@@ -11,6 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from scipy.special import expit, logit
 
 import fedsim
 from fedsim.errors import InputError
@@ -24,6 +26,7 @@ from sites.inference.portable import converting
 from tests.docs.pages import blocks
 from tests.helpers import ROOT, SIDE, start_python, write_federation
 from tests.server.runs.test_volumes import VOLUME, write_volumes
+from tests.sites.studies.views import BOTH, write_pair
 
 ONNX = "export", "--format", "onnx"
 QUICK = {"train.epochs": 1}
@@ -199,6 +202,23 @@ def test_a_private_model_is_exported_before_and_after_finishing(export_run, comm
         assert ("must stay" in Portable(folder).about["warning"]) == stays
 
 
+@pytest.mark.slow
+def test_findings_in_the_regions_of_a_cases_images_follow_the_steps(export_run):
+    made = export_run(partial(write_pair, doubt=0.3), QUICK | BOTH, task="multilabel")
+    portable, site = Portable(fedsim.export(model=made.model, format="onnx")), made.data / "north"
+    assert "round(0.1 * its longest side" in " ".join(portable.about["steps"])
+    assert "mean of their log odds" in portable.about["by_case"]
+    files, crops = sorted(site.glob("images/v?n2.png")), []
+    for file in files:
+        left, top, right, bottom = Image.open(site / "drawn" / file.name).getbbox()
+        crops.append(file.name)
+        Image.open(file).crop((left - 1, max(top - 1, 0), right + 1, bottom + 1)).save(file.name)
+    each = portable(pictures(crops))["probabilities"]
+    (row,) = fedsim.predict(made.model, files, device="cpu")
+    assert len(each) == 3
+    assert expit(logit(each).mean(0)) == pytest.approx([*row["probabilities"].values()], abs=1e-4)
+
+
 @pytest.fixture(scope="module")
 def averaged(export_run):
     return export_run(write_federation, QUICK, method="fedavg", schedule="joint")
@@ -206,20 +226,20 @@ def averaged(export_run):
 
 @pytest.mark.slow
 def test_a_graph_that_answers_otherwise_is_not_written(averaged, command, monkeypatch):
-    def tempered(logits, model, honest=single.tempered):
-        return honest(logits, model) + 2e-4 * torch.compiler.is_exporting()
+    def tempered(method, logits, model, honest=single.SingleModel.tempered):
+        return honest(method, logits, model) + 2e-4 * torch.compiler.is_exporting()
 
-    monkeypatch.setattr(single, "tempered", tempered)
+    monkeypatch.setattr(single.SingleModel, "tempered", tempered)
     result = command(*ONNX, "--workspace", averaged.workspace, "--to", "model")
     assert (result.code, Path("model").exists()) == (2, False)
     assert "would differ from fedsim's by 2.0e-04" in result.err
 
 
 def test_a_step_that_depends_on_the_image_is_refused(averaged, command, monkeypatch):
-    def tempered(logits, model, honest=single.tempered):
-        return honest(logits if logits.sum() > 0 else -logits, model)
+    def tempered(method, logits, model, honest=single.SingleModel.tempered):
+        return honest(method, logits if logits.sum() > 0 else -logits, model)
 
-    monkeypatch.setattr(single, "tempered", tempered)
+    monkeypatch.setattr(single.SingleModel, "tempered", tempered)
     result = command(*ONNX, "--workspace", averaged.workspace, "--to", "model")
     assert (result.code, Path("model").exists()) == (2, False)
     assert "'fedavg' on this backbone takes a step that cannot be written" in result.err

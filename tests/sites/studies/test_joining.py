@@ -7,7 +7,7 @@ import torch
 from fedsim.errors import InputError
 from fedsim.methods.resolving import resolve_settings
 from fedsim.tasks import TASKS
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.joining import each_once, images_by_case
 from sites.catalogue.survey import survey
 from sites.gate import admit_site

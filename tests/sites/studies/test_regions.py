@@ -9,7 +9,7 @@ from PIL import Image
 from fedsim.errors import InputError
 from fedsim.methods.resolving import read_settings, resolve_settings
 from sites.cases.reading import read_case
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import survey_for
 from sites.catalogue.values.boxes import parse_box
 from sites.errors import DataError

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sites.catalogue.federation import SiteSpec
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.tables.cells import readable_lines
 from sites.catalogue.tables.columns import Table, no_column
 from sites.catalogue.tables.finder import FileFinder

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsim.errors import InputError, first_few, suggest
-from sites.catalogue.federation import FILE_NAME, SharedTable, SiteSpec
 from sites.catalogue.files import TABLE_NAMES, is_clutter, looks_like_mask
+from sites.catalogue.spec import FILE_NAME, SharedTable, SiteSpec
 from sites.catalogue.tables.cells import readable_lines
 from sites.catalogue.tables.columns import PACS_KEYS, Table, places_of, read_table, sheets_of
 from sites.catalogue.tables.shared import names

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fedsim.errors import InputError, first_few, suggest
-from sites.catalogue.federation import FILE_NAME, Share, SharedTable, SiteSpec
 from sites.catalogue.files import TABLE_NAMES, is_clutter
+from sites.catalogue.spec import FILE_NAME, Share, SharedTable, SiteSpec
 from sites.catalogue.tables.shared.names import site_key
 from sites.catalogue.tables.shared.sites import (
     Found,

@@ -9,8 +9,8 @@ from pathlib import Path
 from fedsim.errors import InputError
 from fedsim.metrics.subgroups import Grouping, grouping
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import SiteSpec
 from sites.catalogue.files import may_be_dicom, site_files
+from sites.catalogue.spec import SiteSpec
 from sites.catalogue.values.bands import group_names
 from sites.imaging.dicom.headers import is_keyword, read_tags
 
