@@ -34,11 +34,14 @@ DataOption = Annotated[Path | None, Option(metavar="DIR", help=FEDERATION)]
 DemoOption = Annotated[
     str | None,
     Option(
-        metavar="NAME", help="Synthetic: lesions (default), lesion-masks, lesion-views, cyst-3d."
+        metavar="NAME",
+        help="Synthetic: lesions (default), lesion-masks, lesion-findings, lesion-grades, "
+        "lesion-views, cyst-3d.",
     ),
 ]
 TaskOption = Annotated[
-    str | None, Option(metavar="NAME", help="classification (default) or segmentation.")
+    str | None,
+    Option(metavar="NAME", help="classification (default), multilabel, ordinal, segmentation."),
 ]
 PresetOption = Annotated[str | None, Option(metavar="NAME", help="default, quick or paper.")]
 SetOption = Annotated[list[str] | None, set_option("A setting, such as train.epochs=2.")]
