@@ -1,5 +1,6 @@
 """Tables with several findings for an image: a column for each, or one column that lists them."""
 
+import json
 import re
 from collections import Counter
 
@@ -17,28 +18,47 @@ _STATES: dict[str, bool | None] = {
     **dict.fromkeys((*OFF, "absent", "negative", "neg"), False),
     **dict.fromkeys(("-1", "u", "uncertain", "unknown", "unsure", "equivocal"), None),
 }
-_NOTHING = re.compile(r"no[ _]?(?:findings?|abnormalit(?:y|ies))|none|nothing|nil|normal|healthy")
+_NOTHING = re.compile(
+    r"no[ _]?(?:acute |significant )?(?:findings?|abnormalit(?:y|ies))(?: detected| seen)?"
+    r"|none|nothing|nil|normal|healthy|negative|unremarkable|nad"
+)
+_NO_FINDING = re.compile(
+    r"(?:(?:is|patient)[ _-]?)?"
+    r"(?:sex|gender|(?:fe)?male|fold|train(?:ing)?|val(?:id(?:ation)?)?|test)"
+)
 _BARS = re.compile(r"[|;\n]")
+_JOINED = re.compile(r" ?[,+&] ?| and ")
 _DOUBTED = re.compile(r"\?+ ?(.+)|(.+?) ?(?:\?+|\(\?\)|\(uncertain\))")
 
 States = dict[str, bool]
 
 
 def finding_columns(table: Table, spec: SiteSpec, subgroups: list[str]) -> list[int]:
-    """The columns that federation.toml lists; or, without a label column, those of 0 and 1."""
+    """The columns that federation.toml lists; or, without a label column, those of 0 and 1.
+
+    They never depend on `subgroups`, which each later command may choose anew.
+    """
     if isinstance(spec.columns.label, list):
         return named_columns(table, spec.columns.label, spec)
     if "label" in table.columns:
         return []
-    taken = {*table.columns.values(), *(at for s in subgroups for at in places_of(s, table.header))}
     places = [
         index
         for index, name in enumerate(table.header)
-        if name and index not in taken and not _NOTHING.fullmatch(tidy_label(name))
+        if name and index not in table.columns.values()
+        if not (_NOTHING.fullmatch(tidy := tidy_label(name)) or _NO_FINDING.fullmatch(tidy))
         if _holds_states(table, index)
     ]
     if not places:
         raise no_column(table.path, "label", table.header, spec.name)
+    if both := sorted({at for s in subgroups for at in places_of(s, table.header)} & {*places}):
+        rest = [table.header[index] for index in places if index not in both]
+        raise DataError(
+            f"{table.path}: {first_few(table.header[index] for index in both)} is asked for as a "
+            "subgroup, but its marks could also be those of a finding. List the findings, as in "
+            f"label = {json.dumps(rest, ensure_ascii=False)}, under [sites.{spec.name}.columns] in "
+            "federation.toml."
+        )
     return places
 
 
@@ -96,7 +116,16 @@ def _listed(table: Table, spec: SiteSpec, listing: Listing) -> list[States]:
     cells = ["none" if cell == "[]" else cell for cell in cells]
     said = [_named(re.split(separator, cell), spec, listing) for cell in cells]
     met = {name for own in said if own for name, is_sure in own.items() if is_sure}
-    if not (recorded := {class_name(name, spec.aliases) for name in spec.findings}):
+    recorded = {class_name(name, spec.aliases) for name in spec.findings}
+    # As in 'mass + effusion', which would else be a finding of its own, and deny them both.
+    for name in met - recorded - {*spec.aliases.values()}:
+        parts = [class_name(part, spec.aliases) for part in _JOINED.split(name)]
+        if parts[1:] and {*parts} <= (recorded or met):
+            met.remove(name)
+            for own in said:
+                if own and name in own:
+                    own |= dict.fromkeys(parts, own.pop(name))
+    if not recorded:
         recorded, listing.guessed_findings = met, sorted(met)
     if others := sorted(met - recorded):
         listing.problems.append(

@@ -10,12 +10,12 @@ EXPECTED = ["effusion=1|mass=1", "effusion=0|mass=0", "effusion=1", "effusion=0|
 
 @pytest.fixture
 def listed(tmp_path):
-    def read(header, *rows, **spec):
+    def read(header, *rows, subgroups=(), **spec):
         for index in range(len(rows)):
             (tmp_path / f"{index}.png").touch()
         lines = [f"file,{header}", *(f"{index}.png,{row}" for index, row in enumerate(rows))]
         (tmp_path / "labels.csv").write_text("\n".join(lines), encoding="utf-8")
-        return survey(SiteSpec(name="north", path=tmp_path, **spec), "multilabel")
+        return survey(SiteSpec(name="north", path=tmp_path, **spec), "multilabel", subgroups)
 
     return read
 
@@ -27,7 +27,10 @@ def listed(tmp_path):
         ("Mass,Effusion ,No Finding", "1.0,1.0,", "0.0,0.0,1.0", "-1.0,1.0,", "1.0,0.0,"),
         ("effusion,mass,age", "yes,Yes,50", "no,NO,61", "TRUE,,7", "absent,present,1"),
         ("effusion,mass", "1,1", "0,0", "1,?", "0,1"),
+        ("effusion,mass,Sex,fold,is_test", "1,1,0,1,0", "0,0,1,0,0", "1,-1,1,1,1", "0,1,0,0,0"),
         ("label", "effusion|mass", "No Finding", "Effusion|mass?", "MASS"),
+        ("label", '"mass, effusion"', "negative", "effusion|mass?", "mass"),
+        ("label", "Mass + effusion", "No acute findings", "effusion|mass?", "mass"),
         ("findings", "mass; effusion", "normal", "?mass;effusion", "mass;"),
         ("label", '"mass, effusion"', "none", '"effusion,mass (uncertain)"', "mass"),
         ("label", "\"['mass', 'effusion']\"", "[]", "\"['effusion', 'mass?']\"", "['mass']"),
@@ -74,3 +77,12 @@ def test_an_image_that_nobody_has_read_is_not_healthy(listed, table):
 )
 def test_a_doubtful_table_is_refused(listed, table, cause):
     assert cause in " ".join(listed(*table).problems)
+
+
+def test_the_subgroups_never_change_the_findings(listed):
+    """Else a resumed run, which reads no subgroups, would find every label changed."""
+    table = "effusion,mass,smoker", "1,1,yes", "0,0,no", "1,-1,no", "0,1,yes"
+    assert 'label = ["effusion", "mass"]' in listed(*table, subgroups=("smoker",)).problems[0]
+    for subgroups in ((), ("smoker",), ("mass",)):
+        listing = listed(*table, subgroups=subgroups, columns={"label": ["effusion", "mass"]})
+        assert [case.label for case in listing.cases] == EXPECTED
