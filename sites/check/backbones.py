@@ -8,6 +8,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -18,31 +19,35 @@ from torch import Tensor
 from fedsim.backbone import Cases, Frozen, choose_device, memory_errors
 from fedsim.errors import FedsimError, InputError
 from fedsim.heads.router import Router
-from fedsim.heads.shared import Head
+from fedsim.heads.shared import Head, HeadSettings
 from fedsim.hosting.console import new_table, plain_console, print_whole
 from fedsim.methods.resolving import changed, overruled, resolve_settings
 from fedsim.methods.routed.answer import BySite
 from fedsim.methods.routed.classes import RoutedSettings
+from fedsim.methods.routed.findings import RoutedFindingSettings
 from fedsim.settings.files import anchor_backbone
 from fedsim.settings.sections import Settings
 from fedsim.statistics.effects import effect_logits, log_priors, solve_effects
 from fedsim.statistics.moments import Moments, measure, pool
-from fedsim.tensors import moved
+from fedsim.statistics.sides import solve_sides
+from fedsim.tasks import DEFAULT_TASK, TASKS
+from fedsim.tasks.findings.readout import sides_of
+from fedsim.tensors import Tensors, moved
 from fedsim.training.routing import solve_router
 from sites.cache.folder import cache_folder, in_use
 from sites.cases.manifest import Manifest
 from sites.catalogue.case import Case
 from sites.catalogue.federation import read_federation
+from sites.catalogue.values.findings import as_label, states_in
 from sites.client.site import release_backbone, shared_backbone
 from sites.features.dataset import Dataset
 from sites.features.frozen import FeatureCache
 from sites.gate import LookCache, admit, examine
 
 _ACTING = (
-    *("seed", "split.", "min_class_size", "skip_bad_files", "image.", "volume."),
+    *("task", "seed", "split.", "min_class_size", "skip_bad_files", "image.", "volume.", "region."),
     *("backbone.top_blocks", "backbone.precision", "head.blocks", "router.block"),
 )
-_FIXED = {"method": Settings().method, "task": Settings().task}
 _BY_SITE = {"head.enabled": True, "head.adapted": True, "head.version": 2}
 _MEASURED_AT_ONCE = 256
 
@@ -51,6 +56,7 @@ class _Site(NamedTuple):
     name: str
     root: Path
     manifest: Manifest
+    taught: list[str]
     training: list[Case]
     validation: list[Case]
 
@@ -72,8 +78,13 @@ def rank_backbones(
             f"only: {acting}."
         )
     federation, cache = read_federation(folder), cache_folder(cache)
-    values = overruled(federation.settings, {**given, **_FIXED}, preset)
-    settings = changed(resolve_settings(values, preset), _BY_SITE)
+    asked = resolve_settings(
+        {"task": (federation.settings | {**given}).get("task", DEFAULT_TASK.name)}
+    )
+    task = TASKS[asked.task] if TASKS[asked.task].has_findings else DEFAULT_TASK
+    fixed = {"method": Settings().method, "task": task.name}
+    settings = resolve_settings(overruled(federation.settings, {**given, **fixed}, preset), preset)
+    settings = settings if task.has_findings else changed(settings, _BY_SITE)
     choose_device(device)
     with in_use(cache):
         examined = []
@@ -102,10 +113,10 @@ def rank_backbones(
                 failed.append({"name": name, "error": str(cause)})
             finally:
                 release_backbone()
-    cases = [(site.name, case) for site in sites for case in site.validation]
+    cases = [(site.name, case) for site in sites for case in _scored(site, classes)]
     return {
-        "validation_cases": len(cases),
-        "chance": _chance(cases),
+        "validation_cases": sum(len(site.validation) for site in sites),
+        "chance": 0.5 if task.has_findings else _chance(cases),
         "ranking": [row | rows[row["name"]] for row in ranking(hits, cases)],
         "failed": failed,
     }
@@ -172,52 +183,93 @@ def _sites(
     taught = {name: manifest.taught(floor) for name, manifest in manifests.items()}
     classes = sorted({label for own in taught.values() for label in own})
     sites = [
-        _Site(n, roots[n], own, own.select("train", taught[n]), own.select("validation", classes))
+        _Site(
+            n,
+            roots[n],
+            own,
+            taught[n],
+            own.select("train", taught[n]),
+            own.select("validation", classes),
+        )
         for n, own in manifests.items()
     ]
-    if len(classes) < 2:
+    if len(classes) < 1 + sites[0].manifest.has_one_class:
         raise InputError(
             "Ranking needs two classes with enough training patients. 'fedsim check' counts them."
         )
+    sites = [s._replace(validation=s.validation if _scored(s, classes) else []) for s in sites]
     if not any(site.validation for site in sites):
         raise InputError("No site has validation cases to rank by. Raise split.validation.")
     return sites, classes
+
+
+def _scored(site: _Site, classes: list[str]) -> list[Case]:
+    """With findings, a case comes once for each that counts, with that side as its label."""
+    if site.manifest.has_one_class:
+        return site.validation
+    states = [states_in(case.label) for case in site.validation]
+    two_sided = [n for n in classes if {own.get(n) for own in states} >= {False, True}]
+    return [
+        replace(case, label=as_label({name: own[name]}))
+        for case, own in zip(site.validation, states, strict=True)
+        for name in two_sided
+        if name in own
+    ]
 
 
 @torch.no_grad()
 def _hits(
     sites: Sequence[_Site], classes: list[str], settings: Settings, cache: Path, device: str
 ) -> Tensor:
-    """Whether the head is right about each validation case, without being told its site."""
-    assert isinstance(settings, RoutedSettings)
-    backbone = shared_backbone(settings, device)
+    """Whether the head is right about each of `_scored`, without being told its site."""
+    assert isinstance(settings, RoutedSettings | RoutedFindingSettings)
+    backbone, several = shared_backbone(settings, device), sites[0].manifest.has_findings
     shape = backbone.shape_for(is_volume=sites[0].manifest.is_volume)
-    head, router = Head(settings.head, shape), Router(settings.router, shape)
+    blocks = (
+        settings.head
+        if isinstance(settings, RoutedSettings)
+        else HeadSettings(blocks=settings.head.blocks)
+    )
+    head, router = Head(blocks, shape), Router(settings.router, shape)
     teachers = [site for site in sites if site.training]
+    width = 1 if several else len(classes)
 
     def read(site: _Site, chosen: list[Case]) -> Cases:
         features = FeatureCache(cache / "features", site.root, backbone, settings)
         return Dataset(site.root, site.manifest, features, settings).cases(chosen, classes)
 
     styles, cells = [], dict[str, Moments]()
+    sizes, sums = torch.zeros(len(teachers), len(classes), 2), dict[str, Tensor]()
     for number, site in enumerate(teachers):
         own_styles: list[Moments] = []
+        taught = torch.tensor([name in site.taught for name in classes])[:, None]
         for frozen, labels in read(site, site.training).batches(_MEASURED_AT_ONCE):
-            style = measure(router.style(frozen).cpu(), torch.zeros_like(labels), 1)
-            own_styles = [pool([*own_styles, style])]
-            for name, features in head.unadapted(frozen).items():
-                groups = labels + number * len(classes)
-                batch = measure(features.cpu(), groups, len(teachers) * len(classes))
+            labels, alike = labels.cpu(), torch.zeros(len(labels), dtype=torch.long)
+            own_styles = [pool([*own_styles, measure(router.style(frozen).cpu(), alike, 1)])]
+            groups = (alike if several else labels) + number * width
+            parts = moved(head.unadapted(frozen), torch.device("cpu"))
+            for name, features in parts.items():
+                batch = measure(features, groups, len(teachers) * width)
                 cells[name] = pool([cells[name], batch]) if name in cells else batch
+            if several:
+                sides = sides_of(labels) * taught
+                sizes[number] += sides.sum(0)
+                for name, features in parts.items():
+                    total = sums.setdefault(name, torch.zeros(*sizes.shape, features.shape[1]))
+                    total[number] += torch.einsum("nks,nf->ksf", sides, features)
         styles += own_styles
 
     usual = BySite(head, may_lean=False).candidates()[0]
     routing = solve_router(router, styles, [site.name for site in teachers], settings.seed)
     routing = moved(routing, backbone.device)
-    solved = {
-        name: moved(solve_effects(own, len(teachers), [usual["trust"]])[0], backbone.device)
-        for name, own in cells.items()
-    }
+
+    def solve(name: str) -> Tensors:
+        if not several:
+            return solve_effects(cells[name], len(teachers), [usual["trust"]])[0]
+        means = sums[name] / sizes.clamp(min=1)[..., None]
+        return solve_sides(cells[name], sizes, means, [usual["trust"]])[0]
+
+    solved = {name: moved(solve(name), backbone.device) for name in cells}
     counts = next(iter(cells.values())).counts.view(len(teachers), -1)
     priors = log_priors(counts).to(backbone.device)
 
@@ -225,7 +277,16 @@ def _hits(
         weights = router.route(routing, backbone, frozen).sites
         parts = head.unadapted(frozen).items()
         logits = torch.stack([effect_logits(solved[name], own, weights) for name, own in parts])
+        if several:
+            return (logits.mean(0) >= 0) == (labels == 1)
         return (usual["frozen_weight"] * logits.mean(0) + weights @ priors).argmax(1) == labels
 
-    scored = (read(site, site.validation) for site in sites if site.validation)
-    return torch.cat([each for cases in scored for each in cases.each(judge)]).cpu()
+    def at(site: _Site) -> Tensor:
+        right = torch.cat([*read(site, site.validation).each(judge)]).cpu()
+        if not several:
+            return right
+        rows = {case.file: row for row, case in enumerate(site.validation)}
+        asked = ((c.file, name) for c in _scored(site, classes) for name in states_in(c.label))
+        return torch.stack([right[rows[file], classes.index(name)] for file, name in asked])
+
+    return torch.cat([at(site) for site in sites if site.validation])

@@ -14,6 +14,7 @@ from sites.catalogue.case import Case
 from sites.check.backbones import print_ranking, ranking
 from sites.features.dataset import Dataset
 from tests.fedsim.backbone.families import save
+from tests.findings import write_finding_federation
 from tests.helpers import write_site
 
 SETTINGS = {"image.size": 32, "split.validation": 0.4}
@@ -89,3 +90,12 @@ def test_a_gap_counts_by_its_patients_and_not_by_their_images(capsys, patients, 
     rows = [row | {"width": 1, "seconds": 1} for row in rows]
     print_ranking({"ranking": rows, "failed": [], "validation_cases": 20, "chance": 1.0})
     assert sentence in capsys.readouterr().out
+
+
+def test_with_several_findings_each_side_of_each_counts_alike(rank):
+    data = write_finding_federation(Path("findings"), cases=40)
+    found = json.loads(rank("blind", "seeing", "--data", data, "--json").out)
+    best, worst = found["ranking"]
+    assert (best["name"], worst["within_noise"]) == ("seeing", False)
+    assert best["site_mean_balanced"] > 0.9
+    assert worst["site_mean_balanced"] == pytest.approx(0.5) == found["chance"]
