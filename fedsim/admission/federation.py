@@ -118,6 +118,8 @@ def _sizes(sites: Sites, settings: Settings) -> Iterator[Refusal]:
         advice = "accept that with --set min_class_size=1"
         if site.min_class_size > settings.min_class_size:
             advice = f"ask {name} to lower the site's own min_class_size"
+        if findings and not site.classes and not settings.privacy.guarded:
+            advice = "check its table, in which no case has any finding"
         yield Refusal(
             "size",
             f"Too few training patients at '{name}': a site needs at least {site.min_class_size} "

@@ -1,7 +1,9 @@
 """The rules that make a label mean the same at every site."""
 
 import json
+import re
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import permutations
 
@@ -16,10 +18,11 @@ from fedsim.admission.vocabulary import (
 from fedsim.errors import first_few, suggest
 from fedsim.protocol import SOLE_STRUCTURE
 from fedsim.settings.sections import Settings
-from fedsim.tasks import TASKS
+from fedsim.tasks import TASKS, task_for
 
 MOST_CLASSES = 400
 """A reply holds some kilobytes of counts for each, and has only so much room."""
+_BETWEEN_FINDINGS = re.compile(r"""[ '"]*[|;,\[\]][ '"]*""")
 
 
 def label_refusals(sites: Sites, newcomers: Sites, settings: Settings) -> Iterator[Refusal]:
@@ -32,6 +35,7 @@ def label_refusals(sites: Sites, newcomers: Sites, settings: Settings) -> Iterat
         yield from _codes(sites, newcomers)
         return
     yield from _classes(labels)
+    yield from _lists(newcomers, labels, settings)
     named = [*_codes(sites, newcomers)] or [*_named_classes(settings, labels)]
     yield from named or _unknown_classes(sites, newcomers, settings)
 
@@ -40,9 +44,11 @@ def grade_refusals(labels: Collection[str], settings: Settings) -> Iterator[Refu
     """Every class needs its place in the order, be it one that only the public list has."""
     if not TASKS[settings.task].has_grades:
         return
-    unplaced = sorted({*labels, *settings.privacy.classes} - {*settings.grades})
-    example = shlex.quote(f"grades={json.dumps([*settings.grades, *unplaced], ensure_ascii=False)}")
-    if unplaced and not settings.grades:
+    # One grade alone is no order, as where a list was typed without its brackets.
+    grades = settings.grades if settings.grades[1:] else ()
+    unplaced = sorted({*labels, *settings.privacy.classes} - {*grades}, key=_by_number)
+    example = shlex.quote(f"grades={json.dumps(unplaced, ensure_ascii=False)}")
+    if unplaced and not grades:
         yield Refusal(
             "settings",
             f"The task {settings.task} needs the order of the grades. Put them from the lowest to "
@@ -55,6 +61,10 @@ def grade_refusals(labels: Collection[str], settings: Settings) -> Iterator[Refu
             f"among {first_few(settings.grades, 12)}; or, if it is another name for one of them, "
             "say so under [aliases] in federation.toml.",
         )
+
+
+def _by_number(label: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), label)
 
 
 def list_refusals(sites: Sites, settings: Settings) -> Iterator[Refusal]:
@@ -145,6 +155,29 @@ def _classes(labels: set[str]) -> Iterator[Refusal]:
         )
     if len(labels) > MOST_CLASSES:
         yield Refusal("classes", too_many_classes("The federation", labels))
+
+
+def _lists(newcomers: Sites, labels: set[str], settings: Settings) -> Iterator[Refusal]:
+    """Labels that list several findings, where each mix of them would become a class."""
+    parts = {label: {*filter(None, _BETWEEN_FINDINGS.split(label))} for label in labels}
+    uses = Counter(part for own in parts.values() for part in own)
+
+    def lists(label: str) -> bool:
+        if "|" in label:
+            return any(uses[part] > 1 for part in parts[label])
+        return len(parts[label]) > 1 and parts[label] <= labels
+
+    for name, site in newcomers.items():
+        if mixes := sorted(filter(lists, site.classes.keys() - {*settings.grades})):
+            task = task_for("findings").name
+            yield Refusal(
+                "classes",
+                f"Labels at {name} seem to list several findings, such as '{mixes[0]}', and each "
+                f'mix would become a class. Give --task {task}, or put task = "{task}" under '
+                "[settings] in federation.toml. If each is one class, give it a plain name under "
+                "[aliases] there.",
+                (name,),
+            )
 
 
 def _findings(labels: set[str]) -> Iterator[Refusal]:

@@ -111,18 +111,19 @@ def method_type(name: str, task: str = DEFAULT_TASK.name) -> "type[Method[Any]]"
 
 
 def private_type(name: str, task: str) -> "type[Method[Any]]":
+    kind = learnt_as(task)
+    able = ", ".join(other for other, tasks in PRIVATE.items() if kind in tasks)
     if name in POOLING:
         raise InputError(
             f"The method '{name}' has no private form: it brings all images together, which only a "
-            f"simulation without privacy.epsilon may do. Choose from: {', '.join(PRIVATE)}."
+            f"simulation without privacy.epsilon may do. Choose from: {able}."
         )
     if name in KEEPING:
         raise InputError(
             f"The method '{name}' has no private form: it sends single cases. Only a simulation "
-            f"without privacy.epsilon may use it. Choose from: {', '.join(PRIVATE)}."
+            f"without privacy.epsilon may use it. Choose from: {able}."
         )
-    if (kind := learnt_as(task)) not in PRIVATE.get(name, {}):
-        able = ", ".join(other for other, tasks in PRIVATE.items() if kind in tasks)
+    if kind not in PRIVATE.get(name, {}):
         raise InputError(
             f"The method '{method_name(name)}' has no private form, so it cannot run with "
             f"privacy.epsilon. Choose from: {able}. Or give --set privacy.epsilon=none, which a "

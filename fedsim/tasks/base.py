@@ -321,6 +321,10 @@ class Task(ABC):
         """Sentences on a set of scores, for what its `rows` do not show."""
         return []
 
+    def remarks_on_estimates(self, scores: Mapping[str, Any]) -> list[str]:
+        """In place of `remarks`, where the counts are estimated."""
+        return []
+
     def further(self, scores: Mapping[str, Any]) -> list[Rows]:
         """Tables that follow its `rows`, as far as a set of scores can fill them."""
         return []

@@ -34,7 +34,7 @@ def print_headline(console: Console, report: Report) -> list[str]:
         console.print(*caveats, sep="\n", soft_wrap=False)
         return caveats
     console.print(f"\nWithin each site at the end, in %{by_image(report)}", style="bold")
-    keys = known_scores(report, task.site_means)
+    keys = known_scores(report, [*task.site_means, *filter(METRICS.__contains__, task.compared)])
     titles = [METRICS[key].short if key in METRICS else ONE_ANSWER for key in keys]
     table = new_table(["Site"], [counted_title(report), *titles])
     for name, scores in last["sites"].items():

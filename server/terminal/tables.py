@@ -112,6 +112,8 @@ def print_report(report: Report, workspace: Workspace, console: Console | None =
     if finished:
         _print_summary(console, report)
     elif report["details"]:
+        if report["status"] == "finished" and report["stages"][-1]["pooled"]["n"]:
+            print_details(console, report)  # Too few for the main score, but they were counted.
         print_changes(console, report)
     _print_unfamiliar(console, report)
     console.print()
@@ -130,11 +132,13 @@ def print_report(report: Report, workspace: Workspace, console: Console | None =
 
 def _on_sites(report: Report) -> Iterator[str]:
     tested = report["details"]["sites"] if report["details"] else {}
+    sides = " with it, or without it" * TASKS[report["task"]].has_findings
     for name, site in report["sites"].items():
         if site["withheld"]:
             yield (
                 f"{name} withheld {', '.join(site['withheld'])} from training: fewer than "
-                f"{site['min_class_size']} training patients. Any test cases are still scored."
+                f"{site['min_class_size']} training patients{sides}. Any test cases are still "
+                "scored."
             )
         left_out = {why: n for why, n in site["left_out"].items() if why != "copies"}
         if removed := left_out.pop("removed", 0):

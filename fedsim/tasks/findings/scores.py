@@ -25,6 +25,9 @@ from fedsim.tasks.scores import TaskScores
 AUROC, BALANCED, PRECISION = "finding_auroc", "finding_balanced", "average_precision"
 STEPS = (0.0, 0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)
 """The lowest probability in each bin of a tally. They are few, since each gets noise of its own."""
+_FEWEST_MISPLACED = 0.25
+"""In cases. A ranking that is nearly faultless shows no spread, so the interval of a change in it
+must allow for an unseen patient at the wrong end."""
 
 _UNRANKED = "It takes enough test cases with and without this finding at one site."
 _OF_A_FINDING = {
@@ -50,7 +53,8 @@ class FindingScores(TaskScores):
                 patients[names.index(name)] += finding.patients if finding.auroc is not None else 0
         self._found, self._missed, self._alarms, self._cleared, ordered, rarer = sums
         noise = len(STEPS) * self._noise()
-        self._areas = Shares(names, ordered, rarer, parts, False, graded=True, noise=noise)
+        graded = bool((rarer - ordered)[..., 0].sum() >= _FEWEST_MISPLACED)
+        self._areas = Shares(names, ordered, rarer, parts, False, graded=graded, noise=noise)
         fewest = zip(names, patients.min(1), strict=True)
         self._judged = [name for name, n in fewest if n >= FEWEST_OF_A_CLASS]
 

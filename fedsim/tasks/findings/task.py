@@ -89,9 +89,6 @@ class Findings(base.Task):
         "specificity the share of those without it in which it did not.",
     )
 
-    def so_far(self, scores: Mapping[str, float | None]) -> str:
-        return "too few test cases to judge" if scores[AUROC] is None else super().so_far(scores)
-
     def readout(self) -> "type[Readout]":
         from fedsim.tasks.findings.readout import FindingReadout
 
@@ -165,8 +162,12 @@ class Findings(base.Task):
             return []
         return [
             f"Left out of the means over findings: {first_few(few, 12)}. It takes "
-            f"{FEWEST_OF_A_CLASS} test {scores['unit']} with a finding, and as many without."
+            f"{FEWEST_OF_A_CLASS} test {scores['unit']} with a finding, and as many without, at "
+            "sites that have enough of both to send an AUROC."
         ]
+
+    def remarks_on_estimates(self, scores: Mapping[str, Any]) -> list[str]:
+        return self.remarks(scores)
 
     def _check_totals(self, reply: FindingEvaluation, site: Description, scope: Scope) -> None:
         counted = {name: each.found + each.missed for name, each in reply.findings.items()}

@@ -1,6 +1,6 @@
 """The task of giving each case one grade. It is learnt as classification is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -42,7 +42,7 @@ class Grades(Classification):
     shown = (BALANCED, KAPPA, AUROC, "accuracy")
     repeated = (*Classification.repeated, KAPPA)
     compared = (*Classification.compared, KAPPA)
-    words = Classification.words._replace(does="Grades {input} as one of {names}")
+    words = Classification.words._replace(does="Gives {input} one of the grades {names}")
 
     @property
     def learnt_as(self) -> str:
@@ -72,10 +72,21 @@ class Grades(Classification):
             if row["n"]
         ]
         start = f"{right['n']:,} of {scores['n']:,} cases get the right grade"
-        return [f"{'; '.join([start, *parts])}."]
+        return [*_on_kappa(scores), f"{'; '.join([start, *parts])}."]
 
     def _check_counts(self, counts: ClassCounts, scope: Scope) -> None:
         super()._check_counts(counts, scope)
         if not isinstance(counts, GradeCounts) or counts.squares is None:
             raise ValueError(base.IMPOSSIBLE_DRAWS)
         base.check_known({*counts.confusion, *scope.classes}, counts.grades)
+
+
+def _on_kappa(scores: Mapping[str, Any]) -> Iterator[str]:
+    if scores[KAPPA] is not None:
+        interval, sites = scores["intervals"].get(KAPPA), scores["sites_judged"]
+        bounds = " ({:z.2f} to {:z.2f})".format(*interval) if interval else ""
+        mean = f" on average over {sites} sites" * (sites > 1)
+        yield (
+            f"Weighted kappa is {scores[KAPPA]:z.2f}{bounds}{mean}, where 0 is chance and 1 is "
+            "perfect."
+        )

@@ -23,7 +23,7 @@ def summary(validation: Report) -> list[str]:
     if not judged:
         return ["No site has enough test patients to judge the other hospitals' model there."]
     where = f"At {judged[0]}" if len(judged) == 1 else f"On average over {len(judged)} sites"
-    first = f"{where}, a model that has never seen the hospital has a {_title(task)} of "
+    first = f"{where}, a model that has never seen the hospital has {_a_score(task)} of "
     first += _score(mean["external"], task.headline)
     changes = _comparable(mean, task)
     if "against_alone" in changes:
@@ -54,7 +54,7 @@ def of_site(validation: Report, name: str) -> list[str]:
         chance = site["external"].get(task.metrics[task.headline].baseline)
         floor = f", where always giving one answer scores {percent(chance)}%" if chance else ""
         sentences = [
-            f"At {name}, the model taught by {teachers} has a {_title(task)} of "
+            f"At {name}, the model taught by {teachers} has {_a_score(task)} of "
             f"{_score(site['external'], task.headline)}{floor}.",
         ]
         words = {"against_alone": _against_alone, "on_joining": _on_joining}
@@ -79,6 +79,11 @@ def _comparable(site: Report, task: Task) -> Report:
 
 def _title(task: Task) -> str:
     return task.metrics[task.headline].in_sentence
+
+
+def _a_score(task: Task) -> str:
+    title = _title(task)
+    return f"{'an' if title[0] in 'aeiouAEIOU' else 'a'} {title}"
 
 
 def _score(scores: Report, key: str) -> str:

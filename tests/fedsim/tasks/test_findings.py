@@ -9,6 +9,7 @@ from fedsim.protocol import FindingCounts
 from fedsim.statistics.effects import effect_logits, solve_effects
 from fedsim.statistics.moments import measure
 from fedsim.statistics.sides import hidden_among, solve_sides
+from fedsim.tasks import TASKS
 from fedsim.tasks.findings.counting import by_patient, finding_counts
 from fedsim.tasks.findings.readout import sides_of
 from fedsim.tasks.findings.scores import STEPS, FindingScores
@@ -144,3 +145,18 @@ def test_a_finding_without_sums_is_never_reported():
     whole = measure(features, torch.zeros(9, dtype=torch.long), 1)
     (solution,) = solve_sides(whole, none, torch.zeros(1, 1, 2, 5), [20])
     assert (0.008 * effect_logits(solution, features, torch.ones(9, 1))).sigmoid().max() < 1e-6
+
+
+def test_two_faultless_rankings_of_a_few_cases_are_not_known_to_be_equal():
+    areas = FindingScores([counts(*site(np.random.default_rng(0), 30, gap=9))]).counted()
+    low, high = areas.gains(areas)[1].interval
+    assert areas.value() == 1
+    assert low < -0.05 < 0.05 < high
+
+
+def test_an_estimated_headline_names_the_findings_that_it_leaves_out():
+    histograms = {"mass": np.full((2, len(STEPS)), 20.0), "hernia": np.ones((2, len(STEPS)))}
+    own = {name: _estimated(each, 9) for name, each in histograms.items()}
+    tallied = FindingCounts(cases=320, patients=320, noise={"outcomes": 9}, findings=own)
+    (remark,) = TASKS["multilabel"].remarks_on_estimates(FindingScores([tallied]).overall())
+    assert remark.startswith("Left out of the means over findings: hernia.")

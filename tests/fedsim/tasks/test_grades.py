@@ -36,7 +36,8 @@ def test_kappa_and_distances_go_by_the_declared_order(grades):
         *np.bincount(abs(truth - given), minlength=4)
     ]
     assert (one["too_low"], one["too_high"]) == (sum(given == truth - 1), sum(given == truth + 1))
-    assert TASK.remarks(scores)[0].startswith(
+    assert TASK.remarks(scores)[0].startswith(f"Weighted kappa is {kappa(truth, given):.2f} (")
+    assert TASK.remarks(scores)[1].startswith(
         f"{right['n']} of 200 cases get the right grade; {one['n']} are 1 off ({one['too_low']} too"
     )
     assert [*scorer.details()["confusion"]] == [GRADES[place] for place in grades]

@@ -17,6 +17,11 @@ from tests.server.runs.test_resume import stop_at_commit
 GRADES = {"task": "ordinal", "grades": ["Red", "green", "blue"]}
 
 
+def as_a_list(row, between="|"):
+    names = [name for name in ("red", "green") if row.pop(name) == "1"]
+    return row | {"label": between.join(names) or "No Finding"}
+
+
 @pytest.fixture(scope="module")
 def made(export_run):
     return export_run(write_finding_federation, task="multilabel")
@@ -100,17 +105,14 @@ def test_the_life_of_a_model(simulate, tmp_path, command, privacy):
         ]
 
 
-def test_a_finding_that_few_patients_lack_is_not_sent(simulate, data):
+def test_a_finding_that_few_patients_lack_is_not_sent(simulate, data, command):
     edit(data / "north", lambda row: row | {"red": int(row["file"] > "2015-001.png")})
     report = simulate(data, {"train.epochs": 1})
     assert report["sites"]["north"]["withheld"] == ["red"]
+    assert "patients with it, or without it" in " ".join(command("report").out.split())
 
 
 def test_under_noise_no_patient_decides_which_findings_are_recorded(simulate, data):
-    def as_a_list(row):
-        names = [name for name in ("red", "green") if row.pop(name) == "1"]
-        return row | {"label": "|".join(names) or "No Finding"}
-
     edit(data / "north", as_a_list)
     settings = {"privacy.epsilon": 8, "privacy.classes": ["red", "green", "blue"]}
     with pytest.raises(InputError, match=r'findings = \["green", "red"\]'):
@@ -120,12 +122,30 @@ def test_under_noise_no_patient_decides_which_findings_are_recorded(simulate, da
     assert [*simulate(data, settings)["sites"]["north"]["classes"]] == ["green", "red"]
 
 
+@pytest.mark.parametrize("between", ["|", "; ", ", "])
+def test_lists_of_findings_do_not_pass_for_classes(command, tmp_path, between):
+    write_finding_site(north := tmp_path / "data" / "north", ("red", "green"))
+    edit(north, lambda row: as_a_list(row, between))
+    refused = command("check", north.parent)
+    assert (refused.code, "Give --task multilabel" in refused.err) == (2, True)
+    assert command("check", north.parent, "--task", "multilabel").code == 0
+    edit(north, lambda row: row | {"label": row["label"].replace(f"red{between}", "pale, ")})
+    assert command("check", north.parent).code == 0
+
+
+def test_a_run_too_small_to_judge_says_so(simulate, tmp_path, command):
+    report = simulate(write_finding_federation(tmp_path / "data", cases=12), {"train.epochs": 1})
+    assert report["stages"][-1]["pooled"]["findings_judged"] == []
+    assert "Left out of the means over findings" in command("report").out
+
+
 def test_grades_are_learnt_as_classes_and_scored_by_distance(simulate, tmp_path, command):
     data = tmp_path / "data"
     write_site(data / "north", {"red": 40, "green": 40, "blue": 40})
     plain, report = (simulate(data, settings) for settings in ({}, GRADES))
     assert report["summary"]["final_accuracy"] == plain["summary"]["final_accuracy"]
     assert [*report["details"]["pooled"]["confusion"]] == ["red", "green", "blue"]
+    assert "Kappa" in command("report").out
     assert command("export", "--to", "model").code == 0
     scores = reported(command("evaluate", "model", data / "north", "--json"))["pooled"]
     assert scores["kappa"] == report["summary"]["kappa"] > 0.9
@@ -145,6 +165,7 @@ def test_grades_with_noise(simulate, tmp_path):
     ("settings", "cause"),
     [
         ({"task": "ordinal"}, json.dumps(["blue", "green", "red"])),
+        (GRADES | {"grades": "red,green,blue"}, json.dumps(["blue", "green", "red"])),
         (GRADES | {"grades": ["red", "green"]}, "grades does not name 'blue'"),
         (GRADES | {"grades": ["red", "Red"]}, "names something twice"),
         ({"grades": ["red", "green", "blue"]}, "only the task ordinal"),
