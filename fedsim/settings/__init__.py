@@ -1,3 +1,3 @@
 """Every setting with its default, and the files and flags that people give them in."""
 
-__all__ = ["files", "sections"]
+__all__ = ["files", "sections", "spelling"]

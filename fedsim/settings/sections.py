@@ -17,6 +17,8 @@ from pydantic import (
     model_validator,
 )
 
+from fedsim.settings.spelling import tidy_label
+
 Schedule = Literal["chronological", "listed", "reverse", "shuffled", "joint"]
 Period = Literal["year", "quarter", "month"]
 PERIOD = "schedule.period"
@@ -268,8 +270,7 @@ class PrivacySettings(Section):
 
 
 def _grades(given: tuple[str, ...]) -> tuple[str, ...]:
-    """In small letters, as the sites spell their classes."""
-    grades = tuple(" ".join(name.lower().split()) for name in given)
+    grades = tuple(map(tidy_label, given))
     if len({*grades}) < len(grades):
         raise ValueError("grades names something twice")
     return grades

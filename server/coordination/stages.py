@@ -270,7 +270,7 @@ class Stages:
         if plan.scores_all(stage) and counts.keys() >= {*seen}:
             scores = self._task.scorer([counts[name] for name in seen]).values()
             exact = self._settings.privacy.exact_counts
-            text = "done, no test case yet" if exact else "done, too few test patients yet"
+            text = "done, too few test patients yet"
             if scores[self._task.main] is not None:
                 text = self._task.so_far(scores) + " (estimated)" * (not exact)
             if split_by_image(self._record.settings, [plan.sites[name] for name in seen]):

@@ -13,7 +13,7 @@ _MISSING = {
     "too_few": "Recorded at {}, but in no row: the groups there are too small to send.",
     "partly": "Some cases at {} are in no row: they are blank, or would give a small group away.",
 }
-_NOT_TALLIED = ("auroc", "site_mean_auroc", "unfamiliar")
+_NOT_TALLIED = ("auroc", "site_mean_auroc", "average_precision", "unfamiliar")
 
 
 def has_noise(report: Mapping[str, Any]) -> bool:
@@ -71,8 +71,8 @@ def about(count: int) -> str:
 
 
 def remarks(report: Mapping[str, Any], scores: Mapping[str, Any]) -> list[str]:
-    """The task's, which give exact counts."""
-    return [] if is_estimated(report) else TASKS[report["task"]].remarks(scores)
+    task = TASKS[report["task"]]
+    return (task.remarks_on_estimates if is_estimated(report) else task.remarks)(scores)
 
 
 def percent(score: float | None) -> str:

@@ -56,9 +56,10 @@ def choose_prevalence(
     if site is None and given is None:
         return None
     own = export.manifest
-    if not TASKS[export.settings.task].has_prevalence:
+    if not (task := TASKS[export.settings.task]).has_prevalence:
+        does = "draws masks" if task.has_masks else "judges each finding by itself"
         raise InputError(
-            "This model draws masks, and has no probabilities of classes to weight. Leave out "
+            f"This model {does}, and has no probabilities of classes to weight. Leave out "
             "--site and --prevalence."
         )
     if site is not None:

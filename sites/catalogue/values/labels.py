@@ -1,11 +1,10 @@
 """One spelling for each class and subgroup, so that they match across sites; and blank cells."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
 
 from fedsim.metrics.subgroups import Grouping
+from fedsim.settings.spelling import tidy_label as tidy_label
 
 _BLANK = {"", "n/a", "na", "n.a.", "<na>", "nan", "nat", "null", "\\n", "#nv", "#n/d", "#n/b"}
 _NO_VALUE = re.compile(r"[-\u2013\u2014]+|[?.]+|#[\w/]{3,}[!?]|#n/a")
@@ -17,11 +16,6 @@ _UNDECIDED = re.compile(
     r"|no (?:label|data|result|report)|in progress"
 )
 _WHOLE = re.compile(r"(\d+)[.,]0+")
-# 1,000 may be one or a thousand, and stays as it is.
-_NUMBER = re.compile(r"[+-]?(?=[.,]?\d)\d{0,25}(?:(?:\.|,(?!\d{3}$))\d{1,25})?(?:e[+-]\d\d?)?")
-_PLAIN = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
-_PLAIN |= dict.fromkeys(map(ord, "\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"), "")
-_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})[.\u3002]$")
 _PLUS_GRADE = re.compile(r"\d?\(?\++\)?|\+/?-|-/\+|\u00b1")
 
 _LONGEST_SUBGROUP = 80
@@ -43,14 +37,6 @@ def is_blank(text: str) -> bool:
 def plain_number(text: str) -> str:
     """'1.0' as '1': a column of whole numbers with a gap is often saved with decimals."""
     return match[1] if (match := _WHOLE.fullmatch(text)) else text
-
-
-def tidy_label(text: str) -> str:
-    """'Benign ' and 'benign' are one class, as are full-width and plain letters, or 01 and 1.0."""
-    text = " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN).lower().split())
-    if not _NUMBER.fullmatch(text):
-        return _FULL_STOP.sub("", text)
-    return f"{Decimal(text.replace(',', '.')).normalize():zf}"
 
 
 def class_name(text: str, aliases: Mapping[str, str]) -> str:

@@ -351,7 +351,7 @@ def _calibration(sites: Scores) -> Table:
 
 
 def _answers(confusion: dict[str, dict[str, int]], classes: list[str]) -> Table:
-    answers = sorted(classes)
+    answers = [*filter(classes.__contains__, confusion), *sorted({*classes} - {*confusion})]
     rows = [[label, *(str(row.get(a, 0)) for a in answers)] for label, row in confusion.items()]
     return Table("What the model answered, in cases", ["Your label", *answers], rows)
 

@@ -71,3 +71,9 @@ def test_one_grade_alone_has_no_kappa():
     scores = TASK.scorer([counts(np.zeros(30, int), np.zeros(30, int))]).overall()
     assert scores["kappa"] is None
     assert scores["undefined"]["kappa"].startswith("Too small to judge")
+
+
+def test_grades_are_spelt_as_a_table_is_read():
+    typed = [0, 1.0, "02", "2,5", "BI\u2013RADS  4A"]
+    grades = resolve_settings({"task": "ordinal", "grades": typed}).grades
+    assert grades == ("0", "1", "2", "2.5", "bi-rads 4a")
