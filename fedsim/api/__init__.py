@@ -22,6 +22,7 @@ __all__ = [
     "cache",
     "check",
     "compare",
+    "data",
     "delete_run",
     "erase",
     "erasing",

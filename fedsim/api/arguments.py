@@ -5,6 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fedsim.errors import InputError
+
 if TYPE_CHECKING:
     from pandas import DataFrame
 
@@ -21,6 +23,10 @@ Json: TypeAlias = dict[str, Any]
 
 
 def to_path(value: File) -> Path:
+    if not isinstance(value, str | PathLike):
+        raise InputError(
+            f"A {type(value).__name__} cannot stand here. Give a file's or folder's path."
+        )
     return Path(value).expanduser()
 
 
@@ -45,7 +51,7 @@ def folder_of(data: Data, cache: File | None) -> Path:
     """Tables become a federation in the cache."""
     if isinstance(data, str | PathLike):
         return to_path(data)
-    from sites.importers.frames import write_frames
+    from sites.importers.frames.keeping import write_frames
 
     return write_frames(data, Path.cwd(), {}, maybe_path(cache))
 

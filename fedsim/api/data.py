@@ -1,9 +1,10 @@
 """The functions about a federation's data and its cache, before or apart from any run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.api.arguments import (
     Data,
@@ -20,6 +21,9 @@ from fedsim.api.arguments import (
 from fedsim.errors import InputError
 from fedsim.hosting.console import note
 
+if TYPE_CHECKING:
+    from sites.check.findings import Findings
+
 
 def federate(
     tables: Tables, *, root: File = ".", cache: File | None = None, **description: Any
@@ -27,10 +31,10 @@ def federate(
     """Lay out pandas tables as a federation in the cache, and return its folder.
 
     `simulate` does this itself. Call it to start relative paths at another `root` than the working
-    folder, or to give keys of federation.toml, such as `order`, `aliases` or `structures`.
+    folder, or to give keys of federation.toml, such as `order`, `structures` or `table`.
     """
     from sites.catalogue.federation import read_federation
-    from sites.importers.frames import write_frames
+    from sites.importers.frames.keeping import write_frames
 
     folder = write_frames(tables, to_path(root).absolute(), description, maybe_path(cache))
     read_federation(folder)
@@ -52,19 +56,36 @@ def check(
     raises nothing: `can_run` is then False. `html` is a page to write, with sample images: that is
     patient data.
     """
+    given, where = gather(settings, task=task).values, folder_of(folder, cache)
+    places = maybe_path(cache), maybe_path(data), maybe_path(html)
+    return checked(where, given, *places, nullcontext(str), lambda _findings: None).as_json()
+
+
+def checked(
+    folder: Path,
+    given: Json,
+    cache: Path | None,
+    data: Path | None,
+    page: Path | None,
+    status: AbstractContextManager[Callable[[str], object]],
+    show: Callable[["Findings"], None],
+) -> "Findings":
+    """For the function and the command alike. `show` has them before the page is written."""
     from sites.check.federation import check_federation
 
-    given, where = gather(settings, task=task).values, folder_of(folder, cache)
-    if page := maybe_path(html):
+    if page:
         from sites.check.page.writing import check_place, write_page
 
         check_place(page)
-    places = maybe_path(cache), maybe_path(data)
-    findings = check_federation(where, str, given, *places, measure=bool(page))
+    with status as say:
+        findings = check_federation(
+            folder, lambda site: say(f"Reading {site}"), given, cache, data, measure=bool(page)
+        )
+    show(findings)
     if page and findings.sites:
         write_page(page, findings)
         note(f"Wrote {page}. It holds patients' images: keep it where they are kept.")
-    return findings.as_json()
+    return findings
 
 
 def split(

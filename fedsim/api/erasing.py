@@ -147,7 +147,7 @@ def _erase_at(
 ) -> dict[str, list[str]]:
     """Returns, for each site that knew the patient, the runs whose lists of cases held them."""
     from sites.erasure.patients import erase_patient
-    from sites.importers.frames import forget_rows
+    from sites.importers.frames.keeping import forget_rows
 
     runs = {}
     for spec in specs if patient.strip() else ():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fedsim.api.arguments import File, maybe_path, open_workspace, to_path
+from fedsim.api.arguments import File, listed, maybe_path, open_workspace, to_path
 from fedsim.errors import InputError, suggest
 from fedsim.hosting.console import note
 
@@ -21,19 +21,34 @@ def export(
     format: str = "fedsim",
     site: str | None = None,
     model: File | None = None,
-    check_on: Iterable[File] = (),
+    check_on: File | Iterable[File] = (),
     backbone: File | None = None,
     workspace: File | None = None,
 ) -> Path:
     """Write a run's model into a new or empty folder that can be handed on, and return that.
 
     With `format="onnx"` it also gets a model.onnx, which is checked on made-up images and on those
-    in `check_on`. `model` is an exported folder to add that file to, in place of `to`. `site` says
+    in `check_on`. The largest difference is named on stderr.
+
+    `model` is an exported folder to add that file to, in place of `to`. `site` says
     whose model, in a run of `local`.
     """
-    images, weights = [*map(to_path, check_on)], maybe_path(backbone)
+    images, weights = [*map(to_path, listed(check_on))], maybe_path(backbone)
     place = maybe_path(to), maybe_path(model)
-    return write_model(run, *place, format, site, images, weights, workspace, lambda _: None).folder
+    folder, _, graph = write_model(
+        run, *place, format, site, images, weights, workspace, lambda _: None, _argument
+    )
+    if graph:
+        note(graph.summary(folder))
+    return folder
+
+
+def _argument(name: str, value: str = "") -> str:
+    return f"{name}='{value}'" if value else f"`{name}`"
+
+
+def _option(name: str, value: str = "") -> str:
+    return "RUN" if name == "run" else f"--{name.replace('_', '-')} {value}".strip()
 
 
 class Written(NamedTuple):
@@ -53,7 +68,9 @@ def write_model(
     backbone: Path | None,
     workspace: File | None,
     say: Callable[[str], None],
+    spelt: Callable[..., str] = _option,
 ) -> Written:
+    """`spelt` names an option, with or without a value, as the user would type it."""
     from fedsim.io.export import check_place
     from server.reporting.export import export_of, write_export
     from server.reporting.wording import command_line
@@ -63,14 +80,18 @@ def write_model(
     if form not in _FORMATS:
         raise InputError(f"Unknown format '{form}'. {suggest(form, _FORMATS)}")
     if form != "onnx" and (model or check_on or backbone):
-        raise InputError("--model, --check-on and --backbone are for ONNX. Add --format onnx.")
+        raise InputError(
+            f"{spelt('model')}, {spelt('check_on')} and {spelt('backbone')} are for ONNX. "
+            f"Add {spelt('format', 'onnx')}."
+        )
     if model:
         if to or run or site:
-            raise InputError("--model adds a file to its own folder. Leave out RUN, --to, --site.")
+            others = ", ".join(map(spelt, ("run", "to", "site")))
+            raise InputError(f"{spelt('model')} adds a file to its own folder. Leave out {others}.")
         model = model.expanduser()
         return Written(model, None, converting.add_to(model, backbone, check_on, say))
     if to is None:
-        raise InputError("Give --to a new or empty folder for the model.")
+        raise InputError(f"Give {spelt('to')} a new or empty folder for the model.")
     check_place(to := to.expanduser())
     store, graph = open_workspace(workspace), None
     if form == "onnx":  # First, so that a refusal leaves nothing behind.

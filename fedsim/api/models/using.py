@@ -1,9 +1,10 @@
 """The functions that use an exported model."""
 
 import logging
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,13 +14,17 @@ from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+    from pandas import DataFrame
     from PIL.Image import Image
 
     from fedsim.extend import Method
     from sites.inference.inputs import Input
+    from sites.inference.predict.given import Given
     from sites.inference.trained import TrainedModel
 
-Images: TypeAlias = "File | NDArray[Any] | Image | Iterable[File | NDArray[Any] | Image]"
+_Image: TypeAlias = "File | NDArray[Any] | Image"
+Images: TypeAlias = "_Image | Iterable[_Image]"
+Ids: TypeAlias = str | int | Iterable[str | int | None]
 Texts: TypeAlias = str | Iterable[str]
 
 
@@ -36,8 +41,10 @@ class Model:
 
     def predict(
         self,
-        files: Images,
+        files: "Images | DataFrame",
         *,
+        regions: "Images | None" = None,
+        case_ids: Ids | None = None,
         masks: File | bool | None = None,
         attention: File | None = None,
         series: Texts = (),
@@ -51,22 +58,26 @@ class Model:
         would hold. A volume also needs the `spacing` along its axes in millimetres and where these
         `axes` run to, such as "RAS"; or else its NIfTI `affine`.
 
+        A model that crops takes `regions`, with a mask or a box for each image, and one that joins
+        a case's images takes `case_ids`. Or give a pandas table as `files`, with these as columns.
+
         `masks` and `attention` are folders to write into. With `masks=True`, and by default for
         images in memory, each row's `mask` is an array instead. `series` names the DICOM series to
         read, in place of the model's own rule. The row of an image that gets no answer has the
         reason as its `error`.
         """
-        from sites.inference.predict.arrays import gives_masks, read_mask
+        from sites.inference.predict.arrays import Placement, gives_masks, read_mask
         from sites.inference.predict.rows import predicted_rows
 
-        images, trained = _each_of(files), self._trained
+        trained, place = self._trained, Placement(spacing, axes, affine)
+        given = self._given(files, regions, case_ids)._replace(place=place)
         if masks is None:
-            masks = gives_masks(trained, images)
+            masks = gives_masks(trained, given.images)
         with _scratch(masks is True) as own:
             into = (Path(own) if masks else None) if isinstance(masks, bool) else to_path(masks)
             rows = self._rows(
                 lambda inputs: predicted_rows(trained, inputs, into, maybe_path(attention)),
-                *(images, series, spacing, axes, affine),
+                *(given, series),
             )
             for row in (row for row in rows if masks is True and "mask" in row):
                 row["mask"] = read_mask(Path(row["mask"]))
@@ -74,7 +85,14 @@ class Model:
         return rows
 
     def zero_shot(
-        self, files: Images, prompts: Iterable[str], *, clip: File | None = None, series: Texts = ()
+        self,
+        files: "Images | DataFrame",
+        prompts: Iterable[str],
+        *,
+        regions: "Images | None" = None,
+        case_ids: Ids | None = None,
+        clip: File | None = None,
+        series: Texts = (),
     ) -> list[Json]:
         """Classify images by two or more text `prompts`, through CLIP, as `fedsim zero-shot` does.
 
@@ -84,58 +102,61 @@ class Model:
 
         return self._rows(
             lambda inputs: zero_shot_rows(self._trained, inputs, listed(prompts), maybe_path(clip)),
-            *(_each_of(files), series),
+            *(self._given(files, regions, case_ids), series),
         )
 
+    def _given(self, files: Any, regions: Any, case_ids: Any) -> "Given":
+        from sites.inference.predict.arrays import is_image
+        from sites.inference.predict.given import Given
+
+        if hasattr(files, "itertuples"):
+            from sites.importers.frames.asked import asked_in
+
+            if regions is not None or case_ids is not None:
+                raise InputError(
+                    "A table has these as its columns. Leave out regions and case_ids."
+                )
+            settings = self._trained.settings
+            return Given(*asked_in(files, settings.region.by, by_case=settings.by_case))
+
+        def each_of(values: Any) -> list[Any] | None:
+            return None if values is None else [values] if is_image(values) else listed(values)
+
+        for each in (images := each_of(files) or []):
+            if not (isinstance(each, str | os.PathLike) or is_image(each)):
+                raise InputError(
+                    f"A {type(each).__name__} is no image. Give paths, NumPy arrays or PIL images."
+                )
+        return Given(images, each_of(regions), each_of(case_ids))
+
     def _rows(
-        self,
-        answer: Callable[[list["Input"]], Iterator[Json]],
-        images: list[Any],
-        series: Texts,
-        *placement: Any,
+        self, answer: Callable[[list["Input"]], Iterator[Json]], given: "Given", series: Texts
     ) -> list[Json]:
         """Images in memory are files for as long as this takes, and for this user alone."""
-        from sites.inference.inputs import find_inputs
-        from sites.inference.predict.arrays import Placement, save
+        from sites.inference.predict.given import given_inputs
 
-        manifest, place = self._trained.manifest, Placement(*placement)
-        in_memory = not all(map(_is_path, images))
-        if not in_memory and any(each is not None for each in place):
-            raise InputError("A file says how it lies. Leave out spacing, axes and affine.")
-        with _scratch(in_memory) as own:
-            paths = [
-                to_path(image)
-                if _is_path(image)
-                else save(image, Path(own, f"image {number}"), place, as_volume=manifest.is_volume)
-                for number, image in enumerate(images)
-            ]
-            inputs = find_inputs(paths, manifest, listed(series))
+        with _scratch(given.in_memory) as own:
+            inputs = given_inputs(self._trained, given, listed(series), Path(own))
             for text in inputs.notes:
                 logging.getLogger("sites").warning("%s", text)
             rows = list(answer(inputs.found))
-        for row in (row for row in rows if in_memory and Path(row["file"]).parent == Path(own)):
-            file, row["file"] = row["file"], Path(row["file"]).stem
-            row["error"] = row["error"] and row["error"].replace(file, row["file"])
-        return rows
+        return [_without_scratch(row, own) for row in rows] if own else rows
 
 
 def _scratch(needed: bool) -> AbstractContextManager[str]:
     return TemporaryDirectory() if needed else nullcontext("")
 
 
-def _is_path(image: object) -> bool:
-    return isinstance(image, str | PathLike)
+def _without_scratch(row: Json, folder: str) -> Json:
+    """What was in memory goes by its number."""
+    saved = re.compile(rf"(?:{re.escape(folder + os.sep)}|^)((?:image|mask) \d+)\.(?:png|tif|nii)")
 
-
-def _each_of(files: Any) -> list[Any]:
-    from sites.inference.predict.arrays import is_image
-
-    images = [files] if is_image(files) else listed(files)
-    for each in (each for each in images if not (_is_path(each) or is_image(each))):
-        raise InputError(
-            f"A {type(each).__name__} is no image. Give paths, NumPy arrays or PIL images."
+    def plain(value: Any) -> Any:
+        return (
+            [*map(plain, value)] if isinstance(value, list) else value and saved.sub(r"\1", value)
         )
-    return images
+
+    return row | {key: plain(row[key]) for key in ("file", "files", "notes", "error") if key in row}
 
 
 def load_model(
@@ -171,8 +192,10 @@ def load_model(
 
 def predict(
     folder: File,
-    files: Images,
+    files: "Images | DataFrame",
     *,
+    regions: "Images | None" = None,
+    case_ids: Ids | None = None,
     masks: File | bool | None = None,
     attention: File | None = None,
     site: str | None = None,
@@ -202,6 +225,8 @@ def predict(
     )
     return model.predict(
         files,
+        regions=regions,
+        case_ids=case_ids,
         masks=masks,
         attention=attention,
         series=series,
@@ -213,9 +238,11 @@ def predict(
 
 def zero_shot(
     folder: File,
-    files: Images,
+    files: "Images | DataFrame",
     prompts: Iterable[str],
     *,
+    regions: "Images | None" = None,
+    case_ids: Ids | None = None,
     clip: File | None = None,
     series: Texts = (),
     ct_window: bool | None = None,
@@ -224,7 +251,9 @@ def zero_shot(
 ) -> list[Json]:
     """Classify images by text prompts: `load_model`, and then `Model.zero_shot`."""
     model = load_model(folder, backbone=backbone, device=device, ct_window=ct_window)
-    return model.zero_shot(files, prompts, clip=clip, series=series)
+    return model.zero_shot(
+        files, prompts, regions=regions, case_ids=case_ids, clip=clip, series=series
+    )
 
 
 def evaluate(

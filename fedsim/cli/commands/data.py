@@ -15,7 +15,7 @@ from fedsim.cli.options import (
     settings_in,
 )
 from fedsim.cli.program import Commands
-from fedsim.hosting.console import note, print_csv, print_json, show, status_line
+from fedsim.hosting.console import print_csv, print_json, show, status_line
 
 _FederationOrKit = Annotated[
     Path, Argument(metavar="DIR", help="A federation, or the kit of a deployed site.")
@@ -43,27 +43,20 @@ def check(
     ] = None,
 ) -> None:
     """Show what each site holds, every problem, and what a run would spend."""
+    from fedsim.api.data import checked
     from fedsim.settings.files import anchor_backbone
-    from sites.check.federation import check_federation
+    from sites.check.findings import Findings
     from sites.check.printing import print_findings
 
-    given = anchor_backbone(settings_in(assignments), Path()) | ({"task": task} if task else {})
-    if html:
-        from sites.check.page.writing import check_place, write_page
+    def print_them(findings: Findings) -> None:
+        if as_json:
+            print_json(findings.as_json())
+        elif findings.sites:
+            print_findings(findings)
 
-        check_place(html := html.expanduser())
-    with status_line() as say:
-        findings = check_federation(
-            folder, lambda site: say(f"Reading {site}"), given, cache, data, measure=bool(html)
-        )
-    if as_json:
-        print_json(findings.as_json())
-    elif findings.sites:
-        print_findings(findings)
-    if html and findings.sites:
-        write_page(html, findings)
-        note(f"Wrote {html}. It holds patients' images: keep it where they are kept.")
-    findings.raise_errors()
+    given = anchor_backbone(settings_in(assignments), Path()) | ({"task": task} if task else {})
+    places = cache, data, html and html.expanduser()
+    checked(folder, given, *places, status_line(), print_them).raise_errors()
 
 
 def split(
@@ -194,15 +187,20 @@ def import_dataset(
     ] = None,
 ) -> None:
     """Turn a download into a federation, without copying its images."""
-    from sites.importers.catalogue import Options, plan_import
-    from sites.importers.summary import print_summary
-    from sites.importers.writing import check_destination, write_federation
+    from fedsim import api
 
-    source, dest = source.expanduser().resolve(), dest.expanduser().resolve()
-    check_destination(dest, source)
-    options = Options(variant, by_column, by_tag, cut_dates or [], deal, encoding, task)
-    plan = plan_import(dataset, source, options)
-    print_summary(plan, write_federation(plan, dest), dest)
+    api.import_dataset(
+        dataset,
+        source,
+        dest,
+        variant=variant,
+        by_column=by_column,
+        by_tag=by_tag,
+        cut_dates=cut_dates or (),
+        deal=deal,
+        encoding=encoding,
+        task=task,
+    )
 
 
 COMMANDS: Commands = {

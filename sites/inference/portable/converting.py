@@ -27,7 +27,7 @@ _LOOSELY = 0.01
 _AT_ONCE = 3
 _LARGEST = 2**31 - 2**26
 """Bytes of weights that leave room for the graph in one protobuf message."""
-_INSTEAD = "Leave out --format onnx, and use the model through fedsim."
+_INSTEAD = "Export it in fedsim's own format, and use it through fedsim."
 _ON_THE_CARD = f"""
 ## ONNX
 

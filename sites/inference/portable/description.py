@@ -38,6 +38,7 @@ def described(model: TrainedModel, outputs: Sequence[str]) -> dict[str, Any]:
         "run": own.run,
         "task": settings.task,
         "classes": own.classes,
+        "grades": [*settings.grades] or None,
         "sites": own.sites,
         "modalities": own.files.modalities if own.files else [],
         "preprocessing": own.preprocessing,

@@ -43,15 +43,27 @@ def save(image: Any, stem: Path, place: Placement, *, as_volume: bool) -> Path:
         raise InputError("This model reads 2D images. Leave out spacing, axes and affine.")
     if isinstance(image, Image.Image):
         return _save_picture(image, stem)
-    values = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
+    values = _as_array(image)
     if values.dtype.kind not in "iuf":
         raise InputError(
             f"{stem.name} holds {values.dtype}, and no pixel values. Give an array of numbers, or "
-            "one column of paths."
+            "a list of paths."
         )
     if values.dtype.kind == "f":
         values = values.astype(np.float32)
     return _save_volume(values, stem, place) if as_volume else _save_array(values, stem)
+
+
+def save_mask(mask: Any, stem: Path, place: Placement, *, as_volume: bool) -> Path:
+    """All that is not 0 counts."""
+    values = _as_array(ImageOps.exif_transpose(mask) if isinstance(mask, Image.Image) else mask)
+    if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and (values % 1).any()):
+        raise InputError(f"{stem.name} does not hold whole numbers. Give it as `mask > 0.5`.")
+    if values.ndim != 2 + as_volume:
+        raise InputError(
+            f"{stem.name} has the shape {values.shape}. Give one value for each pixel."
+        )
+    return save((values != 0).astype(np.uint8) * 255, stem, place, as_volume=as_volume)
 
 
 def read_mask(file: Path) -> NDArray[np.uint8]:
@@ -64,6 +76,10 @@ def read_mask(file: Path) -> NDArray[np.uint8]:
     with Image.open(file) as stored:
         frames = np.stack([np.array(frame) for frame in ImageSequence.Iterator(stored)])
     return frames[0] if file.suffix == ".png" else frames
+
+
+def _as_array(image: Any) -> NDArray[Any]:
+    return np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
 
 
 def _save_picture(picture: Image.Image, stem: Path) -> Path:

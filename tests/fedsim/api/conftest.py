@@ -3,7 +3,7 @@ import pytest
 
 
 @pytest.fixture
-def table(federation):
+def namesakes(federation):
     """The federation's three tables as one, with paths from the working folder."""
     parts = [
         pd.read_csv(federation / site / "labels.csv", dtype=str).assign(site=site)
@@ -11,3 +11,9 @@ def table(federation):
     ]
     table = pd.concat(parts, ignore_index=True)
     return table.assign(file="trio/" + table["site"] + "/" + table["file"])
+
+
+@pytest.fixture
+def table(namesakes):
+    """With no id at two sites."""
+    return namesakes.assign(patient_id=namesakes["site"].str[0] + namesakes["patient_id"])

@@ -9,6 +9,7 @@ import pytest
 import fedsim
 from fedsim.errors import InputError
 from server.coordination.stages import Stages
+from sites.catalogue.federation import read_federation
 from tests.helpers import write_masked_federation
 
 QUICK = {"method": "simplecil"}
@@ -23,9 +24,9 @@ def sides(data):
 
 
 def test_a_table_gives_its_folders_run_and_no_id_reaches_the_workspace(
-    table, simulate, unbroken, workspace
+    namesakes, simulate, unbroken, workspace
 ):
-    report = simulate(table)
+    report = simulate(dict(iter(namesakes.groupby("site"))))
     assert report["stages"] == unbroken.report["stages"]
     assert report["fingerprints"] == unbroken.report["fingerprints"]
     fedsim.export("model")
@@ -37,9 +38,15 @@ def test_a_table_gives_its_folders_run_and_no_id_reaches_the_workspace(
 
 
 def test_tables_as_people_hold_them_are_read_alike(table, federation):
+    for site, own in table.groupby("site"):
+        own.assign(file=own["file"].str.split("/", n=2).str[2]).to_csv(
+            federation / site / "labels.csv", index=False
+        )
     table = table.assign(acquired=pd.to_datetime(table["acquired"], format="mixed"))
     forms = [
         dict(iter(table.groupby("site"))),
+        table.rename(columns={"site": "Hospital name"}).assign(site="trunk"),
+        table.assign(site=table["site"].mask(table.index == 3, "North ")),
         table.set_index(["site", "patient_id"]),
         table.rename(columns={"site": "Site", "file": "Image path", "label": "Diagnosis"}),
         table.assign(file=table["file"].map(Path), label=table["label"].astype("category")),
@@ -55,10 +62,17 @@ def test_tables_as_people_hold_them_are_read_alike(table, federation):
     ("change", "message"),
     [
         (lambda t: t.drop(columns="site"), "needs one column 'site'"),
-        (lambda t: t.assign(site=t["site"].mask(t.index == 3)), "position 3,"),
-        (lambda t: t.assign(site=t["site"].mask(t.index == 3, "North")), "Spell them alike"),
+        (
+            lambda t: t.assign(site=t["site"].mask(t.index == 3)),
+            "from 0, row 3: the cell under 'site' names no site",
+        ),
+        (lambda t: t.assign(site=t["site"].mask(t.index == 3, "nort")), '{ "north": "nort" } in'),
+        (lambda t: t.assign(site=t["site"].mask(t.index == 3, "unknown")), "names no site"),
+        (lambda t: t.assign(site=["trunk", "foot"] * 36), "no parts of the body"),
+        (lambda t: t.assign(patient_id=t["patient_id"].str[1:]), "same_patients = True in feder"),
+        (lambda t: t.assign(file=t["file"].str[-7:]), "000.png is listed for north and east"),
         (lambda t: t.rename(columns={"file": "where"}), "no column 'file'"),
-        (lambda t: t.assign(label=t["label"].str.split()), "a list in the column 'label'"),
+        (lambda t: t.assign(box=[[1, 2, 3, 4]] * len(t)), "a list in the column 'box'"),
         (lambda t: t[:0], "a row for each image"),
         (lambda t: {"north": "trio/north"}, "The table of north is a str"),
         (lambda t: [t], "is a list"),
@@ -99,15 +113,36 @@ def test_later_tables_join_update_and_score_in_the_runs_own_cache(table, simulat
 
 
 def test_an_erased_patient_leaves_every_table_and_stays_out_of_later_ones(table, simulate):
-    table = table.assign(patient_id=table["site"].str[0] + table["patient_id"])
     namesake = table.assign(patient_id=table["patient_id"].replace("ered3", "nred3"))
     fedsim.check(table.assign(note="an earlier version"))
     simulate(table, **QUICK)
     assert fedsim.erase(site="north", patient="nred3")["change"]["erased"] == ["north"]
     assert simulate(table.assign(note="a later one"), **QUICK)["sites"]["north"]["cases"] == 21
+    assert "nred3" not in str(sides(table.assign(site=table["site"].str.title())))
     assert holding("cache", "nred3") == []
     namesake.loc[namesake["patient_id"] == "cred3", "patient_id"] = "nred3"
+    namesake = fedsim.federate(namesake, table={"same_patients": False})
     assert {site for site, patient, _ in sides(namesake) if patient == "nred3"} == {"central"}
+
+
+def test_one_person_at_two_sites_is_in_one_split(namesakes):
+    data = fedsim.federate(namesakes, table={"same_patients": True})
+    assert len({each[1:] for each in sides(data)}) == namesakes["patient_id"].nunique()
+    assert {site.hospital for site in read_federation(data).sites} == {"all sites"}
+
+
+def test_a_sites_number_is_no_finding_and_findings_may_be_lists(table):
+    table = table[table["site"] != "central"].assign(site=lambda t: (t["site"] == "east") * 1)
+    marks = table.drop(columns="label").join(pd.get_dummies(table["label"]))
+    lists = table.assign(label=[{"blue": ["blue", "green"]}.get(n, []) for n in table["label"]])
+    for data in (marks, lists):
+        found = fedsim.check(data, task="multilabel")["sites"]["1"]["classes"]
+        assert {name: n for name, n in found.items() if n} == {"blue": 10, "green": 10}
+
+
+def test_what_takes_only_a_folder_says_so(classifier, table):
+    with pytest.raises(InputError, match="A DataFrame cannot stand here"):
+        fedsim.evaluate(classifier.model, table)
 
 
 def test_masks_get_their_structures_from_federate(tmp_path):
@@ -131,9 +166,9 @@ def test_the_page_of_a_check_shows_a_tables_images(table):
     assert "data:image/" in Path("check.html").read_text(encoding="utf-8")
 
 
-def test_findings_come_from_a_table_and_get_a_row_each(table, simulate):
-    marks = pd.get_dummies(table["label"], dtype=float)
-    data = table.drop(columns="label").join(marks)
+def test_findings_come_from_a_table_and_get_a_row_each(namesakes, simulate):
+    marks = pd.get_dummies(namesakes["label"], dtype=float)
+    data = dict(iter(namesakes.drop(columns="label").join(marks).groupby("site")))
     report = simulate(data, {"train.epochs": 1}, task="multilabel")
     assert sorted(report.by_class().index) == ["blue", "green", "red"]
     assert list(report.by_site().index) == report["order"]

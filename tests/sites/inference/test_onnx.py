@@ -219,6 +219,17 @@ def test_findings_in_the_regions_of_a_cases_images_follow_the_steps(export_run):
     assert expit(logit(each).mean(0)) == pytest.approx([*row["probabilities"].values()], abs=1e-4)
 
 
+@pytest.mark.slow
+def test_grades_are_named_in_their_order(export_run, capsys):
+    grades = ["red", "mild", "green", "blue"]
+    made = export_run(write_federation, QUICK | {"grades": grades}, task="ordinal")
+    files = images_of(made.data)
+    fedsim.export(model=made.model, format="onnx", check_on=str(files[0]))
+    assert "and 1 of yours" in capsys.readouterr().err
+    assert Portable(made.model).about["grades"] == grades
+    check_classifier(made.model, files, pictures(files))
+
+
 @pytest.fixture(scope="module")
 def averaged(export_run):
     return export_run(write_federation, QUICK, method="fedavg", schedule="joint")
@@ -261,6 +272,11 @@ def test_a_wrong_request_is_refused(averaged, command, words, message):
     result = command("export", "--workspace", averaged.workspace, *words)
     assert (result.code, Path("x").exists()) == (2, False)
     assert message in result.err
+
+
+def test_the_function_names_its_own_arguments():
+    with pytest.raises(InputError, match=r"`check_on` and `backbone` are .* Add format='onnx'"):
+        fedsim.export(model="x")
 
 
 def test_a_missing_extra_is_named(averaged, command, monkeypatch):

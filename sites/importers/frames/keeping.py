@@ -1,4 +1,4 @@
-"""Tables that a program holds in memory, laid out as a federation in the cache.
+"""Lay out pandas tables as a federation in the cache.
 
 They name patients, so they lie with the other patient data, and a run records only the folder.
 That is named for its content, so a run keeps its tables whatever the program does next.
@@ -30,15 +30,14 @@ from sites.cache.folder import cache_folder
 from sites.cases.history import hashed
 from sites.cases.splits.memory import Barred
 from sites.catalogue.case import Case
-from sites.catalogue.spec import FILE_NAME, SiteSpec
-from sites.catalogue.tables.columns import places_of, roles_in
-from sites.catalogue.values.labels import is_blank, plain_number
+from sites.catalogue.spec import FILE_NAME, FederationFile, SharedTable, SiteSpec
+from sites.catalogue.tables.columns import roles_in
+from sites.catalogue.tables.shared.names import site_key
+from sites.catalogue.values.labels import is_blank
+from sites.importers.frames.reading import Rows, by_site, rows_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-_Rows = list[list[str]]
-"""The header first."""
 
 _PATHS = ("file", "mask")
 _SITES = Path("tables", "sites")
@@ -51,14 +50,19 @@ def write_frames(
     cache: Path | None,
 ) -> Path:
     """Relative paths start at `root`. `description` has further keys for federation.toml."""
-    by_site = (
-        _given(tables) if isinstance(tables, Mapping) else _by_site(_rows(tables, "The table"))
-    )
+    try:
+        file = FederationFile.model_validate(description)
+    except ValidationError as error:
+        raise InputError(f"As the keys of {FILE_NAME}: {explain(error)}.") from error
+    parts = _given(tables) if isinstance(tables, Mapping) else by_site(rows_of(tables), file, root)
     own = dict(description.get("sites", {}))
-    for name in own.keys() - by_site.keys():
-        raise InputError(f"No table has the site '{name}', only: {first_few(by_site, 12)}.")
-    specs = {name: _spec(name, root, own.get(name, {})) for name in by_site}
-    placed = {name: _with_full_paths(rows, specs[name]) for name, rows in by_site.items()}
+    for name in own.keys() - parts.keys():
+        raise InputError(f"No table has the site '{name}', only: {first_few(parts, 12)}.")
+    own = {name: _with_shared(name, own.get(name, {}), file.table) for name in parts}
+    description = {key: value for key, value in description.items() if key != "table"}
+    specs = {name: _spec(name, root, own[name]) for name in parts}
+    placed = {name: _with_full_paths(rows, specs[name]) for name, rows in parts.items()}
+    _refuse_shared_files(placed, specs)
     cache, sites = cache_folder(cache), {}
     for name, rows in placed.items():
         home = _home(cache, specs[name], rows)
@@ -72,7 +76,7 @@ def write_frames(
             )
         if not table.exists():
             _write(table, kept)
-        sites[name] = {**own.get(name, {}), "path": f"../sites/{home.name}", "table": table.name}
+        sites[name] = {**own[name], "path": f"../sites/{home.name}", "table": table.name}
     try:
         text = tomli_w.dumps({"name": first_few(sites, 3)[:200], **description, "sites": sites})
     except TypeError as error:
@@ -95,58 +99,18 @@ def forget_rows(spec: SiteSpec, files: Collection[str]) -> bool:
     return True
 
 
-def _given(tables: "Mapping[Any, DataFrame]") -> dict[str, _Rows]:
+def _given(tables: "Mapping[Any, DataFrame]") -> dict[str, Rows]:
     if not tables:
         raise InputError("The dictionary holds no table. Give one for each site, by its name.")
-    return {str(name): _rows(table, f"The table of {name}") for name, table in tables.items()}
+    return {str(name): rows_of(table, f"The table of {name}") for name, table in tables.items()}
 
 
-def _rows(table: "DataFrame", whose: str) -> _Rows:
-    import pandas as pd
-
-    if not isinstance(table, pd.DataFrame):
-        raise InputError(
-            f"{whose} is a {type(table).__name__}. Give a folder, a pandas DataFrame with a column "
-            "'site', or a dictionary of DataFrames by site."
-        )
-    if table.empty or table.columns.nlevels > 1:
-        raise InputError(f"{whose} needs one row of column names, and a row for each image.")
-    # The patient's id is often the index, and without it a patient could be in every split.
-    if named := [name for name in table.index.names if name and name not in table.columns]:
-        table = table.reset_index(named)
-    header, rows = [str(name).strip() for name in table.columns], []
-    for cells in table.itertuples(index=False, name=None):
-        for name, cell in zip(header, cells, strict=True):
-            if not (pd.api.types.is_scalar(cell) or isinstance(cell, os.PathLike)):
-                raise InputError(
-                    f"{whose} has a {type(cell).__name__} in the column '{name}'. Give each cell "
-                    "a text, a number, a date or the path of a file, or drop the column."
-                )
-        rows.append(["" if pd.isna(cell) else str(cell).strip() for cell in cells])
-    return [header, *rows]
-
-
-def _by_site(table: _Rows) -> dict[str, _Rows]:
-    header, *rows = table
-    if len(places := places_of("site", header)) != 1:
-        raise InputError(
-            f"The table needs one column 'site', and has: {first_few(header, 25)}. Rename the "
-            "hospital's column, or give a dictionary of tables by site."
-        )
-    names = [plain_number(row[places[0]]) for row in rows]
-    if blank := [str(place) for place, name in enumerate(names) if not name]:
-        raise InputError(
-            f"The site is blank in the rows at position {first_few(blank)}, counted from 0. "
-            "Fill it in, or drop those rows."
-        )
-    sites: dict[str, _Rows] = {}
-    for name, row in zip(names, rows, strict=True):
-        sites.setdefault(name, [header]).append(row)
-    spelt: dict[str, str] = {}
-    for name in sites:
-        if (other := spelt.setdefault(name.casefold(), name)) != name:
-            raise InputError(f"The table has the sites '{other}' and '{name}'. Spell them alike.")
-    return sites
+def _with_shared(name: str, keys: Mapping[str, Any], stated: SharedTable) -> dict[str, Any]:
+    """A site's keys, with what [table] says of all."""
+    hospital = {True: "all sites", False: name, None: None}[stated.same_patients]
+    columns = stated.columns.model_dump(exclude_none=True) | keys.get("columns", {})
+    shared = {"hospital": hospital, "date_order": stated.date_order}
+    return {key: value for key, value in shared.items() if value} | {**keys, "columns": columns}
 
 
 def _spec(name: str, root: Path, keys: Mapping[str, Any]) -> SiteSpec:
@@ -158,7 +122,7 @@ def _spec(name: str, root: Path, keys: Mapping[str, Any]) -> SiteSpec:
     return spec.model_copy(update={"path": root / spec.path.expanduser()})
 
 
-def _with_full_paths(table: _Rows, spec: SiteSpec) -> _Rows:
+def _with_full_paths(table: Rows, spec: SiteSpec) -> Rows:
     header, *rows = table
     roles = roles_in(header, spec)
     if "file" not in roles:
@@ -175,8 +139,19 @@ def _with_full_paths(table: _Rows, spec: SiteSpec) -> _Rows:
     return table
 
 
-def _home(cache: Path, spec: SiteSpec, table: _Rows) -> Path:
-    name, files = fingerprint(spec.name)[:12], {*_column(table, spec, "file")} - {""}
+def _refuse_shared_files(tables: Mapping[str, Rows], specs: Mapping[str, SiteSpec]) -> None:
+    homes: dict[str, str] = {}
+    for name, table in tables.items():
+        for file in _column(table, specs[name], "file"):
+            if not is_blank(file) and homes.setdefault(file, name) != name:
+                raise InputError(
+                    f"{file} is listed for {homes[file]} and {name}, but an image has one site. "
+                    "Give each file its whole path, or drop a row."
+                )
+
+
+def _home(cache: Path, spec: SiteSpec, table: Rows) -> Path:
+    name, files = fingerprint(site_key(spec.name))[:12], {*_column(table, spec, "file")} - {""}
     for earlier in sorted((cache / _SITES).glob(f"{name}-*/*.csv")):
         if any(not files.isdisjoint(row) for row in _read(earlier)):
             return earlier.parent
@@ -185,8 +160,8 @@ def _home(cache: Path, spec: SiteSpec, table: _Rows) -> Path:
 
 
 def _without(
-    table: _Rows, spec: SiteSpec, patients: Collection[str], files: Collection[str] = ()
-) -> _Rows:
+    table: Rows, spec: SiteSpec, patients: Collection[str], files: Collection[str] = ()
+) -> Rows:
     """`patients` are hashes of ids."""
     rows = zip(table[1:], *(_column(table, spec, r) for r in ("file", "patient_id")), strict=True)
     return [table[0]] + [
@@ -196,17 +171,17 @@ def _without(
     ]
 
 
-def _column(table: _Rows, spec: SiteSpec, role: str) -> list[str]:
+def _column(table: Rows, spec: SiteSpec, role: str) -> list[str]:
     places = roles_in(table[0], spec).get(role)
     return [row[places[0]] if places else "" for row in table[1:]]
 
 
-def _read(file: Path) -> _Rows:
+def _read(file: Path) -> Rows:
     with file.open(encoding="utf-8", newline="") as text:
         return [[cell.strip() for cell in row] for row in csv.reader(text)]
 
 
-def _write(file: Path, table: _Rows) -> None:
+def _write(file: Path, table: Rows) -> None:
     # A space keeps a spreadsheet from running a cell as a formula, and fedsim strips it on reading.
     guarded = ([" " * cell.startswith((*"=@+-",)) + cell for cell in row] for row in table)
     csv.writer(text := io.StringIO()).writerows(guarded)
