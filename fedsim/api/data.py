@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedsim.api.arguments import (
     Data,
@@ -20,9 +20,6 @@ from fedsim.api.arguments import (
 )
 from fedsim.errors import InputError
 from fedsim.hosting.console import note
-
-if TYPE_CHECKING:
-    from sites.check.findings import Findings
 
 
 def federate(
@@ -58,7 +55,7 @@ def check(
     """
     given, where = gather(settings, task=task).values, folder_of(folder, cache)
     places = maybe_path(cache), maybe_path(data), maybe_path(html)
-    return checked(where, given, *places, nullcontext(str), lambda _findings: None).as_json()
+    return dict(checked(where, given, *places, nullcontext(str), lambda _: None).as_json())
 
 
 def checked(
@@ -68,9 +65,9 @@ def checked(
     data: Path | None,
     page: Path | None,
     status: AbstractContextManager[Callable[[str], object]],
-    show: Callable[["Findings"], None],
-) -> "Findings":
-    """For the function and the command alike. `show` has them before the page is written."""
+    show: Callable[[Any], None],
+) -> Any:
+    """For the function and the command alike. `show` has the findings before the page is made."""
     from sites.check.federation import check_federation
 
     if page:

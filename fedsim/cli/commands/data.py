@@ -1,7 +1,7 @@
 """The commands about a federation's data and its cache, before or apart from any run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -45,10 +45,9 @@ def check(
     """Show what each site holds, every problem, and what a run would spend."""
     from fedsim.api.data import checked
     from fedsim.settings.files import anchor_backbone
-    from sites.check.findings import Findings
     from sites.check.printing import print_findings
 
-    def print_them(findings: Findings) -> None:
+    def print_them(findings: Any) -> None:
         if as_json:
             print_json(findings.as_json())
         elif findings.sites:

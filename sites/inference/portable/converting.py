@@ -155,10 +155,10 @@ def _made_up(shape: Sequence[int]) -> list[Tensor]:
 
 def _given(model: TrainedModel, paths: Sequence[Path]) -> Iterator[Tensor]:
     paths = [path.expanduser() for path in paths]
-    for case, _, problem in find_inputs(paths, model.manifest).found if paths else ():
-        if problem:
-            raise InputError(problem)
-        yield from model.prepare(model.read(case), keep_pixels=False).views.values()
+    for each in find_inputs(paths, model.manifest).found if paths else ():
+        if each.problem:
+            raise InputError(each.problem)
+        yield from model.prepare(model.read(each.case), keep_pixels=False).views.values()
 
 
 def _batches(images: Iterable[Tensor]) -> Iterator[Tensor]:

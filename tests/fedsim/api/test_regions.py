@@ -4,6 +4,7 @@ from functools import partial
 from tempfile import gettempdir
 from types import SimpleNamespace
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,3 +75,26 @@ def test_what_is_missing_or_of_the_other_kind_is_refused(own):
             own.model.predict(image, **options)
     with pytest.raises(InputError, match=f"needs one column '{own.kind}'"):
         own.model.predict(own.table.drop(columns=own.kind))
+
+
+def test_a_volumes_region_lies_on_the_array_that_was_given(export_run):
+    def write(folder):
+        (site := folder / "north").mkdir(parents=True)
+        rng, rows = np.random.default_rng(0), []
+        for number in range(16):
+            mask = np.zeros((20, 18, 12), np.uint8)
+            mask[number // 2 : number // 2 + 10, 2:11, 1:8] = 1
+            for name, values in ((number, rng.normal(100, 30, mask.shape)), (f"m{number}", mask)):
+                nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), site / f"{name}.nii")
+            rows.append({"file": f"{number}.nii", "mask": f"m{number}.nii", "label": number % 2})
+        pd.DataFrame(rows).to_csv(site / "labels.csv", index=False)
+
+    settings = {"volume.size": [16, 16, 8], "volume.patch": [4, 4, 4], "region.by": "mask"}
+    made = export_run(write, settings, method="simplecil")
+    model, place = fedsim.load_model(made.model), {"spacing": (1, 1, 1), "axes": "SPL"}
+    files = [made.data / "north" / name for name in ("0.nii", "m0.nii", "m15.nii")]
+    voxels, mask, other = (nibabel.load(file).get_fdata()[::-1, ::-1].T for file in files)
+    expected = answers(model.predict(files[0]))
+    ours, moved = answers(model.predict([voxels] * 2, regions=[mask, other], **place))
+    assert ours == pytest.approx(expected[0], abs=1e-5)
+    assert moved != pytest.approx(expected[0], abs=1e-4)
