@@ -77,6 +77,7 @@ def test_what_is_missing_or_of_the_other_kind_is_refused(own):
         own.model.predict(own.table.drop(columns=own.kind))
 
 
+@pytest.mark.slow
 def test_a_volumes_region_lies_on_the_array_that_was_given(export_run):
     def write(folder):
         (site := folder / "north").mkdir(parents=True)
