@@ -120,6 +120,10 @@ def _of_one_site(export: Export, report: dict[str, Any], site: str) -> Export:
     by_site = ("data", "prevalence", "leanings", "site_results", "taught_patients")
     kept = {key: {s: v for s, v in getattr(own, key).items() if s == site} for key in by_site}
     names = {"sites": [site], "groups": [own.groups[place]], "results": main_scores(scores)}
+    if TASKS[report["task"]].has_findings:  # A probability of 0 would say that one is absent.
+        places = tensors["alone.0.places"]
+        names["classes"] = [own.classes[each] for each in places.tolist()]
+        tensors["alone.0.places"] = places.new_tensor(range(len(places)))
     return Export(own.model_copy(update=kept | names), tensors)
 
 

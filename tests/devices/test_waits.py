@@ -42,6 +42,8 @@ def cases_on_the_device(backbone, seed, labels, task="classification"):
 
     if task == "classification":
         return Cases(labels, load)
+    if task == "multilabel":
+        return Cases(torch.stack([1 - labels, labels], dim=1), load)
     masks = (3 * images[:, 0]).long()
     return Cases(torch.zeros_like(labels), load, masks.__getitem__, outlined=[True, True, False])
 

@@ -34,7 +34,7 @@ def test_a_picture_gets_its_files_answer_in_any_form(model):
         Image.fromarray(values).save(f"{name}.png")
     Image.fromarray(RGB).save("turned.jpg", exif=turn)
     Image.fromarray(RGB).convert("P").save("palette.png")
-    Image.fromarray(GREY / np.float32(300)).save("float.tif")
+    Image.fromarray(GREY[::-1] / np.float32(300)).save("float.tif")
     forms = {
         "rgb.png": [RGB, RGB.astype(int), RGB / 255, torch.from_numpy(RGB)],
         "grey.png": [GREY, GREY[..., None], GREY.astype(float)],

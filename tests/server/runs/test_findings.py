@@ -60,6 +60,9 @@ def test_predict_and_evaluate_give_the_runs_own_scores(made, command):
 def test_the_baselines_learn_them(simulate, data, method):
     report = simulate(data, method=method, task="multilabel")
     assert report["summary"]["final_finding_auroc"] > 0.9
+    if method == "local":  # One site's model says nothing of what it never recorded.
+        (row,) = fedsim.predict(fedsim.export("north", site="north"), data / "north/2015-005.png")
+        assert ([*row["probabilities"]], row["findings"]) == (["green", "red"], ["red"])
 
 
 @pytest.mark.slow
