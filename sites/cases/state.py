@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from fedsim.fingerprints import fingerprint
+from fedsim.io.names import folder_name
 from sites.cache.entry import Entry
 from sites.cases.likeness import Picture
 from sites.cases.manifest import Manifest
@@ -14,6 +15,14 @@ from sites.errors import StateLostError
 
 if TYPE_CHECKING:
     from fedsim.tensors import Tensors
+
+
+def scores_folder(cache: Path, run: str, site: str) -> Path:
+    """Named for the site. Many disks ignore letter case, so of North and north one gets a hash."""
+    scores, name = cache / "scores" / run, folder_name(site)
+    apart, there = f"{name[:40]}-{fingerprint(site)[:16]}", {each.name for each in scores.glob("*")}
+    is_taken = name not in there and name.lower() in map(str.lower, there)
+    return scores / (apart if is_taken or apart in there else name)
 
 
 class _Pictures(BaseModel):

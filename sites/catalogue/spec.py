@@ -63,6 +63,9 @@ class Columns(_Table):
     accession: str | None = None
     study_uid: str | None = None
     series_uid: str | None = None
+    box: str | None = None
+    case_id: str | None = None
+    """This and `box` are read only where a setting asks, and may also serve as another column."""
 
 
 class SiteEntry(_Table):

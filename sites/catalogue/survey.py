@@ -72,6 +72,15 @@ def survey_for(spec: SiteSpec, settings: Settings, subgroups: tuple[str, ...] = 
     return survey(spec, settings.task, subgroups, region=region, by_case=by_case)
 
 
+def survey_of_patients(spec: SiteSpec, task: str) -> Listing:
+    """For what must reach all of a patient's images, whichever settings a run will have.
+
+    A row without a patient gets that of its `case_id`, where the table's cases can be joined.
+    """
+    joined = survey(spec, task, by_case=True)
+    return survey(spec, task) if joined.problems else joined
+
+
 def list_cases(spec: SiteSpec) -> list[Case]:
     """The site's cases in order of file name. At a site with only masks, labels are blank."""
     listing = survey(spec)

@@ -56,7 +56,7 @@ def _check_cases(site: SiteFindings, settings: Settings) -> None:
     if site.without_patient_id:
         site.warn(
             "patients",
-            f"{site.without_patient_id} of {len(site.cases)} cases at {name} have no patient id. "
+            f"{site.without_patient_id} of {site.count} cases at {name} have no patient id. "
             "One patient's images may then fall in both training and test, so its scores are "
             'labelled "split by image". To mend that, give each a patient_id in a table.',
         )

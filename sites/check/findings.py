@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import InputError, first_few
+from sites.catalogue.studies.joining import each_once
 from sites.check.shortcut import Shortcut
 from sites.gate import Admission, Problem
 
@@ -21,8 +22,10 @@ class SiteFindings:
         noted = (f"{first_few(files, 2)}: {note}" for note, files in examined.noted.items())
         self.notes = [*self.listing.notes, *noted]
 
-        self.cases = cases = self.listing.cases
-        """All that are listed, readable or not."""
+        self.cases = self.listing.cases
+        """All images that are listed, readable or not."""
+        self.count = len(cases := each_once(self.cases))
+        """Of the cases that they make."""
         several = self.listing.task.has_findings
         names = [name for case in cases for name in case.classes(findings=several) if name]
         if masks := examined.masks:
@@ -31,7 +34,7 @@ class SiteFindings:
         self.patients = {case.patient: case.patient_id for case in cases if case.patient_id}
         """Those with an id, and how it is spelt."""
         self.without_patient_id = sum(not case.patient_id for case in cases)
-        days = (case.acquired for case in cases if case.acquired)
+        days = (case.acquired for case in self.cases if case.acquired)
         self.joined = self.spec.joined or min(days, default=None)
 
         self.formats = Counter(look.format for look in self.looks.values())
@@ -45,7 +48,7 @@ class SiteFindings:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "cases": len(self.cases),
+            "cases": self.count,
             "patients": len(self.patients) + self.without_patient_id,
             "without_patient_id": self.without_patient_id,
             "classes": self.classes,

@@ -20,7 +20,7 @@ def print_findings(findings: Findings) -> None:
         formats = _DIMENSIONS[site.is_volume] + ", ".join(sorted(site.formats))
         day = f"{site.joined or '-'}{'?' if site.listing.earliest_at_most else ''}"
         known, more = len(site.patients) or "", "+?" if site.without_patient_id else ""
-        counts = (len(site.cases), f"{known}{more}".lstrip("+") or 0, len(site.classes))
+        counts = (site.count, f"{known}{more}".lstrip("+") or 0, len(site.classes))
         table.add_row(site.spec.name, day, formats or "-", *map(str, counts))
     print_whole(console, table)
     for site in findings.sites:

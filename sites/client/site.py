@@ -16,7 +16,6 @@ from fedsim import protocol
 from fedsim.backbone import Backbone, Cases, Clip, choose_device, joined, load_backbone
 from fedsim.errors import InputError
 from fedsim.io.files import write_atomically
-from fedsim.io.names import folder_name
 from fedsim.methods.base import Method, Model, Turn, pooled_turn
 from fedsim.methods.registry import build_method, method_fingerprint
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
@@ -27,7 +26,7 @@ from fedsim.tensors import Tensors, section
 from sites.cache.folder import cache_folder
 from sites.cases.manifest import Manifest
 from sites.cases.splits.memory import SplitMemory
-from sites.cases.state import RunState
+from sites.cases.state import RunState, scores_folder
 from sites.catalogue.case import SPLITS, Case, Split
 from sites.client import memo, releases
 from sites.client.kit import Host
@@ -227,7 +226,7 @@ class Site:
         return self._manifest.validation(until, [n for n in self._taught if n in shared])
 
     def _save_case_scores(self, request: protocol.Evaluate, text: Callable[[], str]) -> None:
-        folder = self._cache / "scores" / request.run / folder_name(self._spec.name)
+        folder = scores_folder(self._cache, request.run, self._spec.name)
         write_atomically(folder / f"stage-{request.stage}.csv", text().encode())
 
     def _check_unchanged(self, manifest: Manifest) -> None:

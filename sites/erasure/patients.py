@@ -10,7 +10,6 @@ from pathlib import Path
 from fedsim.errors import InputError
 from fedsim.fingerprints import fingerprint
 from fedsim.io.files import write_atomically
-from fedsim.io.names import folder_name
 from fedsim.io.spreadsheets import to_csv
 from fedsim.tasks import TASKS
 from sites.cache.folder import unused
@@ -19,10 +18,10 @@ from sites.cases.history import hashed
 from sites.cases.manifest import Manifest
 from sites.cases.reading import KEY_PREFIX, case_fingerprint
 from sites.cases.splits.memory import Barred, forget_splits
-from sites.cases.state import RunState
+from sites.cases.state import RunState, scores_folder
 from sites.catalogue.case import Case
 from sites.catalogue.spec import SiteSpec
-from sites.catalogue.survey import survey
+from sites.catalogue.survey import survey_of_patients
 from sites.gate import forget_looks
 
 _SAMPLED = 500
@@ -47,7 +46,7 @@ def erase_patient(spec: SiteSpec, patient_id: str, cache: Path, run: str | None)
     """
     patient, barred = hashed(Case("", "", patient_id.strip())), Barred(cache, spec.home)
     readings = {task.target: task.name for task in TASKS.values()}.values()
-    listed = {case.file: case for task in readings for case in survey(spec, task).cases}
+    listed = {c.file: c for task in readings for c in survey_of_patients(spec, task).cases}
     own = [case for case in listed.values() if case.patient_id and hashed(case) == patient]
     with unused(cache):
         lists = _lists_of(spec, cache, run, listed.values())
@@ -62,7 +61,7 @@ def erase_patient(spec: SiteSpec, patient_id: str, cache: Path, run: str | None)
         forget_looks(cache, digests)
         forget_splits(cache, patient, digests)
         for name, manifest in holding.items():
-            _forget_scores(cache / "scores" / name / folder_name(spec.name), manifest, patient)
+            _forget_scores(scores_folder(cache, name, spec.name), manifest, patient)
             state = RunState(cache, name, spec.name)
             state.forget_rounds()
             state.save_manifest(_without(manifest, patient), state.pictures())

@@ -7,8 +7,8 @@ from fedsim.errors import InputError, first_few
 from fedsim.tasks import DEFAULT_TASK, TASKS, Task
 from sites.catalogue.case import Case
 from sites.catalogue.spec import Columns, SiteSpec
-from sites.catalogue.survey import survey
-from sites.catalogue.tables.columns import Table, places_of
+from sites.catalogue.survey import survey_of_patients
+from sites.catalogue.tables.columns import BOX, CASE_ID, Table, asked_places, places_of
 from sites.catalogue.tables.findings import finding_columns
 from sites.catalogue.tables.rows import Row
 from sites.catalogue.values.findings import states_in
@@ -26,7 +26,7 @@ def reading(plan: Plan) -> Task:
 
 
 def present_cases(spec: SiteSpec, plan: Plan) -> list[Case]:
-    listing = survey(spec, reading(plan).name)
+    listing = survey_of_patients(spec, reading(plan).name)
     if listing.problems:
         advice = "Here, --encoding NAME states it too."
         raise DataError(listing.problems, advice * any("encoding =" in p for p in listing.problems))
@@ -54,12 +54,28 @@ def _further_columns(table: Table | None) -> dict[str, int]:
     return {name: place for place, name in enumerate(table.header) if name and place not in taken}
 
 
+def _asked_columns(table: Table | None, spec: SiteSpec) -> dict[str, int]:
+    """They go along under their usual names, as any later run may ask for them."""
+    if not table:
+        return {}
+    places = {role: asked_places(role, table.header, spec) for role in (BOX, CASE_ID)}
+    for role in (role for role, own in places.items() if own[1:]):
+        raise DataError(f"{table.path} has several columns '{role}'. Keep one.")
+    return {role: own[0] for role, own in places.items() if own}
+
+
 def entries_of(
     spec: SiteSpec, cases: Sequence[Case], table: Table | None, rows: Mapping[str, Row], task: Task
 ) -> Callable[[Case], Entry]:
-    further = _further_columns(table)
+    further, asked = _further_columns(table), _asked_columns(table, spec)
+
+    def plain(case: Case) -> Entry:
+        entry = _entry(case, spec, row := rows.get(case.file), further)
+        cells = {role: row.cells[place] for role, place in asked.items()} if row else {}
+        return replace(entry, case_id=cells.get(CASE_ID, ""), box=cells.get(BOX, ""))
+
     if not (table and task.has_findings):
-        return lambda case: _entry(case, spec, rows.get(case.file), further)
+        return plain
     names = sorted({name for case in cases for name in states_in(case.label)})
     marks = finding_columns(table, spec, [])
     further = {n: at for n, at in further.items() if at not in marks and n not in names}
@@ -67,7 +83,7 @@ def entries_of(
     def entry(case: Case) -> Entry:
         states = states_in(case.label)
         findings = {name: str(int(states.get(name, -1))) for name in names}
-        return replace(_entry(case, spec, rows[case.file], further), label="", findings=findings)
+        return replace(plain(case), label="", findings=findings)
 
     return entry
 

@@ -22,6 +22,8 @@ class Entry:
     series_uid: str = ""
     """Stands in for `file` where a DICOM series may share its folder with others."""
     together: str = ""
+    case_id: str = ""
+    box: str = ""
     findings: dict[str, str] = field(default_factory=dict)
     """In place of a label: for each, 1 if present, 0 if absent, -1 if uncertain, or blank."""
     extras: dict[str, str] = field(default_factory=dict)

@@ -13,16 +13,24 @@ def print_summary(plan: Plan, folders: dict[str, str], dest: Path) -> None:
     console.print(f"Imported {plan.name} into {dest}\n")
     table = new_table(["Site"], [plan.groups.capitalize(), "Classes", "Cases", "Paper"])
     for site, entries in plan.sites.items():
-        row = _counts(entries, _patients(entries), plan.paper_cases.get(site))
+        row = _counts(_cases(plan, entries), _patients(entries), plan.paper_cases.get(site))
         table.add_row(folders.get(site, site), *row)
     if len(plan.sites) > 1:
         pools = [plan.entries] if plan.hospital else plan.sites.values()
+        cases = [case for entries in plan.sites.values() for case in _cases(plan, entries)]
         table.add_section()
-        table.add_row("Total", *_counts(plan.entries, sum(map(_patients, pools)), plan.paper_total))
+        table.add_row("Total", *_counts(cases, sum(map(_patients, pools)), plan.paper_total))
     print_whole(console, table)
     console.print()
     for line in [_paper_line(plan), plan.order_note, *_losses(plan), *plan.notes]:
         console.print(line)
+
+
+def _cases(plan: Plan, entries: Sequence[Entry]) -> Sequence[Entry]:
+    """One entry for each, as a run of this federation will count them."""
+    if not plan.settings.get("by_case"):
+        return entries
+    return [*{entry.case_id or place: entry for place, entry in enumerate(entries)}.values()]
 
 
 def _patients(entries: Sequence[Entry]) -> int:

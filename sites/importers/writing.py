@@ -159,6 +159,8 @@ def _cells(entry: Entry, site: Path) -> dict[str, str]:
         "label": _as_text(entry.label, " "),
         "patient_id": _as_text(entry.patient_id, " "),
         "together": _as_text(entry.together, " "),
+        "case_id": _as_text(entry.case_id, " "),
+        "box": _as_text(entry.box, " "),
         "mask": _relative(entry.mask, site) if entry.mask else "",
         "acquired": _as_text(entry.acquired, " "),
         "split": entry.split,

@@ -2,17 +2,21 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from fedsim.errors import InputError
 from sites.catalogue.case import Case, Listing
-from sites.catalogue.federation import site_in
+from sites.catalogue.federation import federation_file, read_federation
 from sites.catalogue.files import TABLE_NAMES
 from sites.catalogue.spec import SiteSpec
 from sites.catalogue.studies.unlabelled import every_row, named_files
 from sites.catalogue.tables.columns import read_table
 from sites.catalogue.tables.finder import FileFinder
+from sites.catalogue.tables.shared.rows import own_rows
+from sites.catalogue.tables.shared.specs import has_one_table
 from sites.catalogue.values.patient_ids import patient_key
 from sites.errors import DataError
 
@@ -50,11 +54,17 @@ class Tables:
 
     def _read(self, folder: Path) -> dict[Path, Listed] | None:
         """None if the folder has no table."""
-        name = next((name for name in TABLE_NAMES if os.path.lexists(folder / name)), None)
-        if not name:
-            return None
-        spec = next(iter(site_in(folder)), SiteSpec(name=folder.name or "site", path=folder))
-        table = read_table(folder / name, spec)
+        found: dict[Path, Listed] = {}
+        for spec in (specs := _sites_in(folder)):
+            for file, listed in self._of_site(folder, spec):
+                if found.setdefault(_full(folder / file), listed) != listed:
+                    raise DataError(
+                        f"{spec.table} lists {file} twice. Keep one row for each image."
+                    )
+        return found if specs else None
+
+    def _of_site(self, folder: Path, spec: SiteSpec) -> Iterator[tuple[str, Listed]]:
+        table = own_rows(read_table(folder / (spec.table or ""), spec), spec)
         rows = every_row(table, spec, Listing(region=self._region, by_case=self.by_case))
         members = defaultdict(list)
         for row in (row for row in rows if row.case.case_id):
@@ -65,15 +75,31 @@ class Tables:
                     f"{table.path}: the case '{own[0].case_id}' has several patients. Give each "
                     "case an id of its own."
                 )
-        found: dict[Path, Listed] = {}
         for file, case in named_files(table, rows, spec, FileFinder(folder)):
             key, mask = patient_key(case.case_id), case.mask and str(_full(folder / case.mask))
             self._masks |= {Path(mask)} if mask else set()
-            joins = (str(folder), key) if case.case_id else ()
-            listed = Listed(replace(case, mask=mask), joins, len(members[key]))
-            if found.setdefault(_full(folder / file), listed) != listed:
-                raise DataError(f"{table.path} lists {file} twice. Keep one row for each image.")
-        return found
+            joins = (str(folder), spec.name, key) if case.case_id else ()
+            yield file, Listed(replace(case, mask=mask), joins, len(members[key]))
+
+
+def _sites_in(folder: Path) -> list[SiteSpec]:
+    """Those that have a `table` for this folder, with what a federation.toml says of them."""
+    usual = next((folder / name for name in TABLE_NAMES if os.path.lexists(folder / name)), None)
+    specs: list[SiteSpec] = []
+    try:
+        if federation_file(folder) or (usual and has_one_table(folder)):
+            specs = read_federation(folder, whole=False).sites
+        elif federation_file(folder.parent):
+            specs = read_federation(folder.parent, whole=False).sites
+    except InputError:  # A folder far above the image may have nothing to do with it.
+        if usual:
+            raise
+    own = [spec for spec in specs if spec.path.resolve() == folder.resolve()]
+    return [
+        spec.model_copy(update={"table": folder / table})
+        for spec in own or [SiteSpec(name=folder.name or "site", path=folder)]
+        if (table := spec.table or usual)
+    ]
 
 
 def _full(path: str | Path) -> Path:

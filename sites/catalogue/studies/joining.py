@@ -42,7 +42,8 @@ def join_cases(spec: SiteSpec, listing: Listing) -> None:
     if not members:
         listing.warnings.append(
             f"No image at {spec.name} has a case_id, so each is a case of its own. To join them, "
-            "give the site's table that column."
+            "fill in that column of the site's table, or name another under "
+            f"[sites.{spec.name}.columns] in federation.toml."
         )
         return
     for images in members.values():
@@ -62,10 +63,10 @@ def join_cases(spec: SiteSpec, listing: Listing) -> None:
     if listing.cases_are_patients:
         _doubt_tags(spec, listing, members.values())
     sizes = Counter(map(len, images_by_case(listing.cases)))
+    each = ", ".join(f"{sizes[size]} with {size}" for size in sorted(sizes))
     listing.notes.append(
         f"Its {len(listing.cases)} images make {sizes.total()} cases, joined by case_id: "
-        + first_few(f"{sizes[size]} with {size}" for size in sorted(sizes))
-        + ". The other counts here are of images."
+        + (f"{each}." if len(sizes) <= 5 else f"each has {min(sizes)} to {max(sizes)}.")
     )
 
 

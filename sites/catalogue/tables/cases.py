@@ -85,7 +85,7 @@ def _choose(spec: SiteSpec, finder: FileFinder, listing: Listing) -> Table | Non
         return own_rows(read_table(path, spec), spec)
     files = [p for p in sorted(spec.path.iterdir()) if not is_clutter(p) and p.is_file()]
     if usual := [path for name in TABLE_NAMES for path in files if path.name.lower() == name]:
-        if usual[1:] and any(_says(path, spec) != _says(usual[0], spec) for path in usual[1:]):
+        if usual[1:] and len({_says(path, spec, listing) for path in usual}) > 1:
             names = " and ".join(path.name for path in usual)
             raise DataError(f"{spec.path}: {names} differ. Keep one, or choose it {advice}.")
         return read_table(usual[0], spec)
@@ -125,8 +125,9 @@ def _lists_images(path: Path, spec: SiteSpec, finder: FileFinder) -> bool:
         return True
 
 
-def _says(path: Path, spec: SiteSpec) -> set[Case]:
-    return {row.case for row in read_rows(read_table(path, spec), spec, Listing())}
+def _says(path: Path, spec: SiteSpec, asked: Listing) -> frozenset[Case]:
+    listing = Listing(asked.task, region=asked.region, by_case=asked.by_case)
+    return frozenset(row.case for row in read_rows(read_table(path, spec), spec, listing))
 
 
 def _cases(

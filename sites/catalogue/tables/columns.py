@@ -107,14 +107,17 @@ def with_asked_columns(table: Table, spec: SiteSpec, listing: Listing) -> Table:
     if listing.region == "mask" and "mask" not in table.columns:
         raise no_column(table.path, "mask", table.header, spec.name)
     found: dict[str, int] = {}
-    for name in [BOX] * (listing.region == BOX) + [CASE_ID] * listing.by_case:
-        if (places := places_of(name, table.header))[1:]:
-            raise DataError(f"{table.path} has several columns '{name}'. Keep one.")
-        found |= {name: places[0]} if places else {}
+    for role in [BOX] * (listing.region == BOX) + [CASE_ID] * listing.by_case:
+        places, given = asked_places(role, table.header, spec), getattr(spec.columns, role)
+        if given and not places:
+            raise no_column(table.path, given, table.header, spec.name)
+        if places[1:]:
+            raise DataError(f"{table.path} has several columns '{given or role}'. Keep one.")
+        found |= {role: places[0]} if places else {}
     if listing.region == BOX and BOX not in found:
         raise DataError(
             f"{table.path} has no column '{BOX}', which region.by asks for. Add one, with cells "
-            f"such as {BOX_FORM}."
+            f"such as {BOX_FORM}, or name it under [sites.{spec.name}.columns] in federation.toml."
         )
     place = found.get(CASE_ID)
     if place is not None and table.columns.get("patient_id") == place:
@@ -122,9 +125,15 @@ def with_asked_columns(table: Table, spec: SiteSpec, listing: Listing) -> Table:
     return replace(table, columns=table.columns | found)
 
 
+def asked_places(role: str, header: list[str], spec: SiteSpec) -> list[int]:
+    """Of `box` or `case_id`, under the site's own name for it."""
+    given = getattr(spec.columns, role)
+    return [] if given == "" else places_of(given or role, header)
+
+
 def _doubt_patients(table: Table, place: int, spec: SiteSpec, listing: Listing) -> None:
     """`case_id` stands for the patient, as it does without the setting."""
-    if spec.columns.patient_id:
+    if spec.columns.patient_id or _key(table.header[place]) != _key(CASE_ID):
         return
     without = [name * (index != place) for index, name in enumerate(table.header)]
     for other in roles_in(without, spec).get("patient_id", ()):
@@ -170,21 +179,28 @@ def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def _always_read(spec: SiteSpec) -> list[tuple[str, str | list[str] | None]]:
+    return [(role, given) for role, given in spec.columns if role in _SYNONYMS]
+
+
 def roles_in(header: list[str], spec: SiteSpec) -> dict[str, list[int]]:
-    keys = [_key(cell) for cell in header]
+    keys, roles = [_key(cell) for cell in header], _always_read(spec)
     found = {}
-    for role, given in spec.columns:
+    for role, given in roles:
         if given is None:
             groups = (group.split() for group in _SYNONYMS[role])
             matches = ([i for i, key in enumerate(keys) if key in group] for group in groups)
             found[role] = next(filter(None, matches), [])
         elif isinstance(given, str) and given:
             found[role] = places_of(given, header)
-    named = {i for role, given in spec.columns if given for i in found.get(role, ())}
-    for role, given in spec.columns:
+    named = {i for role, given in roles if given for i in found.get(role, ())}
+    for role, given in roles:
         # Files are often named for their patients, so one column may be both.
         if given is None and role != "patient_id":
             found[role] = [index for index in found[role] if index not in named]
+    if spec.columns.case_id and spec.columns.together is None and not found["together"]:
+        # Also without by_case, the views of one case must not lie in both training and test.
+        found["together"] = places_of(spec.columns.case_id, header)[:1]
     if spec.columns.file is None:
         if any(getattr(spec.columns, role) for role in PACS_KEYS):
             found["file"] = []
@@ -202,7 +218,7 @@ def _score(line: Line, spec: SiteSpec) -> tuple[bool, int]:
 
 def _columns(path: Path, header: list[str], spec: SiteSpec) -> dict[str, int]:
     found = roles_in(header, spec)
-    for role, given in spec.columns:
+    for role, given in _always_read(spec):
         if isinstance(given, str) and given and role not in found:
             raise no_column(path, given, header, spec.name)
     if not any(role in found for role in ("file", *PACS_KEYS)):

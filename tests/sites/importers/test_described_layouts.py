@@ -1,11 +1,15 @@
 """Layouts known from descriptions. Every row here is invented."""
 
+import re
+import shutil
 from datetime import date
 from pathlib import Path
 
 import pytest
 
 from fedsim.errors import InputError
+from fedsim.methods.resolving import resolve_settings
+from sites.catalogue.federation import read_federation
 from sites.catalogue.survey import list_cases
 from tests.sites.importers.layouts import touch, workbook, write
 
@@ -49,6 +53,36 @@ def test_cyst_x_takes_unsorted_volumes_but_never_the_other_sequence(source, impo
         imported("cyst-x")
     touch(source, ["scans/EMC9.nii.gz"])
     assert imported("cyst-x").rows["EMC"][0]["file"].endswith("scans/EMC9.nii.gz")
+
+
+def test_cyst_x_joins_t1_and_t2_by_the_table_that_pairs_them(cyst_x_v2, imported):
+    rows = [["Patient ID T1", "Patient ID  T2", "Age", "risk assessment"]]
+    rows += [["ahn01.nii.gz", "AHN77", 60, 2], [None, "IU_4", 70, 0], ["IU_4", "IU_5", 70, None]]
+    workbook(cyst_x_v2 / "classification/IPMN_labels_total.xlsx", [*rows, ["IU_6", None, 50, 1]])
+    touch(cyst_x_v2 / "segmentation", ["t2/images/AHN77.nii.gz", "t2/masks/AHN77.nii.gz"])
+    touch(cyst_x_v2 / "segmentation", ["t1/images/IU_6.nii.gz"])
+    result = imported("cyst-x", variant="both")
+    found = [
+        (row["case_id"], row["patient_id"], row["label"], row["file"].split("segmentation/")[1])
+        for row in result.everything
+    ]
+    assert found == [
+        ("ahn01", "ahn01", "high risk", "t1/images/AHN01.nii.gz"),
+        ("ahn01", "ahn01", "high risk", "t2/images/AHN77.nii.gz"),
+        ("iu_4", "iu_4", "no risk", "t2/images/IU_4.nii.gz"),
+    ]
+    assert all(row["mask"] == row["file"].replace("images", "masks") for row in result.everything)
+    settings = resolve_settings(read_federation(result.dest).settings)
+    assert (settings.by_case, settings.region.by) == (True, "mask")
+    assert re.search(r"Total +2 +2 +2 ", result.out)
+    assert "1 row naming a scan that has no mask" in result.out
+
+    shutil.rmtree(cyst_x_v2 / "segmentation/t2/masks")
+    with pytest.raises(InputError, match="whole scans with their masks"):
+        imported("cyst-x", variant="both", dest="none")
+    touch(cyst_x_v2 / "classification", ["t1/images/AHN01.nii.gz", "t2/images/AHN77.nii.gz"])
+    crops = imported("cyst-x", variant="both", dest="crops")
+    assert (crops.sizes, read_federation(crops.dest).settings) == ([("AHN", 2)], {"by_case": True})
 
 
 def ph2_images(folder):
