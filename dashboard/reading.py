@@ -68,7 +68,8 @@ def share(scores: Report, key: str, among: int, note: str = "") -> Score:
 
 
 def cases_tested(scores: Report) -> Count:
-    whose = [f"from {in_units(scores['units'], scores)}"] * (scores["unit"] != "images")
+    are_grouped = scores["unit"] not in ("images", "cases")
+    whose = [f"from {in_units(scores['units'], scores)}"] * are_grouped
     if scores["estimated"]:
         whose = [scores["unit"]] * (scores["unit"] != "patients")
     note = ", ".join(whose + [BY_IMAGE] * scores["split_by_image"])

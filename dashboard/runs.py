@@ -19,7 +19,7 @@ from server.store import Workspace
 from server.store.tables import Gap, Metric, Round, Run, Site, Stage
 
 _YARDSTICKS = (ALONE, *POOLING, *KEEPING)
-OF_THE_INPUT = ("backbone.name", "image.", "volume.")
+OF_THE_INPUT = ("backbone.name", "image.", "volume.", "region.", "by_case")
 OF_TRAINING = ("backbone.", "train.", "adapter.", "head.", "decoder.")
 
 

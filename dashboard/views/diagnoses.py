@@ -42,7 +42,7 @@ def screening(report: Report, found: Report | None) -> Blocks:
     one = answered(report)
     counting = (
         f"These count {one}s, as no patient id is given"
-        if found["unit"] == "images"
+        if found["unit"] == f"{one}s"
         else f"These count {found['unit']}: one flagged {one} flags all that belong with it"
     )
     yield Note(

@@ -44,16 +44,16 @@ def _routing(report: Report) -> Blocks:
         return
     targets = joined(report)
     rows = {name: [counts.get(target, 0) for target in targets] for name, counts in routed.items()}
-    yield Heading("Which hospital does each image look like?")
-    yield Lead(" ".join(_routing_in_words(rows, targets, answered(report))))
-    chart = count_grid(rows, targets, "Image from", "Taken for", f"{answered(report).title()}s")
-    yield Chart("Which hospital each image is taken for", chart)
+    one = answered(report)
+    source = f"{one.title()} from"
+    yield Heading(f"Which hospital does each {one} look like?")
+    yield Lead(" ".join(_routing_in_words(rows, targets, one)))
+    chart = count_grid(rows, targets, source, "Taken for", f"{one.title()}s")
+    yield Chart(f"Which hospital each {one} is taken for", chart)
     yield Note(
         "Mixing up two hospitals is not an error in itself: their images may simply look alike."
     )
-    yield Table(
-        "routing", ["Image from", *targets], [[n, *r] for n, r in rows.items()], shown=False
-    )
+    yield Table("routing", [source, *targets], [[n, *r] for n, r in rows.items()], shown=False)
 
 
 def _routing_in_words(rows: dict[str, list[int]], targets: list[str], one: str) -> Iterator[str]:

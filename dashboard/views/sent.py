@@ -17,7 +17,7 @@ _MEANINGS = {
     "Statistics": "the mean and spread of what the model measures in the images",
     "Unfinished turn": "all that its rounds of training have sent so far",
     "Validation sums": "how well various settings did on cases held back from training",
-    "Test counts": "how many answers were right and wrong, by image and by patient, and how sure, "
+    "Test counts": "how many answers were right and wrong, by case and by patient, and how sure, "
     "from which these pages are made",
 }
 _ESTIMATED = {"Test counts": "about how many patients got a right and a wrong answer"}
@@ -224,6 +224,8 @@ def _text(report: Report) -> Blocks:
         ["Hospital", "Date", "Group", classes, *(f"Values of '{column}'" for column in columns)],
         [[hospital, *row(name)] for name, hospital in hospitals(report).items()],
     )
+    if report["settings"].get("by_case") and not has_noise(report):
+        yield Note("A hospital that joins images into cases also counts its training images.")
     if is_guarded(report):
         chance = ", so noise can add or hide one" * has_noise(report)
         data = "data and " * has_fingerprints(report)

@@ -7,7 +7,7 @@ from fedsim.errors import first_few
 from fedsim.methods.registry import CAVEATS
 from fedsim.metrics.intervals import FEWEST_OF_A_CLASS
 from fedsim.tasks import TASKS, Task
-from server.reporting.wording import is_guarded
+from server.reporting.wording import answered, is_guarded
 
 _Report = Mapping[str, Any]
 
@@ -56,7 +56,8 @@ def on_few(report: _Report) -> Iterator[str]:
         return
     sites = {name: each for name, each in report["stages"][-1]["sites"].items() if each["n"]}
     units = {each["unit"] for each in sites.values()}
-    yield from on_small(sites, task, units.pop() if len(units) == 1 else "patients or images")
+    mixed = f"patients or {answered(report)}s"
+    yield from on_small(sites, task, units.pop() if len(units) == 1 else mixed)
     if uncounted := [name for name, each in sites.items() if each["too_few"] is None]:
         yield (
             f"This run has no count of each class's test patients at {first_few(uncounted, 20)}. "

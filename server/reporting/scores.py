@@ -14,6 +14,7 @@ from fedsim.protocol import Description
 from fedsim.settings.sections import PrivacySettings
 from fedsim.tasks import Task
 from fedsim.tasks.scores import TaskScores
+from server.reporting.wording import answered
 
 Result = Any
 """A site's test counts, of the type that the task names as `tested`."""
@@ -122,10 +123,12 @@ class Test:
         """A site tells how many of all its cases lack an id, not which of them are test cases."""
         unnamed = sum(site.without_patient_id for site in sites)
         if unnamed and PrivacySettings.model_validate(self.settings.get("privacy", {})).guarded:
-            return self.task.scorer(parts, "patients or images")  # It tells only that many do.
-        share = unnamed and unnamed / sum(sum(site.splits.values()) for site in sites)
-        cases, units = sum(p.cases for p in parts), sum(p.patients for p in parts)
-        return self.task.scorer(parts, unit_of(cases, share * cases, units))
+            unit = "patients or images"  # It tells only that many do.
+        else:
+            share = unnamed and unnamed / sum(sum(site.splits.values()) for site in sites)
+            cases, units = sum(p.cases for p in parts), sum(p.patients for p in parts)
+            unit = unit_of(cases, share * cases, units)
+        return self.task.scorer(parts, unit.replace("image", answered({"settings": self.settings})))
 
     def _overall(self, sites: Sequence[Description], own: TaskScores) -> Scores:
         by_image = split_by_image(self.settings, sites)

@@ -29,7 +29,7 @@ _RATES = {
 def beside_images(report: Report, scores: Report, details: Report) -> Blocks:
     one = answered(report)
     yield Heading(f"By patient and by {one}")
-    if scores["unit"] == "images":
+    if scores["unit"] == f"{one}s":
         yield Notice("info", f"No {one} here has a patient id, so results are only by {one}.")
         return
     if scores["n"] == scores["patients"] and not scores["estimated"]:

@@ -8,6 +8,7 @@ from dashboard.charts.risks import decision_curves, reliability_plots
 from dashboard.reading import count
 from dashboard.wording import diseases, listed
 from server.reporting.reports import Report
+from server.reporting.wording import answered
 
 _CALIBRATION = ["With it", "Observed", "Expected", "Calibration-in-the-large", "Slope"]
 _BENEFIT = (
@@ -34,7 +35,7 @@ def worth(report: Report, scores: Report, details: Report) -> Blocks:
     elif not outcomes:
         yield Notice("info", "This takes a model that knows the diagnosis, and another.")
     if judged:
-        yield from _calibration(judged, scores)
+        yield from _calibration(judged, scores, answered(report))
     yield from _untold(outcomes, "calibration", "This cannot be told for")
     curves = {title: each["net_benefit"] for title, each in outcomes.items() if each["net_benefit"]}
     if rule := found["screening_rule"]:
@@ -63,12 +64,12 @@ def at_each_hospital(report: Report) -> Blocks:
 def _outcomes(report: Report, details: Report) -> dict[str, Report]:
     """By title: the diseases that are screened for, or else every diagnosis that was tested."""
     found, positive = details["risks"] or {}, report["settings"]["positive"]
-    outcomes = {}
+    outcomes, one = {}, answered(report)
     if (screening := found.get("screening")) and details["screening"]:
-        unit = {"patients": "patient", "images": "image"}.get(details["screening"]["unit"])
+        unit = {"patients": "patient", f"{one}s": one}.get(details["screening"]["unit"])
         outcomes[f"{diseases(report)} (by {unit or 'patient where known'})"] = screening
     return outcomes | {
-        f"{name} (by image)": each
+        f"{name} (by {one})": each
         for name, each in (found.get("classes") or {}).items()
         if (name in positive if positive else each["positive"])
         and each not in outcomes.values()  # As when each patient has one image.
@@ -82,7 +83,7 @@ def _untold(outcomes: dict[str, Report], key: str, start: str) -> Blocks:
         yield Notice("info", f"{start} {listed(titles, 'or', most=30)}. {reason}")
 
 
-def _calibration(outcomes: dict[str, Report], scores: Report) -> Blocks:
+def _calibration(outcomes: dict[str, Report], scores: Report, one: str) -> Blocks:
     fits = {title: each["calibration"] for title, each in outcomes.items()}
     if faults := list(_faults(fits)):
         yield Sentences(faults)
@@ -93,7 +94,7 @@ def _calibration(outcomes: dict[str, Report], scores: Report) -> Blocks:
     yield Note(
         "A risk is the model's probability, adjusted to how common the diagnosis is among the "
         "hospital's training and validation cases. A patient's is that of their most suspicious "
-        "image. Each dot is a group with like risks, with its 95% confidence interval, and should "
+        f"{one}. Each dot is a group with like risks, with its 95% confidence interval, and should "
         "lie on the diagonal. Calibration-in-the-large should be 0: below, risks are too high. The "
         "slope should be 1: below, they are too extreme. All are read from scores in bins. Where "
         "hospitals merged those, the slope comes out somewhat high, which its interval allows for."

@@ -193,7 +193,8 @@ def _scorer(model: TrainedModel, parts: Sequence[Part]) -> TaskScores:
     counts = [part.counts for part in parts]
     unnamed = _without_id(each for part in parts for each in part.answered)
     unit = unit_of(sum(c.cases for c in counts), unnamed, sum(c.patients for c in counts))
-    return model.task.scorer(counts, unit)
+    one = "case" if model.settings.by_case else "image"
+    return model.task.scorer(counts, unit.replace("image", one))
 
 
 def _subgroups(model: TrainedModel, settings: Settings, sites: Sequence[Judged]) -> Scores:

@@ -95,7 +95,8 @@ def _finish(
     counts |= {name: home.counts(*pair) for name, pair in own.items()}
 
     tested = counts["finished"]
-    unit = unit_of(tested.cases, unnamed, tested.patients)
+    one = "case" if settings.by_case else "image"
+    unit = unit_of(tested.cases, unnamed, tested.patients).replace("image", one)
     scorers = {name: task.scorer([counts[name]], unit) for name in MODELS}
     scores = {
         name: scorer.overall() | scorer.details(thresholds[name])

@@ -30,7 +30,9 @@ from tests.dashboard.scenes import (
 )
 from tests.dashboard.test_marks import RIVALS
 from tests.findings import write_finding_federation
+from tests.server.runs.clinic import edit
 from tests.server.runs.test_segmentation import MASKS
+from tests.sites.studies.views import BOTH, write_pair
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
 
@@ -476,6 +478,28 @@ def test_several_findings_are_shown_one_by_one(page, visit, finished):
     expect(
         page.get_by_text(re.compile("The model reports (red and blue|blue and red)"))
     ).to_be_visible()
+
+
+def test_joined_and_cropped_images_are_counted_as_cases(page, tiny, tmp_path):
+    for site in (pair := write_pair(tmp_path / "pair", 40, doubt=0.2)).iterdir():
+        edit(site, lambda row: {k: v for k, v in row.items() if k != "patient_id"})
+    described = "".join(f"[sites.{n}]\ncolumns.patient_id = ''\n" for n in ("north", "east"))
+    (pair / "federation.toml").write_text(described)
+    report = simulate(tmp_path, pair, tiny | BOTH | {"positive": ["red"], "split.test": 0.4})
+    tested, seen = report["stages"][-1]["pooled"]["n"], {}
+    assert tested == sum(site["splits"]["test"] for site in report["sites"].values()) < 40
+    with dashboard(tmp_path / "workspace") as address:
+        for path in ("", "hospital", "study", "inside", "sent", "try"):
+            page.goto(f"{address}/{path}")
+            settle(page, TITLES[path])
+            expect(page.locator(".fs-error")).to_have_count(0)
+            seen[path] = page.locator("body").inner_text()
+    assert f"of {tested} test cases" in seen["inside"]
+    assert "No case here has a patient id, so results are only by case." in seen["study"]
+    assert "Each image was cropped to its mask" in "".join(seen.values())
+    assert "also counts its training images" in seen["sent"]
+    assert "This model needs a mask for each image." in seen["try"]
+    assert not re.findall(r".*(?:\d|test|positive|or) images.*", "\n".join(seen.values()))
 
 
 def test_grades_are_shown_by_distance(page, visit, finished):
