@@ -39,7 +39,7 @@ def model_card(export: Export, report: Report) -> str:
 def _about(export: Export, report: Report) -> list[str]:
     own, run = export.manifest, export.settings
     kind = "3D volumes" if own.is_volume else "2D images"
-    does = TASKS[run.task].words.does.format(names=_names(own.classes), input=kind)
+    does = TASKS[run.task].words.does.format(names=_names([*run.grades] or own.classes), input=kind)
     fold = fold_name(report)
     file = "scan.nii.gz" if own.is_volume else "image.png"
     backbone = _text(last_names(own.backbone.name))

@@ -18,6 +18,7 @@ from server.planning.lineage import origin
 from server.reporting.hospitals import FORGETTING
 from server.reporting.reports import Report, first_turn
 from server.reporting.wording import (
+    answered,
     by_image,
     command_line,
     count_text,
@@ -245,14 +246,14 @@ def _print_summary(console: Console, report: Report) -> None:
 
 def _over_the_run(report: Report) -> Iterator[str]:
     summary, main = report["summary"], TASKS[report["task"]].main
-    word = METRICS[main].in_sentence
+    word, many = METRICS[main].in_sentence, f"{answered(report).title()}s"
     scored = sum(stage["pooled"][main] is not None for stage in report["stages"])
     lines = {
         f"average_{main}": f"Average {word} over {scored} stages: {{}}%" if scored > 1 else "",
         "before_joining": f"At sites just before they joined: {{}}% {word}",
         "forgetting": f"Forgetting: {{}} points of {word}, where gains at sites offset losses",
-        "router_accuracy": "Images matched to their own site: {}%",
-        "group_router_accuracy": "Images matched to their own group: {}%",
+        "router_accuracy": f"{many} matched to their own site: {{}}%",
+        "group_router_accuracy": f"{many} matched to their own group: {{}}%",
     }
     if summary.get(FORGETTING) is not None:
         del lines["forgetting"]
@@ -262,7 +263,7 @@ def _over_the_run(report: Report) -> Iterator[str]:
     if headline_of(report) == main:
         yield from _lowest(report["stages"][-1]["sites"], main)
     if summary["clip_cosine"] is not None:
-        yield f"Cosine with CLIP's embedding of test images: {summary['clip_cosine']:.3f}"
+        yield f"Cosine with CLIP's embedding of test {many.lower()}: {summary['clip_cosine']:.3f}"
 
 
 def _lowest(sites: Report, main: str) -> Iterator[str]:
@@ -289,7 +290,8 @@ def _print_unfamiliar(console: Console, report: Report) -> None:
         and (share := before[-1]["sites"][name]["unfamiliar"])
     ]
     if shares:
-        text = f"Images that looked unfamiliar before joining: {first_few(shares, 10)}"
+        many = f"{answered(report).title()}s"
+        text = f"{many} that looked unfamiliar before joining: {first_few(shares, 10)}"
         console.print(text, soft_wrap=False)
 
 

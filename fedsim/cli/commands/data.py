@@ -156,7 +156,8 @@ def import_dataset(
         str | None,
         Option(
             metavar="NAME",
-            help="cyst-x: t1 or t2. fpus23: anatomy, pose or plane. nnunet, decathlon: a channel.",
+            help="cyst-x: t1, t2 or both. fpus23: anatomy, pose or plane. nnunet, decathlon: a "
+            "channel.",
         ),
     ] = None,
     by_column: Annotated[

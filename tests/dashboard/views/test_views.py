@@ -167,6 +167,8 @@ def test_what_left_names_all_that_a_hospital_tells_of_itself(report):
     }
     sent_as_text = {k for k, v in Description.model_fields.items() if v.annotation is not int}
     later = {"batches": "each of its batches", "news": "new, changed or gone", "erased": "erased"}
+    later |= dict.fromkeys(("train_images", "training_images"), "counts its training images")
+    report["settings"]["by_case"] = True
     assert sent_as_text == {*later, *(field for fields in words.values() for field in fields)}
     report["lineage"].append({"change": {"action": "update", "erased": ["north"]}})
     blocks = list(sent.account(report))
