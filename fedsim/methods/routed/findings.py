@@ -43,6 +43,8 @@ from fedsim.training.routing import solve_router
 
 _COUNTS, _CASES = "sides.counts", "sides.cases"
 _ROUTER = "router"
+_FEWEST_IN_A_DIFFERENCE = 3
+"""To ask for more would often cost a rare finding all its cases."""
 
 
 class RoutedFindingSettings(FusedSettings):
@@ -125,7 +127,7 @@ class RoutedFindings(FusedMethod[RoutedFindingSettings]):
             reply |= _sums(
                 lesson.cases,
                 self.sites_in(turn),
-                self.settings.min_class_size,
+                min(self.settings.min_class_size, _FEWEST_IN_A_DIFFERENCE),
                 lambda frozen: self.summed_features(backbone, sent, {}, frozen),
             )
         return RoundResult(reply, figures, state | snapshot({"rows": parameters["rows"]}))
