@@ -150,7 +150,9 @@ def test_grades_are_learnt_as_classes_and_scored_by_distance(simulate, tmp_path,
     assert [*report["details"]["pooled"]["confusion"]] == ["red", "green", "blue"]
     assert "Kappa" in command("report").out
     assert command("export", "--to", "model").code == 0
-    assert "one of the grades red, green, blue" in (tmp_path / "model/MODEL_CARD.md").read_text("utf-8")
+    assert "one of the grades red, green, blue" in (tmp_path / "model/MODEL_CARD.md").read_text(
+        "utf-8"
+    )
     scores = reported(command("evaluate", "model", data / "north", "--json"))["pooled"]
     assert scores["kappa"] == report["summary"]["kappa"] > 0.9
     write_site(tmp_path / "other", {"red": 5, "ash": 5})

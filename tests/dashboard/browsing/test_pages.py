@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 from itertools import combinations
-from types import SimpleNamespace
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import numpy as np
@@ -17,7 +16,17 @@ from playwright.sync_api import expect
 from server.compare.validation.record import latest_validation
 from server.reporting.reports import build_report, compare_runs
 from server.store.workspace import Workspace
-from tests.dashboard.browser import chromium, dashboard, settle
+from tests.dashboard.browser import dashboard, settle
+from tests.dashboard.browsing.looking import (
+    TITLES,
+    choices,
+    download,
+    marks,
+    points,
+    table,
+    tour,
+    with_interval,
+)
 from tests.dashboard.invented import answering, record
 from tests.dashboard.scenes import (
     FORMULA,
@@ -25,120 +34,10 @@ from tests.dashboard.scenes import (
     by_the_calendar,
     held_run,
     simulate,
-    write_graded_site,
-    write_synthetic_masks,
 )
 from tests.dashboard.test_marks import RIVALS
-from tests.findings import write_finding_federation
-from tests.server.runs.clinic import edit
-from tests.server.runs.test_segmentation import MASKS
-from tests.sites.studies.views import BOTH, write_pair
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
-
-TITLES = {
-    "": "Overview",
-    "hospital": "My hospital",
-    "forgetting": "Did it get worse?",
-    "drift": "Does it still fit?",
-    "external": "At a new hospital",
-    "history": "Where it comes from",
-    "compare": "Compare runs",
-    "study": "For a paper",
-    "inside": "Inside the model",
-    "sent": "What left each hospital",
-    "try": "Try an image",
-}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser):
-    """It must ask for nothing but the dashboard, and no script may fail."""
-    page, requests, errors = browser.new_page(), [], []
-    page.set_default_timeout(120_000)
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", errors.append)
-    yield page
-    page.close()
-    assert {urlsplit(url).hostname for url in requests} <= {"127.0.0.1", None}
-    assert not errors
-
-
-@pytest.fixture(scope="module")
-def finished(awkward, tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    workspace = shutil.copytree(awkward.workspace, folder / "workspace")
-    masks = write_synthetic_masks(folder / "masks")
-    runs = {
-        "alone": simulate(folder, awkward.data, awkward.settings, method="local"),
-        "reseeded": simulate(folder, awkward.data, awkward.settings, seed=1),
-        "masks": simulate(folder, masks, tiny | MASKS),
-        "findings": simulate(folder, write_finding_federation(folder / "findings", 160), tiny),
-        "grades": simulate(folder, write_graded_site(folder / "grades"), tiny),
-    }
-    with dashboard(workspace) as address:
-        yield SimpleNamespace(
-            address=address, workspace=workspace, report=awkward.report, folder=folder, **runs
-        )
-
-
-@pytest.fixture
-def visit(page, finished):
-    def go(path, report=finished.report, **choices):
-        page.goto(f"{finished.address}/{path}?{urlencode({'run': report['run']} | choices)}")
-        settle(page, TITLES[path])
-        expect(page.get_by_text("For research. Not for diagnosis.")).to_be_visible()
-        return report
-
-    return go
-
-
-def tour(page):
-    """Through the menu to each page in turn."""
-    for path, title in TITLES.items():
-        page.get_by_role("link", name=title).click()
-        settle(page, title)
-        expect(page.get_by_text("For research. Not for diagnosis.")).to_be_visible()
-        yield path
-
-
-def table(page, name):
-    """Its cells' text, by each row's first cell and each column's title."""
-    rows = page.locator(f"table[data-name={name}] tr").evaluate_all(
-        "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-    )
-    return {row[0]: dict(zip(rows[0], row, strict=True)) for row in rows[1:]}
-
-
-def marks(page, kind, chart=0):
-    """What a chart says of each of its marks, as a screen reader would hear it."""
-    drawn = page.get_by_test_id("stVegaLiteChart").nth(chart).locator(f".mark-{kind}.role-mark > *")
-    return drawn.evaluate_all("marks => marks.map(mark => mark.getAttribute('aria-label'))")
-
-
-def download(page, button):
-    with page.expect_download() as started:
-        button.click()
-    return started.value.path()
-
-
-def with_interval(scores, key):
-    low, high = scores["intervals"][key]
-    return f"{scores[key]:.1%} {100 * low:.1f} to {high:.1%}"
-
-
-def points(cell):
-    return float(cell.split()[0].replace("\N{MINUS SIGN}", "-"))
-
-
-def choices(page):
-    return {key: value for key, (value,) in parse_qs(urlsplit(page.url).query).items()}
 
 
 def test_the_overview_shows_the_reports_numbers(page, visit):
@@ -441,76 +340,6 @@ def test_an_image_gets_the_answer_that_python_gives(page, visit, finished, awkwa
     upload("*notes*.txt", b"no image")
     expect(page.locator(".fs-error")).to_contain_text("*notes*.txt")
     assert sorted(finished.folder.rglob("*")) == before
-
-
-def test_a_segmentation_shows_dice_and_is_marked_synthetic(page, visit, finished):
-    report = visit("", finished.masks)
-    scores = report["stages"][-1]["pooled"]
-    assert table(page, "hospitals")["All hospitals so far"]["Dice"] == with_interval(scores, "dice")
-    for _ in tour(page):
-        expect(page.get_by_text("Synthetic data")).to_be_visible()
-        expect(page.get_by_test_id("stMain")).not_to_contain_text("ccuracy")
-    page.locator("input[type=file]").set_input_files(finished.folder / "masks" / "east" / "1.png")
-    expect(page.get_by_text("The model's outline", exact=True)).to_be_visible()
-    visit("hospital", report, hospital="*")
-    red = scores["structures"]["red"]
-    assert table(page, "structures")["red"]["Dice"] == with_interval(red, "dice")
-    lesions = table(page, "lesions")["red"]
-    assert lesions["Share found"] == with_interval(red, "lesion_sensitivity")
-    assert [int(lesions[title]) for title in ("Found", "Missed", "False")] == [
-        red[key] for key in ("lesions_found", "lesions_missed", "false_lesions")
-    ]
-    expect(page.locator("table[data-name=volume]")).to_have_count(0)
-
-
-def test_several_findings_are_shown_one_by_one(page, visit, finished):
-    report = visit("hospital", finished.findings, hospital="north")
-    own = report["stages"][-1]["sites"]["north"]
-    shown = table(page, "findings")
-    assert {name: row["AUROC"] for name, row in shown.items()} == {
-        name: with_interval(row, "finding_auroc") for name, row in own["findings"].items()
-    }
-    expect(page.get_by_text("No test case here is known to have or to lack blue")).to_be_visible()
-    for _ in tour(page):
-        expect(page.locator(".fs-error")).to_have_count(0)
-    image = finished.folder / "findings" / "east" / "2019-005.png"
-    page.locator("input[type=file]").set_input_files(image)
-    expect(
-        page.get_by_text(re.compile("The model reports (red and blue|blue and red)"))
-    ).to_be_visible()
-
-
-def test_joined_and_cropped_images_are_counted_as_cases(page, tiny, tmp_path):
-    for site in (pair := write_pair(tmp_path / "pair", 40, doubt=0.2)).iterdir():
-        edit(site, lambda row: {k: v for k, v in row.items() if k != "patient_id"})
-    described = "".join(f"[sites.{n}]\ncolumns.patient_id = ''\n" for n in ("north", "east"))
-    (pair / "federation.toml").write_text(described)
-    report = simulate(tmp_path, pair, tiny | BOTH | {"positive": ["red"], "split.test": 0.4})
-    tested, seen = report["stages"][-1]["pooled"]["n"], {}
-    assert tested == sum(site["splits"]["test"] for site in report["sites"].values()) < 40
-    with dashboard(tmp_path / "workspace") as address:
-        for path in ("", "hospital", "study", "inside", "sent", "try"):
-            page.goto(f"{address}/{path}")
-            settle(page, TITLES[path])
-            expect(page.locator(".fs-error")).to_have_count(0)
-            seen[path] = page.locator("body").inner_text()
-    assert f"of {tested} test cases" in seen["inside"]
-    assert "No case here has a patient id, so results are only by case." in seen["study"]
-    assert "Each image was cropped to its mask" in "".join(seen.values())
-    assert "also counts its training images" in seen["sent"]
-    assert "This model needs a mask for each image." in seen["try"]
-    assert not re.findall(r".*(?:\d|test|positive|or) images.*", "\n".join(seen.values()))
-
-
-def test_grades_are_shown_by_distance(page, visit, finished):
-    scores = visit("hospital", finished.grades, hospital="*")["stages"][-1]["pooled"]
-    right, one, two = scores["by_distance"]
-    shown = table(page, "distances")
-    assert [int(row["Test cases"]) for row in shown.values()] == [right["n"], one["n"], two["n"]]
-    assert int(shown["1 grade off"]["Too low"]) == one["too_low"] > 0
-    expect(page.get_by_text(f"as weighted kappa, is {scores['kappa']:.3f}")).to_be_visible()
-    expect(page.get_by_text(f"two or more grades off in {two['n']} of")).to_be_visible()
-    assert [*table(page, "diagnoses")] == ["red", "green", "blue"]
 
 
 def test_a_models_life_is_shown_and_a_worse_one_is_not_opened_by_default(page, life):
