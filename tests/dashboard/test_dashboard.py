@@ -1,4 +1,4 @@
-"""The command, and the app without a browser. test_browser.py looks at the pages."""
+"""The command, and the app without a browser. browsing/ looks at the pages."""
 
 import re
 import shlex
