@@ -174,8 +174,10 @@ def test_what_left_names_all_that_a_hospital_tells_of_itself(report):
     blocks = list(sent.account(report))
     notes = " ".join(block.text for block in blocks if isinstance(block, Note))
     assert [word for word in later.values() if word not in notes] == []
+    report["settings"]["by_case"] = False
+    pairs = pairwise(sent.account(report))
     table, note = next(
-        pair for pair in pairwise(blocks) if isinstance(pair[0], Table) and pair[0].name == "text"
+        pair for pair in pairs if isinstance(pair[0], Table) and pair[0].name == "text"
     )
     assert [word for word in words if word not in table.header and word not in note.text] == []
 

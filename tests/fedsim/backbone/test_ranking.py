@@ -93,7 +93,7 @@ def test_a_gap_counts_by_its_patients_and_not_by_their_images(capsys, patients, 
 
 
 def test_with_several_findings_each_side_of_each_counts_alike(rank):
-    data = write_finding_federation(Path("findings"), cases=40)
+    data = write_finding_federation(Path("findings"), cases=120)
     found = json.loads(rank("blind", "seeing", "--data", data, "--json").out)
     best, worst = found["ranking"]
     assert (best["name"], worst["within_noise"]) == ("seeing", False)

@@ -21,7 +21,7 @@ OUTSIDE_METHODS = (
     *("method", "task", "schedule", "rotation", "seed", "min_class_size", "skip_bad_files"),
     *("positive", "negative", "target_sensitivity", "subgroups", "save_case_scores", "grades"),
     *("backbone.name", "backbone.precision", "backbone.version", "router.by"),
-    "schedule.period",
+    *("schedule.period", "by_case", "region.*"),
     *("image.*", "volume.*", "split.*", "evaluation.*", "absence.*", "zero_shot.*", "privacy.*"),
 )
 QUICK = {
