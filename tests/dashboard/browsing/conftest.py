@@ -43,9 +43,9 @@ def finished(awkward, tiny, tmp_path_factory):
     runs = {
         "alone": simulate(folder, awkward.data, awkward.settings, method="local"),
         "reseeded": simulate(folder, awkward.data, awkward.settings, seed=1),
-        "masks": simulate(folder, masks, tiny | MASKS),
         "findings": simulate(folder, write_finding_federation(folder / "findings", 160), tiny),
         "grades": simulate(folder, write_graded_site(folder / "grades"), tiny),
+        "masks": simulate(folder, masks, tiny | MASKS),  # The latest, which opens by default.
     }
     with dashboard(workspace) as address:
         yield SimpleNamespace(
