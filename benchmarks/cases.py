@@ -10,7 +10,6 @@ Neither sets region.by or by_case, so each can be run with and without.
 """
 
 import argparse
-import csv
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from sites.catalogue.case import Case
 from sites.catalogue.federation import Federation, read_federation
 from sites.catalogue.spec import SiteSpec
 from sites.catalogue.survey import list_cases
+from sites.demos.writing import write_labels
 
 Rows = Iterator[dict[str, object]]
 SIDE, NOISE, DROPPED = 0.75, 10, 0.3
@@ -58,10 +58,7 @@ def write(
             for case in list_cases(site)
             for row in rows_of(site, case, own)
         ]
-        with (own / "labels.csv").open("w", encoding="utf-8", newline="") as file:
-            table = csv.DictWriter(file, rows[0])
-            table.writeheader()
-            table.writerows(rows)
+        write_labels(own, rows)
     text = tomli_w.dumps({"name": f"{source.name}-{folder.name}"})
     (folder / "federation.toml").write_text(text, encoding="utf-8")
 

@@ -7,7 +7,6 @@ finding and grade follows from a case's diagnosis, by the rules below. Nobody ha
 """
 
 import argparse
-import csv
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import tomli_w
 
 from sites.catalogue.federation import Federation, read_federation
 from sites.catalogue.survey import list_cases
+from sites.demos.writing import write_labels
 
 FINDINGS = {
     "breast": {"lesion": {"benign", "malignant"}, "malignant": {"malignant"}},
@@ -47,10 +47,7 @@ def write(
             for case in list_cases(site)
         ]
         (folder / site.name).mkdir(parents=True)
-        with (folder / site.name / "labels.csv").open("w", encoding="utf-8", newline="") as file:
-            table = csv.DictWriter(file, rows[0])
-            table.writeheader()
-            table.writerows(rows)
+        write_labels(folder / site.name, rows)
     order = {"order": [site.name for site in source.sites]} if source.ordered else {}
     text = tomli_w.dumps({"name": f"{source.name}-{folder.name}", **order, "settings": settings})
     (folder / "federation.toml").write_text(text, encoding="utf-8")

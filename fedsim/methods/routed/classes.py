@@ -41,6 +41,15 @@ class RoutedSettings(AdaptedSettings):
         return self.head.knows_sites or self.privacy.epsilon is not None
 
 
+def with_summed_scatters(
+    contributions: Sequence[Contribution], head: Head, router: Router
+) -> list[Contribution]:
+    """A learned router draws from each site's own Gaussian. All else reads only the sum."""
+    styles = [] if router.settings.kind == "learned" else ["router"]
+    tensors = gathered([part.tensors for part in contributions], [*head.parts, *styles])
+    return [replace(part, tensors=t) for part, t in zip(contributions, tensors, strict=True)]
+
+
 class Routed(AdaptedMethod[RoutedSettings]):
     settings_type = RoutedSettings
     tuned_settings = {  # noqa: RUF012
@@ -124,10 +133,7 @@ class Routed(AdaptedMethod[RoutedSettings]):
         return into_alike(earlier, new, self.combined)
 
     def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
-        # A learned router draws from each site's own Gaussian. All else reads only the sum.
-        router = [] if self.settings.router.kind == "learned" else ["router"]
-        tensors = gathered([part.tensors for part in contributions], [*self._head.parts, *router])
-        return [replace(part, tensors=t) for part, t in zip(contributions, tensors, strict=True)]
+        return with_summed_scatters(contributions, self._head, self._router)
 
     def candidates(self) -> list[Candidate]:
         return self._answer.candidates()

@@ -31,9 +31,9 @@ from fedsim.methods.base import (
 from fedsim.methods.dk_ddil.fused import FusedMethod, FusedSettings
 from fedsim.methods.returning import averaged, into_alike, owners_of
 from fedsim.methods.routed.answer import BySite, routed_predictor
-from fedsim.methods.routed.classes import Routed
+from fedsim.methods.routed.classes import Routed, with_summed_scatters
 from fedsim.protocol import BackboneShape
-from fedsim.statistics.moments import Moments, as_reply, check_moments, gathered, measure, pool
+from fedsim.statistics.moments import Moments, as_reply, check_moments, measure, pool
 from fedsim.statistics.sides import hidden_among, solve_sides
 from fedsim.tasks.findings.readout import FindingReadout, sides_of
 from fedsim.tensors import Shapes, Tensors, moved, numbered, prefixed, section, snapshot
@@ -191,9 +191,7 @@ class RoutedFindings(FusedMethod[RoutedFindingSettings]):
         return replace(new, classes=classes, counts=sizes, cases=cases, tensors=tensors)
 
     def condense(self, contributions: Sequence[Contribution]) -> list[Contribution]:
-        router = [] if self.settings.router.kind == "learned" else [_ROUTER]
-        tensors = gathered([part.tensors for part in contributions], [*self._head.parts, *router])
-        return [replace(part, tensors=t) for part, t in zip(contributions, tensors, strict=True)]
+        return with_summed_scatters(contributions, self._head, self._router)
 
     def candidates(self) -> list[Candidate]:
         return self._answer.candidates()

@@ -34,7 +34,11 @@ class ClassReadout(Readout):
         rows = tensors["rows"]
         if places is not None:
             rows = rows.index_select(0, upload(places, rows.device))
-        return self._settings.train.logit_scale * cosine(backbone.top(frozen.tokens, deltas), rows)
+        features = backbone.top(frozen.tokens, deltas)
+        return self._settings.train.logit_scale * self._similarity(features, rows)
+
+    def _similarity(self, features: Tensor, rows: Tensor) -> Tensor:
+        return cosine(features, rows)
 
     def loss(self, cases: Cases) -> Loss:
         weights = class_weights(cases.labels, balance=self._settings.train.balance_classes)

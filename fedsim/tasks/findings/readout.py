@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
-from fedsim.backbone import Backbone, BlockDelta, Cases, Frozen, upload
+from fedsim.backbone import Cases, upload
 from fedsim.statistics.prototypes import cosine
 from fedsim.tasks.classification.readout import ClassReadout
 from fedsim.tasks.readout import Loss
@@ -22,19 +22,8 @@ class FindingReadout(ClassReadout):
     def new(self, classes: Sequence[str]) -> Tensors:
         return {"rows": pad(super().new(classes)["rows"], (0, 1))}
 
-    def logits(
-        self,
-        tensors: Tensors,
-        backbone: Backbone,
-        frozen: Frozen,
-        deltas: Sequence[BlockDelta],
-        places: Tensor | None = None,
-    ) -> Tensor:
-        rows = tensors["rows"]
-        if places is not None:
-            rows = rows.index_select(0, upload(places, rows.device))
-        similarity = cosine(backbone.top(frozen.tokens, deltas), rows[:, :-1])
-        return self._settings.train.logit_scale * (similarity + rows[:, -1])
+    def _similarity(self, features: Tensor, rows: Tensor) -> Tensor:
+        return cosine(features, rows[:, :-1]) + rows[:, -1]
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()

@@ -19,9 +19,6 @@ their cases would gain from knowing which grades a site often has."""
 class GradeScores(ClassScores):
     _parts: Sequence[GradeCounts]
 
-    def of_one_site(self) -> dict[str, Estimate]:
-        return super().of_one_site() | {KAPPA: self._kappa()}
-
     def overall(self) -> Scores:
         scores = super().overall()
         kappa = mean_of([site._kappa() for site in self._sites])
